@@ -1,0 +1,165 @@
+//! The boundary between the engine and a kind of device.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use crate::plan::{Action, AttentionProblem, SCALAR_SLOT_BYTES};
+use crate::{Graph, Plan};
+
+/// Why a device could not do something. Messages are for users and say what to do where they can.
+#[derive(Clone, Debug, thiserror::Error)]
+pub enum Error {
+    /// The device, its driver or a library that it needs is missing.
+    #[error("{0}")]
+    Unavailable(String),
+    /// An allocation failed. The device is still usable.
+    #[error("out of memory: {requested} bytes were needed")]
+    OutOfMemory {
+        /// The bytes asked for.
+        requested: usize,
+        /// The bytes that were free, if known.
+        free: Option<usize>,
+    },
+    /// The device cannot run this work. It is still usable.
+    #[error("{0}")]
+    Unsupported(String),
+    /// The driver or a library reported a failure.
+    #[error("{0}")]
+    Failed(String),
+}
+
+/// The result of a call to a device.
+pub type Result<T> = std::result::Result<T, Error>;
+
+/// What the compiler must know about a device. None of it may depend on the number of threads.
+#[derive(Clone, Copy, Debug)]
+pub struct Limits {
+    /// The most operands of a kernel, not counting up to 64 that are scalar slots.
+    pub kernel_operands: usize,
+    /// The most columns of a kernel that has both row reductions and column sums.
+    pub two_way_columns: usize,
+    /// The most partial sums per column: enough blocks of rows to occupy the device.
+    pub column_blocks: usize,
+    /// Rows of awkward length that a matmul touches are padded to a multiple of this many bytes.
+    pub pitch_alignment: usize,
+    /// See [`crate::plan::Heads`].
+    pub attention_alignment: usize,
+}
+
+/// The questions that the compiler asks.
+pub trait Target {
+    /// The device's limits.
+    fn limits(&self) -> Limits;
+
+    /// Why the device has no kernel for this attention, or `None` if it can run both the forward
+    /// and the backward pass. The answer never changes, so both passes draw the same dropout mask.
+    fn decline_attention(&self, problem: &AttentionProblem) -> Option<String>;
+
+    /// The scratch memory that `action` needs. Of its places, only the alignment is final.
+    fn workspace_bytes(&self, action: &Action) -> Result<usize>;
+}
+
+/// What a device is.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo {
+    /// What selects it, such as `cpu` or `cuda:0`.
+    pub id: String,
+    /// The product name.
+    pub name: String,
+    /// `cpu` or `cuda`.
+    pub backend: &'static str,
+    /// The maker, if known.
+    pub vendor: Option<String>,
+    /// `cpu`, `discrete` or `integrated`.
+    pub kind: &'static str,
+    /// Its memory, if known.
+    pub memory_bytes: Option<usize>,
+    /// Whether bf16 matmuls are faster on it than f32 ones.
+    pub fast_bf16: bool,
+}
+
+/// The memory that a device's buffers take.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct MemoryUse {
+    /// The bytes in live buffers.
+    pub live: usize,
+    /// The most that `live` has been.
+    pub peak: usize,
+}
+
+/// Device memory, of a type that only its back end knows. It may be dropped while queued work
+/// still uses it.
+pub type Buffer = Arc<dyn Any + Send + Sync>;
+
+/// An index that a kernel found out of range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub struct IndexFault {
+    pub index: i64,
+    pub limit: usize,
+}
+
+/// One device, with one queue of work. The engine makes one call at a time, from any thread.
+///
+/// Only [`Download::wait`] waits for queued work, except that a call may block to keep the queue bounded.
+pub trait Backend: Send + Sync {
+    /// What the device is.
+    fn info(&self) -> &DeviceInfo;
+
+    /// How much memory is in use.
+    fn memory(&self) -> MemoryUse;
+
+    /// A buffer with undefined contents. `bytes` may be 0, or more than any device has.
+    fn allocate(&self, bytes: usize) -> Result<Buffer>;
+
+    /// Queues a copy of `data` to the start of `buffer`.
+    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()>;
+
+    /// Queues a copy of the first `bytes` (possibly 0) of `buffer` to the host.
+    fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>>;
+
+    /// Queues forgetting the index fault. Until then, every download reports the first one.
+    fn clear_fault(&self) -> Result<()>;
+
+    /// Plans `graph` with [`crate::compile`] and prepares all that a run needs, changing no buffer.
+    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>>;
+}
+
+/// A copy on its way to the host. It may be polled or dropped on any thread, at any time.
+pub trait Download: Send {
+    /// Whether [`Download::wait`] would return at once.
+    fn is_ready(&self) -> bool;
+
+    /// The bytes, and the fault of any work that was queued before the copy.
+    fn wait(self: Box<Self>) -> Result<(Vec<u8>, Option<IndexFault>)>;
+}
+
+/// A download that has already ended.
+impl Download for (Vec<u8>, Option<IndexFault>) {
+    fn is_ready(&self) -> bool {
+        true
+    }
+
+    fn wait(self: Box<Self>) -> Result<(Vec<u8>, Option<IndexFault>)> {
+        Ok(*self)
+    }
+}
+
+/// A plan that is ready to run. It may be dropped while its runs are still queued.
+pub trait Program: Send {
+    /// The plan.
+    fn plan(&self) -> &Plan;
+
+    /// Queues one run. After [`Error::OutOfMemory`], no buffer has changed.
+    fn run(&mut self, bindings: &Bindings<'_>) -> Result<()>;
+}
+
+/// The buffers and scalars of one run: distinct buffers, each at least as large as the plan says.
+#[derive(Clone, Copy)]
+#[allow(missing_docs)]
+pub struct Bindings<'a> {
+    pub inputs: &'a [Buffer],
+    pub outputs: &'a [Buffer],
+    pub arenas: &'a [Buffer],
+    pub scalars: &'a [[u8; SCALAR_SLOT_BYTES]],
+}

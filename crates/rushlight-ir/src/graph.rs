@@ -1,0 +1,201 @@
+//! The recorded graph: what a step computes, with no values and no addresses in it.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::panic::Location;
+
+use smallvec::SmallVec;
+
+use crate::layout::Shape;
+use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
+use crate::{DType, Literal};
+
+/// A node's position in [`Graph::nodes`].
+pub type NodeId = usize;
+
+/// A step. Equal graphs share one plan.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Graph {
+    /// In the order of recording, so arguments come before their uses.
+    pub nodes: Vec<Node>,
+    /// The buffers that the step is given.
+    pub inputs: Vec<Input>,
+    /// How many scalar slots the step is given.
+    pub scalars: usize,
+    /// The nodes that go into fresh buffers.
+    pub outputs: Vec<NodeId>,
+    /// The variables that change. All reads see the values from before the step.
+    pub writes: Vec<Write>,
+}
+
+/// A dense buffer that a step is given.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Input {
+    /// Its size.
+    pub bytes: usize,
+    /// Variables keep their address from run to run; other inputs seldom do.
+    pub is_variable: bool,
+}
+
+/// The new value of a variable.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Write {
+    pub input: usize,
+    pub value: NodeId,
+}
+
+/// One operation. A node with several results has the shape and type of the first.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Node {
+    pub op: Op,
+    pub args: SmallVec<[NodeId; 3]>,
+    pub shape: Shape,
+    pub dtype: DType,
+    pub source: Source,
+}
+
+impl Node {
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.shape.iter().product()
+    }
+}
+
+/// The line that recorded a node. All sources compare equal, which keeps them out of plan keys.
+#[derive(Clone, Copy, Debug)]
+pub struct Source {
+    /// The caller's line.
+    pub location: &'static Location<'static>,
+    /// Whether the node belongs to the gradient of that line.
+    pub backward: bool,
+}
+
+impl Source {
+    /// The caller's line, in the forward direction.
+    #[track_caller]
+    pub fn caller() -> Source {
+        Source { location: Location::caller(), backward: false }
+    }
+}
+
+impl PartialEq for Source {
+    fn eq(&self, _: &Source) -> bool {
+        true
+    }
+}
+
+impl Eq for Source {}
+
+impl Hash for Source {
+    fn hash<H: Hasher>(&self, _: &mut H) {}
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let prefix = if self.backward { "the gradient of " } else { "" };
+        write!(f, "{prefix}{}:{}", self.location.file(), self.location.line())
+    }
+}
+
+/// What a node does. Element-wise ops broadcast their arguments to the node's shape, compute in
+/// the class of their type and round to the node's type.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub enum Op {
+    /// The buffer at this position of [`Graph::inputs`].
+    Input(usize),
+    /// The one element in this scalar slot: an `f32` or an `i64`.
+    Scalar(usize),
+    /// Every element is a number that belongs to a formula, never one that a user chose.
+    Const(Literal),
+    /// Every element is its own row-major index.
+    Iota,
+    /// Element-wise.
+    Unary(UnaryOp),
+    /// Element-wise.
+    Binary(BinaryOp),
+    /// `(condition, if true, if false)`, element-wise.
+    Select,
+    /// Conversion to the node's type, as [`crate::kernel::Instr::Convert`] defines it.
+    Cast,
+    /// `(key)`: every element is [`crate::random::uniform`] of its row-major index.
+    Random,
+    /// The argument, whose elements must lie in `0..limit`.
+    CheckIndex(usize),
+    /// Reduces each dimension that is 1 in the node's shape; the rank stays.
+    Reduce(ReduceOp),
+    /// The same elements in the node's shape.
+    Reshape,
+    /// Dimension `i` of the result is dimension `order[i]` of the argument.
+    Permute(Shape),
+    /// The argument, repeated to the node's shape.
+    Broadcast,
+    /// A run along one dimension, at an offset that follows from shapes alone.
+    #[allow(missing_docs)]
+    Slice { axis: usize, start: usize },
+    /// The arguments, joined along this dimension.
+    Concat(usize),
+    /// `(source, indices)`: picks along this dimension. The indices have the node's shape and are
+    /// known to be in range; the source has the node's shape in every other dimension.
+    Gather(usize),
+    /// `(base [rows, width], indices [count], values [count, width])`: adds each row of values to
+    /// the row of base that its index names. The indices are `i64` and known to be in range.
+    IndexAdd,
+    /// One result of a node that has several.
+    Part(usize),
+    /// A formula that is one node until it is compiled.
+    Composite(Composite),
+    /// `([.., m, k], [.., k, n])` with equal leading dimensions, summed in f32.
+    Matmul,
+    /// `(q [b, h, sq, d], k [b, g, sk, d], v, scale, dropout key?, mask?)` gives the output as
+    /// `[b, sq, h, d]` and the log-sum-exp of the scores as f32 `[b, h, sq, 1]`.
+    Attention(AttentionOptions),
+    /// The arguments of `Attention`, then `(output, log-sum-exp, output's gradient)`, give the
+    /// gradients of q, k and v, each with positions before heads.
+    AttentionGrad(AttentionOptions),
+}
+
+/// Formulas that expand into primitives. They compute in f32 and round once.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Composite {
+    /// `(x, epsilon, weight?, bias?)` over the last dimension: layer norm if `centered`, else RMS norm.
+    #[allow(missing_docs)]
+    Norm { centered: bool },
+    /// Over this dimension.
+    Softmax(usize),
+    /// Over this dimension.
+    LogSoftmax(usize),
+    /// `(logits [rows, classes], labels [rows, 1])` gives each row's loss as f32 `[rows, 1]`,
+    /// which is 0 where the label is [`IGNORED_LABEL`].
+    CrossEntropy,
+    /// The exact form, or the one through `tanh`.
+    #[allow(missing_docs)]
+    Gelu { tanh: bool },
+    /// `(from, to, weight)` gives `from + weight * (to - from)`.
+    Lerp,
+    /// `(p, m, v, decay, step, correction, epsilon)` gives
+    /// `p * decay - step * m / (sqrt(v) * correction + epsilon)`.
+    AdamUpdate,
+}
+
+/// The label of a row that cross-entropy leaves out.
+pub const IGNORED_LABEL: i64 = -100;
+
+/// The settings of attention that select a kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct AttentionOptions {
+    /// Query `i` sees the keys `0..=i` only.
+    pub causal: bool,
+    /// Whether a boolean mask (true where a key is seen) is among the arguments.
+    pub masked: bool,
+    /// The bits of the `f32` dropout rate, which vendor kernels have built in.
+    pub dropout_bits: u32,
+}
+
+impl AttentionOptions {
+    /// The dropout rate, in `[0, 1)`.
+    pub fn dropout(self) -> f32 {
+        f32::from_bits(self.dropout_bits)
+    }
+}

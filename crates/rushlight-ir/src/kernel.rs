@@ -1,0 +1,169 @@
+//! The one form of fused kernel: straight-line SSA over a grid of rows and columns.
+
+use crate::layout::Axes;
+use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
+use crate::{Class, DType, Literal};
+
+/// An instruction's position in [`Kernel::body`].
+pub type Value = usize;
+
+/// A fused kernel. It holds no addresses, so equal kernels compile once.
+///
+/// The body runs for every `(row, column)`; neither count is 0, and their product may pass 2³².
+/// A kernel that reduces nothing has one row. Results must not depend on the number of threads.
+///
+/// An [`StoreKind::Element`] store may share its memory with loads that have the same access, so
+/// no element may be stored until the last load of that same element is done. Nothing else overlaps.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Kernel {
+    /// The number of rows.
+    pub rows: usize,
+    /// The number of columns.
+    pub cols: usize,
+    /// How many consecutive rows each partial column sum covers (the last may cover fewer).
+    /// It is set exactly when there is a [`StoreKind::ColumnSum`].
+    pub rows_per_block: Option<usize>,
+    /// The memory that the kernel touches. Each operand is either loaded or stored, not both.
+    pub operands: Vec<Operand>,
+    /// Each instruction with the class of its result. Every one is used.
+    pub body: Vec<(Class, Instr)>,
+    /// The results.
+    pub stores: Vec<Store>,
+}
+
+/// Memory that a kernel reads or writes.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Operand {
+    /// The stored type.
+    pub dtype: DType,
+    /// Where each element lies, from the operand's address.
+    pub access: Access,
+    /// A power of two, at most 16, that divides the operand's address.
+    pub alignment: usize,
+}
+
+/// The position `position(rows, row) + position(cols, column)`: see [`crate::layout::position`].
+///
+/// The sizes of a list multiply to the number of rows or columns, unless the list is empty, as it
+/// is whenever the position does not depend on that coordinate. No axis has size 1.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Access {
+    pub rows: Axes,
+    pub cols: Axes,
+}
+
+/// One instruction.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Instr {
+    Const(Literal),
+    /// The integer `offset` plus the position of `access`.
+    Index {
+        offset: usize,
+        access: Access,
+    },
+    /// The element of this operand, widened to its class.
+    Load(usize),
+    /// A load from `index * stride` elements further on. The index is an integer known to be in range.
+    Gather {
+        operand: usize,
+        index: Value,
+        stride: usize,
+    },
+    /// The integer `index` if it lies in `0..limit`. Otherwise 0, and the device keeps an
+    /// [`crate::backend::IndexFault`].
+    CheckIndex {
+        index: Value,
+        limit: usize,
+    },
+    Unary(UnaryOp, Value),
+    Binary(BinaryOp, Value, Value),
+    /// `(condition, if true, if false)`.
+    Select(Value, Value, Value),
+    /// A value of any class as this type holds it, in the type's class.
+    ///
+    /// To a float: to f32 and then to the type, each to nearest even. Float to integer: towards
+    /// zero, saturating at the limits of the class, with NaN as 0; then as integer to integer,
+    /// which wraps. To a boolean: whether it differs from 0. A boolean is 0 or 1.
+    Convert(Value, DType),
+    /// [`crate::random::uniform`] of an `I64` key and an integer index.
+    Random {
+        key: Value,
+        index: Value,
+    },
+    /// The reduction of a value over the columns of its row; the value may be the same in all of them.
+    Reduce(ReduceOp, Value),
+}
+
+/// A result. The value has the class of the operand's type, and is converted to that type.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Store {
+    pub kind: StoreKind,
+    pub operand: usize,
+    pub value: Value,
+}
+
+/// How often a result is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum StoreKind {
+    /// For each row and column.
+    Element,
+    /// For each row. Neither the value nor the access depends on the column.
+    Row,
+    /// For each block of rows and each column: the f32 sum of the value over the block. The block's
+    /// number takes the place of the row in the operand's access.
+    ColumnSum,
+}
+
+impl Instr {
+    /// The earlier values that this instruction uses.
+    pub fn args(&self) -> impl Iterator<Item = Value> {
+        let args = match *self {
+            Instr::Const(_) | Instr::Index { .. } | Instr::Load(_) => [None; 3],
+            Instr::Gather { index: a, .. }
+            | Instr::CheckIndex { index: a, .. }
+            | Instr::Unary(_, a)
+            | Instr::Convert(a, _)
+            | Instr::Reduce(_, a) => [Some(a), None, None],
+            Instr::Binary(_, a, b) | Instr::Random { key: a, index: b } => [Some(a), Some(b), None],
+            Instr::Select(a, b, c) => [Some(a), Some(b), Some(c)],
+        };
+        args.into_iter().flatten()
+    }
+}
+
+impl Kernel {
+    /// For each value, whether it can differ between the columns of a row.
+    pub fn varies_by_column(&self) -> Vec<bool> {
+        let mut varies: Vec<bool> = Vec::with_capacity(self.body.len());
+        for (_, instr) in &self.body {
+            let through_args = instr.args().any(|arg| varies[arg]);
+            varies.push(match instr {
+                Instr::Reduce(..) => false,
+                Instr::Index { access, .. } => !access.cols.is_empty(),
+                Instr::Load(operand) | Instr::Gather { operand, .. } => {
+                    through_args || !self.operands[*operand].access.cols.is_empty()
+                }
+                _ => through_args,
+            });
+        }
+        varies
+    }
+
+    /// For each value, how many passes over the row must end before it is known.
+    pub fn passes_before(&self) -> Vec<usize> {
+        let mut passes: Vec<usize> = Vec::with_capacity(self.body.len());
+        for (_, instr) in &self.body {
+            let latest = instr.args().map(|arg| passes[arg]).max().unwrap_or(0);
+            passes.push(latest + usize::from(matches!(instr, Instr::Reduce(..))));
+        }
+        passes
+    }
+
+    /// Whether the kernel has an [`Instr::Reduce`].
+    pub fn reduces_rows(&self) -> bool {
+        self.body.iter().any(|(_, instr)| matches!(instr, Instr::Reduce(..)))
+    }
+}

@@ -1,0 +1,24 @@
+//! Rushlight's compiler: it turns a recorded [`Graph`] into a [`Plan`] that a [`Backend`] runs.
+//!
+//! This crate is internal. Its API changes without notice; depend on `rushlight` instead.
+
+#![forbid(unsafe_code)]
+
+pub mod backend;
+pub mod dtype;
+pub mod graph;
+pub mod kernel;
+pub mod layout;
+pub mod ops;
+pub mod plan;
+pub mod random;
+
+pub use backend::{Backend, Error, Result, Target};
+pub use dtype::{Class, DType, Literal};
+pub use graph::Graph;
+pub use plan::Plan;
+
+/// Compiles `graph` for `target`.
+pub fn compile(_graph: &Graph, _target: &dyn Target) -> Result<Plan> {
+    Err(Error::Unsupported("this build has no compiler passes".into()))
+}

@@ -1,0 +1,213 @@
+//! A compiled step: the actions to run in order, and where their data lies.
+
+use std::sync::Arc;
+
+use crate::DType;
+use crate::graph::{Input, Source};
+use crate::kernel::Kernel;
+
+/// The bytes from one scalar slot to the next: enough for any library's alignment rule.
+pub const SCALAR_SLOT_BYTES: usize = 16;
+
+/// What divides the address of every buffer, and the offset of every workspace.
+pub const BUFFER_ALIGNMENT: usize = 256;
+
+/// A compiled step. No step has a size of zero, but an input or output may.
+#[derive(Clone, Debug, Default)]
+pub struct Plan {
+    /// Running these one after another is always right, whatever streams they name.
+    pub steps: Vec<Step>,
+    /// The buffers that a run is given. Only variables are ever written.
+    pub inputs: Vec<Input>,
+    /// The size of each buffer that a run fills.
+    pub outputs: Vec<usize>,
+    /// The size of each scratch buffer. Their contents are undefined when a run starts.
+    pub arenas: Vec<usize>,
+    /// The number of scalar slots.
+    pub scalars: usize,
+    /// Why each library op that the target declined was expanded.
+    pub fallbacks: Vec<String>,
+}
+
+/// One launch.
+#[derive(Clone, Debug)]
+pub struct Step {
+    /// What to do.
+    pub action: Action,
+    /// Scratch memory of the size that [`crate::Target::workspace_bytes`] asked for, unless that was 0.
+    pub workspace: Option<Workspace>,
+    /// The stream that may run this step beside those of other streams.
+    pub stream: usize,
+    /// The earlier steps of other streams that must end first.
+    pub waits_for: Vec<usize>,
+    /// The line that recorded the step's last node.
+    pub source: Source,
+}
+
+/// A step's scratch memory.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Workspace {
+    pub place: Place,
+    pub bytes: usize,
+}
+
+/// One of the buffers of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub enum Region {
+    Input(usize),
+    Output(usize),
+    Arena(usize),
+    /// The run's scalar slots, each at the start of [`SCALAR_SLOT_BYTES`] bytes.
+    Scalars,
+}
+
+/// An address: `offset` bytes into a region.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Place {
+    pub region: Region,
+    pub offset: usize,
+}
+
+/// What a step does.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub enum Action {
+    /// A fused kernel, with the address of each operand.
+    Kernel {
+        kernel: Arc<Kernel>,
+        places: Vec<Place>,
+    },
+    Matmul(Matmul),
+    Attention(Box<Attention>),
+    AttentionGrad(Box<AttentionGrad>),
+    IndexAdd(IndexAdd),
+    /// Copies between ranges that do not overlap.
+    Copy {
+        from: Place,
+        to: Place,
+        bytes: usize,
+    },
+    /// Sets every byte of a range.
+    Fill {
+        to: Place,
+        bytes: usize,
+        byte: u8,
+    },
+}
+
+/// `output = a [m, k] * b [k, n] + bias + addend` for each of `batch` matrices, summed in f32.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Matmul {
+    pub batch: usize,
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+    /// The float type of `a` and `b`.
+    pub input_dtype: DType,
+    /// The type of the rest: `input_dtype` or f32.
+    pub output_dtype: DType,
+    pub a: Matrix,
+    pub b: Matrix,
+    /// `n` consecutive elements, added to every row.
+    pub bias: Option<Place>,
+    /// Never transposed. It is either exactly `output` or apart from it.
+    pub addend: Option<Matrix>,
+    /// Never transposed. The elements between its rows belong to others.
+    pub output: Matrix,
+}
+
+/// A batch of matrices. Distances are in elements, and only the element size need divide the address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Matrix {
+    /// The first element.
+    pub place: Place,
+    /// Whether columns, not rows, are consecutive in memory.
+    pub transposed: bool,
+    /// From one row (if transposed, column) to the next: at least the length of one.
+    pub pitch: usize,
+    /// From one matrix to the next. It is 0 where an input is shared by the batch.
+    pub batch_stride: usize,
+}
+
+/// The sizes and settings of an attention without an explicit mask. No size is 0.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct AttentionProblem {
+    pub batch: usize,
+    pub heads: usize,
+    /// Divides `heads`. Query head `h` uses key and value head `h / (heads / kv_heads)`.
+    pub kv_heads: usize,
+    pub queries: usize,
+    pub keys: usize,
+    pub head_size: usize,
+    pub dtype: DType,
+    /// Query `i` sees the keys `0..=i` only.
+    pub causal: bool,
+    /// The bits of the `f32` dropout rate, in `[0, 1)`.
+    pub dropout_bits: u32,
+}
+
+/// Vectors of `head_size` consecutive elements, by batch entry, head and position.
+///
+/// Strides are in elements and never 0. In bytes, they and the address are multiples of
+/// [`crate::backend::Limits::attention_alignment`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[allow(missing_docs)]
+pub struct Heads {
+    pub place: Place,
+    pub batch_stride: usize,
+    pub head_stride: usize,
+    pub position_stride: usize,
+}
+
+/// `output = dropout(softmax(scale * q kᵀ)) v`.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct Attention {
+    pub problem: AttentionProblem,
+    pub q: Heads,
+    pub k: Heads,
+    pub v: Heads,
+    /// An `f32` in a scalar slot.
+    pub scale: Place,
+    /// An `i64` in a scalar slot, if the rate is above 0. A weight is kept where
+    /// [`crate::random::uniform`] of its index in `[batch, heads, queries, keys]` is at least the
+    /// rate. A vendor's kernel may draw its own mask from the key.
+    pub dropout_key: Option<Place>,
+    pub output: Heads,
+    /// Dense f32 `[batch, heads, queries]`: the natural log-sum-exp of the scaled scores.
+    pub log_sum_exp: Place,
+}
+
+/// The gradients of an [`Attention`], whose results it reads.
+#[derive(Clone, Debug)]
+#[allow(missing_docs)]
+pub struct AttentionGrad {
+    pub forward: Attention,
+    /// Has the strides of the forward output.
+    pub d_output: Heads,
+    pub dq: Heads,
+    pub dk: Heads,
+    pub dv: Heads,
+}
+
+/// `target[indices[i]] += values[i]` for each `i`, in place, with the same bits on every run.
+#[derive(Clone, Debug)]
+pub struct IndexAdd {
+    /// The rows of `target`.
+    pub rows: usize,
+    /// The elements in a row.
+    pub width: usize,
+    /// The number of indices.
+    pub count: usize,
+    /// Dense f32 `[rows, width]`.
+    pub target: Place,
+    /// Dense `i64` `[count]`, all in range.
+    pub indices: Place,
+    /// Dense f32 `[count, width]`.
+    pub values: Place,
+}
