@@ -1,0 +1,112 @@
+//! Assembles the source of a fused kernel.
+
+use rushlight_ir::kernel::{Instr, Kernel};
+use rushlight_ir::ops::UnaryOp;
+
+use super::addressing::{counter_type, is_stored, may_alias};
+use super::geometry::Geometry;
+use super::{Gpu, MACHINE, Source, passes};
+
+/// The most blocks along the first dimension of a grid.
+const GRID_WIDTH: usize = i32::MAX as usize;
+
+/// The source of `kernel`. Its parameters are a pointer per operand and then the fault record:
+/// two `u64`, the limit plus one (0 if there is no fault) and the index.
+pub(crate) fn fused(kernel: &Kernel, gpu: &Gpu) -> Source {
+    assemble(kernel, &Geometry::choose(kernel, gpu), gpu)
+}
+
+pub(super) fn assemble(kernel: &Kernel, geometry: &Geometry, gpu: &Gpu) -> Source {
+    let name = name(kernel, geometry);
+    let sections = passes::sections(kernel, geometry, gpu);
+    let entry = include_str!("fused.cu")
+        .replace("$name", &name)
+        .replace("$parameters", &parameters(kernel))
+        .replace("$before_rows", &indent(&sections.before_rows, 1))
+        .replace("$each_row", &indent(&sections.each_row, 2))
+        .replace("$after_rows", &indent(&sections.after_rows, 1));
+    let parts = [
+        MACHINE,
+        &constants(kernel, geometry),
+        include_str!("scalar.cuh"),
+        include_str!("vector.cuh"),
+        include_str!("reduce.cuh"),
+        &entry,
+    ];
+    let blocks = geometry.blocks(kernel);
+    Source {
+        name,
+        code: parts.join("\n"),
+        grid: [blocks.min(GRID_WIDTH) as u32, blocks.div_ceil(GRID_WIDTH) as u32, 1],
+        block: [geometry.threads() as u32, 1, 1],
+        shared_bytes: sections.shared_bytes as u32,
+    }
+}
+
+/// The template, the size and the telling instructions, such as `rows_8x512_max_exp_sum`.
+fn name(kernel: &Kernel, geometry: &Geometry) -> String {
+    let template = match (kernel.reduces_rows(), kernel.rows_per_block.is_some()) {
+        _ if geometry.long_rows => "long_rows",
+        (true, true) => "rows_and_columns",
+        (true, false) => "rows",
+        (false, true) => "columns",
+        (false, false) => "map",
+    };
+    let mut words = vec![template.to_owned(), format!("{}x{}", kernel.rows, kernel.cols)];
+    for (_, instr) in &kernel.body {
+        let word = match instr {
+            Instr::Unary(UnaryOp::Neg | UnaryOp::Not, _) => continue,
+            Instr::Unary(op, _) => format!("{op:?}").to_lowercase(),
+            Instr::Reduce(op, _) => format!("{op:?}").to_lowercase(),
+            Instr::Gather { .. } => "gather".into(),
+            Instr::Random { .. } => "random".into(),
+            _ => continue,
+        };
+        if !words.contains(&word) {
+            words.push(word);
+        }
+    }
+    let stores = kernel.stores.len();
+    format!("{}_{}in_{stores}out", words.join("_"), kernel.operands.len() - stores)
+}
+
+fn constants(kernel: &Kernel, geometry: &Geometry) -> String {
+    let blocks = geometry.blocks(kernel);
+    let types = [("Row", kernel.rows), ("Col", kernel.cols), ("Block", blocks)];
+    let constants = [
+        ("Row ROWS", kernel.rows),
+        ("Row BLOCK_ROWS", geometry.block_rows(kernel)),
+        ("Col COLS", kernel.cols),
+        ("Col TILES", geometry.tiles(kernel)),
+        ("Col TILE_VECTORS", geometry.team * geometry.slots),
+        ("Block BLOCKS", blocks),
+        ("u32 GRID_WIDTH", GRID_WIDTH),
+        ("u32 TEAM", geometry.team),
+        ("u32 TEAMS", geometry.teams),
+        ("u32 THREADS", geometry.threads()),
+        ("int LANES", geometry.lanes),
+        ("int RESIDENT_BLOCKS", geometry.resident_blocks),
+        ("int ROW_UNROLL", geometry.row_unroll),
+    ];
+    let types = types.map(|(name, count)| format!("typedef {} {name};\n", counter_type(count)));
+    types.concat() + &super::constants(&constants)
+}
+
+fn parameters(kernel: &Kernel) -> String {
+    let pointers = kernel.operands.iter().enumerate().map(|(number, operand)| {
+        let constness = if is_stored(kernel, number) { "" } else { "const " };
+        let restrict = if may_alias(kernel, number) { "" } else { " __restrict__" };
+        format!("\n    {constness}{:?}::Bits*{restrict} p{number},", operand.dtype)
+    });
+    pointers.collect::<String>() + "\n    u64* __restrict__ fault"
+}
+
+fn indent(lines: &[String], mut depth: usize) -> String {
+    let indented = lines.iter().map(|line| {
+        depth -= usize::from(line == "}");
+        let indented = "    ".repeat(depth) + line;
+        depth += usize::from(line.ends_with('{'));
+        indented
+    });
+    indented.collect::<Vec<_>>().join("\n")
+}

@@ -1,0 +1,172 @@
+//! How a fused kernel's rows and columns are dealt out to threads.
+
+use rushlight_ir::kernel::{Instr, Kernel, StoreKind};
+
+use super::Gpu;
+use super::addressing::{WIDEST_ACCESS, access_bytes, is_streamed, streamed_loads};
+
+const WARP: usize = 32;
+/// The usual size of a block.
+const THREADS: usize = 256;
+/// The most threads that share a row. Larger blocks leave each thread too few registers.
+const LARGEST_TEAM: usize = 512;
+/// The barriers that a block has besides the one for all of its threads.
+const TEAM_BARRIERS: usize = 15;
+/// The bytes that a thread should have on their way from memory, to hide its latency.
+const BYTES_IN_FLIGHT: usize = 64;
+
+/// A team of threads takes a row, and each thread `slots` vectors of `lanes` columns at a time.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Geometry {
+    pub lanes: usize,
+    pub slots: usize,
+    /// A power of two or a multiple of the warp size.
+    pub team: usize,
+    /// The teams in a block.
+    pub teams: usize,
+    /// Whether a team loops over its row in each pass, instead of holding it in registers.
+    pub long_rows: bool,
+    /// The blocks that must fit on a multiprocessor together, which caps the registers.
+    pub resident_blocks: usize,
+    /// How many rounds of the loop over a block's rows are unrolled.
+    pub row_unroll: usize,
+    /// Whether a team asks for its next row before it works on the present one.
+    pub prefetch: bool,
+}
+
+impl Geometry {
+    pub fn choose(kernel: &Kernel, gpu: &Gpu) -> Geometry {
+        let base = Geometry {
+            lanes: lanes(kernel),
+            slots: 1,
+            team: THREADS,
+            teams: 1,
+            long_rows: false,
+            resident_blocks: 1,
+            row_unroll: 1,
+            prefetch: false,
+        };
+        match (kernel.reduces_rows(), kernel.rows_per_block) {
+            (false, None) => base.flat(kernel, gpu),
+            (false, Some(rows)) => base.column_sums(kernel, rows.min(kernel.rows), gpu),
+            (true, None) => base.row_reductions(kernel, gpu),
+            (true, Some(rows)) => base.two_way(kernel, rows.min(kernel.rows)),
+        }
+    }
+
+    pub fn threads(&self) -> usize {
+        self.team * self.teams
+    }
+
+    pub fn vectors(&self, kernel: &Kernel) -> usize {
+        kernel.cols.div_ceil(self.lanes)
+    }
+
+    /// The blocks that lie side by side in a row.
+    pub fn tiles(&self, kernel: &Kernel) -> usize {
+        if self.long_rows { 1 } else { self.vectors(kernel).div_ceil(self.team * self.slots) }
+    }
+
+    pub fn block_rows(&self, kernel: &Kernel) -> usize {
+        kernel.rows_per_block.map_or(self.teams, |rows| rows.min(kernel.rows))
+    }
+
+    pub fn blocks(&self, kernel: &Kernel) -> usize {
+        kernel.rows.div_ceil(self.block_rows(kernel)) * self.tiles(kernel)
+    }
+
+    fn flat(self, kernel: &Kernel, gpu: &Gpu) -> Geometry {
+        let team = team_for(self.vectors(kernel)).clamp(WARP, THREADS);
+        let slots = self.slots_in_flight(kernel).min(self.spare_slots(kernel, gpu));
+        Geometry { team, slots, ..self }
+    }
+
+    fn column_sums(self, kernel: &Kernel, block_rows: usize, gpu: &Gpu) -> Geometry {
+        let teams_that_have_rows = block_rows.div_ceil(4).next_power_of_two();
+        let vectors = self.vectors(kernel).next_power_of_two();
+        let with = |team: usize, threads: usize| {
+            let team = team.min(vectors);
+            let teams = (threads / team).min(teams_that_have_rows).max(WARP.div_ceil(team));
+            Geometry { team, teams, row_unroll: 4, ..self }
+        };
+        let wide = with((THREADS / teams_that_have_rows).max(WARP), THREADS);
+        // With few blocks, narrow tiles make more of them and more teams shorten each one.
+        if wide.blocks(kernel) < gpu.multiprocessors { with(8, LARGEST_TEAM) } else { wide }
+    }
+
+    fn row_reductions(self, kernel: &Kernel, gpu: &Gpu) -> Geometry {
+        let most_slots = (16 / self.lanes).min(8);
+        let vectors = self.vectors(kernel);
+        if vectors > LARGEST_TEAM * most_slots {
+            let slots = self.slots_in_flight(kernel);
+            return Geometry {
+                team: LARGEST_TEAM,
+                slots,
+                long_rows: true,
+                resident_blocks: 2,
+                ..self
+            };
+        }
+        let slots =
+            most_slots.min(self.spare_slots(kernel, gpu)).max(vectors.div_ceil(LARGEST_TEAM));
+        let held = self.holding_row(kernel, slots);
+        Geometry { teams: if held.team > WARP { 1 } else { 128 / held.team }, ..held }
+    }
+
+    /// The column sums take registers too, and the few blocks must be large to fill the GPU.
+    fn two_way(self, kernel: &Kernel, block_rows: usize) -> Geometry {
+        let held = self.holding_row(kernel, 8 / self.lanes);
+        let most = if held.team > WARP { TEAM_BARRIERS } else { usize::MAX };
+        let teams = (384 / held.team).min(block_rows).clamp(1, most);
+        let teams = teams.next_multiple_of(WARP.div_ceil(held.team));
+        let resident_blocks = if teams * held.team <= 384 { 2 } else { 1 };
+        Geometry { teams, resident_blocks, ..held }
+    }
+
+    /// The smallest team that holds a row in at most `slots` vectors a thread and reads whole
+    /// cache lines.
+    fn holding_row(self, kernel: &Kernel, slots: usize) -> Geometry {
+        let vectors = self.vectors(kernel);
+        let team = team_for(vectors.div_ceil(slots).max(vectors.min(8)));
+        Geometry { team, slots: vectors.div_ceil(team), ..self }
+    }
+
+    fn slots_in_flight(&self, kernel: &Kernel) -> usize {
+        let sizes =
+            streamed_loads(kernel).map(|(_, operand)| kernel.operands[operand].dtype.size());
+        (BYTES_IN_FLIGHT / (sizes.sum::<usize>() * self.lanes).max(1)).clamp(1, 4)
+    }
+
+    /// The most vectors per thread that still leave enough threads to fill the GPU.
+    fn spare_slots(&self, kernel: &Kernel, gpu: &Gpu) -> usize {
+        (kernel.rows * self.vectors(kernel) / (gpu.multiprocessors * 1024)).max(1)
+    }
+}
+
+/// The smallest team of at least `threads`.
+fn team_for(threads: usize) -> usize {
+    if threads < WARP { threads.next_power_of_two() } else { threads.next_multiple_of(WARP) }
+}
+
+/// The most lanes with which some streamed operand moves in one instruction and none needs two,
+/// which would leave gaps between the addresses of neighbouring threads.
+fn lanes(kernel: &Kernel) -> usize {
+    let stored = kernel.stores.iter().filter(|store| store.kind == StoreKind::Element);
+    let gathered = kernel.body.iter().filter_map(|(_, instr)| match *instr {
+        Instr::Gather { operand, .. } if is_streamed(kernel, operand) => Some(operand),
+        _ => None,
+    });
+    let streamed: Vec<_> = (streamed_loads(kernel).map(|(_, operand)| operand))
+        .chain(gathered)
+        .chain(stored.map(|store| store.operand))
+        .map(|operand| &kernel.operands[operand])
+        .collect();
+    let suits = |&lanes: &usize| {
+        lanes <= kernel.cols
+            && streamed.iter().all(|operand| lanes * operand.dtype.size() <= WIDEST_ACCESS)
+            && (streamed.iter()).any(|operand| {
+                access_bytes(operand, lanes, 0) == Some(lanes * operand.dtype.size())
+            })
+    };
+    [8, 4, 2].into_iter().find(suits).unwrap_or(1)
+}

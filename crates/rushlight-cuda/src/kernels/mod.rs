@@ -1,0 +1,59 @@
+//! CUDA source for the steps that no library runs. Nothing here calls the driver.
+//!
+//! Sizes and strides are constants in the source, which needs no header and no compiler flag but
+//! the architecture.
+
+mod addressing;
+mod fused;
+mod geometry;
+mod index_add;
+mod passes;
+mod precision;
+mod scalar;
+mod values;
+
+use rushlight_ir::backend::Limits;
+
+pub(crate) use fused::fused;
+pub(crate) use index_add::{index_add, index_add_workspace};
+
+/// What the generated kernels, cuBLASLt and cuDNN ask of a plan.
+pub(crate) const LIMITS: Limits = Limits {
+    kernel_operands: 32,
+    two_way_columns: 4096,
+    column_blocks: 256,
+    pitch_alignment: 128,
+    attention_alignment: 16,
+};
+
+/// What every source starts with.
+const MACHINE: &str = include_str!("machine.cuh");
+
+/// A kernel and how to launch it.
+#[derive(Clone, Debug)]
+pub(crate) struct Source {
+    /// The `extern "C"` entry, named for what it does.
+    pub name: String,
+    pub code: String,
+    pub grid: [u32; 3],
+    pub block: [u32; 3],
+    /// Dynamic shared memory.
+    pub shared_bytes: u32,
+}
+
+/// What the generator must know about a GPU.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Gpu {
+    pub compute_capability: (u32, u32),
+    pub multiprocessors: usize,
+    /// The most shared memory that a block can opt in to.
+    pub max_shared_bytes: usize,
+}
+
+/// Defines a C constant for each pair of a declaration and a value.
+fn constants(values: &[(&str, usize)]) -> String {
+    values
+        .iter()
+        .map(|(declaration, value)| format!("constexpr {declaration} = {value}u;\n"))
+        .collect()
+}
