@@ -12,8 +12,8 @@ const THREADS: usize = 256;
 const LARGEST_TEAM: usize = 512;
 /// The barriers that a block has besides the one for all of its threads.
 const TEAM_BARRIERS: usize = 15;
-/// The bytes that a thread should have on their way from memory, to hide its latency.
-const BYTES_IN_FLIGHT: usize = 64;
+/// The size of a block that runs alone on its multiprocessor with about 100 registers a thread.
+const TWO_WAY_THREADS: usize = 576;
 
 /// A team of threads takes a row, and each thread `slots` vectors of `lanes` columns at a time.
 #[derive(Clone, Copy, Debug)]
@@ -26,12 +26,11 @@ pub(super) struct Geometry {
     pub teams: usize,
     /// Whether a team loops over its row in each pass, instead of holding it in registers.
     pub long_rows: bool,
-    /// The blocks that must fit on a multiprocessor together, which caps the registers.
+    /// The blocks that must fit on a multiprocessor together, which caps the registers. At 0 the
+    /// compiler weighs the two itself.
     pub resident_blocks: usize,
     /// How many rounds of the loop over a block's rows are unrolled.
     pub row_unroll: usize,
-    /// Whether a team asks for its next row before it works on the present one.
-    pub prefetch: bool,
 }
 
 impl Geometry {
@@ -42,9 +41,8 @@ impl Geometry {
             team: THREADS,
             teams: 1,
             long_rows: false,
-            resident_blocks: 1,
+            resident_blocks: 0,
             row_unroll: 1,
-            prefetch: false,
         };
         match (kernel.reduces_rows(), kernel.rows_per_block) {
             (false, None) => base.flat(kernel, gpu),
@@ -77,12 +75,12 @@ impl Geometry {
 
     fn flat(self, kernel: &Kernel, gpu: &Gpu) -> Geometry {
         let team = team_for(self.vectors(kernel)).clamp(WARP, THREADS);
-        let slots = self.slots_in_flight(kernel).min(self.spare_slots(kernel, gpu));
+        let slots = self.slots_to_load(kernel, WIDEST_ACCESS).min(self.spare_slots(kernel, gpu));
         Geometry { team, slots, ..self }
     }
 
     fn column_sums(self, kernel: &Kernel, block_rows: usize, gpu: &Gpu) -> Geometry {
-        let teams_that_have_rows = block_rows.div_ceil(4).next_power_of_two();
+        let teams_that_have_rows = block_rows.next_power_of_two();
         let vectors = self.vectors(kernel).next_power_of_two();
         let with = |team: usize, threads: usize| {
             let team = team.min(vectors);
@@ -98,7 +96,7 @@ impl Geometry {
         let most_slots = (16 / self.lanes).min(8);
         let vectors = self.vectors(kernel);
         if vectors > LARGEST_TEAM * most_slots {
-            let slots = self.slots_in_flight(kernel);
+            let slots = self.slots_to_load(kernel, 4 * WIDEST_ACCESS);
             return Geometry {
                 team: LARGEST_TEAM,
                 slots,
@@ -117,10 +115,9 @@ impl Geometry {
     fn two_way(self, kernel: &Kernel, block_rows: usize) -> Geometry {
         let held = self.holding_row(kernel, 8 / self.lanes);
         let most = if held.team > WARP { TEAM_BARRIERS } else { usize::MAX };
-        let teams = (384 / held.team).min(block_rows).clamp(1, most);
+        let teams = (TWO_WAY_THREADS / held.team).min(block_rows).clamp(1, most);
         let teams = teams.next_multiple_of(WARP.div_ceil(held.team));
-        let resident_blocks = if teams * held.team <= 384 { 2 } else { 1 };
-        Geometry { teams, resident_blocks, ..held }
+        Geometry { teams, resident_blocks: 1, ..held }
     }
 
     /// The smallest team that holds a row in at most `slots` vectors a thread and reads whole
@@ -131,10 +128,11 @@ impl Geometry {
         Geometry { team, slots: vectors.div_ceil(team), ..self }
     }
 
-    fn slots_in_flight(&self, kernel: &Kernel) -> usize {
+    /// The vectors with which a thread has `bytes` on their way from memory, to hide its latency.
+    fn slots_to_load(&self, kernel: &Kernel, bytes: usize) -> usize {
         let sizes =
             streamed_loads(kernel).map(|(_, operand)| kernel.operands[operand].dtype.size());
-        (BYTES_IN_FLIGHT / (sizes.sum::<usize>() * self.lanes).max(1)).clamp(1, 4)
+        (bytes / (sizes.sum::<usize>() * self.lanes).max(1)).clamp(1, 4)
     }
 
     /// The most vectors per thread that still leave enough threads to fill the GPU.

@@ -86,8 +86,6 @@ INLINE float quick_divide(float a, float b) {
     return a;
 }
 
-INLINE void prefetch(const void* global) { asm volatile("prefetch.global.L2 [%0];" ::"l"(__cvta_generic_to_global(global))); }
-
 // Barrier 0 is the one that __syncthreads uses.
 INLINE void meet_at_barrier(u32 barrier, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

@@ -40,7 +40,6 @@ pub(super) fn sections(kernel: &Kernel, geometry: &Geometry, gpu: &Gpu) -> Secti
         writer.each_row(
             "const Sweep sweep = {tile_start + member, (TILES - 1) * TILE_VECTORS, active};",
         );
-        writer.prefetch_next_row();
     }
     let known_after = kernel.passes_before();
     for (number, pass) in passes.iter().enumerate() {
@@ -246,7 +245,7 @@ impl Writer<'_> {
                 .before_rows
                 .push(format!("{pack}* const stash{value} = ({pack}*)(stashes + {start});"));
             copies.push(if access_bytes(loaded, lanes, 0) == Some(WIDEST_ACCESS) {
-                format!("stash(stash{value}, {}, at);", self.values.vector_address(operand, "row"))
+                format!("stash(stash{value}, {}, at);", self.values.vector_address(operand))
             } else {
                 format!("if (at.some) stash{value}[at.vector] = {};", self.values.expression(value))
             });
@@ -257,18 +256,6 @@ impl Writer<'_> {
             self.out.before_rows.insert(0, "extern __shared__ Words<16> stashes[];".into());
             self.along_row(|writer, slots| writer.each_slot(slots, copies.clone()));
             self.each_row("finish_copies();");
-        }
-    }
-
-    fn prefetch_next_row(&mut self) {
-        if self.geometry.prefetch {
-            let next = "done + TEAMS + team < BLOCK_ROWS && row + TEAMS < ROWS";
-            let addresses = streamed_loads(self.kernel)
-                .map(|(_, operand)| self.values.vector_address(operand, "(row + TEAMS)"));
-            let lines = addresses
-                .map(|address| format!("if (at.some && {next}) prefetch({address});"))
-                .collect();
-            self.each_slot(self.geometry.slots, lines);
         }
     }
 

@@ -120,10 +120,10 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// The address of the vector `at` of `operand`, in the row `row`.
-    pub fn vector_address(&self, operand: usize, row: &str) -> String {
+    /// The address of the vector `at` of `operand`.
+    pub fn vector_address(&self, operand: usize) -> String {
         let cols = &self.kernel.operands[operand].access.cols;
-        format!("{} + {}", self.row_address(operand, row), position(cols, "at.col"))
+        format!("{} + {}", self.row_address(operand, "row"), position(cols, "at.col"))
     }
 
     pub fn row_address(&self, operand: usize, row: &str) -> String {
@@ -149,7 +149,7 @@ impl<'a> Values<'a> {
         let packed = format!("pack<{:?}>({lanes})", stored.dtype);
         match access_bytes(stored, self.lanes, 0) {
             Some(bytes) => {
-                let to = self.vector_address(operand, "row");
+                let to = self.vector_address(operand);
                 format!("store<{:?}, {bytes}>({to}, at, {packed});", stored.dtype)
             }
             None => {

@@ -28,10 +28,11 @@ struct Sweep {
 };
 
 // A vector as it lies in memory. Lanes are widened at their use, so that no load waits for another.
-template <class T> struct alignas(LANES * sizeof(typename T::Bits) < 4 ? 4 : LANES * sizeof(typename T::Bits) < 16 ? LANES * sizeof(typename T::Bits) : 16) Pack {
+template <class T> struct Pack {
     typedef typename T::Bits Bits;
     static constexpr int SIZE = sizeof(Bits);
-    u32 word[(LANES * SIZE + 3) / 4];
+    static constexpr int WORDS = (LANES * SIZE + 3) / 4;
+    alignas(WORDS < 4 ? 4 * WORDS : 16) u32 word[WORDS];
 
     INLINE Bits bits(int lane) const {
         const int at = lane * SIZE;
