@@ -22,7 +22,7 @@ pub struct Graph {
     pub inputs: Vec<Input>,
     /// How many scalar slots the step is given.
     pub scalars: usize,
-    /// The nodes that go into fresh buffers.
+    /// The nodes that go into fresh buffers: of any op, and possibly one node twice.
     pub outputs: Vec<NodeId>,
     /// The variables that change. All reads see the values from before the step.
     pub writes: Vec<Write>,
@@ -99,8 +99,8 @@ impl fmt::Display for Source {
     }
 }
 
-/// What a node does. Element-wise ops broadcast their arguments to the node's shape, compute in
-/// the class of their type and round to the node's type.
+/// What a node does. Element-wise ops broadcast their arguments, whose types may differ within one
+/// class, to the node's shape, compute in that class and round to the node's type.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub enum Op {
     /// The buffer at this position of [`Graph::inputs`].
@@ -136,8 +136,8 @@ pub enum Op {
     Slice { axis: usize, start: usize },
     /// The arguments, joined along this dimension.
     Concat(usize),
-    /// `(source, indices)`: picks along this dimension. The indices have the node's shape and are
-    /// known to be in range; the source has the node's shape in every other dimension.
+    /// `(source, indices)`: picks along this dimension. The indices broadcast to the node's shape
+    /// and are known to be in range; the source has the node's shape in every other dimension.
     Gather(usize),
     /// `(base [rows, width], indices [count], values [count, width])`: adds each row of values to
     /// the row of base that its index names. The indices are `i64` and known to be in range.
@@ -169,6 +169,8 @@ pub enum Composite {
     /// `(logits [rows, classes], labels [rows, 1])` gives each row's loss as f32 `[rows, 1]`,
     /// which is 0 where the label is [`IGNORED_LABEL`].
     CrossEntropy,
+    /// `1 / (1 + exp(-x))`.
+    Sigmoid,
     /// The exact form, or the one through `tanh`.
     #[allow(missing_docs)]
     Gelu { tanh: bool },
@@ -178,6 +180,12 @@ pub enum Composite {
     /// `p * decay - step * m / (sqrt(v) * correction + epsilon)`.
     AdamUpdate,
 }
+
+/// The square root of 2/π: GELU's `tanh` form is `x/2 * (1 + tanh(SCALE * (x + CUBIC * x³)))`.
+pub const GELU_SCALE: f64 = std::f64::consts::FRAC_2_SQRT_PI * std::f64::consts::FRAC_1_SQRT_2;
+
+/// See [`GELU_SCALE`].
+pub const GELU_CUBIC: f64 = 0.044715;
 
 /// The label of a row that cross-entropy leaves out.
 pub const IGNORED_LABEL: i64 = -100;
