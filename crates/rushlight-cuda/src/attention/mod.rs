@@ -1,0 +1,259 @@
+//! Fused attention through cuDNN: which problems it gets, and their plans.
+
+mod builder;
+mod cudnn;
+mod graphs;
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use lru::LruCache;
+use rushlight_ir::plan::{Action, AttentionProblem, Heads, Place};
+use rushlight_ir::{DType, Error, Result};
+
+use crate::driver::{Address, Context, Stream, call};
+use crate::launch::Resolve;
+use crate::libraries;
+use crate::threads::{join, lock};
+
+use builder::{Binding, Builder, Dims};
+use cudnn::{Cudnn, ExecutionPlan};
+use graphs::{Scratch, TILE};
+
+/// What divides every address. cuDNN does not check, and would read from the multiple below.
+const ALIGNMENT: u64 = 16;
+const KEPT_PLANS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+/// Where the graphs have been checked against a reference. Their patterns differ elsewhere.
+const CHECKED_COMPUTE_CAPABILITY: (u32, u32) = (9, 0);
+const OLDEST_CHECKED_VERSION: (usize, usize) = (9, 14);
+
+/// What a pass reads and writes. The vectors come first, those of the forward pass in front.
+#[derive(Clone, Copy)]
+enum Operand {
+    Q,
+    K,
+    V,
+    Output,
+    DOutput,
+    Dq,
+    Dk,
+    Dv,
+    LogSumExp,
+    Scale,
+    DropoutKey,
+}
+
+const FORWARD_VECTORS: usize = Operand::DOutput as usize;
+const BACKWARD_VECTORS: usize = Operand::LogSumExp as usize;
+
+impl From<Operand> for Binding {
+    fn from(operand: Operand) -> Binding {
+        Binding::Place(operand as usize)
+    }
+}
+
+/// All that a plan depends on, so equal layers share one.
+#[derive(Clone, PartialEq, Eq, Hash)]
+struct Signature {
+    problem: AttentionProblem,
+    /// Of each of the pass's vectors, in the order of [`Operand`].
+    strides: Vec<Dims>,
+}
+
+impl Signature {
+    /// The signature of `action`, and its places in the order of [`Operand`].
+    fn of(action: &Action) -> Result<(Signature, Vec<Option<Place>>)> {
+        let (forward, gradients) = match action {
+            Action::Attention(forward) => (&**forward, Vec::new()),
+            Action::AttentionGrad(grad) => {
+                (&grad.forward, vec![grad.d_output, grad.dq, grad.dk, grad.dv])
+            }
+            _ => return Err(Error::Failed("cuDNN was given a step that is not attention".into())),
+        };
+        let vectors = [vec![forward.q, forward.k, forward.v, forward.output], gradients].concat();
+        let strides = |of: &Heads| [of.batch_stride, of.head_stride, of.position_stride, 1];
+        let mut places: Vec<_> = vectors.iter().map(|heads| Some(heads.place)).collect();
+        places.resize(BACKWARD_VECTORS, None);
+        places.extend([Some(forward.log_sum_exp), Some(forward.scale), forward.dropout_key]);
+        let strides = vectors.iter().map(strides).collect();
+        Ok((Signature { problem: forward.problem, strides }, places))
+    }
+
+    /// A pass over this many vectors, each stored densely with positions before heads.
+    fn dense(problem: AttentionProblem, vectors: usize) -> Signature {
+        let size = problem.head_size;
+        let strides = |positions, heads| [positions * heads * size, size, heads * size, 1];
+        let query = strides(problem.queries, problem.heads);
+        let key = strides(problem.keys, problem.kv_heads);
+        let all = [query, key, key, query, query, query, key, key];
+        Signature { problem, strides: all[..vectors].to_vec() }
+    }
+
+    fn is_backward(&self) -> bool {
+        self.strides.len() == BACKWARD_VECTORS
+    }
+}
+
+fn has_dropout(problem: &AttentionProblem) -> bool {
+    f32::from_bits(problem.dropout_bits) > 0.0
+}
+
+/// Why cuDNN is not even asked about `problem`, on a GPU with this much memory.
+pub(crate) fn outside_rules(problem: &AttentionProblem, memory_bytes: usize) -> Option<String> {
+    let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = *problem;
+    let product = |sizes: [usize; 4]| sizes.into_iter().fold(1, usize::saturating_mul);
+    let tiled = |length: usize| length.next_multiple_of(TILE);
+    let workspace = product([2 * batch, heads, tiled(queries), tiled(keys)]);
+    let elements = product([batch, heads + 2 * kv_heads, queries.max(keys), head_size]);
+    let reason = if !matches!(problem.dtype, DType::BF16 | DType::F16) {
+        format!("cuDNN has no attention gradient in {}", problem.dtype)
+    } else if !head_size.is_multiple_of(8) || (head_size > 128 && head_size != 256) {
+        format!("the head size {head_size} is neither a multiple of 8 up to 128 nor 256")
+    } else if batch.max(heads) > 65535 {
+        "cuDNN takes at most 65535 batch entries and heads".into()
+    } else if queries == 1 || keys == 1 {
+        "cuDNN has no attention gradient for a single position".into()
+    } else if problem.causal && queries != keys {
+        "causal attention goes to cuDNN only with as many keys as queries".into()
+    } else if elements > i32::MAX as usize {
+        "attention goes to cuDNN only with fewer than 2^31 elements in q, k and v".into()
+    } else if workspace > memory_bytes {
+        format!("cuDNN's repeatable gradient would need {workspace} bytes of scratch memory")
+    } else {
+        return None;
+    };
+    Some(reason)
+}
+
+/// Attention on one GPU.
+pub(crate) struct Attentions {
+    context: Context,
+    cuda_major: u32,
+    /// Loaded when first needed.
+    cudnn: OnceLock<Result<&'static Cudnn>>,
+    /// Never forgotten, so that no answer changes. An entry is far smaller than a plan.
+    answers: Mutex<HashMap<AttentionProblem, Option<String>>>,
+    plans: Mutex<LruCache<Signature, Arc<AttentionPlan>>>,
+}
+
+impl Attentions {
+    pub fn new(context: Context, cuda_major: u32) -> Attentions {
+        let plans = Mutex::new(LruCache::new(KEPT_PLANS));
+        Attentions { context, cuda_major, cudnn: OnceLock::new(), answers: Mutex::default(), plans }
+    }
+
+    fn cudnn(&self) -> Result<&'static Cudnn> {
+        self.cudnn.get_or_init(|| Ok(Box::leak(Box::new(self.load()?)))).clone()
+    }
+
+    fn load(&self) -> Result<Cudnn> {
+        let unavailable = |reason: String| Err(Error::Unavailable(reason));
+        let insist = match std::env::var("RUSHLIGHT_CUDNN").as_deref() {
+            Ok("0") => return unavailable("RUSHLIGHT_CUDNN is 0".into()),
+            setting => setting == Ok("1"),
+        };
+        let unchecked = |what: &str| {
+            unavailable(format!(
+                "Rushlight's use of cuDNN is untested with {what}; RUSHLIGHT_CUDNN=1 tries it anyway"
+            ))
+        };
+        let (card, major) = (self.context.card, self.cuda_major);
+        if card.gpu.compute_capability != CHECKED_COMPUTE_CAPABILITY && !insist {
+            return unchecked(&card.info.name);
+        }
+        let advice = libraries::advice(major);
+        let cudnn =
+            Cudnn::load(major).or_else(|error| unavailable(format!("{error}. {advice}")))?;
+        if cudnn.cuda_major != major {
+            let built_for = cudnn.cuda_major;
+            return unavailable(format!("cuDNN is for CUDA {built_for}, not {major}. {advice}"));
+        }
+        if cudnn.version < OLDEST_CHECKED_VERSION && !insist {
+            return unchecked(&format!("cuDNN {}.{}", cudnn.version.0, cudnn.version.1));
+        }
+        Ok(cudnn)
+    }
+
+    /// Why `problem` gets no fused kernel. To find out, both passes are built side by side, which
+    /// leaves their kernels in CUDA's cache for the layout that the plan settles on.
+    pub fn decline(&self, problem: &AttentionProblem) -> Option<String> {
+        if let Some(reason) = outside_rules(problem, self.context.card.memory_bytes) {
+            return Some(reason);
+        }
+        if let Some(answer) = lock(&self.answers).get(problem) {
+            return answer.clone();
+        }
+        let build = |vectors| self.build(Signature::dense(*problem, vectors));
+        let (forward, backward) = join(|| build(FORWARD_VECTORS), || build(BACKWARD_VECTORS));
+        let answer = forward.and(backward).err().map(|error| error.to_string());
+        lock(&self.answers).entry(*problem).or_insert(answer).clone()
+    }
+
+    /// The plan of an attention step or its gradient.
+    pub fn plan(&self, action: &Action) -> Result<Arc<AttentionPlan>> {
+        self.build(Signature::of(action)?.0).map_err(|error| {
+            Error::Unsupported(format!("{error}. Set RUSHLIGHT_CUDNN=0 to do without cuDNN."))
+        })
+    }
+
+    fn build(&self, signature: Signature) -> Result<Arc<AttentionPlan>> {
+        self.context.bind()?;
+        if let Some(plan) = lock(&self.plans).get(&signature) {
+            return Ok(plan.clone());
+        }
+        let mut graph = Builder::new(self.cudnn()?);
+        let scratch = graphs::write(&mut graph, &signature)?;
+        let (execution, tensors) = graph.finish()?;
+        let (ids, bindings) = tensors.into_iter().unzip();
+        let plan = Arc::new(AttentionPlan { execution, ids, bindings, scratch });
+        lock(&self.plans).put(signature, plan.clone());
+        Ok(plan)
+    }
+}
+
+/// One pass of attention, compiled.
+pub(crate) struct AttentionPlan {
+    execution: ExecutionPlan,
+    ids: Vec<i64>,
+    bindings: Vec<Binding>,
+    scratch: Scratch,
+}
+
+impl AttentionPlan {
+    pub fn workspace_bytes(&self) -> usize {
+        self.scratch.bytes + self.execution.workspace_bytes
+    }
+
+    /// # Safety
+    /// This must be the plan of `action`, whose memory must be allocated until it has run.
+    pub unsafe fn queue(
+        &self,
+        action: &Action,
+        resolve: Resolve,
+        workspace: Address,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (_, places) = Signature::of(action)?;
+        let address = |binding: &Binding| match binding {
+            Binding::Place(operand) => places[*operand]
+                .map(resolve)
+                .filter(|address| address.is_multiple_of(ALIGNMENT))
+                .ok_or_else(|| Error::Failed("an operand of attention is misplaced".into())),
+            Binding::Scratch(offset) => Ok(workspace + *offset as u64),
+            Binding::Constant(value) => {
+                Ok(std::ptr::from_ref(value).expose_provenance() as Address)
+            }
+        };
+        let addresses = self.bindings.iter().map(address).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the workspace has the size that we asked for, the constants live in `self`, and
+        // the caller vouches for the rest.
+        unsafe {
+            for &(offset, words, value) in &self.scratch.fills {
+                call!(cuMemsetD32Async(workspace + offset as u64, value, words, stream.raw()))?;
+            }
+            let library_part = workspace + self.scratch.bytes as u64;
+            self.execution.execute(&self.ids, &addresses, library_part, stream)
+        }
+    }
+}

@@ -1,0 +1,163 @@
+//! An opened GPU.
+
+use std::sync::{Arc, Mutex};
+
+use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
+use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
+
+use crate::attention::Attentions;
+use crate::driver::{self, Card, Context};
+use crate::matmul::{Cublas, CublasLibrary};
+use crate::memory::{Allocation, Queue};
+use crate::modules::Modules;
+use crate::nvrtc::Nvrtc;
+use crate::program::CudaProgram;
+use crate::threads::{join, lock};
+use crate::transfer::Transfers;
+use crate::{kernels, launch, libraries};
+
+/// What all devices on one GPU share. It lasts as long as the process, because destroying a
+/// library's handle waits for the whole GPU, which would break another thread's graph capture.
+pub(crate) struct Shared {
+    pub context: Context,
+    pub modules: Modules,
+    pub cublas: Cublas,
+    pub attention: Attentions,
+}
+
+impl Shared {
+    fn of(card: &'static Card) -> Result<&'static Shared> {
+        static OPENED: Mutex<Vec<&Shared>> = Mutex::new(Vec::new());
+        let mut opened = lock(&OPENED);
+        if let Some(shared) = opened.iter().find(|open| open.context.card.device == card.device) {
+            return Ok(shared);
+        }
+        let (context, libraries) = join(|| Context::retain(card), || load_libraries(card));
+        let (context, (nvrtc, cublas)) = (context?, libraries?);
+        context.bind()?;
+        let shared = Box::leak(Box::new(Shared {
+            context,
+            modules: Modules::new(context, nvrtc),
+            cublas: Cublas::new(cublas, card)?,
+            attention: Attentions::new(context, nvrtc.version.0),
+        }));
+        opened.push(shared);
+        Ok(shared)
+    }
+}
+
+/// The major versions of CUDA that can drive a GPU, newest first.
+pub(crate) fn usable_majors(driver: u32, compute_capability: (u32, u32)) -> &'static [u32] {
+    // CUDA 13 dropped the GPUs before Turing.
+    if driver >= 13 && compute_capability >= (7, 5) { &[13, 12] } else { &[12] }
+}
+
+fn load_libraries(card: &Card) -> Result<(&'static Nvrtc, CublasLibrary)> {
+    let majors = usable_majors(card.driver_version.0, card.gpu.compute_capability);
+    let mut failures = Vec::new();
+    for &major in majors {
+        match Nvrtc::load(major).and_then(|nvrtc| Ok((nvrtc, CublasLibrary::load(major)?))) {
+            Ok(libraries) => return Ok(libraries),
+            Err(error) => failures.push(error.to_string()),
+        }
+    }
+    Err(Error::Unavailable(format!(
+        "{} needs NVIDIA's CUDA libraries: {}. {}",
+        card.info.name,
+        failures.join("; "),
+        libraries::advice(majors[0])
+    )))
+}
+
+pub(crate) struct Device {
+    shared: &'static Shared,
+    transfers: Arc<Transfers>,
+}
+
+impl Device {
+    pub fn open(ordinal: usize) -> Result<Device> {
+        let cards = driver::cards()?;
+        let card = cards.get(ordinal).ok_or_else(|| {
+            let ids: Vec<_> = cards.iter().map(|card| card.info.id.as_str()).collect();
+            Error::Unavailable(format!("there is no cuda:{ordinal}; use {}", ids.join(" or ")))
+        })?;
+        let open = || {
+            let shared = Shared::of(card)?;
+            shared.context.bind()?;
+            Ok(Device { shared, transfers: Transfers::new(Queue::new(shared.context)?)? })
+        };
+        open().map_err(|error| match error {
+            Error::Unavailable(_) => error,
+            _ => Error::Unavailable(format!(
+                "cuda:{ordinal} did not open: {error}. See with `nvidia-smi` whether another \
+                 program holds it."
+            )),
+        })
+    }
+
+    /// The queue, with its context bound to the calling thread.
+    fn queue(&self) -> Result<&Arc<Queue>> {
+        self.shared.context.bind().map(|()| &self.transfers.queue)
+    }
+
+    pub fn prepare(&self, plan: Plan) -> Result<CudaProgram> {
+        self.shared.context.bind()?;
+        let launches = launch::prepare(&plan, self.shared)?;
+        CudaProgram::new(plan, launches, self.transfers.clone())
+    }
+}
+
+impl Target for Device {
+    fn limits(&self) -> Limits {
+        kernels::LIMITS
+    }
+
+    fn decline_attention(&self, problem: &AttentionProblem) -> Option<String> {
+        self.shared.attention.decline(problem)
+    }
+
+    fn workspace_bytes(&self, action: &Action) -> Result<usize> {
+        match action {
+            Action::Attention(_) | Action::AttentionGrad(_) => {
+                Ok(self.shared.attention.plan(action)?.workspace_bytes())
+            }
+            _ => Ok(launch::workspace_bytes(action)),
+        }
+    }
+}
+
+impl Backend for Device {
+    fn info(&self) -> &DeviceInfo {
+        &self.shared.context.card.info
+    }
+
+    fn memory(&self) -> MemoryUse {
+        self.transfers.queue.usage()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        Ok(Arc::new(self.queue()?.allocate(bytes)?))
+    }
+
+    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
+        let to = Allocation::address_of(buffer, data.len(), self.queue()?)?;
+        // SAFETY: the buffer is large enough, and is freed in the queue's order.
+        unsafe { self.transfers.upload(to, data) }
+    }
+
+    fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
+        let from = Allocation::address_of(buffer, bytes, self.queue()?)?;
+        // SAFETY: the buffer is large enough, and is freed in the queue's order.
+        unsafe { self.transfers.download(from, bytes) }
+    }
+
+    fn clear_fault(&self) -> Result<()> {
+        self.shared.context.bind()?;
+        self.transfers.clear_fault()
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+        Ok(Box::new(self.prepare(rushlight_ir::compile(graph, self)?)?))
+    }
+}
