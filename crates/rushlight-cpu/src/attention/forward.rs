@@ -1,0 +1,116 @@
+//! The forward pass, with a softmax that is corrected as each block of keys comes in.
+
+use std::ops::Range;
+
+use rushlight_ir::Result;
+use rushlight_ir::plan::{Attention, AttentionProblem};
+
+use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
+use crate::math::Math;
+use crate::matmul::{Product, View};
+use crate::program::{Launch, faultless};
+use crate::reduce::{fold, larger};
+use crate::workers::{Job, Workers, carve, carved};
+
+pub fn prepare_forward(action: Attention, workers: &Workers) -> Result<Launch> {
+    let problem = action.problem;
+    let blocks = problem.queries.div_ceil(QUERIES);
+    let job = Job { tasks: problem.batch * problem.heads * blocks, cycles: cycles(&problem, 2) };
+    workers
+        .reserve(job, carved(scratch_parts(&problem)) + product_scratch(workers.isa, &problem))?;
+    Ok(faultless(move |run| {
+        let context = Context::new(run, &action);
+        run.workers.run(job, &|task, scratch| {
+            let (head, first) = (task / blocks, task % blocks * QUERIES);
+            let head = Head { entry: head / problem.heads, index: head % problem.heads };
+            attend(&context, head, first..problem.queries.min(first + QUERIES), scratch);
+        });
+    }))
+}
+
+/// The floats for a block of scores and for its outputs.
+fn scratch_parts(problem: &AttentionProblem) -> [usize; 2] {
+    [QUERIES * KEYS, QUERIES * problem.head_size]
+}
+
+/// What a query's softmax has seen so far.
+#[derive(Clone, Copy)]
+struct Softmax {
+    highest: f32,
+    /// The sum of `exp(score - highest)`.
+    sum: f32,
+}
+
+impl Softmax {
+    /// Turns `scores` into weights, and returns the factor that brings earlier weights in line.
+    #[inline(always)]
+    fn absorb(&mut self, math: Math, scores: &mut [f32]) -> f32 {
+        let highest = larger(self.highest, fold(scores, f32::NEG_INFINITY, larger));
+        // While every score is -∞, the weights are 0 and not NaN: a later key may still count.
+        let shift = if highest == f32::NEG_INFINITY { 0.0 } else { highest };
+        for score in scores.iter_mut() {
+            *score = math.exp(*score - shift);
+        }
+        let correction = math.exp(self.highest - shift);
+        *self = Softmax { highest, sum: self.sum * correction + fold(scores, 0.0, |a, b| a + b) };
+        correction
+    }
+}
+
+fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mut [f32]) {
+    let Context { isa, action, scale, dropout, .. } = *context;
+    let (m, size) = (queries.len(), context.problem.head_size);
+    let ([scores, outputs], scratch) = carve(scratch, scratch_parts(&context.problem));
+    let outputs = &mut outputs[..m * size];
+    outputs.fill(0.0);
+    let mut softmaxes = [Softmax { highest: f32::NEG_INFINITY, sum: 0.0 }; QUERIES];
+    let q = context.of_queries(action.q, head).at(queries.start, 0);
+    for keys in context.key_blocks(&queries) {
+        let [k, v] =
+            [action.k, action.v].map(|heads| context.of_keys(heads, head).at(keys.start, 0));
+        let (n, c) = (keys.len(), View::of(scores, KEYS));
+        // SAFETY: the plan's promise for the inputs; the result is scratch of this size.
+        unsafe {
+            Product { m, n, k: size, a: q, b: k.transpose(), c, add: false }.run(isa, scratch)
+        };
+        let rows = scores.chunks_exact_mut(KEYS).zip(outputs.chunks_exact_mut(size));
+        for ((query, softmax), (row, output)) in queries.clone().zip(&mut softmaxes).zip(rows) {
+            let (seen, first_index) =
+                (context.seen(query, &keys), context.weight_index(head, query, keys.start));
+            isa.run(
+                #[inline(always)]
+                move |math| {
+                    // Whole vectors are faster than a ragged end, so the row is padded with -∞.
+                    let padded = &mut row[..whole_vectors(seen)];
+                    for score in padded.iter_mut() {
+                        *score *= scale;
+                    }
+                    padded[seen..].fill(f32::NEG_INFINITY);
+                    let correction = softmax.absorb(math, padded);
+                    for value in output {
+                        *value *= correction;
+                    }
+                    if let Some(dropout) = dropout {
+                        for (key, weight) in padded.iter_mut().enumerate() {
+                            *weight *= dropout.factor(first_index.wrapping_add(key as u64));
+                        }
+                    }
+                    row[seen..n].fill(0.0);
+                },
+            );
+        }
+        let (a, c) = (View::of(scores, KEYS), View::of(outputs, size));
+        // SAFETY: as above.
+        unsafe { Product { m, n: size, k: n, a, b: v, c, add: true }.run(isa, scratch) };
+    }
+    // SAFETY: the plan's promise, and no other task has these queries.
+    let logs: &mut [f32] = unsafe { context.log_sum_exp(head, queries.start).slice_mut(m) };
+    for ((output, softmax), log) in outputs.chunks_exact_mut(size).zip(softmaxes).zip(logs) {
+        output.iter_mut().for_each(|value| *value /= softmax.sum);
+        *log = softmax.highest + softmax.sum.ln();
+    }
+    // SAFETY: as above.
+    unsafe {
+        context.of_queries(action.output, head).at(queries.start, 0).write(isa, outputs, size)
+    };
+}

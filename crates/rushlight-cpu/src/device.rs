@@ -1,0 +1,97 @@
+//! The CPU as a back end. Every call does its work before it returns.
+
+use std::sync::{Arc, Mutex};
+
+use rushlight_ir::backend::{Buffer, DeviceInfo, Download, IndexFault, Limits, MemoryUse, Program};
+use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::{Backend, Error, Graph, Result, Target};
+
+use crate::buffers::{Buffers, address_of};
+use crate::host;
+use crate::isa::Isa;
+use crate::memory::check_room;
+use crate::program::CpuProgram;
+use crate::workers::{Workers, lock};
+
+pub struct Cpu {
+    info: DeviceInfo,
+    buffers: Buffers,
+    pub shared: Arc<Shared>,
+}
+
+/// What a device shares with its programs.
+pub struct Shared {
+    pub workers: Workers,
+    /// Its lock is held by all that uses the contents of a buffer, so no two of those overlap.
+    pub fault: Mutex<Option<IndexFault>>,
+}
+
+impl Cpu {
+    pub fn new(isa: Isa, threads: usize) -> Result<Cpu> {
+        let shared = Shared { workers: Workers::new(isa, threads)?, fault: Mutex::new(None) };
+        Ok(Cpu { info: host::info(), buffers: Buffers::default(), shared: Arc::new(shared) })
+    }
+}
+
+impl Target for Cpu {
+    fn limits(&self) -> Limits {
+        Limits {
+            kernel_operands: 32,
+            two_way_columns: 16384,
+            column_blocks: 32,
+            pitch_alignment: 64,
+            attention_alignment: 1,
+        }
+    }
+
+    fn decline_attention(&self, _: &AttentionProblem) -> Option<String> {
+        None
+    }
+
+    /// Scratch depends on the number of threads, so the threads keep it and plans never see it.
+    fn workspace_bytes(&self, _: &Action) -> Result<usize> {
+        Ok(0)
+    }
+}
+
+impl Backend for Cpu {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn memory(&self) -> MemoryUse {
+        self.buffers.usage()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        self.buffers.allocate(bytes)
+    }
+
+    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
+        let _exclusive = lock(&self.shared.fault);
+        // SAFETY: the buffer is large enough, and the lock keeps its other users out.
+        unsafe { address_of(buffer, data.len())?.slice_mut(data.len()) }.copy_from_slice(data);
+        Ok(())
+    }
+
+    fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
+        let fault = lock(&self.shared.fault);
+        let address = address_of(buffer, bytes)?;
+        check_room(bytes)?;
+        let mut data = Vec::new();
+        let refused = |_| Error::OutOfMemory { requested: bytes, free: None };
+        data.try_reserve_exact(bytes).map_err(refused)?;
+        // SAFETY: the buffer is large enough, and the lock keeps its other users out.
+        data.extend_from_slice(unsafe { address.slice::<u8>(bytes) });
+        Ok(Box::new((data, *fault)))
+    }
+
+    fn clear_fault(&self) -> Result<()> {
+        *lock(&self.shared.fault) = None;
+        Ok(())
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+        Ok(Box::new(CpuProgram::new(rushlight_ir::compile(graph, self)?, &self.shared)?))
+    }
+}

@@ -1,0 +1,34 @@
+//! Rushlight's CPU back end: it runs plans on the host's cores.
+//!
+//! This crate is internal. Its API changes without notice; depend on `rushlight` instead.
+//!
+//! Fused kernels are interpreted a tile at a time, in the widest vector instructions that the
+//! processor has. Matmuls and attention run on the micro-kernels of the `gemm` crates. Work is
+//! shared among threads only in ways that keep the order of every sum, so no result depends on
+//! their number.
+
+mod attention;
+mod buffers;
+mod cast;
+mod device;
+mod host;
+mod isa;
+mod kernel;
+mod math;
+mod matmul;
+mod memory;
+mod moves;
+mod program;
+mod reduce;
+#[cfg(test)]
+mod tests;
+mod workers;
+
+use rushlight_ir::{Backend, Result};
+
+pub use host::info;
+
+/// Opens the CPU, with a thread for each core or as many as `RUSHLIGHT_THREADS` says.
+pub fn open() -> Result<Box<dyn Backend>> {
+    Ok(Box::new(device::Cpu::new(isa::Isa::best(), host::threads()?)?))
+}

@@ -1,0 +1,112 @@
+//! A plan whose steps are ready to run, one after another.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use rushlight_ir::backend::{Bindings, Buffer, IndexFault, Program};
+use rushlight_ir::plan::{Action, Place, Region};
+use rushlight_ir::{Error, Plan, Result};
+
+use crate::buffers::address_of;
+use crate::device::Shared;
+use crate::memory::{Address, Block};
+use crate::workers::{Workers, lock};
+use crate::{attention, kernel, matmul, moves};
+
+/// A prepared step.
+///
+/// The unsafe code of all steps rests on *the plan's promise*: whatever a step addresses lies
+/// inside its region and is aligned to its element type, and what a step writes overlaps nothing
+/// else that it uses, except as [`rushlight_ir::plan`] and [`rushlight_ir::kernel`] allow.
+pub type Launch = Box<dyn Fn(&Run<'_>) -> Option<IndexFault> + Send>;
+
+/// The threads and the memory of one run, which nothing else uses while it lasts.
+pub struct Run<'a> {
+    pub workers: &'a Workers,
+    inputs: Vec<Address>,
+    outputs: Vec<Address>,
+    arenas: Vec<Address>,
+    scalars: Address,
+}
+
+impl Run<'_> {
+    pub fn address(&self, place: Place) -> Address {
+        let region = match place.region {
+            Region::Input(index) => self.inputs[index],
+            Region::Output(index) => self.outputs[index],
+            Region::Arena(index) => self.arenas[index],
+            Region::Scalars => self.scalars,
+        };
+        region.plus(place.offset)
+    }
+}
+
+pub struct CpuProgram {
+    plan: Plan,
+    launches: Vec<Launch>,
+    /// An aligned copy of the scalar slots.
+    scalars: Block,
+    shared: Arc<Shared>,
+}
+
+impl CpuProgram {
+    pub fn new(plan: Plan, shared: &Arc<Shared>) -> Result<CpuProgram> {
+        let workers = &shared.workers;
+        let mut kernels = HashMap::new();
+        let launches = plan.steps.iter().map(|step| match step.action.clone() {
+            Action::Kernel { kernel, places } => {
+                let code = kernels.entry(kernel).or_insert_with_key(|kernel| kernel::lower(kernel));
+                kernel::prepare(Arc::clone(code), places, workers)
+            }
+            Action::Matmul(action) => matmul::prepare(action, workers),
+            Action::Attention(action) => attention::prepare_forward(*action, workers),
+            Action::AttentionGrad(action) => attention::prepare_backward(*action, workers),
+            Action::IndexAdd(action) => Ok(moves::index_add(action, workers)),
+            Action::Copy { from, to, bytes } => Ok(moves::copy(from, to, bytes)),
+            Action::Fill { to, bytes, byte } => Ok(moves::fill(to, bytes, byte)),
+        });
+        let launches = launches.collect::<Result<_>>()?;
+        let scalars = Block::new(plan.scalars * rushlight_ir::plan::SCALAR_SLOT_BYTES)?;
+        Ok(CpuProgram { plan, launches, scalars, shared: Arc::clone(shared) })
+    }
+}
+
+impl Program for CpuProgram {
+    fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    fn run(&mut self, bindings: &Bindings<'_>) -> Result<()> {
+        let mut fault = lock(&self.shared.fault);
+        let slots = bindings.scalars.get(..self.plan.scalars).ok_or_else(too_few)?;
+        bytemuck::cast_slice_mut(self.scalars.as_floats()).copy_from_slice(slots.as_flattened());
+        let run = Run {
+            workers: &self.shared.workers,
+            inputs: addresses(bindings.inputs, self.plan.inputs.iter().map(|input| input.bytes))?,
+            outputs: addresses(bindings.outputs, self.plan.outputs.iter().copied())?,
+            arenas: addresses(bindings.arenas, self.plan.arenas.iter().copied())?,
+            scalars: self.scalars.touch(),
+        };
+        for launch in &self.launches {
+            *fault = fault.or(launch(&run));
+        }
+        Ok(())
+    }
+}
+
+fn addresses(buffers: &[Buffer], sizes: impl Iterator<Item = usize>) -> Result<Vec<Address>> {
+    let address = |(index, bytes)| address_of(buffers.get(index).ok_or_else(too_few)?, bytes);
+    sizes.enumerate().map(address).collect()
+}
+
+fn too_few() -> Error {
+    Error::Failed("a run was given fewer buffers or scalars than its plan has".into())
+}
+
+/// A step that checks no indices.
+pub fn faultless(step: impl Fn(&Run<'_>) + Send + 'static) -> Launch {
+    Box::new(move |run| {
+        step(run);
+        None
+    })
+}
