@@ -5,11 +5,15 @@
 #![forbid(unsafe_code)]
 
 pub mod backend;
+#[cfg(feature = "testing")]
+pub mod dry;
 pub mod dtype;
 pub mod graph;
 pub mod kernel;
 pub mod layout;
 pub mod ops;
+#[cfg(feature = "testing")]
+pub mod oracle;
 pub mod plan;
 pub mod random;
 

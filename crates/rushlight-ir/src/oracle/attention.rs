@@ -1,0 +1,140 @@
+//! The definition of attention and of its gradients.
+
+use std::iter::zip;
+use std::ops::Range;
+
+use super::array::Array;
+use super::formulas::log_sum_exp;
+use crate::graph::AttentionOptions;
+use crate::random;
+
+pub(super) fn forward(options: AttentionOptions, args: &[&Array]) -> Vec<Array> {
+    let problem = Problem::new(options, args);
+    let (q, v) = (args[0], args[2].floats());
+    let mut output = vec![0.0; q.len()];
+    let mut totals = Vec::new();
+    for query in problem.queries() {
+        let (total, weights) = problem.weights(&query);
+        for Weight { key, probability, kept } in weights {
+            add(&mut output[query.vector.result.clone()], probability * kept, &v[key.argument]);
+        }
+        totals.push(total);
+    }
+    vec![positions_first(q, output), Array::new(&[q.shape[0], q.shape[1], q.shape[2], 1], totals)]
+}
+
+/// Works from the arguments alone, without the forward pass's results.
+pub(super) fn backward(options: AttentionOptions, args: &[&Array]) -> Vec<Array> {
+    let problem = Problem::new(options, args);
+    let [q, k, v] = [0, 1, 2].map(|arg| args[arg].floats());
+    let [mut dq, mut dk, mut dv] = [q, k, v].map(|arg| vec![0.0; arg.len()]);
+    for query in problem.queries() {
+        let (_, weights) = problem.weights(&query);
+        let Vector { argument, result } = query.vector;
+        let d_output = &args[args.len() - 1].floats()[result.clone()];
+        let d_probability = |w: &Weight| w.kept * dot(d_output, &v[w.key.argument.clone()]);
+        let mean: f64 = weights.iter().map(|w| w.probability * d_probability(w)).sum();
+        for weight in weights {
+            let d_score = problem.scale * weight.probability * (d_probability(&weight) - mean);
+            let Weight { key, probability, kept } = weight;
+            add(&mut dq[result.clone()], d_score, &k[key.argument]);
+            add(&mut dk[key.result.clone()], d_score, &q[argument.clone()]);
+            add(&mut dv[key.result], probability * kept, d_output);
+        }
+    }
+    zip(args, [dq, dk, dv]).map(|(arg, gradient)| positions_first(arg, gradient)).collect()
+}
+
+struct Problem<'a> {
+    options: AttentionOptions,
+    q: &'a Array,
+    k: &'a Array,
+    scale: f64,
+    dropout_key: Option<u64>,
+    mask: Option<Array>,
+}
+
+struct Query {
+    /// Its number in `[batch, heads, queries]`.
+    row: usize,
+    coordinates: [usize; 3],
+    vector: Vector,
+}
+
+/// Where one head's vector lies: arguments have heads before positions, results the other way.
+struct Vector {
+    argument: Range<usize>,
+    result: Range<usize>,
+}
+
+/// What one query takes from one key that it sees.
+struct Weight {
+    key: Vector,
+    probability: f64,
+    /// Dropout's factor.
+    kept: f64,
+}
+
+impl<'a> Problem<'a> {
+    fn new(options: AttentionOptions, args: &[&'a Array]) -> Problem<'a> {
+        let (q, k) = (args[0], args[1]);
+        let dropout_key = (options.dropout() > 0.0).then(|| args[4].ints()[0] as u64);
+        let scores = [q.shape[0], q.shape[1], q.shape[2], k.shape[2]];
+        let mask_position = 4 + usize::from(dropout_key.is_some());
+        let mask = options.masked.then(|| args[mask_position].broadcast(&scores));
+        Problem { options, q, k, scale: args[3].floats()[0], dropout_key, mask }
+    }
+
+    fn queries(&self) -> impl Iterator<Item = Query> {
+        let (batch, heads, positions) = (self.q.shape[0], self.q.shape[1], self.q.shape[2]);
+        (0..batch * heads * positions).map(move |row| {
+            let coordinates = [row / positions / heads, row / positions % heads, row % positions];
+            Query { row, coordinates, vector: vector(self.q, coordinates) }
+        })
+    }
+
+    /// The log-sum-exp of the query's scores, and its weights.
+    fn weights(&self, query: &Query) -> (f64, Vec<Weight>) {
+        let [entry, head, position] = query.coordinates;
+        let (kv_head, keys) = (head / (self.q.shape[1] / self.k.shape[1]), self.k.shape[2]);
+        let is_seen = |&key: &usize| {
+            (!self.options.causal || key <= position)
+                && self.mask.as_ref().is_none_or(|mask| mask.ints()[query.row * keys + key] != 0)
+        };
+        let seen: Vec<usize> = (0..keys).filter(is_seen).collect();
+        let key_vector = |key| vector(self.k, [entry, kv_head, key]);
+        let q = &self.q.floats()[query.vector.argument.clone()];
+        let score = |&key: &usize| self.scale * dot(q, &self.k.floats()[key_vector(key).argument]);
+        let scores: Vec<f64> = seen.iter().map(score).collect();
+        let total = log_sum_exp(&scores);
+        let rate = self.options.dropout();
+        let weights = zip(seen, scores).map(|(key, score)| {
+            let draw = |dropout_key| random::uniform(dropout_key, (query.row * keys + key) as u64);
+            let is_kept = self.dropout_key.is_none_or(|dropout_key| draw(dropout_key) >= rate);
+            let kept = if is_kept { 1.0 / (1.0 - f64::from(rate)) } else { 0.0 };
+            Weight { key: key_vector(key), probability: (score - total).exp(), kept }
+        });
+        (total, weights.collect())
+    }
+}
+
+fn vector(array: &Array, [entry, head, position]: [usize; 3]) -> Vector {
+    let (heads, positions, size) = (array.shape[1], array.shape[2], array.shape[3]);
+    let run = |number: usize| number * size..(number + 1) * size;
+    Vector {
+        argument: run((entry * heads + head) * positions + position),
+        result: run((entry * positions + position) * heads + head),
+    }
+}
+
+fn positions_first(like: &Array, values: Vec<f64>) -> Array {
+    Array::new(&[like.shape[0], like.shape[2], like.shape[1], like.shape[3]], values)
+}
+
+fn dot(a: &[f64], b: &[f64]) -> f64 {
+    zip(a, b).map(|(a, b)| a * b).sum()
+}
+
+fn add(sums: &mut [f64], factor: f64, values: &[f64]) {
+    zip(sums, values).for_each(|(sum, value)| *sum += factor * value);
+}
