@@ -1,0 +1,194 @@
+//! The gradient of every op, written with tensor ops.
+
+use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
+
+use rushlight_ir::graph::{AttentionOptions, Composite, GELU_CUBIC, GELU_SCALE, Op};
+use rushlight_ir::layout::Shape;
+use rushlight_ir::ops::{BinaryOp, ReduceOp, UnaryOp};
+use smallvec::smallvec;
+
+use crate::{DType, Tensor};
+
+type Results = Vec<Option<Tensor>>;
+
+/// The gradient of each argument of `op`, whose result `y` has the gradient `g`, or `None` if
+/// there is no rule. The caller undoes broadcasting and casts to each argument's type.
+pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Option<Results> {
+    let x = &args[0];
+    let only = |gradient| vec![Some(gradient)];
+    Some(match op {
+        Op::Unary(op) => only(unary(*op, &wide(x), &wide(y), &wide(g))?),
+        Op::Binary(op) => binary(*op, x, &args[1], y, g)?.map(Some).into(),
+        Op::Select => {
+            let zero = g.constant(0.0);
+            vec![None, Some(x.select(g, &zero)), Some(x.select(&zero, g))]
+        }
+        Op::Cast | Op::Broadcast | Op::Part(0) => only(g.clone()),
+        Op::Reduce(ReduceOp::Sum) => only(g.expand(x.shape())),
+        Op::Reduce(ReduceOp::Max | ReduceOp::Min) => {
+            let chosen = x.attains(y);
+            let ties = sum_to(&chosen.to(DType::F32), y.shape());
+            only(chosen.select(wide(g) / &ties, ties.constant(0.0)))
+        }
+        Op::Reshape => only(g.reshape(x.shape())),
+        Op::Permute(order) => {
+            let mut inverse = order.clone();
+            order.iter().enumerate().for_each(|(to, &from)| inverse[from] = to);
+            only(g.permute(inverse))
+        }
+        Op::Concat(axis) => {
+            let sizes: Shape = args.iter().map(|arg| arg.size(*axis)).collect();
+            g.split(&sizes, *axis).into_iter().map(Some).collect()
+        }
+        Op::Gather(axis) => only(scatter(x, *axis, &args[1], &wide(g))),
+        Op::IndexAdd => vec![Some(g.clone()), None, Some(g.pick(0, &args[1].unsqueeze(1)))],
+        Op::Matmul => vec![Some(g.matmul(&args[1].t())), Some(x.t().matmul(g))],
+        Op::Attention(options) => attention(*options, args, y, g),
+        Op::Composite(composite) => formula(*composite, args, y, &wide(g))?,
+        // The backward pass collects the gradients of slices itself.
+        Op::Slice { .. } => return None,
+        Op::Part(_) | Op::AttentionGrad(_) => return None,
+        Op::Input(_) | Op::Scalar(_) | Op::Const(_) | Op::Iota => return None,
+        Op::Random | Op::CheckIndex(_) => return None,
+    })
+}
+
+/// Sums `gradient` over the dimensions that broadcasting added to `shape`.
+pub(super) fn sum_to(gradient: &Tensor, shape: &[usize]) -> Tensor {
+    let mut padded: Shape = smallvec![1; gradient.rank() - shape.len()];
+    padded.extend_from_slice(shape);
+    if padded[..] == *gradient.shape() {
+        return gradient.reshape(shape);
+    }
+    gradient.reduce(ReduceOp::Sum, padded).reshape(shape)
+}
+
+fn wide(tensor: &Tensor) -> Tensor {
+    tensor.to(DType::F32)
+}
+
+fn unary(op: UnaryOp, x: &Tensor, y: &Tensor, g: &Tensor) -> Option<Tensor> {
+    let c = |value| g.constant(value);
+    Some(match op {
+        UnaryOp::Neg => -g,
+        UnaryOp::Abs => x.gt(c(0.0)).select(g, x.lt(c(0.0)).select(-g, c(0.0))),
+        UnaryOp::Exp => g * y,
+        UnaryOp::Log => g / x,
+        UnaryOp::Sqrt => g / (y + y),
+        UnaryOp::Tanh => g * (c(1.0) - y.square()),
+        UnaryOp::Erf => g * (-x.square()).exp() * c(FRAC_2_SQRT_PI),
+        UnaryOp::Sin => g * x.cos(),
+        UnaryOp::Cos => -(g * x.sin()),
+        UnaryOp::Floor => c(0.0).expand(x.shape()),
+        UnaryOp::Not => return None,
+    })
+}
+
+fn binary(op: BinaryOp, a: &Tensor, b: &Tensor, y: &Tensor, g: &Tensor) -> Option<[Tensor; 2]> {
+    Some(match op {
+        BinaryOp::Add => [g.clone(), g.clone()],
+        BinaryOp::Sub => [g.clone(), -g],
+        BinaryOp::Mul => [g * b, g * a],
+        BinaryOp::Div => [g / b, -(wide(g) * y / b)],
+        BinaryOp::Pow => {
+            let (a, b, g) = (wide(a), wide(b), wide(g));
+            let (zero, one) = (g.constant(0.0), g.constant(1.0));
+            // The limits are 0 here, where the formulas give 0 times infinity.
+            let by_base = b.eq(&zero).select(&zero, &b * a.pow(&b - one));
+            let by_exponent = (a.eq(&zero) & b.ge(&zero)).select(&zero, wide(y) * a.log());
+            [&g * by_base, &g * by_exponent]
+        }
+        BinaryOp::Max | BinaryOp::Min => {
+            let share = a.eq(b).select(g * g.constant(0.5), g);
+            let (a_loses, b_loses) =
+                if op == BinaryOp::Max { (a.lt(b), b.lt(a)) } else { (b.lt(a), a.lt(b)) };
+            [a_loses, b_loses].map(|loses| loses.select(g.constant(0.0), &share))
+        }
+        BinaryOp::Eq | BinaryOp::Ne | BinaryOp::Lt | BinaryOp::Le => return None,
+        BinaryOp::And | BinaryOp::Or => return None,
+    })
+}
+
+/// Adds `g` into zeros of the shape of `source`, where `indices` picked along `axis`.
+fn scatter(source: &Tensor, axis: usize, indices: &Tensor, g: &Tensor) -> Tensor {
+    let add_rows = |rows, indices: &Tensor, values: &Tensor| {
+        let zeros = Tensor::zeros([rows, values.size(1)], DType::F32, g.device());
+        let args = [&zeros, &indices.reshape([values.size(0)]), values];
+        Tensor::record(Op::IndexAdd, &args, zeros.0.shape.clone(), DType::F32)
+    };
+    let swap = |tensor: &Tensor| if axis == 0 { tensor.clone() } else { tensor.transpose(0, axis) };
+    let (source, indices, g) = (swap(source), swap(indices), swap(g));
+    let width = source.shape()[1..].iter().product();
+    let sums = if indices.shape()[1..].iter().all(|&size| size == 1) {
+        add_rows(source.size(0), &indices, &g.reshape([g.size(0), width]))
+    } else {
+        let within_row = Tensor::arange(width, g.device()).reshape(source.shape_with(0, 1));
+        let positions = &indices * indices.constant(width as f64) + within_row;
+        add_rows(source.numel(), &positions, &g.reshape([g.numel(), 1]))
+    };
+    swap(&sums.reshape(source.shape()))
+}
+
+fn attention(options: AttentionOptions, args: &[Tensor], results: &Tensor, g: &Tensor) -> Results {
+    let (q, dtype) = (&args[0], results.dtype());
+    let output = results.part(0, results.shape(), dtype);
+    let log_sum_exp = results.part(1, &q.shape_with(3, 1), DType::F32);
+    let all: Vec<&Tensor> = args.iter().chain([&output, &log_sum_exp, g]).collect();
+    let gradients = Tensor::record_only(Op::AttentionGrad(options), &all, g.0.shape.clone(), dtype);
+    let of = |position: usize| {
+        let mut shape = args[position].0.shape.clone();
+        shape.swap(1, 2);
+        Some(gradients.part(position, &shape, dtype).transpose(1, 2))
+    };
+    (0..3).map(of).collect()
+}
+
+/// These recompute from the inputs rather than keep the forward pass's intermediates: the
+/// arithmetic is cheaper than the memory traffic.
+fn formula(composite: Composite, args: &[Tensor], y: &Tensor, g: &Tensor) -> Option<Results> {
+    let x = wide(&args[0]);
+    let c = |value| g.constant(value);
+    let dx = match composite {
+        Composite::Norm { centered } => return Some(norm(centered, &x, &args[1..], g)),
+        Composite::Softmax(axis) => {
+            let y = wide(y);
+            &y * (g - (g * &y).sum_dim(axis, true))
+        }
+        Composite::LogSoftmax(axis) => g - wide(y).exp() * g.sum_dim(axis, true),
+        Composite::CrossEntropy => {
+            let labels = &args[1];
+            let g = labels.is_scored().select(g, c(0.0));
+            let exponentials = (&x - x.max_dim(1, true)).exp();
+            let scaled = &exponentials * (&g / exponentials.sum_dim(1, true));
+            let classes = Tensor::leaf(Op::Iota, &[x.size(1)], DType::I32, x.device());
+            classes.eq(labels.to(DType::I32)).select(&scaled - g, &scaled)
+        }
+        Composite::Sigmoid => g * x.sigmoid() * (-&x).sigmoid(),
+        Composite::Gelu { tanh: true } => {
+            let square = x.square();
+            let tanh = (&x * (&square * c(GELU_SCALE * GELU_CUBIC) + c(GELU_SCALE))).tanh();
+            let slope = square * c(3.0 * GELU_SCALE * GELU_CUBIC) + c(GELU_SCALE);
+            g * c(0.5) * (&x * (c(1.0) - tanh.square()) * slope + tanh + c(1.0))
+        }
+        Composite::Gelu { tanh: false } => {
+            let below = ((&x * c(FRAC_1_SQRT_2)).erf() + c(1.0)) * c(0.5);
+            g * (below + &x * (x.square() * c(-0.5)).exp() * c(GELU_SCALE / 2.0))
+        }
+        Composite::Lerp => {
+            let to_end = g * &args[2];
+            return Some(vec![Some(g - &to_end), Some(to_end), Some(g * (wide(&args[1]) - x))]);
+        }
+        Composite::AdamUpdate => return None,
+    };
+    Some(vec![Some(dx)])
+}
+
+fn norm(centered: bool, x: &Tensor, rest: &[Tensor], g: &Tensor) -> Results {
+    let center = |t: &Tensor| if centered { t - t.mean_dim(-1, true) } else { t.clone() };
+    let deviation = center(x);
+    let inverse = (deviation.square().mean_dim(-1, true) + &rest[0]).rsqrt();
+    let normed = deviation * &inverse;
+    let weighted = rest.get(1).map_or_else(|| g.clone(), |weight| g * weight);
+    let dx = (center(&weighted) - &normed * (&weighted * &normed).mean_dim(-1, true)) * inverse;
+    vec![Some(dx), None, Some(g * normed), Some(g.clone())]
+}

@@ -1,0 +1,76 @@
+//! Descriptions of a device.
+
+use rushlight_ir::backend::{self, MemoryUse};
+
+use crate::DType;
+
+/// What a device is.
+#[derive(Clone, Debug)]
+pub struct DeviceInfo(pub(super) backend::DeviceInfo);
+
+impl DeviceInfo {
+    /// What [`Device::open`](crate::Device::open) takes to open it, such as `cpu` or `cuda:0`.
+    pub fn id(&self) -> &str {
+        &self.0.id
+    }
+
+    /// The product name.
+    pub fn name(&self) -> &str {
+        &self.0.name
+    }
+
+    /// The back end that drives it, such as `cpu` or `cuda`.
+    pub fn backend(&self) -> &str {
+        self.0.backend
+    }
+
+    /// The maker, if known.
+    pub fn vendor(&self) -> Option<&str> {
+        self.0.vendor.as_deref()
+    }
+
+    /// What sort of hardware it is, such as `cpu`, `discrete` or `integrated`.
+    pub fn kind(&self) -> &str {
+        self.0.kind
+    }
+
+    /// Its memory, if known.
+    pub fn memory_bytes(&self) -> Option<u64> {
+        self.0.memory_bytes.map(|bytes| bytes as u64)
+    }
+
+    /// The type to give [`autocast`](crate::autocast): bf16 where that is faster, else f32.
+    pub fn preferred_dtype(&self) -> DType {
+        if self.0.fast_bf16 { DType::BF16 } else { DType::F32 }
+    }
+}
+
+/// Counts of a device's plans and memory.
+#[derive(Clone, Copy, Debug)]
+pub struct Stats {
+    pub(super) plan_hits: u64,
+    pub(super) plan_misses: u64,
+    pub(super) memory: MemoryUse,
+}
+
+impl Stats {
+    /// The flushes that replayed a plan.
+    pub fn plan_hits(&self) -> u64 {
+        self.plan_hits
+    }
+
+    /// The flushes that compiled a plan.
+    pub fn plan_misses(&self) -> u64 {
+        self.plan_misses
+    }
+
+    /// The memory in variables, evaluated tensors and the arena, which holds library workspaces too.
+    pub fn live_bytes(&self) -> u64 {
+        self.memory.live as u64
+    }
+
+    /// The most that [`Stats::live_bytes`] has been.
+    pub fn peak_bytes(&self) -> u64 {
+        self.memory.peak as u64
+    }
+}

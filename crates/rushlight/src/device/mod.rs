@@ -1,0 +1,100 @@
+//! Devices: where tensors live and steps run.
+
+mod discovery;
+mod info;
+mod random;
+mod step;
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::atomic::AtomicUsize;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use rushlight_ir::Backend;
+
+pub use self::info::{DeviceInfo, Stats};
+pub use self::random::RandomState;
+pub use self::step::StepOutput;
+use crate::engine::{Engine, lock};
+use crate::variable;
+
+/// A processor with its memory, its compiled plans and its random state.
+///
+/// Open a device once and clone it. Each call of a constructor gives an independent device, even
+/// on the same hardware, and tensors of different devices do not mix.
+#[derive(Clone)]
+pub struct Device(Arc<Shared>);
+
+pub(crate) struct Shared {
+    info: DeviceInfo,
+    passed_over: Vec<String>,
+    engine: Mutex<Engine>,
+    random: Mutex<RandomState>,
+    /// The variables assigned since the last flush.
+    pub assigned: Mutex<Vec<Weak<variable::Shared>>>,
+    pub live_nodes: AtomicUsize,
+}
+
+impl Device {
+    pub(crate) fn from_backend(backend: Box<dyn Backend>, passed_over: Vec<String>) -> Device {
+        Device(Arc::new(Shared {
+            info: DeviceInfo(backend.info().clone()),
+            passed_over,
+            engine: Mutex::new(Engine::new(backend)),
+            random: Mutex::new(RandomState::new(0, 0, 0)),
+            assigned: Mutex::default(),
+            live_nodes: AtomicUsize::new(0),
+        }))
+    }
+
+    /// What the device is.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// Why [`Device::best`] did not take each faster device that it saw.
+    pub fn passed_over(&self) -> &[String] {
+        &self.0.passed_over
+    }
+
+    /// Counts of plans and memory so far.
+    pub fn stats(&self) -> Stats {
+        let engine = self.engine();
+        let (plan_hits, plan_misses) = (engine.plans.hits, engine.plans.misses);
+        Stats { plan_hits, plan_misses, memory: engine.backend.memory() }
+    }
+
+    pub(crate) fn shared(&self) -> &Shared {
+        &self.0
+    }
+
+    pub(crate) fn engine(&self) -> MutexGuard<'_, Engine> {
+        lock(&self.0.engine)
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Device) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl Hash for Device {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.0).hash(state);
+    }
+}
+
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.info().id())
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Device({self})")
+    }
+}

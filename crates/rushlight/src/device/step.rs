@@ -1,0 +1,116 @@
+//! The moments at which recorded work is submitted.
+
+use crate::engine::Engine;
+use crate::scope::Scope;
+use crate::variable::PendingWrite;
+use crate::{Device, RandomState, Result, Tensor};
+
+impl Device {
+    /// Records `record` and submits it as one plan, without waiting for it to run.
+    ///
+    /// The tensors that `record` returns are evaluated and its assignments are carried out. Its
+    /// locals are gone by then, so the compiler is free to fuse them away. If compiling or
+    /// allocating fails, or `record` panics, its assignments are dropped and its random draws undone.
+    ///
+    /// # Panics
+    /// If a returned tensor belongs to another device.
+    #[track_caller]
+    pub fn step<T: StepOutput>(&self, record: impl FnOnce() -> T) -> Result<T> {
+        let scope = Scope::current();
+        if scope.in_step {
+            // The outer step submits this one's work with its own.
+            return Ok(record());
+        }
+        self.flush()?;
+        let mut undo = Undo { device: self, random: Some(self.random_state()) };
+        let guard = Scope { in_step: true, ..scope }.enter();
+        let output = record();
+        drop(guard);
+        let mut roots = Vec::new();
+        output.tensors(&mut roots);
+        for root in &roots {
+            assert!(root.device() == self, "a step on {self} returned {root:?} of another device");
+        }
+        self.evaluate(&mut self.engine(), &roots)?;
+        undo.random = None;
+        Ok(output)
+    }
+
+    /// Submits the assignments recorded so far, without waiting for them.
+    pub fn flush(&self) -> Result<()> {
+        self.evaluate(&mut self.engine(), &[])
+    }
+
+    /// Submits the assignments recorded so far and waits until the device is idle.
+    pub fn synchronize(&self) -> Result<()> {
+        self.flush()?;
+        let mut engine = self.engine();
+        let nothing = engine.allocate(0)?;
+        let download = engine.backend.download(&nothing, 0).map_err(|error| engine.error(error))?;
+        let mark = engine.health.mark();
+        drop(engine);
+        let result = download.wait();
+        let mut engine = self.engine();
+        let (_, fault) = result.map_err(|error| engine.error(error))?;
+        engine.settle(mark, fault)
+    }
+
+    pub(crate) fn evaluate(&self, engine: &mut Engine, roots: &[&Tensor]) -> Result<()> {
+        engine.flush(roots, &PendingWrite::drain(self))
+    }
+}
+
+/// Takes back an unfinished step.
+struct Undo<'a> {
+    device: &'a Device,
+    random: Option<RandomState>,
+}
+
+impl Drop for Undo<'_> {
+    fn drop(&mut self) {
+        if let Some(random) = self.random {
+            self.device.set_random_state(random);
+            PendingWrite::drain(self.device).iter().for_each(PendingWrite::abandon);
+        }
+    }
+}
+
+/// What a [`Device::step`] can return: nothing, tensors, and options, lists and tuples of those.
+pub trait StepOutput {
+    /// Appends the tensors to evaluate.
+    fn tensors<'a>(&'a self, tensors: &mut Vec<&'a Tensor>);
+}
+
+impl StepOutput for () {
+    fn tensors<'a>(&'a self, _: &mut Vec<&'a Tensor>) {}
+}
+
+impl StepOutput for Tensor {
+    fn tensors<'a>(&'a self, tensors: &mut Vec<&'a Tensor>) {
+        tensors.push(self);
+    }
+}
+
+macro_rules! step_output_for_list {
+    ($([$($generics:tt)*] $list:ty),+) => {$(
+        impl<T: StepOutput, $($generics)*> StepOutput for $list {
+            fn tensors<'a>(&'a self, tensors: &mut Vec<&'a Tensor>) {
+                self.iter().for_each(|item| item.tensors(tensors));
+            }
+        }
+    )+};
+}
+
+step_output_for_list!([] Option<T>, [] Vec<T>, [const N: usize] [T; N]);
+
+macro_rules! step_output_for_tuple {
+    ($(($($item:ident $position:tt),+)),+) => {$(
+        impl<$($item: StepOutput),+> StepOutput for ($($item,)+) {
+            fn tensors<'a>(&'a self, tensors: &mut Vec<&'a Tensor>) {
+                $(self.$position.tensors(tensors);)+
+            }
+        }
+    )+};
+}
+
+step_output_for_tuple!((A 0, B 1), (A 0, B 1, C 2), (A 0, B 1, C 2, D 3));

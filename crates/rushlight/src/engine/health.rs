@@ -1,0 +1,61 @@
+//! Which runs can be trusted. The host hears of a fault only at a later read, so every run since
+//! the last clean read is then in doubt.
+
+use std::ops::RangeInclusive;
+
+use crate::{Error, Result};
+
+#[derive(Default)]
+pub(crate) struct Health {
+    latest_run: u64,
+    /// Every run up to this one is either known to be good or listed as failed.
+    settled: u64,
+    /// Downloads queued before this many faults were cleared report an old fault.
+    faults_cleared: u64,
+    failed: Vec<(RangeInclusive<u64>, Error)>,
+}
+
+/// The moment at which a download was queued.
+#[derive(Clone, Copy)]
+pub(crate) struct Mark {
+    latest_run: u64,
+    faults_cleared: u64,
+}
+
+impl Health {
+    pub fn next_run(&mut self) -> u64 {
+        self.latest_run += 1;
+        self.latest_run
+    }
+
+    pub fn mark(&self) -> Mark {
+        Mark { latest_run: self.latest_run, faults_cleared: self.faults_cleared }
+    }
+
+    /// Fails if what `run` wrote must not be used.
+    pub fn check(&self, run: u64) -> Result<()> {
+        match self.failed.iter().find(|(runs, _)| runs.contains(&run)) {
+            Some((_, error)) => Err(error.clone()),
+            None => Ok(()),
+        }
+    }
+
+    pub fn launch_failed(&mut self, run: u64, error: Error) {
+        self.failed.push((run..=run, error));
+    }
+
+    pub fn was_clean_at(&mut self, mark: Mark) {
+        self.settled = self.settled.max(mark.latest_run);
+    }
+
+    /// Returns whether the fault is news, in which case the caller clears it on the device.
+    pub fn had_fault_at(&mut self, mark: Mark, error: Error) -> bool {
+        let is_news = mark.faults_cleared == self.faults_cleared;
+        if is_news {
+            self.failed.push((self.settled + 1..=self.latest_run, error));
+            self.settled = self.latest_run;
+            self.faults_cleared += 1;
+        }
+        is_news
+    }
+}

@@ -1,0 +1,179 @@
+//! Evaluation: from recorded nodes to a run on the device.
+
+mod capture;
+mod health;
+pub(crate) mod node;
+mod plan_cache;
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use rushlight_ir::backend::{Bindings, Buffer, Download, IndexFault};
+use rushlight_ir::{self as ir, Backend};
+
+use self::capture::{Binding, Capture, Walk};
+use self::health::Health;
+pub(crate) use self::health::Mark;
+use self::node::{Data, Stored};
+use self::plan_cache::PlanCache;
+use crate::variable::PendingWrite;
+use crate::{Error, ErrorKind, Result, Tensor};
+
+/// Locks are taken in this order: engine, variable, the list of assigned variables, node.
+/// A caller's panic never leaves one's contents half changed, so poisoning means nothing here.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+pub(crate) struct Engine {
+    pub plans: PlanCache,
+    /// Shared by all plans, since they run one after another. Each comes with its size.
+    arenas: Vec<(Buffer, usize)>,
+    pub health: Health,
+    /// The failure of a flush that had no caller to tell.
+    pub deferred: Option<Error>,
+    pub backend: Box<dyn Backend>,
+}
+
+impl Engine {
+    pub fn new(backend: Box<dyn Backend>) -> Engine {
+        let (plans, health) = Default::default();
+        Engine { plans, arenas: Vec::new(), health, deferred: None, backend }
+    }
+
+    /// Evaluates `roots` and carries out `writes`. On an error before the launch, it abandons them.
+    pub fn flush(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
+        let result = self.try_flush(roots, writes);
+        if result.is_err() {
+            writes.iter().for_each(PendingWrite::abandon);
+        }
+        result
+    }
+
+    fn try_flush(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
+        if let Some(error) = self.deferred.take() {
+            return Err(error);
+        }
+        let mut walk = Walk::new(roots, writes);
+        let uninitialized = walk.uninitialized();
+        if !uninitialized.is_empty() {
+            // First values get a plan of their own, so that a loop's first step is like the rest.
+            drop(walk);
+            let first_values: Vec<&Tensor> = uninitialized.iter().collect();
+            self.run(Walk::new(&first_values, &[]).capture(&[]), &[])?;
+            drop(uninitialized);
+            walk = Walk::new(roots, writes);
+        }
+        self.run(walk.capture(writes), writes)
+    }
+
+    fn run(&mut self, capture: Capture, writes: &[PendingWrite]) -> Result<()> {
+        let Capture { graph, inputs, scalars, outputs } = capture;
+        if outputs.is_empty() && writes.is_empty() {
+            return Ok(());
+        }
+        let inputs: Vec<Buffer> = inputs.iter().map(|b| self.bind(b)).collect::<Result<_>>()?;
+        let stored: Vec<Stored> =
+            outputs.iter().map(|t| self.home_for(t)).collect::<Result<_>>()?;
+        self.plans.select(graph, self.backend.as_ref()).map_err(|error| self.error(error))?;
+        let arenas = self.grow_arenas()?;
+
+        let buffers: Vec<Buffer> = stored.iter().map(|stored| stored.buffer.clone()).collect();
+        let bindings =
+            Bindings { inputs: &inputs, outputs: &buffers, arenas: &arenas, scalars: &scalars };
+        let result = self.plans.selected().run(&bindings).map_err(|error| self.error(error));
+        let run = self.health.next_run();
+        match &result {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => return result,
+            Err(error) => self.health.launch_failed(run, error.clone()),
+            Ok(()) => {}
+        }
+        for (tensor, stored) in outputs.iter().zip(stored) {
+            tensor.0.set_stored(Stored { run, ..stored });
+        }
+        writes.iter().for_each(|write| write.commit(run));
+        result
+    }
+
+    fn bind(&mut self, binding: &Binding) -> Result<Buffer> {
+        match binding {
+            Binding::Overwritten(buffer) => Ok(buffer.clone()),
+            Binding::Tensor(tensor) => self.stored(tensor).map(|stored| stored.buffer),
+        }
+    }
+
+    /// The device memory of a tensor that has data, if it can be trusted.
+    fn stored(&mut self, tensor: &Tensor) -> Result<Stored> {
+        let data = tensor.0.state().data.clone();
+        match data {
+            Some(Data::Stored(stored)) => self.health.check(stored.run).map(|()| stored),
+            Some(Data::Host(bytes)) => {
+                let buffer = self.allocate(bytes.len())?;
+                self.upload(&buffer, &bytes)?;
+                let stored = Stored { buffer, run: 0, is_variable: false };
+                tensor.0.set_stored(stored.clone());
+                Ok(stored)
+            }
+            _ => unreachable!("only evaluated tensors are bound"),
+        }
+    }
+
+    fn home_for(&mut self, output: &Tensor) -> Result<Stored> {
+        let data = output.0.state().data.clone();
+        Ok(match data {
+            Some(Data::Reserved(buffer)) => Stored { buffer, run: 0, is_variable: true },
+            _ => Stored { buffer: self.allocate(output.0.bytes())?, run: 0, is_variable: false },
+        })
+    }
+
+    fn grow_arenas(&mut self) -> Result<Vec<Buffer>> {
+        let sizes = self.plans.selected().plan().arenas.clone();
+        for (position, &bytes) in sizes.iter().enumerate() {
+            if self.arenas.get(position).is_none_or(|&(_, size)| size < bytes) {
+                // The old one goes first, so that the two never need to fit side by side.
+                self.arenas.truncate(position);
+                let arena = self.backend.allocate(bytes).map_err(|error| self.error(error))?;
+                self.arenas.push((arena, bytes));
+            }
+        }
+        Ok(self.arenas[..sizes.len()].iter().map(|(arena, _)| Arc::clone(arena)).collect())
+    }
+
+    pub fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
+        let mut result = self.backend.allocate(bytes);
+        if matches!(result, Err(ir::Error::OutOfMemory { .. })) && !self.arenas.is_empty() {
+            // An earlier plan may have needed more scratch memory than the next one will.
+            self.arenas.clear();
+            result = self.backend.allocate(bytes);
+        }
+        result.map_err(|error| self.error(error))
+    }
+
+    pub fn upload(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        self.backend.upload(buffer, bytes).map_err(|error| self.error(error))
+    }
+
+    /// Queues a copy of an evaluated tensor to the host.
+    pub fn download(&mut self, tensor: &Tensor) -> Result<Box<dyn Download>> {
+        let stored = self.stored(tensor)?;
+        self.backend.download(&stored.buffer, tensor.0.bytes()).map_err(|error| self.error(error))
+    }
+
+    /// Takes note of what a download that was queued at `mark` found.
+    pub fn settle(&mut self, mark: Mark, fault: Option<IndexFault>) -> Result<()> {
+        let Some(IndexFault { index, limit }) = fault else {
+            self.health.was_clean_at(mark);
+            return Ok(());
+        };
+        let message =
+            format!("the index or label {index} is out of range: it must be in 0..{limit}");
+        let error = Error::new(ErrorKind::IndexOutOfRange, message);
+        if self.health.had_fault_at(mark, error.clone()) {
+            self.backend.clear_fault().map_err(|error| self.error(error))?;
+        }
+        Err(error)
+    }
+
+    pub fn error(&self, error: ir::Error) -> Error {
+        Error::from_backend(&self.backend.info().id, error)
+    }
+}

@@ -1,0 +1,92 @@
+//! The bounded cache of compiled steps, and the warning for code that keeps missing it.
+
+use std::hash::BuildHasher;
+use std::panic::Location;
+
+use rushlight_ir::backend::Program;
+use rushlight_ir::graph::Node;
+use rushlight_ir::{self as ir, Backend, Graph};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+
+const CAPACITY: usize = 128;
+
+/// More plans than one line needs for the shapes of a model's weights or a few length buckets.
+const MISSES_BEFORE_WARNING: usize = 16;
+
+#[derive(Default)]
+pub(crate) struct PlanCache {
+    /// The most recently used is last.
+    entries: Vec<Entry>,
+    /// By the line that recorded a graph's last node; a program has only so many lines.
+    misses_by_line: FxHashMap<&'static Location<'static>, usize>,
+    reported_fallbacks: FxHashSet<String>,
+    pub hits: u64,
+    pub misses: u64,
+}
+
+struct Entry {
+    hash: u64,
+    graph: Graph,
+    program: Box<dyn Program>,
+}
+
+impl PlanCache {
+    /// Takes the program for `graph` to the end of the cache, compiling it if need be.
+    pub fn select(&mut self, graph: Graph, backend: &dyn Backend) -> ir::Result<()> {
+        let hash = FxBuildHasher.hash_one(&graph);
+        if let Some(found) = self.entries.iter().rposition(|e| e.hash == hash && e.graph == graph) {
+            self.entries[found..].rotate_left(1);
+            self.hits += 1;
+            return Ok(());
+        }
+        self.misses += 1;
+        self.warn_of_repeated_misses(&graph);
+        let program = backend.compile(&graph)?;
+        for reason in &program.plan().fallbacks {
+            if self.reported_fallbacks.len() < CAPACITY
+                && self.reported_fallbacks.insert(reason.clone())
+            {
+                log::info!("{}: {reason}", backend.info().id);
+            }
+        }
+        if self.entries.len() == CAPACITY {
+            self.entries.remove(0);
+        }
+        self.entries.push(Entry { hash, graph, program });
+        Ok(())
+    }
+
+    pub fn selected(&mut self) -> &mut dyn Program {
+        self.entries.last_mut().expect("a program has been selected").program.as_mut()
+    }
+
+    fn warn_of_repeated_misses(&mut self, graph: &Graph) {
+        let Some(line) = last_line(graph) else { return };
+        let misses = self.misses_by_line.entry(line).or_default();
+        *misses += 1;
+        if *misses != MISSES_BEFORE_WARNING {
+            return;
+        }
+        if let Some(earlier) = self.entries.iter().rfind(|e| last_line(&e.graph) == Some(line)) {
+            log::warn!(
+                "the step that ends at {line} has been compiled {misses} times, because {}; \
+                 keep shapes and control flow the same from step to step",
+                first_difference(&earlier.graph, graph)
+            );
+        }
+    }
+}
+
+fn last_line(graph: &Graph) -> Option<&'static Location<'static>> {
+    graph.nodes.last().map(|node| node.source.location)
+}
+
+fn first_difference(earlier: &Graph, graph: &Graph) -> String {
+    let describe = |node: &Node| format!("{:?} {} {:?}", node.op, node.dtype, node.shape);
+    let differs = |(position, node): &(usize, &Node)| earlier.nodes.get(*position) != Some(node);
+    let Some((position, node)) = graph.nodes.iter().enumerate().find(differs) else {
+        return "other tensors are held or assigned when it ends".into();
+    };
+    let before = earlier.nodes.get(position).map_or("nothing".into(), describe);
+    format!("{} now records {} where it recorded {before}", node.source, describe(node))
+}

@@ -1,0 +1,51 @@
+//! Lazy tensors, autograd, layers and optimizers for CUDA and the CPU.
+//!
+//! Operations only record. When a [`Device::step`] ends or a tensor is read, the recorded graph is
+//! compiled, or found in a cache of plans, and run.
+//!
+//! ```
+//! use rushlight::prelude::*;
+//!
+//! let device = Device::cpu()?;
+//! let weight = Parameter::new(&Tensor::zeros([2], DType::F32, &device))?;
+//! let target = Tensor::from_vec(vec![3.0f32, -1.0], [2], &device);
+//! for _ in 0..50 {
+//!     device.step(|| {
+//!         let gradients = (weight.tensor() - &target).square().sum().backward();
+//!         weight.assign(&(weight.tensor() - gradients.get(&weight).unwrap() * 0.25));
+//!     })?;
+//! }
+//! assert_eq!(weight.tensor().to_vec::<f32>()?, [3.0, -1.0]);
+//! # Ok::<(), rushlight::Error>(())
+//! ```
+//!
+//! A mistake in the calling code (shapes, types, mixed devices) panics where it is recorded.
+//! Everything else (memory, drivers, an index out of range) is an [`Error`].
+
+#![forbid(unsafe_code)]
+
+mod autograd;
+mod device;
+mod dtype;
+mod engine;
+mod error;
+mod scope;
+mod tensor;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing;
+mod variable;
+
+pub use autograd::Gradients;
+pub use device::{Device, DeviceInfo, RandomState, Stats, StepOutput};
+pub use dtype::{DType, Element};
+pub use error::{Error, ErrorKind, Result};
+pub use scope::{autocast, no_grad};
+pub use tensor::{AttentionOptions, Dim, IGNORED_LABEL, Operand, Readback, Tensor};
+pub use variable::{Parameter, Variable, VariableId};
+
+/// The names that most programs use.
+pub mod prelude {
+    pub use crate::{AttentionOptions, DType, Device, Gradients, Parameter, Tensor, Variable};
+    pub use crate::{autocast, no_grad};
+}

@@ -1,0 +1,68 @@
+//! What the current thread is recording for: gradients, mixed precision, a step.
+
+use std::cell::Cell;
+
+use rushlight_ir::graph::Source;
+
+use crate::DType;
+
+#[derive(Clone, Copy)]
+pub(crate) struct Scope {
+    pub tracks_gradients: bool,
+    pub autocast: DType,
+    pub in_step: bool,
+    /// The line whose gradient is being recorded.
+    pub gradient_of: Option<Source>,
+}
+
+thread_local! {
+    static SCOPE: Cell<Scope> = const {
+        Cell::new(Scope {
+            tracks_gradients: true,
+            autocast: DType::F32,
+            in_step: false,
+            gradient_of: None,
+        })
+    };
+}
+
+impl Scope {
+    pub fn current() -> Scope {
+        SCOPE.get()
+    }
+
+    /// Makes this the current scope until the guard is dropped.
+    #[must_use]
+    pub fn enter(self) -> ScopeGuard {
+        ScopeGuard(SCOPE.replace(self))
+    }
+}
+
+pub(crate) struct ScopeGuard(Scope);
+
+impl Drop for ScopeGuard {
+    fn drop(&mut self) {
+        SCOPE.set(self.0);
+    }
+}
+
+/// Runs `record` without keeping what [`Tensor::backward`](crate::Tensor::backward) would need.
+pub fn no_grad<T>(record: impl FnOnce() -> T) -> T {
+    let _scope = Scope { tracks_gradients: false, ..Scope::current() }.enter();
+    record()
+}
+
+/// Runs `record` in mixed precision: matmuls and attention cast their inputs to `dtype`.
+///
+/// Parameters keep their own precision and get their gradients in it. They are read through a
+/// copy in `dtype`, which every assignment keeps current. Sums, norms, softmax and losses work in
+/// f32 as always. `DType::F32` turns the casts off.
+///
+/// # Panics
+/// If `dtype` is not a float type.
+#[track_caller]
+pub fn autocast<T>(dtype: DType, record: impl FnOnce() -> T) -> T {
+    assert!(dtype.is_float(), "autocast needs a float type, not {dtype}");
+    let _scope = Scope { autocast: dtype, ..Scope::current() }.enter();
+    record()
+}

@@ -1,0 +1,178 @@
+//! The tensor handle, and the recording that all its operations share.
+
+mod attention;
+mod create;
+mod elementwise;
+mod functions;
+mod index;
+mod matmul;
+mod operand;
+mod read;
+mod reduce;
+mod view;
+
+use std::fmt;
+use std::sync::Arc;
+
+use rushlight_ir::graph::{Op, Source};
+use rushlight_ir::layout::Shape;
+use smallvec::smallvec;
+
+pub use self::attention::AttentionOptions;
+pub use self::functions::IGNORED_LABEL;
+pub use self::operand::{Dim, Operand};
+pub use self::read::Readback;
+use crate::engine::node::{Kind, Node, Recipe, State, Tracking};
+use crate::scope::Scope;
+use crate::{DType, Device};
+
+/// The longest chain of unevaluated nodes outside a step. A loop that never reads is cut here.
+const DEPTH_LIMIT: usize = 2048;
+
+/// The same inside a step, where it is far above any model's depth.
+const DEPTH_LIMIT_IN_STEP: usize = 65_536;
+
+/// More elements than any device holds, yet few enough that sums of sizes cannot overflow.
+const MAX_ELEMENTS: usize = usize::MAX >> (usize::BITS / 2 - 14);
+
+/// An immutable array on a device. Cloning it copies a handle, not the data.
+///
+/// Operations only record: the work is done when a [`Device::step`] ends or a result is read.
+/// Names and meanings follow PyTorch, broadcasting included. An operation panics, naming the
+/// caller's line, if its shapes, types or devices do not fit.
+///
+/// ```
+/// # use rushlight::prelude::*;
+/// # let device = Device::cpu()?;
+/// let x = Tensor::from_vec(vec![1.0f32, 2.0, 3.0, 4.0], [2, 2], &device);
+/// let y = (x.matmul(&x.t()) + 1.0).sum_dim(-1, false);
+/// assert_eq!(y.to_vec::<f32>()?, [18.0, 38.0]);
+/// # Ok::<(), rushlight::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Tensor(pub(crate) Arc<Node>);
+
+impl Tensor {
+    /// The sizes of its dimensions.
+    pub fn shape(&self) -> &[usize] {
+        &self.0.shape
+    }
+
+    /// The size of one dimension.
+    #[track_caller]
+    pub fn size(&self, dim: impl Dim) -> usize {
+        self.shape()[self.axis(dim)]
+    }
+
+    /// The number of dimensions.
+    pub fn rank(&self) -> usize {
+        self.shape().len()
+    }
+
+    /// The number of elements.
+    pub fn numel(&self) -> usize {
+        self.shape().iter().product()
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.0.dtype
+    }
+
+    /// The device that it belongs to.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    /// The same values, cut off from the gradient.
+    #[track_caller]
+    pub fn detach(&self) -> Tensor {
+        self.alias(Kind::Detach, Tracking::Untracked)
+    }
+
+    /// Records `op`, and flushes if the chain of unevaluated nodes has grown too long.
+    #[track_caller]
+    pub(crate) fn record(op: Op, args: &[&Tensor], shape: Shape, dtype: DType) -> Tensor {
+        let tensor = Tensor::record_only(op, args, shape, dtype);
+        let scope = Scope::current();
+        let limit = if scope.in_step { DEPTH_LIMIT_IN_STEP } else { DEPTH_LIMIT };
+        // During a backward pass the whole tape is held, and all of it would be stored.
+        if scope.gradient_of.is_none() && tensor.0.state().depth > limit {
+            let mut engine = tensor.device().engine();
+            engine.deferred = tensor.device().evaluate(&mut engine, &[&tensor]).err();
+            tensor.0.state().depth = 0;
+        }
+        tensor
+    }
+
+    #[track_caller]
+    pub(crate) fn record_only(op: Op, args: &[&Tensor], shape: Shape, dtype: DType) -> Tensor {
+        let mut state = State::default();
+        for arg in args {
+            args[0].check_same_device("this operation", arg);
+            let arg = arg.0.state();
+            state.tracking = state.tracking.max(arg.tracking);
+            state.depth = state.depth.max(arg.depth + 1);
+        }
+        if !dtype.is_float() || !Scope::current().tracks_gradients {
+            state.tracking = Tracking::Untracked;
+        }
+        let owned = args.iter().map(|&arg| arg.clone()).collect();
+        state.recipe = Some(Recipe { kind: Kind::Op(op), args: owned });
+        Tensor::with_state(shape, dtype, args[0].device(), state)
+    }
+
+    /// A node with this tensor's value.
+    #[track_caller]
+    pub(crate) fn alias(&self, kind: Kind, tracking: Tracking) -> Tensor {
+        let depth = self.0.state().depth + 1;
+        let recipe = Some(Recipe { kind, args: smallvec![self.clone()] });
+        let state = State { data: None, recipe, tracking, depth };
+        Tensor::with_state(self.0.shape.clone(), self.dtype(), self.device(), state)
+    }
+
+    #[track_caller]
+    fn with_state(shape: Shape, dtype: DType, device: &Device, state: State) -> Tensor {
+        let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
+        assert!(count.is_some_and(|count| count <= MAX_ELEMENTS), "{shape:?} is too large a shape");
+        let source = Scope::current().gradient_of.unwrap_or(Source::caller());
+        Node::create(shape, dtype, device, source, state)
+    }
+
+    #[track_caller]
+    pub(crate) fn check_same_device(&self, what: &str, other: &Tensor) {
+        let (own, others) = (self.device(), other.device());
+        if own != others {
+            let same_id = own.info().id() == others.info().id();
+            let hint = if same_id { ", opened twice; clone one Device" } else { "; use to_device" };
+            panic!("{what} mixes devices: {self:?} and {other:?}{hint}");
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn check_float(&self, what: &str) {
+        assert!(self.dtype().is_float(), "{what} needs a float type, not {self:?}");
+    }
+
+    #[track_caller]
+    pub(crate) fn axis(&self, dim: impl Dim) -> usize {
+        match dim.resolve(self.rank()) {
+            Some(axis) => axis,
+            None => panic!("{self:?} has no dimension {dim}"),
+        }
+    }
+
+    /// This tensor's shape with another size for one dimension.
+    pub(crate) fn shape_with(&self, axis: usize, size: usize) -> Shape {
+        let mut shape = self.0.shape.clone();
+        shape[axis] = size;
+        shape
+    }
+}
+
+/// Shows the type, shape and device, and evaluates nothing.
+impl fmt::Debug for Tensor {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?} on {}", self.dtype(), self.shape(), self.device())
+    }
+}

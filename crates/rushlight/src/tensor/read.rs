@@ -1,0 +1,133 @@
+//! Bringing values back to the host.
+
+use std::any::type_name;
+use std::fmt;
+use std::sync::Arc;
+
+use rushlight_ir::backend::Download;
+
+use crate::engine::Mark;
+use crate::engine::node::{Data, Kind, Recipe};
+use crate::{DType, Device, Element, Result, Tensor};
+
+impl Tensor {
+    /// Evaluates the tensor and starts copying it to the host, without waiting for either.
+    pub fn read(&self) -> Result<Readback> {
+        let device = self.device().clone();
+        let mut engine = device.engine();
+        let tensor = self.behind_aliases();
+        if !matches!(tensor.0.state().data, Some(Data::Stored(_) | Data::Host(_))) {
+            device.evaluate(&mut engine, &[&tensor])?;
+        } else if engine.deferred.is_some() {
+            device.evaluate(&mut engine, &[])?;
+        }
+        let download = engine.download(&tensor)?;
+        let mark = engine.health.mark();
+        drop(engine);
+        Ok(Readback { download, mark, dtype: self.dtype(), count: self.numel(), device })
+    }
+
+    /// Waits for the elements, in row-major order. See [`Element`] for the types that fit.
+    #[track_caller]
+    pub fn to_vec<T: Element>(&self) -> Result<Vec<T>> {
+        self.read()?.to_vec()
+    }
+
+    /// Waits for the only element.
+    #[track_caller]
+    pub fn item<T: Element>(&self) -> Result<T> {
+        assert!(self.numel() == 1, "item needs exactly one element, not {self:?}");
+        self.read()?.item()
+    }
+
+    /// Waits for the elements, little-endian and in row-major order.
+    pub fn to_bytes(&self) -> Result<Vec<u8>> {
+        self.read()?.into_bytes()
+    }
+
+    /// The same values on `device`. Between devices this waits for them.
+    ///
+    /// # Panics
+    /// If a gradient would have to cross devices: [`Tensor::detach`] the tensor first.
+    #[track_caller]
+    pub fn to_device(&self, device: &Device) -> Result<Tensor> {
+        if self.device() == device {
+            return Ok(self.clone());
+        }
+        assert!(!self.requires_grad(), "to_device has no gradient rule: detach {self:?} first");
+        Ok(Tensor::from_bytes(self.to_bytes()?, self.shape(), self.dtype(), device))
+    }
+
+    /// The bytes of a tensor that has not left the host yet.
+    pub(crate) fn host_bytes(&self) -> Option<Arc<Vec<u8>>> {
+        match &self.0.state().data {
+            Some(Data::Host(bytes)) => Some(bytes.clone()),
+            _ => None,
+        }
+    }
+
+    /// The tensor that this one merely renames, so that reading a parameter copies nothing on the device.
+    fn behind_aliases(&self) -> Tensor {
+        let mut tensor = self.clone();
+        loop {
+            let state = tensor.0.state();
+            let (None, Some(Recipe { kind: Kind::Detach | Kind::Parameter(_), args })) =
+                (&state.data, &state.recipe)
+            else {
+                drop(state);
+                return tensor;
+            };
+            let behind = args[0].clone();
+            drop(state);
+            tensor = behind;
+        }
+    }
+}
+
+/// A tensor's values on their way to the host, from [`Tensor::read`].
+pub struct Readback {
+    download: Box<dyn Download>,
+    mark: Mark,
+    dtype: DType,
+    count: usize,
+    device: Device,
+}
+
+impl Readback {
+    /// Whether the values have arrived, so that taking them will not wait.
+    pub fn is_ready(&self) -> bool {
+        self.download.is_ready()
+    }
+
+    /// Waits for the elements, little-endian and in row-major order.
+    pub fn into_bytes(self) -> Result<Vec<u8>> {
+        let result = self.download.wait();
+        let mut engine = self.device.engine();
+        let (bytes, fault) = result.map_err(|error| engine.error(error))?;
+        engine.settle(self.mark, fault)?;
+        Ok(bytes)
+    }
+
+    /// Waits for the elements, in row-major order. See [`Element`] for the types that fit.
+    #[track_caller]
+    #[allow(clippy::wrong_self_convention, reason = "it mirrors Tensor::to_vec")]
+    pub fn to_vec<T: Element>(self) -> Result<Vec<T>> {
+        let Some(decode) = T::decoder(self.dtype) else {
+            panic!("a {} tensor cannot be read as {}: cast it", self.dtype, type_name::<T>());
+        };
+        Ok(decode(&self.into_bytes()?))
+    }
+
+    /// Waits for the only element.
+    #[track_caller]
+    pub fn item<T: Element>(self) -> Result<T> {
+        assert!(self.count == 1, "item needs exactly one element, not {}", self.count);
+        Ok(self.to_vec()?[0])
+    }
+}
+
+impl fmt::Debug for Readback {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Readback({} x {} from {})", self.count, self.dtype, self.device)
+    }
+}

@@ -1,0 +1,238 @@
+//! Reference devices and plan reports for tests. None of this is part of the stable API.
+
+use std::io::Write;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Mutex, Once};
+
+use rushlight_ir::backend::{self, Bindings, Buffer, Download, MemoryUse, Program};
+use rushlight_ir::plan::Action;
+use rushlight_ir::{self as ir, Backend, Graph, Plan};
+
+use crate::Device;
+use crate::engine::lock;
+
+/// A device that evaluates each op naively in f64, without the compiler.
+pub fn oracle() -> Device {
+    Device::from_backend(ir::oracle::open(), Vec::new())
+}
+
+/// A device that plans as an H100 would and counts memory, but runs nothing. Reads give zeros.
+pub fn dry_run() -> Device {
+    Device::from_backend(ir::dry::open(), Vec::new())
+}
+
+/// A fresh device of each kind that a test should run on.
+///
+/// These are `cpu`, then `cuda` if there is a GPU, or else `nvrtc` if that library is found: a CPU
+/// that also compiles each step's CUDA kernels. The comma list `RUSHLIGHT_TEST_DEVICES` chooses
+/// among those and `oracle`.
+///
+/// # Panics
+/// If one that the comma list `RUSHLIGHT_TEST_REQUIRE` names is missing.
+pub fn devices() -> Vec<Device> {
+    static SKIPPED_CUDA: Once = Once::new();
+    static SKIPPED_NVRTC: Once = Once::new();
+    let chosen = listed("RUSHLIGHT_TEST_DEVICES");
+    let is_chosen = |name: &str| chosen.iter().any(|chosen| chosen == name);
+    for name in &chosen {
+        let is_known = ["oracle", "cpu", "cuda", "nvrtc"].contains(&name.as_str());
+        assert!(is_known, "RUSHLIGHT_TEST_DEVICES: {name:?} is not oracle, cpu, cuda or nvrtc");
+    }
+    let mut devices = Vec::from_iter(is_chosen("oracle").then(oracle));
+    if chosen.is_empty() || is_chosen("cpu") {
+        devices.push(Device::cpu().expect("the CPU opens"));
+    }
+    if chosen.is_empty() || is_chosen("cuda") {
+        devices.extend(unless_missing("cuda", &SKIPPED_CUDA, Device::cuda(0)));
+    }
+    let has_gpu = devices.iter().any(|device| device.info().backend() == "cuda");
+    if (chosen.is_empty() && !has_gpu) || is_chosen("nvrtc") {
+        devices.extend(unless_missing("nvrtc", &SKIPPED_NVRTC, cpu_with_nvrtc()));
+    }
+    devices
+}
+
+fn listed(variable: &str) -> Vec<String> {
+    let list = std::env::var(variable).unwrap_or_default();
+    list.split(',').map(str::trim).filter(|name| !name.is_empty()).map(String::from).collect()
+}
+
+fn unless_missing(
+    name: &str,
+    told: &Once,
+    device: Result<Device, impl ToString>,
+) -> Option<Device> {
+    let reason = match device {
+        Ok(device) => return Some(device),
+        Err(error) => error.to_string(),
+    };
+    let is_required = listed("RUSHLIGHT_TEST_REQUIRE").iter().any(|required| required == name);
+    assert!(!is_required, "RUSHLIGHT_TEST_REQUIRE names {name}, which is missing: {reason}");
+    // The test harness would hide `eprintln!` in a test that passes.
+    told.call_once(|| drop(writeln!(std::io::stderr(), "skipped the tests on {name}: {reason}")));
+    None
+}
+
+fn cpu_with_nvrtc() -> ir::Result<Device> {
+    rushlight_cuda::check_compiles(&Graph::default())?;
+    let cpu = rushlight_cpu::open()?;
+    let info = backend::DeviceInfo { id: "nvrtc".into(), ..cpu.info().clone() };
+    let hooked = Hooked {
+        inner: cpu,
+        info,
+        on_compile: rushlight_cuda::check_compiles,
+        failure: Failure::default(),
+    };
+    Ok(Device::from_backend(Box::new(hooked), Vec::new()))
+}
+
+/// An oracle, and a switch that makes its next compilation or launch fail.
+pub fn unreliable() -> (Device, Failure) {
+    let (inner, failure) = (ir::oracle::open(), Failure::default());
+    let info = inner.info().clone();
+    let hooked = Hooked { inner, info, on_compile: |_| Ok(()), failure: failure.clone() };
+    (Device::from_backend(Box::new(hooked), Vec::new()), failure)
+}
+
+/// The switch of an [`unreliable`] device.
+#[derive(Clone, Debug, Default)]
+pub struct Failure(Arc<Mutex<Option<Stage>>>);
+
+/// Where an [`unreliable`] device fails.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stage {
+    /// The device cannot compile the step.
+    Compile,
+    /// The device runs out of memory before it launches anything.
+    Prepare,
+    /// The device reports a failure after it has written to the step's buffers.
+    Launch,
+}
+
+impl Failure {
+    /// Makes the device fail once, when it next reaches `stage`.
+    pub fn at(&self, stage: Stage) {
+        *lock(&self.0) = Some(stage);
+    }
+
+    fn reach(&self, stage: Stage) -> ir::Result<()> {
+        match lock(&self.0).take_if(|chosen| *chosen == stage) {
+            None => Ok(()),
+            Some(Stage::Compile) => Err(ir::Error::Unsupported("compiling failed".into())),
+            Some(Stage::Prepare) => Err(ir::Error::OutOfMemory { requested: 1, free: None }),
+            Some(Stage::Launch) => Err(ir::Error::Failed("the launch failed".into())),
+        }
+    }
+}
+
+/// Another back end, with more ways to fail.
+struct Hooked {
+    inner: Box<dyn Backend>,
+    info: backend::DeviceInfo,
+    on_compile: fn(&Graph) -> ir::Result<()>,
+    failure: Failure,
+}
+
+impl Backend for Hooked {
+    fn info(&self) -> &backend::DeviceInfo {
+        &self.info
+    }
+
+    fn memory(&self) -> MemoryUse {
+        self.inner.memory()
+    }
+
+    fn allocate(&self, bytes: usize) -> ir::Result<Buffer> {
+        self.inner.allocate(bytes)
+    }
+
+    fn upload(&self, buffer: &Buffer, data: &[u8]) -> ir::Result<()> {
+        self.inner.upload(buffer, data)
+    }
+
+    fn download(&self, buffer: &Buffer, bytes: usize) -> ir::Result<Box<dyn Download>> {
+        self.inner.download(buffer, bytes)
+    }
+
+    fn clear_fault(&self) -> ir::Result<()> {
+        self.inner.clear_fault()
+    }
+
+    fn compile(&self, graph: &Graph) -> ir::Result<Box<dyn Program>> {
+        self.failure.reach(Stage::Compile)?;
+        (self.on_compile)(graph)?;
+        Ok(Box::new(HookedProgram(self.inner.compile(graph)?, self.failure.clone())))
+    }
+}
+
+struct HookedProgram(Box<dyn Program>, Failure);
+
+impl Program for HookedProgram {
+    fn plan(&self) -> &Plan {
+        self.0.plan()
+    }
+
+    fn run(&mut self, bindings: &Bindings<'_>) -> ir::Result<()> {
+        self.1.reach(Stage::Prepare)?;
+        self.0.run(bindings)?;
+        self.1.reach(Stage::Launch)
+    }
+}
+
+/// What a plan is made of.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct PlanReport {
+    /// The number of steps of all kinds.
+    pub steps: usize,
+    /// The number of fused kernels.
+    pub kernels: usize,
+    /// The number of matrix products.
+    pub matmuls: usize,
+    /// The number of fused attentions.
+    pub attentions: usize,
+    /// The number of fused attention gradients.
+    pub attention_grads: usize,
+    /// The number of index-adds.
+    pub index_adds: usize,
+    /// The number of plain copies.
+    pub copies: usize,
+    /// The number of fills.
+    pub fills: usize,
+    /// The scratch memory that a run needs.
+    pub arena_bytes: usize,
+    /// Why each library op that the device declined was expanded.
+    pub fallbacks: Vec<String>,
+}
+
+/// The plan that `device` ran last. Reading a tensor that a step returned runs none.
+///
+/// # Panics
+/// If it has run none.
+pub fn last_plan(device: &Device) -> PlanReport {
+    let mut engine = device.engine();
+    let plan = engine.plans.selected().plan();
+    let mut report = PlanReport {
+        steps: plan.steps.len(),
+        arena_bytes: plan.arenas.iter().sum(),
+        fallbacks: plan.fallbacks.clone(),
+        ..PlanReport::default()
+    };
+    for step in &plan.steps {
+        *match step.action {
+            Action::Kernel { .. } => &mut report.kernels,
+            Action::Matmul(_) => &mut report.matmuls,
+            Action::Attention(_) => &mut report.attentions,
+            Action::AttentionGrad(_) => &mut report.attention_grads,
+            Action::IndexAdd(_) => &mut report.index_adds,
+            Action::Copy { .. } => &mut report.copies,
+            Action::Fill { .. } => &mut report.fills,
+        } += 1;
+    }
+    report
+}
+
+/// How many recorded nodes of `device` are alive.
+pub fn live_nodes(device: &Device) -> usize {
+    device.shared().live_nodes.load(Ordering::Relaxed)
+}

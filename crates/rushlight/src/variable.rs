@@ -1,0 +1,304 @@
+//! Variables and parameters: the only things on a device that change.
+
+use std::fmt;
+use std::ops::Deref;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+
+use rushlight_ir::backend::Buffer;
+use rushlight_ir::graph::Op;
+
+use crate::engine::node::{Data, Kind, Stored, Tracking};
+use crate::engine::{Engine, lock};
+use crate::scope::Scope;
+use crate::{DType, Device, Result, Tensor};
+
+/// Memory at a fixed address whose value changes from step to step: a parameter, optimizer state,
+/// a cache. A clone is the same variable.
+///
+/// A tensor taken from a variable keeps its value whatever is assigned later.
+///
+/// ```
+/// # use rushlight::prelude::*;
+/// # let device = Device::cpu()?;
+/// let total = Variable::new(&Tensor::zeros([2], DType::F32, &device))?;
+/// let before = total.tensor();
+/// total.assign(&(total.tensor() + 1.5));
+/// assert_eq!(total.tensor().to_vec::<f32>()?, [1.5, 1.5]);
+/// assert_eq!(before.to_vec::<f32>()?, [0.0, 0.0]);
+/// # Ok::<(), rushlight::Error>(())
+/// ```
+#[derive(Clone)]
+pub struct Variable(Arc<Shared>);
+
+/// Tells variables apart, for as long as the process runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct VariableId(u64);
+
+pub(crate) struct Shared {
+    id: VariableId,
+    trainable: AtomicBool,
+    state: Mutex<State>,
+}
+
+struct State {
+    buffer: Buffer,
+    /// The version that the buffer holds.
+    stored: Tensor,
+    /// The version that the next flush writes.
+    assigned: Option<Tensor>,
+    /// The same value in the type that autocast asked for.
+    narrow_copy: Option<Variable>,
+}
+
+impl State {
+    fn new(engine: &mut Engine, value: &Tensor) -> Result<State> {
+        let buffer = engine.allocate(value.0.bytes())?;
+        State::in_buffer(engine, buffer, value)
+    }
+
+    fn in_buffer(engine: &Engine, buffer: Buffer, value: &Tensor) -> Result<State> {
+        let stored = value.alias(Kind::Version, Tracking::Untracked);
+        if let Some(bytes) = value.host_bytes() {
+            engine.upload(&buffer, &bytes)?;
+            stored.0.set_stored(Stored { buffer: buffer.clone(), run: 0, is_variable: true });
+        } else {
+            stored.0.state().data = Some(Data::Reserved(buffer.clone()));
+        }
+        Ok(State { buffer, stored, assigned: None, narrow_copy: None })
+    }
+
+    fn current(&self) -> &Tensor {
+        self.assigned.as_ref().unwrap_or(&self.stored)
+    }
+}
+
+impl Variable {
+    /// A variable that starts as `value`. Its memory is taken now; `value` is computed when first needed.
+    pub fn new(value: &Tensor) -> Result<Variable> {
+        let state = State::new(&mut value.device().engine(), value)?;
+        Ok(Variable::with_state(state))
+    }
+
+    fn with_state(state: State) -> Variable {
+        static NEXT_ID: AtomicU64 = AtomicU64::new(0);
+        let id = VariableId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
+        Variable(Arc::new(Shared { id, trainable: false.into(), state: Mutex::new(state) }))
+    }
+
+    /// The current value, with all assignments so far.
+    pub fn tensor(&self) -> Tensor {
+        self.state().current().clone()
+    }
+
+    /// Records that the variable takes `value`. The next flush writes it; no gradient flows through.
+    ///
+    /// # Panics
+    /// If `value` has another shape, type or device.
+    #[track_caller]
+    pub fn assign(&self, value: &Tensor) {
+        self.check_fits(value);
+        self.assign_locked(&mut self.state(), value);
+    }
+
+    #[track_caller]
+    fn assign_locked(&self, state: &mut State, value: &Tensor) {
+        state.assigned = Some(value.alias(Kind::Version, Tracking::Untracked));
+        if let Some(copy) = &state.narrow_copy {
+            copy.assign(&narrowed(value, copy.dtype()));
+        }
+        lock(&value.device().shared().assigned).push(Arc::downgrade(&self.0));
+    }
+
+    /// Gives the variable `value` now, so that the host need not keep it.
+    ///
+    /// # Panics
+    /// If `value` has another shape, type or device.
+    #[track_caller]
+    pub fn load(&self, value: &Tensor) -> Result<()> {
+        self.check_fits(value);
+        let engine = value.device().engine();
+        let mut state = self.state();
+        let is_unseen = state.assigned.is_none() && Arc::strong_count(&state.stored.0) == 1;
+        if is_unseen && value.host_bytes().is_some() {
+            *state = State::in_buffer(&engine, state.buffer.clone(), value)?;
+            return Ok(());
+        }
+        // Dropping the copy spares computing a first value only to overwrite it.
+        state.narrow_copy = None;
+        self.assign_locked(&mut state, value);
+        drop((state, engine));
+        value.device().flush()
+    }
+
+    /// Moves the variable to new memory that holds `value`, of any shape, type and device.
+    pub fn replace(&self, value: &Tensor) -> Result<()> {
+        let state = State::new(&mut value.device().engine(), value)?;
+        let old_device = self.device();
+        let _no_flush_meanwhile = old_device.engine();
+        *self.state() = state;
+        Ok(())
+    }
+
+    /// What tells this variable from others.
+    pub fn id(&self) -> VariableId {
+        self.0.id
+    }
+
+    /// The sizes of its dimensions.
+    pub fn shape(&self) -> Vec<usize> {
+        self.state().stored.shape().to_vec()
+    }
+
+    /// The type of its elements.
+    pub fn dtype(&self) -> DType {
+        self.state().stored.dtype()
+    }
+
+    /// The device that holds it.
+    pub fn device(&self) -> Device {
+        self.state().stored.device().clone()
+    }
+
+    fn state(&self) -> MutexGuard<'_, State> {
+        lock(&self.0.state)
+    }
+
+    #[track_caller]
+    fn check_fits(&self, value: &Tensor) {
+        let current = self.tensor();
+        current.check_same_device("assign", value);
+        assert!(
+            current.shape() == value.shape() && current.dtype() == value.dtype(),
+            "assign: the variable is {current:?}, but the value is {value:?}"
+        );
+    }
+
+    /// `version` in `dtype` with no cast in the step, unless it is outdated or memory is short.
+    #[track_caller]
+    pub(crate) fn narrow_copy_of(&self, version: &Tensor, dtype: DType) -> Option<Tensor> {
+        let lacks_copy = |state: &State| state.narrow_copy.is_none();
+        let mut engine = lacks_copy(&self.state()).then(|| version.device().engine());
+        let mut state = self.state();
+        if !Arc::ptr_eq(&state.current().0, &version.0) {
+            return None;
+        }
+        if let Some(engine) = engine.as_mut().filter(|_| lacks_copy(&state)) {
+            let copy = State::new(engine, &narrowed(&state.stored, dtype)).ok()?;
+            let copy = Variable::with_state(copy);
+            if let Some(assigned) = &state.assigned {
+                copy.assign(&narrowed(assigned, dtype));
+            }
+            state.narrow_copy = Some(copy);
+        }
+        state.narrow_copy.as_ref().map(Variable::tensor).filter(|copy| copy.dtype() == dtype)
+    }
+}
+
+/// A cast that never flushes, so that it can be recorded under a lock.
+#[track_caller]
+fn narrowed(value: &Tensor, dtype: DType) -> Tensor {
+    let value = value.alias(Kind::Detach, Tracking::Untracked);
+    Tensor::record_only(Op::Cast, &[&value], value.0.shape.clone(), dtype)
+}
+
+impl fmt::Debug for Variable {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Variable({:?})", self.tensor())
+    }
+}
+
+/// An assignment that a flush is carrying out.
+pub(crate) struct PendingWrite {
+    variable: Variable,
+    pub buffer: Buffer,
+    pub old: Tensor,
+    pub new: Tensor,
+}
+
+impl PendingWrite {
+    /// Takes the assignments that have been recorded on `device`, each variable once.
+    pub fn drain(device: &Device) -> Vec<PendingWrite> {
+        let assigned = std::mem::take(&mut *lock(&device.shared().assigned));
+        let mut seen = rustc_hash::FxHashSet::default();
+        let variables = assigned.iter().filter_map(Weak::upgrade).filter(|v| seen.insert(v.id));
+        let writes = variables.map(Variable).filter_map(|variable| {
+            let state = variable.state();
+            let new = state.assigned.clone().filter(|new| new.device() == device)?;
+            let (buffer, old) = (state.buffer.clone(), state.stored.clone());
+            drop(state);
+            Some(PendingWrite { variable, buffer, old, new })
+        });
+        writes.collect()
+    }
+
+    pub fn commit(&self, run: u64) {
+        self.new.0.set_stored(Stored { buffer: self.buffer.clone(), run, is_variable: true });
+        let mut state = self.variable.state();
+        state.stored = self.new.clone();
+        self.forget(&mut state);
+    }
+
+    pub fn abandon(&self) {
+        self.forget(&mut self.variable.state());
+    }
+
+    fn forget(&self, state: &mut State) {
+        // Another thread may have assigned again since the flush began.
+        state.assigned.take_if(|assigned| Arc::ptr_eq(&assigned.0, &self.new.0));
+    }
+}
+
+/// A variable that gradients are taken for. A clone is the same parameter, which is how weights are tied.
+#[derive(Clone, Debug)]
+pub struct Parameter(Variable);
+
+impl Parameter {
+    /// A trainable parameter that starts as `value`.
+    ///
+    /// # Panics
+    /// If `value` is not of a float type.
+    #[track_caller]
+    pub fn new(value: &Tensor) -> Result<Parameter> {
+        value.check_float("a parameter");
+        let parameter = Parameter(Variable::new(value)?);
+        parameter.set_trainable(true);
+        Ok(parameter)
+    }
+
+    /// The current value. While the parameter is trainable, gradients flow back to it from here.
+    #[track_caller]
+    pub fn tensor(&self) -> Tensor {
+        let tracked = self.is_trainable() && Scope::current().tracks_gradients;
+        let tracking = if tracked { Tracking::Tracked } else { Tracking::Untracked };
+        self.0.tensor().alias(Kind::Parameter(WeakParameter(Arc::downgrade(&self.0.0))), tracking)
+    }
+
+    /// Whether it gets gradients.
+    pub fn is_trainable(&self) -> bool {
+        self.0.0.trainable.load(Ordering::Relaxed)
+    }
+
+    /// Freezes or thaws it for the operations recorded from now on.
+    pub fn set_trainable(&self, trainable: bool) {
+        self.0.0.trainable.store(trainable, Ordering::Relaxed);
+    }
+}
+
+impl Deref for Parameter {
+    type Target = Variable;
+
+    fn deref(&self) -> &Variable {
+        &self.0
+    }
+}
+
+/// Weak, because a parameter's next value is computed from its uses.
+#[derive(Clone)]
+pub(crate) struct WeakParameter(Weak<Shared>);
+
+impl WeakParameter {
+    pub fn upgrade(&self) -> Option<Parameter> {
+        self.0.upgrade().map(|shared| Parameter(Variable(shared)))
+    }
+}

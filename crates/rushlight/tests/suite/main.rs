@@ -1,0 +1,1 @@
+//! The tests of tensors, gradients and the engine, on every device that the machine has.
