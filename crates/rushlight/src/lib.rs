@@ -24,11 +24,17 @@
 
 #![forbid(unsafe_code)]
 
+// Lets `#[derive(Module)]` name this crate from inside it.
+extern crate self as rushlight;
+
 mod autograd;
+pub mod checkpoint;
 mod device;
 mod dtype;
 mod engine;
 mod error;
+pub mod nn;
+pub mod optim;
 mod scope;
 mod tensor;
 #[cfg(feature = "testing")]
@@ -46,6 +52,8 @@ pub use variable::{Parameter, Variable, VariableId};
 
 /// The names that most programs use.
 pub mod prelude {
+    pub use crate::nn::{Dropout, Embedding, LayerNorm, Linear, Module, Stateful};
+    pub use crate::optim::{Accumulator, Adam, AdamW, Group, Muon, Schedule, Sgd};
     pub use crate::{AttentionOptions, DType, Device, Gradients, Parameter, Tensor, Variable};
     pub use crate::{autocast, no_grad};
 }

@@ -1,0 +1,8 @@
+//! Checkpoints from which a training loop resumes bit for bit.
+
+mod checkpoints;
+mod folder;
+mod manifest;
+
+pub use checkpoints::{Checkpoints, Resumed};
+pub use serde_json::{Value, json};

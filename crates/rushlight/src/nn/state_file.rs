@@ -1,0 +1,190 @@
+//! Safetensors files, read with their sizes checked and written whole or not at all.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{self, File};
+use std::io::{self, BufWriter, Read, Write};
+use std::path::Path;
+
+use safetensors::Dtype as FileDType;
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use super::state_dict::Value;
+use super::{StateDict, invalid};
+use crate::{DType, Error, ErrorKind, Result};
+
+/// Ends the name of a file while it is being written.
+pub(crate) const PARTIAL_SUFFIX: &str = ".partial";
+
+/// The format's own limit.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+const DTYPES: [(DType, FileDType); 8] = [
+    (DType::F32, FileDType::F32),
+    (DType::BF16, FileDType::BF16),
+    (DType::F16, FileDType::F16),
+    (DType::I64, FileDType::I64),
+    (DType::I32, FileDType::I32),
+    (DType::U32, FileDType::U32),
+    (DType::U8, FileDType::U8),
+    (DType::Bool, FileDType::BOOL),
+];
+
+impl StateDict {
+    /// Reads a safetensors file. A damaged one is an error of kind [`ErrorKind::Invalid`].
+    pub fn read(path: impl AsRef<Path>) -> Result<StateDict> {
+        StateFile::open(path.as_ref())?.read()
+    }
+
+    /// Writes a safetensors file. A file that is already at `path` stays until the new one is whole.
+    pub fn save(&self, path: impl AsRef<Path>) -> Result<()> {
+        self.save_with_notes(path.as_ref(), HashMap::new())
+    }
+
+    /// `notes` join the header's `__metadata__`.
+    pub(crate) fn save_with_notes(
+        &self,
+        path: &Path,
+        mut notes: HashMap<String, String>,
+    ) -> Result<()> {
+        // `transformers` asks which framework's conventions a file follows.
+        notes.insert("format".to_owned(), "pt".to_owned());
+        // Wide types first keep every value aligned for readers that map the file.
+        let mut values: Vec<(&String, &Value)> = self.values.iter().collect();
+        values.sort_by_key(|(_, value)| Reverse(value.dtype.size()));
+        write_whole(path, |file| {
+            let header = header(&values, notes)?;
+            file.write_all(&(header.len() as u64).to_le_bytes())?;
+            file.write_all(&header)?;
+            values.iter().try_for_each(|(_, value)| file.write_all(&value.bytes))
+        })
+        .map_err(|error| io_error("write", path, &error))
+    }
+}
+
+fn header(values: &[(&String, &Value)], notes: HashMap<String, String>) -> io::Result<Vec<u8>> {
+    let mut infos = Vec::new();
+    let mut end = 0;
+    for &(name, value) in values {
+        let pair = DTYPES.iter().find(|(dtype, _)| *dtype == value.dtype);
+        let Some(&(_, dtype)) = pair.filter(|_| name != "__metadata__") else {
+            return Err(io::Error::other(format!("safetensors cannot hold `{name}`")));
+        };
+        let data_offsets = (end, end + value.bytes.len());
+        end = data_offsets.1;
+        infos.push((name.clone(), TensorInfo { dtype, shape: value.shape.clone(), data_offsets }));
+    }
+    let metadata = Metadata::new(Some(notes), infos).map_err(io::Error::other)?;
+    let mut header = serde_json::to_vec(&metadata)?;
+    header.resize(header.len().next_multiple_of(8), b' ');
+    if header.len() as u64 > MAX_HEADER_BYTES {
+        return Err(io::Error::other("its header would exceed the 100 MB that safetensors allows"));
+    }
+    Ok(header)
+}
+
+/// Writes under a temporary name, syncs and renames. A failure leaves no trace.
+fn write_whole(
+    path: &Path,
+    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+) -> io::Result<()> {
+    let mut partial = path.as_os_str().to_owned();
+    partial.push(PARTIAL_SUFFIX);
+    let mut file = BufWriter::new(File::create(&partial)?);
+    let written = write(&mut file)
+        .and_then(|()| file.into_inner()?.sync_all())
+        .and_then(|()| fs::rename(&partial, path));
+    if written.is_err() {
+        // The first error is the one to report.
+        let _ = fs::remove_file(&partial);
+    }
+    written.and_then(|()| sync_folder_of(path))
+}
+
+/// Makes the name `path` survive a power cut, on systems that can sync a folder.
+pub(crate) fn sync_folder_of(path: &Path) -> io::Result<()> {
+    if !cfg!(unix) {
+        return Ok(());
+    }
+    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
+    match File::open(folder)?.sync_all() {
+        Err(error)
+            if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
+        {
+            Ok(())
+        }
+        result => result,
+    }
+}
+
+pub(crate) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
+    Error::new(ErrorKind::Io, format!("cannot {action} {}: {error}", path.display()))
+}
+
+/// An open file whose header agrees with its size.
+pub(crate) struct StateFile<'a> {
+    path: &'a Path,
+    file: File,
+    header: Metadata,
+}
+
+impl<'a> StateFile<'a> {
+    pub(crate) fn open(path: &'a Path) -> Result<StateFile<'a>> {
+        let failed = |error| io_error("read", path, &error);
+        let damaged = |cause: String| {
+            invalid(format!("{} is damaged or not a safetensors file: {cause}", path.display()))
+        };
+        let mut file = File::open(path).map_err(failed)?;
+        let Some(rest) = file.metadata().map_err(failed)?.len().checked_sub(8) else {
+            return Err(damaged("it is too short for a header".to_owned()));
+        };
+        let mut length = [0; 8];
+        file.read_exact(&mut length).map_err(failed)?;
+        let length = u64::from_le_bytes(length);
+        if length > rest.min(MAX_HEADER_BYTES) {
+            return Err(damaged(format!(
+                "it claims a header of {length} bytes, and {rest} follow"
+            )));
+        }
+        let header = read_bytes(&mut file, length as usize).map_err(failed)?;
+        let header: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| damaged(format!("its header is invalid ({error})")))?;
+        let (claimed, present) = (header.data_len() as u64, rest - length);
+        if claimed != present {
+            return Err(damaged(format!("it claims {claimed} bytes of data and holds {present}")));
+        }
+        Ok(StateFile { path, file, header })
+    }
+
+    /// A value of the header's `__metadata__`.
+    pub(crate) fn note(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
+    pub(crate) fn read(mut self) -> Result<StateDict> {
+        let mut infos: Vec<(String, &TensorInfo)> = self.header.tensors().into_iter().collect();
+        infos.sort_by_key(|(_, info)| info.data_offsets);
+        let mut values = BTreeMap::new();
+        for (name, info) in infos {
+            let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == info.dtype) else {
+                let (path, dtype) = (self.path.display(), info.dtype);
+                return Err(invalid(format!(
+                    "`{name}` in {path} has the unsupported dtype {dtype}"
+                )));
+            };
+            let bytes = read_bytes(&mut self.file, info.data_offsets.1 - info.data_offsets.0)
+                .map_err(|error| io_error("read", self.path, &error))?;
+            values.insert(name, Value { dtype, shape: info.shape.clone(), bytes });
+        }
+        Ok(StateDict { values })
+    }
+}
+
+fn read_bytes(file: &mut File, count: usize) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    bytes.try_reserve_exact(count)?;
+    if file.take(count as u64).read_to_end(&mut bytes)? < count {
+        return Err(io::ErrorKind::UnexpectedEof.into());
+    }
+    Ok(bytes)
+}
