@@ -1,1 +1,3 @@
 //! The tests of tensors, gradients and the engine, on every device that the machine has.
+
+mod library;
