@@ -9,8 +9,8 @@ use rushlight_ir::{Error, Result};
 use crate::isa::Isa;
 use crate::memory::Block;
 
-/// The least work that is worth waking a thread for.
-const CYCLES_PER_THREAD: usize = 100_000;
+/// The least work that is worth waking a thread for. Unit tests share even small steps.
+const CYCLES_PER_THREAD: usize = if cfg!(test) { 1 } else { 100_000 };
 
 /// The floats in a cache line.
 pub const LINE: usize = 16;
