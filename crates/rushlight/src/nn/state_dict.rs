@@ -139,8 +139,16 @@ impl PendingState {
     }
 
     pub(crate) fn wait(self) -> Result<StateDict> {
+        // Taking a value needs a gap between two steps. Once all have arrived, one gap serves all.
+        let mut arrived = Vec::new();
+        for (name, mut value) in self.0 {
+            if let Source::Device(readback) = value.bytes {
+                value.bytes = Source::Device(readback.arrived()?);
+            }
+            arrived.push((name, value));
+        }
         let mut values = BTreeMap::new();
-        for (name, Value { dtype, shape, bytes }) in self.0 {
+        for (name, Value { dtype, shape, bytes }) in arrived {
             let bytes = match bytes {
                 Source::Device(readback) => readback.into_bytes()?,
                 Source::Host(bytes) => bytes,

@@ -75,7 +75,10 @@ fn header(values: &[(&String, &Value)], notes: HashMap<String, String>) -> io::R
         infos.push((name.clone(), TensorInfo { dtype, shape: value.shape.clone(), data_offsets }));
     }
     let metadata = Metadata::new(Some(notes), infos).map_err(io::Error::other)?;
-    let mut header = serde_json::to_vec(&metadata)?;
+    // Sorted keys give equal states equal files.
+    let mut header = serde_json::to_value(&metadata)?;
+    header.sort_all_objects();
+    let mut header = serde_json::to_vec(&header)?;
     header.resize(header.len().next_multiple_of(8), b' ');
     if header.len() as u64 > MAX_HEADER_BYTES {
         return Err(io::Error::other("its header would exceed the 100 MB that safetensors allows"));

@@ -108,6 +108,12 @@ impl Readback {
         Ok(bytes)
     }
 
+    /// Waits for the values without the engine's lock, which another thread's step may hold for long.
+    pub(crate) fn arrived(self) -> Result<Readback> {
+        let ended = self.download.wait().map_err(|error| self.device.engine().error(error))?;
+        Ok(Readback { download: Box::new(ended), ..self })
+    }
+
     /// Waits for the elements, in row-major order. See [`Element`] for the types that fit.
     #[track_caller]
     #[allow(clippy::wrong_self_convention, reason = "it mirrors Tensor::to_vec")]

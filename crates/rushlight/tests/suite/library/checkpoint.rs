@@ -94,6 +94,13 @@ fn a_checkpoint_holds_the_state_at_its_save_and_resumes_on_any_device() {
 }
 
 #[test]
+fn equal_runs_write_equal_files() -> Result<()> {
+    let (one, other) = (saved_run(&testing::oracle())?, saved_run(&testing::oracle())?);
+    assert!(fs::read(&one.1).unwrap() == fs::read(&other.1).unwrap());
+    Ok(())
+}
+
+#[test]
 fn a_checkpoint_of_format_one_still_resumes() {
     let folder = tempfile::tempdir().unwrap();
     let fixture = include_bytes!("fixtures/checkpoint-format-1.safetensors");
