@@ -71,8 +71,8 @@ fn load_libraries(card: &Card) -> Result<(&'static Nvrtc, CublasLibrary)> {
 }
 
 pub(crate) struct Device {
-    shared: &'static Shared,
-    transfers: Arc<Transfers>,
+    pub shared: &'static Shared,
+    pub transfers: Arc<Transfers>,
 }
 
 impl Device {

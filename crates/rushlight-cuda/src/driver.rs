@@ -7,7 +7,7 @@ use std::ffi::{CStr, c_int};
 use std::ptr::{null, null_mut};
 use std::sync::OnceLock;
 
-use cudarc::driver::sys::{self, CUdevice_attribute::*, CUevent_flags, CUresult};
+use cudarc::driver::sys::{self, CUdevice_attribute::*, CUevent_flags::*, CUresult};
 use rushlight_ir::backend::DeviceInfo;
 use rushlight_ir::{Error, Result};
 
@@ -261,16 +261,20 @@ pub(crate) struct Event {
 impl Event {
     /// An event whose waiter spins, and so wakes soonest.
     pub fn spinning(context: Context) -> Result<Event> {
-        Event::new(context, CUevent_flags::CU_EVENT_DEFAULT)
+        Event::new(context, CU_EVENT_DISABLE_TIMING as u32)
     }
 
     /// An event whose waiter leaves its core to others.
     pub fn sleeping(context: Context) -> Result<Event> {
-        Event::new(context, CUevent_flags::CU_EVENT_BLOCKING_SYNC)
+        Event::new(context, CU_EVENT_DISABLE_TIMING as u32 | CU_EVENT_BLOCKING_SYNC as u32)
     }
 
-    fn new(context: Context, waiting: CUevent_flags) -> Result<Event> {
-        let flags = waiting as u32 | CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+    /// An event that notes when it is reached.
+    pub fn timed(context: Context) -> Result<Event> {
+        Event::new(context, CU_EVENT_DEFAULT as u32)
+    }
+
+    fn new(context: Context, flags: u32) -> Result<Event> {
         // SAFETY: `out` is a valid place for the handle.
         let raw = Raw::new(|out| unsafe { call!(cuEventCreate(out, flags)) })?;
         Ok(Event { raw, context })
@@ -290,6 +294,20 @@ impl Event {
     pub fn wait(&self) -> Result<()> {
         // SAFETY: the event is live.
         unsafe { call!(cuEventSynchronize(self.raw.0)) }
+    }
+
+    /// The time between two timed events that have been reached.
+    pub fn milliseconds_since(&self, start: &Event) -> Result<f32> {
+        type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> CUresult;
+        let mut milliseconds = 0.0;
+        // SAFETY: the events are live, and the type is that of cuda.h. cudarc binds only a later
+        // form of this function, which drivers before CUDA 12.8 lack.
+        let status = unsafe {
+            let elapsed = sys::culib().get::<Elapsed>("cuEventElapsedTime");
+            let elapsed = elapsed.map_err(|error| Error::Failed(error.to_string()))?;
+            elapsed(&mut milliseconds, start.raw.0, self.raw.0)
+        };
+        check("cuEventElapsedTime", status).map(|()| milliseconds)
     }
 }
 

@@ -11,6 +11,7 @@ use crate::driver::{Address, Stream};
 use crate::kernels::{self, Gpu, Source};
 use crate::matmul::{self, LibraryMatmul};
 use crate::modules::Function;
+use crate::threads::join;
 
 /// The address of a place in the current run.
 pub(crate) type Resolve<'a> = &'a dyn Fn(Place) -> Address;
@@ -23,29 +24,40 @@ pub(crate) enum Launch {
     Attention(Arc<AttentionPlan>),
 }
 
-/// Prepares each step of `plan`.
+/// Prepares each step of `plan`. The libraries choose their kernels while NVRTC compiles ours.
 pub(crate) fn prepare(plan: &Plan, shared: &Shared) -> Result<Vec<Launch>> {
-    let (mut sources, mut prepared) = (Vec::new(), Vec::new());
-    for step in &plan.steps {
-        let first = sources.len();
-        let mut library = None;
-        match &step.action {
+    let (by_library, ours) = join(|| library_launches(plan, shared), || own_launches(plan, shared));
+    let launches = by_library?.into_iter().zip(ours?);
+    Ok(launches.map(|(by_library, ours)| by_library.unwrap_or(ours)).collect())
+}
+
+fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>> {
+    let launch = |step: &Step| {
+        Ok(Some(match &step.action {
             Action::Matmul(matmul) => match LibraryMatmul::new(matmul, &shared.cublas) {
-                Ok(matmul) => library = Some(Launch::Matmul(matmul)),
-                Err(reason) => sources.push(matmul::fallback(matmul, &reason, step.source)),
+                Ok(matmul) => Launch::Matmul(matmul),
+                Err(reason) => {
+                    let source = matmul::fallback(matmul, &reason, step.source);
+                    Launch::Kernels(shared.modules.load(&[source])?)
+                }
             },
             action @ (Action::Attention(_) | Action::AttentionGrad(_)) => {
-                library = Some(Launch::Attention(shared.attention.plan(action)?));
+                Launch::Attention(shared.attention.plan(action)?)
             }
-            action => sources.extend(generated(action, &shared.context.card.gpu)),
-        }
-        prepared.push((library, sources.len() - first));
-    }
-    let mut functions = shared.modules.load(&sources)?.into_iter();
-    let launch = |(library, kernels): (Option<Launch>, usize)| {
-        library.unwrap_or_else(|| Launch::Kernels(functions.by_ref().take(kernels).collect()))
+            _ => return Ok(None),
+        }))
     };
-    Ok(prepared.into_iter().map(launch).collect())
+    plan.steps.iter().map(launch).collect()
+}
+
+fn own_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Launch>> {
+    let gpu = &shared.context.card.gpu;
+    let sources: Vec<_> = plan.steps.iter().map(|step| generated(&step.action, gpu)).collect();
+    let counts: Vec<_> = sources.iter().map(Vec::len).collect();
+    let sources: Vec<_> = sources.into_iter().flatten().collect();
+    let mut functions = shared.modules.load(&sources)?.into_iter();
+    let launch = |count| Launch::Kernels(functions.by_ref().take(count).collect());
+    Ok(counts.into_iter().map(launch).collect())
 }
 
 /// The kernels of an action that no library runs.

@@ -16,8 +16,11 @@ mod memory;
 mod modules;
 mod nvrtc;
 mod offline;
+mod profile;
 mod program;
 mod replay;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod transfer;
 

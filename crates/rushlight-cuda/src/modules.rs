@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::ffi::{CString, c_void};
+use std::fmt;
 use std::num::NonZeroUsize;
 use std::ptr::null_mut;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -25,7 +26,16 @@ const KEPT_KERNELS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
 struct Module {
     raw: Raw<sys::CUmod_st>,
     function: Raw<sys::CUfunc_st>,
+    name: String,
     context: Context,
+}
+
+impl Module {
+    fn attribute(&self, attribute: sys::CUfunction_attribute) -> Result<i32> {
+        let mut value = 0;
+        // SAFETY: the function is live, and `value` is a valid place for the result.
+        unsafe { call!(cuFuncGetAttribute(&mut value, attribute, self.function.0)) }.map(|()| value)
+    }
 }
 
 impl Drop for Module {
@@ -68,6 +78,23 @@ impl Function {
                 null_mut(),
             ))
         }
+    }
+}
+
+/// The kernel's name, and what limits how many of its threads run at once.
+impl fmt::Display for Function {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Function { module, grid, block, .. } = self;
+        write!(f, "{} [{}x{} threads", module.name, grid[0], block[0])?;
+        for (attribute, what) in [
+            (CU_FUNC_ATTRIBUTE_NUM_REGS, "registers"),
+            (CU_FUNC_ATTRIBUTE_LOCAL_SIZE_BYTES, "bytes spilled"),
+        ] {
+            if let Ok(count @ 1..) = module.attribute(attribute) {
+                write!(f, ", {count} {what}")?;
+            }
+        }
+        f.write_str("]")
     }
 }
 
@@ -132,21 +159,15 @@ impl Modules {
         // SAFETY: the image is NVRTC's output, checked against its checksum if it was on disk.
         let raw = Raw::new(|out| unsafe { call!(cuModuleLoadData(out, cubin.as_ptr().cast())) })
             .map_err(|error| load_failure(&error, self.nvrtc.version, card.driver_version))?;
-        let mut module = Module { raw, function: Raw(null_mut()), context };
+        let mut module = Module { raw, function: Raw(null_mut()), name: name.into(), context };
         let name = CString::new(name).map_err(|error| Error::Failed(error.to_string()))?;
-        let mut static_bytes = 0;
-        // SAFETY: the module is live, and each pointer is a valid place for its result.
+        // SAFETY: the module is live, and the pointer is a valid place for the result.
         unsafe {
             call!(cuModuleGetFunction(&mut module.function.0, raw.0, name.as_ptr()))?;
-            let function = module.function.0;
-            call!(cuFuncGetAttribute(
-                &mut static_bytes,
-                CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES,
-                function
-            ))?;
+            let static_bytes = module.attribute(CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES)?;
             // Launches of one kernel may differ in their shared memory, so allow all there is.
             call!(cuFuncSetAttribute(
-                function,
+                module.function.0,
                 CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES,
                 card.gpu.max_shared_bytes as i32 - static_bytes
             ))?;

@@ -9,6 +9,7 @@ use rushlight_ir::{Error, Plan, Result};
 use crate::driver::{Address, Event, Stream};
 use crate::launch::Launch;
 use crate::memory::Allocation;
+use crate::profile::Profile;
 use crate::replay::Replays;
 use crate::transfer::Transfers;
 
@@ -33,6 +34,8 @@ pub(crate) struct CudaProgram {
     /// The scalar slots, then the staged buffers.
     own: Allocation,
     pub replays: Replays,
+    /// If there is one, it runs the steps instead of a graph.
+    profile: Option<Profile>,
     last_run: Event,
     transfers: Arc<Transfers>,
 }
@@ -57,8 +60,11 @@ impl CudaProgram {
         };
         let slots = inputs.chain(outputs).chain(arenas).map(slot).collect();
         let own = transfers.queue.allocate(end)?;
-        let last_run = Event::sleeping(transfers.queue.context())?;
-        Ok(CudaProgram { plan, launches, slots, own, replays: Replays::new(), last_run, transfers })
+        let context = transfers.queue.context();
+        let last_run = Event::sleeping(context)?;
+        let profile = Profile::is_wanted().then(|| Profile::new(context, plan.steps.len()));
+        let (profile, replays) = (profile.transpose()?, Replays::new());
+        Ok(CudaProgram { plan, launches, slots, own, replays, profile, last_run, transfers })
     }
 
     /// The address of each slot's buffer.
@@ -107,21 +113,26 @@ impl Program for CudaProgram {
             scalars => scalars.as_flattened(),
         };
         let fault = self.transfers.fault.address;
-        let launch_all = |stream: &Stream| {
-            plan.steps.iter().zip(&self.launches).try_for_each(|(step, launch)| {
-                // SAFETY: a plan stays within its buffers, whose sizes were checked above.
-                unsafe { launch.queue(step, &resolve, fault, stream) }.map_err(|error| {
-                    Error::Failed(format!("{error}, in the work of {}", step.source))
-                })
-            })
+        let launch = |number: usize, stream: &Stream| {
+            let step = &plan.steps[number];
+            // SAFETY: a plan stays within its buffers, whose sizes were checked above.
+            unsafe { self.launches[number].queue(step, &resolve, fault, stream) }
+                .map_err(|error| Error::Failed(format!("{error}, in the work of {}", step.source)))
         };
+        let launch_all =
+            |stream: &Stream| (0..plan.steps.len()).try_for_each(|number| launch(number, stream));
         // SAFETY: every range lies in a live buffer that is freed in the stream's order.
         let mut queue_run = || unsafe {
             self.transfers.upload(own, scalars)?;
             for index in (0..first_output).filter(staged) {
                 stream.copy(bound[index], used[index], slots[index].bytes)?;
             }
-            if !plan.steps.is_empty() {
+            if let Some(profile) = &mut self.profile {
+                profile.run(stream, |number| launch(number, stream))?;
+                if let Some(report) = profile.report(plan, &self.launches) {
+                    eprint!("{report}");
+                }
+            } else if !plan.steps.is_empty() {
                 self.replays.run(&used, stream, launch_all)?;
             }
             (first_output..first_arena)

@@ -52,7 +52,7 @@ api! { Functions, CublasLt:
 }
 
 /// No algorithm gains from more alignment than this, so no more is promised.
-const FULL_ALIGNMENT: usize = 16;
+pub(super) const FULL_ALIGNMENT: usize = 16;
 
 /// The loaded library.
 #[derive(Clone, Copy)]

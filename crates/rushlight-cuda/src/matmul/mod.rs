@@ -1,6 +1,7 @@
 //! Matrix products: by cuBLASLt, or by a plain kernel where that has no algorithm.
 
 mod cublas;
+mod split;
 
 use std::fmt::Write;
 
@@ -13,10 +14,9 @@ use crate::launch::Resolve;
 
 use cublas::Call;
 pub(crate) use cublas::{Cublas, CublasLibrary};
+#[cfg(test)]
+pub(crate) use split::position;
 
-/// The most matrices in one call. A grid has at most 65535 in its last dimension, and a power of
-/// two keeps the later calls aligned.
-const BATCH_PER_CALL: usize = 1 << 15;
 const FALLBACK_TILE: usize = 16;
 /// The multiply-adds from which the plain kernel is slow enough to tell the user.
 const NOTICEABLE_WORK: usize = 1 << 28;
@@ -41,8 +41,7 @@ impl LibraryMatmul {
     /// Fails where cuBLASLt has no algorithm.
     pub fn new(matmul: &Matmul, cublas: &Cublas) -> Result<LibraryMatmul> {
         let workspace = workspace_bytes(matmul);
-        let call = |first| Call::new(cublas, batch_from(matmul, first), workspace);
-        let calls = (0..matmul.batch).step_by(BATCH_PER_CALL).map(call);
+        let calls = split::parts(matmul).into_iter().map(|part| Call::new(cublas, part, workspace));
         calls.collect::<Result<_>>().map(LibraryMatmul)
     }
 
@@ -57,18 +56,6 @@ impl LibraryMatmul {
         // SAFETY: the caller vouches for the memory.
         self.0.iter().try_for_each(|call| unsafe { call.queue(resolve, workspace, stream) })
     }
-}
-
-/// As many of the products as one call takes, from number `first` on.
-fn batch_from(matmul: &Matmul, first: usize) -> Matmul {
-    let mut part = Matmul { batch: BATCH_PER_CALL.min(matmul.batch - first), ..matmul.clone() };
-    for input in [&mut part.a, &mut part.b] {
-        input.place.offset += first * input.batch_stride * matmul.input_dtype.size();
-    }
-    for output in part.addend.iter_mut().chain([&mut part.output]) {
-        output.place.offset += first * output.batch_stride * matmul.output_dtype.size();
-    }
-    part
 }
 
 /// The plain kernel for a matmul that cuBLASLt declined. Its parameters are [`addresses`].

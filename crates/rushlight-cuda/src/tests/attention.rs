@@ -1,0 +1,215 @@
+//! Attention through cuDNN.
+
+use rushlight_ir::DType::{BF16, F16, F32, I64};
+use rushlight_ir::Error;
+use rushlight_ir::plan::{Attention, AttentionGrad, AttentionProblem, Heads};
+
+use super::*;
+use crate::attention::outside_rules;
+
+const BASE: AttentionProblem = AttentionProblem {
+    batch: 2,
+    heads: 2,
+    kv_heads: 2,
+    queries: 65,
+    keys: 65,
+    head_size: 64,
+    dtype: BF16,
+    causal: true,
+    dropout_bits: 0,
+};
+const SCALE: f64 = 0.5;
+
+/// Both passes over q, k and v that are packed as `[batch, position, q k v heads, head_size]`.
+struct Passes {
+    case: Case,
+    steps: AttentionGrad,
+}
+
+impl Passes {
+    /// `fill` may replace each random element, given 0, 1 or 2 for q, k or v, its position and lane.
+    fn new(
+        problem: AttentionProblem,
+        key: f64,
+        fill: impl Fn(usize, usize, usize) -> Option<f64>,
+    ) -> Passes {
+        let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, dtype, .. } =
+            problem;
+        let (positions, row) = (queries.max(keys), (heads + 2 * kv_heads) * head_size);
+        let starts = [0, heads, heads + kv_heads].map(|head| head * head_size);
+        let mut packed = noise(1, batch * positions * row, dtype);
+        for (index, value) in packed.iter_mut().enumerate() {
+            let part = starts.iter().rposition(|&start| start <= index % row).unwrap();
+            *value = fill(part, index / row % positions, index % head_size).unwrap_or(*value);
+        }
+        let view = |place, positions, row| Heads {
+            place,
+            batch_stride: positions * row,
+            head_stride: head_size,
+            position_stride: row,
+        };
+        let unpack = |place: Place| {
+            starts
+                .map(|start| view(Place { offset: start * dtype.size(), ..place }, positions, row))
+        };
+        let (mut case, outputs) = (Case::default(), batch * queries * heads * head_size);
+        let [q, k, v] = unpack(case.variable(&packed, dtype));
+        let [dq, dk, dv] = unpack(case.variable(&vec![0.0; packed.len()], dtype));
+        let [output, d_output] =
+            [case.result(outputs, dtype), case.variable(&noise(2, outputs, dtype), dtype)]
+                .map(|place| view(place, queries, heads * head_size));
+        let scale = case.scalar(SCALE, F32);
+        let dropout_key = (problem.dropout_bits != 0).then(|| case.scalar(key, I64));
+        let log_sum_exp = case.result(batch * heads * queries, F32);
+        let forward = Attention { problem, q, k, v, scale, dropout_key, output, log_sum_exp };
+        let steps = AttentionGrad { forward: forward.clone(), d_output, dq, dk, dv };
+        case.actions =
+            vec![Action::Attention(forward.into()), Action::AttentionGrad(steps.clone().into())];
+        Passes { case, steps }
+    }
+
+    /// Where the vector of a batch entry, head and position starts in its variable.
+    fn start(&self, of: Heads, [entry, head, position]: [usize; 3]) -> usize {
+        let first = of.place.offset / self.steps.forward.problem.dtype.size();
+        first + entry * of.batch_stride + head * of.head_stride + position * of.position_stride
+    }
+
+    /// Compares all results with plain arithmetic. `is_kept` tells the mask by query and key.
+    fn check(&self, outcome: &Outcome, is_kept: impl Fn([usize; 3], usize) -> bool) {
+        let AttentionGrad { ref forward, d_output, dq, dk, dv } = self.steps;
+        let Attention { problem, q, k, v, output, .. } = *forward;
+        let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = problem;
+        let (packed, upstream) = (outcome.values(q.place), outcome.values(d_output.place));
+        let (mut outputs, mut gradients) = (vec![0.0; upstream.len()], vec![0.0; packed.len()]);
+        let mut log_sums = Vec::new();
+        let boost = 1.0 / (1.0 - f64::from(f32::from_bits(problem.dropout_bits)));
+        let dot = |a: &[f64], b: &[f64]| (0..head_size).map(|lane| a[lane] * b[lane]).sum::<f64>();
+        let add = |to: &mut [f64], factor: f64, from: &[f64]| {
+            (0..head_size).for_each(|lane| to[lane] += factor * from[lane]);
+        };
+        for index in 0..batch * heads * queries {
+            let at @ [entry, head, query] =
+                [index / queries / heads, index / queries % heads, index % queries];
+            let by_key = |of, key| self.start(of, [entry, head / (heads / kv_heads), key]);
+            let (q_row, d_row) =
+                (&packed[self.start(q, at)..], &upstream[self.start(d_output, at)..]);
+            let seen = 0..if problem.causal { query + 1 } else { keys };
+            let scores: Vec<_> =
+                seen.clone().map(|key| SCALE * dot(q_row, &packed[by_key(k, key)..])).collect();
+            let log_sum = scores.iter().map(|score| score.exp()).sum::<f64>().ln();
+            log_sums.push(log_sum);
+            let weight = |key: usize| (scores[key] - log_sum).exp();
+            let factor = |key| if is_kept(at, key) { boost } else { 0.0 };
+            let result = &mut outputs[self.start(output, at)..];
+            seen.clone()
+                .for_each(|key| add(result, weight(key) * factor(key), &packed[by_key(v, key)..]));
+            let delta = dot(result, d_row);
+            for key in seen {
+                let d_weight = factor(key) * dot(d_row, &packed[by_key(v, key)..]);
+                let d_product = SCALE * weight(key) * (d_weight - delta);
+                add(&mut gradients[self.start(dq, at)..], d_product, &packed[by_key(k, key)..]);
+                add(&mut gradients[by_key(dk, key)..], d_product, q_row);
+                add(&mut gradients[by_key(dv, key)..], weight(key) * factor(key), d_row);
+            }
+        }
+        for (name, place, expected, dtype) in [
+            ("log-sum-exp", forward.log_sum_exp, log_sums, F32),
+            ("output", output.place, outputs, problem.dtype),
+            ("gradients", dq.place, gradients, problem.dtype),
+        ] {
+            let what = format!("the {name} of {problem:?}");
+            assert_close(&what, &outcome.values(place), &expected, tolerance(dtype));
+        }
+    }
+}
+
+fn gpu_for(problem: &AttentionProblem) -> Option<Device> {
+    let device = gpu()?;
+    let declined = device.decline_attention(problem).map(Error::Unsupported);
+    or_skip("cuda", declined.map_or(Ok(device), Err))
+}
+
+fn check(problem: AttentionProblem, fill: impl Fn(usize, usize, usize) -> Option<f64>) {
+    let Some(device) = gpu_for(&problem) else { return };
+    let passes = Passes::new(problem, 0.0, fill);
+    passes.check(&passes.case.run(&device), |_, _| true);
+}
+
+#[test]
+fn causal_attention_is_right() {
+    check(BASE, |_, _, _| None);
+    check(
+        AttentionProblem {
+            batch: 1,
+            heads: 1,
+            kv_heads: 1,
+            queries: 2,
+            keys: 2,
+            head_size: 8,
+            ..BASE
+        },
+        |_, _, _| None,
+    );
+}
+
+#[test]
+fn grouped_heads_are_right() {
+    check(AttentionProblem { heads: 6, ..BASE }, |_, _, _| None);
+    check(AttentionProblem { kv_heads: 1, head_size: 128, dtype: F16, ..BASE }, |_, _, _| None);
+}
+
+#[test]
+fn full_attention_is_right_also_with_unequal_lengths() {
+    for (queries, keys) in [(128, 128), (20, 150), (150, 20)] {
+        check(AttentionProblem { queries, keys, causal: false, ..BASE }, |_, _, _| None);
+    }
+}
+
+#[test]
+fn very_negative_scores_in_a_partial_tile_give_finite_gradients() {
+    let problem = AttentionProblem { queries: 64, keys: 64, causal: false, ..BASE };
+    let Some(device) = gpu_for(&problem) else { return };
+    let passes = Passes::new(problem, 0.0, |part, _, _| Some([2.0, -2.0, 1.0][part]));
+    let outcome = passes.case.run(&device);
+    assert!(outcome.values(passes.steps.forward.output.place).iter().all(|&value| value == 1.0));
+    assert!(outcome.values(passes.steps.dq.place).iter().all(|value| value.is_finite()));
+}
+
+#[test]
+fn dropout_follows_its_key_and_both_passes_share_the_mask() {
+    for (causal, kv_heads) in [(true, 2), (false, 1)] {
+        let dropout_bits = 0.25f32.to_bits();
+        let problem =
+            AttentionProblem { queries: 64, keys: 64, kv_heads, causal, dropout_bits, ..BASE };
+        let Some(device) = gpu_for(&problem) else { return };
+        // With the identity for v, the output is the weights that were kept.
+        let identity = |part, position, lane| (part == 2).then_some(f64::from(position == lane));
+        let masks = [7.0, 8.0, 7.0 + (1u64 << 40) as f64].map(|key| {
+            let passes = Passes::new(problem, key, identity);
+            let (outcome, output) = (passes.case.run(&device), passes.steps.forward.output);
+            let mask: Vec<bool> = outcome.values(output.place).iter().map(|&x| x != 0.0).collect();
+            passes.check(&outcome, |at, key| mask[passes.start(output, at) + key]);
+            let seen = mask.len() as f64 * if causal { 65.0 / 128.0 } else { 1.0 };
+            let share = mask.iter().filter(|&&kept| kept).count() as f64 / seen;
+            assert!((share - 0.75).abs() < 0.02, "{share} of the weights were kept");
+            mask
+        });
+        assert!(masks[0] != masks[1] && masks[0] != masks[2], "the key is ignored");
+    }
+}
+
+#[test]
+fn what_cudnn_cannot_do_is_declined_with_a_reason() {
+    let reason = |problem| outside_rules(&problem, 1 << 30);
+    assert_eq!(reason(BASE), None);
+    for (problem, part) in [
+        (AttentionProblem { dtype: F32, ..BASE }, "f32"),
+        (AttentionProblem { head_size: 36, ..BASE }, "36"),
+        (AttentionProblem { batch: 65536, ..BASE }, "65535"),
+        (AttentionProblem { queries: 1, causal: false, ..BASE }, "single position"),
+        (AttentionProblem { keys: 66, ..BASE }, "as many keys"),
+        (AttentionProblem { queries: 1 << 16, keys: 1 << 16, ..BASE }, "scratch memory"),
+    ] {
+        assert!(reason(problem).is_some_and(|reason| reason.contains(part)), "{problem:?}");
+    }
+}
