@@ -28,6 +28,7 @@ pub enum Class {
 
 impl DType {
     /// Bytes per element.
+    #[inline]
     pub const fn size(self) -> usize {
         match self {
             DType::I64 => 8,
