@@ -1,0 +1,79 @@
+//! One safetensors file, read a tensor at a time.
+
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
+use std::path::PathBuf;
+
+use rushlight::{Error, ErrorKind, Result};
+use safetensors::tensor::{Metadata, TensorInfo};
+
+use crate::errors::{cannot_read, damaged, invalid};
+
+/// The format's own limit.
+const LARGEST_HEADER: u64 = 100_000_000;
+
+pub(super) struct Shard {
+    pub path: PathBuf,
+    pub header: Metadata,
+    file: File,
+    data_start: u64,
+}
+
+impl Shard {
+    /// Reads the header, and checks every size in it against the file's.
+    pub fn open(path: PathBuf) -> Result<Self> {
+        let unreadable = |error| cannot_read(&path, error);
+        let mut file = File::open(&path).map_err(unreadable)?;
+        let size = file.metadata().map_err(unreadable)?.len();
+        if size < 8 {
+            return Err(damaged(&path, format_args!("truncated to {size} bytes")));
+        }
+        let mut first = [0; 8];
+        file.read_exact(&mut first).map_err(unreadable)?;
+        if &first == b"version " {
+            return Err(invalid(
+                &path,
+                "this is a Git LFS pointer, not the weights; run `git lfs pull`",
+            ));
+        }
+        let header_size = u64::from_le_bytes(first);
+        if header_size > LARGEST_HEADER.min(size - 8) {
+            let problem = format_args!(
+                "truncated or not safetensors: it has {size} bytes, and claims a header of {header_size}"
+            );
+            return Err(damaged(&path, problem));
+        }
+        let mut header = vec![0; header_size as usize];
+        file.read_exact(&mut header).map_err(unreadable)?;
+        let header: Metadata = serde_json::from_slice(&header)
+            .map_err(|error| damaged(&path, format_args!("bad header: {error}")))?;
+
+        let data_start = 8 + header_size;
+        let expected = data_start.saturating_add(header.data_len() as u64);
+        if size != expected {
+            let state = if size < expected { "truncated" } else { "too long" };
+            return Err(damaged(
+                &path,
+                format_args!("{state}: it has {size} bytes, not {expected}"),
+            ));
+        }
+        Ok(Self { path, header, file, data_start })
+    }
+
+    pub fn read(&self, tensor: &TensorInfo) -> Result<Vec<u8>> {
+        let (start, end) = tensor.data_offsets;
+        let size = end - start;
+        let mut bytes = Vec::new();
+        bytes.try_reserve_exact(size).map_err(|_| {
+            let message = format!("no host memory for {size} bytes of {}", self.path.display());
+            Error::new(ErrorKind::OutOfMemory, message)
+        })?;
+        let mut file = &self.file;
+        file.seek(SeekFrom::Start(self.data_start + start as u64))
+            .and_then(|_| file.take(size as u64).read_to_end(&mut bytes))
+            .and_then(|read| {
+                if read == size { Ok(bytes) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
+            })
+            .map_err(|error| cannot_read(&self.path, error))
+    }
+}

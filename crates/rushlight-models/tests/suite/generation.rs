@@ -1,0 +1,65 @@
+use rushlight::DType;
+use rushlight_models::testing::edit_json;
+use rushlight_models::{CausalLm, GenerateSettings, Generated, Stop};
+use serde_json::json;
+
+use crate::{IDS, Tiny, largest_difference, logits, row};
+
+fn generate(model: &CausalLm, max_tokens: usize, temperature: f64, seed: u64) -> Generated {
+    let mut settings = GenerateSettings::default();
+    (settings.max_tokens, settings.temperature, settings.seed) = (max_tokens, temperature, seed);
+    model.generate(&[5, 200], &settings).unwrap()
+}
+
+#[test]
+fn cached_logits_equal_those_of_a_full_pass() {
+    let tiny = Tiny::new(json!({}));
+    for device in rushlight::testing::devices() {
+        let model = tiny.load_on(&device).unwrap();
+        let full = logits(&model);
+        let full: Vec<_> = full.chunks(model.config().vocabulary_size()).collect();
+        let mut cache = model.kv_cache(9, DType::F32).unwrap();
+        for span in [0..2, 2..3, 3..5, 5..6] {
+            let next = model.next_logits(&row(&IDS[span.clone()], &model), &mut cache);
+            let difference = largest_difference(&next.to_vec().unwrap(), full[span.end - 1]);
+            assert!(difference < 1e-5, "{span:?}: {difference}");
+        }
+    }
+}
+
+#[test]
+fn greedy_tokens_are_the_likeliest_and_decoding_replays_one_plan() {
+    let model = Tiny::new(json!({"eos_token_id": null})).load();
+    let before = model.device().stats().plan_misses();
+    let generated = generate(&model, 20, 0.0, 0);
+    assert_eq!(model.device().stats().plan_misses() - before, 2, "the prompt's plan and a token's");
+    assert_eq!((generated.tokens.len(), generated.stop), (20, Stop::MaxTokens));
+
+    let ids: Vec<i64> = [5, 200].iter().chain(&generated.tokens).map(|&id| id.into()).collect();
+    let likeliest = model.forward(&row(&ids, &model)).argmax(-1, false).to_vec::<i64>().unwrap();
+    assert_eq!(likeliest[1..21], ids[2..]);
+}
+
+#[test]
+fn a_seed_fixes_the_sample_and_leaves_the_device_alone() {
+    let model = Tiny::new(json!({})).load();
+    let before = model.device().random_state();
+    let [first, again, other] = [1, 1, 2].map(|seed| generate(&model, 8, 1.0, seed).tokens);
+    assert_eq!(first, again);
+    assert_ne!(first, other);
+    assert_eq!(model.device().random_state(), before);
+}
+
+#[test]
+fn generation_ends_at_a_stop_token_or_the_contexts_end() {
+    let tiny = Tiny::new(json!({"eos_token_id": null}));
+    let whole = generate(&tiny.load(), usize::MAX, 1.0, 0);
+    assert_eq!((whole.tokens.len(), whole.stop), (31, Stop::ContextFull));
+
+    edit_json(
+        &tiny.path("generation_config.json"),
+        json!({"eos_token_id": [9999, whole.tokens[3]]}),
+    );
+    let stopped = generate(&tiny.load(), usize::MAX, 1.0, 0);
+    assert_eq!((&stopped.tokens[..], stopped.stop), (&whole.tokens[..3], Stop::EndToken));
+}
