@@ -1,0 +1,204 @@
+//! Times the trainer's step and its checkpoints, on random tokens.
+
+use std::path::Path;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use rushlight::checkpoint::{Checkpoints, Value};
+use rushlight::{DType, Device, Readback, Result};
+use rushlight_models::{CausalLm, ModelConfig};
+
+use crate::errors::cannot;
+use crate::order::random;
+use crate::step::{Outcome, Stepper};
+use crate::windows::{BatchShape, Windows};
+
+const LR: f64 = 1e-4;
+const WEIGHT_DECAY: f64 = 0.1;
+const CLIP: f64 = 1.0;
+/// Steps between reads on a GPU, so that the host may run ahead as it does in training.
+const GPU_GROUP: usize = 5;
+const TIMED_SAVES: usize = 3;
+
+/// The settings of [`bench_train`] and [`bench_save`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BenchSettings {
+    /// Rows in a step. By default 32 on a GPU and 4 on a CPU.
+    pub batch: Option<usize>,
+    /// Tokens in a row. By default 1024 on a GPU and 256 on a CPU, within the model's context.
+    pub seq: Option<usize>,
+    /// Untimed steps after the first; at least one is taken. 5 by default.
+    pub warmup: usize,
+    /// Timed steps. 20 by default.
+    pub steps: usize,
+    /// The type to compute in. By default, the one that the device prefers.
+    pub dtype: Option<DType>,
+}
+
+impl Default for BenchSettings {
+    fn default() -> Self {
+        Self { batch: None, seq: None, warmup: 5, steps: 20, dtype: None }
+    }
+}
+
+/// What [`bench_train`] measured.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct BenchReport {
+    /// Rows in a step.
+    pub batch: usize,
+    /// Tokens in a row.
+    pub seq: usize,
+    /// The type computed in.
+    pub dtype: DType,
+    /// When the first step's loss reached the host.
+    pub first_step_ended: Instant,
+    /// The median time of a step.
+    pub step_time: Duration,
+    /// The last step's loss.
+    pub loss: f32,
+    /// The most memory that the device held.
+    pub peak_bytes: u64,
+}
+
+/// What [`bench_save`] measured of one checkpoint.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SaveReport {
+    /// How much later the steps until the checkpoint was whole ended than they would have without it.
+    pub hold_up: Duration,
+    /// The part of that which had arisen by the first read after the save began.
+    pub first_hold_up: Duration,
+    /// The steps that were taken until the checkpoint was whole.
+    pub steps: usize,
+    /// The time until the checkpoint was whole.
+    pub write_time: Duration,
+}
+
+/// Times a model with random weights and no dropout. A step is the trainer's: forward, mean
+/// cross-entropy, backward, clipping and AdamW, on fresh random tokens sent from the host.
+pub fn bench_train(
+    config: &ModelConfig,
+    settings: &BenchSettings,
+    device: &Device,
+) -> Result<BenchReport> {
+    let (model, shape) = random_model(config, settings, device)?;
+    Workload::new(&model, shape, settings)?.measure(settings)
+}
+
+/// Does what [`bench_train`] does, and then saves a few checkpoints while the steps go on. They go
+/// to a temporary folder inside `folder`.
+pub fn bench_save(
+    config: &ModelConfig,
+    settings: &BenchSettings,
+    folder: &Path,
+    device: &Device,
+) -> Result<(BenchReport, Vec<SaveReport>)> {
+    let temporary = tempfile::Builder::new().prefix("rushlight-bench-").tempdir_in(folder);
+    let temporary = temporary.map_err(|error| cannot("write to", folder, error))?;
+    let mut checkpoints = Checkpoints::new(temporary.path(), device)?.keep(1);
+    let (model, shape) = random_model(config, settings, device)?;
+    let mut workload = Workload::new(&model, shape, settings)?;
+    let report = workload.measure(settings)?;
+    let saves =
+        (1..=TIMED_SAVES).map(|number| workload.save(&mut checkpoints, number, report.step_time));
+    let saves = saves.collect::<Result<_>>()?;
+    Ok((report, saves))
+}
+
+fn is_cpu(device: &Device) -> bool {
+    device.info().kind() == "cpu"
+}
+
+fn random_model(
+    config: &ModelConfig,
+    settings: &BenchSettings,
+    device: &Device,
+) -> Result<(CausalLm, BatchShape)> {
+    let (batch, seq) = if is_cpu(device) { (4, 256) } else { (32, 1024) };
+    let shape = BatchShape::new(settings.batch.unwrap_or(batch), settings.seq, seq, config)?;
+    Ok((CausalLm::new(&config.clone().dropout(0.0), device)?, shape))
+}
+
+struct Workload<'a> {
+    model: &'a CausalLm,
+    stepper: Stepper<'a>,
+    shape: BatchShape,
+    dtype: DType,
+    /// Steps between reads.
+    group: usize,
+    tokens_drawn: u64,
+}
+
+impl<'a> Workload<'a> {
+    fn new(model: &'a CausalLm, shape: BatchShape, settings: &BenchSettings) -> Result<Self> {
+        let dtype = settings.dtype.unwrap_or_else(|| model.device().info().preferred_dtype());
+        let stepper = Stepper::new(model, WEIGHT_DECAY, CLIP, dtype)?;
+        let group = if is_cpu(model.device()) { 1 } else { GPU_GROUP };
+        Ok(Self { model, stepper, shape, dtype, group, tokens_drawn: 0 })
+    }
+
+    fn step(&mut self) -> Result<Readback> {
+        let vocabulary = self.model.config().vocabulary_size() as u64;
+        let first = self.tokens_drawn;
+        self.tokens_drawn += self.shape.tokens() as u64 + 1;
+        let tokens = (first..self.tokens_drawn).map(|index| (random(0, index) % vocabulary) as u32);
+        let rows: Vec<_> = (0..self.shape.rows).collect();
+        self.stepper.step(vec![Windows::new(tokens.collect(), self.shape).batch(&rows)], LR)
+    }
+
+    /// The mean time of `count` steps, and the last one's loss.
+    fn timed(&mut self, count: usize) -> Result<(Duration, f32)> {
+        let start = Instant::now();
+        for _ in 1..count {
+            self.step()?;
+        }
+        let loss = Outcome::wait(self.step()?)?.loss;
+        Ok((start.elapsed().div_f64(count as f64), loss))
+    }
+
+    fn measure(&mut self, settings: &BenchSettings) -> Result<BenchReport> {
+        self.timed(1)?;
+        let first_step_ended = Instant::now();
+        self.timed(settings.warmup.max(1))?;
+        let groups = (settings.steps / self.group).max(1);
+        let mut samples =
+            (0..groups).map(|_| self.timed(self.group)).collect::<Result<Vec<_>>>()?;
+        let loss = samples[groups - 1].1;
+        samples.sort_by_key(|&(time, _)| time);
+        Ok(BenchReport {
+            batch: self.shape.rows,
+            seq: self.shape.seq,
+            dtype: self.dtype,
+            first_step_ended,
+            step_time: (samples[(groups - 1) / 2].0 + samples[groups / 2].0) / 2,
+            loss,
+            peak_bytes: self.model.device().stats().peak_bytes(),
+        })
+    }
+
+    /// Saves a checkpoint, and takes steps until it is whole.
+    fn save(
+        &mut self,
+        checkpoints: &mut Checkpoints,
+        number: usize,
+        step_time: Duration,
+    ) -> Result<SaveReport> {
+        let start = Instant::now();
+        let delay = |steps: usize| start.elapsed().saturating_sub(step_time.mul_f64(steps as f64));
+        checkpoints.save(number, &self.stepper.state(), Value::Null)?;
+        thread::scope(|scope| {
+            let written = scope.spawn(|| checkpoints.wait().map(|()| start.elapsed()));
+            self.timed(self.group)?;
+            let (mut steps, first_hold_up) = (self.group, delay(self.group));
+            while !written.is_finished() {
+                self.timed(self.group)?;
+                steps += self.group;
+            }
+            let hold_up = delay(steps);
+            let write_time = written.join().expect("waiting does not panic")?;
+            Ok(SaveReport { hold_up, first_hold_up, steps, write_time })
+        })
+    }
+}

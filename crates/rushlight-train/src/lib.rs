@@ -1,0 +1,42 @@
+//! Rushlight's trainer: data set files, evaluation and run folders.
+//!
+//! Nothing here prints. Progress arrives as [`Event`]s, and warnings go through the `log` crate.
+//!
+//! ```no_run
+//! use rushlight::Device;
+//! use rushlight_models::ModelFiles;
+//! use rushlight_train::{Ended, Event, Length, TrainSettings, train};
+//!
+//! let model = ModelFiles::open("distilbert/distilgpt2", |_download| {})?;
+//! let mut settings = TrainSettings::new("notes.txt", "run");
+//! settings.length = Length::Steps(100);
+//! let ended = train(&model, &settings, &Device::best()?, |event| {
+//!     if let Event::Step { metrics, .. } = event {
+//!         println!("{}: {}", metrics.step, metrics.loss);
+//!     }
+//! })?;
+//! if let Ended::Finished(trained) = ended {
+//!     println!("saved in {}", trained.folder.display());
+//! }
+//! # Ok::<(), rushlight::Error>(())
+//! ```
+
+mod bench;
+mod errors;
+mod evaluate;
+mod events;
+mod order;
+mod run_folder;
+mod settings;
+mod speed;
+mod step;
+mod text;
+mod trainer;
+mod windows;
+
+pub use bench::{BenchReport, BenchSettings, SaveReport, bench_save, bench_train};
+pub use evaluate::{EvalSettings, Evaluation, evaluate};
+pub use events::{Event, Metrics};
+pub use settings::{Decay, Length, TrainSettings, Validation};
+pub use speed::Speed;
+pub use trainer::{Ended, Trained, train};

@@ -1,0 +1,70 @@
+//! Which windows each step trains on.
+
+/// The data's order. A step's windows depend only on the seed and the step's number, so that
+/// number is the whole position in the data.
+pub(crate) struct Order {
+    seed: Option<u64>,
+    per_step: usize,
+    epoch: Option<usize>,
+    windows: Vec<usize>,
+}
+
+impl Order {
+    /// Without a seed, every epoch is in the data's own order.
+    pub fn new(count: usize, per_step: usize, seed: Option<u64>) -> Self {
+        Self { seed, per_step, epoch: None, windows: (0..count).collect() }
+    }
+
+    pub fn steps_per_epoch(&self) -> usize {
+        self.windows.len().div_ceil(self.per_step)
+    }
+
+    /// The windows of `step`, counted from 0. An epoch's last step may have fewer.
+    pub fn windows(&mut self, step: usize) -> &[usize] {
+        let (epoch, within) = (step / self.steps_per_epoch(), step % self.steps_per_epoch());
+        if let Some(seed) = self.seed
+            && self.epoch.replace(epoch) != Some(epoch)
+        {
+            let key = random(seed, epoch as u64);
+            self.windows.sort_by_cached_key(|&window| random(key, window as u64));
+        }
+        let rest = &self.windows[within * self.per_step..];
+        &rest[..self.per_step.min(rest.len())]
+    }
+}
+
+/// Number `index` of the SplitMix64 sequence from `seed`. No two indices give the same number.
+/// It is spelled out because a library's generator may change between releases, and a run's order must not.
+pub(crate) fn random(seed: u64, index: u64) -> u64 {
+    let mut x = seed.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
+    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
+    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
+    x ^ (x >> 31)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn epoch(order: &mut Order, epoch: usize) -> Vec<usize> {
+        (4 * epoch..4 * epoch + 4).flat_map(|step| order.windows(step).to_vec()).collect()
+    }
+
+    #[test]
+    fn each_epoch_visits_every_window_once_in_an_order_of_its_own() {
+        let mut order = Order::new(10, 3, Some(7));
+        let (first, mut second) = (epoch(&mut order, 0), epoch(&mut order, 1));
+        assert_ne!(first, second);
+        assert_ne!(first, epoch(&mut Order::new(10, 3, Some(8)), 0));
+        second.sort_unstable();
+        assert_eq!(second, epoch(&mut Order::new(10, 3, None), 1));
+        assert_eq!(second, (0..10).collect::<Vec<_>>());
+    }
+
+    #[test]
+    fn an_epoch_does_not_depend_on_those_before_it() {
+        let mut walked = Order::new(10, 3, Some(7));
+        let epochs = [0, 1, 2].map(|number| epoch(&mut walked, number));
+        assert_eq!(epochs[2], epoch(&mut Order::new(10, 3, Some(7)), 2));
+    }
+}

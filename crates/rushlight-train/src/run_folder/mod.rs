@@ -1,0 +1,139 @@
+//! The folder that a run writes to.
+
+mod metrics_file;
+mod replace;
+
+use std::fs::{self, File, TryLockError};
+use std::path::{Path, PathBuf};
+
+use rushlight::Result;
+
+use self::metrics_file::MetricsFile;
+use crate::Metrics;
+use crate::errors::{cannot, invalid};
+
+const CHECKPOINTS: &str = "checkpoints";
+const LOCK: &str = ".lock";
+const METRICS: &str = "metrics.jsonl";
+const MODEL: &str = "model";
+const STAGING: &str = ".model.partial";
+
+/// A run's claim on its folder. A run that ends before its first step leaves nothing behind, and
+/// one that is killed then leaves nothing that blocks the next.
+pub(crate) struct RunFolder {
+    path: PathBuf,
+    /// The system releases its lock when the process ends, however it ends.
+    _lock: File,
+    metrics: MetricsFile,
+    /// The folders made for this run, innermost first.
+    created: Vec<PathBuf>,
+}
+
+impl RunFolder {
+    /// Locks the folder. One that holds a run is refused, unless the caller means to `resume` it.
+    pub fn claim(path: &Path, resume: bool) -> Result<Self> {
+        let failed =
+            |error| cannot("write to", path, format_args!("{error}; choose another --out"));
+        let refuse = |problem| Err(invalid(format_args!("{} {problem}", path.display())));
+        let missing = path.ancestors().take_while(|folder| !folder.exists());
+        let created = missing.map(Path::to_owned).collect();
+        fs::create_dir_all(path).map_err(failed)?;
+        let lock = File::options().write(true).create(true).truncate(false).open(path.join(LOCK));
+        let lock = lock.map_err(failed)?;
+        match lock.try_lock() {
+            Ok(()) => {}
+            Err(TryLockError::WouldBlock) => {
+                return refuse(
+                    "is in use by another run; wait for it to end, or choose another --out",
+                );
+            }
+            // Some network file systems have no locks, which should not forbid training.
+            Err(TryLockError::Error(error)) => {
+                log::warn!("cannot lock {} against a second run: {error}", path.display());
+            }
+        }
+        let metrics = MetricsFile::new(path.join(METRICS));
+        let folder = Self { path: path.to_owned(), _lock: lock, metrics, created };
+        if folder.has_model() && !folder.has_checkpoints() {
+            return refuse(
+                "already holds a model, and no checkpoint to resume from; choose another --out",
+            );
+        }
+        if folder.holds_run() && !resume {
+            return refuse(
+                "already holds a run; add --resume to continue it, or choose another --out",
+            );
+        }
+        Ok(folder)
+    }
+
+    pub fn model(&self) -> PathBuf {
+        self.path.join(MODEL)
+    }
+
+    pub fn checkpoints(&self) -> PathBuf {
+        self.path.join(CHECKPOINTS)
+    }
+
+    fn has_model(&self) -> bool {
+        self.model().symlink_metadata().is_ok()
+    }
+
+    fn has_checkpoints(&self) -> bool {
+        let entries = fs::read_dir(self.checkpoints()).into_iter().flatten().flatten();
+        entries
+            .map(|entry| entry.path())
+            .any(|path| path.extension().is_some_and(|end| end == "safetensors"))
+    }
+
+    fn holds_run(&self) -> bool {
+        !self.metrics.is_empty() || self.has_checkpoints()
+    }
+
+    /// Makes the metrics end with `last`, or empties them, since later steps will be taken again.
+    pub fn rewind(&mut self, last: Option<&Metrics>) -> Result<()> {
+        self.metrics.rewind(last)
+    }
+
+    pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
+        self.metrics.append(metrics)
+    }
+
+    pub fn sync_metrics(&mut self) -> Result<()> {
+        self.metrics.sync()
+    }
+
+    /// Makes the folder that `save` creates the run's model, whole or not at all.
+    pub fn replace_model(&self, save: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
+        replace::folder(&self.model(), &self.path.join(STAGING), save)
+    }
+}
+
+impl Drop for RunFolder {
+    fn drop(&mut self) {
+        if !self.holds_run() {
+            // Tidying is a courtesy: what it leaves does not block the next run.
+            for file in [METRICS, LOCK] {
+                fs::remove_file(self.path.join(file)).ok();
+            }
+            for folder in [self.checkpoints()].iter().chain(&self.created) {
+                fs::remove_dir(folder).ok();
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_run_killed_before_its_first_step_does_not_block_the_next() {
+        let folder = tempfile::tempdir().unwrap();
+        File::create(folder.path().join(METRICS)).unwrap();
+        File::create(folder.path().join(LOCK)).unwrap();
+        fs::create_dir(folder.path().join(CHECKPOINTS)).unwrap();
+        drop(RunFolder::claim(folder.path(), false).unwrap());
+        assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+    }
+}

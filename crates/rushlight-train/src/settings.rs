@@ -1,0 +1,176 @@
+//! What a training run is asked to do.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
+use rushlight::optim::Schedule;
+use rushlight::{DType, Result};
+use serde::Serialize;
+
+use crate::errors::{invalid, require_positive};
+
+/// The settings of [`train`](crate::train). Start from [`TrainSettings::new`].
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct TrainSettings {
+    /// A text file, or a folder of them.
+    pub data: PathBuf,
+    /// The run's folder, which gets `metrics.jsonl`, `checkpoints/` and `model/`.
+    pub out: PathBuf,
+    /// How long to train. One epoch by default.
+    pub length: Length,
+    /// Rows in one forward pass. 8 by default.
+    pub batch: usize,
+    /// Forward passes in one step. 1 by default.
+    pub accumulate: usize,
+    /// Tokens in a row. By default 256, or the model's context if that is shorter.
+    pub seq: Option<usize>,
+    /// The peak learning rate. By default 1e-4, or 6e-4 from scratch.
+    pub lr: Option<f64>,
+    /// How the learning rate falls after the warm-up. Cosine by default.
+    pub decay: Decay,
+    /// Steps over which the learning rate rises. By default 5% of the run.
+    pub warmup: Option<usize>,
+    /// AdamW's decay of parameters with two or more dimensions. 0.01 by default.
+    pub weight_decay: f64,
+    /// The bound on the gradient's global norm, or 0 for none. 1 by default.
+    pub clip: f64,
+    /// Overrides every dropout rate in the model's config.
+    pub dropout: Option<f64>,
+    /// Seeds the data's order, dropout and fresh weights.
+    pub seed: u64,
+    /// Whether each epoch takes the rows in a random order. On by default.
+    pub shuffle: bool,
+    /// Starts from random weights, so that only the model's config and tokenizer are read.
+    pub from_scratch: bool,
+    /// The text to evaluate on.
+    pub validation: Validation,
+    /// Steps between evaluations; the last step is always evaluated. By default, a run that is
+    /// measured in epochs evaluates after each.
+    pub eval_every: Option<usize>,
+    /// Passes over a step whose loss or gradient is not finite, instead of stopping.
+    pub skip_bad_steps: bool,
+    /// The type to compute in; the weights stay f32. By default, the one that the device prefers.
+    pub dtype: Option<DType>,
+    /// Steps between checkpoints, or 0 for none on the way. By default there is one every ten
+    /// minutes. A run that ends or is interrupted always saves one.
+    pub save_every: Option<usize>,
+    /// How many checkpoints stay. 2 by default.
+    pub keep: usize,
+    /// Continues the run in [`out`](Self::out), or starts it afresh if it has no checkpoint yet.
+    pub resume: bool,
+    /// Set this from another thread or a signal handler to make the run finish its step, save a
+    /// checkpoint and return.
+    pub interrupt: Arc<AtomicBool>,
+}
+
+/// How long a run lasts.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum Length {
+    /// This many optimizer steps, repeating the data as needed.
+    Steps(usize),
+    /// This many passes over the data.
+    Epochs(usize),
+}
+
+/// How the learning rate falls.
+#[derive(Clone, Copy, Debug, Serialize)]
+#[serde(rename_all = "lowercase")]
+#[non_exhaustive]
+pub enum Decay {
+    /// To zero, along half a cosine.
+    Cosine,
+    /// To zero, along a line.
+    Linear,
+    /// Not at all.
+    Constant,
+}
+
+/// The text that a run is evaluated on, and does not train on.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub enum Validation {
+    /// The last 5% of the data's tokens, but at most 65,536.
+    Auto,
+    /// This share of the data's tokens, from its end. With 0, nothing is evaluated.
+    Fraction(f64),
+    /// Another text file or folder.
+    Data(PathBuf),
+}
+
+impl TrainSettings {
+    /// The default settings for training on `data` into the folder `out`.
+    pub fn new(data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
+        Self {
+            data: data.into(),
+            out: out.into(),
+            length: Length::Epochs(1),
+            batch: 8,
+            accumulate: 1,
+            seq: None,
+            lr: None,
+            decay: Decay::Cosine,
+            warmup: None,
+            weight_decay: 0.01,
+            clip: 1.0,
+            dropout: None,
+            seed: 0,
+            shuffle: true,
+            from_scratch: false,
+            validation: Validation::Auto,
+            eval_every: None,
+            skip_bad_steps: false,
+            dtype: None,
+            save_every: None,
+            keep: 2,
+            resume: false,
+            interrupt: Arc::default(),
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let (Length::Steps(length) | Length::Epochs(length)) = self.length;
+        require_positive(&[
+            ("the run's length", length),
+            ("accumulate", self.accumulate),
+            ("keep", self.keep),
+            ("eval_every", self.eval_every.unwrap_or(1)),
+        ])?;
+        let fraction = if let Validation::Fraction(share) = self.validation { share } else { 0.0 };
+        for (name, value, limit) in [
+            ("lr", self.lr.unwrap_or(0.0), f64::INFINITY),
+            ("weight_decay", self.weight_decay, f64::INFINITY),
+            ("clip", self.clip, f64::INFINITY),
+            ("dropout", self.dropout.unwrap_or(0.0), 1.0),
+            ("the validation fraction", fraction, 1.0),
+        ] {
+            if !(0.0..limit).contains(&value) {
+                return Err(invalid(format_args!(
+                    "{name} is {value}, but must be at least 0 and below {limit}"
+                )));
+            }
+        }
+        Ok(())
+    }
+
+    /// The windows in one step.
+    pub(crate) fn rows(&self) -> usize {
+        self.batch.saturating_mul(self.accumulate)
+    }
+
+    pub(crate) fn peak_lr(&self) -> f64 {
+        self.lr.unwrap_or(if self.from_scratch { 6e-4 } else { 1e-4 })
+    }
+
+    pub(crate) fn schedule(&self, steps: usize) -> Schedule {
+        let lr = self.peak_lr();
+        let schedule = match self.decay {
+            Decay::Cosine => Schedule::cosine(lr, steps),
+            Decay::Linear => Schedule::linear(lr, steps),
+            Decay::Constant => Schedule::constant(lr),
+        };
+        schedule.warmup(self.warmup.unwrap_or(steps / 20))
+    }
+}

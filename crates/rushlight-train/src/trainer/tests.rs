@@ -1,0 +1,97 @@
+use std::fs;
+
+use rushlight_models::testing::save_tiny_gpt2;
+use serde_json::json;
+
+use super::*;
+
+/// 98 tokens with the end token, which make 12 windows of 8 and one of a single token.
+const TEXT: &str = "abcdefgh-abcdefgh-abcdefgh-ijklmnop-ijklmnop-ijklmnop-qrstuvwx-qrstuvwx-qrstuvwx-yz012345-6789ABC";
+
+struct Finished {
+    metrics: Vec<Metrics>,
+    weights: Vec<f32>,
+    plans: u64,
+}
+
+fn run(adjust: impl FnOnce(&mut TrainSettings)) -> Finished {
+    let folder = tempfile::tempdir().unwrap();
+    let [model, data, out] = ["model", "data.txt", "run"].map(|name| folder.path().join(name));
+    save_tiny_gpt2(&model, json!({}));
+    fs::write(&data, TEXT).unwrap();
+    let mut settings = TrainSettings::new(data, out);
+    (settings.seq, settings.batch, settings.lr) = (Some(8), 4, Some(1e-2));
+    (settings.length, settings.validation) = (Length::Epochs(2), Validation::Fraction(0.0));
+    adjust(&mut settings);
+
+    let device = Device::cpu().unwrap();
+    let (mut all, mut plans) = (Vec::new(), 0);
+    let ended = train(&ModelFiles::folder(model).unwrap(), &settings, &device, |event| {
+        if let Event::Step { metrics, .. } = event {
+            all.push(metrics.clone());
+            plans = device.stats().plan_misses();
+        }
+    });
+    let Ended::Finished(trained) = ended.unwrap() else { panic!("interrupted") };
+    let parameters = trained.model.named_parameters().unwrap();
+    let weights = parameters.iter().flat_map(|(_, parameter)| parameter.tensor().to_vec().unwrap());
+    Finished { metrics: all, weights: weights.collect(), plans }
+}
+
+#[test]
+fn accumulation_equals_one_large_batch_however_the_scored_tokens_fall() {
+    // The shuffle puts the short window among full ones, and an epoch ends with a batch that is all padding.
+    let [whole, halves, rows] = [(4, 1), (2, 2), (1, 4)].map(|(batch, accumulate)| {
+        run(|settings| {
+            (settings.batch, settings.accumulate, settings.dropout) = (batch, accumulate, Some(0.0))
+        })
+    });
+    for parts in [halves, rows] {
+        assert_eq!(parts.metrics.len(), 8);
+        for (part, whole) in parts.metrics.iter().zip(&whole.metrics) {
+            assert!((part.loss - whole.loss).abs() < 1e-4, "{part:?} {whole:?}");
+            assert!((part.grad_norm / whole.grad_norm - 1.0).abs() < 1e-4, "{part:?} {whole:?}");
+        }
+    }
+}
+
+#[test]
+fn short_batches_and_new_rates_need_no_new_plan() {
+    for accumulate in [1, 3] {
+        let plans = |steps| {
+            run(|settings| {
+                (settings.length, settings.accumulate) = (Length::Steps(steps), accumulate)
+            })
+            .plans
+        };
+        assert_eq!(plans(9), plans(1), "accumulating {accumulate}");
+    }
+}
+
+#[test]
+fn a_seed_fixes_the_whole_run_and_evaluation_does_not_disturb_it() {
+    let weights = |seed, eval_every| {
+        run(|settings| {
+            (settings.seed, settings.eval_every, settings.from_scratch) = (seed, eval_every, true);
+            settings.validation = Validation::Auto;
+        })
+        .weights
+    };
+    assert!(weights(1, None) == weights(1, Some(1)));
+    assert!(weights(1, None) != weights(2, None));
+}
+
+#[test]
+fn training_lowers_the_validation_loss_which_is_taken_after_each_epoch() {
+    for dtype in [DType::F32, DType::BF16] {
+        let finished = run(|settings| {
+            (settings.length, settings.dtype) = (Length::Epochs(5), Some(dtype));
+            settings.validation = Validation::Data(settings.data.clone());
+        });
+        let evaluated =
+            finished.metrics.iter().filter_map(|line| Some((line.step, line.val_loss?)));
+        let (steps, losses): (Vec<_>, Vec<_>) = evaluated.unzip();
+        assert_eq!(steps, [4, 8, 12, 16, 20]);
+        assert!(losses[4] < losses[0] - 0.3, "{losses:?}");
+    }
+}
