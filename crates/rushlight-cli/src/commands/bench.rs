@@ -1,0 +1,145 @@
+//! `rushlight bench train` and `rushlight bench save`.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use clap::Args;
+use indicatif::{HumanBytes, HumanCount};
+use rushlight::{DType, Result};
+use rushlight_models::{ModelConfig, ModelFiles};
+use rushlight_train::{BenchSettings, SaveReport, bench_save, bench_train};
+use serde_json::json;
+
+use crate::flags::{DeviceFlags, positive};
+use crate::output;
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Flags {
+    /// gpt2, or a folder with config.json
+    #[arg(long)]
+    model: String,
+    /// Rows in a step [default: 32 on a GPU, 4 on a CPU]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    batch: Option<usize>,
+    /// Tokens in a row [default: 1024 on a GPU, 256 on a CPU]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    seq: Option<usize>,
+    /// Untimed steps after the first
+    #[arg(long, value_name = "N", default_value_t = BenchSettings::default().warmup)]
+    warmup: usize,
+    /// Timed steps
+    #[arg(long, value_name = "N", value_parser = positive, default_value_t = BenchSettings::default().steps)]
+    steps: usize,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+#[derive(Args)]
+pub struct SaveFlags {
+    /// Where the checkpoints are written, in a temporary folder
+    #[arg(long, value_name = "DIR", default_value = ".")]
+    out: PathBuf,
+    #[command(flatten)]
+    steps: Flags,
+}
+
+impl Flags {
+    fn config(&self) -> Result<ModelConfig> {
+        match ModelConfig::preset(&self.model) {
+            Err(_) if Path::new(&self.model).exists() => {
+                ModelConfig::load(&ModelFiles::folder(&self.model)?)
+            }
+            preset => preset,
+        }
+    }
+
+    fn settings(&self, dtype: DType) -> BenchSettings {
+        let mut settings = BenchSettings::default();
+        settings.batch = self.batch;
+        settings.seq = self.seq;
+        settings.warmup = self.warmup;
+        settings.steps = self.steps;
+        settings.dtype = Some(dtype);
+        settings
+    }
+}
+
+pub fn run(flags: &Flags, started: Instant) -> Result<()> {
+    let config = flags.config()?;
+    let (device, dtype) = flags.device.open()?;
+    let report = bench_train(&config, &flags.settings(dtype), &device)?;
+
+    let first_step_s = (report.first_step_ended - started).as_secs_f64();
+    let step_ms = report.step_time.as_secs_f64() * 1e3;
+    let tokens_per_s = (report.batch * report.seq) as f64 / report.step_time.as_secs_f64();
+    if !flags.json {
+        return output::result(format_args!(
+            "{} at {} × {} in {dtype}: {step_ms:.2} ms a step, {} tokens/s, first step after {first_step_s:.1} s, peak memory {}",
+            flags.model,
+            report.batch,
+            report.seq,
+            HumanCount(tokens_per_s as u64),
+            HumanBytes(report.peak_bytes),
+        ));
+    }
+    let info = device.info();
+    output::result(json!({
+        "peer": concat!("rushlight ", env!("CARGO_PKG_VERSION")),
+        "model": flags.model,
+        "batch": report.batch,
+        "seq": report.seq,
+        "dtype": dtype.to_string(),
+        "device": if info.id() == "cpu" { "cpu" } else { info.name() },
+        "first_step_s": rounded(first_step_s, 2),
+        "step_ms": rounded(step_ms, 3),
+        "items_per_s": rounded(tokens_per_s, 1),
+        "loss": rounded(report.loss.into(), 4),
+        "peak_bytes": report.peak_bytes,
+    }))
+}
+
+pub fn save(SaveFlags { out, steps: flags }: &SaveFlags) -> Result<()> {
+    let config = flags.config()?;
+    let (device, dtype) = flags.device.open()?;
+    let (report, saves) = bench_save(&config, &flags.settings(dtype), out, &device)?;
+
+    let ms = |time: Duration| rounded(time.as_secs_f64() * 1e3, 1);
+    if !flags.json {
+        output::result(format_args!("{} ms a step without saving", ms(report.step_time)))?;
+        return saves.iter().try_for_each(|save| {
+            output::result(format_args!(
+                "a checkpoint took {} ms to write, and held up {} steps by {} ms in all ({} ms at its start)",
+                ms(save.write_time),
+                save.steps,
+                ms(save.hold_up),
+                ms(save.first_hold_up),
+            ))
+        });
+    }
+    let describe = |save: &SaveReport| {
+        json!({
+            "hold_up_ms": ms(save.hold_up),
+            "first_hold_up_ms": ms(save.first_hold_up),
+            "steps": save.steps,
+            "write_ms": ms(save.write_time),
+        })
+    };
+    output::result(json!({
+        "model": flags.model,
+        "batch": report.batch,
+        "seq": report.seq,
+        "dtype": dtype.to_string(),
+        "device": device.info().name(),
+        "step_ms": ms(report.step_time),
+        "saves": saves.iter().map(describe).collect::<Vec<_>>(),
+    }))
+}
+
+fn rounded(value: f64, decimals: i32) -> f64 {
+    let scale = 10f64.powi(decimals);
+    (value * scale).round() / scale
+}

@@ -1,0 +1,258 @@
+//! `rushlight train`.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use clap::{Args, ValueEnum};
+use indicatif::HumanCount;
+use rushlight::{DType, Result};
+use rushlight_models::GenerateSettings;
+use rushlight_train::{Decay, Ended, Event, Length, TrainSettings, Trained, Validation, train};
+
+use crate::flags::{DeviceFlags, ModelFlag, fraction, non_negative, positive};
+use crate::output::{self, clock};
+use crate::progress;
+use crate::signals::Signals;
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Flags {
+    #[command(flatten)]
+    model: ModelFlag,
+    /// A text file, or a folder of them
+    #[arg(long, value_name = "PATH")]
+    data: PathBuf,
+    /// The run's folder, which gets metrics.jsonl, checkpoints/ and model/
+    #[arg(long, value_name = "DIR")]
+    out: PathBuf,
+    /// Train for this many optimizer steps
+    #[arg(long, value_name = "N", value_parser = positive, conflicts_with = "epochs")]
+    steps: Option<usize>,
+    /// Train for this many passes over the data [default: 1]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    epochs: Option<usize>,
+    /// Rows in one forward pass [default: 8]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    batch: Option<usize>,
+    /// Forward passes in one step [default: 1]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    accumulate: Option<usize>,
+    /// Tokens in a row [default: 256, or the model's context if shorter]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    seq: Option<usize>,
+    /// The peak learning rate [default: 1e-4, or 6e-4 from scratch]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
+    lr: Option<f64>,
+    /// How the learning rate falls
+    #[arg(long, value_enum, default_value_t = Schedule::Cosine)]
+    schedule: Schedule,
+    /// Steps over which the learning rate rises [default: 5% of the run]
+    #[arg(long, value_name = "N")]
+    warmup: Option<usize>,
+    /// AdamW's decay of matrices [default: 0.01]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
+    weight_decay: Option<f64>,
+    /// The bound on the gradient's norm; 0 is off [default: 1]
+    #[arg(long, value_name = "X", value_parser = non_negative)]
+    clip: Option<f64>,
+    /// Override every dropout rate in the model's config
+    #[arg(long, value_name = "P", value_parser = fraction)]
+    dropout: Option<f64>,
+    /// Seeds the data's order, dropout, fresh weights and the sample
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    seed: u64,
+    /// Take the rows in the data's order
+    #[arg(long)]
+    no_shuffle: bool,
+    /// Start from random weights; needs only the model's config and tokenizer
+    #[arg(long)]
+    from_scratch: bool,
+    /// Evaluate on this share of the data, from its end; 0 trains on everything [default: 0.05, up to 65,536 tokens]
+    #[arg(long, value_name = "X", value_parser = fraction, conflicts_with = "val_data")]
+    val_fraction: Option<f64>,
+    /// Evaluate on this file or folder
+    #[arg(long, value_name = "PATH")]
+    val_data: Option<PathBuf>,
+    /// Steps between evaluations [default: an epoch, or with --steps the whole run]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    eval_every: Option<usize>,
+    /// Steps between checkpoints; 0 saves one only at the end or on a signal [default: every ten minutes]
+    #[arg(long, value_name = "N")]
+    save_every: Option<usize>,
+    /// How many checkpoints stay [default: 2]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    keep: Option<usize>,
+    /// Continue the run in --out, or start it afresh if it has no checkpoint yet
+    #[arg(long)]
+    resume: bool,
+    /// Read flags from a TOML file, such as `lr = 3e-4`; the command line overrides it
+    #[arg(long, value_name = "RUN.toml")]
+    config: Option<PathBuf>,
+    /// Pass over a step whose loss or gradient is not finite, instead of stopping
+    #[arg(long)]
+    skip_bad_steps: bool,
+    /// The prompt of the sample that is printed at the end
+    #[arg(long, value_name = "TEXT", default_value = "The", allow_hyphen_values = true)]
+    sample: String,
+    /// Print no sample
+    #[arg(long, conflicts_with = "sample")]
+    no_sample: bool,
+    #[command(flatten)]
+    device: DeviceFlags,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Schedule {
+    Cosine,
+    Linear,
+    Constant,
+}
+
+impl Flags {
+    fn settings(&self, dtype: DType) -> TrainSettings {
+        let mut settings = TrainSettings::new(&self.data, &self.out);
+        let length = self.steps.map(Length::Steps).or(self.epochs.map(Length::Epochs));
+        settings.length = length.unwrap_or(settings.length);
+        settings.batch = self.batch.unwrap_or(settings.batch);
+        settings.accumulate = self.accumulate.unwrap_or(settings.accumulate);
+        settings.seq = self.seq;
+        settings.lr = self.lr;
+        settings.decay = match self.schedule {
+            Schedule::Cosine => Decay::Cosine,
+            Schedule::Linear => Decay::Linear,
+            Schedule::Constant => Decay::Constant,
+        };
+        settings.warmup = self.warmup;
+        settings.weight_decay = self.weight_decay.unwrap_or(settings.weight_decay);
+        settings.clip = self.clip.unwrap_or(settings.clip);
+        settings.dropout = self.dropout;
+        settings.seed = self.seed;
+        settings.shuffle = !self.no_shuffle;
+        settings.from_scratch = self.from_scratch;
+        let validation = self.val_data.clone().map(Validation::Data);
+        settings.validation =
+            validation.or(self.val_fraction.map(Validation::Fraction)).unwrap_or(Validation::Auto);
+        settings.eval_every = self.eval_every;
+        settings.skip_bad_steps = self.skip_bad_steps;
+        settings.dtype = Some(dtype);
+        settings.save_every = self.save_every;
+        settings.keep = self.keep.unwrap_or(settings.keep);
+        settings.resume = self.resume;
+        settings
+    }
+}
+
+pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
+    let (device, dtype) = flags.device.open()?;
+    let mut settings = flags.settings(dtype);
+    settings.interrupt = signals.interrupt();
+    let (mut total_steps, mut resumed_at) = (0, 0);
+    let ended = train(&flags.model.open()?, &settings, &device, |event| {
+        if let Event::Started { steps, done, .. } = event {
+            (total_steps, resumed_at) = (steps, done);
+            // Until now there was nothing to lose.
+            signals.defer_one();
+        }
+        show(event, total_steps);
+    })?;
+    signals.stop_deferring();
+    let trained = match ended {
+        Ended::Finished(trained) => trained,
+        Ended::Interrupted { step } => {
+            output::note(format_args!(
+                "saved step {step} of {total_steps}; run the same command with --resume to continue"
+            ));
+            return Ok(());
+        }
+    };
+    output::result(summary(&trained, resumed_at, started.elapsed()))?;
+    if !flags.no_sample && signals.status().is_none() {
+        // The run is complete and saved, so a sample that fails does not fail it.
+        match sample(&trained, flags, dtype) {
+            Ok(text) => output::result(format_args!("\nSample:\n{}{text}", flags.sample))?,
+            Err(error) => log::warn!("no sample: {error}"),
+        }
+    }
+    Ok(())
+}
+
+fn show(event: Event<'_>, total_steps: usize) {
+    match event {
+        Event::Started {
+            parameters,
+            train_tokens,
+            validation_tokens,
+            steps,
+            done,
+            rows,
+            seq,
+            ..
+        } => {
+            progress::clear();
+            output::note(format_args!(
+                "training {} parameters on {} tokens ({} more for validation): {steps} steps of {rows} × {seq}",
+                HumanCount(parameters as u64),
+                HumanCount(train_tokens as u64),
+                HumanCount(validation_tokens as u64),
+            ));
+            if done > 0 {
+                output::note(format_args!("resuming after step {done}"));
+            }
+        }
+        Event::Step { metrics, speed, .. } => {
+            let (step, total) = (metrics.step, total_steps);
+            let left =
+                speed.step_time.saturating_mul((total - step).try_into().unwrap_or(u32::MAX));
+            let line = format!(
+                "step {step}/{total}  loss {:.4}  {} tokens/s  {} left",
+                metrics.loss,
+                HumanCount(speed.tokens_per_second as u64),
+                clock(left),
+            );
+            match metrics.val_loss {
+                Some(loss) => output::note(format_args!("{line}  validation loss {loss:.4}")),
+                None => progress::show(step as u64, total as u64, line, step == 1 || step == total),
+            }
+        }
+        Event::Evaluating { done, total, .. } => progress::evaluation(done, total),
+        Event::Saving { folder, .. } => {
+            progress::show(1, 1, format_args!("saving {}", folder.display()), false)
+        }
+        _ => {}
+    }
+}
+
+fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration) -> String {
+    let Trained { last, speed, skipped_steps, folder, .. } = trained;
+    let (steps, time) = (last.step, clock(elapsed));
+    let mut text = match resumed_at {
+        0 => format!("Trained {steps} steps in {time}"),
+        done if done < steps => format!("Trained steps {} to {steps} in {time}", done + 1),
+        _ => format!("The run has already taken its {steps} steps"),
+    };
+    text += &format!(": loss {:.4}", last.loss);
+    if let Some(loss) = last.val_loss {
+        text += &format!(", validation loss {loss:.4}");
+    }
+    if *skipped_steps > 0 {
+        text += &format!("; skipped {skipped_steps} that were not finite");
+    }
+    if let Some(speed) = speed {
+        let [all, scored] =
+            [speed.tokens_per_second, speed.scored_tokens_per_second].map(|rate| rate as u64);
+        text += &format!(".\nSteady speed: {} tokens/s", HumanCount(all));
+        if scored != all {
+            text += &format!(" ({} without padding)", HumanCount(scored));
+        }
+        text += &format!(", {:.1} ms a step", speed.step_time.as_secs_f64() * 1e3);
+    }
+    text + &format!(".\nThe model is in {}", folder.display())
+}
+
+fn sample(trained: &Trained, flags: &Flags, dtype: DType) -> Result<String> {
+    let mut settings = GenerateSettings::default();
+    settings.seed = flags.seed;
+    settings.dtype = Some(dtype);
+    let generated = trained.model.generate(&trained.tokenizer.encode(&flags.sample)?, &settings)?;
+    trained.tokenizer.decode(&generated.tokens)
+}

@@ -1,0 +1,101 @@
+//! `train --config RUN.toml`, whose keys stand for the flags of the same names.
+
+use std::ffi::OsString;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Command};
+use toml::de::{DeTable, DeValue};
+
+const TRAIN: &str = "train";
+const CONFIG: &str = "config";
+
+/// Adds to `arguments` the flags of the file that they name, but for those that they override.
+pub fn expand(cli: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString>, String> {
+    // The file may hold the flags that are required.
+    let mut cli = cli.mut_subcommand(TRAIN, |train| train.mut_args(|flag| flag.required(false)));
+    // Mistakes on the command line are left to the parse that counts.
+    if let Ok(matches) = cli.try_get_matches_from_mut(&arguments)
+        && let Some(given) = matches.subcommand_matches(TRAIN)
+        && let Some(path) = given.get_one::<PathBuf>(CONFIG)
+    {
+        let train = cli.find_subcommand(TRAIN).expect("it was matched");
+        arguments.extend(read(path, train, given)?.into_iter().map(OsString::from));
+    }
+    Ok(arguments)
+}
+
+fn read(path: &Path, train: &Command, given: &ArgMatches) -> Result<Vec<String>, String> {
+    let name = path.display();
+    let text = fs::read_to_string(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    let at = |offset: usize, problem: &str| {
+        let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
+        format!("{name}, line {line}: {problem}")
+    };
+    let table = DeTable::parse(&text)
+        .map_err(|error| at(error.span().map_or(0, |span| span.start), error.message()))?;
+    let mut entries: Vec<_> = table.get_ref().iter().collect();
+    entries.sort_by_key(|(key, _)| key.span().start);
+
+    let (mut all, mut wanted) = (vec![TRAIN.to_owned()], Vec::new());
+    for (key, value) in entries {
+        let here = |problem: String| at(key.span().start, &problem);
+        let long = key.get_ref().replace('_', "-");
+        let flag = train.get_arguments().find(|flag| flag.get_long() == Some(&long));
+        let Some(flag) = flag.filter(|_| long != CONFIG && long != "help") else {
+            return Err(here(unknown(train, &long)));
+        };
+        let Some(argument) = argument(flag, &long, value.get_ref()).map_err(here)? else {
+            continue;
+        };
+        all.push(argument.clone());
+        // Parsing after each key finds the line of a bad value, a repeat or a conflict.
+        if let Err(error) = train.clone().try_get_matches_from(&all) {
+            let message = error.to_string();
+            let summary = message.split("\n\n").next().unwrap_or_default();
+            return Err(here(summary.trim_start_matches("error: ").to_owned()));
+        }
+        if !is_overridden(flag, train, given) {
+            wanted.push(argument);
+        }
+    }
+    Ok(wanted)
+}
+
+fn unknown(train: &Command, long: &str) -> String {
+    let error = train.clone().try_get_matches_from([TRAIN, &format!("--{long}")]).err();
+    let error = error.filter(|error| error.kind() == ErrorKind::UnknownArgument);
+    let advice = match error.as_ref().and_then(|error| error.get(ContextKind::SuggestedArg)) {
+        Some(similar) => format!("did you mean {}?", similar.to_string().trim_start_matches('-')),
+        None => {
+            "the keys are the flags of `rushlight train --help`, outside any [table]".to_owned()
+        }
+    };
+    format!("unknown key {long}; {advice}")
+}
+
+/// The flag as it would be typed, or `None` for a switch that is off.
+fn argument(flag: &Arg, long: &str, value: &DeValue<'_>) -> Result<Option<String>, String> {
+    let text = match (flag.get_action().takes_values(), value) {
+        (false, DeValue::Boolean(is_on)) => return Ok(is_on.then(|| format!("--{long}"))),
+        (false, _) => return Err(format!("{long} must be true or false")),
+        (true, DeValue::String(text)) => text.to_string(),
+        (true, DeValue::Float(number)) => number.as_str().to_owned(),
+        (true, DeValue::Integer(number)) => i128::from_str_radix(number.as_str(), number.radix())
+            .map_err(|error| format!("{long}: {error}"))?
+            .to_string(),
+        (true, _) => return Err(format!("{long} must be a number or a quoted string")),
+    };
+    Ok(Some(format!("--{long}={text}")))
+}
+
+/// Whether the command line has this flag, or one that stands in its place as `--epochs` does for `--steps`.
+fn is_overridden(flag: &Arg, train: &Command, given: &ArgMatches) -> bool {
+    let excludes = |one, other| train.get_arg_conflicts_with(one).contains(&other);
+    train.get_arguments().any(|other| {
+        (other == flag || excludes(flag, other) || excludes(other, flag))
+            && given.value_source(other.get_id().as_str()) == Some(ValueSource::CommandLine)
+    })
+}

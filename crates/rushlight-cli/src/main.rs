@@ -1,0 +1,87 @@
+//! The `rushlight` command.
+
+mod commands;
+mod config_file;
+mod flags;
+mod output;
+mod progress;
+mod signals;
+
+use std::process::ExitCode;
+use std::time::Instant;
+
+use clap::{CommandFactory, Parser, Subcommand};
+use rushlight::ErrorKind;
+
+use crate::commands::{bench, devices, eval, generate, train};
+use crate::signals::Signals;
+
+const WRONG_USAGE: u8 = 2;
+
+/// Fine-tune, evaluate and sample language models on a GPU or a CPU.
+#[derive(Parser)]
+#[command(name = "rushlight", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// List the devices that --device takes
+    Devices(devices::Flags),
+    /// Fine-tune a model on text, or train one from scratch
+    Train(Box<train::Flags>),
+    /// Measure a model's loss and perplexity on text
+    Eval(eval::Flags),
+    /// Continue a prompt
+    Generate(generate::Flags),
+    /// Measure speed
+    #[command(subcommand)]
+    Bench(Bench),
+}
+
+#[derive(Subcommand)]
+enum Bench {
+    /// Time a training step, with random weights and tokens
+    Train(bench::Flags),
+    /// Measure how long a checkpoint holds up those steps
+    Save(bench::SaveFlags),
+}
+
+fn main() -> ExitCode {
+    let started = Instant::now();
+    output::install_logger();
+    let signals = Signals::install();
+    let command = match config_file::expand(Cli::command(), std::env::args_os().collect()) {
+        Ok(arguments) => Cli::parse_from(arguments).command,
+        Err(problem) => {
+            output::note(format_args!("error: {problem}"));
+            return ExitCode::from(WRONG_USAGE);
+        }
+    };
+    let (result, to_save_memory) = match command {
+        Command::Devices(flags) => (devices::run(&flags), "close other programs"),
+        Command::Train(flags) => (
+            train::run(&flags, &signals, started),
+            "lower --batch and raise --accumulate by the same factor, which keeps the result, or lower --seq",
+        ),
+        Command::Eval(flags) => (eval::run(flags), "lower --batch, which keeps the result"),
+        Command::Generate(flags) => {
+            (generate::run(&flags), "use a smaller model or another --device")
+        }
+        Command::Bench(Bench::Train(flags)) => {
+            (bench::run(&flags, started), "lower --batch or --seq")
+        }
+        Command::Bench(Bench::Save(flags)) => (bench::save(&flags), "lower --batch or --seq"),
+    };
+    progress::clear();
+    match result {
+        Ok(()) => return signals.status().unwrap_or(ExitCode::SUCCESS),
+        Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+            output::note(format_args!("error: {error}\nTo use less memory, {to_save_memory}."));
+        }
+        Err(error) => output::note(format_args!("error: {error}")),
+    }
+    ExitCode::FAILURE
+}

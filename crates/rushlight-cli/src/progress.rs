@@ -1,0 +1,74 @@
+//! Progress as a bar on a terminal, and as plain lines elsewhere.
+
+use std::fmt::Display;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use indicatif::{HumanBytes, ProgressBar, ProgressStyle};
+use rushlight_models::Download;
+
+use crate::output;
+
+const BETWEEN_LINES: Duration = Duration::from_secs(5);
+/// Smaller files arrive before anyone could read about them.
+const SHOWN_DOWNLOAD_BYTES: u64 = 1 << 20;
+
+/// There is one standard error, which the logger must share with the bar.
+static CURRENT: Mutex<Option<Task>> = Mutex::new(None);
+
+struct Task {
+    bar: ProgressBar,
+    last_line: Instant,
+}
+
+fn current() -> MutexGuard<'static, Option<Task>> {
+    CURRENT.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Shows `text` beside the bar. Without a terminal it is printed every few seconds, and whenever
+/// it is `notable`.
+pub fn show(done: u64, total: u64, text: impl Display, notable: bool) {
+    let mut current = current();
+    let task = current.get_or_insert_with(|| {
+        let style =
+            ProgressStyle::with_template("[{bar:16}] {wide_msg}").expect("a valid template");
+        let bar = ProgressBar::new(total).with_style(style.progress_chars("=> "));
+        Task { bar, last_line: Instant::now() }
+    });
+    if !task.bar.is_hidden() {
+        task.bar.set_length(total);
+        task.bar.set_position(done);
+        task.bar.set_message(text.to_string());
+    } else if notable || task.last_line.elapsed() >= BETWEEN_LINES {
+        task.last_line = Instant::now();
+        drop(current);
+        output::note(text);
+    }
+}
+
+/// Removes the bar.
+pub fn clear() {
+    if let Some(task) = current().take() {
+        task.bar.finish_and_clear();
+    }
+}
+
+/// Runs `print` with the bar out of its way.
+pub fn above_bar<T>(print: impl FnOnce() -> T) -> T {
+    match &*current() {
+        Some(task) => task.bar.suspend(print),
+        None => print(),
+    }
+}
+
+pub fn download(Download { file, done, total, .. }: Download<'_>) {
+    if total >= SHOWN_DOWNLOAD_BYTES {
+        let text =
+            format_args!("downloading {file}: {} of {}", HumanBytes(done), HumanBytes(total));
+        show(done, total, text, done == 0 || done == total);
+    }
+}
+
+pub fn evaluation(done: usize, total: usize) {
+    show(done as u64, total as u64, format_args!("evaluating: batch {done}/{total}"), false);
+}

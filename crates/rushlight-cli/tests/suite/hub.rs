@@ -1,0 +1,168 @@
+use std::io::{BufRead, BufReader, Write};
+use std::net::{TcpListener, TcpStream};
+use std::path::Path;
+use std::process::Command;
+use std::sync::{Arc, Mutex};
+use std::{fs, io, thread};
+
+use serde_json::json;
+
+use crate::{EVAL, Ran, Sandbox};
+
+const TOKEN: &str = "made-up-token";
+
+#[derive(Clone, Copy, Default, PartialEq)]
+enum Behaviour {
+    #[default]
+    Serves,
+    Gated,
+    Silent,
+    CutsWeightsShort,
+    StallsInWeights,
+}
+
+#[derive(Default)]
+struct State {
+    behaviour: Behaviour,
+    weight_bytes_sent: usize,
+    /// Connections that are kept open and never answered.
+    stalled: Vec<TcpStream>,
+}
+
+/// A hub on the loopback interface that has the sandbox's model as `test/tiny`.
+struct MockHub {
+    sandbox: Sandbox,
+    endpoint: String,
+    state: Arc<Mutex<State>>,
+}
+
+impl MockHub {
+    fn start(behaviour: Behaviour) -> Self {
+        let (sandbox, listener) = (Sandbox::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+        let endpoint = format!("http://{}/", listener.local_addr().unwrap());
+        let state = Arc::new(Mutex::new(State { behaviour, ..State::default() }));
+        let (shared, folder) = (Arc::clone(&state), sandbox.path("tiny"));
+        thread::spawn(move || {
+            for stream in listener.incoming().flatten() {
+                // A client may hang up as soon as it has the headers.
+                answer(stream, &folder, &mut shared.lock().unwrap()).ok();
+            }
+        });
+        Self { sandbox, endpoint, state }
+    }
+
+    fn switch_to(&self, behaviour: Behaviour) {
+        self.state.lock().unwrap().behaviour = behaviour;
+    }
+
+    fn eval(&self, model: &str) -> Command {
+        let mut command = self.sandbox.command(&EVAL.replace("tiny", model));
+        command.env("HF_ENDPOINT", &self.endpoint).env_remove("HF_HUB_OFFLINE");
+        command
+    }
+
+    #[track_caller]
+    fn assert_scores_as_the_folder(&self, command: &mut Command) -> Ran {
+        let ran = Ran::from(command).succeeds();
+        assert_eq!(ran.stdout, self.sandbox.run(EVAL).stdout);
+        ran
+    }
+}
+
+fn answer(mut stream: TcpStream, folder: &Path, state: &mut State) -> io::Result<()> {
+    let lines = BufReader::new(&stream).lines().map_while(Result::ok);
+    let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
+    let path = request.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default();
+    let header = |name| request.iter().find_map(|line| line.strip_prefix(name));
+    let mut head = |status: &str, length: usize| {
+        write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n")
+    };
+
+    if state.behaviour == Behaviour::Silent {
+        state.stalled.push(stream);
+    } else if state.behaviour == Behaviour::Gated && header("Authorization: Bearer ") != Some(TOKEN)
+    {
+        head("401 Unauthorized", 0)?;
+    } else if path == "/api/models/test/tiny/revision/main" {
+        let files = fs::read_dir(folder)?
+            .flatten()
+            .map(|file| json!({"rfilename": file.file_name().to_str()}));
+        let listing = json!({"sha": "abc", "siblings": files.collect::<Vec<_>>()}).to_string();
+        head("200 OK", listing.len())?;
+        stream.write_all(listing.as_bytes())?;
+    } else if let Some(file) = path.strip_prefix("/test/tiny/resolve/main/") {
+        let bytes = fs::read(folder.join(file))?;
+        let (first, last) =
+            header("Range: bytes=").and_then(|range| range.split_once('-')).unwrap();
+        let (first, last) = (first.parse().unwrap(), last.parse().unwrap_or(bytes.len() - 1));
+        let (mut body, size, tag) = (&bytes[first..=last], bytes.len(), file.replace('.', "-"));
+        let headers = format!(
+            "X-Repo-Commit: abc\r\nETag: \"{tag}\"\r\nContent-Range: bytes {first}-{last}/{size}"
+        );
+        head(&format!("206 Partial Content\r\n{headers}"), body.len())?;
+        if file == "model.safetensors" && body.len() > 1 {
+            if matches!(state.behaviour, Behaviour::CutsWeightsShort | Behaviour::StallsInWeights) {
+                body = &body[..body.len() / 2];
+            }
+            if state.behaviour == Behaviour::StallsInWeights {
+                state.stalled.push(stream.try_clone()?);
+            }
+            state.weight_bytes_sent += body.len();
+        }
+        stream.write_all(body)?;
+    } else {
+        head("404 Not Found", 0)?;
+    }
+    Ok(())
+}
+
+#[test]
+fn a_model_is_downloaded_once_into_the_usual_cache_which_then_serves_alone() {
+    let hub = MockHub::start(Behaviour::Serves);
+    let offline = || hub.sandbox.command(&EVAL.replace("tiny", "test/tiny"));
+    Ran::from(&mut offline()).fails(&["test/tiny", "HF_HUB_OFFLINE"]);
+
+    hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+    hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+    let weights = hub.sandbox.read("hf/hub/models--test--tiny/snapshots/abc/model.safetensors");
+    assert_eq!(hub.state.lock().unwrap().weight_bytes_sent, weights.len());
+
+    hub.assert_scores_as_the_folder(
+        offline().env("HF_HOME", "elsewhere").env("HF_HUB_CACHE", "hf/hub"),
+    );
+    hub.switch_to(Behaviour::Silent);
+    let ran =
+        hub.assert_scores_as_the_folder(hub.eval("test/tiny").env("HF_HUB_ETAG_TIMEOUT", "1"));
+    assert!(ran.stderr.contains("using the cached copy"), "{ran:?}");
+}
+
+#[test]
+fn an_unknown_or_gated_model_says_what_to_do() {
+    let hub = MockHub::start(Behaviour::Serves);
+    Ran::from(&mut hub.eval("test/absent"))
+        .fails(&["test/absent is not a folder", "check the name"]);
+    hub.switch_to(Behaviour::Gated);
+    Ran::from(&mut hub.eval("test/tiny")).fails(&["gated", "HF_TOKEN"]);
+    hub.assert_scores_as_the_folder(hub.eval("test/tiny").env("HF_TOKEN", TOKEN));
+}
+
+#[test]
+fn a_dead_hub_ends_in_an_error_and_a_broken_download_continues_later() {
+    let hub = MockHub::start(Behaviour::Silent);
+    Ran::from(hub.eval("test/tiny").env("HF_HUB_ETAG_TIMEOUT", "1"))
+        .fails(&["no answer", "check the network"]);
+    hub.switch_to(Behaviour::CutsWeightsShort);
+    Ran::from(&mut hub.eval("test/tiny"))
+        .fails(&["cannot download model.safetensors", "run again"]);
+    hub.switch_to(Behaviour::StallsInWeights);
+    Ran::from(hub.eval("test/tiny").env("HF_HUB_DOWNLOAD_TIMEOUT", "1")).fails(&["no answer"]);
+    hub.switch_to(Behaviour::Serves);
+    hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+}
+
+#[test]
+fn a_mistake_is_found_before_the_weights_are_downloaded() {
+    let hub = MockHub::start(Behaviour::Serves);
+    Ran::from(hub.eval("test/tiny").args(["--seq", "33"])).fails(&["--seq"]);
+    assert_eq!(hub.state.lock().unwrap().weight_bytes_sent, 0);
+}
