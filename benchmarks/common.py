@@ -1,0 +1,98 @@
+"""What the PyTorch comparisons share: their flags, the data's windows, the loss and the optimizer."""
+
+import argparse
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+IGNORED = -100
+
+
+def add_device_flags(parser: argparse.ArgumentParser) -> None:
+    cuda = torch.cuda.is_available()
+    parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if cuda else "cpu")
+    parser.add_argument("--dtype", choices=["f32", "bf16"], help="default: bf16 on CUDA, else f32")
+
+
+def add_text_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", required=True, help="a Hugging Face folder or a hub id")
+    parser.add_argument(
+        "--data", type=Path, required=True, help="a UTF-8 file, or a folder of them"
+    )
+    parser.add_argument("--batch", type=int, default=8)
+    parser.add_argument("--seq", type=int, default=256)
+    add_device_flags(parser)
+
+
+def dtype_name(args: argparse.Namespace) -> str:
+    return str(args.dtype or ("bf16" if args.device == "cuda" else "f32"))
+
+
+def autocast(args: argparse.Namespace) -> torch.autocast:
+    return torch.autocast(args.device, torch.bfloat16, enabled=dtype_name(args) == "bf16")
+
+
+class Logits(nn.Module):
+    """A `transformers` model as a plain function from ids to logits."""
+
+    def __init__(self, model: nn.Module) -> None:
+        super().__init__()
+        self.model = model
+
+    def forward(self, ids: Tensor) -> Tensor:
+        logits: Tensor = self.model(ids, use_cache=False).logits
+        return logits
+
+
+def load_model(args: argparse.Namespace, dropout: float | None = None) -> Logits:
+    from transformers import AutoModelForCausalLM
+
+    rates = [] if dropout is None else ["resid_pdrop", "embd_pdrop", "attn_pdrop"]
+    model = AutoModelForCausalLM.from_pretrained(
+        args.model, dtype=torch.float32, **dict.fromkeys(rates, dropout)
+    )
+    return Logits(model).to(args.device)
+
+
+def read_windows(args: argparse.Namespace) -> tuple[Tensor, Tensor]:
+    """The ids and labels of every window of the data, with the last one padded and masked."""
+    from transformers import AutoTokenizer
+
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    visible = (
+        path
+        for path in args.data.rglob("*")
+        if path.is_file() and not any(part[0] == "." for part in path.relative_to(args.data).parts)
+    )
+    tokens: list[int] = []
+    for path in sorted(visible) if args.data.is_dir() else [args.data]:
+        text = path.read_bytes().decode("utf-8-sig").replace("\r\n", "\n")
+        tokens += [*tokenizer(text, verbose=False).input_ids, tokenizer.eos_token_id]
+    padding = -(len(tokens) - 1) % args.seq
+    ids = torch.tensor(tokens[:-1] + [0] * padding, device=args.device)
+    labels = torch.tensor(tokens[1:] + [IGNORED] * padding, device=args.device)
+    return ids.view(-1, args.seq), labels.view(-1, args.seq)
+
+
+def summed_loss(model: nn.Module, ids: Tensor, labels: Tensor, args: argparse.Namespace) -> Tensor:
+    with autocast(args):
+        logits = model(ids).flatten(0, 1)
+        return nn.functional.cross_entropy(logits, labels.flatten(), reduction="sum")
+
+
+def count_scored(labels: Tensor) -> int:
+    return int((labels != IGNORED).sum())
+
+
+def adamw(
+    parameters: Iterable[nn.Parameter], lr: float, weight_decay: float, capturable: bool = False
+) -> torch.optim.AdamW:
+    """AdamW that decays only parameters of two or more dimensions."""
+    listed = list(parameters)
+    groups = [
+        {"params": [p for p in listed if p.dim() >= 2], "weight_decay": weight_decay},
+        {"params": [p for p in listed if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=lr, fused=True, capturable=capturable)
