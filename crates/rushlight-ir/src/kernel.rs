@@ -132,6 +132,25 @@ impl Instr {
         };
         args.into_iter().flatten()
     }
+
+    /// This instruction with `rename` applied to each of its [`Instr::args`].
+    pub(crate) fn renamed(self, rename: impl Fn(Value) -> Value) -> Instr {
+        match self {
+            Instr::Const(_) | Instr::Index { .. } | Instr::Load(_) => self,
+            Instr::Gather { operand, index, stride } => {
+                Instr::Gather { operand, index: rename(index), stride }
+            }
+            Instr::CheckIndex { index, limit } => Instr::CheckIndex { index: rename(index), limit },
+            Instr::Unary(op, a) => Instr::Unary(op, rename(a)),
+            Instr::Binary(op, a, b) => Instr::Binary(op, rename(a), rename(b)),
+            Instr::Select(a, b, c) => Instr::Select(rename(a), rename(b), rename(c)),
+            Instr::Convert(a, dtype) => Instr::Convert(rename(a), dtype),
+            Instr::Random { key, index } => {
+                Instr::Random { key: rename(key), index: rename(index) }
+            }
+            Instr::Reduce(op, a) => Instr::Reduce(op, rename(a)),
+        }
+    }
 }
 
 impl Kernel {

@@ -14,15 +14,13 @@ pub mod layout;
 pub mod ops;
 #[cfg(feature = "testing")]
 pub mod oracle;
+mod passes;
 pub mod plan;
+mod print;
 pub mod random;
 
 pub use backend::{Backend, Error, Result, Target};
 pub use dtype::{Class, DType, Literal};
 pub use graph::Graph;
+pub use passes::compile;
 pub use plan::Plan;
-
-/// Compiles `graph` for `target`.
-pub fn compile(_graph: &Graph, _target: &dyn Target) -> Result<Plan> {
-    Err(Error::Unsupported("this build has no compiler passes".into()))
-}

@@ -12,6 +12,9 @@ pub const SCALAR_SLOT_BYTES: usize = 16;
 /// What divides the address of every buffer, and the offset of every workspace.
 pub const BUFFER_ALIGNMENT: usize = 256;
 
+/// The byte that debug builds fill dead memory with: NaN in every float type.
+pub const POISON: u8 = 0xff;
+
 /// A compiled step. No step has a size of zero, but an input or output may.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
@@ -25,6 +28,8 @@ pub struct Plan {
     pub arenas: Vec<usize>,
     /// The number of scalar slots.
     pub scalars: usize,
+    /// How many variables could not be written in place, and are copied to by the last steps.
+    pub state_copies: usize,
     /// Why each library op that the target declined was expanded.
     pub fallbacks: Vec<String>,
 }
@@ -42,6 +47,33 @@ pub struct Step {
     pub waits_for: Vec<usize>,
     /// The line that recorded the step's last node.
     pub source: Source,
+}
+
+impl Step {
+    pub(crate) fn new(action: Action, source: Source) -> Step {
+        Step { action, workspace: None, stream: 0, waits_for: Vec::new(), source }
+    }
+
+    /// Every address that the step touches.
+    pub(crate) fn places_mut(&mut self) -> impl Iterator<Item = &mut Place> {
+        let places = match &mut self.action {
+            Action::Kernel { places, .. } => places.iter_mut().collect(),
+            Action::Matmul(Matmul { a, b, bias, addend, output, .. }) => {
+                let added = bias.iter_mut().chain(addend.as_mut().map(|addend| &mut addend.place));
+                let factors = [&mut a.place, &mut b.place].into_iter();
+                factors.chain(added).chain([&mut output.place]).collect()
+            }
+            Action::Attention(attention) => attention.places_mut().collect(),
+            Action::AttentionGrad(grad) => {
+                let AttentionGrad { forward, d_output, dq, dk, dv } = &mut **grad;
+                forward.places_mut().chain([d_output, dq, dk, dv].map(|h| &mut h.place)).collect()
+            }
+            Action::IndexAdd(add) => vec![&mut add.indices, &mut add.values, &mut add.target],
+            Action::Copy { from, to, .. } => vec![from, to],
+            Action::Fill { to, .. } => vec![to],
+        };
+        places.into_iter().chain(self.workspace.as_mut().map(|workspace| &mut workspace.place))
+    }
 }
 
 /// A step's scratch memory.
@@ -96,6 +128,13 @@ pub enum Action {
         bytes: usize,
         byte: u8,
     },
+}
+
+impl Action {
+    /// Whether this only fills dead memory with [`POISON`].
+    pub fn is_poison(&self) -> bool {
+        matches!(self, Action::Fill { byte: POISON, .. })
+    }
 }
 
 /// `output = a [m, k] * b [k, n] + bias + addend` for each of `batch` matrices, summed in f32.
@@ -181,6 +220,14 @@ pub struct Attention {
     pub output: Heads,
     /// Dense f32 `[batch, heads, queries]`: the natural log-sum-exp of the scaled scores.
     pub log_sum_exp: Place,
+}
+
+impl Attention {
+    fn places_mut(&mut self) -> impl Iterator<Item = &mut Place> {
+        let Attention { q, k, v, scale, dropout_key, output, log_sum_exp, .. } = self;
+        let operands = [&mut q.place, &mut k.place, &mut v.place, scale].into_iter();
+        operands.chain(dropout_key).chain([&mut output.place, log_sum_exp])
+    }
 }
 
 /// The gradients of an [`Attention`], whose results it reads.

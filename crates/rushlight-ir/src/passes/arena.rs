@@ -1,0 +1,137 @@
+//! Packs temporaries and workspaces into one arena, sharing memory where lifetimes do not overlap.
+
+use std::cmp::Reverse;
+
+use crate::kernel::{Instr, Kernel, StoreKind};
+use crate::plan::{Action, BUFFER_ALIGNMENT, POISON, Place, Region, Step, Workspace};
+use crate::{Result, Target};
+
+/// Memory that is in use from the step `first` to the step `last`.
+#[derive(Clone, Copy)]
+struct Block {
+    bytes: usize,
+    first: usize,
+    last: usize,
+    /// The block whose memory this one takes over, which may be itself.
+    owner: usize,
+    offset: usize,
+}
+
+/// Moves each `Region::Arena(i)`, a temporary of `temporaries[i]` bytes, into the first arena, and
+/// returns that arena's size.
+pub(super) fn place(
+    steps: &mut Vec<Step>,
+    mut temporaries: Vec<usize>,
+    target: &dyn Target,
+) -> Result<usize> {
+    for step in steps.iter_mut() {
+        let bytes = target.workspace_bytes(&step.action)?;
+        if bytes > 0 {
+            let place = Place { region: Region::Arena(temporaries.len()), offset: 0 };
+            step.workspace = Some(Workspace { place, bytes });
+            temporaries.push(bytes);
+        }
+    }
+    let mut blocks = lifetimes(steps, &temporaries);
+    for (position, step) in steps.iter().enumerate() {
+        if let Action::Kernel { kernel, places } = &step.action {
+            overwrite_dying_operands(&mut blocks, position, kernel, places);
+        }
+    }
+    let size = pack(&mut blocks);
+    for place in steps.iter_mut().flat_map(Step::places_mut) {
+        if let Region::Arena(block) = place.region {
+            let offset = blocks[blocks[block].owner].offset + place.offset;
+            *place = Place { region: Region::Arena(0), offset };
+        }
+    }
+    if cfg!(debug_assertions) {
+        poison_freed_blocks(steps, &blocks);
+    }
+    Ok(size)
+}
+
+fn lifetimes(steps: &mut [Step], temporaries: &[usize]) -> Vec<Block> {
+    let unused = |(owner, &bytes)| Block { bytes, first: usize::MAX, last: 0, owner, offset: 0 };
+    let mut blocks: Vec<Block> = temporaries.iter().enumerate().map(unused).collect();
+    for (position, step) in steps.iter_mut().enumerate() {
+        for place in step.places_mut() {
+            if let Region::Arena(block) = place.region {
+                blocks[block].first = blocks[block].first.min(position);
+                blocks[block].last = position;
+            }
+        }
+    }
+    blocks
+}
+
+/// Lets a result take the memory of an operand that the kernel is the last to read, element for
+/// element. A loss's gradient thus replaces the logits, the largest tensor of a step.
+fn overwrite_dying_operands(blocks: &mut [Block], step: usize, kernel: &Kernel, places: &[Place]) {
+    let block_of = |operand: usize| match places[operand].region {
+        Region::Arena(block) => Some(block),
+        _ => None,
+    };
+    let is_alone =
+        |operand: usize| places.iter().filter(|p| p.region == places[operand].region).count() == 1;
+    let is_gathered = |operand: usize| {
+        kernel
+            .body
+            .iter()
+            .any(|(_, instr)| matches!(*instr, Instr::Gather { operand: o, .. } if o == operand))
+    };
+    for store in kernel.stores.iter().filter(|store| store.kind == StoreKind::Element) {
+        let new = block_of(store.operand).filter(|&new| blocks[new].first == step);
+        let Some(new) = new.filter(|_| is_alone(store.operand)) else { continue };
+        let stored = &kernel.operands[store.operand];
+        let old = kernel.body.iter().find_map(|(_, instr)| {
+            let Instr::Load(operand) = *instr else { return None };
+            let old = blocks[block_of(operand)?].owner;
+            let loaded = &kernel.operands[operand];
+            let coincides = loaded.access == stored.access
+                && loaded.dtype.size() == stored.dtype.size()
+                && places[operand].offset == places[store.operand].offset
+                && blocks[old].bytes == blocks[new].bytes;
+            let is_free = blocks[old].last == step && is_alone(operand) && !is_gathered(operand);
+            (coincides && is_free && blocks[new].last > step).then_some(old)
+        });
+        if let Some(old) = old {
+            blocks[new].owner = old;
+            blocks[old].last = blocks[new].last;
+        }
+    }
+}
+
+/// Largest first, each at the lowest offset that is free for its whole life.
+fn pack(blocks: &mut [Block]) -> usize {
+    let mut by_size: Vec<usize> = (0..blocks.len()).filter(|&id| blocks[id].owner == id).collect();
+    by_size.sort_by_key(|&id| (Reverse(blocks[id].bytes), blocks[id].first));
+    let end = |block: &Block| (block.offset + block.bytes).next_multiple_of(BUFFER_ALIGNMENT);
+    let mut by_offset: Vec<Block> = Vec::with_capacity(by_size.len());
+    for id in by_size {
+        let block = &mut blocks[id];
+        let (first, last) = (block.first, block.last);
+        for other in by_offset.iter().filter(|other| other.first <= last && first <= other.last) {
+            if block.offset + block.bytes <= other.offset {
+                break;
+            }
+            block.offset = block.offset.max(end(other));
+        }
+        by_offset.insert(by_offset.partition_point(|other| other.offset < block.offset), *block);
+    }
+    by_offset.iter().map(end).max().unwrap_or(0)
+}
+
+/// Turns a read of dead memory into NaN, which no test overlooks.
+fn poison_freed_blocks(steps: &mut Vec<Step>, blocks: &[Block]) {
+    let mut fills: Vec<Vec<Action>> = vec![Vec::new(); steps.len()];
+    for (_, block) in blocks.iter().enumerate().filter(|(id, block)| block.owner == *id) {
+        let to = Place { region: Region::Arena(0), offset: block.offset };
+        fills[block.last].push(Action::Fill { to, bytes: block.bytes, byte: POISON });
+    }
+    for (step, fills) in std::mem::take(steps).into_iter().zip(fills) {
+        let source = step.source;
+        steps.push(step);
+        steps.extend(fills.into_iter().map(|fill| Step::new(fill, source)));
+    }
+}

@@ -1,0 +1,45 @@
+//! Writes each group as a step of the plan.
+
+mod kernel;
+mod library;
+
+use super::flow::{Flow, Home, Work};
+use super::fuse::{GroupId, Groups};
+use super::storage::Storage;
+use crate::plan::{Action, Place, Region, Step};
+
+/// The steps, and how many at their end copy a new value to its variable.
+pub(super) fn steps(
+    flow: &Flow,
+    groups: &Groups,
+    order: &[GroupId],
+    storage: &Storage,
+) -> (Vec<Step>, usize) {
+    let mut steps = Vec::new();
+    for &group in order {
+        let members = &groups.members[group];
+        let id = members[0];
+        let action = match flow.values[id].work {
+            Work::Input(_) | Work::Scalar(_) | Work::Concat | Work::Part => continue,
+            Work::Map(_) | Work::RowReduce { .. } | Work::ColumnSum { .. } => {
+                kernel::action(flow, groups, group, storage)
+            }
+            Work::Matmul(product) => library::matmul(flow, id, product, storage),
+            Work::Attention(problem) => library::attention(flow, id, problem, storage),
+            Work::AttentionGrad(problem) => library::attention_grad(flow, id, problem, storage),
+            Work::IndexAdd { width } => library::index_add(flow, id, width, storage),
+        };
+        steps.push(Step::new(action, flow.values[members[members.len() - 1]].source));
+    }
+    let computing = steps.len();
+    for (id, value) in flow.values.iter().enumerate() {
+        if let Home::CopiedToVariable(input) = value.home {
+            let (from, to) =
+                (storage.locate_whole(id).0, Place { region: Region::Input(input), offset: 0 });
+            let bytes = value.len * value.dtype.size();
+            steps.push(Step::new(Action::Copy { from, to, bytes }, value.source));
+        }
+    }
+    let state_copies = steps.len() - computing;
+    (steps, state_copies)
+}

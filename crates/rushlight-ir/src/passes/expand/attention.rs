@@ -1,0 +1,159 @@
+//! Attention through the whole matrix of scores, for the cases that a target has no kernel for.
+
+use super::builder::Builder;
+use crate::graph::{AttentionOptions, Node, NodeId, Op};
+use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
+use crate::passes::operands::attention_problem;
+use crate::{DType, Target};
+
+pub(super) fn why_expanded(
+    nodes: &[Node],
+    args: &[NodeId],
+    options: AttentionOptions,
+    target: &dyn Target,
+) -> Option<String> {
+    let (q, k) = (&nodes[args[0]], &nodes[args[1]]);
+    let problem = attention_problem(q, k, options);
+    let head_bytes = problem.head_size * q.dtype.size();
+    let cause = if options.masked {
+        "it has a mask".to_owned()
+    } else if q.numel() == 0 || k.numel() == 0 {
+        "it is empty".to_owned()
+    } else if !head_bytes.is_multiple_of(target.limits().attention_alignment) {
+        format!("the device has no kernel for heads of {}", problem.head_size)
+    } else {
+        target.decline_attention(&problem)?
+    };
+    Some(format!("attention computes the whole matrix of scores: {cause}"))
+}
+
+/// The output and the log-sum-exp. A query that sees no key gives zeros.
+pub(super) fn forward(b: &mut Builder, args: &[NodeId], options: AttentionOptions) -> Vec<NodeId> {
+    let operands = Operands::new(b, args, options);
+    let scores = operands.scores(b);
+    let max = b.reduce(ReduceOp::Max, scores, 3);
+    let sees_a_key = b.with_constant(BinaryOp::Ne, max, f64::NEG_INFINITY);
+    let max = b.keep(sees_a_key, max, 0.0);
+    let shifted = b.sub(scores, max);
+    let exponentials = b.unary(UnaryOp::Exp, shifted);
+    let sum = b.reduce(ReduceOp::Sum, exponentials, 3);
+    let sum = b.keep(sees_a_key, sum, 1.0);
+    let weights = b.div(exponentials, sum);
+    let weights = operands.dropped(b, weights);
+    let output = operands.mix_keys(b, weights, operands.v);
+    let log = b.unary(UnaryOp::Log, sum);
+    vec![output, b.add(max, log)]
+}
+
+/// The gradients of the queries, keys and values.
+pub(super) fn backward(b: &mut Builder, args: &[NodeId], options: AttentionOptions) -> Vec<NodeId> {
+    let &[.., output, log_sum_exp, d_output] = args else {
+        unreachable!("the gradient's arguments end in the forward results");
+    };
+    let operands = Operands::new(b, args, options);
+    let (output, d_output) = (b.transpose(output, 1, 2), b.transpose(d_output, 1, 2));
+    let scores = operands.scores(b);
+    let shifted = b.sub(scores, log_sum_exp);
+    let weights = b.unary(UnaryOp::Exp, shifted);
+    let dropped = operands.dropped(b, weights);
+    let dv = operands.mix_queries(b, dropped, d_output);
+
+    let (wide_output, wide_gradient) = (b.wide(output), b.wide(d_output));
+    let products = b.mul(wide_output, wide_gradient);
+    let mean = b.reduce(ReduceOp::Sum, products, 3);
+    let d_weights = operands.pair_up(b, d_output, operands.v);
+    let d_weights = operands.dropped(b, d_weights);
+    let centered = b.sub(d_weights, mean);
+    let d_scores = b.mul(weights, centered);
+    let d_scores = b.mul(d_scores, operands.scale);
+    let d_scores = b.cast(d_scores, operands.dtype);
+    let dq = operands.mix_keys(b, d_scores, operands.k);
+    vec![dq, operands.mix_queries(b, d_scores, operands.q), dv]
+}
+
+struct Operands {
+    q: NodeId,
+    k: NodeId,
+    v: NodeId,
+    scale: NodeId,
+    dropout_key: Option<NodeId>,
+    mask: Option<NodeId>,
+    options: AttentionOptions,
+    dtype: DType,
+    /// `[batch, heads, queries, keys]`.
+    scores: [usize; 4],
+    kv_heads: usize,
+}
+
+impl Operands {
+    fn new(b: &Builder, args: &[NodeId], options: AttentionOptions) -> Operands {
+        let (q, k) = (b.shape(args[0]), b.shape(args[1]));
+        let drops = options.dropout() > 0.0;
+        Operands {
+            q: args[0],
+            k: args[1],
+            v: args[2],
+            scale: args[3],
+            dropout_key: drops.then(|| args[4]),
+            mask: options.masked.then(|| args[4 + usize::from(drops)]),
+            options,
+            dtype: b.dtype(args[0]),
+            scores: [q[0], q[1], q[2], k[2]],
+            kv_heads: k[1],
+        }
+    }
+
+    /// Scaled, and minus infinity where a key is not seen.
+    fn scores(&self, b: &mut Builder) -> NodeId {
+        let products = self.pair_up(b, self.q, self.k);
+        let mut scores = b.mul(products, self.scale);
+        if self.options.causal {
+            let query = b.node(Op::Iota, &[], &[self.scores[2], 1], DType::I32);
+            let key = b.node(Op::Iota, &[], &[self.scores[3]], DType::I32);
+            let seen = b.binary(BinaryOp::Le, key, query);
+            scores = b.keep(seen, scores, f64::NEG_INFINITY);
+        }
+        self.mask.map_or(scores, |mask| b.keep(mask, scores, f64::NEG_INFINITY))
+    }
+
+    fn dropped(&self, b: &mut Builder, weights: NodeId) -> NodeId {
+        let Some(key) = self.dropout_key else { return weights };
+        let rate = f64::from(self.options.dropout());
+        let threshold = b.constant(rate, DType::F32);
+        let random = b.node(Op::Random, &[key], &self.scores, DType::F32);
+        let kept = b.binary(BinaryOp::Le, threshold, random);
+        let scaled = b.with_constant(BinaryOp::Mul, weights, 1.0 / (1.0 - rate));
+        b.keep(kept, scaled, 0.0)
+    }
+
+    /// The rows of all query heads that share a key head, as one matrix in the operands' type.
+    fn grouped(&self, b: &mut Builder, x: NodeId) -> NodeId {
+        let [batch, heads, queries, _] = self.scores;
+        let shape = [batch, self.kv_heads, heads / self.kv_heads * queries, b.shape(x)[3]];
+        let x = b.cast(x, self.dtype);
+        b.reshape(x, &shape)
+    }
+
+    /// The f32 dot product of each query's vector with each key's.
+    fn pair_up(&self, b: &mut Builder, by_query: NodeId, by_key: NodeId) -> NodeId {
+        let (rows, columns) = (self.grouped(b, by_query), b.transpose(by_key, 2, 3));
+        let products = b.matmul(rows, columns, DType::F32);
+        b.reshape(products, &self.scores)
+    }
+
+    /// For each query, the weighted sum of the keys' vectors, with positions before heads.
+    fn mix_keys(&self, b: &mut Builder, weights: NodeId, by_key: NodeId) -> NodeId {
+        let weights = self.grouped(b, weights);
+        let mixed = b.matmul(weights, by_key, self.dtype);
+        let mixed = b.reshape(mixed, &b.shape(self.q));
+        b.transpose(mixed, 1, 2)
+    }
+
+    /// For each key, the weighted sum of the queries' vectors, with positions before heads.
+    fn mix_queries(&self, b: &mut Builder, weights: NodeId, by_query: NodeId) -> NodeId {
+        let (weights, vectors) = (self.grouped(b, weights), self.grouped(b, by_query));
+        let weights = b.transpose(weights, 2, 3);
+        let mixed = b.matmul(weights, vectors, self.dtype);
+        b.transpose(mixed, 1, 2)
+    }
+}

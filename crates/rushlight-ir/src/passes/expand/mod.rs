@@ -1,0 +1,61 @@
+//! Replaces composites, and the library ops that the target declines, with primitives.
+
+mod attention;
+mod builder;
+mod composites;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+
+use self::builder::Builder;
+use crate::graph::{Node, NodeId, Op, Write};
+use crate::{Graph, Target};
+
+/// The expanded graph, in which no result has two `Part` nodes, and the reasons for its fallbacks.
+pub(super) fn expand(graph: &Graph, target: &dyn Target) -> (Graph, Vec<String>) {
+    let mut nodes = Vec::with_capacity(graph.nodes.len() * 2);
+    let mut renamed: Vec<NodeId> = Vec::with_capacity(graph.nodes.len());
+    let mut parts: FxHashMap<(NodeId, usize), NodeId> = FxHashMap::default();
+    let mut fallbacks = Vec::new();
+    for (id, node) in graph.nodes.iter().enumerate() {
+        let args: SmallVec<[NodeId; 3]> = node.args.iter().map(|&arg| renamed[arg]).collect();
+        let mut builder = Builder { nodes: &mut nodes, source: node.source };
+        let unchanged =
+            |builder: &mut Builder| builder.push(Node { args: args.clone(), ..node.clone() });
+        renamed.push(match node.op {
+            Op::Composite(composite) => {
+                let result = composites::expand(&mut builder, composite, &args);
+                builder.cast(result, node.dtype)
+            }
+            Op::Part(position) => {
+                *parts.entry((node.args[0], position)).or_insert_with(|| unchanged(&mut builder))
+            }
+            Op::Attention(options) | Op::AttentionGrad(options) => {
+                match attention::why_expanded(builder.nodes, &args, options, target) {
+                    None => unchanged(&mut builder),
+                    Some(reason) => {
+                        if !fallbacks.contains(&reason) {
+                            fallbacks.push(reason);
+                        }
+                        let results = match node.op {
+                            Op::Attention(_) => attention::forward(&mut builder, &args, options),
+                            _ => attention::backward(&mut builder, &args, options),
+                        };
+                        parts.extend(results.iter().enumerate().map(|(i, &part)| ((id, i), part)));
+                        results[0]
+                    }
+                }
+            }
+            _ => unchanged(&mut builder),
+        });
+    }
+    let write = |write: &Write| Write { value: renamed[write.value], ..*write };
+    let expanded = Graph {
+        nodes,
+        inputs: graph.inputs.clone(),
+        scalars: graph.scalars,
+        outputs: graph.outputs.iter().map(|&id| renamed[id]).collect(),
+        writes: graph.writes.iter().map(write).collect(),
+    };
+    (expanded, fallbacks)
+}

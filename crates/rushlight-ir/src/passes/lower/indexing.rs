@@ -1,0 +1,83 @@
+//! Gathers, index-adds and concatenation.
+
+use super::{Lowering, View};
+use crate::graph::{Node, NodeId, Op};
+use crate::layout::{Axis, Layout};
+use crate::passes::flow::{Home, Map, Read, Work};
+
+impl Lowering<'_> {
+    pub(super) fn gather(&mut self, axis: usize, node: &Node) -> View {
+        let shape = &self.graph.nodes[node.args[0]].shape;
+        let source = self.read_as(node.args[0], |layout| layout.reshaped(shape).is_some());
+        let mut layout = source.layout.reshaped(shape).expect("the source has strides");
+        let stride = layout.axes[axis].stride;
+        layout.axes[axis] = Axis { size: node.shape[axis], stride: 0 };
+        let source = Read { value: source.value, layout: layout.coalesced() };
+        let indices = self.broadcast(node.args[1], &node.shape);
+        self.value(Work::Map(Map::Gather { stride }), [source, indices], node.numel(), node.dtype)
+    }
+
+    /// The index-add `node`, onto `base`.
+    pub(super) fn index_add(&mut self, base: NodeId, node: &Node) -> View {
+        let dense = Layout::dense(&node.shape);
+        if self.graph.nodes[node.args[1]].numel() == 0 {
+            return self.view(base, &dense);
+        }
+        let base = self.place_within(base, dense);
+        let [indices, values] =
+            [1, 2].map(|arg| self.read_as(node.args[arg], Layout::is_contiguous));
+        let work = Work::IndexAdd { width: node.shape[1] };
+        self.value(work, [base, indices, values], node.numel(), node.dtype)
+    }
+
+    /// Folds `sum + other` into an index-add onto zeros, as a tied embedding's gradient is.
+    pub(super) fn add_to_index_add(
+        &mut self,
+        sum: NodeId,
+        other: NodeId,
+        node: &Node,
+    ) -> Option<View> {
+        let nodes = &self.graph.nodes;
+        let is_like_result =
+            |id: NodeId| nodes[id].shape == node.shape && nodes[id].dtype == node.dtype;
+        let folds = nodes[sum].op == Op::IndexAdd
+            && matches!(nodes[nodes[sum].args[0]].op, Op::Const(literal) if literal.is_zero())
+            && self.is_last_use(sum)
+            && is_like_result(sum)
+            && is_like_result(other)
+            // A variable is better added to in place.
+            && !matches!(nodes[other].op, Op::Input(_));
+        folds.then(|| self.index_add(other, &nodes[sum]))
+    }
+
+    pub(super) fn concat(&mut self, axis: usize, node: &Node) -> View {
+        let nodes = &self.graph.nodes;
+        let parts: Vec<NodeId> =
+            node.args.iter().copied().filter(|&part| nodes[part].numel() > 0).collect();
+        let dense = Layout::dense(&node.shape);
+        if let [only] = parts[..] {
+            return self.view(only, &dense);
+        }
+        let mut reads = Vec::with_capacity(parts.len());
+        let mut start = 0;
+        for part in parts {
+            let size = nodes[part].shape[axis];
+            reads.push(self.place_within(part, dense.sliced(axis, start, size)));
+            start += size;
+        }
+        self.value(Work::Concat, reads, node.numel(), node.dtype)
+    }
+
+    /// Has `node` written to `layout` of the value that is being made: directly if possible.
+    fn place_within(&mut self, node: NodeId, layout: Layout) -> Read {
+        let layout = layout.coalesced();
+        let is_direct = self.owned(node).is_some_and(|id| match self.flow.values[id].work {
+            Work::Map(_) => true,
+            Work::Matmul(_) => layout.is_contiguous() && layout.offset == 0,
+            _ => self.attention_writes_through(id, &layout),
+        });
+        let read = if is_direct { self.read(node) } else { self.copy(self.read(node)) };
+        self.flow.values[read.value].home = Home::Within(layout);
+        read
+    }
+}

@@ -1,0 +1,97 @@
+//! Matmuls, and the transposes, biases and accumulations that fold into them.
+
+use smallvec::smallvec;
+
+use super::{Lowering, View};
+use crate::DType;
+use crate::graph::{Node, NodeId, Op};
+use crate::layout::{Axis, Layout};
+use crate::passes::flow::{Product, Read, ValueId, Work};
+use crate::passes::operands::MatrixStrides;
+
+impl Lowering<'_> {
+    pub(super) fn matmul(&mut self, node: &Node) -> View {
+        let last = node.shape.len() - 1;
+        let (m, n) = (node.shape[last - 1], node.shape[last]);
+        let k = self.graph.nodes[node.args[0]].shape[last];
+        if k == 0 {
+            return self.filled(0.0, node);
+        }
+        let batch = node.numel() / (m * n);
+        let product = Product { batch, m, n, k, has_bias: false, has_addend: false };
+        let factors = [0, 1].map(|factor| {
+            let shape = product.shapes()[factor];
+            self.read_as(node.args[factor], |layout| MatrixStrides::of(layout, shape).is_some())
+        });
+        self.value(Work::Matmul(product), factors, node.numel(), node.dtype)
+    }
+
+    /// `(a b)ᵀ` as `bᵀ aᵀ`, so that a weight's gradient comes out in the weight's layout.
+    pub(super) fn transposed_matmul(&mut self, arg: NodeId, order: &[usize]) -> Option<View> {
+        let (id, product) = self.owned_matmul(arg)?;
+        let rank = order.len();
+        let swaps_last_two = rank >= 2
+            && order.iter().copied().eq((0..rank - 2).chain([rank - 1, rank - 2]))
+            && self.graph.nodes[arg].shape[rank - 2..] == [product.m, product.n];
+        if !swaps_last_two || product.has_bias || product.has_addend {
+            return None;
+        }
+        let old = &self.flow.values[id];
+        let factors = [1, 0].map(|factor| {
+            let Read { value, layout } = &old.reads[factor];
+            let matrix = layout.reshaped(&product.shapes()[factor]).expect("a factor is a matrix");
+            Read { value: *value, layout: matrix.permuted(&[0, 2, 1]).coalesced() }
+        });
+        let swapped = Product { m: product.n, n: product.m, ..product };
+        Some(self.value(Work::Matmul(swapped), factors, old.len, old.dtype))
+    }
+
+    /// Folds `sum + other` into the matmul that `sum` is, if `other` is a bias or a variable.
+    ///
+    /// Other addends stay apart: the kernel that uses the sum adds them at no cost.
+    pub(super) fn add_to_matmul(
+        &mut self,
+        sum: NodeId,
+        other: NodeId,
+        node: &Node,
+    ) -> Option<View> {
+        let nodes = &self.graph.nodes;
+        let is_widened =
+            nodes[sum].op == Op::Cast && nodes[sum].dtype == DType::F32 && self.is_last_use(sum);
+        let (id, mut product) =
+            self.owned_matmul(if is_widened { nodes[sum].args[0] } else { sum })?;
+        let same_types = [nodes[sum].dtype, nodes[other].dtype] == [node.dtype; 2];
+        if !same_types || nodes[sum].numel() != node.numel() || product.has_addend {
+            return None;
+        }
+        let read = self.broadcast(other, &node.shape);
+        let is_variable = matches!(
+            self.flow.values[read.value].work,
+            Work::Input(input) if self.graph.inputs[input].is_variable
+        );
+        let rows = Axis { size: product.batch * product.m, stride: 0 };
+        let bias = Layout { offset: 0, axes: smallvec![rows, Axis { size: product.n, stride: 1 }] };
+        if is_variable && self.flow.is_whole(&read) && (rows.size > 1 || product.has_bias) {
+            product.has_addend = true;
+        } else if read.layout == bias.coalesced() && !product.has_bias && !is_widened {
+            product.has_bias = true;
+        } else {
+            return None;
+        }
+        let earlier = self.flow.values[id].reads.clone();
+        // A bias has the type of the result.
+        if is_widened && earlier.len() > 2 {
+            return None;
+        }
+        let reads = earlier.into_iter().chain([read]);
+        Some(self.value(Work::Matmul(product), reads, node.numel(), node.dtype))
+    }
+
+    fn owned_matmul(&self, node: NodeId) -> Option<(ValueId, Product)> {
+        let id = self.owned(node)?;
+        match self.flow.values[id].work {
+            Work::Matmul(product) => Some((id, product)),
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! Orders the groups, and decides which variables can be overwritten in place.
+
+use std::collections::BTreeSet;
+
+use rustc_hash::FxHashMap;
+
+use super::flow::{Flow, Home, ValueId, Work};
+use super::fuse::{GroupId, Groups};
+
+/// The groups in the order of recording, except that a write waits for the readers of the old
+/// value. A write that cannot wait becomes [`Home::CopiedToVariable`].
+pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
+    let count = flow.values.len();
+    let mut holds_up: Vec<Vec<ValueId>> = vec![Vec::new(); count];
+    let mut awaited_readers = vec![0usize; count];
+    for (write, reader) in hazards(flow, groups) {
+        holds_up[reader].push(write);
+        awaited_readers[write] += 1;
+    }
+    let mut awaited_sources = vec![0usize; count];
+    for (id, value) in flow.values.iter().enumerate() {
+        let group = groups.group_of[id];
+        let sources = value.reads.iter().filter(|read| groups.group_of[read.value] != group);
+        awaited_sources[group] += sources.count();
+    }
+
+    // A group is ranked by its last member.
+    let rank = |group: GroupId| groups.members[group].last().copied();
+    let mut ready: BTreeSet<ValueId> =
+        (0..count).filter(|&group| awaited_sources[group] == 0).filter_map(rank).collect();
+    let mut held: BTreeSet<ValueId> = BTreeSet::new();
+    let mut order = Vec::new();
+    loop {
+        let is_forced = ready.is_empty();
+        let Some(last) = ready.pop_first().or_else(|| held.pop_first()) else { return order };
+        let group = groups.group_of[last];
+        let members = &groups.members[group];
+        let mut waiting = members.iter().filter(|&&member| awaited_readers[member] > 0).peekable();
+        if waiting.peek().is_some() && !is_forced {
+            held.insert(last);
+            continue;
+        }
+        waiting.for_each(|&write| copy_later(flow, write));
+        order.push(group);
+        for &write in &holds_up[group] {
+            awaited_readers[write] -= 1;
+            ready.extend(rank(groups.group_of[write]).and_then(|last| held.take(&last)));
+        }
+        for &(reader, _) in members.iter().flat_map(|&member| &groups.readers[member]) {
+            let reader = groups.group_of[reader];
+            if reader != group {
+                awaited_sources[reader] -= 1;
+                ready.extend(rank(reader).filter(|_| awaited_sources[reader] == 0));
+            }
+        }
+    }
+}
+
+/// Each write in place, with each other group that reads the value that it replaces.
+fn hazards(flow: &mut Flow, groups: &Groups) -> Vec<(ValueId, GroupId)> {
+    let mut old_values = FxHashMap::default();
+    for (id, value) in flow.values.iter().enumerate() {
+        if let Work::Input(input) = value.work {
+            old_values.insert(input, id);
+        }
+    }
+    let mut hazards = Vec::new();
+    for write in 0..flow.values.len() {
+        let Home::Variable(input) = flow.values[write].home else { continue };
+        let Some(&old) = old_values.get(&input) else { continue };
+        let (own, others): (Vec<_>, Vec<_>) = (groups.readers[old].iter().copied())
+            .partition(|&(reader, _)| groups.group_of[reader] == groups.group_of[write]);
+        let is_one_step = !matches!(flow.values[write].work, Work::Concat | Work::IndexAdd { .. });
+        if is_one_step && own.iter().all(|&read| reads_where_it_writes(flow, groups, write, read)) {
+            hazards.extend(others.iter().map(|&(reader, _)| (write, groups.group_of[reader])));
+        } else {
+            copy_later(flow, write);
+        }
+    }
+    hazards
+}
+
+/// Whether the step that computes `write` needs each old element only for that same element.
+fn reads_where_it_writes(
+    flow: &Flow,
+    groups: &Groups,
+    write: ValueId,
+    (reader, position): (ValueId, usize),
+) -> bool {
+    let (written, reader) = (&flow.values[write], &flow.values[reader]);
+    match written.work {
+        Work::Matmul(product) => product.has_addend && position == reader.reads.len() - 1,
+        Work::Map(_) => {
+            reader.can_fuse(position)
+                && flow.is_whole(&reader.reads[position])
+                && groups.domain_of(write).is_some_and(|domain| domain.len == written.len)
+        }
+        _ => false,
+    }
+}
+
+fn copy_later(flow: &mut Flow, write: ValueId) {
+    if let Home::Variable(input) = flow.values[write].home {
+        flow.values[write].home = Home::CopiedToVariable(input);
+    }
+}
