@@ -94,7 +94,10 @@ impl Profile {
 fn title(action: &Action, launch: &Launch) -> String {
     let attention = |pass: &str, problem: &AttentionProblem| {
         let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = problem;
-        format!("{pass} {batch}x{heads}/{kv_heads}x{queries}/{keys}x{head_size}")
+        let mut title = format!("{pass} {batch}x{heads}/{kv_heads}x{queries}/{keys}x{head_size}");
+        title.extend(problem.causal.then_some(" causal"));
+        title.extend((problem.dropout_bits != 0).then_some(" dropout"));
+        title
     };
     match (action, launch) {
         (Action::Kernel { .. }, Launch::Kernels(functions)) => functions[0].to_string(),

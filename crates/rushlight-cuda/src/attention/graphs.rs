@@ -143,14 +143,7 @@ impl Pass<'_> {
     }
 
     fn heads(&self, operand: Operand) -> Spec {
-        let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } =
-            self.problem;
-        let dims = match operand {
-            Operand::K | Operand::V | Operand::Dk | Operand::Dv => {
-                [batch, kv_heads, keys, head_size]
-            }
-            _ => [batch, heads, queries, head_size],
-        };
+        let dims = super::vector_sizes(&self.problem)[operand as usize];
         let strides = self.signature.strides[operand as usize];
         Spec { dims, strides, dtype: self.dtype, binding: Some(operand.into()) }
     }

@@ -72,27 +72,38 @@ impl Signature {
             _ => return Err(Error::Failed("cuDNN was given a step that is not attention".into())),
         };
         let vectors = [vec![forward.q, forward.k, forward.v, forward.output], gradients].concat();
-        let strides = |of: &Heads| [of.batch_stride, of.head_stride, of.position_stride, 1];
         let mut places: Vec<_> = vectors.iter().map(|heads| Some(heads.place)).collect();
         places.resize(BACKWARD_VECTORS, None);
         places.extend([Some(forward.log_sum_exp), Some(forward.scale), forward.dropout_key]);
-        let strides = vectors.iter().map(strides).collect();
-        Ok((Signature { problem: forward.problem, strides }, places))
+        let problem = forward.problem;
+        let strides = vectors.iter().zip(vector_sizes(&problem)).map(strides).collect();
+        Ok((Signature { problem, strides }, places))
     }
 
     /// A pass over this many vectors, each stored densely with positions before heads.
     fn dense(problem: AttentionProblem, vectors: usize) -> Signature {
-        let size = problem.head_size;
-        let strides = |positions, heads| [positions * heads * size, size, heads * size, 1];
-        let query = strides(problem.queries, problem.heads);
-        let key = strides(problem.keys, problem.kv_heads);
-        let all = [query, key, key, query, query, query, key, key];
-        Signature { problem, strides: all[..vectors].to_vec() }
+        let strides =
+            |[_, heads, positions, size]: Dims| [positions * heads * size, size, heads * size, 1];
+        Signature { problem, strides: vector_sizes(&problem).map(strides)[..vectors].to_vec() }
     }
 
     fn is_backward(&self) -> bool {
         self.strides.len() == BACKWARD_VECTORS
     }
+}
+
+/// The sizes of each vector, in the order of [`Operand`].
+fn vector_sizes(problem: &AttentionProblem) -> [Dims; BACKWARD_VECTORS] {
+    let query = [problem.batch, problem.heads, problem.queries, problem.head_size];
+    let key = [problem.batch, problem.kv_heads, problem.keys, problem.head_size];
+    [query, key, key, query, query, query, key, key]
+}
+
+/// A plan may give a dimension of size 1 any stride, but cuDNN reads the layout from all of them.
+fn strides((of, [batch, heads, positions, size]): (&Heads, Dims)) -> Dims {
+    let head_stride = if heads == 1 { size } else { of.head_stride };
+    let whole = (heads * head_stride).max(positions * of.position_stride);
+    [if batch == 1 { whole } else { of.batch_stride }, head_stride, of.position_stride, 1]
 }
 
 fn has_dropout(problem: &AttentionProblem) -> bool {

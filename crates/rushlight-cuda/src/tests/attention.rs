@@ -62,10 +62,13 @@ impl Passes {
         let dropout_key = (problem.dropout_bits != 0).then(|| case.scalar(key, I64));
         let log_sum_exp = case.result(batch * heads * queries, F32);
         let forward = Attention { problem, q, k, v, scale, dropout_key, output, log_sum_exp };
-        let steps = AttentionGrad { forward: forward.clone(), d_output, dq, dk, dv };
-        case.actions =
-            vec![Action::Attention(forward.into()), Action::AttentionGrad(steps.clone().into())];
-        Passes { case, steps }
+        Passes { case, steps: AttentionGrad { forward, d_output, dq, dk, dv } }
+    }
+
+    fn run(&mut self, device: &Device) -> Outcome {
+        let forward = Action::Attention(self.steps.forward.clone().into());
+        self.case.actions = vec![forward, Action::AttentionGrad(self.steps.clone().into())];
+        self.case.run(device)
     }
 
     /// Where the vector of a batch entry, head and position starts in its variable.
@@ -131,8 +134,9 @@ fn gpu_for(problem: &AttentionProblem) -> Option<Device> {
 
 fn check(problem: AttentionProblem, fill: impl Fn(usize, usize, usize) -> Option<f64>) {
     let Some(device) = gpu_for(&problem) else { return };
-    let passes = Passes::new(problem, 0.0, fill);
-    passes.check(&passes.case.run(&device), |_, _| true);
+    let mut passes = Passes::new(problem, 0.0, fill);
+    let outcome = passes.run(&device);
+    passes.check(&outcome, |_, _| true);
 }
 
 #[test]
@@ -166,11 +170,39 @@ fn full_attention_is_right_also_with_unequal_lengths() {
 }
 
 #[test]
+fn each_operand_may_have_its_own_layout() {
+    for (batch, heads, kv_heads) in [(2, 4, 4), (2, 4, 2), (1, 2, 1)] {
+        let problem = AttentionProblem { batch, heads, kv_heads, ..BASE };
+        let Some(device) = gpu_for(&problem) else { return };
+        let mut passes = Passes::new(problem, 0.0, |_, _, _| None);
+        let (size, head) = (problem.head_size, problem.queries * problem.head_size);
+        let dense = |of: &mut Heads, heads: usize, heads_first: bool, heads_before: usize| {
+            of.place.offset = batch * heads_before * head * problem.dtype.size();
+            let [by_head, by_position] =
+                if heads_first { [head, size] } else { [size, heads * size] };
+            of.batch_stride = if batch == 1 { 8 } else { heads * head };
+            of.head_stride = if heads == 1 { 8 } else { by_head };
+            of.position_stride = by_position;
+        };
+        let AttentionGrad { forward, d_output, dq, dk, dv } = &mut passes.steps;
+        dense(&mut forward.q, heads, true, 0);
+        dense(&mut forward.k, kv_heads, true, heads);
+        dense(&mut forward.output, heads, true, 0);
+        dense(d_output, heads, true, 0);
+        dense(dq, heads, false, 0);
+        dense(dk, kv_heads, false, heads);
+        dense(dv, kv_heads, true, heads + kv_heads);
+        let outcome = passes.run(&device);
+        passes.check(&outcome, |_, _| true);
+    }
+}
+
+#[test]
 fn very_negative_scores_in_a_partial_tile_give_finite_gradients() {
     let problem = AttentionProblem { queries: 64, keys: 64, causal: false, ..BASE };
     let Some(device) = gpu_for(&problem) else { return };
-    let passes = Passes::new(problem, 0.0, |part, _, _| Some([2.0, -2.0, 1.0][part]));
-    let outcome = passes.case.run(&device);
+    let mut passes = Passes::new(problem, 0.0, |part, _, _| Some([2.0, -2.0, 1.0][part]));
+    let outcome = passes.run(&device);
     assert!(outcome.values(passes.steps.forward.output.place).iter().all(|&value| value == 1.0));
     assert!(outcome.values(passes.steps.dq.place).iter().all(|value| value.is_finite()));
 }
@@ -185,8 +217,8 @@ fn dropout_follows_its_key_and_both_passes_share_the_mask() {
         // With the identity for v, the output is the weights that were kept.
         let identity = |part, position, lane| (part == 2).then_some(f64::from(position == lane));
         let masks = [7.0, 8.0, 7.0 + (1u64 << 40) as f64].map(|key| {
-            let passes = Passes::new(problem, key, identity);
-            let (outcome, output) = (passes.case.run(&device), passes.steps.forward.output);
+            let mut passes = Passes::new(problem, key, identity);
+            let (outcome, output) = (passes.run(&device), passes.steps.forward.output);
             let mask: Vec<bool> = outcome.values(output.place).iter().map(|&x| x != 0.0).collect();
             passes.check(&outcome, |at, key| mask[passes.start(output, at) + key]);
             let seen = mask.len() as f64 * if causal { 65.0 / 128.0 } else { 1.0 };

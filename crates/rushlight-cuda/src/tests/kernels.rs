@@ -91,6 +91,38 @@ fn rows_of_any_length_are_reduced_in_place() {
 }
 
 #[test]
+fn the_last_row_past_four_billion_elements_is_reached() {
+    let Some(device) = gpu() else { return };
+    let (rows, cols) = (65537, 65536);
+    let bytes = rows * cols * BF16.size();
+    let huge = match device.allocate(bytes) {
+        Ok(buffer) => [buffer],
+        Err(error) => return eprintln!("skipped for lack of memory: {error}"),
+    };
+    let [x, maxima, last_row] =
+        [Region::Arena(0), Region::Output(0), Region::Output(1)].map(start_of);
+    let actions = [
+        Action::Fill { to: x, bytes, byte: 0 },
+        sample::softmax(rows, cols, cols, BF16).at(&[x, x, maxima]),
+        sample::scale(rows * cols, BF16).at(&[x, start_of(Region::Scalars), x]),
+        Action::Copy {
+            from: Place { offset: bytes - 2 * cols, ..x },
+            to: last_row,
+            bytes: 2 * cols,
+        },
+    ];
+    let (steps, sizes) = (actions.map(step).into(), [4 * rows, 2 * cols]);
+    let plan =
+        Plan { steps, outputs: sizes.into(), arenas: vec![bytes], scalars: 1, ..Plan::default() };
+    let outputs = sizes.map(|bytes| device.allocate(bytes).unwrap());
+    let scalars = [u128::from(4f32.to_bits()).to_le_bytes()];
+    let bindings = Bindings { inputs: &[], outputs: &outputs, arenas: &huge, scalars: &scalars };
+    device.prepare(plan).unwrap().run(&bindings).unwrap();
+    let values = decode(&download(&device, &outputs[1], 2 * cols), BF16);
+    assert_close("the last row", &values, &vec![4.0 / cols as f64; cols], 0.0);
+}
+
+#[test]
 fn columns_are_summed_by_blocks_of_rows() {
     let Some(device) = gpu() else { return };
     for sizes @ [rows, cols, block] in [[100, 3, 7], [130, 768, 64], [9, 4095, 100]] {
