@@ -90,33 +90,14 @@ impl Profile {
     }
 }
 
-/// What a step does, without its addresses.
+/// A step's line in the printed plan, and what only this back end knows about it.
 fn title(action: &Action, launch: &Launch) -> String {
-    let attention = |pass: &str, problem: &AttentionProblem| {
-        let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = problem;
-        let mut title = format!("{pass} {batch}x{heads}/{kv_heads}x{queries}/{keys}x{head_size}");
-        title.extend(problem.causal.then_some(" causal"));
-        title.extend((problem.dropout_bits != 0).then_some(" dropout"));
-        title
-    };
     match (action, launch) {
-        (Action::Kernel { .. }, Launch::Kernels(functions)) => functions[0].to_string(),
-        (Action::Kernel { .. }, _) => "kernel".into(),
-        (Action::Matmul(matmul), _) => {
-            let Matmul { batch, m, n, k, input_dtype, output_dtype, .. } = matmul;
-            let [a, b] = [matmul.a, matmul.b].map(|input| if input.transposed { 'T' } else { 'N' });
-            let mut title =
-                format!("matmul {batch}x{m}x{n} k={k} {a}{b} {input_dtype}->{output_dtype}");
-            title.extend(matmul.bias.map(|_| " +bias"));
-            title.extend(matmul.addend.map(|_| " +addend"));
-            title.extend(matches!(launch, Launch::Kernels(_)).then_some(" without cuBLASLt"));
-            title
+        (Action::Kernel { .. }, Launch::Kernels(functions)) => {
+            format!("{action}: {}", functions[0])
         }
-        (Action::Attention(forward), _) => attention("attention", &forward.problem),
-        (Action::AttentionGrad(grad), _) => attention("attention_grad", &grad.forward.problem),
-        (Action::IndexAdd(add), _) => format!("index_add {}x{}", add.count, add.width),
-        (Action::Copy { bytes, .. }, _) => format!("copy {bytes}"),
-        (Action::Fill { bytes, .. }, _) => format!("fill {bytes}"),
+        (Action::Matmul(_), Launch::Kernels(_)) => format!("{action}, without cuBLASLt"),
+        _ => action.to_string(),
     }
 }
 
