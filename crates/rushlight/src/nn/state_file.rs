@@ -145,9 +145,11 @@ impl<'a> StateFile<'a> {
         file.read_exact(&mut length).map_err(failed)?;
         let length = u64::from_le_bytes(length);
         if length > rest.min(MAX_HEADER_BYTES) {
-            return Err(damaged(format!(
-                "it claims a header of {length} bytes, and {rest} follow"
-            )));
+            return Err(damaged(match &length.to_le_bytes() {
+                b"version " => "it is a Git LFS pointer; run `git lfs pull`".to_owned(),
+                [b'P', b'K', 3, 4, ..] => "it is a zip archive, as `torch.save` writes".to_owned(),
+                _ => format!("it claims a header of {length} bytes, and {rest} follow"),
+            }));
         }
         let header = read_bytes(&mut file, length as usize).map_err(failed)?;
         let header: Metadata = serde_json::from_slice(&header)

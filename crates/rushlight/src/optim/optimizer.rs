@@ -213,7 +213,7 @@ impl<R: UpdateRule> Optimizer<R> {
             let mut new = old.clone();
             let grad = grad * &clip_scale;
             let updated = self.rule.update(coefficients, &value.to(DType::F32), &grad, &mut new);
-            member.parameter.assign(&applied.select(&updated.to(value.dtype()), &value));
+            member.parameter.assign(&applied.select(updated.to(value.dtype()), &value));
             for (((_, buffer), new), old) in state.tensors.iter().zip(&new).zip(&old) {
                 buffer.assign(&applied.select(new, old));
             }

@@ -94,6 +94,22 @@ fn a_checkpoint_holds_the_state_at_its_save_and_resumes_on_any_device() {
 }
 
 #[test]
+fn saving_compiles_and_runs_nothing_on_the_device() {
+    on_every_device(|device| {
+        let folder = tempfile::tempdir().unwrap();
+        let mut run = Run::new(folder.path(), device)?;
+        run.model.state_dict()?;
+        device.step(|| run.train(1.0))?;
+        let runs = || device.stats().plan_hits() + device.stats().plan_misses();
+        let before = runs();
+        run.save(1)?;
+        run.checkpoints.wait()?;
+        assert_eq!(runs(), before);
+        Ok(())
+    });
+}
+
+#[test]
 fn equal_runs_write_equal_files() -> Result<()> {
     let (one, other) = (saved_run(&testing::oracle())?, saved_run(&testing::oracle())?);
     assert!(fs::read(&one.1).unwrap() == fs::read(&other.1).unwrap());

@@ -41,6 +41,16 @@ fn a_child_takes_the_mode_of_its_registry() -> Result<()> {
 }
 
 #[test]
+fn no_grad_records_no_gradient_and_leaves_the_mode_alone() -> Result<()> {
+    let device = testing::oracle();
+    let (layer, input) = (Linear::new(1, 1, &device)?, tensor(&[1.0], &[1, 1], &device));
+    assert!(no_grad(|| layer.is_training() && !layer.forward(&input).requires_grad()));
+    let _guard = layer.scoped_eval();
+    assert!(layer.forward(&input).requires_grad());
+    Ok(())
+}
+
+#[test]
 fn scoped_eval_gives_each_module_its_own_mode_back_even_on_a_panic() {
     let shared = Dropout::new(0.5);
     let model = [shared.clone(), Dropout::new(0.5), shared];

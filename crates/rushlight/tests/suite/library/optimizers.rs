@@ -139,6 +139,71 @@ fn a_users_rule_gets_clipped_gradients_and_named_state() {
     });
 }
 
+/// The launches of a step in which `build`'s optimizer updates `count` matrices that autocast reads.
+fn launches_to_update<R: UpdateRule>(
+    count: usize,
+    build: impl Fn(&[Linear]) -> Result<Optimizer<R>>,
+) -> Result<usize> {
+    let device = testing::dry_run();
+    let model = (0..count).map(|_| Linear::without_bias(32, 32, &device));
+    let model = model.collect::<Result<Vec<_>>>()?;
+    let mut gradients = Gradients::new();
+    for layer in &model {
+        let input = tensor(&[1.0; 1024], &[32, 32], &device);
+        device.step(|| autocast(DType::BF16, || layer.forward(&input)))?;
+        gradients.insert(layer.weight(), input);
+    }
+    let mut optimizer = build(&model)?.clip(1.0);
+    device.step(|| optimizer.step(gradients))?;
+    Ok(testing::last_plan(&device).steps)
+}
+
+#[test]
+fn a_parameter_costs_one_kernel_for_its_norm_and_one_for_its_state_and_bf16_copy() -> Result<()> {
+    fn check<R: UpdateRule>(build: impl Fn(&[Linear]) -> Result<Optimizer<R>>) -> Result<()> {
+        let added = launches_to_update(5, &build)? - launches_to_update(4, &build)?;
+        assert!(added <= 2, "{} takes {added} launches", std::any::type_name::<R>());
+        Ok(())
+    }
+    check(AdamW::new)?;
+    check(Adam::new)?;
+    check(|model| Sgd::with_nesterov(model, 0.9))?;
+    check(|model| Optimizer::with_rule(model, SignOfSum))
+}
+
+#[test]
+fn an_update_reaches_the_copy_that_autocast_reads() {
+    on_every_device(|device| {
+        let layer = Linear::from_parameters(parameter(&[1.0], &[1, 1], device)?, None)?;
+        let mut optimizer = AdamW::new(&layer)?.lr(0.25).weight_decay(0.0);
+        for (scale, expected) in [(1.0, 1.0), (f32::NAN, 0.75), (1.0, 0.75), (1.0, 0.5)] {
+            let output = device.step(|| {
+                let input = tensor(&[1.0], &[1, 1], device);
+                let output = autocast(DType::BF16, || layer.forward(&input)).sum();
+                optimizer.step((&output * scale).backward());
+                output
+            })?;
+            assert_values(&output, &[expected]);
+        }
+        Ok(())
+    });
+}
+
+#[test]
+fn a_step_that_fails_before_its_launch_can_be_taken_again() -> Result<()> {
+    let (device, failure) = testing::unreliable();
+    let model = [parameter(&[1.0], &[1], &device)?];
+    let mut optimizer = AdamW::new(&model)?.lr(0.1);
+    for (gradient, expected) in [(1.0, 0.9), (2.0, 0.803482), (-1.0, 0.761473)] {
+        let mut step = || device.step(|| optimizer.step(uniform_gradients(&model, gradient)));
+        failure.at(testing::Stage::Prepare);
+        assert_error(step(), &["out of memory"]);
+        step()?;
+        assert_values(&model[0].tensor(), &[expected]);
+    }
+    Ok(())
+}
+
 #[test]
 fn a_reloaded_optimizer_continues_where_it_stopped() {
     on_every_device(|device| {

@@ -112,6 +112,9 @@ fn sizes_in_a_header_are_checked_against_the_file() {
     };
     let cases = [
         (vec![], "too short"),
+        (b"version https://git-lfs.github.com/spec/v1\n".to_vec(), "Git LFS pointer"),
+        (b"PK\x03\x04\0\0\x08\x08archive".to_vec(), "`torch.save`"),
+        ([with_header("F32", 2, 8), b"\n".to_vec()].concat(), "claims 8 bytes of data and holds 9"),
         (u64::MAX.to_le_bytes().to_vec(), "claims a header of 18446744073709551615 bytes"),
         (with_header("F32", 1 << 40, 1 << 42), "claims 4398046511104 bytes of data and holds 8"),
         (with_header("F32", 1 << 40, 8), "header is invalid"),
