@@ -10,6 +10,8 @@ use rushlight_ir::{Error, Result};
 
 use crate::host;
 
+pub const CACHE_LINE: usize = 64;
+
 /// What is left for the rest of the process.
 const HEADROOM: usize = 64 << 20;
 
@@ -36,6 +38,20 @@ impl Address {
     #[inline(always)]
     pub fn plus(self, bytes: usize) -> Address {
         Address(self.0.wrapping_add(bytes))
+    }
+
+    /// Asks the processor to bring these bytes into its cache. They need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, bytes: usize) {
+        for offset in (0..bytes).step_by(CACHE_LINE) {
+            let _line = self.plus(offset).0;
+            #[cfg(target_arch = "x86_64")]
+            // SAFETY: a prefetch accesses nothing, and every x86-64 processor has it.
+            unsafe {
+                use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
+                _mm_prefetch::<_MM_HINT_T1>(_line.cast());
+            }
+        }
     }
 
     /// # Safety

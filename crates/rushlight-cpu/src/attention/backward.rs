@@ -103,14 +103,20 @@ fn differentiate(
             isa.run(
                 #[inline(always)]
                 move |math| {
-                    let pairs = weights.iter_mut().zip(slopes.iter_mut()).take(whole_vectors(seen));
-                    for (key, (weight, slope)) in pairs.enumerate() {
-                        let index = first_index.wrapping_add(key as u64);
-                        let kept =
-                            if let Some(dropout) = dropout { dropout.factor(index) } else { 1.0 };
-                        let probability = math.exp(*weight * scale - log);
-                        *weight = probability * kept;
-                        *slope = probability * (*slope * kept - mean) * scale;
+                    let padded = whole_vectors(seen);
+                    let pairs = weights[..padded].iter_mut().zip(&mut slopes[..padded]);
+                    if let Some(dropout) = dropout {
+                        for (key, (weight, slope)) in pairs.enumerate() {
+                            let kept = dropout.factor(first_index.wrapping_add(key as u64));
+                            let probability = math.exp(*weight * scale - log);
+                            *weight = probability * kept;
+                            *slope = probability * (*slope * kept - mean) * scale;
+                        }
+                    } else {
+                        for (weight, slope) in pairs {
+                            *weight = math.exp(*weight * scale - log);
+                            *slope = *weight * (*slope - mean) * scale;
+                        }
                     }
                     weights[seen..n].fill(0.0);
                     slopes[seen..n].fill(0.0);

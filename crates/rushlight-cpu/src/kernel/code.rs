@@ -38,7 +38,7 @@ pub enum Formula {
         walk: Walk,
         borrow: bool,
     },
-    /// The index is an `i64`.
+    /// The index is an `i64`, and may be a single value.
     Gather {
         operand: usize,
         walk: Walk,

@@ -134,7 +134,8 @@ impl Lowering<'_> {
             Instr::Gather { operand, index, stride } => {
                 let (dtype, walk) = self.operand(operand, level);
                 let index = self.cast(self.home(index), DType::I64);
-                (dtype, Formula::Gather { operand, walk, index: self.spread(index, level), stride })
+                let index = self.single_or_spread(index, level);
+                (dtype, Formula::Gather { operand, walk, index, stride })
             }
             Instr::CheckIndex { index, limit } => (
                 DType::I64,
@@ -222,8 +223,12 @@ impl Lowering<'_> {
 
     /// `value` as a single one, or else at `level`.
     fn argument(&mut self, value: Value, level: Level) -> Reg {
-        let single = self.code.grid.capacity(self.levels[value]) == 1;
-        if single { self.home(value) } else { self.spread(self.home(value), level) }
+        self.single_or_spread(self.home(value), level)
+    }
+
+    fn single_or_spread(&mut self, register: Reg, level: Level) -> Reg {
+        let single = self.code.grid.capacity(self.code.registers[register].level) == 1;
+        if single { register } else { self.spread(register, level) }
     }
 
     fn spread(&mut self, register: Reg, level: Level) -> Reg {

@@ -1,8 +1,7 @@
 //! Places registers in scratch memory, reusing that of dead ones to stay in the L1 cache.
 
 use super::code::{Code, Level, Op};
-
-const CACHE_LINE: usize = 64;
+use crate::memory::CACHE_LINE;
 
 pub fn place(code: &mut Code) {
     let Code { grid, registers, register_bytes, passes, .. } = code;

@@ -36,11 +36,16 @@ pub unsafe fn fetch<T: Pod>(from: Elements<'_>, to: &mut [u8]) {
     });
 }
 
-/// Like [`fetch`], from `steps[i] * step_stride` further on.
+/// Like [`fetch`], from `steps[i] * step_stride` further on. A single step holds for all elements.
 ///
 /// # Safety
 /// The elements there exist, and no other thread writes them.
 pub unsafe fn gather<T: Pod>(from: Elements<'_>, steps: &[i64], step_stride: usize, to: &mut [u8]) {
+    if let &[step] = steps {
+        let address = from.address.plus(step as usize * step_stride * size_of::<T>());
+        // SAFETY: the caller's promise.
+        return unsafe { fetch::<T>(Elements { address, ..from }, to) };
+    }
     let (to, stride) = (cast_slice_mut::<u8, T>(to), from.walk.stride());
     from.walk.runs(&from.indices, |part, position| {
         for (i, (to, &step)) in to[part.clone()].iter_mut().zip(&steps[part]).enumerate() {

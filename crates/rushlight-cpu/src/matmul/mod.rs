@@ -112,7 +112,7 @@ impl Tiled {
                 }
             }
             // The whole matmul picks the way, since the height of a tile depends on the threads.
-            if action.m == 1 {
+            if action.m <= vector::FEW_ROWS {
                 product.run(isa, scratch)
             } else {
                 product.run_blocked(isa, scratch)

@@ -7,14 +7,15 @@ use super::pack::{GROUP, Panels};
 use super::vector;
 use super::view::View;
 use crate::isa::Isa;
+use crate::memory::CACHE_LINE;
 use crate::workers::{carve, carved};
 
 /// The terms that are summed in registers before they join the result. This alone fixes the order
 /// of a sum, so a product may be cut along `m` and `n` in any way.
-const DEPTH: usize = 256;
+const DEPTH: usize = 384;
 
 /// The columns of `b` that are packed at once, to stay in the L2 cache.
-const WIDTH: usize = 256;
+const WIDTH: usize = 192;
 
 /// `c [m, n] = a [m, k] * b [k, n]`.
 #[derive(Clone, Copy)]
@@ -42,14 +43,14 @@ fn scratch_parts(micro: MicroKernels, m: usize, n: usize, k: usize) -> [usize; 3
 }
 
 impl Product {
-    /// Takes the faster way for a single row, whose sums have another order.
+    /// Takes the faster way for a few rows, whose sums have another order.
     ///
     /// # Safety
     /// As for [`Product::run_blocked`].
     pub unsafe fn run(self, isa: Isa, scratch: &mut [f32]) {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.m == 1 {
+            if self.m <= vector::FEW_ROWS {
                 vector::run(self, isa, scratch)
             } else {
                 self.run_blocked(isa, scratch)
@@ -73,15 +74,24 @@ impl Product {
                 let width = WIDTH.min(n - left);
                 // SAFETY: the caller's promise.
                 unsafe { panels.pack(isa, self.b.at(first, left), width, b_block, staging) };
-                for (strip, row) in (0..m).step_by(micro.rows).enumerate() {
-                    let a =
-                        View { address: a.address.plus(strip * a_step * size_of::<f32>()), ..a };
+                let strip_bytes = micro.rows * depth * size_of::<f32>();
+                let share = (strip_bytes / width.div_ceil(micro.cols)).next_multiple_of(CACHE_LINE);
+                let mut a = a;
+                for row in (0..m).step_by(micro.rows) {
+                    let next = a.address.plus(a_step * size_of::<f32>());
                     let cols = (0..width).step_by(micro.cols);
-                    for (col, panel) in cols.zip(b_block.chunks_exact(panels.stride())) {
+                    for (i, (col, panel)) in
+                        cols.zip(b_block.chunks_exact(panels.stride())).enumerate()
+                    {
                         let sizes = [micro.rows.min(m - row), micro.cols.min(width - col), depth];
+                        let c = self.c.at(row, left + col);
+                        // Neither the tile nor the next strip is in the L2 cache yet.
+                        (0..sizes[0]).for_each(|line| c.prefetch(line, sizes[1] + 1));
+                        next.plus(i * share).prefetch(share);
                         // SAFETY: the tile lies in `c`, and the strip has as many rows.
-                        unsafe { micro.multiply(sizes, a, panel, self.c.at(row, left + col), add) };
+                        unsafe { micro.multiply(sizes, a, panel, c, add) };
                     }
+                    a.address = next;
                 }
             }
         }

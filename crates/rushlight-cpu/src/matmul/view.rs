@@ -47,6 +47,12 @@ impl View {
         self.address.plus(line * self.pitch * self.dtype.size())
     }
 
+    /// Asks for the first `len` elements of a line, which need not exist.
+    #[inline(always)]
+    pub fn prefetch(self, line: usize, len: usize) {
+        self.line_start(line).prefetch(len * self.dtype.size());
+    }
+
     /// Fills `to` from the start of a line.
     ///
     /// # Safety

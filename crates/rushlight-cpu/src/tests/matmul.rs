@@ -73,6 +73,8 @@ fn products_match_naive_code_in_each_shape_layout_and_type() {
         [2, 1, 203, 77],
         [1, 1, 37, 4200],
         [2, 3, 131, 300],
+        [1, 4, 21, 4100],
+        [1, 5, 200, 800],
     ];
     let dtypes = [[F32, F32], [BF16, BF16], [BF16, F32], [F16, F16]];
     let extras = [Extra::Nothing, Extra::Bias, Extra::Output, Extra::BiasAndAddend];
