@@ -1,0 +1,8 @@
+//! Rushlight's wgpu back end: it runs a plan on Vulkan, Metal, DX12, OpenGL or a browser's WebGPU.
+//!
+//! This crate is internal. Its API changes without notice; depend on `rushlight` instead.
+
+mod device;
+
+pub use device::{device_descriptor, open};
+pub use wgpu;
