@@ -26,7 +26,8 @@ pub enum ErrorKind {
     Unsupported,
     /// The device reported a failure.
     Device,
-    /// An index or a label in a tensor was out of range.
+    /// An index or a label in a tensor was out of range. Whatever came of indexing since the last
+    /// successful read stays unreadable; a variable recovers when it is loaded or overwritten.
     IndexOutOfRange,
     /// A setting, a name or the contents of a file are wrong.
     Invalid,

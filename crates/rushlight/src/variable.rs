@@ -47,6 +47,8 @@ struct State {
     stored: Tensor,
     /// The version that the next flush writes.
     assigned: Option<Tensor>,
+    /// Whether the device's list of assigned variables has this one.
+    is_listed: bool,
     /// The same value in the type that autocast asked for.
     narrow_copy: Option<Variable>,
 }
@@ -65,7 +67,7 @@ impl State {
         } else {
             stored.0.state().data = Some(Data::Reserved(buffer.clone()));
         }
-        Ok(State { buffer, stored, assigned: None, narrow_copy: None })
+        Ok(State { buffer, stored, assigned: None, is_listed: false, narrow_copy: None })
     }
 
     fn current(&self) -> &Tensor {
@@ -93,6 +95,8 @@ impl Variable {
 
     /// Records that the variable takes `value`. The next flush writes it; no gradient flows through.
     ///
+    /// If that flush fails to compile or to allocate, the variable keeps its earlier value.
+    ///
     /// # Panics
     /// If `value` has another shape, type or device.
     #[track_caller]
@@ -107,7 +111,9 @@ impl Variable {
         if let Some(copy) = &state.narrow_copy {
             copy.assign(&narrowed(value, copy.dtype()));
         }
-        lock(&value.device().shared().assigned).push(Arc::downgrade(&self.0));
+        if !std::mem::replace(&mut state.is_listed, true) {
+            lock(&value.device().shared().assigned).push(Arc::downgrade(&self.0));
+        }
     }
 
     /// Gives the variable `value` now, so that the host need not keep it.
@@ -223,7 +229,8 @@ impl PendingWrite {
         let mut seen = rustc_hash::FxHashSet::default();
         let variables = assigned.iter().filter_map(Weak::upgrade).filter(|v| seen.insert(v.id));
         let writes = variables.map(Variable).filter_map(|variable| {
-            let state = variable.state();
+            let mut state = variable.state();
+            state.is_listed = false;
             let new = state.assigned.clone().filter(|new| new.device() == device)?;
             let (buffer, old) = (state.buffer.clone(), state.stored.clone());
             drop(state);

@@ -14,7 +14,7 @@ use self::array::Array;
 use crate::backend::{Bindings, Buffer, DeviceInfo, Download, IndexFault, MemoryUse, Program};
 use crate::dry::{Ledger, Reservation};
 use crate::graph::Op;
-use crate::{Backend, Graph, Plan, Result};
+use crate::{Backend, Error, Graph, Plan, Result};
 
 const MEMORY_BYTES: usize = 2_000_000_000;
 
@@ -81,6 +81,10 @@ impl Backend for Oracle {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+        let largest = graph.nodes.iter().map(|node| node.numel() * size_of::<f64>()).max();
+        if let Some(requested) = largest.filter(|&bytes| bytes > MEMORY_BYTES) {
+            return Err(Error::OutOfMemory { requested, free: None });
+        }
         let (graph, fault) = (graph.clone(), self.fault.clone());
         Ok(Box::new(Evaluator { graph, plan: Plan::default(), fault }))
     }

@@ -25,8 +25,9 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         }
         Op::Cast | Op::Broadcast | Op::Part(0) => only(g.clone()),
         Op::Reduce(ReduceOp::Sum) => only(g.expand(x.shape())),
-        Op::Reduce(ReduceOp::Max | ReduceOp::Min) => {
-            let chosen = x.attains(y);
+        Op::Reduce(op @ (ReduceOp::Max | ReduceOp::Min)) => {
+            // Not `y`: an earlier plan may have computed it from an `x` with other last bits.
+            let chosen = x.attains(&x.reduce(*op, y.0.shape.clone()));
             let ties = sum_to(&chosen.to(DType::F32), y.shape());
             only(chosen.select(wide(g) / &ties, ties.constant(0.0)))
         }
@@ -156,8 +157,10 @@ fn formula(composite: Composite, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         }
         Composite::LogSoftmax(axis) => g - wide(y).exp() * g.sum_dim(axis, true),
         Composite::CrossEntropy => {
-            let labels = &args[1];
-            let g = labels.is_scored().select(g, c(0.0));
+            let scored = args[1].is_scored();
+            // The loss checks its labels too, but nothing obliges anyone to evaluate it.
+            let labels = x.checked_indices(1, &scored.select(&args[1], args[1].constant(0.0)));
+            let g = scored.select(g, c(0.0));
             let exponentials = (&x - x.max_dim(1, true)).exp();
             let scaled = &exponentials * (&g / exponentials.sum_dim(1, true));
             let classes = Tensor::leaf(Op::Iota, &[x.size(1)], DType::I32, x.device());

@@ -11,6 +11,7 @@ impl Device {
     /// The tensors that `record` returns are evaluated and its assignments are carried out. Its
     /// locals are gone by then, so the compiler is free to fuse them away. If compiling or
     /// allocating fails, or `record` panics, its assignments are dropped and its random draws undone.
+    /// A read inside `record` cuts the step in two: the assignments before it may already stand.
     ///
     /// # Panics
     /// If a returned tensor belongs to another device.

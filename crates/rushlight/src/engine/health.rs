@@ -1,5 +1,5 @@
 //! Which runs can be trusted. The host hears of a fault only at a later read, so every run since
-//! the last clean read is then in doubt.
+//! the last clean read that checked an index is then in doubt, with all that follows from it.
 
 use std::ops::RangeInclusive;
 

@@ -8,6 +8,7 @@ mod plan_cache;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rushlight_ir::backend::{Bindings, Buffer, Download, IndexFault};
+use rushlight_ir::graph::{Composite, Op};
 use rushlight_ir::{self as ir, Backend};
 
 use self::capture::{Binding, Capture, Walk};
@@ -71,7 +72,12 @@ impl Engine {
         if outputs.is_empty() && writes.is_empty() {
             return Ok(());
         }
-        let inputs: Vec<Buffer> = inputs.iter().map(|b| self.bind(b)).collect::<Result<_>>()?;
+        let inputs: Vec<Stored> = inputs.iter().map(|b| self.bind(b)).collect::<Result<_>>()?;
+        let inherited = inputs.iter().map(|input| input.run).max().unwrap_or(0);
+        let inputs: Vec<Buffer> = inputs.into_iter().map(|input| input.buffer).collect();
+        let checks_indices = graph.nodes.iter().any(|node| {
+            matches!(node.op, Op::CheckIndex(_) | Op::Composite(Composite::CrossEntropy))
+        });
         let stored: Vec<Stored> =
             outputs.iter().map(|t| self.home_for(t)).collect::<Result<_>>()?;
         self.plans.select(graph, self.backend.as_ref()).map_err(|error| self.error(error))?;
@@ -87,6 +93,8 @@ impl Engine {
             Err(error) => self.health.launch_failed(run, error.clone()),
             Ok(()) => {}
         }
+        // A run that cannot fault is as sound as its inputs, so a bad index spares a new model.
+        let run = if checks_indices || result.is_err() { run } else { inherited };
         for (tensor, stored) in outputs.iter().zip(stored) {
             tensor.0.set_stored(Stored { run, ..stored });
         }
@@ -94,10 +102,12 @@ impl Engine {
         result
     }
 
-    fn bind(&mut self, binding: &Binding) -> Result<Buffer> {
+    fn bind(&mut self, binding: &Binding) -> Result<Stored> {
         match binding {
-            Binding::Overwritten(buffer) => Ok(buffer.clone()),
-            Binding::Tensor(tensor) => self.stored(tensor).map(|stored| stored.buffer),
+            Binding::Overwritten(buffer) => {
+                Ok(Stored { buffer: buffer.clone(), run: 0, is_variable: true })
+            }
+            Binding::Tensor(tensor) => self.stored(tensor),
         }
     }
 

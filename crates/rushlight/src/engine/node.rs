@@ -47,7 +47,7 @@ pub(crate) enum Data {
 #[derive(Clone)]
 pub(crate) struct Stored {
     pub buffer: Buffer,
-    /// The run that wrote it, or 0 for an upload.
+    /// The latest run that it depends on and that could have gone wrong, or 0 if there is none.
     pub run: u64,
     pub is_variable: bool,
 }

@@ -62,9 +62,15 @@ impl Tensor {
         dtype: DType,
         device: &Device,
     ) -> Tensor {
-        let value: Value = value.value();
+        let value = match value.value() {
+            // A float's slot is an f32, which has fewer digits than the integer types.
+            Value::Float(number) if dtype.is_integer() => Value::Int(number as i64),
+            value => value,
+        };
         let own_dtype = value.dtype();
-        value.beside(own_dtype, device).to(dtype).expand(shape)
+        let value = value.beside(own_dtype, device);
+        assert!(value.device() == device, "full on {device} cannot repeat {value:?}");
+        value.to(dtype).expand(shape)
     }
 
     /// The `i64` numbers `0..count`.

@@ -118,6 +118,10 @@ impl Tensor {
     /// Each element brought into `min..=max`. NaN stays NaN.
     #[track_caller]
     pub fn clamp(&self, min: impl Operand, max: impl Operand) -> Tensor {
+        if !self.dtype().is_float() {
+            // A cast would wrap a bound that lies outside the type's range.
+            return self.maximum(min).minimum(max);
+        }
         let min = min.value().beside(self.dtype(), self.device()).to(self.dtype());
         let max = max.value().beside(self.dtype(), self.device()).to(self.dtype());
         let raised = self.lt(&min).select(&min, self);

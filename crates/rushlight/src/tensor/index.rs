@@ -86,7 +86,7 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn checked_indices(&self, axis: usize, indices: &Tensor) -> Tensor {
+    pub(crate) fn checked_indices(&self, axis: usize, indices: &Tensor) -> Tensor {
         assert!(indices.dtype().is_integer(), "indices must be integers, not {indices:?}");
         let limit = self.size(axis);
         assert!(limit > 0 || indices.numel() == 0, "{self:?} has nothing to pick along {axis}");

@@ -90,7 +90,8 @@ impl Tensor {
         let shape = self.shape_with(axis, 1);
         let positions = self.positions_along(axis);
         let found = self.attains(&self.reduce(op, shape.clone()));
-        let candidates = found.select(&positions, positions.constant(f64::INFINITY));
+        // The last position stands in for the rest, so the result is in range whatever is found.
+        let candidates = found.select(&positions, positions.constant((self.size(axis) - 1) as f64));
         candidates.reduce(ReduceOp::Min, shape).keep_or_squeeze(axis, keepdim)
     }
 
