@@ -1,3 +1,17 @@
 //! The tests of tensors, gradients and the engine, on every device that the machine has.
+//!
+//! `RUSHLIGHT_TEST_DEVICES` and `RUSHLIGHT_TEST_REQUIRE` choose the devices: see
+//! `rushlight::testing::devices`. `RUSHLIGHT_TEST_SEEDS=0..5000` runs more random graphs.
 
+mod autograd;
+mod bounds;
+mod failures;
+mod known_values;
 mod library;
+mod misuse;
+mod ops;
+mod plan_cache;
+mod random_graphs;
+mod randomness;
+mod support;
+mod variables;

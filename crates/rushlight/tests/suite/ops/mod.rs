@@ -1,0 +1,20 @@
+//! Every op and its gradient.
+//!
+//! Each case costs a few CUDA compilations, so ops that share code paths share their awkward
+//! shapes: not every op meets every shape in every type.
+
+mod attention;
+mod elementwise;
+mod functions;
+mod indexing;
+mod matmul;
+mod reductions;
+mod views;
+
+use rushlight::DType;
+
+const FLOATS: [DType; 3] = [DType::F32, DType::BF16, DType::F16];
+const INTEGERS: [DType; 4] = [DType::I64, DType::I32, DType::U32, DType::U8];
+
+/// A vocabulary's width: long, and divisible by no vector length.
+const WIDE: usize = 50_257;
