@@ -151,7 +151,9 @@ def main() -> None:
         report = {"device": device, "steps": steps, "kills": phases.total(), "while": phases}
         print(json.dumps(report | same))
         if not all(same.values()):
-            both = ((run.out / "metrics.jsonl").read_text().splitlines() for run in (unbroken, broken))
+            both = (
+                (run.out / "metrics.jsonl").read_text().splitlines() for run in (unbroken, broken)
+            )
             first = next((pair for pair in zip(*both, strict=False) if pair[0] != pair[1]), ())
             sys.exit("\n".join(["the runs differ", *first]))
         if phases.total() < args.kills:

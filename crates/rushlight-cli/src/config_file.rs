@@ -34,8 +34,13 @@ fn read(path: &Path, train: &Command, given: &ArgMatches) -> Result<Vec<String>,
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         format!("{name}, line {line}: {problem}")
     };
-    let table = DeTable::parse(&text)
-        .map_err(|error| at(error.span().map_or(0, |span| span.start), error.message()))?;
+    let table = DeTable::parse(&text).map_err(|error| {
+        let problem = format!(
+            "{}; write lines like lr = 3e-4 or data = 'book.txt', with text quoted",
+            error.message()
+        );
+        at(error.span().map_or(0, |span| span.start), &problem)
+    })?;
     let mut entries: Vec<_> = table.get_ref().iter().collect();
     entries.sort_by_key(|(key, _)| key.span().start);
 

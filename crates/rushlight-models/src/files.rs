@@ -114,6 +114,7 @@ impl SmallFile {
         let text = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
         serde_json::from_slice(text).map_err(|error| match error.classify() {
             Category::Data => invalid(&self.path, error),
+            Category::Syntax => invalid(&self.path, format_args!("not valid JSON: {error}")),
             _ => damaged(&self.path, error),
         })
     }

@@ -9,6 +9,7 @@ use rushlight::Result;
 use walkdir::WalkDir;
 
 use crate::errors::{cannot, invalid};
+use crate::run_folder::is_run_folder;
 
 const TABLES: [&str; 6] = ["csv", "json", "jsonl", "ndjson", "parquet", "tsv"];
 /// A file named like this is meant as text, so it is never passed over.
@@ -57,6 +58,10 @@ fn read_folder(folder: &Path) -> Result<Vec<String>> {
             && path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
     };
     for entry in entries.filter_entry(|entry| {
+        // With `--data . --out run`, a run would otherwise read its own tokenizer files on resuming.
+        if entry.depth() > 0 && entry.file_type().is_dir() && is_run_folder(entry.path()) {
+            return false;
+        }
         let skip = is_hidden(entry.path());
         hidden.extend(skip.then(|| entry.path().to_owned()));
         !skip
@@ -167,7 +172,7 @@ mod tests {
 
     #[test]
     fn a_folder_gives_its_visible_text_files_by_sorted_path() {
-        let files: [(&str, &[u8]); 7] = [
+        let files: [(&str, &[u8]); 9] = [
             ("b.md", b"third"),
             ("a/z", b"second"),
             ("a/b.txt", b"first"),
@@ -175,6 +180,8 @@ mod tests {
             (".DS_Store", b"hidden"),
             ("logo.png", b"\x89PNG\0"),
             ("rows.CSV", b"a,b"),
+            ("run/.rushlight.lock", b""),
+            ("run/model/merges.txt", b"t h"),
         ];
         assert_eq!(read(&files, "").unwrap(), ["first", "second", "third"]);
     }

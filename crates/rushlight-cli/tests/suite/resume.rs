@@ -33,7 +33,10 @@ fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
         broken.run(&command).succeeds();
         assert_eq!(broken.metrics(), unbroken.metrics(), "{dtype}");
         assert!(broken.result() == unbroken.result(), "{dtype}");
-        assert_eq!(broken.list("run"), [".lock", "checkpoints", "metrics.jsonl", "model"]);
+        assert_eq!(
+            broken.list("run"),
+            [".rushlight.lock", "checkpoints", "metrics.jsonl", "model"]
+        );
     }
 }
 

@@ -93,11 +93,12 @@ fn byte_pair_tokenizer(
 ) -> Result<tokenizers::Tokenizer> {
     let text = std::str::from_utf8(&merges.bytes).map_err(|error| damaged(&merges.path, error))?;
     let mut pairs = Vec::new();
-    for (line, number) in text.lines().zip(1..) {
-        match line.split_once(' ') {
-            _ if line.is_empty() || (number == 1 && line.contains("#version")) => {}
-            Some((left, right)) => pairs.push((left.to_owned(), right.to_owned())),
-            None => return Err(damaged(&merges.path, format_args!("line {number} is not a pair"))),
+    for (line, number) in text.trim_start_matches('\u{feff}').lines().zip(1..) {
+        match line.split_whitespace().collect::<Vec<_>>()[..] {
+            _ if number == 1 && line.contains("#version") => {}
+            [] => {}
+            [left, right] => pairs.push((left.to_owned(), right.to_owned())),
+            _ => return Err(damaged(&merges.path, format_args!("line {number} is not a pair"))),
         }
     }
     if pairs.is_empty() {

@@ -29,10 +29,11 @@ fn cached_logits_equal_those_of_a_full_pass() {
 
 #[test]
 fn greedy_tokens_are_the_likeliest_and_decoding_replays_one_plan() {
-    let model = Tiny::new(json!({"eos_token_id": null})).load();
-    let before = model.device().stats().plan_misses();
+    let tiny = Tiny::new(json!({"eos_token_id": null}));
+    let [model, brief] = [tiny.load(), tiny.load()];
     let generated = generate(&model, 20, 0.0, 0);
-    assert_eq!(model.device().stats().plan_misses() - before, 2, "the prompt's plan and a token's");
+    generate(&brief, 2, 0.0, 0);
+    assert_eq!(model.device().stats().plan_misses(), brief.device().stats().plan_misses());
     assert_eq!((generated.tokens.len(), generated.stop), (20, Stop::MaxTokens));
 
     let ids: Vec<i64> = [5, 200].iter().chain(&generated.tokens).map(|&id| id.into()).collect();

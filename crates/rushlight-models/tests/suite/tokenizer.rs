@@ -40,6 +40,15 @@ fn settings_beside_the_vocabulary_are_applied() {
 }
 
 #[test]
+fn merges_may_be_saved_by_an_editor() {
+    let tiny = Tiny::new(json!({}));
+    let merges = fs::read_to_string(tiny.path("merges.txt")).unwrap();
+    let edited = format!("\u{feff}{} \r\n", merges.replace('\n', " \r\n"));
+    fs::write(tiny.path("merges.txt"), edited).unwrap();
+    assert_eq!(tiny.tokenizer().encode(" the").unwrap(), [258]);
+}
+
+#[test]
 fn tokenizer_json_is_preferred_and_never_truncates() {
     let tiny = Tiny::new(json!({}));
     let model = json!({"type": "BPE", "vocab": {"a": 0, "<|endoftext|>": 1}, "merges": []});

@@ -13,10 +13,15 @@ use crate::Metrics;
 use crate::errors::{cannot, invalid};
 
 const CHECKPOINTS: &str = "checkpoints";
-const LOCK: &str = ".lock";
+const LOCK: &str = ".rushlight.lock";
 const METRICS: &str = "metrics.jsonl";
 const MODEL: &str = "model";
 const STAGING: &str = ".model.partial";
+
+/// Whether a run writes to the folder `path`, or once did.
+pub(crate) fn is_run_folder(path: &Path) -> bool {
+    path.join(LOCK).exists()
+}
 
 /// A run's claim on its folder. A run that ends before its first step leaves nothing behind, and
 /// one that is killed then leaves nothing that blocks the next.
