@@ -183,6 +183,10 @@ impl Program for HookedProgram {
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct PlanReport {
+    /// The plan, printed.
+    pub text: String,
+    /// The number of nodes in the recorded graph.
+    pub nodes: usize,
     /// The number of steps of all kinds.
     pub steps: usize,
     /// The number of fused kernels.
@@ -199,6 +203,8 @@ pub struct PlanReport {
     pub copies: usize,
     /// The number of fills.
     pub fills: usize,
+    /// The variables whose new value is computed elsewhere and then copied into place.
+    pub state_copies: usize,
     /// The scratch memory that a run needs.
     pub arena_bytes: usize,
     /// Why each library op that the device declined was expanded.
@@ -211,8 +217,12 @@ pub struct PlanReport {
 /// If it has run none.
 pub fn last_plan(device: &Device) -> PlanReport {
     let mut engine = device.engine();
+    let nodes = engine.plans.selected_graph().nodes.len();
     let plan = engine.plans.selected().plan();
     let mut report = PlanReport {
+        text: plan.to_string(),
+        nodes,
+        state_copies: plan.state_copies,
         steps: plan.steps.len(),
         arena_bytes: plan.arenas.iter().sum(),
         fallbacks: plan.fallbacks.clone(),

@@ -60,6 +60,11 @@ impl PlanCache {
         self.entries.last_mut().expect("a program has been selected").program.as_mut()
     }
 
+    #[cfg(feature = "testing")]
+    pub fn selected_graph(&self) -> &Graph {
+        &self.entries.last().expect("a program has been selected").graph
+    }
+
     fn warn_of_repeated_misses(&mut self, graph: &Graph) {
         let Some(line) = last_line(graph) else { return };
         let misses = self.misses_by_line.entry(line).or_default();
