@@ -63,6 +63,10 @@ impl Backend for Cpu {
         self.buffers.usage()
     }
 
+    fn free_bytes(&self) -> Option<usize> {
+        host::free_bytes()
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.buffers.allocate(bytes)
     }

@@ -24,12 +24,14 @@ pub fn info() -> DeviceInfo {
     });
     DeviceInfo {
         id: "cpu".into(),
+        other_ids: Vec::new(),
         name: name.unwrap_or_else(|| format!("{} processor", env::consts::ARCH)),
         backend: "cpu",
         vendor,
         kind: "cpu",
         memory_bytes: memory().map(|memory| memory.total),
         fast_bf16: false,
+        compute_capability: None,
     }
 }
 
@@ -74,12 +76,24 @@ impl Memory {
 
 /// The machine's memory, as far as this process's control groups let it be used.
 pub fn memory() -> Option<Memory> {
+    measure(|system| {
+        // macOS compresses pages and adds swap on demand, so its figure for free memory is no limit.
+        let is_elastic = cfg!(target_os = "macos");
+        let available = if is_elastic { system.total_memory() } else { system.available_memory() };
+        available.saturating_add(system.free_swap())
+    })
+}
+
+/// What this process could still fill without swapping.
+pub fn free_bytes() -> Option<usize> {
+    measure(System::available_memory).map(|memory| memory.available)
+}
+
+fn measure(available: fn(&System) -> u64) -> Option<Memory> {
     let mut system = System::new().ok()?;
     system.refresh_memory();
     let total = NonZero::new(system.total_memory())?.get();
-    // macOS compresses pages and adds swap on demand, so its figure for free memory is no limit.
-    let available = if cfg!(target_os = "macos") { total } else { system.available_memory() };
-    let machine = Memory::new(total, available.saturating_add(system.free_swap()));
+    let machine = Memory::new(total, available(&system));
     let membership = fs::read_to_string("/proc/self/cgroup").unwrap_or_default();
     let limits = group_limits(Path::new("/sys/fs/cgroup"), &membership);
     Some(limits.into_iter().fold(machine, Memory::within))

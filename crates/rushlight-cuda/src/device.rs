@@ -9,7 +9,7 @@ use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
 use crate::attention::Attentions;
 use crate::driver::{self, Card, Context};
 use crate::matmul::{Cublas, CublasLibrary};
-use crate::memory::{Allocation, Queue};
+use crate::memory::{self, Allocation, Queue};
 use crate::modules::Modules;
 use crate::nvrtc::Nvrtc;
 use crate::program::CudaProgram;
@@ -134,6 +134,14 @@ impl Backend for Device {
 
     fn memory(&self) -> MemoryUse {
         self.transfers.queue.usage()
+    }
+
+    fn free_bytes(&self) -> Option<usize> {
+        self.shared.context.bind().ok().and_then(|()| memory::free_bytes())
+    }
+
+    fn is_usable(&self) -> bool {
+        self.queue().is_ok_and(|queue| queue.stream.is_healthy())
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {

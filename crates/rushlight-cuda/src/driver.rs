@@ -161,12 +161,14 @@ fn describe(ordinal: c_int, driver_version: (u32, u32)) -> Result<Card> {
     let integrated = attribute(CU_DEVICE_ATTRIBUTE_INTEGRATED)? != 0;
     let info = DeviceInfo {
         id: format!("cuda:{ordinal}"),
+        other_ids: Vec::new(),
         name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
         backend: "cuda",
         vendor: Some("NVIDIA".into()),
         kind: if integrated { "integrated" } else { "discrete" },
         memory_bytes: Some(memory_bytes),
         fast_bf16: gpu.compute_capability >= (8, 0),
+        compute_capability: Some(gpu.compute_capability),
     };
     let has_memory_pools = attribute(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0;
     Ok(Card { info, gpu, memory_bytes, has_memory_pools, driver_version, device })
@@ -216,6 +218,13 @@ impl Stream {
 
     pub fn raw(&self) -> sys::CUstream {
         self.raw.0
+    }
+
+    /// False after a fault that spoils the context, which the driver then reports from every call.
+    pub fn is_healthy(&self) -> bool {
+        // SAFETY: the stream is live.
+        let status = unsafe { sys::cuStreamQuery(self.raw()) };
+        matches!(status, CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_NOT_READY)
     }
 
     pub fn synchronize(&self) -> Result<()> {

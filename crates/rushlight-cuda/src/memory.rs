@@ -97,10 +97,15 @@ fn create_pool(context: Context) -> Result<Raw<sys::CUmemPoolHandle_st>> {
 }
 
 fn out_of_memory(requested: usize) -> Error {
+    Error::OutOfMemory { requested, free: free_bytes() }
+}
+
+/// The free memory of the GPU whose context is bound.
+pub(crate) fn free_bytes() -> Option<usize> {
     let (mut free, mut total) = (0, 0);
     // SAFETY: both pointers are valid places for a result.
     let known = unsafe { call!(cuMemGetInfo_v2(&mut free, &mut total)) }.is_ok();
-    Error::OutOfMemory { requested, free: known.then_some(free) }
+    known.then_some(free)
 }
 
 /// Device memory. Work queued before it is dropped may still use it.

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::sync::Arc;
+use std::task::Waker;
 
 use crate::plan::{Action, AttentionProblem, SCALAR_SLOT_BYTES};
 use crate::{Graph, Plan};
@@ -62,20 +63,24 @@ pub trait Target {
 /// What a device is.
 #[derive(Clone, Debug)]
 pub struct DeviceInfo {
-    /// What selects it, such as `cpu` or `cuda:0`.
+    /// What selects it, such as `cpu`, `cuda:0` or `vulkan:0`.
     pub id: String,
+    /// The ids of the same card under its other graphics APIs.
+    pub other_ids: Vec<String>,
     /// The product name.
     pub name: String,
-    /// `cpu` or `cuda`.
+    /// `cpu`, `cuda` or `wgpu`.
     pub backend: &'static str,
     /// The maker, if known.
     pub vendor: Option<String>,
-    /// `cpu`, `discrete` or `integrated`.
+    /// `cpu`, `discrete`, `integrated`, `virtual`, `software` or `unknown`.
     pub kind: &'static str,
     /// Its memory, if known.
     pub memory_bytes: Option<usize>,
     /// Whether bf16 matmuls are faster on it than f32 ones.
     pub fast_bf16: bool,
+    /// CUDA's (major, minor) version of the hardware.
+    pub compute_capability: Option<(u32, u32)>,
 }
 
 /// The memory that a device's buffers take.
@@ -109,6 +114,16 @@ pub trait Backend: Send + Sync {
     /// How much memory is in use.
     fn memory(&self) -> MemoryUse;
 
+    /// The memory that no program has taken, if the driver or the system tells.
+    fn free_bytes(&self) -> Option<usize> {
+        None
+    }
+
+    /// False once the device is known to be lost for good. It does not wait for queued work.
+    fn is_usable(&self) -> bool {
+        true
+    }
+
     /// A buffer with undefined contents. `bytes` may be 0, or more than any device has.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
@@ -129,6 +144,11 @@ pub trait Backend: Send + Sync {
 pub trait Download: Send {
     /// Whether [`Download::wait`] would return at once.
     fn is_ready(&self) -> bool;
+
+    /// Wakes `waker` once the copy has ended. Only a browser, where no thread may wait, calls it.
+    fn wake_when_ready(&self, waker: &Waker) {
+        waker.wake_by_ref();
+    }
 
     /// The bytes, and the fault of any work that was queued before the copy.
     fn wait(self: Box<Self>) -> Result<(Vec<u8>, Option<IndexFault>)>;

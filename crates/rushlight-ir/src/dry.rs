@@ -13,12 +13,14 @@ const MEMORY_BYTES: usize = (80_000_000_000u64 & usize::MAX as u64) as usize;
 pub fn open() -> Box<dyn Backend> {
     let info = DeviceInfo {
         id: "dry".into(),
+        other_ids: Vec::new(),
         name: "a GPU that runs nothing".into(),
         backend: "dry",
         vendor: None,
         kind: "discrete",
         memory_bytes: Some(MEMORY_BYTES),
         fast_bf16: true,
+        compute_capability: None,
     };
     Box::new(Dry { info, ledger: Ledger::new(MEMORY_BYTES) })
 }

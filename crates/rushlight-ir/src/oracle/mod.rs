@@ -22,12 +22,14 @@ const MEMORY_BYTES: usize = 2_000_000_000;
 pub fn open() -> Box<dyn Backend> {
     let info = DeviceInfo {
         id: "oracle".into(),
+        other_ids: Vec::new(),
         name: "the reference evaluator".into(),
         backend: "oracle",
         vendor: None,
         kind: "cpu",
         memory_bytes: Some(MEMORY_BYTES),
         fast_bf16: false,
+        compute_capability: None,
     };
     Box::new(Oracle { info, ledger: Ledger::new(MEMORY_BYTES), fault: Arc::default() })
 }
