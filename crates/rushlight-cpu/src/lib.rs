@@ -18,6 +18,7 @@ mod math;
 mod matmul;
 mod memory;
 mod moves;
+mod profile;
 mod program;
 mod reduce;
 #[cfg(test)]

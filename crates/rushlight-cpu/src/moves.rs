@@ -2,33 +2,35 @@
 
 use rushlight_ir::plan::{IndexAdd, Place};
 
-use crate::program::{Launch, Run, faultless};
+use crate::program::{Launch, Run};
 use crate::workers::{Job, Workers};
 
 const BYTES_PER_CYCLE: usize = 4;
 const BYTES_PER_TASK: usize = 1 << 20;
 
 pub fn copy(from: Place, to: Place, bytes: usize) -> Launch {
-    faultless(move |run| {
-        write_in_parts(run, to, bytes, |start, part| {
-            // SAFETY: by the plan's promise, the source is as long as the target and apart from it.
-            part.copy_from_slice(unsafe { run.address(from).plus(start).slice(part.len()) });
-        });
+    write_in_parts(to, bytes, move |run, start, part| {
+        // SAFETY: by the plan's promise, the source is as long as the target and apart from it.
+        part.copy_from_slice(unsafe { run.address(from).plus(start).slice(part.len()) });
     })
 }
 
 pub fn fill(to: Place, bytes: usize, byte: u8) -> Launch {
-    faultless(move |run| write_in_parts(run, to, bytes, |_, part| part.fill(byte)))
+    write_in_parts(to, bytes, move |_, _, part| part.fill(byte))
 }
 
-fn write_in_parts(run: &Run<'_>, to: Place, bytes: usize, write: impl Fn(usize, &mut [u8]) + Sync) {
+fn write_in_parts(
+    to: Place,
+    bytes: usize,
+    write: impl Fn(&Run<'_>, usize, &mut [u8]) + Send + Sync + 'static,
+) -> Launch {
     let job = Job { tasks: bytes.div_ceil(BYTES_PER_TASK), cycles: bytes / BYTES_PER_CYCLE };
-    run.workers.run(job, &|task, _| {
+    Launch::of_tasks(job, move |run, task, _| {
         let start = task * BYTES_PER_TASK;
         let len = BYTES_PER_TASK.min(bytes - start);
         // SAFETY: the plan's promise, and each task has a part of its own.
-        write(start, unsafe { run.address(to).plus(start).slice_mut(len) });
-    });
+        write(run, start, unsafe { run.address(to).plus(start).slice_mut(len) });
+    })
 }
 
 /// Each task owns some rows of the target, and adds to them in the order of the indices.
@@ -37,21 +39,19 @@ pub fn index_add(action: IndexAdd, workers: &Workers) -> Launch {
     let cycles = action.count * row_bytes / BYTES_PER_CYCLE;
     // Every task reads every index, which pays only if rows are long.
     let tasks = workers.threads_for(cycles).min(action.width.div_ceil(16));
-    faultless(move |run| {
+    Launch::of_tasks(Job { tasks, cycles }, move |run, task, _| {
         let (target, values) = (run.address(action.target), run.address(action.values));
         // SAFETY: the plan's promise.
         let indices: &[i64] = unsafe { run.address(action.indices).slice(action.count) };
-        run.workers.run(Job { tasks, cycles }, &|task, _| {
-            let rows = indices.iter().map(|&index| index as usize).enumerate();
-            for (position, row) in rows.filter(|(_, row)| row % tasks == task) {
-                assert!(row < action.rows, "the indices of an IndexAdd are checked before it");
-                // SAFETY: the plan's promise, and no other task has this row.
-                let (sums, terms): (&mut [f32], &[f32]) = unsafe {
-                    let sums = target.plus(row * row_bytes).slice_mut(action.width);
-                    (sums, values.plus(position * row_bytes).slice(action.width))
-                };
-                sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
-            }
-        });
+        let rows = indices.iter().map(|&index| index as usize).enumerate();
+        for (position, row) in rows.filter(|(_, row)| row % tasks == task) {
+            assert!(row < action.rows, "the indices of an IndexAdd are checked before it");
+            // SAFETY: the plan's promise, and no other task has this row.
+            let (sums, terms): (&mut [f32], &[f32]) = unsafe {
+                let sums = target.plus(row * row_bytes).slice_mut(action.width);
+                (sums, values.plus(position * row_bytes).slice(action.width))
+            };
+            sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
+        }
     })
 }

@@ -10,7 +10,8 @@ use rushlight_ir::{Error, Plan, Result};
 use crate::buffers::address_of;
 use crate::device::Shared;
 use crate::memory::{Address, Block};
-use crate::workers::{Workers, lock};
+use crate::profile::Profile;
+use crate::workers::{Job, Workers, lock};
 use crate::{attention, kernel, matmul, moves};
 
 /// A prepared step.
@@ -18,7 +19,33 @@ use crate::{attention, kernel, matmul, moves};
 /// The unsafe code of all steps rests on *the plan's promise*: whatever a step addresses lies
 /// inside its region and is aligned to its element type, and what a step writes overlaps nothing
 /// else that it uses, except as [`rushlight_ir::plan`] and [`rushlight_ir::kernel`] allow.
-pub type Launch = Box<dyn Fn(&Run<'_>) -> Option<IndexFault> + Send>;
+pub struct Launch {
+    job: Job,
+    body: Box<Body>,
+}
+
+type Body = dyn Fn(&Run<'_>) -> Option<IndexFault> + Send + Sync;
+
+impl Launch {
+    /// `job` is what `body` gives the workers.
+    pub fn new(
+        job: Job,
+        body: impl Fn(&Run<'_>) -> Option<IndexFault> + Send + Sync + 'static,
+    ) -> Launch {
+        Launch { job, body: Box::new(body) }
+    }
+
+    /// A step that checks no indices and only runs the tasks of `job`.
+    pub fn of_tasks(
+        job: Job,
+        task: impl Fn(&Run<'_>, usize, &mut [f32]) + Send + Sync + 'static,
+    ) -> Launch {
+        Launch::new(job, move |run| {
+            run.workers.run(job, &|number, scratch| task(run, number, scratch));
+            None
+        })
+    }
+}
 
 /// The threads and the memory of one run, which nothing else uses while it lasts.
 pub struct Run<'a> {
@@ -46,6 +73,9 @@ pub struct CpuProgram {
     launches: Vec<Launch>,
     /// An aligned copy of the scalar slots.
     scalars: Block,
+    /// Whether any step is large enough for several threads.
+    parallel: bool,
+    profile: Option<Profile>,
     shared: Arc<Shared>,
 }
 
@@ -65,9 +95,11 @@ impl CpuProgram {
             Action::Copy { from, to, bytes } => Ok(moves::copy(from, to, bytes)),
             Action::Fill { to, bytes, byte } => Ok(moves::fill(to, bytes, byte)),
         });
-        let launches = launches.collect::<Result<_>>()?;
+        let launches: Vec<Launch> = launches.collect::<Result<_>>()?;
+        let parallel = launches.iter().any(|launch| workers.threads_of(launch.job) > 1);
+        let profile = Profile::if_wanted(launches.len());
         let scalars = Block::new(plan.scalars * rushlight_ir::plan::SCALAR_SLOT_BYTES)?;
-        Ok(CpuProgram { plan, launches, scalars, shared: Arc::clone(shared) })
+        Ok(CpuProgram { plan, launches, scalars, parallel, profile, shared: Arc::clone(shared) })
     }
 }
 
@@ -77,7 +109,7 @@ impl Program for CpuProgram {
     }
 
     fn run(&mut self, bindings: &Bindings<'_>) -> Result<()> {
-        let mut fault = lock(&self.shared.fault);
+        let fault = &mut *lock(&self.shared.fault);
         let slots = bindings.scalars.get(..self.plan.scalars).ok_or_else(too_few)?;
         bytemuck::cast_slice_mut(self.scalars.as_floats()).copy_from_slice(slots.as_flattened());
         let run = Run {
@@ -87,8 +119,16 @@ impl Program for CpuProgram {
             arenas: addresses(bindings.arenas, self.plan.arenas.iter().copied())?,
             scalars: self.scalars.touch(),
         };
-        for launch in &self.launches {
-            *fault = fault.or(launch(&run));
+        let launch = |step: usize| *fault = fault.or((self.launches[step].body)(&run));
+        let report = run.workers.enter(self.parallel, || match &mut self.profile {
+            Some(profile) => profile.run(&self.plan, launch),
+            None => {
+                (0..self.launches.len()).for_each(launch);
+                None
+            }
+        });
+        if let Some(report) = report {
+            eprint!("{report}");
         }
         Ok(())
     }
@@ -101,12 +141,4 @@ fn addresses(buffers: &[Buffer], sizes: impl Iterator<Item = usize>) -> Result<V
 
 fn too_few() -> Error {
     Error::Failed("a run was given fewer buffers or scalars than its plan has".into())
-}
-
-/// A step that checks no indices.
-pub fn faultless(step: impl Fn(&Run<'_>) + Send + 'static) -> Launch {
-    Box::new(move |run| {
-        step(run);
-        None
-    })
 }

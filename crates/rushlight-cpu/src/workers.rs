@@ -26,24 +26,24 @@ pub struct Job {
 
 pub struct Workers {
     pub isa: Isa,
-    /// The threads beside the calling one.
-    helpers: Option<ThreadPool>,
+    /// Absent if there is one thread, which is then the caller's.
+    pool: Option<ThreadPool>,
     scratch: Vec<Mutex<Block>>,
 }
 
 impl Workers {
     pub fn new(isa: Isa, threads: usize) -> Result<Workers> {
-        let helpers = (threads > 1).then(|| {
+        let pool = (threads > 1).then(|| {
             let name = |index| format!("rushlight-cpu-{index}");
-            ThreadPoolBuilder::new().num_threads(threads - 1).thread_name(name).build()
+            ThreadPoolBuilder::new().num_threads(threads).thread_name(name).build()
         });
-        let helpers = helpers.transpose().map_err(|error| {
+        let pool = pool.transpose().map_err(|error| {
             Error::Unavailable(format!(
                 "cannot start {threads} threads ({error}); set RUSHLIGHT_THREADS to a smaller number"
             ))
         })?;
         let scratch = (0..threads).map(|_| Block::new(0).map(Mutex::new)).collect::<Result<_>>()?;
-        Ok(Workers { isa, helpers, scratch })
+        Ok(Workers { isa, pool, scratch })
     }
 
     /// How many threads share work of this length, if it has enough tasks.
@@ -51,10 +51,25 @@ impl Workers {
         (cycles / CYCLES_PER_THREAD).clamp(1, self.scratch.len())
     }
 
+    pub fn threads_of(&self, job: Job) -> usize {
+        self.threads_for(job.cycles).min(job.tasks)
+    }
+
+    /// Runs a series of jobs, from a thread of the pool if any of them is `parallel`.
+    ///
+    /// A thread outside the pool would fall asleep at the end of every job, and would wait even
+    /// for a helper that has not started yet.
+    pub fn enter<R: Send>(&self, parallel: bool, jobs: impl FnOnce() -> R + Send) -> R {
+        match &self.pool {
+            Some(pool) if parallel => pool.install(jobs),
+            _ => jobs(),
+        }
+    }
+
     /// Makes sure that the tasks of `job` will get at least `floats` of scratch.
     pub fn reserve(&self, job: Job, floats: usize) -> Result<()> {
         let bytes = floats.saturating_mul(size_of::<f32>());
-        for scratch in &self.scratch[..self.threads_for(job.cycles).min(job.tasks)] {
+        for scratch in &self.scratch[..self.threads_of(job)] {
             let mut scratch = lock(scratch);
             if scratch.bytes() < bytes {
                 *scratch = Block::new(bytes)?;
@@ -65,7 +80,7 @@ impl Workers {
 
     /// Calls `task` with each task's number and some scratch, and waits for all of them.
     pub fn run(&self, job: Job, task: &(dyn Fn(usize, &mut [f32]) + Sync)) {
-        let threads = self.threads_for(job.cycles).min(job.tasks);
+        let threads = self.threads_of(job);
         // Neighbouring tasks use neighbouring memory, so a thread takes several where there are many.
         let batch = (job.tasks / (threads * 16)).max(1);
         let next = AtomicUsize::new(0);
@@ -77,8 +92,8 @@ impl Workers {
                 (first..job.tasks.min(first + batch)).for_each(|number| task(number, scratch));
             }
         };
-        match &self.helpers {
-            Some(helpers) if threads > 1 => helpers.in_place_scope(|scope| {
+        match &self.pool {
+            Some(pool) if threads > 1 => pool.in_place_scope(|scope| {
                 (1..threads).for_each(|thread| scope.spawn(move |_| work(thread)));
                 work(0);
             }),

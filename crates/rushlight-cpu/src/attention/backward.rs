@@ -9,7 +9,7 @@ use rushlight_ir::plan::{AttentionGrad, AttentionProblem};
 
 use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
 use crate::matmul::{Product, View};
-use crate::program::{Launch, faultless};
+use crate::program::Launch;
 use crate::reduce::dot;
 use crate::workers::{Job, Workers, carve, carved};
 
@@ -19,34 +19,29 @@ pub fn prepare_backward(action: AttentionGrad, workers: &Workers) -> Result<Laun
     let key_parts = [problem.keys * problem.head_size; 2];
     let floats = carved(key_parts) + carved(block_parts(&problem));
     workers.reserve(job, floats + product_scratch(workers.isa, &problem))?;
-    Ok(faultless(move |run| {
+    Ok(Launch::of_tasks(job, move |run, task, scratch| {
         let context = Context::new(run, &action.forward);
         let group = problem.heads / problem.kv_heads;
-        run.workers.run(job, &|task, scratch| {
-            let first =
-                Head { entry: task / problem.kv_heads, index: task % problem.kv_heads * group };
-            let (mut sums, scratch) = carve(scratch, key_parts);
-            sums.iter_mut().for_each(|sums| sums.fill(0.0));
-            for index in first.index..first.index + group {
-                for start in (0..problem.queries).step_by(QUERIES) {
-                    let queries = start..problem.queries.min(start + QUERIES);
-                    differentiate(
-                        &context,
-                        &action,
-                        Head { index, ..first },
-                        queries,
-                        &mut sums,
-                        scratch,
-                    );
-                }
+        let first = Head { entry: task / problem.kv_heads, index: task % problem.kv_heads * group };
+        let (mut sums, scratch) = carve(scratch, key_parts);
+        sums.iter_mut().for_each(|sums| sums.fill(0.0));
+        for index in first.index..first.index + group {
+            for start in (0..problem.queries).step_by(QUERIES) {
+                let queries = start..problem.queries.min(start + QUERIES);
+                differentiate(
+                    &context,
+                    &action,
+                    Head { index, ..first },
+                    queries,
+                    &mut sums,
+                    scratch,
+                );
             }
-            for (heads, sums) in [action.dk, action.dv].into_iter().zip(sums) {
-                // SAFETY: the plan's promise, and no other task has this head.
-                unsafe {
-                    context.of_keys(heads, first).write(context.isa, sums, problem.head_size)
-                };
-            }
-        });
+        }
+        for (heads, sums) in [action.dk, action.dv].into_iter().zip(sums) {
+            // SAFETY: the plan's promise, and no other task has this head.
+            unsafe { context.of_keys(heads, first).write(context.isa, sums, problem.head_size) };
+        }
     }))
 }
 

@@ -8,7 +8,7 @@ use rushlight_ir::plan::{Attention, AttentionProblem};
 use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
 use crate::math::Math;
 use crate::matmul::{Product, View};
-use crate::program::{Launch, faultless};
+use crate::program::Launch;
 use crate::reduce::{fold, larger};
 use crate::workers::{Job, Workers, carve, carved};
 
@@ -18,13 +18,11 @@ pub fn prepare_forward(action: Attention, workers: &Workers) -> Result<Launch> {
     let job = Job { tasks: problem.batch * problem.heads * blocks, cycles: cycles(&problem, 2) };
     workers
         .reserve(job, carved(scratch_parts(&problem)) + product_scratch(workers.isa, &problem))?;
-    Ok(faultless(move |run| {
+    Ok(Launch::of_tasks(job, move |run, task, scratch| {
         let context = Context::new(run, &action);
-        run.workers.run(job, &|task, scratch| {
-            let (head, first) = (task / blocks, task % blocks * QUERIES);
-            let head = Head { entry: head / problem.heads, index: head % problem.heads };
-            attend(&context, head, first..problem.queries.min(first + QUERIES), scratch);
-        });
+        let (head, first) = (task / blocks, task % blocks * QUERIES);
+        let head = Head { entry: head / problem.heads, index: head % problem.heads };
+        attend(&context, head, first..problem.queries.min(first + QUERIES), scratch);
     }))
 }
 

@@ -35,7 +35,7 @@ pub fn prepare(code: Arc<Code>, places: Vec<Place>, workers: &Workers) -> Result
     let job = Job { tasks: grid.blocks() * grid.segments(), cycles };
     workers.reserve(job, machine::scratch_floats(&code))?;
     let shares_reductions = grid.segments() > 1 && count(|pass| pass.reductions.len()) > 0;
-    Ok(Box::new(move |run| {
+    Ok(Launch::new(job, move |run| {
         let operands = places.iter().map(|&place| run.address(place)).collect();
         let fault = Mutex::new(None);
         let launch = Execution { code: &code, workers: run.workers, job, operands, fault };

@@ -9,7 +9,7 @@ mod view;
 use rushlight_ir::plan::{Matmul, Matrix};
 use rushlight_ir::{DType, Result};
 
-use crate::program::{Launch, Run, faultless};
+use crate::program::{Launch, Run};
 use crate::workers::{Job, LINE, Workers, carve, carved};
 use micro::MicroKernels;
 pub use product::{Product, scratch_floats};
@@ -40,7 +40,7 @@ pub fn prepare(action: Matmul, workers: &Workers) -> Result<Launch> {
     let tiled = Tiled { action, rows, cols };
     workers
         .reserve(job, carved(tiled.scratch_parts()) + scratch_floats(workers.isa, rows, cols, k))?;
-    Ok(faultless(move |run| run.workers.run(job, &|task, scratch| tiled.run(run, task, scratch))))
+    Ok(Launch::of_tasks(job, move |run, task, scratch| tiled.run(run, task, scratch)))
 }
 
 /// The work for each `k`, in multiply-adds.

@@ -61,15 +61,7 @@ impl Arena {
     }
 
     fn run_on(&self, cpu: &Cpu, actions: &[Action]) -> (Arena, Option<IndexFault>) {
-        let step = |action: &Action| Step {
-            action: action.clone(),
-            workspace: None,
-            stream: 0,
-            waits_for: Vec::new(),
-            source: Source::caller(),
-        };
-        let steps = actions.iter().map(step).collect();
-        let plan = Plan { steps, arenas: vec![self.0.len()], ..Plan::default() };
+        let plan = plan_of(actions, self.0.len());
         let arenas = [cpu.allocate(self.0.len()).unwrap()];
         cpu.upload(&arenas[0], &self.0).unwrap();
         let bindings = Bindings { inputs: &[], outputs: &[], arenas: &arenas, scalars: &[] };
@@ -77,6 +69,17 @@ impl Arena {
         let (bytes, fault) = cpu.download(&arenas[0], self.0.len()).unwrap().wait().unwrap();
         (Arena(bytes), fault)
     }
+}
+
+pub fn plan_of(actions: &[Action], arena_bytes: usize) -> Plan {
+    let step = |action: &Action| Step {
+        action: action.clone(),
+        workspace: None,
+        stream: 0,
+        waits_for: Vec::new(),
+        source: Source::caller(),
+    };
+    Plan { steps: actions.iter().map(step).collect(), arenas: vec![arena_bytes], ..Plan::default() }
 }
 
 /// What a run should write.
