@@ -17,6 +17,8 @@ pub struct Cpu {
     info: DeviceInfo,
     buffers: Buffers,
     pub shared: Arc<Shared>,
+    /// What answers the compiler's questions in place of the CPU itself.
+    pub planned_as: Option<&'static (dyn Target + Sync)>,
 }
 
 /// What a device shares with its programs.
@@ -29,7 +31,12 @@ pub struct Shared {
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Result<Cpu> {
         let shared = Shared { workers: Workers::new(isa, threads)?, fault: Mutex::new(None) };
-        Ok(Cpu { info: host::info(), buffers: Buffers::default(), shared: Arc::new(shared) })
+        Ok(Cpu {
+            info: host::info(),
+            buffers: Buffers::default(),
+            shared: Arc::new(shared),
+            planned_as: None,
+        })
     }
 }
 
@@ -96,6 +103,7 @@ impl Backend for Cpu {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        Ok(Box::new(CpuProgram::new(rushlight_ir::compile(graph, self)?, &self.shared)?))
+        let plan = rushlight_ir::compile(graph, self.planned_as.unwrap_or(self))?;
+        Ok(Box::new(CpuProgram::new(plan, &self.shared)?))
     }
 }

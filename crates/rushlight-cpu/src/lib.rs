@@ -25,11 +25,18 @@ mod reduce;
 mod tests;
 mod workers;
 
-use rushlight_ir::{Backend, Result};
+use rushlight_ir::{Backend, Result, Target};
 
 pub use host::info;
 
 /// Opens the CPU, with a thread for each core or as many as `RUSHLIGHT_THREADS` says.
 pub fn open() -> Result<Box<dyn Backend>> {
     Ok(Box::new(device::Cpu::new(isa::Isa::best(), host::threads()?)?))
+}
+
+/// Opens the CPU to run the plans that `target` would get, which lets tests check those.
+pub fn open_planned_as(target: &'static (dyn Target + Sync)) -> Result<Box<dyn Backend>> {
+    let mut cpu = device::Cpu::new(isa::Isa::best(), host::threads()?)?;
+    cpu.planned_as = Some(target);
+    Ok(Box::new(cpu))
 }

@@ -1,5 +1,7 @@
 //! Reference devices and plan reports for tests. None of this is part of the stable API.
 
+mod cramped;
+
 use std::io::Write;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Once};
@@ -21,9 +23,18 @@ pub fn dry_run() -> Device {
     Device::from_backend(ir::dry::open(), Vec::new())
 }
 
+/// A CPU that plans under very low limits, and declines most attention as a GPU would.
+pub fn cramped() -> Device {
+    let backend = rushlight_cpu::open_planned_as(&cramped::Cramped).expect("the CPU opens");
+    let info = backend::DeviceInfo { id: "cramped".into(), ..backend.info().clone() };
+    let failure = Failure::default();
+    let hooked = Hooked { inner: backend, info, on_compile: |_| Ok(()), failure };
+    Device::from_backend(Box::new(hooked), Vec::new())
+}
+
 /// A fresh device of each kind that a test should run on.
 ///
-/// These are `cpu`, then `cuda` if there is a GPU, or else `nvrtc` if that library is found: a CPU
+/// These are `cpu` and [`cramped`], then `cuda` if there is a GPU, or else `nvrtc` if that library is found: a CPU
 /// that also compiles each step's CUDA kernels. The comma list `RUSHLIGHT_TEST_DEVICES` chooses
 /// among those and `oracle`.
 ///
@@ -35,12 +46,18 @@ pub fn devices() -> Vec<Device> {
     let chosen = listed("RUSHLIGHT_TEST_DEVICES");
     let is_chosen = |name: &str| chosen.iter().any(|chosen| chosen == name);
     for name in &chosen {
-        let is_known = ["oracle", "cpu", "cuda", "nvrtc"].contains(&name.as_str());
-        assert!(is_known, "RUSHLIGHT_TEST_DEVICES: {name:?} is not oracle, cpu, cuda or nvrtc");
+        let is_known = ["oracle", "cpu", "cramped", "cuda", "nvrtc"].contains(&name.as_str());
+        assert!(
+            is_known,
+            "RUSHLIGHT_TEST_DEVICES: {name:?} is not oracle, cpu, cramped, cuda or nvrtc"
+        );
     }
     let mut devices = Vec::from_iter(is_chosen("oracle").then(oracle));
     if chosen.is_empty() || is_chosen("cpu") {
         devices.push(Device::cpu().expect("the CPU opens"));
+    }
+    if chosen.is_empty() || is_chosen("cramped") {
+        devices.push(cramped());
     }
     if chosen.is_empty() || is_chosen("cuda") {
         devices.extend(unless_missing("cuda", &SKIPPED_CUDA, Device::cuda(0)));
@@ -223,12 +240,12 @@ pub fn last_plan(device: &Device) -> PlanReport {
         text: plan.to_string(),
         nodes,
         state_copies: plan.state_copies,
-        steps: plan.steps.len(),
         arena_bytes: plan.arenas.iter().sum(),
         fallbacks: plan.fallbacks.clone(),
         ..PlanReport::default()
     };
-    for step in &plan.steps {
+    for step in plan.steps.iter().filter(|step| !step.action.is_poison()) {
+        report.steps += 1;
         *match step.action {
             Action::Kernel { .. } => &mut report.kernels,
             Action::Matmul(_) => &mut report.matmuls,
