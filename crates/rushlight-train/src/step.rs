@@ -92,3 +92,38 @@ impl<T> InFlight<T> {
         if due { self.0.pop_front() } else { None }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use rushlight::testing::{dry_run, last_plan};
+    use rushlight_models::ModelConfig;
+
+    use super::*;
+    use crate::windows::{BatchShape, Windows};
+
+    #[test]
+    fn the_full_gpt2_step_is_one_lean_plan() -> Result<()> {
+        let device = dry_run();
+        let model = CausalLm::new(&ModelConfig::preset("gpt2")?.dropout(0.0), &device)?;
+        let mut stepper = Stepper::new(&model, 0.1, 1.0, DType::BF16)?;
+        let windows = Windows::new((0..40_000).collect(), BatchShape { rows: 32, seq: 1024 });
+        let mut step = |rows: usize, lr| {
+            stepper.step(vec![windows.batch(&Vec::from_iter(0..rows))], lr).map(drop)
+        };
+        step(32, 0.0)?;
+        let warm = device.stats();
+        for (rows, lr) in [(32, 1e-4), (7, 1.0), (32, 0.0)] {
+            step(rows, lr)?;
+        }
+        let (stats, plan) = (device.stats(), last_plan(&device));
+        assert_eq!(stats.plan_misses(), warm.plan_misses());
+        assert_eq!(stats.plan_hits(), warm.plan_hits() + 3);
+        assert_eq!(stats.live_bytes(), warm.live_bytes());
+        // Twelve blocks of four products and the head, each once forward and twice backward.
+        assert_eq!((plan.matmuls, plan.attentions, plan.attention_grads), (3 * 49, 12, 12));
+        assert_eq!((plan.state_copies, plan.fallbacks.len()), (0, 0));
+        assert!(plan.kernels <= 540, "{} kernels", plan.kernels);
+        assert!(plan.arena_bytes <= 14_500_000_000, "an arena of {} bytes", plan.arena_bytes);
+        Ok(())
+    }
+}
