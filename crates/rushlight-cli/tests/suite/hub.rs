@@ -18,6 +18,7 @@ enum Behaviour {
     Gated,
     Silent,
     CutsWeightsShort,
+    GarblesWeights,
     StallsInWeights,
 }
 
@@ -83,6 +84,8 @@ fn answer(mut stream: TcpStream, folder: &Path, state: &mut State) -> io::Result
     } else if state.behaviour == Behaviour::Gated && header("Authorization: Bearer ") != Some(TOKEN)
     {
         head("401 Unauthorized", 0)?;
+    } else if path == "/api/models/old/name/revision/main" {
+        head("307 Temporary Redirect\r\nLocation: /api/models/test/tiny/revision/main", 0)?;
     } else if path == "/api/models/test/tiny/revision/main" {
         let files = fs::read_dir(folder)?
             .flatten()
@@ -90,26 +93,38 @@ fn answer(mut stream: TcpStream, folder: &Path, state: &mut State) -> io::Result
         let listing = json!({"sha": "abc", "siblings": files.collect::<Vec<_>>()}).to_string();
         head("200 OK", listing.len())?;
         stream.write_all(listing.as_bytes())?;
-    } else if let Some(file) = path.strip_prefix("/test/tiny/resolve/main/") {
-        let bytes = fs::read(folder.join(file))?;
-        let (first, last) =
-            header("Range: bytes=").and_then(|range| range.split_once('-')).unwrap();
-        let (first, last) = (first.parse().unwrap(), last.parse().unwrap_or(bytes.len() - 1));
-        let (mut body, size, tag) = (&bytes[first..=last], bytes.len(), file.replace('.', "-"));
-        let headers = format!(
-            "X-Repo-Commit: abc\r\nETag: \"{tag}\"\r\nContent-Range: bytes {first}-{last}/{size}"
-        );
-        head(&format!("206 Partial Content\r\n{headers}"), body.len())?;
-        if file == "model.safetensors" && body.len() > 1 {
-            if matches!(state.behaviour, Behaviour::CutsWeightsShort | Behaviour::StallsInWeights) {
-                body = &body[..body.len() / 2];
+    } else if let Some(rest) = path.strip_prefix("/old/name/") {
+        head(&format!("307 Temporary Redirect\r\nLocation: /test/tiny/{rest}"), 0)?;
+    } else if path == "/test/tiny/resolve/abc/model.safetensors" {
+        let bytes = fs::read(folder.join("model.safetensors"))?;
+        let digest = ring::digest::digest(&ring::digest::SHA256, &bytes);
+        let tag: String = digest.as_ref().iter().map(|byte| format!("{byte:02x}")).collect();
+        let (host, size) = (header("Host: ").unwrap(), bytes.len());
+        let linked = format!("X-Linked-ETag: \"{tag}\"\r\nX-Linked-Size: {size}");
+        head(&format!("302 Found\r\nLocation: http://{host}/storage\r\n{linked}"), 0)?;
+    } else if path == "/storage" {
+        let first =
+            header("Range: bytes=").map(|range| range.trim_end_matches('-').parse().unwrap());
+        let mut body = fs::read(folder.join("model.safetensors"))?.split_off(first.unwrap_or(0));
+        head(if first.is_some() { "206 Partial Content" } else { "200 OK" }, body.len())?;
+        match state.behaviour {
+            Behaviour::GarblesWeights => body[5000] ^= 1,
+            Behaviour::CutsWeightsShort | Behaviour::StallsInWeights => {
+                body.truncate(body.len() / 2)
             }
-            if state.behaviour == Behaviour::StallsInWeights {
-                state.stalled.push(stream.try_clone()?);
-            }
-            state.weight_bytes_sent += body.len();
+            _ => {}
         }
-        stream.write_all(body)?;
+        if state.behaviour == Behaviour::StallsInWeights {
+            state.stalled.push(stream.try_clone()?);
+        }
+        state.weight_bytes_sent += body.len();
+        stream.write_all(&body)?;
+    } else if let Some(file) = path.strip_prefix("/test/tiny/resolve/abc/") {
+        let bytes = fs::read(folder.join(file))?;
+        head(&format!("200 OK\r\nETag: W/\"{}\"", file.replace('.', "-")), bytes.len())?;
+        if request[0].starts_with("GET") {
+            stream.write_all(&bytes)?;
+        }
     } else {
         head("404 Not Found", 0)?;
     }
@@ -144,18 +159,29 @@ fn an_unknown_or_gated_model_says_what_to_do() {
     hub.switch_to(Behaviour::Gated);
     Ran::from(&mut hub.eval("test/tiny")).fails(&["gated", "HF_TOKEN"]);
     hub.assert_scores_as_the_folder(hub.eval("test/tiny").env("HF_TOKEN", TOKEN));
+    hub.assert_scores_as_the_folder(hub.eval("old/name").env("HF_TOKEN", TOKEN));
 }
 
 #[test]
 fn a_dead_hub_ends_in_an_error_and_a_broken_download_continues_later() {
     let hub = MockHub::start(Behaviour::Silent);
     Ran::from(hub.eval("test/tiny").env("HF_HUB_ETAG_TIMEOUT", "1"))
-        .fails(&["no answer", "check the network"]);
+        .fails(&["cannot be reached", "check the network"]);
     hub.switch_to(Behaviour::CutsWeightsShort);
     Ran::from(&mut hub.eval("test/tiny"))
         .fails(&["cannot download model.safetensors", "run again"]);
     hub.switch_to(Behaviour::StallsInWeights);
-    Ran::from(hub.eval("test/tiny").env("HF_HUB_DOWNLOAD_TIMEOUT", "1")).fails(&["no answer"]);
+    Ran::from(hub.eval("test/tiny").env("HF_HUB_DOWNLOAD_TIMEOUT", "1")).fails(&["broke off"]);
+    hub.switch_to(Behaviour::Serves);
+    hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+    let size = hub.sandbox.read("tiny/model.safetensors").len();
+    assert_eq!(hub.state.lock().unwrap().weight_bytes_sent, size);
+}
+
+#[test]
+fn weights_that_arrive_damaged_are_not_kept() {
+    let hub = MockHub::start(Behaviour::GarblesWeights);
+    Ran::from(&mut hub.eval("test/tiny")).fails(&["model.safetensors", "arrived damaged"]);
     hub.switch_to(Behaviour::Serves);
     hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
 }
