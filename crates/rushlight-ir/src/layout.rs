@@ -181,3 +181,96 @@ impl Layout {
         Some(Layout { offset, axes }.coalesced())
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::random;
+
+    struct Dice(u64, u64);
+
+    impl Dice {
+        fn below(&mut self, limit: usize) -> usize {
+            self.1 += 1;
+            (random::uniform(self.0, self.1) * limit as f32) as usize
+        }
+
+        fn shape_of(&mut self, mut len: usize) -> Shape {
+            let mut shape = Shape::new();
+            for _ in 0..self.below(4) {
+                let divisors: Vec<usize> = (1..=len).filter(|d| len.is_multiple_of(*d)).collect();
+                shape.push(divisors[self.below(divisors.len())]);
+                len /= shape[shape.len() - 1];
+            }
+            shape.push(len);
+            shape
+        }
+
+        fn view_of(&mut self, len: usize) -> Layout {
+            let mut layout = Layout::dense(&self.shape_of(len));
+            for _ in 0..self.below(4) {
+                let (rank, axis) = (layout.axes.len(), self.below(layout.axes.len()));
+                let size = layout.axes[axis].size;
+                match self.below(3) {
+                    0 => layout.axes.swap(axis, self.below(rank)),
+                    1 => layout.axes.insert(axis, Axis { size: 2, stride: 0 }),
+                    _ => {
+                        let start = self.below(size);
+                        layout = layout.sliced(axis, start, 1 + self.below(size - start));
+                    }
+                }
+            }
+            layout
+        }
+    }
+
+    fn positions(layout: &Layout) -> Vec<usize> {
+        (0..layout.len()).map(|index| layout.offset + position(&layout.axes, index)).collect()
+    }
+
+    fn cases() -> impl Iterator<Item = (Layout, Dice)> {
+        (0..3000).map(|seed| {
+            let mut dice = Dice(random::key(seed, 0, 0), 0);
+            (dice.view_of(72), dice)
+        })
+    }
+
+    #[test]
+    fn a_composition_reaches_what_the_two_layouts_reach_in_turn() {
+        let mut composed = 0;
+        for (inner, mut dice) in cases() {
+            let view = dice.view_of(inner.len());
+            let Some(both) = inner.after(&view) else {
+                assert!(!inner.is_contiguous(), "{inner:?} after {view:?}");
+                continue;
+            };
+            let reached = positions(&inner);
+            let expected: Vec<usize> = positions(&view).into_iter().map(|i| reached[i]).collect();
+            assert_eq!(positions(&both), expected, "{inner:?} after {view:?}");
+            composed += 1;
+        }
+        assert!(composed > 2000, "only {composed} layouts composed");
+    }
+
+    #[test]
+    fn coalescing_reshaping_and_splitting_keep_the_positions() {
+        for (layout, mut dice) in cases() {
+            let expected = positions(&layout);
+            assert_eq!(positions(&layout.coalesced()), expected);
+            assert!(layout.coalesced().reshaped(&layout.shape()).is_some(), "{layout:?}");
+            let shape = dice.shape_of(layout.len());
+            if let Some(reshaped) = layout.reshaped(&shape) {
+                assert_eq!(
+                    (reshaped.shape(), positions(&reshaped)),
+                    (shape.clone(), expected.clone())
+                );
+            }
+            if let Some((rows, cols)) = layout.split(shape[0]) {
+                let at = |i| {
+                    layout.offset + position(&rows, i / shape[0]) + position(&cols, i % shape[0])
+                };
+                assert_eq!((0..layout.len()).map(at).collect::<Vec<_>>(), expected);
+            }
+        }
+    }
+}
