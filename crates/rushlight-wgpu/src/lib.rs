@@ -2,6 +2,7 @@
 //!
 //! This crate is internal. Its API changes without notice; depend on `rushlight` instead.
 
+pub mod adapters;
 mod device;
 
 pub use device::{device_descriptor, open};

@@ -1,4 +1,4 @@
-//! Lazy tensors, autograd, layers and optimizers for CUDA and the CPU.
+//! Lazy tensors, autograd, layers and optimizers for CUDA, wgpu and the CPU.
 //!
 //! Operations only record. When a [`Device::step`] ends or a tensor is read, the recorded graph is
 //! compiled, or found in a cache of plans, and run.
@@ -43,9 +43,15 @@ pub mod testing;
 mod variable;
 
 pub use autograd::Gradients;
+#[cfg(feature = "wgpu")]
+pub use device::WgpuHandles;
 pub use device::{Device, DeviceInfo, RandomState, Stats, StepOutput};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+/// The version of wgpu that [`Device::from_wgpu`] and [`WgpuHandles`] use.
+#[cfg(feature = "wgpu")]
+#[doc(no_inline)]
+pub use rushlight_wgpu::wgpu;
 pub use scope::{autocast, no_grad};
 pub use tensor::{AttentionOptions, Dim, IGNORED_LABEL, Operand, Readback, Tensor};
 pub use variable::{Parameter, Variable, VariableId};

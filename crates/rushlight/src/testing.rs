@@ -1,6 +1,7 @@
 //! Reference devices and plan reports for tests. None of this is part of the stable API.
 
 mod cramped;
+mod graphics;
 
 use std::io::Write;
 use std::sync::atomic::Ordering;
@@ -10,6 +11,7 @@ use rushlight_ir::backend::{self, Bindings, Buffer, Download, MemoryUse, Program
 use rushlight_ir::plan::Action;
 use rushlight_ir::{self as ir, Backend, Graph, Plan};
 
+pub use self::graphics::wgpu;
 use crate::Device;
 use crate::engine::lock;
 
@@ -34,9 +36,11 @@ pub fn cramped() -> Device {
 
 /// A fresh device of each kind that a test should run on.
 ///
-/// These are `cpu` and [`cramped`], then `cuda` if there is a GPU, or else `nvrtc` if that library is found: a CPU
-/// that also compiles each step's CUDA kernels. The comma list `RUSHLIGHT_TEST_DEVICES` chooses
-/// among those and `oracle`.
+/// These are `cpu` and [`cramped`], then `cuda` if there is a GPU, or else `nvrtc` if that library
+/// is found: a CPU that also compiles each step's CUDA kernels. Last comes `wgpu`.
+///
+/// The comma list `RUSHLIGHT_TEST_DEVICES` chooses among those, `oracle`, `wgpu-default` (the same
+/// adapter under WebGPU's default limits, with no optional feature) and `gl`.
 ///
 /// # Panics
 /// If one that the comma list `RUSHLIGHT_TEST_REQUIRE` names is missing.
@@ -46,10 +50,10 @@ pub fn devices() -> Vec<Device> {
     let chosen = listed("RUSHLIGHT_TEST_DEVICES");
     let is_chosen = |name: &str| chosen.iter().any(|chosen| chosen == name);
     for name in &chosen {
-        let is_known = ["oracle", "cpu", "cramped", "cuda", "nvrtc"].contains(&name.as_str());
+        let known = ["oracle", "cpu", "cramped", "cuda", "nvrtc", "wgpu", "wgpu-default", "gl"];
         assert!(
-            is_known,
-            "RUSHLIGHT_TEST_DEVICES: {name:?} is not oracle, cpu, cramped, cuda or nvrtc"
+            known.contains(&name.as_str()),
+            "RUSHLIGHT_TEST_DEVICES: {name:?} is not in {known:?}"
         );
     }
     let mut devices = Vec::from_iter(is_chosen("oracle").then(oracle));
@@ -65,6 +69,11 @@ pub fn devices() -> Vec<Device> {
     let has_gpu = devices.iter().any(|device| device.info().backend() == "cuda");
     if (chosen.is_empty() && !has_gpu) || is_chosen("nvrtc") {
         devices.extend(unless_missing("nvrtc", &SKIPPED_NVRTC, cpu_with_nvrtc()));
+    }
+    for name in graphics::NAMES {
+        if is_chosen(name) || (chosen.is_empty() && name == "wgpu") {
+            devices.extend(wgpu(name));
+        }
     }
     devices
 }

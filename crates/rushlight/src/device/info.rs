@@ -9,9 +9,17 @@ use crate::DType;
 pub struct DeviceInfo(pub(super) backend::DeviceInfo);
 
 impl DeviceInfo {
-    /// What [`Device::open`](crate::Device::open) takes to open it, such as `cpu` or `cuda:0`.
+    /// What [`Device::open`](crate::Device::open) takes to open it, such as `cpu`, `cuda:0` or
+    /// `vulkan:0`.
     pub fn id(&self) -> &str {
         &self.0.id
+    }
+
+    /// The ids of the same card under its other graphics APIs.
+    ///
+    /// Only [`Device::list`](crate::Device::list) loads every API, so only it fills these in.
+    pub fn other_ids(&self) -> &[String] {
+        &self.0.other_ids
     }
 
     /// The product name.
@@ -19,9 +27,14 @@ impl DeviceInfo {
         &self.0.name
     }
 
-    /// The back end that drives it, such as `cpu` or `cuda`.
+    /// The back end that drives it: `cpu`, `cuda` or `wgpu`.
     pub fn backend(&self) -> &str {
         self.0.backend
+    }
+
+    /// What the back end calls: `cpu`, `cuda`, `vulkan`, `metal`, `dx12`, `gl` or `webgpu`.
+    pub fn api(&self) -> &str {
+        self.id().split_once(':').map_or(self.id(), |(api, _)| api)
     }
 
     /// The maker, if known.
@@ -29,7 +42,8 @@ impl DeviceInfo {
         self.0.vendor.as_deref()
     }
 
-    /// What sort of hardware it is, such as `cpu`, `discrete` or `integrated`.
+    /// What sort of hardware it is: `cpu`, `discrete`, `integrated`, `virtual`, `software` (a
+    /// graphics API that runs on the CPU) or `unknown`.
     pub fn kind(&self) -> &str {
         self.0.kind
     }
@@ -37,6 +51,11 @@ impl DeviceInfo {
     /// Its memory, if known.
     pub fn memory_bytes(&self) -> Option<u64> {
         self.0.memory_bytes.map(|bytes| bytes as u64)
+    }
+
+    /// The (major, minor) version of a CUDA device's hardware, such as (9, 0) for an H100.
+    pub fn compute_capability(&self) -> Option<(u32, u32)> {
+        self.0.compute_capability
     }
 
     /// The type to give [`autocast`](crate::autocast): bf16 where that is faster, else f32.

@@ -1,20 +1,32 @@
 //! Devices: where tensors live and steps run.
 
+mod absent;
 mod discovery;
+pub(crate) mod executor;
 mod info;
 mod random;
 mod step;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::atomic::AtomicUsize;
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
+#[cfg(not(target_family = "wasm"))]
+use rushlight_cuda as cuda;
 use rushlight_ir::Backend;
 
+#[cfg(target_family = "wasm")]
+use self::absent::cuda;
+#[cfg(not(feature = "wgpu"))]
+use self::absent::wgpu;
 pub use self::info::{DeviceInfo, Stats};
 pub use self::random::RandomState;
 pub use self::step::StepOutput;
+#[cfg(feature = "wgpu")]
+pub use self::wgpu::WgpuHandles;
 use crate::engine::{Engine, lock};
 use crate::variable;
 
@@ -33,18 +45,28 @@ pub(crate) struct Shared {
     /// The variables assigned since the last flush.
     pub assigned: Mutex<Vec<Weak<variable::Shared>>>,
     pub live_nodes: AtomicUsize,
+    #[cfg(feature = "wgpu")]
+    wgpu: Option<WgpuHandles>,
 }
 
-impl Device {
-    pub(crate) fn from_backend(backend: Box<dyn Backend>, passed_over: Vec<String>) -> Device {
-        Device(Arc::new(Shared {
+impl Shared {
+    fn new(backend: Box<dyn Backend>, passed_over: Vec<String>) -> Shared {
+        Shared {
             info: DeviceInfo(backend.info().clone()),
             passed_over,
             engine: Mutex::new(Engine::new(backend)),
             random: Mutex::new(RandomState::new(0, 0, 0)),
             assigned: Mutex::default(),
             live_nodes: AtomicUsize::new(0),
-        }))
+            #[cfg(feature = "wgpu")]
+            wgpu: None,
+        }
+    }
+}
+
+impl Device {
+    pub(crate) fn from_backend(backend: Box<dyn Backend>, passed_over: Vec<String>) -> Device {
+        Device(Arc::new(Shared::new(backend, passed_over)))
     }
 
     /// What the device is.
@@ -62,6 +84,17 @@ impl Device {
         let engine = self.engine();
         let (plan_hits, plan_misses) = (engine.plans.hits, engine.plans.misses);
         Stats { plan_hits, plan_misses, memory: engine.backend.memory() }
+    }
+
+    /// The memory that no program has taken, or `None` where the API does not tell, as in wgpu.
+    pub fn free_bytes(&self) -> Option<u64> {
+        self.engine().backend.free_bytes().map(|bytes| bytes as u64)
+    }
+
+    /// False once the device is known to be lost, as after a reset of its driver. Its tensors are
+    /// then gone: open a device anew and load a checkpoint. This does not wait for queued work.
+    pub fn is_usable(&self) -> bool {
+        self.engine().backend.is_usable()
     }
 
     pub(crate) fn shared(&self) -> &Shared {

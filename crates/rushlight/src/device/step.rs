@@ -3,7 +3,7 @@
 use crate::engine::Engine;
 use crate::scope::Scope;
 use crate::variable::PendingWrite;
-use crate::{Device, RandomState, Result, Tensor};
+use crate::{Device, RandomState, Readback, Result, Tensor};
 
 impl Device {
     /// Records `record` and submits it as one plan, without waiting for it to run.
@@ -44,16 +44,12 @@ impl Device {
 
     /// Submits the assignments recorded so far and waits until the device is idle.
     pub fn synchronize(&self) -> Result<()> {
-        self.flush()?;
-        let mut engine = self.engine();
-        let nothing = engine.allocate(0)?;
-        let download = engine.backend.download(&nothing, 0).map_err(|error| engine.error(error))?;
-        let mark = engine.health.mark();
-        drop(engine);
-        let result = download.wait();
-        let mut engine = self.engine();
-        let (_, fault) = result.map_err(|error| engine.error(error))?;
-        engine.settle(mark, fault)
+        Readback::of_nothing(self)?.into_bytes().map(drop)
+    }
+
+    /// [`Device::synchronize`], for a browser and other async code.
+    pub async fn synchronize_async(&self) -> Result<()> {
+        Readback::of_nothing(self)?.ready().await?.into_bytes().map(drop)
     }
 
     pub(crate) fn evaluate(&self, engine: &mut Engine, roots: &[&Tensor]) -> Result<()> {

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use rushlight_ir::backend::Download;
 
+use crate::device::executor::arrival;
 use crate::engine::Mark;
 use crate::engine::node::{Data, Kind, Recipe};
 use crate::{DType, Device, Element, Result, Tensor};
@@ -94,9 +95,33 @@ pub struct Readback {
 }
 
 impl Readback {
+    /// Submits the assignments so far, and a read that ends when the device has done all its work.
+    pub(crate) fn of_nothing(device: &Device) -> Result<Readback> {
+        device.flush()?;
+        let mut engine = device.engine();
+        let nothing = engine.allocate(0)?;
+        let download = engine.backend.download(&nothing, 0).map_err(|error| engine.error(error))?;
+        let mark = engine.health.mark();
+        Ok(Readback { download, mark, dtype: DType::F32, count: 0, device: device.clone() })
+    }
+
     /// Whether the values have arrived, so that taking them will not wait.
     pub fn is_ready(&self) -> bool {
         self.download.is_ready()
+    }
+
+    /// Resolves once the values have arrived, under any executor. A browser cannot wait, so there
+    /// every read from the GPU goes through this.
+    ///
+    /// ```
+    /// # async fn show(loss: rushlight::Tensor) -> rushlight::Result<()> {
+    /// let loss: f32 = loss.read()?.ready().await?.item()?;
+    /// # Ok(()) }
+    /// ```
+    pub async fn ready(self) -> Result<Readback> {
+        let download = arrival(self.download).await;
+        let download = download.map_err(|error| self.device.engine().error(error))?;
+        Ok(Readback { download, ..self })
     }
 
     /// Waits for the elements, little-endian and in row-major order.

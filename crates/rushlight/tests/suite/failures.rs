@@ -173,7 +173,7 @@ fn a_failure_while_recording_is_reported_by_the_next_call() {
 
 #[test]
 fn a_device_that_is_not_there_is_an_error() {
-    assert_fails(Device::open("tpu"), ErrorKind::Invalid, "use auto, cpu, cuda or cuda:N");
+    assert_fails(Device::open("tpu"), ErrorKind::Invalid, "use auto, cpu, or one of cuda, wgpu");
     assert_fails(Device::open("cuda:4096"), ErrorKind::Unavailable, "");
     assert_exact(&(floats(&[1.], [], &Device::best().unwrap()) + 2.0), &[3.]);
     assert!(Device::list().0.iter().any(|device| device.id() == "cpu"));

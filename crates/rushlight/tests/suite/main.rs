@@ -5,6 +5,7 @@
 
 mod autograd;
 mod bounds;
+mod devices;
 mod failures;
 mod known_values;
 mod library;

@@ -1,0 +1,51 @@
+//! The wgpu devices that tests run on.
+
+use std::sync::Once;
+
+use super::unless_missing;
+use crate::Device;
+
+pub(super) const NAMES: [&str; 3] = ["wgpu", "wgpu-default", "gl"];
+
+/// A fresh device of the kind `wgpu`, `wgpu-default` or `gl`, whatever `RUSHLIGHT_TEST_DEVICES` says.
+///
+/// All of one kind share a `wgpu::Device`, and with it their compiled pipelines.
+///
+/// # Panics
+/// If it is missing and `RUSHLIGHT_TEST_REQUIRE` names it.
+pub fn wgpu(name: &str) -> Option<Device> {
+    static SKIPPED: [Once; 3] = [const { Once::new() }; 3];
+    let kind = NAMES.iter().position(|known| *known == name).expect("a kind of wgpu device");
+    unless_missing(name, &SKIPPED[kind], open(kind))
+}
+
+#[cfg(feature = "wgpu")]
+fn open(kind: usize) -> crate::Result<Device> {
+    use std::sync::OnceLock;
+
+    use rushlight_ir::backend::DeviceInfo;
+
+    use crate::{Error, WgpuHandles, wgpu};
+
+    type Opened = crate::Result<(WgpuHandles, DeviceInfo)>;
+    static OPENED: [OnceLock<Opened>; 3] = [const { OnceLock::new() }; 3];
+    let name = NAMES[kind];
+    let open = async {
+        let api = (name == "gl").then_some(wgpu::Backend::Gl);
+        let found = rushlight_wgpu::adapters::find(api, 0).await;
+        let found = found.map_err(|error| Error::from_backend(name, error))?;
+        let descriptor = match name {
+            "wgpu-default" => wgpu::DeviceDescriptor::default(),
+            _ => rushlight_wgpu::device_descriptor(&found.adapter),
+        };
+        let handles = WgpuHandles::request(&found, &descriptor).await?;
+        Ok((handles, DeviceInfo { id: name.into(), ..found.info }))
+    };
+    let (handles, info) = OPENED[kind].get_or_init(|| pollster::block_on(open)).clone()?;
+    handles.into_device(info, &[])
+}
+
+#[cfg(not(feature = "wgpu"))]
+fn open(_: usize) -> crate::Result<Device> {
+    Device::open("wgpu")
+}
