@@ -168,6 +168,10 @@ impl Backend for Hooked {
         self.inner.memory()
     }
 
+    fn free_bytes(&self) -> Option<usize> {
+        self.inner.free_bytes()
+    }
+
     fn allocate(&self, bytes: usize) -> ir::Result<Buffer> {
         self.inner.allocate(bytes)
     }

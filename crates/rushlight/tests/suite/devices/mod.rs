@@ -81,7 +81,7 @@ fn free_memory_is_known_on_the_cpu_and_cuda_alone() {
         let (free, total) = (device.free_bytes(), device.info().memory_bytes());
         match device.info().backend() {
             "wgpu" => assert_eq!((free, total), (None, None)),
-            "cpu" | "cuda" if device.info().id() != "nvrtc" => {
+            "cpu" | "cuda" => {
                 assert!(Some(0) < free && free <= total, "{free:?} of {total:?} on {device}");
             }
             _ => {}
