@@ -9,6 +9,9 @@ use rushlight_ir::Plan;
 /// The first run that ends with a report. Each later report takes ten times as many runs.
 const FIRST_REPORT: usize = 5;
 
+/// Shorter plans, such as those that initialize weights, would bury the reports that matter.
+const FEWEST_STEPS: usize = 8;
+
 /// The shortest time of each step so far, which other processes disturb less than its mean.
 pub struct Profile {
     best: Vec<Duration>,
@@ -19,7 +22,7 @@ pub struct Profile {
 impl Profile {
     pub fn if_wanted(steps: usize) -> Option<Profile> {
         let wanted = std::env::var_os("RUSHLIGHT_PROFILE").is_some_and(|value| value == "1");
-        wanted.then(|| Profile::new(steps))
+        (wanted && steps >= FEWEST_STEPS).then(|| Profile::new(steps))
     }
 
     fn new(steps: usize) -> Profile {

@@ -1,6 +1,5 @@
 //! A plan whose steps are ready to run, one after another.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, IndexFault, Program};
@@ -9,10 +8,11 @@ use rushlight_ir::{Error, Plan, Result};
 
 use crate::buffers::address_of;
 use crate::device::Shared;
+use crate::kernel::Kernels;
 use crate::memory::{Address, Block};
 use crate::profile::Profile;
 use crate::workers::{Job, Workers, lock};
-use crate::{attention, kernel, matmul, moves};
+use crate::{attention, matmul, moves};
 
 /// A prepared step.
 ///
@@ -82,12 +82,9 @@ pub struct CpuProgram {
 impl CpuProgram {
     pub fn new(plan: Plan, shared: &Arc<Shared>) -> Result<CpuProgram> {
         let workers = &shared.workers;
-        let mut kernels = HashMap::new();
+        let mut kernels = Kernels::default();
         let launches = plan.steps.iter().map(|step| match step.action.clone() {
-            Action::Kernel { kernel, places } => {
-                let code = kernels.entry(kernel).or_insert_with_key(|kernel| kernel::lower(kernel));
-                kernel::prepare(Arc::clone(code), places, workers)
-            }
+            Action::Kernel { kernel, places } => kernels.prepare(kernel, places, workers),
             Action::Matmul(action) => matmul::prepare(action, workers),
             Action::Attention(action) => attention::prepare_forward(*action, workers),
             Action::AttentionGrad(action) => attention::prepare_backward(*action, workers),

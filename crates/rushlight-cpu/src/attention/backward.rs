@@ -10,7 +10,7 @@ use rushlight_ir::plan::{AttentionGrad, AttentionProblem};
 use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
 use crate::matmul::{Product, View};
 use crate::program::Launch;
-use crate::reduce::dot;
+use crate::reduce::dots;
 use crate::workers::{Job, Workers, carve, carved};
 
 pub fn prepare_backward(action: AttentionGrad, workers: &Workers) -> Result<Launch> {
@@ -74,7 +74,7 @@ fn differentiate(
         let (a, b) = unsafe { (output.read(isa, row, left), d_output.read(isa, row, right)) };
         *mean = isa.run(
             #[inline(always)]
-            |math| dot(math, a, b),
+            |math| dots(math, a, [b])[0],
         );
     }
     // SAFETY: the plan's promise.

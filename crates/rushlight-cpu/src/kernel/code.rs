@@ -5,6 +5,7 @@ use rushlight_ir::{DType, Literal};
 
 use super::grid::Grid;
 use super::walk::Walk;
+use crate::workers::Job;
 
 /// A position in [`Code::registers`].
 pub type Reg = usize;
@@ -130,4 +131,16 @@ pub struct Code {
     /// Run once for each row, after its passes.
     pub final_ops: Vec<Op>,
     pub column_sums: Vec<ColumnSum>,
+}
+
+impl Code {
+    pub fn job(&self) -> Job {
+        const VALUES_PER_CYCLE: usize = 4;
+        let count = |ops: fn(&Pass) -> usize| self.passes.iter().map(ops).sum::<usize>();
+        let per_row = count(|pass| pass.element_ops.len()).saturating_mul(self.grid.cols)
+            + count(|pass| pass.row_ops.len())
+            + self.final_ops.len();
+        let cycles = per_row.saturating_mul(self.grid.rows) / VALUES_PER_CYCLE;
+        Job { tasks: self.grid.blocks() * self.grid.segments(), cycles }
+    }
 }

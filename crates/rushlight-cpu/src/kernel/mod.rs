@@ -1,155 +1,69 @@
 //! Fused kernels, interpreted one tile at a time so that intermediate values stay in the L1 cache.
 
 mod code;
+mod execution;
 mod grid;
 mod lanes;
 mod lower;
 mod machine;
+mod patch;
 mod registers;
 mod total;
 mod transfer;
 mod walk;
 
-use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use rushlight_ir::Result;
+use rushlight_ir::kernel::Kernel;
 use rushlight_ir::plan::Place;
 
-use crate::memory::Address;
-use crate::program::Launch;
-use crate::workers::{Job, Workers, lock};
-use code::{Code, Pass};
-pub use lower::lower;
-use machine::{Fault, Machine};
-use total::Total;
+use crate::memory::{Address, Block};
+use crate::program::{Launch, Run};
+use crate::workers::Workers;
+use code::Code;
+use execution::Execution;
+pub use patch::Patch;
 
-const VALUES_PER_CYCLE: usize = 4;
+/// The kernels of a plan. Equal ones share their code.
+#[derive(Default)]
+pub struct Kernels(HashMap<Arc<Kernel>, Arc<Code>>);
 
-pub fn prepare(code: Arc<Code>, places: Vec<Place>, workers: &Workers) -> Result<Launch> {
-    let grid = code.grid;
-    let count = |ops: fn(&Pass) -> usize| code.passes.iter().map(ops).sum::<usize>();
-    let per_row = count(|pass| pass.element_ops.len()).saturating_mul(grid.cols)
-        + count(|pass| pass.row_ops.len());
-    let cycles = per_row.saturating_mul(grid.rows) / VALUES_PER_CYCLE;
-    let job = Job { tasks: grid.blocks() * grid.segments(), cycles };
-    workers.reserve(job, machine::scratch_floats(&code))?;
-    let shares_reductions = grid.segments() > 1 && count(|pass| pass.reductions.len()) > 0;
-    Ok(Launch::new(job, move |run| {
-        let operands = places.iter().map(|&place| run.address(place)).collect();
-        let fault = Mutex::new(None);
-        let launch = Execution { code: &code, workers: run.workers, job, operands, fault };
-        if shares_reductions {
-            launch.pass_by_pass()
-        } else {
-            launch.task_by_task()
-        }
-        lock(&launch.fault).map(Into::into)
-    }))
-}
-
-/// One run of a kernel.
-struct Execution<'a> {
-    code: &'a Code,
-    workers: &'a Workers,
-    job: Job,
-    operands: Vec<Address>,
-    fault: Mutex<Option<Fault>>,
-}
-
-impl Execution<'_> {
-    /// Runs a kernel whose tasks need nothing from each other.
-    fn task_by_task(&self) {
-        let Code { grid, passes, final_ops, .. } = self.code;
-        self.for_each_task(self.job, |task, machine| {
-            let (rows, cols) = grid.task(task);
-            let mut totals = Vec::new();
-            for row in rows.clone().step_by(grid.tile_rows) {
-                machine.move_to_rows(row..rows.end.min(row + grid.tile_rows));
-                for pass in passes {
-                    machine.run(&pass.row_ops);
-                    self.sweep(machine, pass, &cols, &mut totals);
-                    self.conclude(machine, pass, &totals);
-                }
-                if cols.start == 0 {
-                    machine.run(final_ops);
-                }
-            }
-            machine.store_column_sums(task / grid.segments(), cols);
-        });
-    }
-
-    /// Runs a kernel whose tasks each have a part of one row, and so must meet after every pass.
-    fn pass_by_pass(&self) {
-        let Code { grid, passes, final_ops, .. } = self.code;
-        // By row and pass.
-        let mut known: Vec<Vec<Vec<Total>>> = vec![Vec::new(); grid.rows];
-        let resume = |machine: &mut Machine<'_>, row: usize, known: &[Vec<Total>]| {
-            machine.move_to_rows(row..row + 1);
-            for (pass, totals) in passes.iter().zip(known) {
-                machine.run(&pass.row_ops);
-                self.conclude(machine, pass, totals);
-            }
+impl Kernels {
+    pub fn prepare(
+        &mut self,
+        kernel: Arc<Kernel>,
+        places: Vec<Place>,
+        workers: &Workers,
+    ) -> Result<Launch> {
+        let Some(patch) = Patch::of(&kernel, &places) else {
+            let code = self.lower(kernel, workers)?;
+            return Ok(Launch::new(code.job(), move |run| {
+                Execution::new(&code, run.workers, &addresses(run, &places)).run()
+            }));
         };
-        for pass in passes {
-            let parts: Vec<_> = (0..self.job.tasks).map(|_| Mutex::new(Vec::new())).collect();
-            self.for_each_task(self.job, |task, machine| {
-                let (rows, cols) = grid.task(task);
-                resume(machine, rows.start, &known[rows.start]);
-                machine.run(&pass.row_ops);
-                self.sweep(machine, pass, &cols, &mut lock(&parts[task]));
-            });
-            for (known, parts) in known.iter_mut().zip(parts.chunks(grid.segments())) {
-                let mut totals = Vec::new();
-                for part in parts {
-                    total::extend(&mut totals, &pass.reductions, lock(part).iter().copied());
-                }
-                known.push(totals);
-            }
-        }
-        self.for_each_task(Job { tasks: grid.rows, cycles: 0 }, |row, machine| {
-            resume(machine, row, &known[row]);
-            machine.run(final_ops);
-        });
+        let flags = Block::new(patch.flags.rows)?;
+        let flag_code = self.lower(Arc::new(patch.flags), workers)?;
+        let code = self.lower(Arc::new(patch.update), workers)?;
+        Ok(Launch::new(code.job(), move |run| {
+            let mut operands = addresses(run, &places);
+            operands.push(flags.touch());
+            Execution::new(&flag_code, run.workers, &operands).run();
+            // SAFETY: only the kernel that has just ended writes the block.
+            let flags = unsafe { flags.touch().slice(flags.bytes()) };
+            Execution::new(&code, run.workers, &operands).run_rows(flags);
+            None
+        }))
     }
 
-    /// Runs a pass over `cols` of the machine's rows. Where a row takes several tiles, its
-    /// reductions are left in `totals`; otherwise they are in their registers already.
-    fn sweep(
-        &self,
-        machine: &mut Machine<'_>,
-        pass: &Pass,
-        cols: &Range<usize>,
-        totals: &mut Vec<Total>,
-    ) {
-        let grid = &self.code.grid;
-        totals.clear();
-        for col in cols.clone().step_by(grid.tile_cols) {
-            machine.move_to_cols(col..cols.end.min(col + grid.tile_cols), cols.start);
-            machine.run(&pass.element_ops);
-            if grid.tile_cols < grid.cols {
-                let read = |&(_, register)| Total::read(self.code, machine, register);
-                total::extend(totals, &pass.reductions, pass.reductions.iter().map(read));
-            }
-        }
+    fn lower(&mut self, kernel: Arc<Kernel>, workers: &Workers) -> Result<Arc<Code>> {
+        let code = self.0.entry(kernel).or_insert_with_key(|kernel| lower::lower(kernel));
+        workers.reserve(code.job(), machine::scratch_floats(code))?;
+        Ok(Arc::clone(code))
     }
+}
 
-    fn conclude(&self, machine: &mut Machine<'_>, pass: &Pass, totals: &[Total]) {
-        for (total, &(_, register)) in totals.iter().zip(&pass.reductions) {
-            total.write(self.code, machine, register);
-        }
-    }
-
-    fn for_each_task(&self, job: Job, body: impl Fn(usize, &mut Machine<'_>) + Sync) {
-        self.workers.run(job, &|task, scratch| {
-            // SAFETY: the operands are the plan's, and the grid gives no tile to two tasks.
-            let mut machine =
-                unsafe { Machine::new(self.code, self.workers.isa, &self.operands, scratch) };
-            body(task, &mut machine);
-            if let Some(fault) = machine.fault {
-                let mut first = lock(&self.fault);
-                *first = Some(first.map_or(fault, |earlier| earlier.min(fault)));
-            }
-        });
-    }
+fn addresses(run: &Run<'_>, places: &[Place]) -> Vec<Address> {
+    places.iter().map(|&place| run.address(place)).collect()
 }

@@ -13,6 +13,7 @@ use crate::isa::{Family, Isa};
 #[derive(Clone, Copy)]
 pub struct MicroKernels {
     table: &'static [MicroKernelFn<f32>],
+    /// A power of two.
     lanes: usize,
     /// The size of the largest tile.
     pub rows: usize,
@@ -56,8 +57,7 @@ impl MicroKernels {
         add: bool,
     ) {
         assert!(m <= self.rows && k * self.cols <= panel.len());
-        let vectors =
-            if n == self.cols { self.table.len() / self.rows } else { n.div_ceil(self.lanes) };
+        let vectors = (n + self.lanes - 1) >> self.lanes.trailing_zeros();
         let kernel = self.table[(vectors - 1) * self.rows + m - 1];
         let (row_stride, depth_stride) = a.strides();
         let (a, panel) = (a.address.0.cast(), panel.as_ptr());

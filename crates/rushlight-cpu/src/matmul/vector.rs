@@ -1,9 +1,11 @@
 //! The product of a few rows and a matrix, which reads the matrix once and packs nothing.
 
+use std::ops::Range;
+
 use super::product::Product;
 use super::view::View;
 use crate::isa::Isa;
-use crate::reduce::dot;
+use crate::reduce::dots;
 use crate::workers::{carve, carved};
 
 /// Up to this many rows, memory is the limit and packing does not pay.
@@ -12,11 +14,12 @@ pub const FEW_ROWS: usize = 4;
 /// The terms that are summed before they join the result.
 const DEPTH: usize = 4096;
 
-/// How many rows of the matrix are read side by side, to keep the memory busy.
-const STREAMS: usize = 8;
+/// How many rows, or columns, of the matrix are read side by side, to keep the memory busy.
+const ROWS: usize = 8;
+const COLUMNS: usize = 4;
 
 fn scratch_parts(m: usize, n: usize, k: usize) -> [usize; 3] {
-    [m * k.min(DEPTH), m * n, (STREAMS * n).max(k.min(DEPTH))]
+    [m * k.min(DEPTH), m * n, (ROWS * n).max(COLUMNS * k.min(DEPTH))]
 }
 
 pub fn scratch_floats(n: usize, k: usize) -> usize {
@@ -66,16 +69,29 @@ struct Block<'a> {
 
 impl Block<'_> {
     unsafe fn by_columns(&mut self) {
+        // Columns that lie far apart are streams of their own to the processor's prefetcher.
+        let gap = self.n / COLUMNS;
+        // SAFETY: the caller's promise.
+        unsafe {
+            self.dot_columns::<COLUMNS>(0..gap, gap);
+            self.dot_columns::<1>(gap * COLUMNS..self.n, 0);
+        }
+    }
+
+    /// Sets the sums of `N` columns, `gap` apart, from each of `firsts`.
+    unsafe fn dot_columns<const N: usize>(&mut self, firsts: Range<usize>, gap: usize) {
         let Block { isa, n, depth, factors, b, .. } = *self;
-        let (sums, staging) = (&mut *self.sums, &mut self.staging[..depth]);
+        let (sums, staging) = (&mut *self.sums, &mut *self.staging);
         isa.run(
             #[inline(always)]
             move |math| {
-                for col in 0..n {
+                for first in firsts {
                     // SAFETY: the caller's promise.
-                    let column = unsafe { b.read(isa, col, staging) };
+                    let columns = unsafe { lines::<N>(isa, b, first, gap, depth, staging) };
                     for (row, factors) in factors.chunks_exact(depth).enumerate() {
-                        sums[row * n + col] = dot(math, factors, column);
+                        for (i, sum) in dots(math, factors, columns).into_iter().enumerate() {
+                            sums[row * n + first + i * gap] = sum;
+                        }
                     }
                 }
             },
@@ -84,22 +100,18 @@ impl Block<'_> {
 
     unsafe fn by_rows(&mut self) {
         self.sums.fill(0.0);
-        let grouped = self.depth / STREAMS * STREAMS;
+        let grouped = self.depth / ROWS * ROWS;
         // SAFETY: the caller's promise.
         unsafe {
-            (0..grouped).step_by(STREAMS).for_each(|first| self.add_rows::<STREAMS>(first));
+            (0..grouped).step_by(ROWS).for_each(|first| self.add_rows::<ROWS>(first));
             (grouped..self.depth).for_each(|first| self.add_rows::<1>(first));
         }
     }
 
     /// Adds `N` rows of `b`, times their factors, to each row of sums.
     unsafe fn add_rows<const N: usize>(&mut self, first: usize) {
-        let mut rows: [&[f32]; N] = [&[]; N];
-        let buffers = self.staging.chunks_exact_mut(self.n);
-        for (i, (row, buffer)) in rows.iter_mut().zip(buffers).enumerate() {
-            // SAFETY: the caller's promise.
-            *row = unsafe { self.b.read(self.isa, first + i, buffer) };
-        }
+        // SAFETY: the caller's promise.
+        let rows = unsafe { lines::<N>(self.isa, self.b, first, 1, self.n, self.staging) };
         let all_factors = self.factors.chunks_exact(self.depth);
         for (sums, factors) in self.sums.chunks_exact_mut(self.n).zip(all_factors) {
             let factors: [f32; N] = std::array::from_fn(|i| factors[first + i]);
@@ -120,4 +132,25 @@ impl Block<'_> {
             );
         }
     }
+}
+
+/// The first `len` elements of `N` lines that are `gap` apart, widened in `staging` if need be.
+///
+/// # Safety
+/// As for [`View::read`].
+#[inline(always)]
+unsafe fn lines<const N: usize>(
+    isa: Isa,
+    from: View,
+    first: usize,
+    gap: usize,
+    len: usize,
+    staging: &mut [f32],
+) -> [&[f32]; N] {
+    let mut lines: [&[f32]; N] = [&[]; N];
+    for (i, (line, buffer)) in lines.iter_mut().zip(staging.chunks_exact_mut(len)).enumerate() {
+        // SAFETY: the caller's promise.
+        *line = unsafe { from.read(isa, first + i * gap, buffer) };
+    }
+    lines
 }

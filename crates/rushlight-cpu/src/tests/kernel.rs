@@ -9,6 +9,7 @@ use rushlight_ir::plan::{Action, Place};
 use rushlight_ir::{Class, Literal};
 
 use super::{Arena, naive};
+use crate::kernel::Patch;
 
 /// Single values, rows that share a tile, rows of one tile and of several, and rows of many tasks.
 const SHAPES: [(usize, usize); 9] = [
@@ -207,6 +208,35 @@ fn stores_may_swap_their_inputs() {
     b.overwrite(0, y);
     b.overwrite(1, x);
     b.check(0.0);
+}
+
+#[test]
+fn a_few_slices_of_a_tensor_are_replaced_in_place_or_in_a_copy() {
+    for (positions, run, in_place) in
+        [(700, 24, true), (700, 24, false), (9, 17_000, true), (9, 3, true)]
+    {
+        let mut b = Builder::new((1, 2 * positions * run));
+        let flat = |[head, position, within]: [usize; 3]| Access {
+            rows: Axes::new(),
+            cols: axes(&[(2, head), (positions, position), (run, within)]),
+        };
+        let old = b.load(BF16, b.dense());
+        let new = b.load(BF16, flat([run, 0, 1]));
+        let position = b.push(Class::I64, Instr::Index { offset: 0, access: flat([0, 1, 0]) });
+        let [first, second] = [2.0, 8.0].map(|wanted| {
+            let wanted = b.load_these(I64, b.strides(0, 0), &[wanted]);
+            b.then(Instr::Binary(BinaryOp::Eq, position, wanted))
+        });
+        let condition = b.then(Instr::Binary(BinaryOp::Or, first, second));
+        let result = b.then(Instr::Select(condition, new, old));
+        if in_place {
+            b.overwrite(0, result);
+        } else {
+            b.store_as(StoreKind::Element, BF16, b.dense(), result);
+        }
+        assert_eq!(Patch::of(&b.kernel, &b.places).is_some(), in_place && run > 3);
+        b.check(0.0);
+    }
 }
 
 #[test]
