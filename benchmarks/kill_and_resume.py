@@ -11,6 +11,7 @@ the standard library. Flags that it does not know go to `rushlight train`.
 import argparse
 import hashlib
 import json
+import math
 import random
 import subprocess
 import sys
@@ -24,6 +25,8 @@ POLL_SECONDS = 0.0005
 PATIENCE_SECONDS = 300
 STEPS_PER_KILL = 12
 SAVE_EVERY = 4
+# A fast device takes many steps between the decision to kill and the kill.
+SPARE_STEPS = 60
 
 
 def write_small_model(folder: Path) -> None:
@@ -89,17 +92,17 @@ def kill_once(run: Run, rng: random.Random, step: int, steps: int, start_up: flo
     """Kills the run as it starts, or at `step`, or in the save after it. Says what it was doing."""
     aim = "model" if step == steps else rng.choices(["start", "step", "save"], [1, 2, 2])[0]
     step = max(step, min(run.steps_logged() + 1, steps))
-    delay = rng.uniform(0, start_up if aim == "start" else 0.002)
-    stale, due = run.partial_files(), None
+    delay, stale = rng.uniform(0, 0.002), run.partial_files()
+    due = time.monotonic() + rng.uniform(0, start_up) if aim == "start" else math.inf
 
     def is_due() -> bool:
         nonlocal due
-        if due is None and (aim == "start" or run.steps_logged() >= step):
-            # A save can be too quick to catch, and the run must keep steps for the later kills.
-            missed = run.steps_logged() > step + 2 * SAVE_EVERY
-            if aim in ("start", "step") or missed or run.partial_files() - stale:
-                due = time.monotonic() + delay
-        return due is not None and time.monotonic() >= due
+        logged = run.steps_logged()
+        # A save can be too quick to catch, and the run must keep steps for the later kills.
+        waits_for_save = aim in ("save", "model") and logged <= step + 2 * SAVE_EVERY
+        if logged >= step and (not waits_for_save or run.partial_files() - stale):
+            due = min(due, time.monotonic() + delay)
+        return time.monotonic() >= due
 
     if not run.attempt(is_due):
         return None
@@ -120,13 +123,13 @@ def main() -> None:
     args, others = parser.parse_known_args()
 
     with tempfile.TemporaryDirectory() as temporary:
-        folder, steps = Path(temporary), STEPS_PER_KILL * (args.kills + 1)
+        folder, steps = Path(temporary), STEPS_PER_KILL * args.kills + SPARE_STEPS
         if args.model is None:
             write_small_model(folder / "small")
             args.model, others = str(folder / "small"), [*others, "--from-scratch"]
         command = [args.binary, "train", "--model", args.model, "--data", args.data, *others]
         command += ["--batch", args.batch, "--seq", args.seq, "--dropout", "0.1", "--no-sample"]
-        command += ["--steps", str(steps), "--eval-every", "25"]
+        command += ["--steps", str(steps), "--eval-every", "100"]
         unbroken = Run(command, folder / "unbroken")
         unbroken.attempt()
 
@@ -137,10 +140,12 @@ def main() -> None:
 
         broken = Run([*command, "--save-every", str(SAVE_EVERY), "--resume"], folder / "broken")
         rng = random.Random(args.seed)
-        moments = sorted(rng.sample(range(1, steps - STEPS_PER_KILL), args.kills - 1)) + [steps]
+        moments = sorted(rng.sample(range(1, steps - SPARE_STEPS), args.kills - 1))
+        # The last kill aims at the final saves, which may be too quick for the first try.
+        moments += [steps] * 5
         phases: Counter[str] = Counter()
-        for step in moments:
-            phase = kill_once(broken, rng, step, steps, start_up)
+        while moments and phases.total() < args.kills:
+            phase = kill_once(broken, rng, moments.pop(0), steps, start_up)
             phases.update([phase] if phase else [])
             print(f"{phase or 'ended'} at step {broken.steps_logged()}", file=sys.stderr)
         broken.attempt()
