@@ -5,6 +5,18 @@ use smallvec::{SmallVec, smallvec};
 /// The sizes of a tensor's dimensions.
 pub type Shape = SmallVec<[usize; 4]>;
 
+/// A copy of `sizes`. Every recorded node makes a few, so the usual ranks avoid a call to `memcpy`.
+#[inline]
+pub fn shape_of(sizes: &[usize]) -> Shape {
+    match sizes.len() {
+        ..=4 => {
+            let padded = std::array::from_fn(|axis| sizes.get(axis).copied().unwrap_or(0));
+            Shape::from_buf_and_len(padded, sizes.len())
+        }
+        _ => Shape::from_slice(sizes),
+    }
+}
+
 /// One dimension of a layout, in elements.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
@@ -27,9 +39,10 @@ pub fn position(axes: &[Axis], mut index: usize) -> usize {
 }
 
 /// The shape that `a` and `b` broadcast to, if there is one.
+#[inline]
 pub fn broadcast_shapes(a: &[usize], b: &[usize]) -> Option<Shape> {
     let (long, short) = if a.len() >= b.len() { (a, b) } else { (b, a) };
-    let mut shape = Shape::from_slice(long);
+    let mut shape = shape_of(long);
     for (size, &other) in shape.iter_mut().rev().zip(short.iter().rev()) {
         if *size == 1 {
             *size = other;

@@ -82,12 +82,13 @@ fn main() -> Result<()> {
     let milliseconds = |time: Duration| time.as_secs_f64() * 1e3;
     let first = milliseconds(times[0]);
     times.sort();
-    let (median, nodes) = (milliseconds(times[STEPS / 2]), testing::last_plan(&device).nodes);
+    let nodes = testing::last_plan(&device).nodes;
     println!("{nodes} nodes, {} plans compiled", device.stats().plan_misses());
     println!("first step: {first:.0} ms");
-    println!(
-        "median step: {median:.2} ms, or {:.2} ms per 3,000 nodes",
-        median * 3e3 / nodes as f64
-    );
+    // On a busy machine, the median includes the time of other programs.
+    for (name, rank) in [("median", STEPS / 2), ("tenth percentile", STEPS / 10)] {
+        let time = milliseconds(times[rank]);
+        println!("{name}: {time:.2} ms, or {:.2} ms per 3,000 nodes", time * 3e3 / nodes as f64);
+    }
     Ok(())
 }

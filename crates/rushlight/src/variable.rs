@@ -205,7 +205,7 @@ impl Variable {
 #[track_caller]
 fn narrowed(value: &Tensor, dtype: DType) -> Tensor {
     let value = value.alias(Kind::Detach, Tracking::Untracked);
-    Tensor::record_only(Op::Cast, &[&value], value.0.shape.clone(), dtype)
+    Tensor::record_only(Op::Cast, &[&value], value.own_shape(), dtype)
 }
 
 impl fmt::Debug for Variable {

@@ -27,7 +27,7 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         Op::Reduce(ReduceOp::Sum) => only(g.expand(x.shape())),
         Op::Reduce(op @ (ReduceOp::Max | ReduceOp::Min)) => {
             // Not `y`: an earlier plan may have computed it from an `x` with other last bits.
-            let chosen = x.attains(&x.reduce(*op, y.0.shape.clone()));
+            let chosen = x.attains(&x.reduce(*op, y.own_shape()));
             let ties = sum_to(&chosen.to(DType::F32), y.shape());
             only(chosen.select(wide(g) / &ties, ties.constant(0.0)))
         }
@@ -115,7 +115,7 @@ fn scatter(source: &Tensor, axis: usize, indices: &Tensor, g: &Tensor) -> Tensor
     let add_rows = |rows, indices: &Tensor, values: &Tensor| {
         let zeros = Tensor::zeros([rows, values.size(1)], DType::F32, g.device());
         let args = [&zeros, &indices.reshape([values.size(0)]), values];
-        Tensor::record(Op::IndexAdd, &args, zeros.0.shape.clone(), DType::F32)
+        Tensor::record(Op::IndexAdd, &args, zeros.own_shape(), DType::F32)
     };
     let swap = |tensor: &Tensor| if axis == 0 { tensor.clone() } else { tensor.transpose(0, axis) };
     let (source, indices, g) = (swap(source), swap(indices), swap(g));
@@ -135,9 +135,9 @@ fn attention(options: AttentionOptions, args: &[Tensor], results: &Tensor, g: &T
     let output = results.part(0, results.shape(), dtype);
     let log_sum_exp = results.part(1, &q.shape_with(3, 1), DType::F32);
     let all: Vec<&Tensor> = args.iter().chain([&output, &log_sum_exp, g]).collect();
-    let gradients = Tensor::record_only(Op::AttentionGrad(options), &all, g.0.shape.clone(), dtype);
+    let gradients = Tensor::record_only(Op::AttentionGrad(options), &all, g.own_shape(), dtype);
     let of = |position: usize| {
-        let mut shape = args[position].0.shape.clone();
+        let mut shape = args[position].own_shape();
         shape.swap(1, 2);
         Some(gradients.part(position, &shape, dtype).transpose(1, 2))
     };

@@ -1,12 +1,14 @@
 //! Turns the unevaluated nodes behind some tensors into a graph.
 
+use std::ops::Range;
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use rushlight_ir::Literal;
 use rushlight_ir::backend::Buffer;
 use rushlight_ir::graph::{self, Graph, Input, NodeId, Op, Write};
+use rushlight_ir::layout::shape_of;
 use rushlight_ir::plan::SCALAR_SLOT_BYTES;
-use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::node::{Data, Kind, Tracking};
@@ -31,14 +33,13 @@ pub(super) enum Binding {
 
 struct Entry {
     tensor: Tensor,
-    data: Option<Data>,
-    /// `None` for a leaf, and for a node that has the value of its argument.
-    op: Option<Op>,
-    args: SmallVec<[usize; 3]>,
-    tracking: Tracking,
+    /// Its part of [`Walk::args`], which is empty for a leaf.
+    args: Range<usize>,
     /// The references that this walk and the flush account for. Any more belong to someone else.
     known_references: usize,
+    tracking: Tracking,
     role: Role,
+    form: Form,
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -49,11 +50,23 @@ enum Role {
     NewVersion,
 }
 
-/// The nodes that a flush reaches.
+/// What a node is, as far as choosing outputs goes.
+#[derive(Clone, Copy, PartialEq)]
+enum Form {
+    Stored,
+    /// A variable's first value.
+    Reserved,
+    /// Host data, a constant, another name for a node, or an op whose parts hold its results.
+    NotWorthStoring,
+    Computed,
+}
+
+/// The nodes that a flush reaches. It lives under the engine's lock, so their recipes stay put.
 #[derive(Default)]
 pub(super) struct Walk {
     entries: Vec<Entry>,
-    positions: FxHashMap<u64, usize>,
+    /// The positions of the entries' arguments, end to end.
+    args: Vec<usize>,
 }
 
 impl Walk {
@@ -81,16 +94,23 @@ impl Walk {
         walk
     }
 
+    /// A node remembers its position, but that may be the one that it had in an earlier walk.
+    fn position(&self, tensor: &Tensor) -> Option<usize> {
+        let position = tensor.0.walk_position.load(Relaxed);
+        let entry = self.entries.get(position)?;
+        Arc::ptr_eq(&entry.tensor.0, &tensor.0).then_some(position)
+    }
+
     fn reach(&mut self, tensor: &Tensor) -> usize {
-        *self.positions.entry(tensor.0.serial).or_insert_with(|| {
+        self.position(tensor).unwrap_or_else(|| {
+            tensor.0.walk_position.store(self.entries.len(), Relaxed);
             self.entries.push(Entry {
                 tensor: tensor.clone(),
-                data: None,
-                op: None,
-                args: SmallVec::new(),
-                tracking: Tracking::Untracked,
+                args: 0..0,
                 known_references: 1,
+                tracking: Tracking::Untracked,
                 role: Role::Inner,
+                form: Form::Computed,
             });
             self.entries.len() - 1
         })
@@ -99,52 +119,61 @@ impl Walk {
     fn visit(&mut self, position: usize) {
         let tensor = self.entries[position].tensor.clone();
         let state = tensor.0.state();
-        self.entries[position].data = state.data.clone();
-        self.entries[position].tracking = state.tracking;
-        let (None | Some(Data::Reserved(_)), Some(recipe)) = (&state.data, &state.recipe) else {
-            return;
-        };
-        if let Kind::Op(op) = &recipe.kind {
-            self.entries[position].op = Some(op.clone());
-        }
-        for arg in &recipe.args {
+        let (recipe, first_arg) = (state.pending_recipe(), self.args.len());
+        for arg in recipe.iter().flat_map(|recipe| &recipe.args) {
             let arg = self.reach(arg);
             self.entries[arg].known_references += 1;
-            self.entries[position].args.push(arg);
+            self.args.push(arg);
         }
+        let entry = &mut self.entries[position];
+        entry.args = first_arg..self.args.len();
+        entry.tracking = state.tracking;
+        entry.form = match (&state.data, recipe.map(|recipe| &recipe.kind)) {
+            (Some(Data::Stored(_)), _) => Form::Stored,
+            (Some(Data::Reserved(_)), _) => Form::Reserved,
+            (_, Some(Kind::Op(Op::Const(_) | Op::Attention(_) | Op::AttentionGrad(_)))) => {
+                Form::NotWorthStoring
+            }
+            (_, Some(Kind::Op(_))) => Form::Computed,
+            _ => Form::NotWorthStoring,
+        };
+    }
+
+    fn args_of(&self, entry: &Entry) -> &[usize] {
+        &self.args[entry.args.clone()]
     }
 
     /// The variables that the walk met whose first value has not been computed yet.
     pub fn uninitialized(&self) -> Vec<Tensor> {
-        let reserved = self.entries.iter().filter(|e| matches!(e.data, Some(Data::Reserved(_))));
+        let reserved = self.entries.iter().filter(|entry| entry.form == Form::Reserved);
         reserved.map(|entry| entry.tensor.clone()).collect()
     }
 
     pub fn capture(mut self, writes: &[PendingWrite]) -> Capture {
-        let mut order: Vec<usize> = (0..self.entries.len()).collect();
-        order.sort_unstable_by_key(|&position| self.entries[position].tensor.0.serial);
+        let serials = self.entries.iter().map(|entry| entry.tensor.0.serial);
+        let mut order: Vec<(u64, usize)> = serials.zip(0..).collect();
+        order.sort_unstable_by_key(|&(serial, _)| serial);
+        let order: Vec<usize> = order.into_iter().map(|(_, position)| position).collect();
         self.spread_spent(&order);
         let outputs = self.outputs(&order);
 
-        let mut emitter = Emitter {
-            entries: &self.entries,
-            ids: vec![None; self.entries.len()],
-            capture: Capture::default(),
-        };
+        let mut emitter =
+            Emitter { walk: &self, ids: vec![None; order.len()], capture: Capture::default() };
+        emitter.capture.graph.nodes.reserve(order.len());
         // Leaves are numbered by first use: when they were made differs from step to step.
-        for &position in order.iter().filter(|&&position| !self.entries[position].is_leaf()) {
+        for &position in order.iter().filter(|&&position| !self.entries[position].args.is_empty()) {
             emitter.emit(position);
         }
-        let mut outputs: Vec<_> = outputs.into_iter().map(|p| (emitter.emit(p), p)).collect();
+        let mut outputs: Vec<_> = outputs.into_iter().map(|p| (emitter.id_of(p), p)).collect();
         outputs.sort_by_key(|&(id, _)| id);
         for (id, position) in outputs {
             emitter.capture.graph.outputs.push(id);
             emitter.capture.outputs.push(self.entries[position].tensor.clone());
         }
         for write in writes {
-            let value = emitter.emit(self.positions[&write.new.0.serial]);
-            let input = match self.positions.get(&write.old.0.serial) {
-                Some(&old) => emitter.input_of(old),
+            let value = emitter.id_of(self.position(&write.new).expect("the walk began here"));
+            let input = match self.position(&write.old) {
+                Some(old) => emitter.input_of(old),
                 None => {
                     let input = Input { bytes: write.old.0.bytes(), is_variable: true };
                     emitter.bind(input, Binding::Overwritten(write.buffer.clone()))
@@ -161,7 +190,7 @@ impl Walk {
         for &position in order {
             let entry = &self.entries[position];
             let follows_spent =
-                entry.args.iter().any(|&a| self.entries[a].tracking == Tracking::Spent);
+                self.args_of(entry).iter().any(|&a| self.entries[a].tracking == Tracking::Spent);
             if entry.tracking == Tracking::Tracked && follows_spent {
                 entry.tensor.0.spend();
                 self.entries[position].tracking = Tracking::Spent;
@@ -182,14 +211,14 @@ impl Walk {
             let is_output = match entry.role {
                 Role::NewVersion => continue,
                 Role::OldVersion => is_held || outlives[position],
-                Role::Root => !matches!(entry.data, Some(Data::Stored(_))),
-                Role::Inner => is_held && entry.is_worth_storing(),
+                Role::Root => entry.form != Form::Stored,
+                Role::Inner => is_held && entry.form == Form::Computed,
             };
             if is_output {
                 outputs.push(position);
             }
             let keeps_recipe = !is_output || entry.tracking == Tracking::Tracked;
-            for &arg in &entry.args {
+            for &arg in self.args_of(entry) {
                 held[arg] |= is_held && !is_output;
                 outlives[arg] |= (is_held || outlives[position]) && keeps_recipe;
             }
@@ -199,34 +228,27 @@ impl Walk {
     }
 }
 
-impl Entry {
-    fn is_leaf(&self) -> bool {
-        self.args.is_empty()
-    }
-
-    fn is_worth_storing(&self) -> bool {
-        !matches!(self.op, None | Some(Op::Const(_) | Op::Attention(_) | Op::AttentionGrad(_)))
-    }
-}
-
 struct Emitter<'a> {
-    entries: &'a [Entry],
+    walk: &'a Walk,
     ids: Vec<Option<NodeId>>,
     capture: Capture,
 }
 
 impl Emitter<'_> {
+    fn id_of(&mut self, position: usize) -> NodeId {
+        self.ids[position].unwrap_or_else(|| self.emit(position))
+    }
+
     /// Recurses one level at most: all arguments but leaves have been emitted already.
     fn emit(&mut self, position: usize) -> NodeId {
-        if let Some(id) = self.ids[position] {
-            return id;
-        }
-        let entry = &self.entries[position];
+        let (walk, mut args) = (self.walk, SmallVec::new());
+        let entry = &walk.entries[position];
+        walk.args_of(entry).iter().for_each(|&arg| args.push(self.id_of(arg)));
         let node = &entry.tensor.0;
-        let args: SmallVec<_> = entry.args.iter().map(|&arg| self.emit(arg)).collect();
-        let op = match (&entry.op, &entry.data) {
-            (Some(op), _) => op.clone(),
-            (None, _) if !args.is_empty() => return *self.ids[position].insert(args[0]),
+        let state = node.state();
+        let op = match (state.pending_recipe().map(|recipe| &recipe.kind), &state.data) {
+            (Some(Kind::Op(op)), _) => op.clone(),
+            (Some(_), _) => return *self.ids[position].insert(args[0]),
             (None, Some(Data::Scalar(literal))) => {
                 self.capture.scalars.push(slot(*literal));
                 Op::Scalar(self.capture.scalars.len() - 1)
@@ -237,13 +259,13 @@ impl Emitter<'_> {
                 Op::Input(self.bind(input, Binding::Tensor(entry.tensor.clone())))
             }
         };
-        let (shape, dtype) = (node.shape.clone(), node.dtype.ir());
+        let (shape, dtype) = (shape_of(&node.shape), node.dtype.ir());
         self.capture.graph.nodes.push(graph::Node { op, args, shape, dtype, source: node.source });
         *self.ids[position].insert(self.capture.graph.nodes.len() - 1)
     }
 
     fn input_of(&mut self, position: usize) -> usize {
-        let id = self.emit(position);
+        let id = self.id_of(position);
         match self.capture.graph.nodes[id].op {
             Op::Input(input) => input,
             _ => unreachable!("variables are initialized before a step reads them"),

@@ -1,7 +1,7 @@
 //! What a tensor handle points to: its data, the recipe for that data, or both.
 
-use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard};
+use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rushlight_ir::Literal;
 use rushlight_ir::backend::Buffer;
@@ -20,6 +20,8 @@ pub(crate) struct Node {
     /// Grows with each node, so sorting by it restores the order of the program.
     pub serial: u64,
     pub source: Source,
+    /// Where the latest walk to reach this node put it, which spares walks a hash map.
+    pub walk_position: AtomicUsize,
     state: Mutex<State>,
 }
 
@@ -31,6 +33,13 @@ pub(crate) struct State {
     pub tracking: Tracking,
     /// The longest chain of unevaluated nodes that ends here.
     pub depth: usize,
+}
+
+impl State {
+    /// The recipe, unless it has been followed already.
+    pub fn pending_recipe(&self) -> Option<&Recipe> {
+        self.recipe.as_ref().filter(|_| matches!(self.data, None | Some(Data::Reserved(_))))
+    }
 }
 
 #[derive(Clone)]
@@ -80,6 +89,7 @@ pub(crate) enum Tracking {
 }
 
 impl Node {
+    #[inline(always)]
     pub fn create(
         shape: Shape,
         dtype: DType,
@@ -91,7 +101,15 @@ impl Node {
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         device.shared().live_nodes.fetch_add(1, Ordering::Relaxed);
         let (device, state) = (device.clone(), Mutex::new(state));
-        Tensor(Arc::new(Node { shape, dtype, device, serial, source, state }))
+        Tensor(Arc::new(Node {
+            shape,
+            dtype,
+            device,
+            serial,
+            source,
+            walk_position: 0.into(),
+            state,
+        }))
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -119,8 +137,15 @@ impl Node {
         }
     }
 
-    fn take_args(&self) -> SmallVec<[Tensor; 3]> {
-        self.state().recipe.take().map(|recipe| recipe.args).unwrap_or_default()
+    /// Lets go of the arguments, moving those that die with this node to `dying`.
+    fn release_args(&mut self, dying: &mut SmallVec<[Tensor; 8]>) {
+        let state = self.state.get_mut().unwrap_or_else(PoisonError::into_inner);
+        let Some(recipe) = &mut state.recipe else { return };
+        while let Some(arg) = recipe.args.pop() {
+            if Arc::strong_count(&arg.0) == 1 {
+                dying.push(arg);
+            }
+        }
     }
 }
 
@@ -128,10 +153,11 @@ impl Drop for Node {
     /// Uses its own stack, since a chain of nodes may be far deeper than the thread's.
     fn drop(&mut self) {
         self.device.shared().live_nodes.fetch_sub(1, Ordering::Relaxed);
-        let mut stack = self.take_args();
-        while let Some(tensor) = stack.pop() {
-            if let Some(node) = Arc::into_inner(tensor.0) {
-                stack.extend(node.take_args());
+        let mut dying = SmallVec::new();
+        self.release_args(&mut dying);
+        while let Some(mut tensor) = dying.pop() {
+            if let Some(node) = Arc::get_mut(&mut tensor.0) {
+                node.release_args(&mut dying);
             }
         }
     }

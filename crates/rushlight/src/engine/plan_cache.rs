@@ -1,12 +1,11 @@
 //! The bounded cache of compiled steps, and the warning for code that keeps missing it.
 
-use std::hash::BuildHasher;
 use std::panic::Location;
 
 use rushlight_ir::backend::Program;
 use rushlight_ir::graph::Node;
 use rushlight_ir::{self as ir, Backend, Graph};
-use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
+use rustc_hash::{FxHashMap, FxHashSet};
 
 const CAPACITY: usize = 128;
 
@@ -25,7 +24,6 @@ pub(crate) struct PlanCache {
 }
 
 struct Entry {
-    hash: u64,
     graph: Graph,
     program: Box<dyn Program>,
 }
@@ -33,8 +31,8 @@ struct Entry {
 impl PlanCache {
     /// Takes the program for `graph` to the end of the cache, compiling it if need be.
     pub fn select(&mut self, graph: Graph, backend: &dyn Backend) -> ir::Result<()> {
-        let hash = FxBuildHasher.hash_one(&graph);
-        if let Some(found) = self.entries.iter().rposition(|e| e.hash == hash && e.graph == graph) {
+        // Hashing would read the whole graph; comparing stops at the first node that differs.
+        if let Some(found) = self.entries.iter().rposition(|entry| entry.graph == graph) {
             self.entries[found..].rotate_left(1);
             self.hits += 1;
             return Ok(());
@@ -52,7 +50,7 @@ impl PlanCache {
         if self.entries.len() == CAPACITY {
             self.entries.remove(0);
         }
-        self.entries.push(Entry { hash, graph, program });
+        self.entries.push(Entry { graph, program });
         Ok(())
     }
 

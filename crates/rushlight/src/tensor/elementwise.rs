@@ -84,7 +84,7 @@ impl Tensor {
         if dtype == self.dtype() {
             return self.clone();
         }
-        Tensor::record(Op::Cast, &[self], self.0.shape.clone(), dtype)
+        Tensor::record(Op::Cast, &[self], self.own_shape(), dtype)
     }
 
     /// The absolute value.
@@ -157,7 +157,7 @@ impl Tensor {
 
     #[track_caller]
     fn map(&self, op: Op) -> Tensor {
-        Tensor::record(op, &[self], self.0.shape.clone(), self.dtype())
+        Tensor::record(op, &[self], self.own_shape(), self.dtype())
     }
 
     /// Records an element-wise op over the shape that `args` broadcast to.

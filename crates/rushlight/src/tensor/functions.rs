@@ -114,6 +114,6 @@ impl Tensor {
         for arg in args {
             arg.check_float(name);
         }
-        Tensor::record(Op::Composite(composite), args, self.0.shape.clone(), self.dtype())
+        Tensor::record(Op::Composite(composite), args, self.own_shape(), self.dtype())
     }
 }

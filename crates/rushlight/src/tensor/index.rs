@@ -30,7 +30,7 @@ impl Tensor {
     #[track_caller]
     pub fn embedding(&self, table: &Tensor) -> Tensor {
         assert!(table.rank() == 2, "embedding needs a table of rows, not {table:?}");
-        let mut shape = self.0.shape.clone();
+        let mut shape = self.own_shape();
         shape.push(table.size(1));
         table.index_select(0, &self.reshape([self.numel()])).reshape(shape)
     }
@@ -91,7 +91,7 @@ impl Tensor {
         let limit = self.size(axis);
         assert!(limit > 0 || indices.numel() == 0, "{self:?} has nothing to pick along {axis}");
         let wide = indices.to(DType::I64);
-        Tensor::record(Op::CheckIndex(limit), &[&wide], wide.0.shape.clone(), DType::I64)
+        Tensor::record(Op::CheckIndex(limit), &[&wide], wide.own_shape(), DType::I64)
     }
 
     #[track_caller]

@@ -70,7 +70,7 @@ impl Tensor {
             tracking = tracking.min(own_tracking);
             match kind {
                 Kind::Op(op @ (Op::Reshape | Op::Permute(_) | Op::Slice { .. })) => {
-                    views.push((op, tensor.0.shape.clone()));
+                    views.push((op, tensor.own_shape()));
                     tensor = args[0].clone();
                 }
                 Kind::Parameter(parameter) => {

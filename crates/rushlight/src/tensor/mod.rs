@@ -15,8 +15,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use rushlight_ir::graph::{Op, Source};
-use rushlight_ir::layout::Shape;
-use smallvec::smallvec;
+use rushlight_ir::layout::{Shape, shape_of};
+use smallvec::{SmallVec, smallvec};
 
 pub use self::attention::AttentionOptions;
 pub use self::functions::IGNORED_LABEL;
@@ -107,9 +107,10 @@ impl Tensor {
 
     #[track_caller]
     pub(crate) fn record_only(op: Op, args: &[&Tensor], shape: Shape, dtype: DType) -> Tensor {
-        let mut state = State::default();
-        for arg in args {
+        let (mut state, mut owned) = (State::default(), SmallVec::new());
+        for &arg in args {
             args[0].check_same_device("this operation", arg);
+            owned.push(arg.clone());
             let arg = arg.0.state();
             state.tracking = state.tracking.max(arg.tracking);
             state.depth = state.depth.max(arg.depth + 1);
@@ -117,7 +118,6 @@ impl Tensor {
         if !dtype.is_float() || !Scope::current().tracks_gradients {
             state.tracking = Tracking::Untracked;
         }
-        let owned = args.iter().map(|&arg| arg.clone()).collect();
         state.recipe = Some(Recipe { kind: Kind::Op(op), args: owned });
         Tensor::with_state(shape, dtype, args[0].device(), state)
     }
@@ -128,10 +128,11 @@ impl Tensor {
         let depth = self.0.state().depth + 1;
         let recipe = Some(Recipe { kind, args: smallvec![self.clone()] });
         let state = State { data: None, recipe, tracking, depth };
-        Tensor::with_state(self.0.shape.clone(), self.dtype(), self.device(), state)
+        Tensor::with_state(self.own_shape(), self.dtype(), self.device(), state)
     }
 
     #[track_caller]
+    #[inline(always)]
     fn with_state(shape: Shape, dtype: DType, device: &Device, state: State) -> Tensor {
         let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
         assert!(count.is_some_and(|count| count <= MAX_ELEMENTS), "{shape:?} is too large a shape");
@@ -162,9 +163,13 @@ impl Tensor {
         }
     }
 
+    pub(crate) fn own_shape(&self) -> Shape {
+        shape_of(self.shape())
+    }
+
     /// This tensor's shape with another size for one dimension.
     pub(crate) fn shape_with(&self, axis: usize, size: usize) -> Shape {
-        let mut shape = self.0.shape.clone();
+        let mut shape = self.own_shape();
         shape[axis] = size;
         shape
     }

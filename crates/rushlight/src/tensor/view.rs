@@ -55,7 +55,7 @@ impl Tensor {
     pub fn flatten(&self, first: impl Dim, last: impl Dim) -> Tensor {
         let (first, last) = (self.axis(first), self.axis(last));
         assert!(first <= last, "flatten: dimension {first} comes after {last} in {self:?}");
-        let mut shape = self.0.shape.clone();
+        let mut shape = self.own_shape();
         let merged = shape.drain(first..=last).product();
         shape.insert(first, merged);
         self.reshape(shape)
@@ -64,7 +64,7 @@ impl Tensor {
     /// The tensor without `dim`, whose size must be 1.
     #[track_caller]
     pub fn squeeze(&self, dim: impl Dim) -> Tensor {
-        let mut shape = self.0.shape.clone();
+        let mut shape = self.own_shape();
         let size = shape.remove(self.axis(dim));
         assert!(size == 1, "squeeze: dimension {dim} of {:?} is not 1", self.shape());
         self.reshape(shape)
@@ -76,7 +76,7 @@ impl Tensor {
         let Some(axis) = dim.resolve(self.rank() + 1) else {
             panic!("unsqueeze: {:?} has no place {dim}", self.shape());
         };
-        let mut shape = self.0.shape.clone();
+        let mut shape = self.own_shape();
         shape.insert(axis, 1);
         self.reshape(shape)
     }
