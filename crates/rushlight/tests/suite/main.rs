@@ -12,6 +12,7 @@ mod library;
 mod misuse;
 mod ops;
 mod plan_cache;
+mod plans;
 mod random_graphs;
 mod randomness;
 mod support;

@@ -127,7 +127,8 @@ impl<'a> Program<'a> {
     }
 
     fn record_round(&mut self) {
-        for _ in 0..2 + self.choices.below(12) {
+        let longest = self.choices.choose(&[6, 12, 12, 40]);
+        for _ in 0..2 + self.choices.below(longest) {
             match self.choices.below(40) {
                 0 => {
                     let value = self.any();
@@ -176,14 +177,21 @@ impl<'a> Program<'a> {
             let parts = self.parameters[number].iter().filter_map(|version| gradients.get(version));
             let Some(gradient) = parts.cloned().reduce(|sum, part| sum + part) else { continue };
             let gradient = self.name(format_args!("gradients.get(&p{number})"), gradient);
-            // A large gradient may have been rounded on its way, and would spoil exact results.
-            if self.choices.chance(0.5) {
-                let is_exact =
-                    self.family == Family::Smooth || self.largest(&gradient) <= LARGEST_OPERAND;
-                let factor = f64::from(u8::from(is_exact));
-                self.keep(format_args!("{gradient} * {factor:?}"), &gradient.tensor * factor);
+            if self.choices.chance(0.6) {
+                self.gradients.push(gradient.clone());
             }
-            self.gradients.push(gradient);
+            // A large gradient may have been rounded on its way, and would spoil exact results.
+            let usable =
+                if self.family == Family::Whole && self.largest(&gradient) > LARGEST_OPERAND {
+                    self.keep(format_args!("{gradient} * 0.0"), &gradient.tensor * 0.0)
+                } else {
+                    self.keep(format_args!("{gradient}"), gradient.tensor.clone())
+                };
+            match self.choices.below(4) {
+                0 => self.add_to(number, usable),
+                1 => self.pool.truncate(self.pool.len() - 1),
+                _ => {}
+            }
         }
     }
 
@@ -192,15 +200,25 @@ impl<'a> Program<'a> {
             return;
         }
         let number = self.choices.below(self.parameters.len());
-        let current = self.parameters[number].last().unwrap().clone();
-        let mut value = self.fitting(&current.shape(), current.dtype());
+        let first = &self.parameters[number][0];
+        let value = self.fitting(&first.shape(), first.dtype());
         if self.choices.chance(0.5) {
-            let own = self.use_parameter(number);
-            value = self.keep(format_args!("{own} - {value}"), &own.tensor - &value.tensor);
+            self.add_to(number, value);
+        } else {
+            self.set(number, value);
         }
+    }
+
+    fn add_to(&mut self, number: usize, value: Value) {
+        let own = self.use_parameter(number);
+        let sum = self.keep(format_args!("{own} + {value}"), &own.tensor + &value.tensor);
+        self.set(number, sum);
+    }
+
+    fn set(&mut self, number: usize, value: Value) {
         self.say(format_args!("p{number}.assign(&{value});"));
         match self.reference {
-            Some(_) => current.assign(&value.tensor),
+            Some(_) => self.parameters[number][0].assign(&value.tensor),
             None => self.parameters[number].push(Parameter::new(&value.tensor).unwrap()),
         }
     }
