@@ -12,6 +12,7 @@ impl Device {
     /// locals are gone by then, so the compiler is free to fuse them away. If compiling or
     /// allocating fails, or `record` panics, its assignments are dropped and its random draws undone.
     /// A read inside `record` cuts the step in two: the assignments before it may already stand.
+    /// Assignments belong to the device, not the thread, so let one thread at a time make them.
     ///
     /// # Panics
     /// If a returned tensor belongs to another device.

@@ -56,7 +56,8 @@ enum Form {
     Stored,
     /// A variable's first value.
     Reserved,
-    /// Host data, a constant, another name for a node, or an op whose parts hold its results.
+    /// Host data, a constant, a repeat or another name of a node, or an op whose parts hold its
+    /// results. If it is held, its arguments are stored in its place.
     NotWorthStoring,
     Computed,
 }
@@ -131,9 +132,8 @@ impl Walk {
         entry.form = match (&state.data, recipe.map(|recipe| &recipe.kind)) {
             (Some(Data::Stored(_)), _) => Form::Stored,
             (Some(Data::Reserved(_)), _) => Form::Reserved,
-            (_, Some(Kind::Op(Op::Const(_) | Op::Attention(_) | Op::AttentionGrad(_)))) => {
-                Form::NotWorthStoring
-            }
+            (_, Some(Kind::Op(Op::Const(_) | Op::Broadcast))) => Form::NotWorthStoring,
+            (_, Some(Kind::Op(Op::Attention(_) | Op::AttentionGrad(_)))) => Form::NotWorthStoring,
             (_, Some(Kind::Op(_))) => Form::Computed,
             _ => Form::NotWorthStoring,
         };

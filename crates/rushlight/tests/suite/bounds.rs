@@ -87,6 +87,14 @@ fn a_deep_chain_compiles_without_recursion() {
 }
 
 #[test]
+fn a_repeat_that_is_held_takes_the_memory_of_what_it_repeats() {
+    let device = oracle();
+    let repeated = Tensor::arange(4, &device).to(F32).expand([10_000, 4]);
+    assert_exact(&repeated.sum(), &[60_000.]);
+    assert_eq!(device.stats().live_bytes(), 16);
+}
+
+#[test]
 fn dropping_everything_frees_everything() {
     let device = oracle();
     let weight = Parameter::new(&Tensor::randn([4, 4], &device)).unwrap();

@@ -18,8 +18,12 @@ use self::program::{Family, Program, Transcript};
 
 const REPEATS: u64 = 3;
 
-fn seeds() -> Range<u64> {
-    let Ok(text) = std::env::var("RUSHLIGHT_TEST_SEEDS") else { return 0..16 };
+/// Fewer on a device that takes long to compile each kernel, unless the environment names them.
+fn seeds(device: &Device) -> Range<u64> {
+    let Ok(text) = std::env::var("RUSHLIGHT_TEST_SEEDS") else {
+        let is_interpreted = ["oracle", "cpu", "cramped"].contains(&device.info().id());
+        return if is_interpreted { 0..48 } else { 0..12 };
+    };
     let bounds =
         text.split_once("..").and_then(|(start, end)| start.parse().ok().zip(end.parse().ok()));
     let (start, end) = bounds.expect("RUSHLIGHT_TEST_SEEDS is a range, such as 0..5000");
@@ -47,10 +51,10 @@ fn check_family(family: Family) {
     let mut devices = devices();
     devices.push(oracle());
     let mut failed = Vec::new();
-    for seed in seeds() {
+    for seed in seeds(&oracle()) {
         let failure = (0..REPEATS).find_map(|data| {
             let reference = Program::run(family, seed, data, &oracle(), None);
-            devices.iter().find_map(|device| {
+            devices.iter().filter(|device| seeds(device).contains(&seed)).find_map(|device| {
                 let difference = first_difference(family, seed, data, device, &reference)?;
                 Some(format!(
                     "{}seed {seed}, run {data}, on {device}: {difference}",
