@@ -74,9 +74,11 @@ pub trait Element: Copy + sealed::Element {
 pub(crate) mod sealed {
     use super::DType;
 
+    pub type Decoder<T> = fn(&[u8]) -> Vec<T>;
+
     pub trait Element: bytemuck::NoUninit {
         /// The function that turns the bytes of a `dtype` tensor into these, if nothing is lost.
-        fn decoder(dtype: DType) -> Option<fn(&[u8]) -> Vec<Self>>;
+        fn decoder(dtype: DType) -> Option<Decoder<Self>>;
     }
 }
 
@@ -91,7 +93,7 @@ macro_rules! element {
         }
 
         impl sealed::Element for $type {
-            fn decoder(dtype: DType) -> Option<fn(&[u8]) -> Vec<Self>> {
+            fn decoder(dtype: DType) -> Option<sealed::Decoder<Self>> {
                 match dtype {
                     $(DType::$dtype => Some(|bytes| decode(bytes, $element)),)+
                     _ => None,

@@ -244,6 +244,7 @@ impl Program<'_> {
     fn formula(&mut self, x: Value, dim: usize) {
         let (tensor, width) = (&x.tensor, x.tensor.size(-1));
         match self.choices.below(7) {
+            5.. if width > 0 => return self.attend(x),
             0 => self.keep(format_args!("{x}.softmax({dim})"), tensor.softmax(dim)),
             1 => self.keep(format_args!("{x}.log_softmax({dim})"), tensor.log_softmax(dim)),
             _ if width == 0 => return,
@@ -256,14 +257,13 @@ impl Program<'_> {
                 )
             }
             3 => self.keep(format_args!("{x}.rms_norm(None, 0.5)"), tensor.rms_norm(None, 0.5)),
-            4 => {
+            _ => {
                 let labels = self.indices(&tensor.shape()[..tensor.rank() - 1], width);
                 self.keep(
                     format_args!("{x}.cross_entropy_per_label(&{labels})"),
                     tensor.cross_entropy_per_label(&labels.tensor),
                 )
             }
-            _ => return self.attend(x),
         };
     }
 
