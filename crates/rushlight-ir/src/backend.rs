@@ -58,6 +58,12 @@ pub trait Target {
 
     /// The scratch memory that `action` needs. Of its places, only the alignment is final.
     fn workspace_bytes(&self, action: &Action) -> Result<usize>;
+
+    /// The size of the pages that the device's buffers are made of, if a kernel cannot reach more
+    /// through one binding. No temporary then crosses more page boundaries than its size forces.
+    fn page_bytes(&self) -> Option<usize> {
+        None
+    }
 }
 
 /// What a device is.

@@ -65,11 +65,12 @@ pub enum Instr {
     },
     /// The element of this operand, widened to its class.
     Load(usize),
-    /// A load from `index * stride` elements further on. The index is an integer known to be in range.
+    /// A load from `index * stride` elements further on. The index is an integer known to be in `0..limit`.
     Gather {
         operand: usize,
         index: Value,
         stride: usize,
+        limit: usize,
     },
     /// The integer `index` if it lies in `0..limit`. Otherwise 0, and the device keeps an
     /// [`crate::backend::IndexFault`].
@@ -137,8 +138,8 @@ impl Instr {
     pub(crate) fn renamed(self, rename: impl Fn(Value) -> Value) -> Instr {
         match self {
             Instr::Const(_) | Instr::Index { .. } | Instr::Load(_) => self,
-            Instr::Gather { operand, index, stride } => {
-                Instr::Gather { operand, index: rename(index), stride }
+            Instr::Gather { operand, index, stride, limit } => {
+                Instr::Gather { operand, index: rename(index), stride, limit }
             }
             Instr::CheckIndex { index, limit } => Instr::CheckIndex { index: rename(index), limit },
             Instr::Unary(op, a) => Instr::Unary(op, rename(a)),

@@ -1,7 +1,21 @@
 //! An opened device.
 
-use rushlight_ir::backend::DeviceInfo;
-use rushlight_ir::{Backend, Error, Result};
+use std::sync::Arc;
+
+use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
+use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
+
+use crate::capabilities::Capabilities;
+use crate::memory::{Memory, STORAGE};
+use crate::pipelines::Pipelines;
+use crate::program::WgpuProgram;
+use crate::queue::Queue;
+use crate::shaders::{self, Dispatch};
+use crate::transfer::{self, FAULT_BYTES, Readback};
+
+/// The operands of a selection, which fusion cannot go below.
+const FEWEST_OPERANDS: usize = 3;
 
 /// What to request of `adapter`: its real limits, and the optional features that kernels use.
 pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
@@ -17,6 +31,110 @@ pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'sta
 /// A back end on `device`, within the limits and features that it was opened with.
 ///
 /// It sets none of the device's callbacks, so an application may go on using the device.
-pub fn open(info: DeviceInfo, _: wgpu::Device, _: wgpu::Queue) -> Result<Box<dyn Backend>> {
-    Err(Error::Unavailable(format!("{}: this build has no WGSL kernels", info.id)))
+pub fn open(
+    info: DeviceInfo,
+    device: wgpu::Device,
+    queue: wgpu::Queue,
+) -> Result<Box<dyn Backend>> {
+    let (capabilities, pipelines) = (Capabilities::of(&device, info.kind)?, Pipelines::of(&device));
+    let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, info.memory_bytes);
+    let fault = memory.buffer(FAULT_BYTES, STORAGE, FAULT_BYTES)?;
+    Ok(Box::new(Device { info, capabilities, memory, pipelines, fault }))
+}
+
+pub(crate) struct Device {
+    info: DeviceInfo,
+    pub capabilities: Capabilities,
+    pub memory: Arc<Memory>,
+    pub pipelines: Arc<Pipelines>,
+    /// The record of `fault.wgsl`.
+    pub fault: wgpu::Buffer,
+}
+
+impl Device {
+    /// A plan of `graph`, and the dispatches of each of its steps.
+    ///
+    /// An operand takes a binding for each page that one workgroup reaches. Where that makes too
+    /// many, the graph is planned again with smaller kernels.
+    fn plan(&self, graph: &Graph) -> Result<(Plan, Vec<Vec<Dispatch>>)> {
+        let mut target = Planner { device: &self.capabilities, limits: self.capabilities.limits() };
+        loop {
+            let plan = rushlight_ir::compile(graph, &target)?;
+            plan.arenas.iter().try_for_each(|&bytes| self.memory.check_capacity(bytes))?;
+            let steps = plan.steps.iter().map(|step| {
+                shaders::dispatches(step, &self.capabilities).map_err(|error| {
+                    Error::Unsupported(format!("{error}, in the work of {}", step.source))
+                })
+            });
+            match steps.collect() {
+                Err(_) if target.limits.kernel_operands > FEWEST_OPERANDS => {
+                    target.limits.kernel_operands /= 2;
+                }
+                steps => return Ok((plan, steps?)),
+            }
+        }
+    }
+}
+
+struct Planner<'a> {
+    device: &'a Capabilities,
+    limits: Limits,
+}
+
+impl Target for Planner<'_> {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn decline_attention(&self, problem: &AttentionProblem) -> Option<String> {
+        shaders::decline_attention(problem)
+    }
+
+    fn workspace_bytes(&self, action: &Action) -> Result<usize> {
+        Ok(shaders::workspace_bytes(action, self.device))
+    }
+
+    fn page_bytes(&self) -> Option<usize> {
+        Some(self.device.page_bytes)
+    }
+}
+
+impl Backend for Device {
+    fn info(&self) -> &DeviceInfo {
+        &self.info
+    }
+
+    fn memory(&self) -> MemoryUse {
+        self.memory.usage()
+    }
+
+    fn is_usable(&self) -> bool {
+        self.memory.queue.check().is_ok()
+    }
+
+    fn allocate(&self, bytes: usize) -> Result<Buffer> {
+        Ok(Arc::new(self.memory.allocate(bytes)?))
+    }
+
+    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
+        transfer::upload(&self.memory, self.memory.find(buffer, data.len())?, data)
+    }
+
+    fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
+        let (pages, page_bytes) = (&self.memory.find(buffer, bytes)?.pages, self.memory.page_bytes);
+        let lengths = (0..bytes).step_by(page_bytes).map(|start| page_bytes.min(bytes - start));
+        let sources: Vec<_> =
+            pages.iter().zip(lengths).chain([(&self.fault, FAULT_BYTES)]).collect();
+        Ok(Box::new(Readback::start(&self.memory, &sources)?))
+    }
+
+    fn clear_fault(&self) -> Result<()> {
+        let queue = &self.memory.queue;
+        queue.guard(|| queue.queue.write_buffer(&self.fault, 0, &[0; FAULT_BYTES]))
+    }
+
+    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+        let (plan, steps) = self.plan(graph)?;
+        Ok(Box::new(WgpuProgram::new(plan, &steps, self)?))
+    }
 }

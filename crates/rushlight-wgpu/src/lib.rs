@@ -3,7 +3,18 @@
 //! This crate is internal. Its API changes without notice; depend on `rushlight` instead.
 
 pub mod adapters;
+mod capabilities;
 mod device;
+mod memory;
+mod pipelines;
+mod polling;
+mod profile;
+mod program;
+mod queue;
+mod shaders;
+mod transfer;
+#[cfg(feature = "testing")]
+mod translate;
 
 pub use device::{device_descriptor, open};
 pub use wgpu;

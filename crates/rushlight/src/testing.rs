@@ -12,6 +12,8 @@ use rushlight_ir::plan::Action;
 use rushlight_ir::{self as ir, Backend, Graph, Plan};
 
 pub use self::graphics::wgpu;
+#[cfg(feature = "wgpu")]
+pub use self::graphics::wgpu_with_buffers_of;
 use crate::Device;
 use crate::engine::lock;
 

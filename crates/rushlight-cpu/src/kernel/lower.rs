@@ -131,7 +131,7 @@ impl Lowering<'_> {
                 let (dtype, walk) = self.operand(operand, level);
                 (dtype, Formula::Fetch { operand, walk, borrow: level == Level::Element })
             }
-            Instr::Gather { operand, index, stride } => {
+            Instr::Gather { operand, index, stride, .. } => {
                 let (dtype, walk) = self.operand(operand, level);
                 let index = self.cast(self.home(index), DType::I64);
                 let index = self.single_or_spread(index, level);

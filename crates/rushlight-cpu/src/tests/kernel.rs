@@ -289,7 +289,7 @@ fn lookup(shape: (usize, usize), strides: (usize, usize), index: impl Fn(usize) 
     let index = b.then(Instr::CheckIndex { index, limit: 5 });
     let table = b.arena.random(F16, 5 * shape.1);
     let operand = b.operand(F16, b.strides(0, 1), Some(table));
-    let row = b.push(Class::F32, Instr::Gather { operand, index, stride: shape.1 });
+    let row = b.push(Class::F32, Instr::Gather { operand, index, stride: shape.1, limit: 5 });
     b.store(row);
     b
 }

@@ -27,7 +27,7 @@ pub fn evaluate(kernel: &Kernel, places: &[Place], arena: &Arena) -> Expected {
             Instr::Const(Literal::Int(value)) => value as f64,
             Instr::Index { offset, ref access } => (offset + at(access, i / cols, i % cols)) as f64,
             Instr::Load(operand) => load(operand, i, 0),
-            Instr::Gather { operand, index, stride } => {
+            Instr::Gather { operand, index, stride, .. } => {
                 load(operand, i, values[index][i] as usize * stride)
             }
             Instr::CheckIndex { index, .. } => values[index][i],

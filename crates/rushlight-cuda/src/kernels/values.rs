@@ -97,7 +97,7 @@ impl<'a> Values<'a> {
                 format!("({}){}", scalar::class_type(*class), index(offset, access, level))
             }
             Instr::Load(operand) => self.load(operand, None, level),
-            Instr::Gather { operand, index, stride } => {
+            Instr::Gather { operand, index, stride, .. } => {
                 self.load(operand, Some((index, stride)), level)
             }
             Instr::CheckIndex { index, limit } => {

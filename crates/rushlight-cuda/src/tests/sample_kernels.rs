@@ -113,7 +113,7 @@ pub(super) fn look_up(count: usize, limit: usize) -> Sketch {
     let index = kernel.load(DType::I64, [0, 1]);
     let index = kernel.push(Class::I64, Instr::CheckIndex { index, limit });
     let operand = kernel.operand(DType::F32, kernel.access(1, [0, 0]));
-    let found = kernel.push(Class::F32, Instr::Gather { operand, index, stride: 1 });
+    let found = kernel.push(Class::F32, Instr::Gather { operand, index, stride: 1, limit });
     kernel.store(StoreKind::Element, DType::F32, [0, 1], found);
     kernel
 }

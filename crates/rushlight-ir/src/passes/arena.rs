@@ -38,7 +38,7 @@ pub(super) fn place(
             overwrite_dying_operands(&mut blocks, position, kernel, places);
         }
     }
-    let size = pack(&mut blocks);
+    let size = pack(&mut blocks, target.page_bytes());
     for place in steps.iter_mut().flat_map(Step::places_mut) {
         if let Region::Arena(block) = place.region {
             let offset = blocks[blocks[block].owner].offset + place.offset;
@@ -103,7 +103,7 @@ fn overwrite_dying_operands(blocks: &mut [Block], step: usize, kernel: &Kernel, 
 }
 
 /// Largest first, each at the lowest offset that is free for its whole life.
-fn pack(blocks: &mut [Block]) -> usize {
+fn pack(blocks: &mut [Block], page_bytes: Option<usize>) -> usize {
     let mut by_size: Vec<usize> = (0..blocks.len()).filter(|&id| blocks[id].owner == id).collect();
     by_size.sort_by_key(|&id| (Reverse(blocks[id].bytes), blocks[id].first));
     let end = |block: &Block| (block.offset + block.bytes).next_multiple_of(BUFFER_ALIGNMENT);
@@ -116,6 +116,10 @@ fn pack(blocks: &mut [Block]) -> usize {
                 break;
             }
             block.offset = block.offset.max(end(other));
+            if let Some(page) = page_bytes.filter(|page| block.offset % page + block.bytes > *page)
+            {
+                block.offset = block.offset.next_multiple_of(page);
+            }
         }
         by_offset.insert(by_offset.partition_point(|other| other.offset < block.offset), *block);
     }

@@ -80,9 +80,10 @@ pub(super) enum Map {
     /// `(key, index)`.
     Random,
     CheckIndex(usize),
-    /// `(source, index)`: the source's element `index * stride` further on.
+    /// `(source, index)`: the source's element `index * stride` further on. Indices are below `limit`.
     Gather {
         stride: usize,
+        limit: usize,
     },
 }
 

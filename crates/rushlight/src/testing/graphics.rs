@@ -19,6 +19,22 @@ pub fn wgpu(name: &str) -> Option<Device> {
     unless_missing(name, &SKIPPED[kind], open(kind))
 }
 
+/// A device with a `wgpu::Device` of its own, under WebGPU's default limits but with storage buffers
+/// of at most `bytes`. It gets the shaders of a discrete GPU, whatever the adapter is.
+#[cfg(feature = "wgpu")]
+pub fn wgpu_with_buffers_of(bytes: u64) -> Option<Device> {
+    wgpu("wgpu")?;
+    let open = async {
+        let found = rushlight_wgpu::adapters::find(None, 0).await.expect("it was found before");
+        let mut descriptor = crate::wgpu::DeviceDescriptor::default();
+        descriptor.required_limits.max_storage_buffer_binding_size = bytes;
+        let handles = crate::WgpuHandles::request(&found, &descriptor).await?;
+        let info = rushlight_ir::backend::DeviceInfo { kind: "discrete", ..found.info };
+        handles.into_device(info, &[])
+    };
+    Some(pollster::block_on(open).expect("the adapter opens under lower limits"))
+}
+
 #[cfg(feature = "wgpu")]
 fn open(kind: usize) -> crate::Result<Device> {
     use std::sync::OnceLock;
@@ -27,7 +43,8 @@ fn open(kind: usize) -> crate::Result<Device> {
 
     use crate::{Error, WgpuHandles, wgpu};
 
-    type Opened = crate::Result<(WgpuHandles, DeviceInfo)>;
+    // The pipelines last as long as any device that uses them.
+    type Opened = crate::Result<(WgpuHandles, DeviceInfo, Device)>;
     static OPENED: [OnceLock<Opened>; 3] = [const { OnceLock::new() }; 3];
     let name = NAMES[kind];
     let open = async {
@@ -39,9 +56,10 @@ fn open(kind: usize) -> crate::Result<Device> {
             _ => rushlight_wgpu::device_descriptor(&found.adapter),
         };
         let handles = WgpuHandles::request(&found, &descriptor).await?;
-        Ok((handles, DeviceInfo { id: name.into(), ..found.info }))
+        let info = DeviceInfo { id: name.into(), ..found.info };
+        Ok((handles.clone(), info.clone(), handles.into_device(info, &[])?))
     };
-    let (handles, info) = OPENED[kind].get_or_init(|| pollster::block_on(open)).clone()?;
+    let (handles, info, _) = OPENED[kind].get_or_init(|| pollster::block_on(open)).clone()?;
     handles.into_device(info, &[])
 }
 

@@ -96,9 +96,9 @@ impl Writer<'_> {
             Work::Map(Map::Select) => Instr::Select(arg(0), arg(1), arg(2)),
             Work::Map(Map::Random) => Instr::Random { key: arg(0), index: arg(1) },
             Work::Map(Map::CheckIndex(limit)) => Instr::CheckIndex { index: arg(0), limit: *limit },
-            Work::Map(Map::Gather { stride }) => {
+            &Work::Map(Map::Gather { stride, limit }) => {
                 let index = arg(1);
-                Instr::Gather { operand: self.loaded(&value.reads[0]), index, stride: *stride }
+                Instr::Gather { operand: self.loaded(&value.reads[0]), index, stride, limit }
             }
             Work::Map(Map::Cast) => {
                 let source = arg(0);

@@ -10,11 +10,12 @@ impl Lowering<'_> {
         let shape = &self.graph.nodes[node.args[0]].shape;
         let source = self.read_as(node.args[0], |layout| layout.reshaped(shape).is_some());
         let mut layout = source.layout.reshaped(shape).expect("the source has strides");
-        let stride = layout.axes[axis].stride;
+        let Axis { size: limit, stride } = layout.axes[axis];
         layout.axes[axis] = Axis { size: node.shape[axis], stride: 0 };
         let source = Read { value: source.value, layout: layout.coalesced() };
         let indices = self.broadcast(node.args[1], &node.shape);
-        self.value(Work::Map(Map::Gather { stride }), [source, indices], node.numel(), node.dtype)
+        let work = Work::Map(Map::Gather { stride, limit });
+        self.value(work, [source, indices], node.numel(), node.dtype)
     }
 
     /// The index-add `node`, onto `base`.

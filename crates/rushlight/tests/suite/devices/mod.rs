@@ -2,6 +2,8 @@
 
 #[cfg(feature = "wgpu")]
 mod wgpu;
+#[cfg(feature = "wgpu")]
+mod wgpu_limits;
 
 use std::collections::HashSet;
 

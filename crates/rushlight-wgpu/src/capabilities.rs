@@ -1,0 +1,91 @@
+//! What plans and shaders must know about a device.
+
+use rushlight_ir::backend::Limits;
+use rushlight_ir::plan::BUFFER_ALIGNMENT;
+use rushlight_ir::{Error, Result};
+
+use crate::shaders::THREADS;
+
+/// The least that WebGPU promises, and that the shaders count on.
+const STORAGE_BUFFERS: usize = 8;
+const SHARED_BYTES: usize = 16 << 10;
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Capabilities {
+    /// A power of two that fits one buffer and one binding. Larger tensors take several pages.
+    pub page_bytes: usize,
+    /// The most storage buffers of a shader.
+    pub storage_buffers: usize,
+    /// The most workgroup memory of a shader.
+    pub shared_bytes: usize,
+    /// The most workgroups along one dimension of a dispatch.
+    pub groups: usize,
+    pub subgroups: bool,
+    /// Whether it runs on the CPU, where shaders compile slowly and division is exact.
+    pub is_software: bool,
+    /// About twice the threads that it runs at once.
+    pub busy_threads: usize,
+    /// The most floating-point operations in a submission. A desktop resets a GPU that spends about
+    /// two seconds on one.
+    pub submission_work: u64,
+    /// The most loop rounds of one thread. Mesa's llvmpipe silently leaves a loop beyond this.
+    pub loop_rounds: usize,
+}
+
+impl Capabilities {
+    /// `kind` is that of a [`rushlight_ir::backend::DeviceInfo`].
+    pub fn of(device: &wgpu::Device, kind: &str) -> Result<Capabilities> {
+        let (limits, adapter) = (device.limits(), device.adapter_info());
+        let page = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 30);
+        let threads =
+            limits.max_compute_invocations_per_workgroup.min(limits.max_compute_workgroup_size_x);
+        let storage_buffers = limits.max_storage_buffers_per_shader_stage as usize;
+        let shared_bytes = limits.max_compute_workgroup_storage_size as usize;
+        let groups = limits.max_compute_workgroups_per_dimension as usize;
+        for (what, has, needs) in [
+            ("threads in a workgroup", threads as usize, THREADS),
+            ("storage buffers in a shader", storage_buffers, STORAGE_BUFFERS),
+            ("bytes of workgroup memory", shared_bytes, SHARED_BYTES),
+            ("bytes in a storage buffer", page as usize, BUFFER_ALIGNMENT),
+            ("workgroups in a dispatch", groups, 1),
+        ] {
+            if has < needs {
+                let name = &adapter.name;
+                let message = format!("{name} allows {has} {what}, and Rushlight needs {needs}");
+                return Err(Error::Unavailable(message));
+            }
+        }
+        let (is_discrete, is_software) = (kind == "discrete", kind == "software");
+        Ok(Capabilities {
+            page_bytes: 1 << page.ilog2(),
+            storage_buffers,
+            shared_bytes,
+            groups,
+            // A browser would want an `enable` line, which naga rejects.
+            subgroups: device.features().contains(wgpu::Features::SUBGROUP)
+                && adapter.backend != wgpu::Backend::BrowserWebGpu,
+            is_software,
+            busy_threads: if is_discrete {
+                1 << 17
+            } else if is_software {
+                1 << 10
+            } else {
+                1 << 14
+            },
+            submission_work: if is_discrete { 1 << 38 } else { 1 << 35 },
+            loop_rounds: if adapter.name.contains("llvmpipe") { 65_535 } else { usize::MAX },
+        })
+    }
+
+    pub fn limits(&self) -> Limits {
+        Limits {
+            // One buffer is kept for index faults.
+            kernel_operands: (self.storage_buffers - 1).min(24),
+            // Row reductions and column sums never share a kernel.
+            two_way_columns: 0,
+            column_blocks: 64,
+            pitch_alignment: 64,
+            attention_alignment: 1,
+        }
+    }
+}

@@ -1,0 +1,157 @@
+//! Fused attention: one kernel forward, and two backward so that no sum crosses workgroups.
+
+use rushlight_ir::DType;
+use rushlight_ir::plan::{Attention, AttentionGrad, AttentionProblem, Heads, Place};
+
+use super::job::{Arg, Args, Job, Operand, axis};
+use super::template::Template;
+
+/// The positions of a workgroup, and the dimensions of a head that it stages at once.
+const TILE: usize = 32;
+/// Beyond this, a thread's sums would be far from fitting in its registers.
+const LARGEST_HEAD: usize = 256;
+
+pub(crate) fn decline(problem: &AttentionProblem) -> Option<String> {
+    (problem.head_size > LARGEST_HEAD)
+        .then(|| format!("fused attention on wgpu needs a head size of at most {LARGEST_HEAD}"))
+}
+
+/// One f32 for each query.
+pub(super) fn workspace_bytes(problem: &AttentionProblem) -> usize {
+    problem.batch * problem.heads * problem.queries * size_of::<f32>()
+}
+
+pub(super) fn forward(attention: &Attention) -> Job {
+    let mut pass = Pass::new(attention, Side::Queries);
+    pass.heads("output", attention.output, Side::Queries, true);
+    pass.per_query("log_sum_exp", attention.log_sum_exp, true);
+    pass.job("attention", include_str!("wgsl/attention_forward.wgsl"), 2)
+}
+
+pub(super) fn backward(grad: &AttentionGrad, workspace: Place) -> [Job; 2] {
+    let [mut queries, mut keys] = [Side::Queries, Side::Keys].map(|side| {
+        let mut pass = Pass::new(&grad.forward, side);
+        pass.heads("d_output", grad.d_output, Side::Queries, false);
+        pass.per_query("log_sum_exp", grad.forward.log_sum_exp, false);
+        pass.per_query("means", workspace, side == Side::Queries);
+        pass
+    });
+    queries.heads("output", grad.forward.output, Side::Queries, false);
+    queries.heads("dq", grad.dq, Side::Queries, true);
+    keys.heads("dk", grad.dk, Side::Keys, true);
+    keys.heads("dv", grad.dv, Side::Keys, true);
+    [
+        queries.job("attention's query gradient", include_str!("wgsl/attention_queries.wgsl"), 3),
+        keys.job("attention's key gradient", include_str!("wgsl/attention_keys.wgsl"), 4),
+    ]
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Side {
+    Queries,
+    Keys,
+}
+
+/// A kernel whose grid is the heads, the batch and the tiles of positions of one side.
+struct Pass {
+    problem: AttentionProblem,
+    side: Side,
+    has_dropout: bool,
+    args: Args,
+    operands: Vec<Operand>,
+    heads: Vec<&'static str>,
+}
+
+impl Pass {
+    fn new(attention: &Attention, side: Side) -> Pass {
+        let problem = attention.problem;
+        let mut args = Args::default();
+        args.sizes([
+            ("heads", problem.heads),
+            ("heads_per_key", problem.heads / problem.kv_heads),
+            ("queries", problem.queries),
+            ("keys", problem.keys),
+            ("head_size", problem.head_size),
+            ("causal", problem.causal.into()),
+        ]);
+        args.add("scale", Arg::Scalar(attention.scale.offset));
+        if let Some(key) = attention.dropout_key {
+            let kept_scale = 1.0 / (1.0 - f32::from_bits(problem.dropout_bits));
+            args.add("dropout_key_low", Arg::Scalar(key.offset));
+            args.add("dropout_key_high", Arg::Scalar(key.offset + 4));
+            args.add("rate", Arg::Bits(problem.dropout_bits));
+            args.add("kept_scale", Arg::Bits(kept_scale.to_bits()));
+        }
+        let has_dropout = attention.dropout_key.is_some();
+        let mut pass =
+            Pass { problem, side, has_dropout, args, operands: Vec::new(), heads: Vec::new() };
+        pass.heads("q", attention.q, Side::Queries, false);
+        pass.heads("k", attention.k, Side::Keys, false);
+        pass.heads("v", attention.v, Side::Keys, false);
+        pass
+    }
+
+    /// The heads and the positions of a side.
+    fn sizes(&self, side: Side) -> (usize, usize) {
+        match side {
+            Side::Queries => (self.problem.heads, self.problem.queries),
+            Side::Keys => (self.problem.kv_heads, self.problem.keys),
+        }
+    }
+
+    fn heads(&mut self, name: &'static str, heads: Heads, side: Side, is_written: bool) {
+        let Heads { place, batch_stride, head_stride, position_stride } = heads;
+        let (positions, size) = (self.sizes(side).1, self.problem.head_size);
+        self.args.sizes_of(name, [("batch_stride", batch_stride), ("head_stride", head_stride)]);
+        self.args.sizes_of(name, [("position_stride", position_stride), ("positions", positions)]);
+        let operand = Operand::new(name, place, self.problem.dtype)
+            .in_quads(&[batch_stride, head_stride, position_stride, size])
+            .spanning(&[axis(positions, position_stride), axis(size, 1)]);
+        self.add(operand, side, [head_stride, batch_stride], is_written);
+        self.heads.push(name);
+    }
+
+    fn per_query(&mut self, name: &str, place: Place, is_written: bool) {
+        let AttentionProblem { heads, queries, .. } = self.problem;
+        let operand = Operand::new(name, place, DType::F32).spanning(&[axis(queries, 1)]);
+        self.add(operand, Side::Queries, [queries, heads * queries], is_written);
+    }
+
+    fn add(&mut self, operand: Operand, side: Side, strides: [usize; 2], is_written: bool) {
+        let (heads, grid_heads) = (self.sizes(side).0, self.sizes(self.side).0);
+        let axes = [axis(heads, strides[0]), axis(grid_heads.div_ceil(heads), 0)];
+        let mut operand = (operand.walking(0, heads.div_ceil(grid_heads), &axes)).walking(
+            1,
+            1,
+            &[axis(self.problem.batch, strides[1])],
+        );
+        operand.is_written = is_written;
+        self.operands.push(operand);
+    }
+
+    /// `products` is the number of matrix products that the kernel makes of each pair of tiles.
+    fn job(self, name: &str, main: &'static str, products: usize) -> Job {
+        let problem = self.problem;
+        let chunks = problem.head_size.div_ceil(TILE);
+        let (heads, positions) = self.sizes(self.side);
+        let other_tiles = match self.side {
+            Side::Queries => problem.keys.div_ceil(TILE),
+            Side::Keys => problem.queries.div_ceil(TILE) * (problem.heads / problem.kv_heads),
+        };
+        let mut template = Template::default()
+            .set("CHUNKS", chunks)
+            .set("DROPOUT", self.has_dropout)
+            .list("HEADS", &self.heads);
+        Job {
+            name: name.into(),
+            code: template.expand(include_str!("wgsl/attention.wgsl")) + &template.expand(main),
+            args: self.args,
+            operands: self.operands,
+            checks_indices: false,
+            groups: [heads, problem.batch, positions.div_ceil(TILE)],
+            // Staging takes about as long as multiplying.
+            work: (other_tiles * chunks * products) as u64 * 4 * TILE.pow(3) as u64,
+            rounds: (other_tiles + 1) * (chunks * products + 1) * (TILE / 4 + 2),
+        }
+    }
+}

@@ -1,0 +1,164 @@
+//! A shader and the grid that it runs over, before the device's limits cut it into dispatches.
+
+use std::ops::Range;
+
+use rushlight_ir::DType;
+use rushlight_ir::layout::Axis;
+use rushlight_ir::plan::Place;
+
+/// The size of most workgroups: the most that WebGPU promises.
+pub(crate) const THREADS: usize = 256;
+
+/// Some of a job's workgroups.
+pub(super) type Grid = [Range<usize>; 3];
+
+pub(super) struct Job {
+    /// What it does, for errors and the profile.
+    pub name: String,
+    /// WGSL that finds its workgroup with `first_group()`, its arguments in `args`, and its
+    /// operands through the functions of `operand.wgsl`.
+    pub code: String,
+    pub args: Args,
+    pub operands: Vec<Operand>,
+    /// Whether the code calls the function of `fault.wgsl`.
+    pub checks_indices: bool,
+    pub groups: [usize; 3],
+    /// Roughly how many floating-point operations take as long as one workgroup.
+    pub work: u64,
+    /// The most rounds that one thread makes in all of its loops together.
+    pub rounds: usize,
+}
+
+/// The work that loading or storing one element counts as.
+pub(super) const WORK_OF_ACCESS: u64 = 64;
+
+/// The fields of a shader's uniform buffer, each a `u32`.
+#[derive(Clone, Default)]
+pub(super) struct Args(pub Vec<(String, Arg)>);
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Arg {
+    /// A count, size or stride.
+    Size(usize),
+    Bits(u32),
+    /// The word at this byte offset in the run's scalar slots.
+    Scalar(usize),
+}
+
+impl Args {
+    /// Adds a field and returns the expression that reads it.
+    pub fn add(&mut self, name: impl Into<String>, arg: Arg) -> String {
+        let name = name.into();
+        let expression = format!("args.{name}");
+        self.0.push((name, arg));
+        expression
+    }
+
+    pub fn sizes<const N: usize>(&mut self, sizes: [(&str, usize); N]) {
+        self.0.extend(sizes.map(|(name, size)| (name.into(), Arg::Size(size))));
+    }
+
+    /// Adds a field named `{size}_{operand}` for each size.
+    pub fn sizes_of<const N: usize>(&mut self, operand: &str, sizes: [(&str, usize); N]) {
+        self.0.extend(sizes.map(|(name, size)| (format!("{name}_{operand}"), Arg::Size(size))));
+    }
+}
+
+/// Memory that a shader touches, and which part of it each workgroup reaches.
+#[derive(Clone)]
+pub(super) struct Operand {
+    pub name: String,
+    pub place: Place,
+    pub dtype: DType,
+    pub is_written: bool,
+    pub unit: Unit,
+    /// The number of positions up to the last that is reached.
+    pub len: usize,
+    /// How far every workgroup may go from the position that `walks` give it.
+    spread: usize,
+    walks: Vec<Walk>,
+}
+
+/// How much of an operand a thread moves at once.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Unit {
+    Element,
+    /// Four floats, at a position and an address that are multiples of four elements.
+    Quad,
+    /// A whole word of narrow elements.
+    Word,
+}
+
+/// Each workgroup along a dimension of the grid takes `per_group` more indices into `axes`.
+#[derive(Clone)]
+struct Walk {
+    dimension: usize,
+    per_group: usize,
+    axes: Vec<Axis>,
+}
+
+pub(super) fn axis(size: usize, stride: usize) -> Axis {
+    Axis { size, stride }
+}
+
+/// The greatest position in `axes`.
+pub(super) fn furthest(axes: &[Axis]) -> usize {
+    axes.iter().map(|axis| (axis.size - 1) * axis.stride).sum()
+}
+
+impl Operand {
+    /// One element that is read.
+    pub fn new(name: impl Into<String>, place: Place, dtype: DType) -> Operand {
+        let (name, unit, walks) = (name.into(), Unit::Element, Vec::new());
+        Operand { name, place, dtype, is_written: false, unit, len: 1, spread: 0, walks }
+    }
+
+    pub fn written(self) -> Operand {
+        Operand { is_written: true, ..self }
+    }
+
+    /// Moves quads if the address and all of `sizes` allow it.
+    pub fn in_quads(self, sizes: &[usize]) -> Operand {
+        let is_aligned = self.place.offset.is_multiple_of(4 * self.dtype.size())
+            && sizes.iter().all(|size| size.is_multiple_of(4));
+        Operand { unit: if is_aligned { Unit::Quad } else { Unit::Element }, ..self }
+    }
+
+    /// Every workgroup goes over all of `axes`.
+    pub fn spanning(self, axes: &[Axis]) -> Operand {
+        Operand { len: self.len + furthest(axes), spread: self.spread + furthest(axes), ..self }
+    }
+
+    /// The workgroups along `dimension` go over `axes`, `per_group` indices each.
+    pub fn walking(mut self, dimension: usize, per_group: usize, axes: &[Axis]) -> Operand {
+        self.len += furthest(axes);
+        self.walks.push(Walk { dimension, per_group, axes: axes.to_vec() });
+        self
+    }
+
+    /// The offsets in its region of the bytes that `grid` may touch.
+    pub fn bytes(&self, grid: &Grid) -> Range<usize> {
+        let (mut low, mut high) = (0, self.spread);
+        for Walk { dimension, per_group, axes } in &self.walks {
+            let last = axes.iter().map(|axis| axis.size).product::<usize>() - 1;
+            let Range { start, end } = grid[*dimension];
+            let indices = [start * per_group, end * per_group - 1].map(|index| index.min(last));
+            let (least, greatest) = bounds(axes, indices);
+            (low, high) = (low + least, high + greatest);
+        }
+        let offset = |position: usize| self.place.offset + position * self.dtype.size();
+        offset(low)..offset(self.len.min(high + 1))
+    }
+}
+
+/// Bounds on the positions of the indices from `first` to `last`.
+fn bounds(axes: &[Axis], [first, last]: [usize; 2]) -> (usize, usize) {
+    let Some((outer, inner)) = axes.split_first() else { return (0, 0) };
+    let unit: usize = inner.iter().map(|axis| axis.size).product();
+    let (least, greatest) = if first / unit == last / unit {
+        bounds(inner, [first % unit, last % unit])
+    } else {
+        (0, furthest(inner))
+    };
+    (first / unit * outer.stride + least, last / unit * outer.stride + greatest)
+}

@@ -1,0 +1,226 @@
+//! Matrix products: the choice of a tile, and of how many slices the depth is cut into.
+
+use rushlight_ir::DType;
+use rushlight_ir::layout::Axis;
+use rushlight_ir::plan::{Matmul, Matrix, Place};
+
+use super::job::{Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis, furthest};
+use super::template::Template;
+use super::windows::QUAD_BYTES;
+use crate::capabilities::Capabilities;
+
+/// Below this many multiply-adds, or elements of a result, a tile would be mostly empty.
+const FEW_PRODUCTS: u64 = 1 << 15;
+const FEW_ELEMENTS: usize = 64;
+/// The longest sum that one thread takes on without a tile.
+const LONGEST_PLAIN_SUM: usize = 256;
+/// A longer slice would hold up its workgroup for too long; a shorter one is not worth its sums.
+const LONGEST_SLICE: usize = 1 << 15;
+const SHORTEST_SLICE: usize = 128;
+/// What divides the depth of every slice and tile.
+const DEPTH_UNIT: usize = 16;
+
+/// See `matmul.wgsl`. A tile has no more blocks to stage than threads.
+#[derive(Clone, Copy)]
+struct Tile {
+    /// The threads down and across.
+    threads: [usize; 2],
+    /// The quads of each thread, down and across.
+    quads: [usize; 2],
+    depth: usize,
+    unroll: usize,
+    /// With two stages, a round needs only one barrier.
+    stages: usize,
+}
+
+const FLAT: Tile = Tile { threads: [4, 16], quads: [1, 1], depth: 8, unroll: 1, stages: 1 };
+const SMALL: Tile = Tile { threads: [16, 16], quads: [1, 1], depth: 16, unroll: 1, stages: 1 };
+const MEDIUM: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 8, unroll: 8, stages: 1 };
+const LARGE: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 16, unroll: 16, stages: 2 };
+
+impl Tile {
+    fn choose(product: &Matmul, device: &Capabilities) -> Option<Tile> {
+        let Matmul { batch, m, n, k, .. } = *product;
+        let products = [m, n, k].iter().fold(batch as u64, |all, &s| all.saturating_mul(s as u64));
+        if k <= LONGEST_PLAIN_SUM && (products <= FEW_PRODUCTS || m * n <= FEW_ELEMENTS) {
+            return None;
+        }
+        Some(if m <= 2 * FLAT.size()[0] {
+            FLAT
+        } else if m.min(n) <= SMALL.size()[0] || device.is_software {
+            SMALL
+        } else if LARGE.shared_bytes() <= device.shared_bytes {
+            LARGE
+        } else {
+            MEDIUM
+        })
+    }
+
+    fn size(&self) -> [usize; 2] {
+        [0, 1].map(|side| 4 * self.threads[side] * self.quads[side])
+    }
+
+    fn shared_bytes(&self) -> usize {
+        self.stages * (self.depth * (self.size()[0] + self.size()[1]) / 4 + 8) * QUAD_BYTES
+    }
+
+    /// The depth of a slice. A product with few tiles is cut into slices to occupy the device.
+    fn slice_depth(&self, product: &Matmul, device: &Capabilities) -> usize {
+        let [rows, cols] = self.size();
+        let tiles = product.batch * product.m.div_ceil(rows) * product.n.div_ceil(cols);
+        let wanted = device.busy_threads / (self.threads[0] * self.threads[1]) / tiles;
+        let slices = wanted.min(product.k / SHORTEST_SLICE).max(product.k.div_ceil(LONGEST_SLICE));
+        product.k.div_ceil(slices).next_multiple_of(DEPTH_UNIT)
+    }
+}
+
+pub(super) fn workspace_bytes(product: &Matmul, device: &Capabilities) -> usize {
+    let Matmul { batch, m, n, k, .. } = *product;
+    match Tile::choose(product, device).map(|tile| k.div_ceil(tile.slice_depth(product, device))) {
+        None | Some(1) => 0,
+        Some(slices) => batch * slices * m * n.next_multiple_of(4) * size_of::<f32>(),
+    }
+}
+
+pub(super) fn jobs(
+    product: &Matmul,
+    workspace: impl Fn() -> Place,
+    device: &Capabilities,
+) -> Vec<Job> {
+    let Some(tile) = Tile::choose(product, device) else { return vec![by_elements(product, None)] };
+    let depth = tile.slice_depth(product, device);
+    if depth >= product.k {
+        return vec![by_tiles(product, tile, depth)];
+    }
+    let pitch = product.n.next_multiple_of(4);
+    let sums =
+        Matrix { place: workspace(), transposed: false, pitch, batch_stride: product.m * pitch };
+    let sliced =
+        Matmul { bias: None, addend: None, output: sums, output_dtype: DType::F32, ..*product };
+    vec![
+        by_tiles(&sliced, tile, depth),
+        by_elements(product, Some((sums, product.k.div_ceil(depth)))),
+    ]
+}
+
+/// From one row to the next, and from one column to the next.
+fn strides(matrix: Matrix) -> [usize; 2] {
+    if matrix.transposed { [1, matrix.pitch] } else { [matrix.pitch, 1] }
+}
+
+/// The bias as a matrix of equal rows, the addend and the output.
+fn results(product: &Matmul) -> impl Iterator<Item = (&'static str, Matrix)> {
+    let bias =
+        product.bias.map(|place| Matrix { place, transposed: false, pitch: 0, batch_stride: 0 });
+    let all = [("bias", bias), ("addend", product.addend), ("output", Some(product.output))];
+    all.into_iter().filter_map(|(name, matrix)| Some((name, matrix?)))
+}
+
+fn operand(name: &str, matrix: Matrix, dtype: DType, args: &mut Args) -> Operand {
+    args.sizes_of(name, [("pitch", matrix.pitch), ("batch_stride", matrix.batch_stride)]);
+    let operand = Operand::new(name, matrix.place, dtype);
+    if name == "output" { operand.written() } else { operand }
+}
+
+fn template(product: &Matmul) -> Template {
+    Template::default().set("BIAS", product.bias.is_some()).set("ADDEND", product.addend.is_some())
+}
+
+fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
+    let Matmul { batch, m, n, k, a, b, .. } = *product;
+    let ([rows, cols], slices) = (tile.size(), k.div_ceil(depth));
+    let mut args = Args::default();
+    args.sizes([("lines_a", m), ("lines_b", n), ("k", k), ("slices", slices)]);
+    args.sizes([("slice_depth", depth)]);
+
+    let mut factor = |name, matrix: Matrix, dimension, per_group, lines: Axis, step: usize| {
+        let entries = axis(batch, matrix.batch_stride);
+        let mut factor = operand(name, matrix, product.input_dtype, &mut args)
+            .in_quads(&[matrix.pitch, matrix.batch_stride])
+            .walking(dimension, per_group, &[lines])
+            .walking(2, 1, &[entries, axis(slices, depth * step)])
+            .spanning(&[axis(depth, step)]);
+        // The last slice may be shorter than the others.
+        factor.len = furthest(&[entries, lines, axis(k, step)]) + 1;
+        factor
+    };
+    let mut operands = vec![
+        factor("a", a, 1, rows, axis(m, strides(a)[0]), strides(a)[1]),
+        factor("b", b, 0, cols, axis(n, strides(b)[1]), strides(b)[0]),
+    ];
+    for (name, matrix) in results(product) {
+        // What lies between the rows of a result is not ours to overwrite, but that of the sums is.
+        let width = if name == "output" && slices == 1 { n } else { 0 };
+        let result = operand(name, matrix, product.output_dtype, &mut args)
+            .in_quads(&[matrix.pitch, matrix.batch_stride, width])
+            .walking(0, cols, &[axis(n, 1)])
+            .walking(1, rows, &[axis(m, matrix.pitch)])
+            .walking(2, 1, &[axis(batch * slices, matrix.batch_stride)]);
+        operands.push(result);
+    }
+
+    let along_depth = [("a", !a.transposed), ("b", b.transposed)];
+    let code = template(product)
+        .set("THREADS_DOWN", tile.threads[0])
+        .set("THREADS_ACROSS", tile.threads[1])
+        .set("DOWN", tile.quads[0])
+        .set("ACROSS", tile.quads[1])
+        .set("DEPTH", tile.depth)
+        .set("UNROLL", tile.unroll)
+        .set("STAGES", tile.stages)
+        .set("ALTERNATES", tile.stages == 2)
+        .list("ALONG_DEPTH", along_depth.iter().filter(|(_, is)| *is).map(|(name, _)| name))
+        .expand(include_str!("wgsl/matmul.wgsl"));
+    Job {
+        name: "a matmul".into(),
+        code,
+        args,
+        operands,
+        checks_indices: false,
+        groups: [n.div_ceil(cols), m.div_ceil(rows), batch * slices],
+        work: (rows * cols) as u64 * (2 * depth as u64 + WORK_OF_ACCESS),
+        rounds: (depth / tile.depth + 2) * (tile.depth / tile.unroll + 2),
+    }
+}
+
+/// With `sliced`, the sums of the slices and their number stand in for the factors.
+fn by_elements(product: &Matmul, sliced: Option<(Matrix, usize)>) -> Job {
+    let Matmul { batch, m, n, k, a, b, .. } = *product;
+    let terms = sliced.map_or(k, |(_, slices)| slices);
+    let mut args = Args::default();
+    args.sizes([("elements", batch * m * n), ("m", m), ("n", n), ("terms", terms)]);
+    let walking = |operand: Operand, [entry, row, column]: [usize; 3]| {
+        operand.walking(0, THREADS, &[axis(batch, entry), axis(m, row), axis(n, column)])
+    };
+    let mut operands = Vec::new();
+    if let Some((sums, _)) = sliced {
+        let slices = operand("slices", sums, DType::F32, &mut args);
+        let slices = walking(slices, [terms * sums.batch_stride, sums.pitch, 1]);
+        operands.push(slices.spanning(&[axis(terms, sums.batch_stride)]));
+    } else {
+        for (name, matrix) in [("a", a), ("b", b)] {
+            let [row, column] = strides(matrix);
+            args.sizes_of(name, [("row_stride", row), ("column_stride", column)]);
+            let (row, column, term) = if name == "a" { (row, 0, column) } else { (0, column, row) };
+            let factor = operand(name, matrix, product.input_dtype, &mut args);
+            let factor = walking(factor, [matrix.batch_stride, row, column]);
+            operands.push(factor.spanning(&[axis(k, term)]));
+        }
+    }
+    for (name, matrix) in results(product) {
+        let result = operand(name, matrix, product.output_dtype, &mut args);
+        operands.push(walking(result, [matrix.batch_stride, matrix.pitch, 1]));
+    }
+    let mut template = template(product).set("THREADS", THREADS).set("SLICED", sliced.is_some());
+    Job {
+        name: if sliced.is_some() { "the sum of a matmul's slices" } else { "a small matmul" }
+            .into(),
+        code: template.expand(include_str!("wgsl/matmul_elements.wgsl")),
+        args,
+        operands,
+        checks_indices: false,
+        groups: [(batch * m * n).div_ceil(THREADS), 1, 1],
+        work: (THREADS * (terms + 1)) as u64 * WORK_OF_ACCESS,
+        rounds: terms,
+    }
+}

@@ -1,0 +1,74 @@
+//! WGSL for each step of a plan. Nothing here calls wgpu.
+
+mod attention;
+mod fused;
+mod index_add;
+mod job;
+mod library;
+mod matmul;
+mod moves;
+mod split;
+mod template;
+mod values;
+mod windows;
+
+use rushlight_ir::Result;
+use rushlight_ir::plan::{Action, Place, Region, Step};
+
+pub(crate) use self::attention::decline as decline_attention;
+pub(crate) use self::job::{Arg, THREADS};
+pub(crate) use self::library::link;
+pub(crate) use self::windows::QUAD_BYTES;
+use crate::capabilities::Capabilities;
+
+/// One launch of a shader.
+pub(crate) struct Dispatch {
+    pub name: String,
+    /// WGSL that lacks only [`link`].
+    pub source: String,
+    /// The words of the uniform buffer, which is binding 0.
+    pub args: Vec<Arg>,
+    /// The storage buffers that follow it.
+    pub bindings: Vec<Binding>,
+    /// Whether the device's record of index faults is bound after those.
+    pub checks_indices: bool,
+    pub groups: [u32; 3],
+    /// Roughly how many floating-point operations take as long.
+    pub work: u64,
+}
+
+/// A range of one page of a region.
+#[derive(Clone, Copy)]
+pub(crate) struct Binding {
+    pub region: Region,
+    pub page: usize,
+    pub offset: usize,
+    pub bytes: usize,
+}
+
+/// The scratch memory that `action` needs.
+pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
+    match action {
+        Action::Matmul(product) => matmul::workspace_bytes(product, device),
+        Action::AttentionGrad(grad) => attention::workspace_bytes(&grad.forward.problem),
+        Action::IndexAdd(add) => index_add::workspace_bytes(add),
+        _ => 0,
+    }
+}
+
+/// The dispatches that carry out `step`, in order.
+pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispatch>> {
+    let workspace = || -> Place { step.workspace.expect("the step has a workspace").place };
+    let jobs = match &step.action {
+        Action::Kernel { kernel, places } => vec![fused::job(kernel, places, device)],
+        Action::Matmul(product) => matmul::jobs(product, workspace, device),
+        Action::Attention(forward) => vec![attention::forward(forward)],
+        Action::AttentionGrad(grad) => attention::backward(grad, workspace()).into(),
+        Action::IndexAdd(add) => index_add::jobs(add, workspace(), device),
+        &Action::Copy { from, to, bytes } => vec![moves::copy(from, to, bytes, device)],
+        &Action::Fill { to, bytes, byte } => vec![moves::fill(to, bytes, byte, device)],
+    };
+    let mut dispatches = Vec::new();
+    jobs.iter().try_for_each(|job| split::split(job, device, &mut dispatches))?;
+    Ok(dispatches)
+}

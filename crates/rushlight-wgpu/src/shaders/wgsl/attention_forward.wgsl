@@ -1,0 +1,57 @@
+// The softmax is kept relative to the greatest score so far, and rescaled when that grows.
+const LOWEST = -0x1p127f;
+
+@compute @workgroup_size(SIDE * SIDE)
+fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let group = first_group() + local_group;
+    take_place(thread, group.y);
+    let head = group.x;
+    let kv_head = head / args.heads_per_key;
+    let first = first_query_of(group.z);
+    let query = first + down + SPREAD;
+    let row = row_of(head, query);
+
+    var greatest = vec4f(LOWEST);
+    var own_total = vec4f();
+#each CHUNK in $CHUNKS
+    var sums_$CHUNK = mat4x4f();
+#end
+    for (var first_key = 0u; first_key < end_of_keys(first); first_key += TILE) {
+        let key = first_key + across + SPREAD;
+        var weights = mat4x4f();
+        for (var chunk = 0u; chunk < CHUNKS; chunk++) {
+            weights = add_products(weights, fetch_q(head, first, chunk), fetch_k(kv_head, first_key, chunk));
+        }
+        var own_greatest: vec4f;
+#each I in 4
+        let seen_$I = sees(vec4u(query[$I]), key);
+        let scores_$I = select(vec4f(LOWEST), weights[$I] * score_scale(), seen_$I);
+        own_greatest[$I] = max(max(scores_$I.x, scores_$I.y), max(scores_$I.z, scores_$I.w));
+#end
+        let raised = max(greatest, across_rows(own_greatest).greatest);
+        let fading = exponentials(greatest - raised);
+        greatest = raised;
+#each I in 4
+        weights[$I] = select(vec4f(), exponentials(scores_$I - greatest[$I]), seen_$I);
+        own_total[$I] = own_total[$I] * fading[$I] + dot(weights[$I], vec4f(1.0));
+        weights[$I] = after_dropout(weights[$I], vec4u(row[$I]), key);
+#each CHUNK in $CHUNKS
+        sums_$CHUNK[$I] *= fading[$I];
+#end
+#end
+#each CHUNK in $CHUNKS
+        sums_$CHUNK = add_weighted(sums_$CHUNK, weights, fetch_v(kv_head, first_key, $CHUNKu));
+#end
+    }
+
+    let total = across_rows(own_total).sum;
+#each I in 4
+#each CHUNK in $CHUNKS
+    sums_$CHUNK[$I] /= total[$I];
+#end
+    if across == 0u && query[$I] < args.queries { store_log_sum_exp(row[$I], greatest[$I] + log_f32(total[$I])); }
+#end
+#each CHUNK in $CHUNKS
+    put_output(head, first, $CHUNKu, sums_$CHUNK);
+#end
+}

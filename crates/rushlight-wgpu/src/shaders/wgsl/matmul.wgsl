@@ -1,0 +1,143 @@
+// A workgroup computes a tile of the product, over one slice of the depth. It stages DEPTH steps of
+// both factors in shared memory at a time. A quad is four neighbouring rows of `a` or columns of
+// `b`; each thread keeps the sums of a few quads by a few quads in registers.
+const DEPTH = $DEPTHu;
+const THREADS_DOWN = $THREADS_DOWNu;
+const THREADS_ACROSS = $THREADS_ACROSSu;
+const QUADS_a = THREADS_DOWN * $DOWNu;
+const QUADS_b = THREADS_ACROSS * $ACROSSu;
+const FIRST_QUAD_a = 0u;
+const FIRST_QUAD_b = QUADS_a;
+const BLOCKS_DEEP = DEPTH / 4u;
+// Each block of four steps is shifted, so that threads that stage the same quad hit different banks.
+const SKEW = 8u / BLOCKS_DEEP;
+const STAGE = DEPTH * (QUADS_a + QUADS_b) + 8u;
+
+var<workgroup> staged: array<vec4f, $STAGES * STAGE>;
+
+fn slot(depth: u32, quad: u32) -> u32 { return depth * (QUADS_a + QUADS_b) + depth / 4u * SKEW + quad; }
+
+// A thread stages one block: a quad by four steps. Neighbouring threads load neighbouring memory.
+struct Block { quad: u32, depth: u32 }
+
+#each F in a b
+#if $F in $ALONG_DEPTH
+fn block_$F(number: u32) -> Block { return Block(number / BLOCKS_DEEP, number % BLOCKS_DEEP * 4u); }
+
+fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> mat4x4f {
+    var block: mat4x4f;
+#each I in 4
+    block[$I] = load4_$F(matrix + min(line + $Iu, args.lines_$F - 1u) * args.pitch_$F + depth, remaining(depth, end));
+#end
+    return block;
+}
+
+fn by_steps_$F(block: mat4x4f, steps: u32) -> mat4x4f {
+    var turned = transpose(block);
+#each I in 4
+    turned[$I] = select(vec4f(), turned[$I], steps > $Iu);
+#end
+    return turned;
+}
+#else
+fn block_$F(number: u32) -> Block { return Block(number % QUADS_$F, number / QUADS_$F * 4u); }
+
+fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> mat4x4f {
+    var block: mat4x4f;
+#each I in 4
+    block[$I] = load4_$F(matrix + (depth + $Iu) * args.pitch_$F + line, select(0u, remaining(line, args.lines_$F), depth + $Iu < end));
+#end
+    return block;
+}
+
+fn by_steps_$F(block: mat4x4f, steps: u32) -> mat4x4f { return block; }
+#end
+
+fn stage_$F(stage: u32, block: Block, values: mat4x4f) {
+#each I in 4
+    staged[stage + slot(block.depth, FIRST_QUAD_$F + block.quad) + $Iu * (QUADS_a + QUADS_b)] = values[$I];
+#end
+}
+#end
+
+// `matrix` counts the slices of all batch entries. There is a bias or an addend only with one slice.
+fn finish(matrix: u32, row: u32, column: u32, sum: vec4f) {
+    let count = select(0u, remaining(column, args.lines_b), row < args.lines_a);
+    var value = sum;
+#if $BIAS
+    value += load4_bias(column, count);
+#end
+#if $ADDEND
+    value += load4_addend(matrix * args.batch_stride_addend + row * args.pitch_addend + column, count);
+#end
+    store4_output(matrix * args.batch_stride_output + row * args.pitch_output + column, count, value);
+}
+
+@compute @workgroup_size(THREADS_DOWN * THREADS_ACROSS)
+fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_index) thread: u32) {
+    let group = first_group() + local_group;
+    let entry = group.z / args.slices;
+    let start = group.z % args.slices * args.slice_depth;
+    let end = min(start + args.slice_depth, args.k);
+    let first_line_a = group.y * QUADS_a * 4u;
+    let first_line_b = group.x * QUADS_b * 4u;
+    let down = thread / THREADS_ACROSS;
+    let across = thread % THREADS_ACROSS;
+    let stages_a = thread < QUADS_a * BLOCKS_DEEP;
+    let stages_b = !stages_a && thread < (QUADS_a + QUADS_b) * BLOCKS_DEEP;
+    let own_a = block_a(thread);
+    let own_b = block_b(thread - QUADS_a * BLOCKS_DEEP);
+
+#each I in $DOWN
+#each J in $ACROSS
+    var sums_$I_$J = mat4x4f();
+#end
+#end
+    var stage = 0u;
+    // Each round multiplies what the one before staged, while its own loads are on their way.
+    for (var depth = start; depth < end + DEPTH; depth += DEPTH) {
+        var fetched = mat4x4f();
+#each F in a b
+        if stages_$F {
+            fetched = fetch_$F(entry * args.batch_stride_$F, first_line_$F + own_$F.quad * 4u, depth + own_$F.depth, end);
+        }
+#end
+        if depth > start {
+            for (var first = 0u; first < DEPTH; first += $UNROLLu) {
+#each STEP in $UNROLL
+                {
+                    let at = stage + slot(first + $STEPu, 0u);
+#each J in $ACROSS
+                    let b_$J = staged[at + FIRST_QUAD_b + across + $Ju * THREADS_ACROSS];
+#end
+#each I in $DOWN
+                    let a_$I = staged[at + down + $Iu * THREADS_DOWN];
+#each ROW in 4
+#each J in $ACROSS
+                    sums_$I_$J[$ROW] = fma(vec4f(a_$I[$ROW]), b_$J, sums_$I_$J[$ROW]);
+#end
+#end
+#end
+                }
+#end
+            }
+        }
+#if $ALTERNATES
+        stage = STAGE - stage;
+#else
+        workgroupBarrier();
+#end
+#each F in a b
+        if stages_$F { stage_$F(stage, own_$F, by_steps_$F(fetched, remaining(depth + own_$F.depth, end))); }
+#end
+        workgroupBarrier();
+    }
+
+#each I in $DOWN
+#each ROW in 4
+#each J in $ACROSS
+    finish(group.z, first_line_a + (down + $Iu * THREADS_DOWN) * 4u + $ROWu, first_line_b + (across + $Ju * THREADS_ACROSS) * 4u, sums_$I_$J[$ROW]);
+#end
+#end
+#end
+}

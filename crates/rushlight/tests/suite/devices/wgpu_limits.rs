@@ -1,0 +1,132 @@
+//! Work that is over one of wgpu's limits, and a device that is lost.
+
+use rushlight::DType::{BF16, F16, F32, I32, I64, U8};
+use rushlight::prelude::*;
+use rushlight::{ErrorKind, testing};
+
+use crate::support::{Tolerance, assert_all, assert_exact, check, floats, integers};
+
+const DEFAULT_BUFFER_BYTES: u64 = 128 << 20;
+
+fn with_and_without_subgroups() -> impl Iterator<Item = Device> {
+    ["wgpu", "wgpu-default"].into_iter().filter_map(testing::wgpu)
+}
+
+fn stored(tensor: Tensor) -> Tensor {
+    tensor.device().clone().step(|| tensor).unwrap()
+}
+
+#[test]
+fn more_workgroups_than_one_dispatch_holds() {
+    let Some(device) = testing::wgpu("wgpu-default") else { return };
+    let ones = stored(Tensor::ones([65_535 * 256 + 1], F32, &device));
+    assert_all(&(ones + 1.0), 2.0, 0.0);
+    let count = 65_535 * 1024 + 4;
+    let bytes = (stored(Tensor::ones([count], U8, &device)) + 1).to_bytes().unwrap();
+    assert!(bytes == vec![2; count]);
+}
+
+#[test]
+fn the_last_row_of_a_table_that_is_larger_than_a_buffer() {
+    let Some(device) = testing::wgpu("wgpu-default") else { return };
+    for (rows, width) in [(50_257, 768), (151_936, 896)] {
+        let numbers = Tensor::arange(rows, &device).to(F32).unsqueeze(1);
+        let table = stored(numbers.expand([rows, width]));
+        let straddling = DEFAULT_BUFFER_BYTES as usize / (4 * width);
+        let picked = [rows - 1, 0, straddling];
+        let found = integers(&picked.map(|row| row as i64), [3], &device).embedding(&table);
+        assert_exact(&found, &picked.map(|row| vec![row as f32; width]).concat());
+    }
+}
+
+#[test]
+fn a_table_that_needs_too_many_buffers_is_an_error_that_names_the_limit() {
+    let Some(device) = testing::wgpu_with_buffers_of(4096) else { return };
+    let table = stored(Tensor::ones([100, 100], F32, &device));
+    let error = integers(&[99], [1], &device).embedding(&table).to_vec::<f32>().unwrap_err();
+    let text = error.to_string();
+    assert!(text.contains("40000 bytes") && text.contains("8 storage buffers of 4096"), "{text}");
+    assert_exact(&table.sum_dim(1, false), &[100.; 100]);
+}
+
+#[test]
+fn more_tensors_than_a_shader_has_buffers() {
+    let Some(device) = testing::wgpu("wgpu-default") else { return };
+    let tensors: Vec<Tensor> = (1..=40).map(|i| floats(&[i as f32; 2], [2], &device)).collect();
+    assert_exact(&tensors.iter().cloned().reduce(|sum, term| sum + term).unwrap(), &[820.; 2]);
+    let expected: Vec<f32> = (1..=40).flat_map(|i| [i as f32; 2]).collect();
+    assert_exact(&Tensor::cat(&tensors, 0), &expected);
+}
+
+#[test]
+fn rows_that_fill_part_of_a_workgroup() {
+    for device in with_and_without_subgroups() {
+        for (length, sum) in [(1, 1.), (65, 2145.), (257, 33_153.)] {
+            let rows = stored((Tensor::arange(length, &device) + 1).to(F32).expand([3, length]));
+            (0..5).for_each(|_| assert_exact(&rows.sum_dim(1, false), &[sum; 3]));
+        }
+    }
+}
+
+#[test]
+fn a_device_that_is_lost_between_steps_fails_the_next() {
+    let Some(device) = testing::wgpu_with_buffers_of(DEFAULT_BUFFER_BYTES) else { return };
+    let layer = Linear::new(3, 2, &device).unwrap();
+    let mut optimizer = AdamW::new(&layer).unwrap();
+    let mut step = || {
+        let loss = layer.forward(&floats(&[1., 2., 3.], [1, 3], &device)).square().sum();
+        optimizer.step(loss.backward());
+        loss
+    };
+    assert!(device.step(&mut step).unwrap().item::<f32>().unwrap() > 0.0);
+    let unread = device.step(&mut step).unwrap();
+    let on_its_way = unread.read().unwrap();
+
+    device.wgpu_handles().unwrap().device().destroy();
+    let next = device.step(&mut step).and_then(|loss| loss.item::<f32>());
+    for result in [next, on_its_way.item(), unread.item()] {
+        let error = result.unwrap_err();
+        assert!(error.kind() == ErrorKind::Device && error.to_string().contains("lost"), "{error}");
+    }
+}
+
+/// With buffers of 16 KiB, the tensors here take a few each, and rows cross from one to the next.
+#[test]
+fn every_kind_of_step_on_tensors_that_take_several_buffers() {
+    let Some(device) = testing::wgpu_with_buffers_of(16 << 10) else { return };
+    let devices = [device];
+    check(&devices, "many large operands", |inputs| {
+        let terms = (0..6).map(|_| inputs.float(&[9, 1100], F32));
+        terms.reduce(|product, term| product * term).unwrap().softmax(1)
+    });
+    check(&devices, "a transpose and column sums", |inputs| {
+        inputs.float(&[101, 99], F32).t() * inputs.float(&[101], F32)
+    });
+    check(&devices, "narrow elements", |inputs| {
+        inputs.float(&[131, 127], BF16) * inputs.float(&[131, 1], BF16)
+    });
+    check(&devices, "wide elements", |inputs| inputs.integer(&[5000], I64, -9..9) * 3);
+    check(&devices, "an embedding", |inputs| {
+        inputs.integer(&[50], I32, 0..400).embedding(&inputs.float(&[400, 36], F32))
+    });
+    check(&devices, "a product", |inputs| {
+        inputs.float(&[20, 36], F32).linear(&inputs.float(&[301, 36], F32), None)
+    });
+    check(&devices, "attention", |inputs| {
+        inputs.tolerate(Tolerance::OfLargest(1e-5));
+        let [q, k, v] = [(); 3].map(|()| inputs.float(&[8, 2, 32, 16], F32));
+        q.attention(&k, &v, &AttentionOptions::new().causal(true))
+    });
+}
+
+#[test]
+fn the_tiles_and_slices_of_a_discrete_gpu() {
+    let Some(device) = testing::wgpu_with_buffers_of(DEFAULT_BUFFER_BYTES) else { return };
+    let devices = [device];
+    for (dtype, [m, k, n]) in [(F32, [132, 300, 136]), (F16, [130, 67, 129])] {
+        check(&devices, &format!("{dtype} {m} x {k} x {n}"), |inputs| {
+            let (weight, bias) = (inputs.float(&[n, k], dtype), inputs.float(&[n], dtype));
+            inputs.float(&[m, k], dtype).linear(&weight, Some(&bias))
+        });
+    }
+}
