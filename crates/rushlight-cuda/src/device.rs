@@ -4,6 +4,7 @@ use std::sync::{Arc, Mutex};
 
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
 use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::streams::{Marker, Streams};
 use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
 
 use crate::attention::Attentions;
@@ -12,6 +13,7 @@ use crate::matmul::{Cublas, CublasLibrary};
 use crate::memory::{self, Allocation, Queue};
 use crate::modules::Modules;
 use crate::nvrtc::Nvrtc;
+use crate::ordering::{Access, Point, in_order};
 use crate::program::CudaProgram;
 use crate::threads::{join, lock};
 use crate::transfer::Transfers;
@@ -97,7 +99,7 @@ impl Device {
     }
 
     /// The queue, with its context bound to the calling thread.
-    fn queue(&self) -> Result<&Arc<Queue>> {
+    pub fn queue(&self) -> Result<&Arc<Queue>> {
         self.shared.context.bind().map(|()| &self.transfers.queue)
     }
 
@@ -141,7 +143,7 @@ impl Backend for Device {
     }
 
     fn is_usable(&self) -> bool {
-        self.queue().is_ok_and(|queue| queue.stream.is_healthy())
+        self.queue().is_ok_and(|queue| queue.stream().is_healthy())
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -149,14 +151,16 @@ impl Backend for Device {
     }
 
     fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
-        let to = Allocation::address_of(buffer, data.len(), self.queue()?)?;
-        // SAFETY: the buffer is large enough, and is freed in the queue's order.
-        unsafe { self.transfers.upload(to, data) }
+        let queue = self.queue()?;
+        let (to, stream) = (Allocation::of(buffer, data.len(), queue)?, queue.stream());
+        // SAFETY: the buffer is large enough, and is freed after this use.
+        let upload = || unsafe { self.transfers.upload(to.address, data, &stream) };
+        in_order(&stream, &[(to, Access::Write)], upload).map(drop)
     }
 
     fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
-        let from = Allocation::address_of(buffer, bytes, self.queue()?)?;
-        // SAFETY: the buffer is large enough, and is freed in the queue's order.
+        let from = Allocation::of(buffer, bytes, self.queue()?)?;
+        // SAFETY: the buffer is large enough.
         unsafe { self.transfers.download(from, bytes) }
     }
 
@@ -166,6 +170,16 @@ impl Backend for Device {
     }
 
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        Ok(Box::new(self.prepare(rushlight_ir::compile(graph, self)?)?))
+        let mut program = self.prepare(rushlight_ir::compile(graph, self)?)?;
+        program.writes_only(&graph.writes);
+        Ok(Box::new(program))
+    }
+
+    fn mark(&self, timed: bool) -> Result<Arc<dyn Marker>> {
+        Ok(Point::record(&self.queue()?.stream(), timed)?)
+    }
+
+    fn streams(&self) -> Option<&dyn Streams> {
+        Some(self)
     }
 }

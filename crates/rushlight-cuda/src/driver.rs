@@ -232,6 +232,12 @@ impl Stream {
         unsafe { call!(cuStreamSynchronize(self.raw())) }
     }
 
+    /// Holds back the work that follows until `event` is reached, which may be of another GPU.
+    pub fn wait_for(&self, event: &Event) -> Result<()> {
+        // SAFETY: both handles are live.
+        unsafe { call!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }
+    }
+
     /// Queues a copy within the device.
     ///
     /// # Safety
@@ -287,6 +293,10 @@ impl Event {
         // SAFETY: `out` is a valid place for the handle.
         let raw = Raw::new(|out| unsafe { call!(cuEventCreate(out, flags)) })?;
         Ok(Event { raw, context })
+    }
+
+    pub fn raw(&self) -> sys::CUevent {
+        self.raw.0
     }
 
     pub fn record(&self, stream: &Stream) -> Result<()> {

@@ -16,9 +16,10 @@ mod memory;
 mod modules;
 mod nvrtc;
 mod offline;
-mod profile;
+mod ordering;
 mod program;
 mod replay;
+mod streams;
 #[cfg(test)]
 mod tests;
 mod threads;

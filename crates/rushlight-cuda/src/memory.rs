@@ -1,19 +1,23 @@
-//! Device memory, allocated and freed in the order of a device's queue so that neither waits.
+//! Device memory, allocated and freed in the order of a stream so that neither waits.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex, Weak};
 
 use cudarc::driver::sys::{self, CUresult};
 use rushlight_ir::backend::{Buffer, MemoryUse};
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
 use rushlight_ir::{Error, Result};
 
-use crate::driver::{Address, Context, Raw, Stream, call, check};
+use crate::driver::{Address, Context, Event, Raw, Stream, call, check};
+use crate::ordering::{Point, Uses};
+use crate::threads::lock;
 
-/// A device's stream, and the pool whose memory is reused in that stream's order.
+/// A device's streams, and the pool whose memory is reused in their order.
 pub(crate) struct Queue {
-    pub stream: Stream,
-    /// Some virtual GPUs have no pools. There, each free waits for the stream.
+    main: Arc<Stream>,
+    others: Mutex<Vec<Weak<Stream>>>,
+    selected: Mutex<Option<Arc<Stream>>>,
+    /// Some virtual GPUs have no pools. There, each free waits for the buffer's uses.
     pool: Option<Raw<sys::CUmemPoolHandle_st>>,
     live: AtomicUsize,
     peak: AtomicUsize,
@@ -21,13 +25,39 @@ pub(crate) struct Queue {
 
 impl Queue {
     pub fn new(context: Context) -> Result<Arc<Queue>> {
-        let stream = Stream::new(context)?;
+        let main = Arc::new(Stream::new(context)?);
         let pool = context.card.has_memory_pools.then(|| create_pool(context)).transpose()?;
-        Ok(Arc::new(Queue { stream, pool, live: AtomicUsize::new(0), peak: AtomicUsize::new(0) }))
+        let (others, selected, live, peak) = Default::default();
+        Ok(Arc::new(Queue { main, others, selected, pool, live, peak }))
     }
 
     pub fn context(&self) -> Context {
-        self.stream.context
+        self.main.context
+    }
+
+    /// The stream that work goes to now.
+    pub fn stream(&self) -> Arc<Stream> {
+        lock(&self.selected).as_ref().unwrap_or(&self.main).clone()
+    }
+
+    pub fn select(&self, stream: Option<Arc<Stream>>) {
+        *lock(&self.selected) = stream;
+    }
+
+    pub fn add_stream(&self) -> Result<Arc<Stream>> {
+        let (stream, mut others) = (Arc::new(Stream::new(self.context())?), lock(&self.others));
+        others.retain(|other| other.strong_count() > 0);
+        others.push(Arc::downgrade(&stream));
+        Ok(stream)
+    }
+
+    /// Has the selected stream wait for all that the others have been given.
+    pub fn join_streams(&self) -> Result<()> {
+        let stream = self.stream();
+        let others: Vec<_> = lock(&self.others).iter().filter_map(Weak::upgrade).collect();
+        let all = others.iter().chain([&self.main]);
+        all.filter(|other| !Arc::ptr_eq(other, &stream))
+            .try_for_each(|other| stream.wait_for(&Point::record(other, false)?.event))
     }
 
     pub fn usage(&self) -> MemoryUse {
@@ -35,16 +65,20 @@ impl Queue {
     }
 
     pub fn allocate(self: &Arc<Queue>, bytes: usize) -> Result<Allocation> {
+        let stream = self.stream();
+        let event = Event::spinning(self.context())?;
         let address = match bytes {
             0 => 0,
             _ if bytes > self.context().card.memory_bytes => return Err(out_of_memory(bytes)),
-            _ => self.reserve(bytes)?,
+            _ => self.reserve(bytes, &stream)?,
         };
         self.peak.fetch_max(self.live.fetch_add(bytes, Relaxed) + bytes, Relaxed);
-        Ok(Allocation { address, bytes, queue: self.clone() })
+        let recorded = event.record(&stream);
+        let uses = Mutex::new(Uses::new(Arc::new(Point { stream, event })));
+        recorded.and(Ok(Allocation { address, bytes, uses, queue: self.clone() }))
     }
 
-    fn reserve(&self, bytes: usize) -> Result<Address> {
+    fn reserve(&self, bytes: usize, stream: &Stream) -> Result<Address> {
         let rounded = bytes.next_multiple_of(BUFFER_ALIGNMENT);
         for _attempt in 0..2 {
             let mut address = 0;
@@ -52,7 +86,7 @@ impl Queue {
             let status = unsafe {
                 match self.pool {
                     Some(Raw(pool)) => {
-                        sys::cuMemAllocFromPoolAsync(&mut address, rounded, pool, self.stream.raw())
+                        sys::cuMemAllocFromPoolAsync(&mut address, rounded, pool, stream.raw())
                     }
                     None => sys::cuMemAlloc_v2(&mut address, rounded),
                 }
@@ -61,7 +95,8 @@ impl Queue {
                 return check("an allocation", status).map(|()| address);
             }
             // Let the queued frees happen, and give up the pool's scattered free blocks.
-            self.stream.synchronize()?;
+            self.join_streams()?;
+            stream.synchronize()?;
             if let Some(Raw(pool)) = self.pool {
                 // SAFETY: the pool is live.
                 unsafe { call!(cuMemPoolTrimTo(pool, 0))? };
@@ -112,32 +147,44 @@ pub(crate) fn free_bytes() -> Option<usize> {
 pub(crate) struct Allocation {
     pub address: Address,
     bytes: usize,
+    pub uses: Mutex<Uses>,
     queue: Arc<Queue>,
 }
 
 impl Allocation {
-    /// The address of `buffer`, which must belong to `queue` and hold at least `bytes`.
-    pub fn address_of(buffer: &Buffer, bytes: usize, queue: &Arc<Queue>) -> Result<Address> {
+    /// What is behind `buffer`, which must belong to `queue` and hold at least `bytes`.
+    pub fn of<'a>(buffer: &'a Buffer, bytes: usize, queue: &Arc<Queue>) -> Result<&'a Allocation> {
         match buffer.downcast_ref::<Allocation>() {
-            Some(own) if Arc::ptr_eq(&own.queue, queue) && own.bytes >= bytes => Ok(own.address),
+            Some(own) if Arc::ptr_eq(&own.queue, queue) && own.bytes >= bytes => Ok(own),
             _ => Err(Error::Failed(format!("expected a buffer of {bytes} bytes on this device"))),
         }
+    }
+
+    /// Waits until no stream uses it.
+    pub fn wait_until_unused(&self) -> Result<()> {
+        lock(&self.uses).last().iter().try_for_each(|point| point.event.wait())
+    }
+
+    fn free(&self) -> Result<()> {
+        if self.queue.pool.is_none() {
+            self.wait_until_unused()?;
+            // SAFETY: the memory is ours, and unused.
+            return unsafe { call!(cuMemFree_v2(self.address)) };
+        }
+        // The stream that used it last seldom has another to wait for.
+        let uses = lock(&self.uses);
+        let (last, others) = uses.last().split_last().expect("allocating is a use");
+        others.iter().try_for_each(|other| last.stream.wait_for(&other.event))?;
+        // SAFETY: the memory is ours, and is freed after all the work that was queued on it.
+        unsafe { call!(cuMemFreeAsync(self.address, last.stream.raw())) }
     }
 }
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.bytes == 0 {
-            return;
+        if self.bytes > 0 {
+            self.queue.live.fetch_sub(self.bytes, Relaxed);
+            self.queue.context().release(|| self.free());
         }
-        let queue = &self.queue;
-        queue.live.fetch_sub(self.bytes, Relaxed);
-        // SAFETY: the memory is ours, and is freed after all the work that was queued on it.
-        queue.context().release(|| unsafe {
-            match queue.pool {
-                Some(_) => call!(cuMemFreeAsync(self.address, queue.stream.raw())),
-                None => queue.stream.synchronize().and_then(|()| call!(cuMemFree_v2(self.address))),
-            }
-        });
     }
 }

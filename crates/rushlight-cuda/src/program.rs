@@ -3,13 +3,15 @@
 use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, Program};
-use rushlight_ir::plan::{BUFFER_ALIGNMENT, Place, Region, SCALAR_SLOT_BYTES};
+use rushlight_ir::graph::Write;
+use rushlight_ir::plan::{Action, BUFFER_ALIGNMENT, Place, Region, SCALAR_SLOT_BYTES};
+use rushlight_ir::streams::{Marker, Span};
 use rushlight_ir::{Error, Plan, Result};
 
-use crate::driver::{Address, Event, Stream};
+use crate::driver::{Address, Stream};
 use crate::launch::Launch;
 use crate::memory::Allocation;
-use crate::profile::Profile;
+use crate::ordering::{Access, Point, in_order};
 use crate::replay::Replays;
 use crate::transfer::Transfers;
 
@@ -21,6 +23,7 @@ const STAGING_BYTES: usize = 16 << 20;
 /// An input, output or arena.
 struct Slot {
     bytes: usize,
+    access: Access,
     /// Where it lies in the program's own memory, if it is staged. A batch or a loss has a new
     /// address in each run, and a graph needs the same ones every time.
     staged_at: Option<usize>,
@@ -31,12 +34,9 @@ pub(crate) struct CudaProgram {
     launches: Vec<Launch>,
     /// The inputs, then the outputs, then the arenas.
     slots: Vec<Slot>,
-    /// The scalar slots, then the staged buffers.
+    /// The scalar slots, then the staged buffers. Every run writes it, so no two overlap.
     own: Allocation,
     pub replays: Replays,
-    /// If there is one, it runs the steps instead of a graph.
-    profile: Option<Profile>,
-    last_run: Event,
     transfers: Arc<Transfers>,
 }
 
@@ -56,40 +56,43 @@ impl CudaProgram {
             if staged {
                 end += bytes.next_multiple_of(BUFFER_ALIGNMENT);
             }
-            Slot { bytes, staged_at }
+            Slot { bytes, access: Access::Write, staged_at }
         };
         let slots = inputs.chain(outputs).chain(arenas).map(slot).collect();
         let own = transfers.queue.allocate(end)?;
-        let context = transfers.queue.context();
-        let last_run = Event::sleeping(context)?;
-        let profile = Profile::is_wanted().then(|| Profile::new(context, plan.steps.len()));
-        let (profile, replays) = (profile.transpose()?, Replays::new());
-        Ok(CudaProgram { plan, launches, slots, own, replays, profile, last_run, transfers })
+        Ok(CudaProgram { plan, launches, slots, own, replays: Replays::new(), transfers })
     }
 
-    /// The address of each slot's buffer.
-    fn bound_addresses(&self, bindings: &Bindings<'_>) -> Result<Vec<Address>> {
+    /// Lets other streams read the inputs that are not among `writes` during a run.
+    pub fn writes_only(&mut self, writes: &[Write]) {
+        self.slots[..self.plan.inputs.len()].iter_mut().for_each(|slot| slot.access = Access::Read);
+        writes.iter().for_each(|write| self.slots[write.input].access = Access::Write);
+    }
+
+    /// Each slot's buffer, and what a run does with it.
+    fn uses<'a>(&self, bindings: &Bindings<'a>) -> Result<Vec<(&'a Allocation, Access)>> {
         let (plan, Bindings { inputs, outputs, arenas, scalars }) = (&self.plan, *bindings);
         let wanted = [plan.inputs.len(), plan.outputs.len(), plan.arenas.len(), plan.scalars];
         if [inputs.len(), outputs.len(), arenas.len(), scalars.len()] != wanted {
             return Err(Error::Failed("a run was not given the buffers of its plan".into()));
         }
-        let address = |(buffer, slot): (&Buffer, &Slot)| {
-            Allocation::address_of(buffer, slot.bytes, &self.transfers.queue)
+        let used = |(buffer, slot): (&'a Buffer, &Slot)| {
+            Ok((Allocation::of(buffer, slot.bytes, &self.transfers.queue)?, slot.access))
         };
-        inputs.iter().chain(outputs).chain(arenas).zip(&self.slots).map(address).collect()
-    }
-}
-
-impl Program for CudaProgram {
-    fn plan(&self) -> &Plan {
-        &self.plan
+        inputs.iter().chain(outputs).chain(arenas).zip(&self.slots).map(used).collect()
     }
 
-    fn run(&mut self, bindings: &Bindings<'_>) -> Result<()> {
-        let stream = &self.transfers.queue.stream;
+    /// With `marks`, launches the steps one by one, with a timed marker before each and after the last.
+    fn queue(
+        &mut self,
+        bindings: &Bindings<'_>,
+        marks: Option<&mut Vec<Arc<dyn Marker>>>,
+    ) -> Result<()> {
+        let stream = &self.transfers.queue.stream();
         stream.context.bind()?;
-        let bound = self.bound_addresses(bindings)?;
+        let mut uses = self.uses(bindings)?;
+        let bound: Vec<Address> = uses.iter().map(|(buffer, _)| buffer.address).collect();
+        uses.extend([(&self.own, Access::Write), (&self.transfers.fault, Access::Read)]);
         let (plan, own, slots) = (&self.plan, self.own.address, &self.slots);
         let used_address = |(slot, &bound): (&Slot, _)| match slot.staged_at {
             Some(offset) => own + offset as u64,
@@ -121,16 +124,17 @@ impl Program for CudaProgram {
         };
         let launch_all =
             |stream: &Stream| (0..plan.steps.len()).try_for_each(|number| launch(number, stream));
-        // SAFETY: every range lies in a live buffer that is freed in the stream's order.
-        let mut queue_run = || unsafe {
-            self.transfers.upload(own, scalars)?;
+        // SAFETY: every range lies in a live buffer that is freed after this use.
+        let queue_run = || unsafe {
+            self.transfers.upload(own, scalars, stream)?;
             for index in (0..first_output).filter(staged) {
                 stream.copy(bound[index], used[index], slots[index].bytes)?;
             }
-            if let Some(profile) = &mut self.profile {
-                profile.run(stream, |number| launch(number, stream))?;
-                if let Some(report) = profile.report(plan, &self.launches) {
-                    eprint!("{report}");
+            if let Some(marks) = marks {
+                marks.push(Point::record(stream, true)?);
+                for number in 0..plan.steps.len() {
+                    launch(number, stream)?;
+                    marks.push(Point::record(stream, true)?);
                 }
             } else if !plan.steps.is_empty() {
                 self.replays.run(&used, stream, launch_all)?;
@@ -139,14 +143,37 @@ impl Program for CudaProgram {
                 .filter(staged)
                 .try_for_each(|index| stream.copy(used[index], bound[index], slots[index].bytes))
         };
-        let queued = queue_run();
-        queued.and(self.last_run.record(stream))
+        in_order(stream, &uses, queue_run).map(drop)
+    }
+}
+
+impl Program for CudaProgram {
+    fn plan(&self) -> &Plan {
+        &self.plan
+    }
+
+    fn run(&mut self, bindings: &Bindings<'_>) -> Result<()> {
+        self.queue(bindings, None)
+    }
+
+    fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {
+        let mut marks = Vec::new();
+        self.queue(bindings, Some(&mut marks))?;
+        Ok(marks.windows(2).map(|pair| [pair[0].clone(), pair[1].clone()]).collect())
+    }
+
+    fn detail(&self, step: usize) -> Option<String> {
+        match (&self.plan.steps[step].action, &self.launches[step]) {
+            (Action::Kernel { .. }, Launch::Kernels(functions)) => Some(functions[0].to_string()),
+            (Action::Matmul(_), Launch::Kernels(_)) => Some("without cuBLASLt".into()),
+            _ => None,
+        }
     }
 }
 
 impl Drop for CudaProgram {
     fn drop(&mut self) {
         // Queued runs still need the kernels that only this program may hold.
-        self.transfers.queue.context().release(|| self.last_run.wait());
+        self.transfers.queue.context().release(|| self.own.wait_until_unused());
     }
 }

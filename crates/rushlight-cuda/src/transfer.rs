@@ -3,10 +3,12 @@
 use std::sync::{Arc, Mutex};
 
 use rushlight_ir::backend::{Download, IndexFault};
+use rushlight_ir::streams::Marker;
 use rushlight_ir::{Error, Result};
 
 use crate::driver::{Address, Event, Pinned, Stream, call};
 use crate::memory::{Allocation, Queue};
+use crate::ordering::{Access, Point, await_others, in_order};
 use crate::threads::lock;
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -25,6 +27,7 @@ struct UploadRing {
 /// A device's uploads, downloads and fault record.
 pub(crate) struct Transfers {
     pub queue: Arc<Queue>,
+    /// Runs count as its readers, since they may change it side by side.
     pub fault: Allocation,
     uploads: Mutex<UploadRing>,
     /// Downloads cross the bus on this stream, beside the device's work.
@@ -52,16 +55,18 @@ impl Transfers {
     }
 
     pub fn clear_fault(&self) -> Result<()> {
-        // SAFETY: the record is freed in the stream's order.
-        unsafe { self.queue.stream.fill(self.fault.address, FAULT_BYTES, 0) }
+        let stream = self.queue.stream();
+        // SAFETY: the record is freed after this use.
+        let clear = || unsafe { stream.fill(self.fault.address, FAULT_BYTES, 0) };
+        in_order(&stream, &[(&self.fault, Access::Write)], clear).map(drop)
     }
 
     /// Queues a copy of `data`, waiting only while the ring is full.
     ///
     /// # Safety
     /// The range at `to` must be allocated until the copy has run.
-    pub unsafe fn upload(&self, to: Address, data: &[u8]) -> Result<()> {
-        let (stream, mut ring) = (&self.queue.stream, lock(&self.uploads));
+    pub unsafe fn upload(&self, to: Address, data: &[u8], stream: &Stream) -> Result<()> {
+        let mut ring = lock(&self.uploads);
         for (to, chunk) in (to..).step_by(CHUNK_BYTES).zip(data.chunks(CHUNK_BYTES)) {
             let slot = ring.next;
             ring.next = (slot + 1) % UPLOAD_SLOTS;
@@ -81,25 +86,29 @@ impl Transfers {
     /// Where memory is too short for that, it waits for the queue and reads the original.
     ///
     /// # Safety
-    /// The range at `from` must be allocated during the call, and freed in the queue's order.
+    /// `from` must hold `bytes`.
     pub unsafe fn download(
         self: &Arc<Transfers>,
-        from: Address,
+        from: &Allocation,
         bytes: usize,
     ) -> Result<Box<dyn Download>> {
-        let (queue, stream) = (&self.queue, &self.queue.stream);
+        let (queue, stream) = (&self.queue, &self.queue.stream());
+        if bytes == 0 {
+            queue.join_streams()?;
+        }
+        await_others(stream, &[(from, Access::Read), (&self.fault, Access::Write)])?;
         // The steps that follow need some of the remaining memory too.
         let room = (queue.context().card.memory_bytes / 4 * 3).saturating_sub(queue.usage().live);
         let fits = bytes <= room.max(CHUNK_BYTES);
         match fits.then(|| queue.allocate(bytes + FAULT_BYTES)) {
             Some(Ok(copy)) => {
+                let uses =
+                    [(from, Access::Read), (&self.fault, Access::Read), (&copy, Access::Write)];
                 // SAFETY: the copy is new and holds both parts; the caller vouches for `from`.
-                unsafe {
-                    stream.copy(from, copy.address, bytes)?;
-                    stream.copy(self.fault.address, copy.address + bytes as u64, FAULT_BYTES)?;
-                }
-                let taken = Event::spinning(queue.context())?;
-                taken.record(stream)?;
+                let taken = in_order(stream, &uses, || unsafe {
+                    stream.copy(from.address, copy.address, bytes)?;
+                    stream.copy(self.fault.address, copy.address + bytes as u64, FAULT_BYTES)
+                })?;
                 Ok(Box::new(Snapshot { copy, bytes, taken, transfers: self.clone() }))
             }
             None | Some(Err(Error::OutOfMemory { .. })) => {
@@ -107,7 +116,7 @@ impl Transfers {
                 // SAFETY: both ranges are allocated, and the idle queue does not change them.
                 unsafe {
                     let fault = decode_fault(&self.read(self.fault.address, FAULT_BYTES)?);
-                    Ok(Box::new((self.read(from, bytes)?, fault)))
+                    Ok(Box::new((self.read(from.address, bytes)?, fault)))
                 }
             }
             Some(Err(error)) => Err(error),
@@ -156,17 +165,16 @@ impl Drop for Transfers {
 struct Snapshot {
     copy: Allocation,
     bytes: usize,
-    taken: Event,
+    taken: Arc<Point>,
     transfers: Arc<Transfers>,
 }
 
 impl Download for Snapshot {
     fn is_ready(&self) -> bool {
-        self.transfers.queue.context().bind().is_err() || self.taken.is_reached()
+        self.taken.is_reached()
     }
 
     fn wait(self: Box<Self>) -> Result<(Vec<u8>, Option<IndexFault>)> {
-        self.transfers.queue.context().bind()?;
         self.taken.wait()?;
         // SAFETY: we hold the copy, which has this size.
         let mut data = unsafe { self.transfers.read(self.copy.address, self.bytes + FAULT_BYTES)? };

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::task::Waker;
 
 use crate::plan::{Action, AttentionProblem, SCALAR_SLOT_BYTES};
+use crate::streams::{HostMarker, Marker, Span, Streams, host_nanos};
 use crate::{Graph, Plan};
 
 /// Why a device could not do something. Messages are for users and say what to do where they can.
@@ -110,7 +111,7 @@ pub struct IndexFault {
     pub limit: usize,
 }
 
-/// One device, with one queue of work. The engine makes one call at a time, from any thread.
+/// One device, with one queue of work unless it has [`Streams`]. The engine makes one call at a time, from any thread.
 ///
 /// Only [`Download::wait`] waits for queued work, except that a call may block to keep the queue bounded.
 pub trait Backend: Send + Sync {
@@ -144,6 +145,21 @@ pub trait Backend: Send + Sync {
 
     /// Plans `graph` with [`crate::compile`] and prepares all that a run needs, changing no buffer.
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>>;
+
+    /// Marks the end of the work queued so far. The default suits a device that queues nothing.
+    fn mark(&self, _timed: bool) -> Result<Arc<dyn Marker>> {
+        Ok(HostMarker::now())
+    }
+
+    /// Whether timed markers tell the time.
+    fn has_timestamps(&self) -> bool {
+        host_nanos().is_some()
+    }
+
+    /// Its further queues, if it can have any.
+    fn streams(&self) -> Option<&dyn Streams> {
+        None
+    }
 }
 
 /// A copy on its way to the host. It may be polled or dropped on any thread, at any time.
@@ -178,6 +194,16 @@ pub trait Program: Send {
 
     /// Queues one run. After [`Error::OutOfMemory`], no buffer has changed.
     fn run(&mut self, bindings: &Bindings<'_>) -> Result<()>;
+
+    /// Like [`Program::run`], to the bit, with a span for each step of the plan, or for none.
+    fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {
+        self.run(bindings).map(|()| Vec::new())
+    }
+
+    /// What only this back end knows about a step, for a profile.
+    fn detail(&self, _step: usize) -> Option<String> {
+        None
+    }
 }
 
 /// The buffers and scalars of one run: distinct buffers, each at least as large as the plan says.

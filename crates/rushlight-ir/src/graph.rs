@@ -70,13 +70,17 @@ pub struct Source {
     pub location: &'static Location<'static>,
     /// Whether the node belongs to the gradient of that line.
     pub backward: bool,
+    /// Counts nodes as they are recorded, and wraps. A gradient's nodes have their forward node's.
+    pub serial: u32,
+    /// Inside the compiler, the position in its graph of the node that this one stems from.
+    pub node: u32,
 }
 
 impl Source {
     /// The caller's line, in the forward direction.
     #[track_caller]
     pub fn caller() -> Source {
-        Source { location: Location::caller(), backward: false }
+        Source { location: Location::caller(), backward: false, serial: 0, node: 0 }
     }
 }
 

@@ -18,6 +18,7 @@ mod passes;
 pub mod plan;
 mod print;
 pub mod random;
+pub mod streams;
 
 pub use backend::{Backend, Error, Result, Target};
 pub use dtype::{Class, DType, Literal};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use crate::DType;
-use crate::graph::{Input, Source};
+use crate::graph::{Input, NodeId, Source};
 use crate::kernel::Kernel;
 
 /// The bytes from one scalar slot to the next: enough for any library's alignment rule.
@@ -32,6 +32,19 @@ pub struct Plan {
     pub state_copies: usize,
     /// Why each library op that the target declined was expanded.
     pub fallbacks: Vec<String>,
+    /// For each step but the fills with [`POISON`], the nodes of the graph that it computes.
+    pub origins: Vec<Vec<NodeId>>,
+    /// What lies in the arenas.
+    pub temporaries: Vec<Temporary>,
+}
+
+/// Scratch memory that is in use from one step to another, counted as in [`Plan::origins`].
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Temporary {
+    pub bytes: usize,
+    pub first: usize,
+    pub last: usize,
 }
 
 /// One launch.

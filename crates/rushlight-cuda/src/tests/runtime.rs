@@ -1,4 +1,4 @@
-//! Memory, transfers, replay and the profile.
+//! Memory, transfers and replay.
 
 use rushlight_ir::DType::{F32, I64};
 use rushlight_ir::Error;
@@ -6,7 +6,6 @@ use rushlight_ir::backend::IndexFault;
 
 use super::sample_kernels as sample;
 use super::*;
-use crate::profile::Profile;
 use crate::program::STAGED_BUFFER_BYTES;
 use crate::replay::KEPT_KEYS;
 
@@ -126,24 +125,6 @@ fn running_out_of_memory_leaves_the_device_usable() {
     }
     assert_eq!(first_value(&device, &scale(&device, &mut program, &older, 2.0)), 6.0);
     assert_eq!(device.memory().live, live);
-}
-
-#[test]
-fn the_profile_lists_each_step_and_sums_equal_ones() {
-    let Some(device) = gpu() else { return };
-    let mut case = Case::default();
-    let (x, factor) = (case.result(8, F32), case.scalar(2.0, F32));
-    case.actions = [8, 4, 8].map(|count| sample::scale(count, F32).at(&[x, factor, x])).into();
-    let plan = case.plan(&device);
-    let launches = crate::launch::prepare(&plan, device.shared).unwrap();
-    let mut profile = Profile::new(device.shared.context, 3).unwrap();
-    let reports = (0..10).filter_map(|_| {
-        profile.run(&device.transfers.queue.stream, |_| Ok(())).unwrap();
-        profile.report(&plan, &launches)
-    });
-    let [report] = &reports.collect::<Vec<_>>()[..] else { panic!("ten runs give one report") };
-    let (by_step, by_kind) = report.split_once("by kind").unwrap();
-    assert_eq!([by_step, by_kind].map(|part| part.matches("map_1x8").count()), [2, 1], "{report}");
 }
 
 #[test]

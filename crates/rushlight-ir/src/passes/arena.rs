@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 
 use crate::kernel::{Instr, Kernel, StoreKind};
-use crate::plan::{Action, BUFFER_ALIGNMENT, POISON, Place, Region, Step, Workspace};
+use crate::plan::{Action, BUFFER_ALIGNMENT, POISON, Place, Region, Step, Temporary, Workspace};
 use crate::{Result, Target};
 
 /// Memory that is in use from the step `first` to the step `last`.
@@ -18,12 +18,12 @@ struct Block {
 }
 
 /// Moves each `Region::Arena(i)`, a temporary of `temporaries[i]` bytes, into the first arena, and
-/// returns that arena's size.
+/// returns that arena's size and contents.
 pub(super) fn place(
     steps: &mut Vec<Step>,
     mut temporaries: Vec<usize>,
     target: &dyn Target,
-) -> Result<usize> {
+) -> Result<(usize, Vec<Temporary>)> {
     for step in steps.iter_mut() {
         let bytes = target.workspace_bytes(&step.action)?;
         if bytes > 0 {
@@ -48,7 +48,10 @@ pub(super) fn place(
     if cfg!(debug_assertions) {
         poison_freed_blocks(steps, &blocks);
     }
-    Ok(size)
+    let owners = blocks.iter().enumerate().filter(|(id, block)| block.owner == *id);
+    let contents =
+        owners.map(|(_, &Block { bytes, first, last, .. })| Temporary { bytes, first, last });
+    Ok((size, contents.collect()))
 }
 
 fn lifetimes(steps: &mut [Step], temporaries: &[usize]) -> Vec<Block> {

@@ -28,8 +28,8 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     let groups = fuse::fuse(&flow, &limits);
     let order = schedule::schedule(&mut flow, &groups);
     let storage = storage::Storage::assign(&flow, &groups, &limits);
-    let (mut steps, state_copies) = emit::steps(&flow, &groups, &order, &storage);
-    let arena = arena::place(&mut steps, storage.into_temporaries(), target)?;
+    let (mut steps, origins, state_copies) = emit::steps(&flow, &groups, &order, &storage);
+    let (arena, temporaries) = arena::place(&mut steps, storage.into_temporaries(), target)?;
 
     let output_bytes = |&id: &usize| graph.nodes[id].numel() * graph.nodes[id].dtype.size();
     let plan = Plan {
@@ -40,6 +40,8 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
         scalars: graph.scalars,
         state_copies,
         fallbacks,
+        origins,
+        temporaries,
     };
     verify::plan(&plan);
     Ok(plan)

@@ -6,16 +6,17 @@ mod library;
 use super::flow::{Flow, Home, Work};
 use super::fuse::{GroupId, Groups};
 use super::storage::Storage;
+use crate::graph::NodeId;
 use crate::plan::{Action, Place, Region, Step};
 
-/// The steps, and how many at their end copy a new value to its variable.
+/// The steps, their origins, and how many at their end copy a new value to its variable.
 pub(super) fn steps(
     flow: &Flow,
     groups: &Groups,
     order: &[GroupId],
     storage: &Storage,
-) -> (Vec<Step>, usize) {
-    let mut steps = Vec::new();
+) -> (Vec<Step>, Vec<Vec<NodeId>>, usize) {
+    let (mut steps, mut origins) = (Vec::new(), Vec::new());
     for &group in order {
         let members = &groups.members[group];
         let id = members[0];
@@ -30,6 +31,7 @@ pub(super) fn steps(
             Work::IndexAdd { width } => library::index_add(flow, id, width, storage),
         };
         steps.push(Step::new(action, flow.values[members[members.len() - 1]].source));
+        origins.push(members.iter().map(|&id| flow.values[id].source.node as NodeId).collect());
     }
     let computing = steps.len();
     for (id, value) in flow.values.iter().enumerate() {
@@ -38,8 +40,9 @@ pub(super) fn steps(
                 (storage.locate_whole(id).0, Place { region: Region::Input(input), offset: 0 });
             let bytes = value.len * value.dtype.size();
             steps.push(Step::new(Action::Copy { from, to, bytes }, value.source));
+            origins.push(vec![value.source.node as NodeId]);
         }
     }
     let state_copies = steps.len() - computing;
-    (steps, state_copies)
+    (steps, origins, state_copies)
 }

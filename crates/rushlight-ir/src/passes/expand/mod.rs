@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use self::builder::Builder;
-use crate::graph::{Node, NodeId, Op, Write};
+use crate::graph::{Node, NodeId, Op, Source, Write};
 use crate::{Graph, Target};
 
 /// The expanded graph, in which no result has two `Part` nodes, and the reasons for its fallbacks.
@@ -19,9 +19,10 @@ pub(super) fn expand(graph: &Graph, target: &dyn Target) -> (Graph, Vec<String>)
     let mut fallbacks = Vec::new();
     for (id, node) in graph.nodes.iter().enumerate() {
         let args: SmallVec<[NodeId; 3]> = node.args.iter().map(|&arg| renamed[arg]).collect();
-        let mut builder = Builder { nodes: &mut nodes, source: node.source };
+        let source = Source { node: id as u32, ..node.source };
+        let mut builder = Builder { nodes: &mut nodes, source };
         let unchanged =
-            |builder: &mut Builder| builder.push(Node { args: args.clone(), ..node.clone() });
+            |builder: &mut Builder| builder.push(Node { args: args.clone(), source, ..node.clone() });
         renamed.push(match node.op {
             Op::Composite(composite) => {
                 let result = composites::expand(&mut builder, composite, &args);
