@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, IndexFault, Program};
 use rushlight_ir::plan::{Action, Place, Region};
+use rushlight_ir::streams::{HostMarker, Span};
 use rushlight_ir::{Error, Plan, Result};
 
 use crate::buffers::address_of;
@@ -106,6 +107,27 @@ impl Program for CpuProgram {
     }
 
     fn run(&mut self, bindings: &Bindings<'_>) -> Result<()> {
+        self.run_steps(bindings, |launch| launch())
+    }
+
+    fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {
+        let mut spans = Vec::with_capacity(self.launches.len());
+        self.run_steps(bindings, |launch| {
+            let start = HostMarker::now();
+            launch();
+            spans.push([start, HostMarker::now()]);
+        })?;
+        Ok(spans)
+    }
+}
+
+impl CpuProgram {
+    /// Runs each step inside a call of `around`.
+    fn run_steps(
+        &mut self,
+        bindings: &Bindings<'_>,
+        mut around: impl FnMut(&mut dyn FnMut()) + Send,
+    ) -> Result<()> {
         let fault = &mut *lock(&self.shared.fault);
         let slots = bindings.scalars.get(..self.plan.scalars).ok_or_else(too_few)?;
         bytemuck::cast_slice_mut(self.scalars.as_floats()).copy_from_slice(slots.as_flattened());
@@ -116,7 +138,8 @@ impl Program for CpuProgram {
             arenas: addresses(bindings.arenas, self.plan.arenas.iter().copied())?,
             scalars: self.scalars.touch(),
         };
-        let launch = |step: usize| *fault = fault.or((self.launches[step].body)(&run));
+        let launch =
+            |step: usize| around(&mut || *fault = fault.or((self.launches[step].body)(&run)));
         let report = run.workers.enter(self.parallel, || match &mut self.profile {
             Some(profile) => profile.run(&self.plan, launch),
             None => {

@@ -35,7 +35,9 @@ mod engine;
 mod error;
 pub mod nn;
 pub mod optim;
+pub mod profile;
 mod scope;
+mod stream;
 mod tensor;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
@@ -53,6 +55,7 @@ pub use error::{Error, ErrorKind, Result};
 #[doc(no_inline)]
 pub use rushlight_wgpu::wgpu;
 pub use scope::{autocast, no_grad};
+pub use stream::{Event, Stream, TimedEvent};
 pub use tensor::{AttentionOptions, Dim, IGNORED_LABEL, Operand, Readback, Tensor};
 pub use variable::{Parameter, Variable, VariableId};
 

@@ -1,5 +1,6 @@
 //! Reference devices and plan reports for tests. None of this is part of the stable API.
 
+mod clock;
 mod cramped;
 mod graphics;
 
@@ -11,6 +12,7 @@ use rushlight_ir::backend::{self, Bindings, Buffer, Download, MemoryUse, Program
 use rushlight_ir::plan::Action;
 use rushlight_ir::{self as ir, Backend, Graph, Plan};
 
+pub use self::clock::{Clock, scripted_clock};
 pub use self::graphics::wgpu;
 #[cfg(feature = "wgpu")]
 pub use self::graphics::wgpu_with_buffers_of;
@@ -208,6 +210,12 @@ impl Program for HookedProgram {
         self.1.reach(Stage::Prepare)?;
         self.0.run(bindings)?;
         self.1.reach(Stage::Launch)
+    }
+
+    fn run_timed(&mut self, bindings: &Bindings<'_>) -> ir::Result<Vec<ir::streams::Span>> {
+        self.1.reach(Stage::Prepare)?;
+        let spans = self.0.run_timed(bindings)?;
+        self.1.reach(Stage::Launch).map(|()| spans)
     }
 }
 

@@ -59,7 +59,7 @@ impl State {
         State::in_buffer(engine, buffer, value)
     }
 
-    fn in_buffer(engine: &Engine, buffer: Buffer, value: &Tensor) -> Result<State> {
+    fn in_buffer(engine: &mut Engine, buffer: Buffer, value: &Tensor) -> Result<State> {
         let stored = value.alias(Kind::Version, Tracking::Untracked);
         if let Some(bytes) = value.host_bytes() {
             engine.upload(&buffer, &bytes)?;
@@ -123,11 +123,11 @@ impl Variable {
     #[track_caller]
     pub fn load(&self, value: &Tensor) -> Result<()> {
         self.check_fits(value);
-        let engine = value.device().engine();
+        let mut engine = value.device().engine();
         let mut state = self.state();
         let is_unseen = state.assigned.is_none() && Arc::strong_count(&state.stored.0) == 1;
         if is_unseen && value.host_bytes().is_some() {
-            *state = State::in_buffer(&engine, state.buffer.clone(), value)?;
+            *state = State::in_buffer(&mut engine, state.buffer.clone(), value)?;
             return Ok(());
         }
         // Dropping the copy spares computing a first value only to overwrite it.
@@ -164,6 +164,13 @@ impl Variable {
     /// The device that holds it.
     pub fn device(&self) -> Device {
         self.state().stored.device().clone()
+    }
+
+    /// Its memory, and that of its narrow copy.
+    pub(crate) fn buffers(&self) -> Vec<Buffer> {
+        let state = self.state();
+        let copies = state.narrow_copy.iter().flat_map(Variable::buffers);
+        copies.chain([state.buffer.clone()]).collect()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {

@@ -5,6 +5,7 @@ mod kernels;
 mod matmul;
 mod runtime;
 mod sample_kernels;
+mod streams;
 
 use half::{bf16, f16};
 use rushlight_ir::backend::{Bindings, Buffer, Program};

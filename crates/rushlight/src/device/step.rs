@@ -1,6 +1,9 @@
 //! The moments at which recorded work is submitted.
 
-use crate::engine::Engine;
+use std::sync::Arc;
+
+use crate::engine::{Engine, Lane};
+use crate::profile::HostWork;
 use crate::scope::Scope;
 use crate::variable::PendingWrite;
 use crate::{Device, RandomState, Readback, Result, Tensor};
@@ -18,6 +21,15 @@ impl Device {
     /// If a returned tensor belongs to another device.
     #[track_caller]
     pub fn step<T: StepOutput>(&self, record: impl FnOnce() -> T) -> Result<T> {
+        self.step_on(None, record)
+    }
+
+    #[track_caller]
+    pub(crate) fn step_on<T: StepOutput>(
+        &self,
+        lane: Option<&Arc<Lane>>,
+        record: impl FnOnce() -> T,
+    ) -> Result<T> {
         let scope = Scope::current();
         if scope.in_step {
             // The outer step submits this one's work with its own.
@@ -26,6 +38,7 @@ impl Device {
         self.flush()?;
         let mut undo = Undo { device: self, random: Some(self.random_state()) };
         let guard = Scope { in_step: true, ..scope }.enter();
+        let began = self.engine().clock();
         let output = record();
         drop(guard);
         let mut roots = Vec::new();
@@ -33,7 +46,10 @@ impl Device {
         for root in &roots {
             assert!(root.device() == self, "a step on {self} returned {root:?} of another device");
         }
-        self.evaluate(&mut self.engine(), &roots)?;
+        self.engine().on(lane, |engine| {
+            engine.note(HostWork::Record, began);
+            self.evaluate(engine, &roots)
+        })?;
         undo.random = None;
         Ok(output)
     }

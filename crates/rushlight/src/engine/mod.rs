@@ -2,8 +2,11 @@
 
 mod capture;
 mod health;
+mod lanes;
 pub(crate) mod node;
 mod plan_cache;
+mod profiling;
+pub(crate) mod recent;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
@@ -14,8 +17,10 @@ use rushlight_ir::{self as ir, Backend};
 use self::capture::{Binding, Capture, Walk};
 use self::health::Health;
 pub(crate) use self::health::Mark;
+pub(crate) use self::lanes::Lane;
 use self::node::{Data, Stored};
 use self::plan_cache::PlanCache;
+use crate::profile::{HostWork, Recorder};
 use crate::variable::PendingWrite;
 use crate::{Error, ErrorKind, Result, Tensor};
 
@@ -32,18 +37,24 @@ pub(crate) struct Engine {
     pub health: Health,
     /// The failure of a flush that had no caller to tell.
     pub deferred: Option<Error>,
+    /// The stream that work goes to, unless that is the main one.
+    lane: Option<Arc<Lane>>,
+    pub recorder: Option<Recorder>,
+    pub compile_nanos: u64,
     pub backend: Box<dyn Backend>,
 }
 
 impl Engine {
     pub fn new(backend: Box<dyn Backend>) -> Engine {
-        let (plans, health) = Default::default();
-        Engine { plans, arenas: Vec::new(), health, deferred: None, backend }
+        let (plans, arenas, health, deferred, lane, recorder) = Default::default();
+        Engine { plans, arenas, health, deferred, lane, recorder, compile_nanos: 0, backend }
     }
 
     /// Evaluates `roots` and carries out `writes`. On an error before the launch, it abandons them.
     pub fn flush(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
+        let began = self.clock().filter(|_| !roots.is_empty() || !writes.is_empty());
         let result = self.try_flush(roots, writes);
+        self.note(HostWork::Submit, began);
         if result.is_err() {
             writes.iter().for_each(PendingWrite::abandon);
         }
@@ -80,13 +91,13 @@ impl Engine {
         });
         let stored: Vec<Stored> =
             outputs.iter().map(|t| self.home_for(t)).collect::<Result<_>>()?;
-        self.plans.select(graph, self.backend.as_ref()).map_err(|error| self.error(error))?;
+        self.select(graph).map_err(|error| self.error(error))?;
         let arenas = self.grow_arenas()?;
 
         let buffers: Vec<Buffer> = stored.iter().map(|stored| stored.buffer.clone()).collect();
         let bindings =
             Bindings { inputs: &inputs, outputs: &buffers, arenas: &arenas, scalars: &scalars };
-        let result = self.plans.selected().run(&bindings).map_err(|error| self.error(error));
+        let result = self.launch(&bindings).map_err(|error| self.error(error));
         let run = self.health.next_run();
         match &result {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return result,
@@ -158,14 +169,17 @@ impl Engine {
         result.map_err(|error| self.error(error))
     }
 
-    pub fn upload(&self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        self.backend.upload(buffer, bytes).map_err(|error| self.error(error))
+    pub fn upload(&mut self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
+        let queued = self.copy("upload", bytes.len(), |backend| backend.upload(buffer, bytes));
+        queued.map_err(|error| self.error(error))
     }
 
     /// Queues a copy of an evaluated tensor to the host.
     pub fn download(&mut self, tensor: &Tensor) -> Result<Box<dyn Download>> {
         let stored = self.stored(tensor)?;
-        self.backend.download(&stored.buffer, tensor.0.bytes()).map_err(|error| self.error(error))
+        let bytes = tensor.0.bytes();
+        let queued = self.copy("read", bytes, |backend| backend.download(&stored.buffer, bytes));
+        queued.map_err(|error| self.error(error))
     }
 
     /// Takes note of what a download that was queued at `mark` found.

@@ -9,7 +9,7 @@ use rushlight_ir::graph::{Op, Source};
 use rushlight_ir::layout::Shape;
 use smallvec::SmallVec;
 
-use super::lock;
+use super::{lock, recent};
 use crate::variable::WeakParameter;
 use crate::{DType, Device, Tensor};
 
@@ -100,16 +100,15 @@ impl Node {
         static SERIAL: AtomicU64 = AtomicU64::new(0);
         let serial = SERIAL.fetch_add(1, Ordering::Relaxed);
         device.shared().live_nodes.fetch_add(1, Ordering::Relaxed);
-        let (device, state) = (device.clone(), Mutex::new(state));
-        Tensor(Arc::new(Node {
-            shape,
-            dtype,
-            device,
-            serial,
-            source,
-            walk_position: 0.into(),
-            state,
-        }))
+        let source =
+            if source.backward { source } else { Source { serial: serial as u32, ..source } };
+        let is_lazy = state.recipe.is_some();
+        let (device, state, walk_position) = (device.clone(), Mutex::new(state), 0.into());
+        let node = Arc::new(Node { shape, dtype, device, serial, source, walk_position, state });
+        if is_lazy {
+            recent::note(&node);
+        }
+        Tensor(node)
     }
 
     pub fn state(&self) -> MutexGuard<'_, State> {
@@ -155,8 +154,9 @@ impl Drop for Node {
         self.device.shared().live_nodes.fetch_sub(1, Ordering::Relaxed);
         let mut dying = SmallVec::new();
         self.release_args(&mut dying);
-        while let Some(mut tensor) = dying.pop() {
-            if let Some(node) = Arc::get_mut(&mut tensor.0) {
+        while let Some(tensor) = dying.pop() {
+            // `Arc::get_mut` would refuse, since the list of recent nodes holds each weakly.
+            if let Some(mut node) = Arc::into_inner(tensor.0) {
                 node.release_args(&mut dying);
             }
         }

@@ -24,6 +24,8 @@ pub(crate) struct PlanCache {
 }
 
 struct Entry {
+    /// The count of misses when it was compiled.
+    number: u64,
     graph: Graph,
     program: Box<dyn Program>,
 }
@@ -50,12 +52,18 @@ impl PlanCache {
         if self.entries.len() == CAPACITY {
             self.entries.remove(0);
         }
-        self.entries.push(Entry { graph, program });
+        self.entries.push(Entry { number: self.misses, graph, program });
         Ok(())
     }
 
     pub fn selected(&mut self) -> &mut dyn Program {
         self.entries.last_mut().expect("a program has been selected").program.as_mut()
+    }
+
+    /// The selected program, after a number that no other has and its graph.
+    pub fn selected_entry(&self) -> (u64, &Graph, &dyn Program) {
+        let entry = self.entries.last().expect("a program has been selected");
+        (entry.number, &entry.graph, entry.program.as_ref())
     }
 
     #[cfg(feature = "testing")]

@@ -68,7 +68,7 @@ impl Tensor {
     }
 
     /// The tensor that this one merely renames, so that reading a parameter copies nothing on the device.
-    fn behind_aliases(&self) -> Tensor {
+    pub(crate) fn behind_aliases(&self) -> Tensor {
         let mut tensor = self.clone();
         loop {
             let state = tensor.0.state();

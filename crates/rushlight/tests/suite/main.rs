@@ -15,5 +15,6 @@ mod plan_cache;
 mod plans;
 mod random_graphs;
 mod randomness;
+mod streams;
 mod support;
 mod variables;

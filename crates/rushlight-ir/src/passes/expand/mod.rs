@@ -21,8 +21,9 @@ pub(super) fn expand(graph: &Graph, target: &dyn Target) -> (Graph, Vec<String>)
         let args: SmallVec<[NodeId; 3]> = node.args.iter().map(|&arg| renamed[arg]).collect();
         let source = Source { node: id as u32, ..node.source };
         let mut builder = Builder { nodes: &mut nodes, source };
-        let unchanged =
-            |builder: &mut Builder| builder.push(Node { args: args.clone(), source, ..node.clone() });
+        let unchanged = |builder: &mut Builder| {
+            builder.push(Node { args: args.clone(), source, ..node.clone() })
+        };
         renamed.push(match node.op {
             Op::Composite(composite) => {
                 let result = composites::expand(&mut builder, composite, &args);

@@ -1,0 +1,212 @@
+//! What the engine notes while a profiler runs. Markers become times only at the end.
+
+use std::sync::Arc;
+use std::thread::{self, ThreadId};
+
+use rushlight_ir::backend::{Buffer, Program};
+use rushlight_ir::streams::{Marker, Span, host_nanos};
+use rushlight_ir::{self as ir, Graph};
+use rustc_hash::FxHashMap;
+
+use super::labels::{Label, label_steps};
+use super::memory::Peak;
+use super::{Counts, Lifetime, Profile, Slice};
+use crate::engine::{Engine, Lane};
+use crate::{DeviceInfo, Parameter, Result};
+
+/// A few hundred steps of a large model, and a trace that Perfetto still opens at once.
+const MOST_EVENTS: usize = 200_000;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum HostWork {
+    /// A step's closure.
+    Record,
+    /// Finding a plan and launching it, with any compiling.
+    Submit,
+    Compile,
+    /// Handing a copy to the device.
+    Copy,
+}
+
+/// A run that has been submitted.
+pub(crate) struct Run<'a> {
+    /// What tells its graph from others.
+    pub key: u64,
+    pub graph: &'a Graph,
+    pub program: &'a dyn Program,
+    pub inputs: &'a [Buffer],
+    /// The bytes of the device's other buffers.
+    pub outside_arenas: usize,
+}
+
+#[derive(PartialEq)]
+enum LaneKey {
+    Thread(ThreadId),
+    Stream(u64),
+}
+
+struct Submission {
+    lane: usize,
+    host_time: Option<u64>,
+    launches: Vec<(Arc<Label>, Span)>,
+}
+
+/// A graph's key, and the parameter behind each of its inputs.
+type LabelsKey = (u64, Vec<Option<usize>>);
+
+pub(crate) struct Recorder {
+    host_epoch: Option<u64>,
+    epoch: Arc<dyn Marker>,
+    parameters: Vec<(String, Parameter)>,
+    labels: FxHashMap<LabelsKey, Vec<Arc<Label>>>,
+    lanes: Vec<(LaneKey, String)>,
+    host: Vec<Slice<HostWork>>,
+    submissions: Vec<Submission>,
+    launches: usize,
+    counts: Counts,
+    peak: Option<Peak>,
+}
+
+impl Recorder {
+    pub(super) fn new(engine: &Engine) -> Result<Recorder> {
+        let (parameters, labels, host, submissions, launches, counts, peak) = Default::default();
+        let lanes = vec![(LaneKey::Thread(thread::current().id()), "host".into())];
+        let (host_epoch, epoch) = (host_nanos(), engine.marker(true)?);
+        Ok(Recorder {
+            host_epoch,
+            epoch,
+            parameters,
+            labels,
+            lanes,
+            host,
+            submissions,
+            launches,
+            counts,
+            peak,
+        })
+    }
+
+    pub(super) fn add_parameters(&mut self, parameters: Vec<(String, Parameter)>) {
+        self.parameters.extend(parameters);
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.launches + self.host.len() >= MOST_EVENTS
+    }
+
+    pub fn host(&mut self, what: HostWork, began: Option<u64>) {
+        self.counts.steps += usize::from(what == HostWork::Record);
+        self.counts.misses += usize::from(what == HostWork::Compile);
+        let [Some(start), Some(end)] = [began, host_nanos()].map(|time| self.since_start(time))
+        else {
+            return;
+        };
+        let thread = thread::current();
+        let name = || format!("host: {}", thread.name().unwrap_or("another thread"));
+        let lane = self.lane(LaneKey::Thread(thread.id()), name);
+        self.host.push(Slice { what, lane, start, end });
+    }
+
+    pub fn copy(
+        &mut self,
+        lane: Option<&Lane>,
+        submitted: Option<u64>,
+        name: &str,
+        bytes: usize,
+        span: Span,
+    ) {
+        self.host(HostWork::Copy, submitted);
+        self.submit(lane, submitted, vec![(Arc::new(Label::of_copy(name, bytes)), span)]);
+    }
+
+    pub fn run(
+        &mut self,
+        lane: Option<&Lane>,
+        submitted: Option<u64>,
+        run: &Run,
+        spans: Vec<Span>,
+    ) {
+        self.counts.runs += 1;
+        let owners = self.owners_of(run.inputs);
+        let paths: Vec<Option<&str>> =
+            owners.iter().map(|owner| owner.map(|owner| &*self.parameters[owner].0)).collect();
+        let labels =
+            self.labels.entry((run.key, owners)).or_insert_with(|| label_steps(run, &paths));
+        if self.peak.as_ref().is_none_or(|peak| peak.bytes < Peak::bytes_of(run)) {
+            self.peak = Some(Peak::of(run, labels, &paths));
+        }
+        let steps = run.program.plan().steps.iter().zip(spans);
+        let spans = steps.filter(|(step, _)| !step.action.is_poison()).map(|(_, span)| span);
+        let launches = labels.iter().cloned().zip(spans).collect();
+        self.submit(lane, submitted, launches);
+    }
+
+    /// For each buffer, the parameter that it holds, or holds a narrow copy of.
+    fn owners_of(&self, inputs: &[Buffer]) -> Vec<Option<usize>> {
+        let address = |buffer: &Buffer| Arc::as_ptr(buffer).addr();
+        let mut owners = FxHashMap::default();
+        for (owner, (_, parameter)) in self.parameters.iter().enumerate() {
+            owners.extend(parameter.buffers().iter().map(|buffer| (address(buffer), owner)));
+        }
+        inputs.iter().map(|input| owners.get(&address(input)).copied()).collect()
+    }
+
+    fn submit(
+        &mut self,
+        lane: Option<&Lane>,
+        host_time: Option<u64>,
+        launches: Vec<(Arc<Label>, Span)>,
+    ) {
+        let (id, name) = lane.map_or((0, "main"), |lane| (lane.id, &lane.name));
+        let lane = self.lane(LaneKey::Stream(id), || format!("stream: {name}"));
+        self.launches += launches.len();
+        self.submissions.push(Submission { lane, host_time, launches });
+    }
+
+    fn lane(&mut self, key: LaneKey, name: impl FnOnce() -> String) -> usize {
+        self.lanes.iter().position(|(known, _)| *known == key).unwrap_or_else(|| {
+            self.lanes.push((key, name()));
+            self.lanes.len() - 1
+        })
+    }
+
+    fn since_start(&self, host_time: Option<u64>) -> Option<i64> {
+        Some(host_time? as i64 - self.host_epoch? as i64)
+    }
+
+    pub(super) fn finish(self, device: &DeviceInfo, lifetime: Lifetime) -> ir::Result<Profile> {
+        let mut counts = Counts { is_cut_short: self.is_full(), ..self.counts };
+        let mut launches = Vec::with_capacity(self.launches);
+        // Nothing starts before it is submitted, and on an idle stream it starts at once. So the
+        // least shift that keeps every launch after its submission aligns the two clocks.
+        let mut shift = 0;
+        self.epoch.wait()?;
+        for Submission { lane, host_time, launches: spans } in &self.submissions {
+            let submitted = self.since_start(*host_time).unwrap_or(0);
+            for (label, [start, end]) in spans {
+                end.wait()?;
+                start.wait()?;
+                match (start.nanos_since(&*self.epoch)?, end.nanos_since(&*self.epoch)?) {
+                    (Some(start), Some(end)) if start <= end => {
+                        shift = shift.max(submitted - start);
+                        launches.push(Slice { what: label.clone(), lane: *lane, start, end });
+                    }
+                    _ => counts.untimed += 1,
+                }
+            }
+        }
+        for launch in &mut launches {
+            launch.start += shift;
+            launch.end += shift;
+        }
+        Ok(Profile {
+            device: format!("{} ({})", device.id(), device.name()),
+            lanes: self.lanes.into_iter().map(|(_, name)| name).collect(),
+            host: self.host,
+            launches,
+            counts,
+            lifetime,
+            peak: self.peak,
+        })
+    }
+}
