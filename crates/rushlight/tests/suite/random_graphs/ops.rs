@@ -243,8 +243,11 @@ impl Program<'_> {
 
     fn formula(&mut self, x: Value, dim: usize) {
         let (tensor, width) = (&x.tensor, x.tensor.size(-1));
-        match self.choices.below(7) {
-            5.. if width > 0 => return self.attend(x),
+        let choice = self.choices.below(7);
+        if choice >= 5 && width > 0 {
+            return self.attend(x);
+        }
+        match choice {
             0 => self.keep(format_args!("{x}.softmax({dim})"), tensor.softmax(dim)),
             1 => self.keep(format_args!("{x}.log_softmax({dim})"), tensor.log_softmax(dim)),
             _ if width == 0 => return,
