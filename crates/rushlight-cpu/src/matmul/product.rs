@@ -17,6 +17,9 @@ const DEPTH: usize = 384;
 /// The columns of `b` that are packed at once, to stay in the L2 cache.
 const WIDTH: usize = 192;
 
+/// How much of `a` and `c` stays in the L2 cache beside that.
+const CACHED_FLOATS: usize = 32 << 10;
+
 /// `c [m, n] = a [m, k] * b [k, n]`.
 #[derive(Clone, Copy)]
 pub struct Product {
@@ -67,33 +70,43 @@ impl Product {
         for first in (0..k).step_by(DEPTH) {
             let depth = DEPTH.min(k - first);
             let add = self.add || first > 0;
-            // SAFETY: the caller's promise.
-            let (a, a_step) = unsafe { self.strips(isa, micro, first, depth, a_block, staging) };
             let panels = Panels::new(depth, micro.cols);
-            for left in (0..n).step_by(WIDTH) {
-                let width = WIDTH.min(n - left);
-                // SAFETY: the caller's promise.
-                unsafe { panels.pack(isa, self.b.at(first, left), width, b_block, staging) };
-                let strip_bytes = micro.rows * depth * size_of::<f32>();
-                let share = (strip_bytes / width.div_ceil(micro.cols)).next_multiple_of(CACHE_LINE);
-                let mut a = a;
-                for row in (0..m).step_by(micro.rows) {
-                    let next = a.address.plus(a_step * size_of::<f32>());
-                    let cols = (0..width).step_by(micro.cols);
-                    for (i, (col, panel)) in
-                        cols.zip(b_block.chunks_exact(panels.stride())).enumerate()
-                    {
-                        let sizes = [micro.rows.min(m - row), micro.cols.min(width - col), depth];
-                        let c = self.c.at(row, left + col);
-                        // Neither the tile nor the next strip is in the L2 cache yet.
-                        (0..sizes[0]).for_each(|line| c.prefetch(line, sizes[1] + 1));
-                        next.plus(i * share).prefetch(share);
-                        // SAFETY: the tile lies in `c`, and the strip has as many rows.
-                        unsafe { micro.multiply(sizes, a, panel, c, add) };
-                    }
-                    a.address = next;
+            // SAFETY: the caller's promise. Each block is a part of the product, with `b` packed.
+            unsafe {
+                let (a, a_step) = self.strips(isa, micro, first, depth, a_block, staging);
+                for left in (0..n).step_by(WIDTH) {
+                    let (n, b, c) =
+                        (WIDTH.min(n - left), self.b.at(first, left), self.c.at(0, left));
+                    panels.pack(isa, b, n, b_block, staging);
+                    Product { m, n, k: depth, a, b, c, add }.run_tiles(micro, a_step, b_block);
                 }
             }
+        }
+    }
+
+    /// Multiplies each strip of `a`, which are `a_step` floats apart, by each of the `panels` of `b`.
+    ///
+    /// # Safety
+    /// As for [`Product::run_blocked`], with `a` as [`Product::strips`] returns it.
+    unsafe fn run_tiles(self, micro: MicroKernels, a_step: usize, panels: &[f32]) {
+        let Product { m, n, k, mut a, c, add, .. } = self;
+        let cached = m * (k + n) <= CACHED_FLOATS;
+        let strip_bytes = micro.rows * k * size_of::<f32>();
+        let share = (strip_bytes / n.div_ceil(micro.cols)).next_multiple_of(CACHE_LINE);
+        for row in (0..m).step_by(micro.rows) {
+            let next = a.address.plus(a_step * size_of::<f32>());
+            for (index, col) in (0..n).step_by(micro.cols).enumerate() {
+                let (rows, cols) = (micro.rows.min(m - row), micro.cols.min(n - col));
+                let tile = c.at(row, col);
+                if !cached {
+                    // These arrive while the kernel works: it touches its tile only at the end.
+                    (0..rows).for_each(|line| tile.prefetch(line, cols + 1));
+                    next.plus(index * share).prefetch(share);
+                }
+                // SAFETY: the tile lies in `c`, and the strip has as many rows.
+                unsafe { micro.multiply([rows, cols, k], a, &panels[col * k..], tile, add) };
+            }
+            a.address = next;
         }
     }
 
