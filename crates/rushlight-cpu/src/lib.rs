@@ -18,7 +18,6 @@ mod math;
 mod matmul;
 mod memory;
 mod moves;
-mod profile;
 mod program;
 mod reduce;
 #[cfg(test)]

@@ -11,7 +11,6 @@ use crate::buffers::address_of;
 use crate::device::Shared;
 use crate::kernel::Kernels;
 use crate::memory::{Address, Block};
-use crate::profile::Profile;
 use crate::workers::{Job, Workers, lock};
 use crate::{attention, matmul, moves};
 
@@ -76,7 +75,6 @@ pub struct CpuProgram {
     scalars: Block,
     /// Whether any step is large enough for several threads.
     parallel: bool,
-    profile: Option<Profile>,
     shared: Arc<Shared>,
 }
 
@@ -95,9 +93,8 @@ impl CpuProgram {
         });
         let launches: Vec<Launch> = launches.collect::<Result<_>>()?;
         let parallel = launches.iter().any(|launch| workers.threads_of(launch.job) > 1);
-        let profile = Profile::if_wanted(launches.len());
         let scalars = Block::new(plan.scalars * rushlight_ir::plan::SCALAR_SLOT_BYTES)?;
-        Ok(CpuProgram { plan, launches, scalars, parallel, profile, shared: Arc::clone(shared) })
+        Ok(CpuProgram { plan, launches, scalars, parallel, shared: Arc::clone(shared) })
     }
 }
 
@@ -138,18 +135,11 @@ impl CpuProgram {
             arenas: addresses(bindings.arenas, self.plan.arenas.iter().copied())?,
             scalars: self.scalars.touch(),
         };
-        let launch =
-            |step: usize| around(&mut || *fault = fault.or((self.launches[step].body)(&run)));
-        let report = run.workers.enter(self.parallel, || match &mut self.profile {
-            Some(profile) => profile.run(&self.plan, launch),
-            None => {
-                (0..self.launches.len()).for_each(launch);
-                None
+        run.workers.enter(self.parallel, || {
+            for launch in &self.launches {
+                around(&mut || *fault = fault.or((launch.body)(&run)));
             }
         });
-        if let Some(report) = report {
-            eprint!("{report}");
-        }
         Ok(())
     }
 }

@@ -59,7 +59,7 @@ impl Workers {
     ///
     /// A thread outside the pool would fall asleep at the end of every job, and would wait even
     /// for a helper that has not started yet.
-    pub fn enter<R: Send>(&self, parallel: bool, jobs: impl FnOnce() -> R + Send) -> R {
+    pub fn enter(&self, parallel: bool, jobs: impl FnOnce() + Send) {
         match &self.pool {
             Some(pool) if parallel => pool.install(jobs),
             _ => jobs(),

@@ -71,7 +71,7 @@ impl Arena {
     }
 }
 
-pub fn plan_of(actions: &[Action], arena_bytes: usize) -> Plan {
+fn plan_of(actions: &[Action], arena_bytes: usize) -> Plan {
     let step = |action: &Action| Step {
         action: action.clone(),
         workspace: None,
