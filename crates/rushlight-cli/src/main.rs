@@ -47,6 +47,8 @@ enum Bench {
     Train(bench::Flags),
     /// Measure how long a checkpoint holds up those steps
     Save(bench::SaveFlags),
+    /// Measure what a timer on every step costs
+    Timer(bench::Flags),
 }
 
 fn main() -> ExitCode {
@@ -73,6 +75,7 @@ fn main() -> ExitCode {
         Command::Bench(Bench::Train(flags)) => {
             (bench::run(&flags, started), "lower --batch or --seq")
         }
+        Command::Bench(Bench::Timer(flags)) => (bench::timer(&flags), "lower --batch or --seq"),
         Command::Bench(Bench::Save(flags)) => (bench::save(&flags), "lower --batch or --seq"),
     };
     progress::clear();

@@ -1,16 +1,20 @@
 //! Times the trainer's step and its checkpoints, on random tokens.
 
-use std::path::Path;
-use std::thread;
+use std::path::{Path, PathBuf};
+use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
 use rushlight::checkpoint::{Checkpoints, Value};
+use rushlight::profile::{Profile, Profiler};
 use rushlight::{DType, Device, Readback, Result};
 use rushlight_models::{CausalLm, ModelConfig};
 
 use crate::errors::cannot;
+use crate::feed::Feed;
 use crate::order::random;
+use crate::speed::Stopwatch;
 use crate::step::{Outcome, Stepper};
+use crate::trace_file;
 use crate::windows::{BatchShape, Windows};
 
 const LR: f64 = 1e-4;
@@ -19,8 +23,9 @@ const CLIP: f64 = 1.0;
 /// Steps between reads on a GPU, so that the host may run ahead as it does in training.
 const GPU_GROUP: usize = 5;
 const TIMED_SAVES: usize = 3;
+const MOST_PROFILED_STEPS: usize = 20;
 
-/// The settings of [`bench_train`] and [`bench_save`].
+/// The settings of [`bench_train`], [`bench_save`] and [`bench_timer`].
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct BenchSettings {
@@ -34,11 +39,13 @@ pub struct BenchSettings {
     pub steps: usize,
     /// The type to compute in. By default, the one that the device prefers.
     pub dtype: Option<DType>,
+    /// After the timed steps, profiles as many again (at most 20) and writes the trace here.
+    pub profile: Option<PathBuf>,
 }
 
 impl Default for BenchSettings {
     fn default() -> Self {
-        Self { batch: None, seq: None, warmup: 5, steps: 20, dtype: None }
+        Self { batch: None, seq: None, warmup: 5, steps: 20, dtype: None, profile: None }
     }
 }
 
@@ -60,6 +67,20 @@ pub struct BenchReport {
     pub loss: f32,
     /// The most memory that the device held.
     pub peak_bytes: u64,
+    /// The profile that [`BenchSettings::profile`] asked for.
+    pub profile: Option<Profile>,
+}
+
+/// What [`bench_timer`] measured.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct TimerReport {
+    /// The median time of a step without a timer.
+    pub without_timer: Duration,
+    /// The same with the trainer's timer, started, stopped and read on every step.
+    pub with_timer: Duration,
+    /// The mean that the timer gave, if the device has timestamps.
+    pub device_time: Option<Duration>,
 }
 
 /// What [`bench_save`] measured of one checkpoint.
@@ -84,7 +105,20 @@ pub fn bench_train(
     device: &Device,
 ) -> Result<BenchReport> {
     let (model, shape) = random_model(config, settings, device)?;
-    Workload::new(&model, shape, settings)?.measure(settings)
+    thread::scope(|scope| Workload::new(scope, &model, shape, settings)?.measure(settings))
+}
+
+/// Does what [`bench_train`] does, and then takes as many steps with a timer as without, by turns.
+pub fn bench_timer(
+    config: &ModelConfig,
+    settings: &BenchSettings,
+    device: &Device,
+) -> Result<(BenchReport, TimerReport)> {
+    let (model, shape) = random_model(config, settings, device)?;
+    thread::scope(|scope| {
+        let mut workload = Workload::new(scope, &model, shape, settings)?;
+        Ok((workload.measure(settings)?, workload.compare_timer(settings)?))
+    })
 }
 
 /// Does what [`bench_train`] does, and then saves a few checkpoints while the steps go on. They go
@@ -99,12 +133,19 @@ pub fn bench_save(
     let temporary = temporary.map_err(|error| cannot("write to", folder, error))?;
     let mut checkpoints = Checkpoints::new(temporary.path(), device)?.keep(1);
     let (model, shape) = random_model(config, settings, device)?;
-    let mut workload = Workload::new(&model, shape, settings)?;
-    let report = workload.measure(settings)?;
-    let saves =
-        (1..=TIMED_SAVES).map(|number| workload.save(&mut checkpoints, number, report.step_time));
-    let saves = saves.collect::<Result<_>>()?;
-    Ok((report, saves))
+    thread::scope(|scope| {
+        let mut workload = Workload::new(scope, &model, shape, settings)?;
+        let report = workload.measure(settings)?;
+        let saves = (1..=TIMED_SAVES)
+            .map(|number| workload.save(&mut checkpoints, number, report.step_time));
+        let saves = saves.collect::<Result<_>>()?;
+        Ok((report, saves))
+    })
+}
+
+fn median(mut times: Vec<Duration>) -> Duration {
+    times.sort();
+    (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
 }
 
 fn is_cpu(device: &Device) -> bool {
@@ -116,6 +157,7 @@ fn random_model(
     settings: &BenchSettings,
     device: &Device,
 ) -> Result<(CausalLm, BatchShape)> {
+    settings.profile.as_deref().map_or(Ok(()), trace_file::check)?;
     let (batch, seq) = if is_cpu(device) { (4, 256) } else { (32, 1024) };
     let shape = BatchShape::new(settings.batch.unwrap_or(batch), settings.seq, seq, config)?;
     Ok((CausalLm::new(&config.clone().dropout(0.0), device)?, shape))
@@ -128,24 +170,42 @@ struct Workload<'a> {
     dtype: DType,
     /// Steps between reads.
     group: usize,
-    tokens_drawn: u64,
+    feed: Feed,
+    /// Times each step while it is there.
+    stopwatch: Option<Stopwatch>,
 }
 
 impl<'a> Workload<'a> {
-    fn new(model: &'a CausalLm, shape: BatchShape, settings: &BenchSettings) -> Result<Self> {
-        let dtype = settings.dtype.unwrap_or_else(|| model.device().info().preferred_dtype());
+    fn new(
+        scope: &'a Scope<'a, '_>,
+        model: &'a CausalLm,
+        shape: BatchShape,
+        settings: &BenchSettings,
+    ) -> Result<Self> {
+        let device = model.device();
+        let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
         let stepper = Stepper::new(model, WEIGHT_DECAY, CLIP, dtype)?;
-        let group = if is_cpu(model.device()) { 1 } else { GPU_GROUP };
-        Ok(Self { model, stepper, shape, dtype, group, tokens_drawn: 0 })
+        let group = if is_cpu(device) { 1 } else { GPU_GROUP };
+        let (vocabulary, count) =
+            (model.config().vocabulary_size() as u64, shape.tokens() as u64 + 1);
+        let steps = (0..).map(move |step| {
+            let indices = step * count..(step + 1) * count;
+            let tokens = indices.map(|index| (random(0, index) % vocabulary) as u32);
+            let rows: Vec<_> = (0..shape.rows).collect();
+            vec![Windows::new(tokens.collect(), shape).batch(&rows, device)]
+        });
+        let feed = Feed::start(scope, device, steps)?;
+        Ok(Self { model, stepper, shape, dtype, group, feed, stopwatch: None })
     }
 
     fn step(&mut self) -> Result<Readback> {
-        let vocabulary = self.model.config().vocabulary_size() as u64;
-        let first = self.tokens_drawn;
-        self.tokens_drawn += self.shape.tokens() as u64 + 1;
-        let tokens = (first..self.tokens_drawn).map(|index| (random(0, index) % vocabulary) as u32);
-        let rows: Vec<_> = (0..self.shape.rows).collect();
-        self.stepper.step(vec![Windows::new(tokens.collect(), self.shape).batch(&rows)], LR)
+        let batches = self.feed.take()?;
+        let Some(stopwatch) = &mut self.stopwatch else {
+            return self.stepper.step(batches, LR)?.read();
+        };
+        let result = stopwatch.time(0, || self.stepper.step(batches, LR))?;
+        stopwatch.device_time();
+        result.read()
     }
 
     /// The mean time of `count` steps, and the last one's loss.
@@ -163,19 +223,44 @@ impl<'a> Workload<'a> {
         let first_step_ended = Instant::now();
         self.timed(settings.warmup.max(1))?;
         let groups = (settings.steps / self.group).max(1);
-        let mut samples =
-            (0..groups).map(|_| self.timed(self.group)).collect::<Result<Vec<_>>>()?;
-        let loss = samples[groups - 1].1;
-        samples.sort_by_key(|&(time, _)| time);
+        let samples = (0..groups).map(|_| self.timed(self.group)).collect::<Result<Vec<_>>>()?;
+        let (loss, peak_bytes) = (samples[groups - 1].1, self.model.device().stats().peak_bytes());
+        let steps = settings.steps.clamp(1, MOST_PROFILED_STEPS);
+        let profile = settings.profile.as_ref().map(|trace| self.profile(steps, trace));
         Ok(BenchReport {
             batch: self.shape.rows,
             seq: self.shape.seq,
             dtype: self.dtype,
             first_step_ended,
-            step_time: (samples[(groups - 1) / 2].0 + samples[groups / 2].0) / 2,
+            step_time: median(samples.into_iter().map(|(time, _)| time).collect()),
             loss,
-            peak_bytes: self.model.device().stats().peak_bytes(),
+            peak_bytes,
+            profile: profile.transpose()?,
         })
+    }
+
+    fn profile(&mut self, steps: usize, trace: &Path) -> Result<Profile> {
+        let profiler = Profiler::start(self.model.device())?.modules(self.model)?;
+        self.timed(steps)?;
+        let profile = profiler.finish()?;
+        trace_file::write(trace, &profile).map(|()| profile)
+    }
+
+    fn compare_timer(&mut self, settings: &BenchSettings) -> Result<TimerReport> {
+        let mut spare = Some(Stopwatch::start(self.model.device()));
+        let mut times = [Vec::new(), Vec::new()];
+        for _ in 0..(settings.steps / self.group).max(1) {
+            // Each kind goes first as often as the other, so that a drifting clock favours neither.
+            for _ in 0..2 {
+                times[usize::from(self.stopwatch.is_some())].push(self.timed(self.group)?.0);
+                if times[0].len() != times[1].len() {
+                    std::mem::swap(&mut self.stopwatch, &mut spare);
+                }
+            }
+        }
+        let device_time = self.stopwatch.take().or(spare).and_then(|mut used| used.device_time());
+        let [without_timer, with_timer] = times.map(median);
+        Ok(TimerReport { without_timer, with_timer, device_time })
     }
 
     /// Saves a checkpoint, and takes steps until it is whole.

@@ -75,7 +75,7 @@ pub(crate) fn mean_loss(
     on_event: &mut dyn FnMut(Event<'_>),
 ) -> Result<f64> {
     let all: Vec<_> = (0..windows.count()).collect();
-    let batches = windows.batches(&all);
+    let batches = windows.batches(&all, model.device());
     let total = batches.len();
     let mut in_flight = InFlight::new();
     let mut sum = 0.0;

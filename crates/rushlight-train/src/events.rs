@@ -2,6 +2,7 @@
 
 use std::path::Path;
 
+use rushlight::profile::Profile;
 use serde::{Deserialize, Deserializer, Serialize};
 
 use crate::Speed;
@@ -43,6 +44,18 @@ pub enum Event<'a> {
         done: usize,
         /// Batches in all.
         total: usize,
+    },
+    /// The steps of [`TrainSettings::profile`](crate::TrainSettings::profile) have ended.
+    #[non_exhaustive]
+    Profiled {
+        /// Where their time went.
+        profile: &'a Profile,
+        /// The first of them.
+        first: usize,
+        /// The last of them.
+        last: usize,
+        /// Where the trace is, unless writing it failed with a warning.
+        trace: Option<&'a Path>,
     },
     /// The run waits while its last checkpoint or its model is written.
     #[non_exhaustive]

@@ -25,16 +25,20 @@ mod bench;
 mod errors;
 mod evaluate;
 mod events;
+mod feed;
 mod order;
 mod run_folder;
 mod settings;
 mod speed;
 mod step;
 mod text;
+mod trace_file;
 mod trainer;
 mod windows;
 
-pub use bench::{BenchReport, BenchSettings, SaveReport, bench_save, bench_train};
+pub use bench::{
+    BenchReport, BenchSettings, SaveReport, TimerReport, bench_save, bench_timer, bench_train,
+};
 pub use evaluate::{EvalSettings, Evaluation, evaluate};
 pub use events::{Event, Metrics};
 pub use settings::{Decay, Length, TrainSettings, Validation};

@@ -60,6 +60,8 @@ pub struct TrainSettings {
     pub keep: usize,
     /// Continues the run in [`out`](Self::out), or starts it afresh if it has no checkpoint yet.
     pub resume: bool,
+    /// Profiles the run and writes the trace here: all of up to 25 steps, or else the 6th to the 25th.
+    pub profile: Option<PathBuf>,
     /// Set this from another thread or a signal handler to make the run finish its step, save a
     /// checkpoint and return.
     pub interrupt: Arc<AtomicBool>,
@@ -126,6 +128,7 @@ impl TrainSettings {
             save_every: None,
             keep: 2,
             resume: false,
+            profile: None,
             interrupt: Arc::default(),
         }
     }

@@ -2,6 +2,11 @@
 
 use std::time::{Duration, Instant};
 
+use rushlight::profile::{Section, Timer};
+use rushlight::{Device, Result, Stream};
+
+const SECTION: &str = "step";
+
 /// The pace of a run's steps. Evaluation is left out, and so are the first steps, which compile,
 /// once there are later ones.
 #[derive(Clone, Copy, Debug, Default)]
@@ -9,22 +14,42 @@ use std::time::{Duration, Instant};
 pub struct Speed {
     /// The mean time of a step.
     pub step_time: Duration,
+    /// The mean time of a step by the device's own clock, if it has timestamps. What
+    /// [`step_time`](Self::step_time) has on top, the device spent waiting between steps.
+    pub device_time: Option<Duration>,
     /// Token positions computed each second, which is what the benchmark counts.
     pub tokens_per_second: f64,
     /// The same without the padding of an epoch's last batch.
     pub scored_tokens_per_second: f64,
+    /// The most memory that the device has held.
+    pub peak_bytes: u64,
 }
 
 pub(crate) struct Stopwatch {
     start: Instant,
+    device: Device,
+    timer: Timer,
     steps: usize,
     tokens: usize,
     scored: usize,
 }
 
 impl Stopwatch {
-    pub fn start() -> Self {
-        Self { start: Instant::now(), steps: 0, tokens: 0, scored: 0 }
+    pub fn start(device: &Device) -> Self {
+        let (device, timer) = (device.clone(), Timer::new(&Stream::main(device)));
+        Self { start: Instant::now(), device, timer, steps: 0, tokens: 0, scored: 0 }
+    }
+
+    /// Has the device time what `submit` gives it, without waiting for that.
+    pub fn time<T>(&mut self, step: usize, submit: impl FnOnce() -> Result<T>) -> Result<T> {
+        self.timer.start(SECTION, step as u64)?;
+        let submitted = submit()?;
+        self.timer.stop().map(|()| submitted)
+    }
+
+    /// The mean of the times that have arrived.
+    pub fn device_time(&mut self) -> Option<Duration> {
+        self.timer.section(SECTION).and_then(Section::mean)
     }
 
     /// Counts a step that has ended.
@@ -35,8 +60,10 @@ impl Stopwatch {
         let elapsed = self.start.elapsed();
         Speed {
             step_time: elapsed.div_f64(self.steps as f64),
+            device_time: self.device_time(),
             tokens_per_second: self.tokens as f64 / elapsed.as_secs_f64(),
             scored_tokens_per_second: self.scored as f64 / elapsed.as_secs_f64(),
+            peak_bytes: self.device.stats().peak_bytes(),
         }
     }
 

@@ -15,8 +15,7 @@ const MOST_IN_FLIGHT: usize = 4;
 
 /// The sum of the losses of a batch's scored tokens.
 pub(crate) fn summed_loss(model: &CausalLm, batch: Batch) -> Tensor {
-    let [ids, labels] = batch.into_tensors(model.device());
-    model.forward(&ids).cross_entropy_per_label(&labels).sum()
+    model.forward(&batch.ids).cross_entropy_per_label(&batch.labels).sum()
 }
 
 pub(crate) struct Stepper<'a> {
@@ -34,7 +33,7 @@ pub(crate) struct Outcome {
 }
 
 impl Outcome {
-    /// Waits for the result of [`Stepper::step`].
+    /// Waits for a read of the result of [`Stepper::step`].
     pub fn wait(result: Readback) -> Result<Self> {
         let values = result.to_vec::<f32>()?;
         Ok(Self { loss: values[0], grad_norm: values[1], applied: values[2] != 0.0 })
@@ -53,7 +52,7 @@ impl<'a> Stepper<'a> {
     }
 
     /// Starts a step on the mean loss of all scored tokens in `batches`, and does not wait for it.
-    pub fn step(&mut self, mut batches: Vec<Batch>, lr: f64) -> Result<Readback> {
+    pub fn step(&mut self, mut batches: Vec<Batch>, lr: f64) -> Result<Tensor> {
         let (model, dtype, device) = (self.model, self.dtype, self.model.device());
         let scored: usize = batches.iter().map(|batch| batch.scored).sum();
         let weight = 1.0 / scored.max(1) as f64;
@@ -64,13 +63,12 @@ impl<'a> Stepper<'a> {
             device.step(|| self.accumulator.add(gradients(batch)))?;
         }
         self.optimizer.set_lr(lr);
-        let result = device.step(|| {
+        device.step(|| {
             let gradients = self.accumulator.finish(gradients(last));
             let loss = gradients.loss().expect("backward records its loss").clone();
             let report = self.optimizer.step(gradients);
             Tensor::stack(&[loss, report.grad_norm().clone(), report.applied().to(DType::F32)], 0)
-        })?;
-        result.read()
+        })
     }
 }
 
@@ -108,7 +106,7 @@ mod tests {
         let mut stepper = Stepper::new(&model, 0.1, 1.0, DType::BF16)?;
         let windows = Windows::new((0..40_000).collect(), BatchShape { rows: 32, seq: 1024 });
         let mut step = |rows: usize, lr| {
-            stepper.step(vec![windows.batch(&Vec::from_iter(0..rows))], lr).map(drop)
+            stepper.step(vec![windows.batch(&Vec::from_iter(0..rows), &device)], lr).map(drop)
         };
         step(32, 0.0)?;
         let warm = device.stats();

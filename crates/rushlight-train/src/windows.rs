@@ -103,12 +103,16 @@ impl Windows {
     }
 
     /// The given windows in batches. The last is padded, so that all share one plan.
-    pub fn batches(&self, windows: &[usize]) -> impl ExactSizeIterator<Item = Batch> {
-        windows.chunks(self.shape.rows).map(|rows| self.batch(rows))
+    pub fn batches(
+        &self,
+        windows: &[usize],
+        device: &Device,
+    ) -> impl ExactSizeIterator<Item = Batch> {
+        windows.chunks(self.shape.rows).map(|rows| self.batch(rows, device))
     }
 
     /// One batch of `windows`, whose other rows are ignored.
-    pub fn batch(&self, windows: &[usize]) -> Batch {
+    pub fn batch(&self, windows: &[usize], device: &Device) -> Batch {
         let (shape, seq) = (self.shape, self.shape.seq);
         let (mut ids, mut labels) = (vec![0; shape.tokens()], vec![IGNORED_LABEL; shape.tokens()]);
         let mut scored = 0;
@@ -118,25 +122,18 @@ impl Windows {
                 scored += 1;
             }
         }
-        Batch { ids, labels, shape, scored }
+        let [ids, labels] =
+            [ids, labels].map(|values| Tensor::from_vec(values, [shape.rows, seq], device));
+        Batch { ids, labels, scored }
     }
 }
 
 /// The input of one forward pass.
 pub(crate) struct Batch {
-    ids: Vec<i64>,
-    labels: Vec<i64>,
-    shape: BatchShape,
+    pub ids: Tensor,
+    pub labels: Tensor,
     /// How many labels are not ignored.
     pub scored: usize,
-}
-
-impl Batch {
-    /// The ids and their labels.
-    pub fn into_tensors(self, device: &Device) -> [Tensor; 2] {
-        [self.ids, self.labels]
-            .map(|values| Tensor::from_vec(values, [self.shape.rows, self.shape.seq], device))
-    }
 }
 
 #[cfg(test)]
@@ -150,8 +147,9 @@ mod tests {
     fn short_windows_and_batches_are_padded_and_masked() {
         let windows = Windows::new((10..18).collect(), SHAPE);
         assert_eq!(windows.count(), 3);
-        let batches: Vec<_> =
-            windows.batches(&[1, 0, 2]).map(|b| (b.ids, b.labels, b.scored)).collect();
+        let (device, read) = (Device::cpu().unwrap(), |ids: Tensor| ids.to_vec::<i64>().unwrap());
+        let batches = windows.batches(&[1, 0, 2], &device);
+        let batches: Vec<_> = batches.map(|b| (read(b.ids), read(b.labels), b.scored)).collect();
         assert_eq!(batches[0], (vec![13, 14, 15, 10, 11, 12], vec![14, 15, 16, 11, 12, 13], 6));
         assert_eq!(batches[1], (vec![16, 0, 0, 0, 0, 0], vec![17, NO, NO, NO, NO, NO], 1));
     }

@@ -4,14 +4,17 @@ use std::sync::Arc;
 
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
 use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::streams::Marker;
 use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
 
 use crate::capabilities::Capabilities;
+use crate::markers::Point;
 use crate::memory::{Memory, STORAGE};
 use crate::pipelines::Pipelines;
 use crate::program::WgpuProgram;
 use crate::queue::Queue;
 use crate::shaders::{self, Dispatch};
+use crate::timestamps::Timestamps;
 use crate::transfer::{self, FAULT_BYTES, Readback};
 
 /// The operands of a selection, which fusion cannot go below.
@@ -39,7 +42,8 @@ pub fn open(
     let (capabilities, pipelines) = (Capabilities::of(&device, info.kind)?, Pipelines::of(&device));
     let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, info.memory_bytes);
     let fault = memory.buffer(FAULT_BYTES, STORAGE, FAULT_BYTES)?;
-    Ok(Box::new(Device { info, capabilities, memory, pipelines, fault }))
+    let timestamps = Timestamps::of(&memory);
+    Ok(Box::new(Device { info, capabilities, memory, pipelines, timestamps, fault }))
 }
 
 pub(crate) struct Device {
@@ -47,6 +51,7 @@ pub(crate) struct Device {
     pub capabilities: Capabilities,
     pub memory: Arc<Memory>,
     pub pipelines: Arc<Pipelines>,
+    pub timestamps: Option<Arc<Timestamps>>,
     /// The record of `fault.wgsl`.
     pub fault: wgpu::Buffer,
 }
@@ -136,5 +141,16 @@ impl Backend for Device {
     fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
         let (plan, steps) = self.plan(graph)?;
         Ok(Box::new(WgpuProgram::new(plan, &steps, self)?))
+    }
+
+    fn mark(&self, timed: bool) -> Result<Arc<dyn Marker>> {
+        match self.timestamps.as_ref().filter(|_| timed) {
+            Some(timestamps) => timestamps.clock()?.mark(),
+            None => Point::untimed(&self.memory),
+        }
+    }
+
+    fn has_timestamps(&self) -> bool {
+        self.timestamps.is_some()
     }
 }

@@ -5,13 +5,14 @@
 pub mod adapters;
 mod capabilities;
 mod device;
+mod markers;
 mod memory;
 mod pipelines;
 mod polling;
-mod profile;
 mod program;
 mod queue;
 mod shaders;
+mod timestamps;
 mod transfer;
 #[cfg(feature = "testing")]
 mod translate;

@@ -7,24 +7,27 @@ use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, Program};
 use rushlight_ir::plan::{BUFFER_ALIGNMENT, Region, SCALAR_SLOT_BYTES};
+use rushlight_ir::streams::Span;
 use rushlight_ir::{Error, Plan, Result};
 
 use crate::device::Device;
 use crate::memory::{Allocation, Memory};
 use crate::pipelines::Pipeline;
-use crate::profile::Profile;
 use crate::shaders::{Arg, Binding, Dispatch, QUAD_BYTES};
+use crate::timestamps::{Clock, MOST_PASSES, Timestamps};
 use crate::transfer;
 
 /// The GPU starts on this many dispatches while the next are encoded.
-const MOST_IN_SUBMISSION: usize = 128;
+const MOST_IN_SUBMISSION: usize = MOST_PASSES;
 
 pub(crate) struct WgpuProgram {
     plan: Plan,
     submissions: Vec<Submission>,
     /// The scalar slots, if a shader reads them from memory and not from its arguments.
     scalars: Option<Allocation>,
-    profile: Option<Profile>,
+    /// The name of each dispatch of each step.
+    names: Vec<Vec<String>>,
+    timestamps: Option<Arc<Timestamps>>,
     memory: Arc<Memory>,
     fault: wgpu::Buffer,
 }
@@ -75,8 +78,16 @@ impl WgpuProgram {
         let mut bindings = dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
         let binds_scalars = bindings.any(|binding| binding.region == Region::Scalars);
         let scalars = binds_scalars.then(|| memory.allocate(plan.scalars * SCALAR_SLOT_BYTES));
-        let (scalars, profile) = (scalars.transpose()?, Profile::if_wanted(&plan, steps, &memory));
-        Ok(WgpuProgram { plan, submissions, scalars, profile, memory, fault: device.fault.clone() })
+        let names = |step: &Vec<Dispatch>| step.iter().map(|launch| launch.name.clone()).collect();
+        Ok(WgpuProgram {
+            plan,
+            submissions,
+            scalars: scalars.transpose()?,
+            names: steps.iter().map(names).collect(),
+            timestamps: device.timestamps.clone(),
+            memory,
+            fault: device.fault.clone(),
+        })
     }
 }
 
@@ -106,25 +117,39 @@ impl Submission {
         self.work = self.work.saturating_add(dispatch.work);
     }
 
-    fn submit(&mut self, scalars: &[u8], memory: &Memory, mut profile: Option<&mut Profile>) {
+    /// With a `clock`, gives each launch a pass of its own, and returns their spans.
+    fn submit(
+        &mut self,
+        scalars: &[u8],
+        memory: &Memory,
+        clock: Option<&Clock>,
+    ) -> Result<Vec<Span>> {
         let queue = &memory.queue;
         for &(to, from) in &self.scalar_words {
             self.args[to..to + 4].copy_from_slice(&scalars[from..from + 4]);
         }
-        queue.queue.write_buffer(self.uniform.as_ref().expect("it was made"), 0, &self.args);
-        let mut encoder = queue.device.create_command_encoder(&Default::default());
-        // Only whole passes can be timed everywhere.
-        for launches in self.launches.chunks(if profile.is_some() { 1 } else { usize::MAX }) {
-            let timestamp_writes = profile.as_mut().map(|profile| profile.next_timestamps());
-            let mut pass = encoder
-                .begin_compute_pass(&wgpu::ComputePassDescriptor { label: None, timestamp_writes });
-            for Launch { pipeline, groups: [x, y, z], bound, .. } in launches {
-                pass.set_pipeline(&pipeline.compute);
-                pass.set_bind_group(0, bound.as_ref().map(|(group, _)| group), &[]);
-                pass.dispatch_workgroups(*x, *y, *z);
+        let encode = |encoder: &mut wgpu::CommandEncoder| {
+            queue.queue.write_buffer(self.uniform.as_ref().expect("it was made"), 0, &self.args);
+            let passes = self.launches.chunks(if clock.is_some() { 1 } else { usize::MAX });
+            for (number, launches) in passes.enumerate() {
+                let descriptor = clock.map(|clock| clock.pass(number)).unwrap_or_default();
+                let mut pass = encoder.begin_compute_pass(&descriptor);
+                for Launch { pipeline, groups: [x, y, z], bound, .. } in launches {
+                    pass.set_pipeline(&pipeline.compute);
+                    pass.set_bind_group(0, bound.as_ref().map(|(group, _)| group), &[]);
+                    pass.dispatch_workgroups(*x, *y, *z);
+                }
             }
+        };
+        match clock {
+            Some(clock) => clock.submit(self.launches.len(), encode),
+            None => queue.guard(|| {
+                let mut encoder = queue.device.create_command_encoder(&Default::default());
+                encode(&mut encoder);
+                queue.queue.submit([encoder.finish()]);
+                Vec::new()
+            }),
         }
-        queue.queue.submit([encoder.finish()]);
     }
 }
 
@@ -172,6 +197,29 @@ impl Program for WgpuProgram {
     }
 
     fn run(&mut self, bindings: &Bindings<'_>) -> Result<()> {
+        self.queue(bindings, None).map(drop)
+    }
+
+    fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {
+        let clock = self.timestamps.as_ref().map(|timestamps| timestamps.clock()).transpose()?;
+        let dispatches = self.queue(bindings, clock.as_deref())?;
+        let mut rest = &dispatches[..];
+        let span = |names: &Vec<String>| {
+            let own = rest.split_off(..names.len())?;
+            Some([own.first()?[0].clone(), own.last()?[1].clone()])
+        };
+        Ok(self.names.iter().map(span).collect::<Option<_>>().unwrap_or_default())
+    }
+
+    fn detail(&self, step: usize) -> Option<String> {
+        let names = self.names[step].chunk_by(|a, b| a == b);
+        Some(Vec::from_iter(names.map(|same| format!("{} x {}", same.len(), same[0]))).join(", "))
+    }
+}
+
+impl WgpuProgram {
+    /// With a `clock`, returns the span of each dispatch.
+    fn queue(&mut self, bindings: &Bindings<'_>, clock: Option<&Clock>) -> Result<Vec<Span>> {
         let (plan, memory) = (&self.plan, &self.memory);
         let Bindings { inputs, outputs, arenas, scalars } = *bindings;
         let wanted = [plan.inputs.len(), plan.outputs.len(), plan.arenas.len(), plan.scalars];
@@ -194,15 +242,12 @@ impl Program for WgpuProgram {
         if let Some(slots) = &self.scalars {
             transfer::upload(memory, slots, scalars.as_flattened())?;
         }
+        let mut spans = Vec::new();
         for submission in &mut self.submissions {
-            let profile = self.profile.as_mut();
-            memory.queue.guard(|| submission.submit(scalars.as_flattened(), memory, profile))?;
-        }
-        if let Some(profile) = self.profile.take_if(Profile::end_run) {
-            eprint!("{}", profile.report(memory)?);
+            spans.extend(submission.submit(scalars.as_flattened(), memory, clock)?);
         }
         memory.queue.keep_bounded();
-        memory.queue.check()
+        memory.queue.check().map(|()| spans)
     }
 }
 

@@ -11,6 +11,7 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use rushlight_ir::{Error, Result};
 
+use crate::markers::Callbacks;
 use crate::polling;
 
 /// The most runs and uploads that may be unfinished when another is queued.
@@ -24,6 +25,7 @@ pub(crate) struct Queue {
     pub device: wgpu::Device,
     pub queue: wgpu::Queue,
     pub waiters: Arc<Waiters>,
+    pub callbacks: Arc<Mutex<Callbacks>>,
     scopes: Mutex<Scopes>,
     queued: AtomicU64,
     finished: Arc<AtomicU64>,
@@ -60,8 +62,8 @@ impl Wake for Waiters {
 
 impl Queue {
     pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Queue {
-        let (waiters, scopes, queued, finished) = Default::default();
-        Queue { device, queue, waiters, scopes, queued, finished }
+        let (waiters, callbacks, scopes, queued, finished) = Default::default();
+        Queue { device, queue, waiters, callbacks, scopes, queued, finished }
     }
 
     /// Fails once the device is lost, or an error has come too late to be undone.

@@ -10,7 +10,7 @@ use wgpu::BufferUsages;
 
 use crate::memory::{Allocation, Memory};
 use crate::polling::{self, CAN_WAIT};
-use crate::queue::lost;
+use crate::queue::{lock, lost};
 
 /// The size of the record in `fault.wgsl`.
 pub(crate) const FAULT_BYTES: usize = 16;
@@ -48,6 +48,8 @@ pub(crate) struct Readback {
     mapping: Arc<Mapping>,
     /// The error scopes that must end before the bytes can be trusted.
     scopes: u64,
+    /// The markers before it, which must count as reached once it has ended.
+    markers: u64,
     memory: Arc<Memory>,
 }
 
@@ -88,12 +90,20 @@ impl Readback {
                 });
             }
         })?;
-        Ok(Readback { staged, mapping, scopes: queue.started_scopes(), memory: memory.clone() })
+        let markers = lock(&queue.callbacks).issued();
+        Ok(Readback {
+            staged,
+            mapping,
+            markers,
+            scopes: queue.started_scopes(),
+            memory: memory.clone(),
+        })
     }
 
     fn has_ended(&self) -> bool {
         let queue = &self.memory.queue;
-        let is_mapped = self.mapping.unfinished.load(Ordering::Acquire) == 0;
+        let is_mapped = self.mapping.unfinished.load(Ordering::Acquire) == 0
+            && lock(&queue.callbacks).have_run_up_to(self.markers);
         queue.check().is_err() || (is_mapped && queue.ended_scopes() >= self.scopes)
     }
 

@@ -1,4 +1,4 @@
-//! `rushlight bench train` and `rushlight bench save`.
+//! `rushlight bench train`, `bench save` and `bench timer`.
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
@@ -7,7 +7,9 @@ use clap::Args;
 use indicatif::{HumanBytes, HumanCount};
 use rushlight::{DType, Result};
 use rushlight_models::{ModelConfig, ModelFiles};
-use rushlight_train::{BenchSettings, SaveReport, bench_save, bench_train};
+use rushlight_train::{
+    BenchReport, BenchSettings, SaveReport, bench_save, bench_timer, bench_train,
+};
 use serde_json::json;
 
 use crate::flags::{DeviceFlags, positive};
@@ -31,6 +33,9 @@ pub struct Flags {
     /// Timed steps
     #[arg(long, value_name = "N", value_parser = positive, default_value_t = BenchSettings::default().steps)]
     steps: usize,
+    /// After the timed steps, profile as many again (at most 20) and write a trace for Perfetto
+    #[arg(long, value_name = "TRACE.json")]
+    profile: Option<PathBuf>,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -64,7 +69,24 @@ impl Flags {
         settings.warmup = self.warmup;
         settings.steps = self.steps;
         settings.dtype = Some(dtype);
+        settings.profile = self.profile.clone();
         settings
+    }
+
+    /// Beside JSON, the tables go to standard error.
+    fn show_profile(&self, report: &BenchReport) -> Result<()> {
+        let Some(profile) = &report.profile else { return Ok(()) };
+        let share =
+            profile.kernel_time().div_duration_f64(report.step_time) / profile.steps() as f64;
+        let text = format!(
+            "{profile}\nThe kernels add up to {:.1}% of the unprofiled step.",
+            100.0 * share
+        );
+        if !self.json {
+            return output::result(text);
+        }
+        output::note(text);
+        Ok(())
     }
 }
 
@@ -72,6 +94,7 @@ pub fn run(flags: &Flags, started: Instant) -> Result<()> {
     let config = flags.config()?;
     let (device, dtype) = flags.device.open()?;
     let report = bench_train(&config, &flags.settings(dtype), &device)?;
+    flags.show_profile(&report)?;
 
     let first_step_s = (report.first_step_ended - started).as_secs_f64();
     let step_ms = report.step_time.as_secs_f64() * 1e3;
@@ -106,6 +129,7 @@ pub fn save(SaveFlags { out, steps: flags }: &SaveFlags) -> Result<()> {
     let config = flags.config()?;
     let (device, dtype) = flags.device.open()?;
     let (report, saves) = bench_save(&config, &flags.settings(dtype), out, &device)?;
+    flags.show_profile(&report)?;
 
     let ms = |time: Duration| rounded(time.as_secs_f64() * 1e3, 1);
     if !flags.json {
@@ -136,6 +160,34 @@ pub fn save(SaveFlags { out, steps: flags }: &SaveFlags) -> Result<()> {
         "device": device.info().name(),
         "step_ms": ms(report.step_time),
         "saves": saves.iter().map(describe).collect::<Vec<_>>(),
+    }))
+}
+
+pub fn timer(flags: &Flags) -> Result<()> {
+    let config = flags.config()?;
+    let (device, dtype) = flags.device.open()?;
+    let (report, timer) = bench_timer(&config, &flags.settings(dtype), &device)?;
+    flags.show_profile(&report)?;
+
+    let ms = |time: Duration| rounded(time.as_secs_f64() * 1e3, 3);
+    let (without, with) = (ms(timer.without_timer), ms(timer.with_timer));
+    let percent = 100.0 * (timer.with_timer.div_duration_f64(timer.without_timer) - 1.0);
+    if !flags.json {
+        let reading = timer.device_time.map_or("nothing".into(), |time| format!("{} ms", ms(time)));
+        return output::result(format_args!(
+            "{without} ms a step without a timer and {with} ms with one ({percent:+.2}%), which read {reading}"
+        ));
+    }
+    output::result(json!({
+        "model": flags.model,
+        "batch": report.batch,
+        "seq": report.seq,
+        "dtype": dtype.to_string(),
+        "device": device.info().name(),
+        "step_ms": without,
+        "step_with_timer_ms": with,
+        "timer_cost_percent": rounded(percent, 3),
+        "device_ms": timer.device_time.map(ms),
     }))
 }
 

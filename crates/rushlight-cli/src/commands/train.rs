@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::{Args, ValueEnum};
-use indicatif::HumanCount;
+use indicatif::{HumanBytes, HumanCount};
 use rushlight::{DType, Result};
 use rushlight_models::GenerateSettings;
 use rushlight_train::{Decay, Ended, Event, Length, TrainSettings, Trained, Validation, train};
@@ -91,6 +91,9 @@ pub struct Flags {
     /// Pass over a step whose loss or gradient is not finite, instead of stopping
     #[arg(long)]
     skip_bad_steps: bool,
+    /// Print where the time goes, and write a trace for Perfetto: of up to 25 steps, or else of the 6th to the 25th
+    #[arg(long, value_name = "TRACE.json")]
+    profile: Option<PathBuf>,
     /// The prompt of the sample that is printed at the end
     #[arg(long, value_name = "TEXT", default_value = "The", allow_hyphen_values = true)]
     sample: String,
@@ -138,6 +141,7 @@ impl Flags {
         settings.save_every = self.save_every;
         settings.keep = self.keep.unwrap_or(settings.keep);
         settings.resume = self.resume;
+        settings.profile = self.profile.clone();
         settings
     }
 }
@@ -203,10 +207,13 @@ fn show(event: Event<'_>, total_steps: usize) {
             let (step, total) = (metrics.step, total_steps);
             let left =
                 speed.step_time.saturating_mul((total - step).try_into().unwrap_or(u32::MAX));
+            let on_device = speed.device_time.map(|time| format!("device {}  ", millis(time)));
             let line = format!(
-                "step {step}/{total}  loss {:.4}  {} tokens/s  {} left",
+                "step {step}/{total}  loss {:.4}  {} tokens/s  {}peak {}  {} left",
                 metrics.loss,
                 HumanCount(speed.tokens_per_second as u64),
+                on_device.unwrap_or_default(),
+                HumanBytes(speed.peak_bytes),
                 clock(left),
             );
             match metrics.val_loss {
@@ -215,6 +222,13 @@ fn show(event: Event<'_>, total_steps: usize) {
             }
         }
         Event::Evaluating { done, total, .. } => progress::evaluation(done, total),
+        Event::Profiled { profile, first, last, trace, .. } => {
+            output::result(profile).unwrap_or_else(|error| log::warn!("{error}"));
+            if let Some(trace) = trace {
+                let trace = trace.display();
+                output::note(format_args!("the trace of steps {first} to {last} is in {trace}"));
+            }
+        }
         Event::Saving { folder, .. } => {
             progress::show(1, 1, format_args!("saving {}", folder.display()), false)
         }
@@ -244,9 +258,17 @@ fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration) -> String {
         if scored != all {
             text += &format!(" ({} without padding)", HumanCount(scored));
         }
-        text += &format!(", {:.1} ms a step", speed.step_time.as_secs_f64() * 1e3);
+        text += &format!(", {} a step", millis(speed.step_time));
+        if let Some(time) = speed.device_time {
+            text += &format!(" ({} on the device)", millis(time));
+        }
+        text += &format!(", peak memory {}", HumanBytes(speed.peak_bytes));
     }
     text + &format!(".\nThe model is in {}", folder.display())
+}
+
+fn millis(time: Duration) -> String {
+    format!("{:.1} ms", time.as_secs_f64() * 1e3)
 }
 
 fn sample(trained: &Trained, flags: &Flags, dtype: DType) -> Result<String> {

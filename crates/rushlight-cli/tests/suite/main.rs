@@ -4,6 +4,7 @@ mod bad_input;
 mod commands;
 mod config_file;
 mod hub;
+mod profile;
 mod resume;
 #[cfg(unix)]
 mod signals;

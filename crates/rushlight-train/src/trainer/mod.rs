@@ -1,6 +1,7 @@
 //! Sets a run up, from its settings or from a checkpoint.
 
 mod checkpoint;
+mod profiling;
 mod run;
 #[cfg(test)]
 mod tests;
@@ -15,8 +16,8 @@ use self::run::{Progress, Run};
 use crate::errors::invalid;
 use crate::order::Order;
 use crate::run_folder::RunFolder;
-use crate::windows::{BatchShape, DEFAULT_SEQ, Windows};
-use crate::{Event, Length, Metrics, Speed, TrainSettings, Validation};
+use crate::windows::{Batch, BatchShape, DEFAULT_SEQ, Windows};
+use crate::{Event, Length, Metrics, Speed, TrainSettings, Validation, trace_file};
 
 const AUTO_VALIDATION_SHARE: f64 = 0.05;
 const AUTO_VALIDATION_TOKENS: usize = 1 << 16;
@@ -65,6 +66,7 @@ pub fn train(
     // The cheap checks come first, so that a mistake is found before the weights are downloaded.
     settings.check()?;
     let mut folder = RunFolder::claim(&settings.out, settings.resume)?;
+    settings.profile.as_deref().map_or(Ok(()), trace_file::check)?;
     let job = Job::load(model, settings, device)?;
     let (Progress { last, skipped_steps }, speed) =
         Run::start(&job, &mut folder, &mut on_event)?.complete()?;
@@ -127,9 +129,19 @@ impl<'a> Job<'a> {
         })
     }
 
-    fn order(&self) -> Order {
-        let seed = self.settings.shuffle.then_some(self.settings.seed);
-        Order::new(self.windows.count(), self.settings.rows(), seed)
+    /// The batches of each step after the first `done`.
+    fn batches_after(&self, done: usize) -> impl Iterator<Item = Vec<Batch>> + Send {
+        let (settings, windows, device) = (self.settings, &self.windows, self.model.device());
+        let seed = settings.shuffle.then_some(settings.seed);
+        let mut order = Order::new(windows.count(), settings.rows(), seed);
+        (done..self.steps).map(move |step| {
+            let mut batches: Vec<_> = windows.batches(order.windows(step), device).collect();
+            if batches.len() == 1 && settings.accumulate > 1 && order.steps_per_epoch() > 1 {
+                // A lone batch at an epoch's end would need a plan of its own.
+                batches.push(windows.batch(&[], device));
+            }
+            batches
+        })
     }
 
     /// The windows to evaluate on after `step`, if that is due.

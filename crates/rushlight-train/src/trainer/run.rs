@@ -5,6 +5,7 @@
 //! is enough to make the rest again.
 
 use std::sync::atomic::Ordering;
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rushlight::Result;
@@ -13,8 +14,10 @@ use rushlight::nn::Module;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
+use super::profiling::ProfileWindow;
 use crate::errors::invalid;
 use crate::evaluate::mean_loss;
+use crate::feed::Feed;
 use crate::run_folder::RunFolder;
 use crate::speed::Stopwatch;
 use crate::step::{InFlight, Outcome, Stepper};
@@ -75,7 +78,7 @@ impl<'a> Run<'a> {
             rows: settings.rows(),
             seq: job.shape.seq,
         });
-        let (last_save, stopwatch) = (Instant::now(), Stopwatch::start());
+        let (last_save, stopwatch) = (Instant::now(), Stopwatch::start(job.model.device()));
         Ok(Self {
             job,
             folder,
@@ -113,21 +116,30 @@ impl<'a> Run<'a> {
     }
 
     fn train(&mut self) -> Result<()> {
+        let (job, done) = (self.job, self.done());
+        let mut window = ProfileWindow::new(job.settings.profile.as_deref(), done + 1..=job.steps);
+        // A profile of the whole run also has the first batches' copies.
+        window.before(done + 1, &job.model)?;
+        thread::scope(|scope| {
+            let feed = Feed::start(scope, job.model.device(), job.batches_after(done))?;
+            self.take_steps(&feed, &mut window)
+        })?;
+        window.finish(self.done(), self.on_event)
+    }
+
+    fn take_steps(&mut self, feed: &Feed, window: &mut ProfileWindow<'_>) -> Result<()> {
         let (job, settings) = (self.job, self.job.settings);
-        let (mut order, schedule) = (job.order(), settings.schedule(job.steps));
-        let mut in_flight = InFlight::new();
+        let (mut in_flight, schedule) = (InFlight::new(), settings.schedule(job.steps));
         for (step, taken) in (self.done() + 1..=job.steps).zip(1..) {
             if taken <= SETTLING_STEPS + 1 {
-                self.stopwatch = Stopwatch::start();
+                self.stopwatch = Stopwatch::start(job.model.device());
             }
-            let mut batches: Vec<_> = job.windows.batches(order.windows(step - 1)).collect();
-            if batches.len() == 1 && settings.accumulate > 1 && order.steps_per_epoch() > 1 {
-                // A lone batch at an epoch's end would need a plan of its own.
-                batches.push(job.windows.batch(&[]));
-            }
+            window.before(step, &job.model)?;
+            let batches = feed.take()?;
             let (lr, tokens) = (schedule.lr(step - 1), batches.len() * job.shape.tokens());
             let scored = batches.iter().map(|batch| batch.scored).sum();
-            in_flight.push(self.stepper.step(batches, lr)?, Started { step, lr, tokens, scored });
+            let result = self.stopwatch.time(step, || self.stepper.step(batches, lr))?;
+            in_flight.push(result.read()?, Started { step, lr, tokens, scored });
 
             let stops = step == job.steps || settings.interrupt.load(Ordering::Relaxed);
             let saves = match settings.save_every {
@@ -135,10 +147,18 @@ impl<'a> Run<'a> {
                 None => self.last_save.elapsed() >= DEFAULT_TIME_BETWEEN_SAVES,
             };
             // A checkpoint must not hold a step after one that turns out to stop the run.
-            let wait =
-                stops || saves || taken <= SETTLING_STEPS || job.validation_after(step).is_some();
+            let wait = stops
+                || saves
+                || taken <= SETTLING_STEPS
+                || job.validation_after(step).is_some()
+                || window.ends_with(step);
             while let Some((result, started)) = in_flight.pop(wait) {
                 self.record(&started, &Outcome::wait(result)?)?;
+            }
+            if window.ends_with(step) {
+                let start = Instant::now();
+                window.finish(step, self.on_event)?;
+                self.stopwatch.exclude(start.elapsed());
             }
             if stops || (wait && settings.interrupt.load(Ordering::Relaxed)) {
                 break;
@@ -197,6 +217,9 @@ impl<'a> Run<'a> {
     /// Evaluates the last step of a resumed run if the run before did not: its evaluation failed,
     /// or it was meant to be longer.
     fn evaluate_finished(&mut self) -> Result<()> {
+        if self.job.settings.profile.is_some() {
+            log::warn!("no profile: the run has no step left to take");
+        }
         let is_lacking =
             self.progress.as_ref().is_some_and(|progress| progress.last.val_loss.is_none());
         if is_lacking

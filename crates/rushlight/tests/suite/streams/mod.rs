@@ -4,6 +4,8 @@ mod events;
 mod ordering;
 mod profiler;
 mod timer;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 
 use rushlight::prelude::*;
 
