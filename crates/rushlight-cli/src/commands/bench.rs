@@ -172,10 +172,11 @@ pub fn timer(flags: &Flags) -> Result<()> {
     let ms = |time: Duration| rounded(time.as_secs_f64() * 1e3, 3);
     let (without, with) = (ms(timer.without_timer), ms(timer.with_timer));
     let percent = 100.0 * (timer.with_timer.div_duration_f64(timer.without_timer) - 1.0);
+    let error = 100.0 * timer.standard_error.div_duration_f64(timer.without_timer);
     if !flags.json {
         let reading = timer.device_time.map_or("nothing".into(), |time| format!("{} ms", ms(time)));
         return output::result(format_args!(
-            "{without} ms a step without a timer and {with} ms with one ({percent:+.2}%), which read {reading}"
+            "{without} ms a step without a timer and {with} ms with one ({percent:+.2}% ± {error:.2}), which read {reading}"
         ));
     }
     output::result(json!({
@@ -187,6 +188,7 @@ pub fn timer(flags: &Flags) -> Result<()> {
         "step_ms": without,
         "step_with_timer_ms": with,
         "timer_cost_percent": rounded(percent, 3),
+        "standard_error_percent": rounded(error, 3),
         "device_ms": timer.device_time.map(ms),
     }))
 }

@@ -1,5 +1,7 @@
 //! Times the trainer's step and its checkpoints, on random tokens.
 
+mod timer;
+
 use std::path::{Path, PathBuf};
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
@@ -9,6 +11,7 @@ use rushlight::profile::{Profile, Profiler};
 use rushlight::{DType, Device, Readback, Result};
 use rushlight_models::{CausalLm, ModelConfig};
 
+pub use self::timer::{TimerReport, bench_timer};
 use crate::errors::cannot;
 use crate::feed::Feed;
 use crate::order::random;
@@ -71,18 +74,6 @@ pub struct BenchReport {
     pub profile: Option<Profile>,
 }
 
-/// What [`bench_timer`] measured.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct TimerReport {
-    /// The median time of a step without a timer.
-    pub without_timer: Duration,
-    /// The same with the trainer's timer, started, stopped and read on every step.
-    pub with_timer: Duration,
-    /// The mean that the timer gave, if the device has timestamps.
-    pub device_time: Option<Duration>,
-}
-
 /// What [`bench_save`] measured of one checkpoint.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
@@ -108,19 +99,6 @@ pub fn bench_train(
     thread::scope(|scope| Workload::new(scope, &model, shape, settings)?.measure(settings))
 }
 
-/// Does what [`bench_train`] does, and then takes as many steps with a timer as without, by turns.
-pub fn bench_timer(
-    config: &ModelConfig,
-    settings: &BenchSettings,
-    device: &Device,
-) -> Result<(BenchReport, TimerReport)> {
-    let (model, shape) = random_model(config, settings, device)?;
-    thread::scope(|scope| {
-        let mut workload = Workload::new(scope, &model, shape, settings)?;
-        Ok((workload.measure(settings)?, workload.compare_timer(settings)?))
-    })
-}
-
 /// Does what [`bench_train`] does, and then saves a few checkpoints while the steps go on. They go
 /// to a temporary folder inside `folder`.
 pub fn bench_save(
@@ -141,11 +119,6 @@ pub fn bench_save(
         let saves = saves.collect::<Result<_>>()?;
         Ok((report, saves))
     })
-}
-
-fn median(mut times: Vec<Duration>) -> Duration {
-    times.sort();
-    (times[(times.len() - 1) / 2] + times[times.len() / 2]) / 2
 }
 
 fn is_cpu(device: &Device) -> bool {
@@ -223,8 +196,10 @@ impl<'a> Workload<'a> {
         let first_step_ended = Instant::now();
         self.timed(settings.warmup.max(1))?;
         let groups = (settings.steps / self.group).max(1);
-        let samples = (0..groups).map(|_| self.timed(self.group)).collect::<Result<Vec<_>>>()?;
+        let mut samples =
+            (0..groups).map(|_| self.timed(self.group)).collect::<Result<Vec<_>>>()?;
         let (loss, peak_bytes) = (samples[groups - 1].1, self.model.device().stats().peak_bytes());
+        samples.sort_by_key(|&(time, _)| time);
         let steps = settings.steps.clamp(1, MOST_PROFILED_STEPS);
         let profile = settings.profile.as_ref().map(|trace| self.profile(steps, trace));
         Ok(BenchReport {
@@ -232,7 +207,7 @@ impl<'a> Workload<'a> {
             seq: self.shape.seq,
             dtype: self.dtype,
             first_step_ended,
-            step_time: median(samples.into_iter().map(|(time, _)| time).collect()),
+            step_time: (samples[(groups - 1) / 2].0 + samples[groups / 2].0) / 2,
             loss,
             peak_bytes,
             profile: profile.transpose()?,
@@ -244,23 +219,6 @@ impl<'a> Workload<'a> {
         self.timed(steps)?;
         let profile = profiler.finish()?;
         trace_file::write(trace, &profile).map(|()| profile)
-    }
-
-    fn compare_timer(&mut self, settings: &BenchSettings) -> Result<TimerReport> {
-        let mut spare = Some(Stopwatch::start(self.model.device()));
-        let mut times = [Vec::new(), Vec::new()];
-        for _ in 0..(settings.steps / self.group).max(1) {
-            // Each kind goes first as often as the other, so that a drifting clock favours neither.
-            for _ in 0..2 {
-                times[usize::from(self.stopwatch.is_some())].push(self.timed(self.group)?.0);
-                if times[0].len() != times[1].len() {
-                    std::mem::swap(&mut self.stopwatch, &mut spare);
-                }
-            }
-        }
-        let device_time = self.stopwatch.take().or(spare).and_then(|mut used| used.device_time());
-        let [without_timer, with_timer] = times.map(median);
-        Ok(TimerReport { without_timer, with_timer, device_time })
     }
 
     /// Saves a checkpoint, and takes steps until it is whole.
