@@ -24,7 +24,7 @@ impl ModelFlag {
 #[derive(Args)]
 #[command(next_help_heading = "Device")]
 pub struct DeviceFlags {
-    /// auto, cpu or cuda[:N]; `rushlight devices` lists them
+    /// auto, cpu, or cuda, wgpu, vulkan, metal, dx12 or gl with an optional :N; see `rushlight devices`
     #[arg(long, default_value = "auto", value_parser = device_name)]
     device: String,
     /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere
@@ -68,7 +68,7 @@ fn device_name(text: &str) -> Result<String, &'static str> {
     {
         Ok(text.to_owned())
     } else {
-        Err("expected auto, cpu, cuda or cuda:N")
+        Err("expected auto, cpu, or cuda, wgpu, vulkan, metal, dx12 or gl with an optional :N")
     }
 }
 

@@ -53,6 +53,7 @@ enum Bench {
 
 fn main() -> ExitCode {
     let started = Instant::now();
+    quiet_wayland();
     output::install_logger();
     let signals = Signals::install();
     let command = match config_file::expand(Cli::command(), std::env::args_os().collect()) {
@@ -87,4 +88,13 @@ fn main() -> ExitCode {
         Err(error) => output::note(format_args!("error: {error}")),
     }
     ExitCode::FAILURE
+}
+
+/// Mesa's drivers look for a Wayland display, and print "error: ..." where there is no desktop
+/// session, as in a container. Given a folder that cannot hold a socket, they say nothing.
+fn quiet_wayland() {
+    if cfg!(target_os = "linux") && std::env::var_os("XDG_RUNTIME_DIR").is_none() {
+        // SAFETY: `main` calls this before any other thread starts.
+        unsafe { std::env::set_var("XDG_RUNTIME_DIR", "/dev/null") };
+    }
 }

@@ -22,10 +22,15 @@ pub fn run(flags: &Flags) -> Result<()> {
     if flags.json {
         return output::result(devices.iter().map(describe).collect::<Value>());
     }
-    devices.iter().try_for_each(|info| {
-        let memory = info.memory_bytes().map(|bytes| format!(", {}", HumanBytes(bytes)));
-        output::result(format_args!("{:8}{}{}", info.id(), info.name(), memory.unwrap_or_default()))
-    })
+    devices.iter().try_for_each(|info| output::result(row(info)))
+}
+
+fn row(info: &DeviceInfo) -> String {
+    let mut facts = vec![info.name().to_owned()];
+    facts.extend((info.backend() != "cpu").then(|| info.kind().to_owned()));
+    facts.extend(info.memory_bytes().map(|bytes| HumanBytes(bytes).to_string()));
+    facts.extend(info.other_ids().iter().map(|id| format!("also {id}")));
+    format!("{:10}{}", info.id(), facts.join(", "))
 }
 
 fn describe(info: &DeviceInfo) -> Value {
@@ -33,8 +38,11 @@ fn describe(info: &DeviceInfo) -> Value {
         "id": info.id(),
         "name": info.name(),
         "backend": info.backend(),
+        "api": info.api(),
+        "other_ids": info.other_ids(),
         "vendor": info.vendor(),
         "kind": info.kind(),
         "memory_bytes": info.memory_bytes(),
+        "compute_capability": info.compute_capability(),
     })
 }

@@ -111,6 +111,17 @@ fn cuda_without_a_gpu_is_an_error_that_offers_the_cpu() {
 }
 
 #[test]
+#[cfg(all(feature = "wgpu", target_os = "linux"))]
+fn a_missing_graphics_api_or_adapter_is_an_error_that_offers_the_cpu() {
+    let sandbox = Sandbox::new();
+    let on = |device| TRAIN.replace("cpu", device);
+    assert_refused(&sandbox, &on("metal"), &["Metal is not available on Linux", "--device cpu"]);
+    let mut driverless = sandbox.command(&on("vulkan"));
+    driverless.env("VK_DRIVER_FILES", "none.json").env("VK_ICD_FILENAMES", "none.json");
+    crate::Ran::from(&mut driverless).fails(&["no Vulkan adapter was found", "--device cpu"]);
+}
+
+#[test]
 fn a_loss_that_is_not_finite_stops_the_run_at_its_step() {
     let sandbox = Sandbox::new();
     let diverging = format!("{TRAIN} --steps 5 --lr 1e30 --warmup 0");

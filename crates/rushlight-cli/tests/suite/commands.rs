@@ -1,3 +1,4 @@
+use std::io::Write;
 use std::process::Stdio;
 
 use crate::{EVAL, Sandbox, TRAIN};
@@ -82,6 +83,27 @@ fn devices_lists_the_cpu() {
     for key in ["name", "backend", "vendor", "kind", "memory_bytes"] {
         assert!(cpu.get(key).is_some(), "{key} in {cpu}");
     }
+}
+
+#[test]
+fn a_listed_wgpu_device_trains_as_the_cpu_does() {
+    let listed = Sandbox::new().run("devices --json").json();
+    let Some(gpu) = listed.as_array().unwrap().iter().find(|device| device["backend"] == "wgpu")
+    else {
+        let required = std::env::var("RUSHLIGHT_TEST_REQUIRE").unwrap_or_default();
+        assert!(!required.split(',').any(|name| name == "wgpu"), "no wgpu device in {listed}");
+        writeln!(std::io::stderr(), "skipped the test on wgpu: no device is listed").unwrap();
+        return;
+    };
+    let losses = |device: &str, id: &str| {
+        let sandbox = Sandbox::new();
+        let ran = sandbox.run(&format!("{} --no-sample", TRAIN.replace("cpu", device))).succeeds();
+        assert!(ran.stderr.contains(&format!("device: {id} (")), "{ran:?}");
+        sandbox.metrics().iter().map(|line| line["loss"].as_f64().unwrap()).collect::<Vec<_>>()
+    };
+    let (losses, expected) = (losses("wgpu", gpu["id"].as_str().unwrap()), losses("cpu", "cpu"));
+    assert_eq!(losses.len(), expected.len());
+    assert!(losses.iter().zip(&expected).all(|(a, b)| (a - b).abs() < 1e-3), "{losses:?}");
 }
 
 #[test]
