@@ -14,7 +14,7 @@ pub(crate) fn wait_until(device: &wgpu::Device, is_done: impl Fn() -> bool) {
     let Some(core) = device.as_core() else { return };
     let mut result = core.poll(PollType::Poll);
     // The core can only be asked to wait for the latest submission, so it waits in short spells.
-    let timeout = Some(std::time::Duration::from_millis(1));
+    let timeout = Some(std::time::Duration::from_millis(5));
     while !is_done() && core.is_valid() && matches!(result, Ok(_) | Err(WaitIdleError::Timeout)) {
         result = core.poll(PollType::Wait { submission_index: None, timeout });
     }

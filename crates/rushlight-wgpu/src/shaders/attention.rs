@@ -10,10 +10,15 @@ use super::template::Template;
 const TILE: usize = 32;
 /// Beyond this, a thread's sums would be far from fitting in its registers.
 const LARGEST_HEAD: usize = 256;
+/// With fewer scores than this in a head, nearly all of a tile would be padding.
+const FEWEST_SCORES: usize = 64;
 
 pub(crate) fn decline(problem: &AttentionProblem) -> Option<String> {
-    (problem.head_size > LARGEST_HEAD)
-        .then(|| format!("fused attention on wgpu needs a head size of at most {LARGEST_HEAD}"))
+    if problem.head_size > LARGEST_HEAD {
+        return Some(format!("fused attention needs a head size of at most {LARGEST_HEAD}"));
+    }
+    (problem.queries.saturating_mul(problem.keys) < FEWEST_SCORES)
+        .then(|| format!("fused attention does not pay below {FEWEST_SCORES} scores in a head"))
 }
 
 /// One f32 for each query.

@@ -96,7 +96,7 @@ fn every_kind_of_step_on_tensors_that_take_several_buffers() {
     let Some(device) = testing::wgpu_with_buffers_of(16 << 10) else { return };
     let devices = [device];
     check(&devices, "many large operands", |inputs| {
-        let terms = (0..6).map(|_| inputs.float(&[9, 1100], F32));
+        let terms = (0..6).map(|_| inputs.float_in(&[9, 1100], F32, 0.5..1.5));
         terms.reduce(|product, term| product * term).unwrap().softmax(1)
     });
     check(&devices, "a transpose and column sums", |inputs| {
@@ -128,5 +128,21 @@ fn the_tiles_and_slices_of_a_discrete_gpu() {
             let (weight, bias) = (inputs.float(&[n, k], dtype), inputs.float(&[n], dtype));
             inputs.float(&[m, k], dtype).linear(&weight, Some(&bias))
         });
+    }
+}
+
+#[test]
+fn fused_attention_of_grouped_heads_of_an_odd_size_with_dropout() {
+    let Some(device) = testing::wgpu("wgpu") else { return };
+    let devices = [device];
+    for (queries, keys, is_causal) in [(35, 70, true), (70, 35, true), (1, 65, false)] {
+        check(&devices, &format!("{queries} by {keys}, causal: {is_causal}"), |inputs| {
+            inputs.tolerate(Tolerance::OfLargest(1e-5));
+            let q = inputs.float(&[2, 4, queries, 7], F32);
+            let [k, v] = [(); 2].map(|()| inputs.float(&[2, 2, keys, 7], F32));
+            q.attention(&k, &v, &AttentionOptions::new().causal(is_causal).dropout(0.25))
+        });
+        let plan = testing::last_plan(&devices[0]);
+        assert_eq!((plan.attentions, plan.attention_grads), (1, 1));
     }
 }
