@@ -41,9 +41,28 @@ pub fn open(
 ) -> Result<Box<dyn Backend>> {
     let (capabilities, pipelines) = (Capabilities::of(&device, info.kind)?, Pipelines::of(&device));
     let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, info.memory_bytes);
+    if memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
+        check_compute_shaders(&memory.queue, &capabilities, &pipelines)?;
+    }
     let fault = memory.buffer(FAULT_BYTES, STORAGE, FAULT_BYTES)?;
     let timestamps = Timestamps::of(&memory);
     Ok(Box::new(Device { info, capabilities, memory, pipelines, timestamps, fault }))
+}
+
+/// An OpenGL context can report the limits of compute shaders in a version that has none.
+fn check_compute_shaders(
+    queue: &Queue,
+    device: &Capabilities,
+    pipelines: &Pipelines,
+) -> Result<()> {
+    let sample = shaders::sample(device)?;
+    pipelines.get(queue, &[&sample]).map(drop).map_err(|error| {
+        let cause = error.to_string();
+        Error::Unavailable(format!(
+            "wgpu cannot run compute shaders on this OpenGL driver; try Vulkan ({})",
+            cause.trim_end().lines().last().unwrap_or_default().trim()
+        ))
+    })
 }
 
 pub(crate) struct Device {

@@ -17,6 +17,8 @@ const LONGEST_PLAIN_SUM: usize = 256;
 /// A longer slice would hold up its workgroup for too long; a shorter one is not worth its sums.
 const LONGEST_SLICE: usize = 1 << 15;
 const SHORTEST_SLICE: usize = 128;
+/// Storing this many sums of slices costs next to nothing.
+const CHEAP_SUMS: usize = 1 << 18;
 /// What divides the depth of every slice and tile.
 const DEPTH_UNIT: usize = 16;
 
@@ -29,14 +31,12 @@ struct Tile {
     quads: [usize; 2],
     depth: usize,
     unroll: usize,
-    /// With two stages, a round needs only one barrier.
-    stages: usize,
 }
 
-const FLAT: Tile = Tile { threads: [4, 16], quads: [1, 1], depth: 8, unroll: 1, stages: 1 };
-const SMALL: Tile = Tile { threads: [16, 16], quads: [1, 1], depth: 16, unroll: 1, stages: 1 };
-const MEDIUM: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 8, unroll: 8, stages: 1 };
-const LARGE: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 16, unroll: 16, stages: 2 };
+const FLAT: Tile = Tile { threads: [4, 16], quads: [1, 1], depth: 8, unroll: 1 };
+const SMALL: Tile = Tile { threads: [16, 16], quads: [1, 1], depth: 16, unroll: 1 };
+const MEDIUM: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 8, unroll: 8 };
+const LARGE: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 16, unroll: 16 };
 
 impl Tile {
     fn choose(product: &Matmul, device: &Capabilities) -> Option<Tile> {
@@ -61,14 +61,17 @@ impl Tile {
     }
 
     fn shared_bytes(&self) -> usize {
-        self.stages * (self.depth * (self.size()[0] + self.size()[1]) / 4 + 8) * QUAD_BYTES
+        (self.depth * (self.size()[0] + self.size()[1]) / 4 + 8) * QUAD_BYTES
     }
 
-    /// The depth of a slice. A product with few tiles is cut into slices to occupy the device.
+    /// The depth of a slice. Slices occupy a device that the tiles alone would not, and they lose
+    /// less to rounding than one long sum.
     fn slice_depth(&self, product: &Matmul, device: &Capabilities) -> usize {
         let [rows, cols] = self.size();
         let tiles = product.batch * product.m.div_ceil(rows) * product.n.div_ceil(cols);
-        let wanted = device.busy_threads / (self.threads[0] * self.threads[1]) / tiles;
+        let to_occupy = device.busy_threads / (self.threads[0] * self.threads[1]) / tiles;
+        let cheap = CHEAP_SUMS / (product.batch * product.m * product.n);
+        let wanted = to_occupy.max(cheap.min(product.k.isqrt()));
         let slices = wanted.min(product.k / SHORTEST_SLICE).max(product.k.div_ceil(LONGEST_SLICE));
         product.k.div_ceil(slices).next_multiple_of(DEPTH_UNIT)
     }
@@ -167,8 +170,6 @@ fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
         .set("ACROSS", tile.quads[1])
         .set("DEPTH", tile.depth)
         .set("UNROLL", tile.unroll)
-        .set("STAGES", tile.stages)
-        .set("ALTERNATES", tile.stages == 2)
         .list("ALONG_DEPTH", along_depth.iter().filter(|(_, is)| *is).map(|(name, _)| name))
         .expand(include_str!("wgsl/matmul.wgsl"));
     Job {

@@ -46,6 +46,13 @@ pub(crate) struct Binding {
     pub bytes: usize,
 }
 
+/// One small shader, to see whether a device compiles any.
+pub(crate) fn sample(device: &Capabilities) -> Result<Dispatch> {
+    let (to, mut dispatches) = (Place { region: Region::Arena(0), offset: 0 }, Vec::new());
+    split::split(&moves::fill(to, QUAD_BYTES, 0, device), device, &mut dispatches)?;
+    Ok(dispatches.remove(0))
+}
+
 /// The scratch memory that `action` needs.
 pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
     match action {

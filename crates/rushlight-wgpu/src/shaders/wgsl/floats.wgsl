@@ -70,6 +70,12 @@ fn sin_f32(x: f32) -> f32 { return shifted_sine(x, 0u); }
 
 fn cos_f32(x: f32) -> f32 { return shifted_sine(x, 1u); }
 
+// `x` to a power below 8. Unlike a logarithm, products give exact results exactly.
+fn small_power(x: f32, power: u32) -> f32 {
+    let factors = select(vec3f(1.0), vec3f(x, x * x, (x * x) * (x * x)), (vec3u(power) & vec3u(1u, 2u, 4u)) != vec3u());
+    return factors.x * factors.y * factors.z;
+}
+
 // C's `powf`.
 fn pow_f32(base: f32, power: f32) -> f32 {
     let size = abs(base);
@@ -77,7 +83,9 @@ fn pow_f32(base: f32, power: f32) -> f32 {
     let is_odd = is_whole & (floor(power * 0.5) * 2.0 != power);
     let is_extreme = (size == 0.0) | !is_finite(size) | !is_finite(power);
     let extreme = select(0.0, infinity(), (size > 1.0) == (power > 0.0));
-    let magnitude = select(select(exp2(power * log2(size)), extreme, is_extreme), 1.0, size == 1.0);
+    let is_small = is_whole & (power > 0.0) & (power < 8.0);
+    let ordinary = select(exp2(power * log2(size)), small_power(size, u32(power)), is_small);
+    let magnitude = select(select(ordinary, extreme, is_extreme), 1.0, size == 1.0);
     let signed = select(magnitude, with_sign_of(magnitude, base), is_odd);
     let has_no_value = either_is_nan(base, power) | ((base < 0.0) & is_finite(base) & !is_whole);
     return select(select(signed, not_a_number(), has_no_value), 1.0, eq_f32(base, 1.0) | eq_f32(power, 0.0));

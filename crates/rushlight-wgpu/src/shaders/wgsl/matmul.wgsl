@@ -11,9 +11,8 @@ const FIRST_QUAD_b = QUADS_a;
 const BLOCKS_DEEP = DEPTH / 4u;
 // Each block of four steps is shifted, so that threads that stage the same quad hit different banks.
 const SKEW = 8u / BLOCKS_DEEP;
-const STAGE = DEPTH * (QUADS_a + QUADS_b) + 8u;
 
-var<workgroup> staged: array<vec4f, $STAGES * STAGE>;
+var<workgroup> staged: array<vec4f, DEPTH * (QUADS_a + QUADS_b) + 8u>;
 
 fn slot(depth: u32, quad: u32) -> u32 { return depth * (QUADS_a + QUADS_b) + depth / 4u * SKEW + quad; }
 
@@ -53,9 +52,9 @@ fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> mat4x4f {
 fn by_steps_$F(block: mat4x4f, steps: u32) -> mat4x4f { return block; }
 #end
 
-fn stage_$F(stage: u32, block: Block, values: mat4x4f) {
+fn stage_$F(block: Block, values: mat4x4f) {
 #each I in 4
-    staged[stage + slot(block.depth, FIRST_QUAD_$F + block.quad) + $Iu * (QUADS_a + QUADS_b)] = values[$I];
+    staged[slot(block.depth, FIRST_QUAD_$F + block.quad) + $Iu * (QUADS_a + QUADS_b)] = values[$I];
 #end
 }
 #end
@@ -93,7 +92,6 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
     var sums_$I_$J = mat4x4f();
 #end
 #end
-    var stage = 0u;
     // Each round multiplies what the one before staged, while its own loads are on their way.
     for (var depth = start; depth < end + DEPTH; depth += DEPTH) {
         var fetched = mat4x4f();
@@ -106,7 +104,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
             for (var first = 0u; first < DEPTH; first += $UNROLLu) {
 #each STEP in $UNROLL
                 {
-                    let at = stage + slot(first + $STEPu, 0u);
+                    let at = slot(first + $STEPu, 0u);
 #each J in $ACROSS
                     let b_$J = staged[at + FIRST_QUAD_b + across + $Ju * THREADS_ACROSS];
 #end
@@ -122,13 +120,9 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 #end
             }
         }
-#if $ALTERNATES
-        stage = STAGE - stage;
-#else
         workgroupBarrier();
-#end
 #each F in a b
-        if stages_$F { stage_$F(stage, own_$F, by_steps_$F(fetched, remaining(depth + own_$F.depth, end))); }
+        if stages_$F { stage_$F(own_$F, by_steps_$F(fetched, remaining(depth + own_$F.depth, end))); }
 #end
         workgroupBarrier();
     }
