@@ -3,15 +3,16 @@
 use std::fs::{self, File};
 use std::path::Path;
 
-use rushlight::Result;
-use rushlight::profile::Profile;
+use rushlight::profile::{Profile, Profiler};
+use rushlight::{Device, Result};
 
 use crate::errors::cannot;
 
 const ACTION: &str = "write the trace to";
 
-/// Refuses a path that cannot be written, and leaves it as it was.
-pub(crate) fn check(path: &Path) -> Result<()> {
+/// Refuses a device that cannot be profiled or a path that cannot be written, which stays as it was.
+pub(crate) fn check(path: &Path, device: &Device) -> Result<()> {
+    Profiler::start(device)?;
     let probe = match path.symlink_metadata() {
         Ok(_) => File::options().append(true).create(true).open(path).map(drop),
         Err(_) => File::create_new(path).map(drop).and_then(|()| fs::remove_file(path)),

@@ -4,8 +4,8 @@
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
 
-use rushlight_ir::Result;
 use rushlight_ir::streams::{Marker, Span};
+use rushlight_ir::{Error, Result};
 use wgpu::BufferUsages;
 
 use crate::markers::{Point, Ticket, Ticks};
@@ -91,7 +91,10 @@ impl Clock {
         let (queue, bytes) = (&self.memory.queue, 2 * passes * TIMESTAMP_BYTES);
         let free = lock(&self.ring).pop_front();
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let slot = free.map_or_else(|| self.memory.buffer(SLOT_BYTES, usage, SLOT_BYTES), Ok)?;
+        let slot = free.map_or_else(|| self.memory.buffer(SLOT_BYTES, usage, SLOT_BYTES), Ok);
+        // Part of a run may have been submitted, so this must not pass for a harmless lack of memory.
+        let slot =
+            slot.map_err(|error| Error::Failed(format!("no buffer for timestamps: {error}")))?;
         queue.guard(|| {
             let mut encoder = queue.device.create_command_encoder(&Default::default());
             encode(&mut encoder);

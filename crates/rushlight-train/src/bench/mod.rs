@@ -130,7 +130,7 @@ fn random_model(
     settings: &BenchSettings,
     device: &Device,
 ) -> Result<(CausalLm, BatchShape)> {
-    settings.profile.as_deref().map_or(Ok(()), trace_file::check)?;
+    settings.profile.as_deref().map_or(Ok(()), |trace| trace_file::check(trace, device))?;
     let (batch, seq) = if is_cpu(device) { (4, 256) } else { (32, 1024) };
     let shape = BatchShape::new(settings.batch.unwrap_or(batch), settings.seq, seq, config)?;
     Ok((CausalLm::new(&config.clone().dropout(0.0), device)?, shape))

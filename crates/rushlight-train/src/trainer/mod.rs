@@ -66,7 +66,7 @@ pub fn train(
     // The cheap checks come first, so that a mistake is found before the weights are downloaded.
     settings.check()?;
     let mut folder = RunFolder::claim(&settings.out, settings.resume)?;
-    settings.profile.as_deref().map_or(Ok(()), trace_file::check)?;
+    settings.profile.as_deref().map_or(Ok(()), |trace| trace_file::check(trace, device))?;
     let job = Job::load(model, settings, device)?;
     let (Progress { last, skipped_steps }, speed) =
         Run::start(&job, &mut folder, &mut on_event)?.complete()?;

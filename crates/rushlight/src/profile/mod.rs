@@ -22,7 +22,8 @@ use crate::{Device, Error, ErrorKind, Result};
 
 /// Times each kernel and copy of a device, on all its streams, until it is finished or dropped.
 ///
-/// Results keep their bits, and no step waits for it. It stops listening after 200,000 events.
+/// Results keep their bits. Kernels are launched one by one, which slows small steps. It stops
+/// listening after 200,000 events.
 ///
 /// ```
 /// # use rushlight::prelude::*;
