@@ -37,7 +37,7 @@ impl Found {
                 "{id} ({name}) has no compute shaders, which came with OpenGL 4.3 and OpenGL ES 3.1"
             )));
         }
-        let opened = self.adapter.request_device(descriptor).await;
+        let opened = alone(|| self.adapter.request_device(descriptor)).await;
         opened.map_err(|error| Error::Unavailable(format!("{id} ({name}) did not open: {error}")))
     }
 }
@@ -80,7 +80,7 @@ impl Survey {
     async fn of(apis: &[Api]) -> Survey {
         let mut adapters = Vec::new();
         for &api in apis {
-            let instance = instance(api);
+            let instance = alone(|| instance(api));
             let found = if api == Api::BrowserWebGpu {
                 // A browser lists nothing. It offers one adapter, by default the weakest.
                 let power_preference = wgpu::PowerPreference::HighPerformance;
@@ -88,7 +88,7 @@ impl Survey {
                     wgpu::RequestAdapterOptions { power_preference, ..Default::default() };
                 Vec::from_iter(instance.request_adapter(&options).await)
             } else {
-                instance.enumerate_adapters(api.into()).await
+                alone(|| instance.enumerate_adapters(api.into())).await
             };
             adapters.extend(found.into_iter().map(|adapter| (instance.clone(), adapter)));
         }
@@ -100,6 +100,21 @@ impl Survey {
         let (instance, adapter) = self.adapters[view.position].clone();
         Found { info: view.info(), instance, adapter }
     }
+}
+
+/// The last handle on an OpenGL adapter shuts its driver down.
+impl Drop for Survey {
+    fn drop(&mut self) {
+        alone(|| self.adapters.clear());
+    }
+}
+
+/// NVIDIA's Linux driver can crash when two threads start it at once. Outside a browser, wgpu does
+/// the work of a future when it makes it, so the lock need not be held across an `await`.
+fn alone<T>(call: impl FnOnce() -> T) -> T {
+    static DRIVERS: std::sync::Mutex<()> = std::sync::Mutex::new(());
+    let _turn = crate::queue::lock(&DRIVERS);
+    call()
 }
 
 fn instance(api: Api) -> wgpu::Instance {
