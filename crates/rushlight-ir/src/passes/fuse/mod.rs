@@ -67,6 +67,15 @@ pub(super) fn fuse(flow: &Flow, limits: &Limits) -> Groups {
     groups
 }
 
+/// What a merge saves, best first.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Gain {
+    /// A value reaches a reader without going through memory.
+    Passing { is_shared: bool },
+    /// Two readers load this many elements once.
+    SharedLoad(Reverse<usize>),
+}
+
 /// The pairs of values that would gain from sharing a kernel, best first.
 fn candidates(flow: &Flow, groups: &Groups) -> Vec<[ValueId; 2]> {
     let mut ranked = Vec::new();
@@ -80,14 +89,15 @@ fn candidates(flow: &Flow, groups: &Groups) -> Vec<[ValueId; 2]> {
             }
             if value.runs_in_kernel() {
                 let is_shared = readers.iter().any(|&(other, _)| other != reader);
-                ranked.push((u8::from(is_shared), reader - id, [id, reader]));
+                ranked.push((Gain::Passing { is_shared }, reader - id, [id, reader]));
             }
             if value.len > 1 && flow.is_whole(read) {
                 let sibling = latest_by_read.insert(read, reader);
                 if let Some(sibling) =
                     sibling.filter(|sibling| reader - sibling <= SIBLING_DISTANCE)
                 {
-                    ranked.push((2, reader - sibling, [sibling, reader]));
+                    let gain = Gain::SharedLoad(Reverse(value.len));
+                    ranked.push((gain, reader - sibling, [sibling, reader]));
                 }
             }
         }
