@@ -50,6 +50,12 @@ pub(crate) fn read_documents(path: &Path) -> Result<Vec<String>> {
 }
 
 fn read_folder(folder: &Path) -> Result<Vec<String>> {
+    if is_run_folder(folder) {
+        return Err(invalid(format_args!(
+            "{} is a run's folder, whose files would be read as text; keep --data and --out apart",
+            folder.display()
+        )));
+    }
     let mut documents = Vec::new();
     let (mut hidden, mut binary, mut tables) = (Vec::new(), Vec::new(), Vec::new());
     let entries = WalkDir::new(folder).follow_links(true).sort_by_file_name().into_iter();
@@ -70,7 +76,13 @@ fn read_folder(folder: &Path) -> Result<Vec<String>> {
             Ok(entry) => entry,
             // Editors leave hidden links to nowhere as locks.
             Err(error) if error.path().is_some_and(is_hidden) => continue,
-            Err(error) => return Err(cannot("read", folder, error)),
+            Err(error) => {
+                return Err(cannot(
+                    "read",
+                    folder,
+                    format_args!("{error}; mend or remove that entry"),
+                ));
+            }
         };
         let (kind, path) = (entry.file_type(), entry.into_path());
         if kind.is_dir() {

@@ -142,7 +142,7 @@ fn skipped_steps_change_no_weight() {
     sandbox.run("generate --model tiny --prompt a").fails(&["not finite"]);
 
     let ran = sandbox.run(&format!("{TRAIN} --steps 3 --skip-bad-steps")).succeeds();
-    assert!(ran.stdout.contains("skipped 3"), "{ran:?}");
+    assert!(ran.stdout.contains("skipped 3") && ran.stderr.contains("has diverged"), "{ran:?}");
     assert!(sandbox.metrics().iter().all(|line| line["skipped"] == true && line["loss"].is_null()));
     assert!(sandbox.read("run/model/model.safetensors") == weights);
 }
@@ -156,10 +156,21 @@ fn an_existing_run_is_never_overwritten() {
     sandbox.run(&EVAL.replace("tiny", "run")).fails(&["this is a run; its model is"]);
 
     fs::remove_dir_all(sandbox.path("run/checkpoints")).unwrap();
-    sandbox.run(&format!("{TRAIN} --resume")).fails(&["already holds a model, and no checkpoint"]);
+    assert!(sandbox.run(&format!("{TRAIN} --resume")).succeeds().stdout.contains("already taken"));
+    let longer = format!("{TRAIN} --resume --epochs 2");
+    sandbox.run(&longer).fails(&["already holds a model, and no checkpoint"]);
     fs::remove_dir_all(sandbox.path("run/model")).unwrap();
     sandbox.run(TRAIN).fails(&["run already holds a run"]);
     assert_eq!(sandbox.read("run/metrics.jsonl"), metrics);
+}
+
+#[test]
+fn a_run_is_not_written_into_its_own_data() {
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.path("run")).unwrap();
+    sandbox.write("run/a.txt", sandbox.read("data.txt"));
+    sandbox.run(&TRAIN.replace("data.txt", "run")).fails(&["keep --data and --out apart"]);
+    assert_eq!(sandbox.list("run"), ["a.txt"]);
 }
 
 #[test]

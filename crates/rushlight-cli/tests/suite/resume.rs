@@ -72,12 +72,14 @@ fn resuming_a_finished_run_only_completes_its_model() {
     sandbox.run(&command).succeeds();
     let expected = sandbox.result();
     sandbox.write("run/model/README.md", "mine");
+    sandbox.write("run/model/tokenizer_config.json", "{}");
     assert!(sandbox.run(&command).succeeds().stdout.contains("already taken its 3 steps"));
+    assert_eq!(sandbox.read("run/model/tokenizer_config.json"), b"{}");
     assert!(sandbox.result() == expected && sandbox.path("run/model/README.md").exists());
 
     sandbox.write("run/model/model.safetensors", "torn");
     sandbox.run(&command).succeeds();
-    assert!(sandbox.result() == expected);
+    assert!(sandbox.result() == expected && sandbox.path("run/model/README.md").exists());
 }
 
 #[test]
@@ -148,4 +150,13 @@ fn a_checkpoint_that_cannot_be_written_is_an_error_that_costs_nothing() {
     fs::remove_dir(obstacle).unwrap();
     assert!(sandbox.run(&command).succeeds().stderr.contains("resuming after step 2"));
     assert_eq!(sandbox.metrics().len(), 6);
+}
+
+#[test]
+fn a_save_that_fails_in_the_background_stops_the_run_before_the_next_one() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&train("--steps 1")).succeeds();
+    fs::create_dir(sandbox.path("run/checkpoints").join(checkpoint(200) + ".partial")).unwrap();
+    sandbox.run(&train("--steps 1000 --save-every 200 --resume")).fails(&[&checkpoint(200)]);
+    assert!((200..400).contains(&sandbox.metrics().len()));
 }

@@ -155,7 +155,13 @@ impl Attentions {
     }
 
     fn cudnn(&self) -> Result<&'static Cudnn> {
-        self.cudnn.get_or_init(|| Ok(Box::leak(Box::new(self.load()?)))).clone()
+        let load = || {
+            let cudnn = self.load().inspect_err(|reason| {
+                log::warn!("attention will be slower and take more memory without cuDNN: {reason}");
+            })?;
+            Ok(&*Box::leak(Box::new(cudnn)))
+        };
+        self.cudnn.get_or_init(load).clone()
     }
 
     fn load(&self) -> Result<Cudnn> {

@@ -10,7 +10,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use tokenizers::processors::template::{SpecialToken, TemplateProcessing};
 use tokenizers::{AddedToken, PreTokenizerWrapper};
 
-use super::Tokenizer;
+use super::{Tokenizer, merges};
 use crate::ModelFiles;
 use crate::errors::{damaged, invalid};
 use crate::files::SmallFile;
@@ -68,6 +68,7 @@ impl Tokenizer {
         let whole = files.read_optional("tokenizer.json")?;
         let is_whole = whole.is_some();
         let mut inner = if let Some(file) = whole {
+            merges::check_in_tokenizer_json(&file)?;
             let inner = file.json()?;
             read.push(file);
             inner
@@ -109,6 +110,8 @@ fn byte_pair_tokenizer(
         let (path, pairs, ids) = (merges.path.display(), pairs.len(), ids.len());
         log::warn!("{path} may be truncated: it has {pairs} merges for {ids} tokens");
     }
+    let listed = pairs.iter().map(|(left, right)| (left.as_str(), right.as_str()));
+    merges::check(merges, listed, 0, |token| ids.contains_key(token))?;
     let model = BPE::builder().vocab_and_merges(ids, pairs).build();
     let mut tokenizer =
         tokenizers::Tokenizer::new(model.map_err(|error| damaged(&merges.path, error))?);

@@ -1,6 +1,7 @@
 //! Turns text into token ids and back.
 
 mod load;
+mod merges;
 mod pieces;
 
 use rushlight::{Error, ErrorKind, Result};

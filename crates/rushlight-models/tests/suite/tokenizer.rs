@@ -58,3 +58,20 @@ fn tokenizer_json_is_preferred_and_never_truncates() {
     edit_json(&tiny.path("tokenizer.json"), json!({"truncation": truncation}));
     assert_eq!(tiny.tokenizer().encode_documents(&["aaaa"]).unwrap(), [0, 0, 0, 0, 1]);
 }
+
+#[test]
+fn a_merge_that_is_longer_than_every_token_is_an_error() {
+    let tiny = Tiny::new(json!({}));
+    let error = || {
+        let files = rushlight_models::ModelFiles::folder(tiny.path("")).unwrap();
+        rushlight_models::Tokenizer::load(&files).err().unwrap().to_string()
+    };
+    let line = "<|endoftext|> <|endoftext|>";
+    fs::write(tiny.path("merges.txt"), line).unwrap();
+    assert!(error().contains("merges.txt") && error().contains("merge 1"), "{}", error());
+    for merge in [json!(line), json!(["<|endoftext|>", "<|endoftext|>"])] {
+        let model = json!({"type": "BPE", "vocab": {"<|endoftext|>": 0}, "merges": [merge]});
+        fs::write(tiny.path("tokenizer.json"), json!({"model": model}).to_string()).unwrap();
+        assert!(error().contains("tokenizer.json") && error().contains("merge 1"), "{}", error());
+    }
+}

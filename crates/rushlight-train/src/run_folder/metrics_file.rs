@@ -27,6 +27,12 @@ impl MetricsFile {
         }
     }
 
+    /// The lines that can be read.
+    pub fn read(&self) -> Vec<Metrics> {
+        let text = std::fs::read_to_string(&self.path).unwrap_or_default();
+        text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    }
+
     pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
         let mut line = serde_json::to_vec(metrics).expect("numbers always serialize");
         line.push(b'\n');
@@ -40,6 +46,12 @@ impl MetricsFile {
     /// Keeps the steps before `last`, and ends the file with that one.
     pub fn rewind(&mut self, last: Option<&Metrics>) -> Result<()> {
         let step = last.map_or(1, |last| last.step);
+        if last.is_none() && !self.is_empty() {
+            log::warn!(
+                "no checkpoint was saved, so the steps in {} start afresh",
+                self.path.display()
+            );
+        }
         self.file = None;
         let kept = self.cut_before(step).map_err(|error| cannot("rewrite", &self.path, error))?;
         if kept + 1 < step {

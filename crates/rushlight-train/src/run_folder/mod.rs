@@ -6,7 +6,7 @@ mod replace;
 use std::fs::{self, File, TryLockError};
 use std::path::{Path, PathBuf};
 
-use rushlight::Result;
+use rushlight::{Error, Result};
 
 use self::metrics_file::MetricsFile;
 use crate::Metrics;
@@ -59,10 +59,8 @@ impl RunFolder {
         }
         let metrics = MetricsFile::new(path.join(METRICS));
         let folder = Self { path: path.to_owned(), _lock: lock, metrics, created };
-        if folder.has_model() && !folder.has_checkpoints() {
-            return refuse(
-                "already holds a model, and no checkpoint to resume from; choose another --out",
-            );
+        if folder.has_only_model() && (!resume || folder.metrics.is_empty()) {
+            return Err(folder.cannot_resume());
         }
         if folder.holds_run() && !resume {
             return refuse(
@@ -80,8 +78,24 @@ impl RunFolder {
         self.path.join(CHECKPOINTS)
     }
 
-    fn has_model(&self) -> bool {
-        self.model().symlink_metadata().is_ok()
+    /// Whether there is a model and no checkpoint, as when a finished run has been tidied.
+    pub fn has_only_model(&self) -> bool {
+        self.model().symlink_metadata().is_ok() && !self.has_checkpoints()
+    }
+
+    /// The last step and the number skipped of a run that left only its model, if it took `steps`.
+    pub fn finished(&self, steps: usize) -> Result<(Metrics, usize)> {
+        let mut all = self.metrics.read();
+        let skipped = all.iter().filter(|metrics| metrics.skipped).count();
+        let last = all.pop().filter(|last| last.step == steps);
+        Ok((last.ok_or_else(|| self.cannot_resume())?, skipped))
+    }
+
+    fn cannot_resume(&self) -> Error {
+        invalid(format_args!(
+            "{} already holds a model, and no checkpoint to resume from; choose another --out",
+            self.path.display()
+        ))
     }
 
     fn has_checkpoints(&self) -> bool {

@@ -5,11 +5,12 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use rushlight::Result;
+use walkdir::WalkDir;
 
 use crate::errors::cannot;
 
-/// Lets `save` create a folder inside `staging`, and moves it to `target`. A target that already has
-/// the same files stays as it is, with whatever its owner has added.
+/// Lets `save` create a folder inside `staging`, and moves it to `target`. What the target's owner
+/// has added is kept. A target that lacks no file and has the same weights stays as it is.
 pub(super) fn folder(
     target: &Path,
     staging: &Path,
@@ -33,7 +34,13 @@ fn move_over(new: &Path, target: &Path, old: &Path) -> io::Result<()> {
     if target.symlink_metadata().is_err() {
         return fs::rename(new, target);
     }
-    if has_files_of(target, new).unwrap_or(false) || exchange(new, target).is_ok() {
+    if is_current(target, new).unwrap_or(false) {
+        return Ok(());
+    }
+    if target.is_dir() {
+        link_additions(target, new)?;
+    }
+    if exchange(new, target).is_ok() {
         return Ok(());
     }
     fs::rename(target, old)?;
@@ -51,14 +58,30 @@ fn exchange(_: &Path, _: &Path) -> io::Result<()> {
     Err(io::ErrorKind::Unsupported.into())
 }
 
-fn has_files_of(folder: &Path, other: &Path) -> io::Result<bool> {
-    for entry in fs::read_dir(other)? {
+fn is_current(folder: &Path, new: &Path) -> io::Result<bool> {
+    for entry in fs::read_dir(new)? {
         let entry = entry?;
-        if !have_same_bytes(&entry.path(), &folder.join(entry.file_name()))? {
+        let (new, old) = (entry.path(), folder.join(entry.file_name()));
+        let is_weights = new.extension().is_some_and(|end| end == "safetensors");
+        if !old.exists() || (is_weights && !have_same_bytes(&new, &old)?) {
             return Ok(false);
         }
     }
     Ok(true)
+}
+
+/// Gives `new` what only `old` has. Linking, not moving, loses nothing if the process is killed.
+fn link_additions(old: &Path, new: &Path) -> io::Result<()> {
+    for entry in WalkDir::new(old).min_depth(1) {
+        let entry = entry?;
+        let path = new.join(entry.path().strip_prefix(old).expect("the walk stays in the folder"));
+        if entry.file_type().is_dir() {
+            fs::create_dir_all(path)?;
+        } else if !path.exists() && fs::hard_link(entry.path(), &path).is_err() {
+            fs::copy(entry.path(), path)?;
+        }
+    }
+    Ok(())
 }
 
 fn have_same_bytes(one: &Path, other: &Path) -> io::Result<bool> {
@@ -81,27 +104,28 @@ mod tests {
     use crate::errors::invalid;
 
     #[test]
-    fn the_target_changes_only_for_a_whole_folder_that_differs() {
+    fn the_target_changes_only_for_whole_new_weights_and_keeps_additions() {
         let root = tempfile::tempdir().unwrap();
         let [target, staging] = ["model", "staging"].map(|name| root.path().join(name));
         let replace = |text: &str, outcome: Result<()>| {
             let result = folder(&target, &staging, |new| {
                 fs::create_dir_all(new)
-                    .and_then(|()| fs::write(new.join("weights"), text))
+                    .and_then(|()| fs::write(new.join("a.safetensors"), text))
                     .unwrap();
                 outcome
             });
             assert!(!staging.exists());
             (
                 result.is_ok(),
-                fs::read_to_string(target.join("weights")).unwrap(),
-                target.join("notes").exists(),
+                fs::read_to_string(target.join("a.safetensors")).unwrap(),
+                target.join("notes/mine").exists(),
             )
         };
         assert_eq!(replace("one", Ok(())), (true, "one".into(), false));
-        fs::write(target.join("notes"), "").unwrap();
+        fs::create_dir(target.join("notes")).unwrap();
+        fs::write(target.join("notes/mine"), "").unwrap();
         assert_eq!(replace("two", Err(invalid("the disk is full"))), (false, "one".into(), true));
         assert_eq!(replace("one", Ok(())), (true, "one".into(), true));
-        assert_eq!(replace("one more", Ok(())), (true, "one more".into(), false));
+        assert_eq!(replace("one more", Ok(())), (true, "one more".into(), true));
     }
 }

@@ -67,9 +67,12 @@ pub fn train(
     settings.check()?;
     let mut folder = RunFolder::claim(&settings.out, settings.resume)?;
     settings.profile.as_deref().map_or(Ok(()), |trace| trace_file::check(trace, device))?;
-    let job = Job::load(model, settings, device)?;
-    let (Progress { last, skipped_steps }, speed) =
-        Run::start(&job, &mut folder, &mut on_event)?.complete()?;
+    let mut job = Job::load(model, settings, device)?;
+    let (Progress { last, skipped_steps }, speed) = if folder.has_only_model() {
+        (job.take_up_finished(&folder, &mut on_event)?, None)
+    } else {
+        Run::start(&job, &mut folder, &mut on_event)?.complete()?
+    };
     if last.step < job.steps {
         return Ok(Ended::Interrupted { step: last.step });
     }
@@ -106,6 +109,11 @@ impl<'a> Job<'a> {
             Length::Steps(steps) => (steps, steps),
             Length::Epochs(epochs) => (epochs.saturating_mul(epoch), epoch),
         };
+        if let Some(warmup) = settings.warmup.filter(|&warmup| warmup >= steps) {
+            log::warn!(
+                "the run's {steps} steps end within its warm-up of {warmup}, before --lr is reached"
+            );
+        }
         let eval_every = settings.eval_every.unwrap_or(eval_every);
         let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
 
@@ -126,6 +134,32 @@ impl<'a> Job<'a> {
             dtype,
             steps,
             eval_every,
+        })
+    }
+
+    /// Takes the model of a finished run whose checkpoints have been deleted.
+    fn take_up_finished(
+        &mut self,
+        folder: &RunFolder,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Progress> {
+        let (last, skipped_steps) = folder.finished(self.steps)?;
+        log::warn!("the run has no checkpoint left, so its settings and data were not compared");
+        let files = ModelFiles::folder(folder.model())?;
+        self.model = CausalLm::load(self.model.config(), &files, self.model.device())?;
+        on_event(self.started(self.steps)?);
+        Ok(Progress { last, skipped_steps })
+    }
+
+    fn started(&self, done: usize) -> Result<Event<'static>> {
+        Ok(Event::Started {
+            parameters: self.model.num_parameters()?,
+            train_tokens: self.windows.scored(),
+            validation_tokens: self.validation.as_ref().map_or(0, Windows::scored),
+            steps: self.steps,
+            done,
+            rows: self.settings.rows(),
+            seq: self.shape.seq,
         })
     }
 

@@ -10,7 +10,6 @@ use std::time::{Duration, Instant};
 
 use rushlight::Result;
 use rushlight::checkpoint::{Checkpoints, Resumed};
-use rushlight::nn::Module;
 use serde::{Deserialize, Serialize};
 
 use super::Job;
@@ -21,12 +20,12 @@ use crate::feed::Feed;
 use crate::run_folder::RunFolder;
 use crate::speed::Stopwatch;
 use crate::step::{InFlight, Outcome, Stepper};
-use crate::windows::Windows;
 use crate::{Event, Metrics, Speed};
 
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
 const SETTLING_STEPS: usize = 2;
 const DEFAULT_TIME_BETWEEN_SAVES: Duration = Duration::from_secs(600);
+const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
 
 /// How far a run has come. The step's number is the whole position in the data.
 #[derive(Deserialize, Serialize)]
@@ -53,6 +52,8 @@ pub(super) struct Run<'a> {
     stopwatch: Stopwatch,
     speed: Option<Speed>,
     progress: Option<Progress>,
+    /// The last step that the device was given. Only that one can be saved.
+    submitted: usize,
 }
 
 impl<'a> Run<'a> {
@@ -69,15 +70,7 @@ impl<'a> Run<'a> {
         let progress = resumed.map(|resumed| Progress::of(&resumed, job.steps)).transpose()?;
         let done = progress.as_ref().map_or(0, |progress| progress.last.step);
         folder.rewind(progress.as_ref().map(|progress| &progress.last))?;
-        on_event(Event::Started {
-            parameters: job.model.num_parameters()?,
-            train_tokens: job.windows.scored(),
-            validation_tokens: job.validation.as_ref().map_or(0, Windows::scored),
-            steps: job.steps,
-            done,
-            rows: settings.rows(),
-            seq: job.shape.seq,
-        });
+        on_event(job.started(done)?);
         let (last_save, stopwatch) = (Instant::now(), Stopwatch::start(job.model.device()));
         Ok(Self {
             job,
@@ -89,6 +82,7 @@ impl<'a> Run<'a> {
             stopwatch,
             speed: None,
             progress,
+            submitted: done,
         })
     }
 
@@ -98,9 +92,9 @@ impl<'a> Run<'a> {
         let trained =
             if resumed_at < self.job.steps { self.train() } else { self.evaluate_finished() };
         let is_finished = self.done() == self.job.steps;
-        // An evaluation that fails, say for lack of memory, must not cost the trained weights.
-        let trained = if is_finished { trained } else { Ok(trained?) };
-        let saved = if self.done() > resumed_at { self.save_and_wait() } else { Ok(()) };
+        // A failed evaluation or save must not cost the steps since the last checkpoint.
+        let can_save = self.done() > resumed_at && self.done() == self.submitted;
+        let saved = if can_save { self.save_and_wait() } else { Ok(()) };
         // A disk that has no room for a checkpoint may still have room for the model.
         if is_finished {
             let Job { model, tokenizer, .. } = self.job;
@@ -108,7 +102,13 @@ impl<'a> Run<'a> {
             self.folder.replace_model(|staging| model.save(tokenizer, staging))?;
         }
         trained.and(saved)?;
-        Ok((self.progress.expect("a run takes a step before it stops"), self.speed))
+        let progress = self.progress.expect("a run takes a step before it stops");
+        let has_diverged = progress.last.val_loss.is_some_and(|loss| !loss.is_finite())
+            || progress.skipped_steps == progress.last.step;
+        if is_finished && has_diverged {
+            log::warn!("the saved model has diverged: its loss is not finite; {START_AGAIN}");
+        }
+        Ok((progress, self.speed))
     }
 
     fn done(&self) -> usize {
@@ -138,10 +138,13 @@ impl<'a> Run<'a> {
             let batches = feed.take()?;
             let (lr, tokens) = (schedule.lr(step - 1), batches.len() * job.shape.tokens());
             let scored = batches.iter().map(|batch| batch.scored).sum();
+            self.submitted = step;
             let result = self.stopwatch.time(step, || self.stepper.step(batches, lr))?;
             in_flight.push(result.read()?, Started { step, lr, tokens, scored });
 
-            let stops = step == job.steps || settings.interrupt.load(Ordering::Relaxed);
+            let saved = self.checkpoints.check();
+            let stops =
+                saved.is_err() || step == job.steps || settings.interrupt.load(Ordering::Relaxed);
             let saves = match settings.save_every {
                 Some(every) => step.is_multiple_of(every),
                 None => self.last_save.elapsed() >= DEFAULT_TIME_BETWEEN_SAVES,
@@ -161,7 +164,7 @@ impl<'a> Run<'a> {
                 self.stopwatch.exclude(start.elapsed());
             }
             if stops || (wait && settings.interrupt.load(Ordering::Relaxed)) {
-                break;
+                return saved;
             }
             if saves {
                 self.save()?;
@@ -182,7 +185,7 @@ impl<'a> Run<'a> {
             );
             if !skips_bad_steps {
                 return Err(invalid(format_args!(
-                    "{problem}; lower --lr, check the model's weights, or pass --skip-bad-steps"
+                    "{problem}; {START_AGAIN}, or add --resume --skip-bad-steps"
                 )));
             }
             skipped_steps += 1;
@@ -195,7 +198,7 @@ impl<'a> Run<'a> {
         let val_loss = evaluated.as_ref().ok().copied().flatten();
         if val_loss.is_some_and(|loss| !loss.is_finite()) && !skips_bad_steps {
             return Err(invalid(format_args!(
-                "the validation loss after step {step} is not finite; lower --lr"
+                "the validation loss after step {step} is not finite; {START_AGAIN}"
             )));
         }
         let last = Metrics { step, loss, lr, grad_norm, val_loss, skipped: !applied };
@@ -243,6 +246,9 @@ impl<'a> Run<'a> {
 
     fn save_and_wait(&mut self) -> Result<()> {
         (self.on_event)(Event::Saving { folder: &self.folder.checkpoints() });
+        if let Err(error) = self.checkpoints.wait() {
+            log::warn!("{error}; trying again with step {}", self.done());
+        }
         self.save()?;
         self.checkpoints.wait()
     }

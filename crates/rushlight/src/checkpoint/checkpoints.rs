@@ -192,6 +192,11 @@ impl Checkpoints {
             .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, "the checkpoint writer panicked")))
     }
 
+    /// Returns the last save's error if it has failed by now, and does not wait for it.
+    pub fn check(&mut self) -> Result<()> {
+        if self.writer.as_ref().is_some_and(JoinHandle::is_finished) { self.wait() } else { Ok(()) }
+    }
+
     /// Loads the newest whole checkpoint into `parts` and the device's random state, or returns
     /// `None` if the folder has none. Call it after building the model, which draws random numbers.
     ///

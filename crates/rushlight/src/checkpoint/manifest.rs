@@ -104,7 +104,7 @@ pub(super) fn read(path: &Path) -> Result<(Manifest, StateDict)> {
         Some(newer) if newer > FORMAT => {
             let message = format!(
                 "{} has checkpoint format {newer}, and this version of Rushlight reads up to \
-                 format {FORMAT}: upgrade Rushlight",
+                 format {FORMAT}: upgrade Rushlight, or remove the file if no newer version wrote it",
                 path.display()
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
