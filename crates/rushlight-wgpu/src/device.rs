@@ -33,14 +33,17 @@ pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'sta
 
 /// A back end on `device`, within the limits and features that it was opened with.
 ///
-/// It sets none of the device's callbacks, so an application may go on using the device.
+/// It sets none of the device's callbacks, so an application may go on using the device. A
+/// software adapter, whose driver promises any amount of memory, is held to `host_bytes`.
 pub fn open(
     info: DeviceInfo,
     device: wgpu::Device,
     queue: wgpu::Queue,
+    host_bytes: Option<usize>,
 ) -> Result<Box<dyn Backend>> {
     let (capabilities, pipelines) = (Capabilities::of(&device, info.kind)?, Pipelines::of(&device));
-    let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, info.memory_bytes);
+    let capacity = info.memory_bytes.or(host_bytes.filter(|_| info.kind == "software"));
+    let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, capacity);
     if memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
         check_compute_shaders(&memory.queue, &capabilities, &pipelines)?;
     }
@@ -149,7 +152,12 @@ impl Backend for Device {
         let lengths = (0..bytes).step_by(page_bytes).map(|start| page_bytes.min(bytes - start));
         let sources: Vec<_> =
             pages.iter().zip(lengths).chain([(&self.fault, FAULT_BYTES)]).collect();
-        Ok(Box::new(Readback::start(&self.memory, &sources)?))
+        let readback = Box::new(Readback::start(&self.memory, &sources)?);
+        if self.memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
+            // Polling takes OpenGL's one context, and wgpu panics if another thread holds it for long.
+            return Ok(Box::new(readback.wait()?));
+        }
+        Ok(readback)
     }
 
     fn clear_fault(&self) -> Result<()> {

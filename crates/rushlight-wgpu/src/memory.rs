@@ -10,7 +10,7 @@ use wgpu::BufferUsages;
 use crate::queue::{Queue, failed};
 use crate::shaders::QUAD_BYTES;
 
-/// What a device of unknown size is taken not to have. Software drivers promise any amount.
+/// What a device of unknown size is taken not to have.
 const UNKNOWN_CAPACITY: u64 = 256 << 30;
 
 pub(crate) const STORAGE: BufferUsages =
@@ -56,6 +56,10 @@ impl Memory {
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {
         self.check_capacity(bytes)?;
+        let free = self.capacity.saturating_sub(self.usage().live as u64);
+        if bytes as u64 > free {
+            return Err(Error::OutOfMemory { requested: bytes, free: usize::try_from(free).ok() });
+        }
         let page = |start| self.buffer(self.page_bytes.min(bytes - start), STORAGE, bytes);
         let pages = (0..bytes).step_by(self.page_bytes).map(page).collect::<Result<_>>()?;
         let live = self.live.fetch_add(bytes, Ordering::Relaxed) + bytes;

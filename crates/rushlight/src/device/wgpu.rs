@@ -50,7 +50,9 @@ impl WgpuHandles {
 
     pub(crate) fn into_device(self, info: DeviceInfo, passed_over: &[String]) -> Result<Device> {
         let id = info.id.clone();
-        let backend = rushlight_wgpu::open(info, self.device.clone(), self.queue.clone());
+        let host_bytes = rushlight_cpu::info().memory_bytes;
+        let backend =
+            rushlight_wgpu::open(info, self.device.clone(), self.queue.clone(), host_bytes);
         let backend = backend.map_err(|error| Error::from_backend(&id, error))?;
         let shared = Shared { wgpu: Some(self), ..Shared::new(backend, passed_over.to_vec()) };
         Ok(Device(shared.into()))

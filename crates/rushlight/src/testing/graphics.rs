@@ -35,6 +35,15 @@ pub fn wgpu_with_buffers_of(bytes: u64) -> Option<Device> {
     Some(pollster::block_on(open).expect("the adapter opens under lower limits"))
 }
 
+/// A device of the kind `wgpu` that has `bytes` of memory.
+#[cfg(feature = "wgpu")]
+pub fn wgpu_with_memory_of(bytes: usize) -> Option<Device> {
+    let device = wgpu("wgpu")?;
+    let mut info = device.engine().backend.info().clone();
+    info.memory_bytes = Some(bytes);
+    Some(device.wgpu_handles()?.clone().into_device(info, &[]).expect("it was opened before"))
+}
+
 #[cfg(feature = "wgpu")]
 fn open(kind: usize) -> crate::Result<Device> {
     use std::sync::OnceLock;

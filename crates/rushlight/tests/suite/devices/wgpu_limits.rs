@@ -146,3 +146,14 @@ fn fused_attention_of_grouped_heads_of_an_odd_size_with_dropout() {
         assert_eq!((plan.attentions, plan.attention_grads), (1, 1));
     }
 }
+
+#[test]
+fn buffers_that_fit_only_one_at_a_time_run_out_of_memory() {
+    let Some(device) = rushlight::testing::wgpu_with_memory_of(1 << 20) else { return };
+    let make = || Variable::new(&Tensor::ones([150_000], rushlight::DType::F32, &device));
+    let first = make().unwrap();
+    assert_eq!(make().unwrap_err().kind(), rushlight::ErrorKind::OutOfMemory);
+    assert_eq!(first.tensor().sum().item::<f32>().unwrap(), 150_000.0);
+    drop(first);
+    make().unwrap();
+}
