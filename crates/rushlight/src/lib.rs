@@ -66,3 +66,7 @@ pub mod prelude {
     pub use crate::{AttentionOptions, DType, Device, Gradients, Parameter, Tensor, Variable};
     pub use crate::{autocast, no_grad};
 }
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct ReadmeExamples;
