@@ -10,7 +10,7 @@ use rushlight_models::{ModelConfig, ModelFiles};
 use rushlight_train::{
     BenchReport, BenchSettings, SaveReport, bench_save, bench_timer, bench_train,
 };
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::flags::{DeviceFlags, positive};
 use crate::output;
@@ -73,6 +73,15 @@ impl Flags {
         settings
     }
 
+    /// Prints a benchmark's own `figures`, with the keys that say what work it did.
+    fn show_json(&self, report: &BenchReport, dtype: DType, mut figures: Value) -> Result<()> {
+        figures["model"] = json!(self.model);
+        figures["batch"] = json!(report.batch);
+        figures["seq"] = json!(report.seq);
+        figures["dtype"] = json!(dtype.to_string());
+        output::result(figures)
+    }
+
     /// Beside JSON, the tables go to standard error.
     fn show_profile(&self, report: &BenchReport) -> Result<()> {
         let Some(profile) = &report.profile else { return Ok(()) };
@@ -110,19 +119,19 @@ pub fn run(flags: &Flags, started: Instant) -> Result<()> {
         ));
     }
     let info = device.info();
-    output::result(json!({
-        "peer": concat!("rushlight ", env!("CARGO_PKG_VERSION")),
-        "model": flags.model,
-        "batch": report.batch,
-        "seq": report.seq,
-        "dtype": dtype.to_string(),
-        "device": if info.id() == "cpu" { "cpu" } else { info.name() },
-        "first_step_s": rounded(first_step_s, 2),
-        "step_ms": rounded(step_ms, 3),
-        "items_per_s": rounded(tokens_per_s, 1),
-        "loss": rounded(report.loss.into(), 4),
-        "peak_bytes": report.peak_bytes,
-    }))
+    flags.show_json(
+        &report,
+        dtype,
+        json!({
+            "peer": concat!("rushlight ", env!("CARGO_PKG_VERSION")),
+            "device": if info.id() == "cpu" { "cpu" } else { info.name() },
+            "first_step_s": rounded(first_step_s, 2),
+            "step_ms": rounded(step_ms, 3),
+            "items_per_s": rounded(tokens_per_s, 1),
+            "loss": rounded(report.loss.into(), 4),
+            "peak_bytes": report.peak_bytes,
+        }),
+    )
 }
 
 pub fn save(SaveFlags { out, steps: flags }: &SaveFlags) -> Result<()> {
@@ -152,15 +161,15 @@ pub fn save(SaveFlags { out, steps: flags }: &SaveFlags) -> Result<()> {
             "write_ms": ms(save.write_time),
         })
     };
-    output::result(json!({
-        "model": flags.model,
-        "batch": report.batch,
-        "seq": report.seq,
-        "dtype": dtype.to_string(),
-        "device": device.info().name(),
-        "step_ms": ms(report.step_time),
-        "saves": saves.iter().map(describe).collect::<Vec<_>>(),
-    }))
+    flags.show_json(
+        &report,
+        dtype,
+        json!({
+            "device": device.info().name(),
+            "step_ms": ms(report.step_time),
+            "saves": saves.iter().map(describe).collect::<Vec<_>>(),
+        }),
+    )
 }
 
 pub fn timer(flags: &Flags) -> Result<()> {
@@ -179,18 +188,18 @@ pub fn timer(flags: &Flags) -> Result<()> {
             "{without} ms a step without a timer and {with} ms with one ({percent:+.2}% ± {error:.2}), which read {reading}"
         ));
     }
-    output::result(json!({
-        "model": flags.model,
-        "batch": report.batch,
-        "seq": report.seq,
-        "dtype": dtype.to_string(),
-        "device": device.info().name(),
-        "step_ms": without,
-        "step_with_timer_ms": with,
-        "timer_cost_percent": rounded(percent, 3),
-        "standard_error_percent": rounded(error, 3),
-        "device_ms": timer.device_time.map(ms),
-    }))
+    flags.show_json(
+        &report,
+        dtype,
+        json!({
+            "device": device.info().name(),
+            "step_ms": without,
+            "step_with_timer_ms": with,
+            "timer_cost_percent": rounded(percent, 3),
+            "standard_error_percent": rounded(error, 3),
+            "device_ms": timer.device_time.map(ms),
+        }),
+    )
 }
 
 fn rounded(value: f64, decimals: i32) -> f64 {
