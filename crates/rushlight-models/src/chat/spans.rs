@@ -51,7 +51,7 @@ fn by_substitution(
     text: &str,
     special: &[&str],
 ) -> Result<Vec<Range<usize>>> {
-    let opening = turn_opening(template);
+    let opening = template.turn_opening();
     let mut spans: Vec<Range<usize>> = Vec::new();
     let is_scored = |message: &Message| message.is_assistants() && !message.is_weightless();
     for turn in (0..chat.messages.len()).filter(|&turn| is_scored(&chat.messages[turn])) {
@@ -67,7 +67,7 @@ fn by_substitution(
 
         // Whatever the template puts between the opening and the text, the model must write too.
         let earlier = spans.last().map_or(0, |span| span.end).min(start);
-        let opened = opening.as_ref().and_then(|opening| {
+        let opened = opening.and_then(|opening| {
             Some(earlier + text[earlier..start].rfind(opening)? + opening.len())
         });
         spans.push(opened.unwrap_or(start)..end);
@@ -90,14 +90,6 @@ fn find_turn(
         let after = &after[end_token_length(after, special)..];
         start..text.len() - common_length(text[start..].chars().rev(), after.chars().rev())
     }))
-}
-
-/// What the template adds to make the assistant speak.
-fn turn_opening(template: &ChatTemplate) -> Option<String> {
-    let probe = Chat::new(vec![Message::new("user", "a")]);
-    let whole = template.render(&probe, Form::Whole).ok()?;
-    let prompt = template.render(&probe, Form::Prompt).ok()?;
-    prompt.strip_prefix(&whole).filter(|added| !added.trim().is_empty()).map(str::to_owned)
 }
 
 /// The length of the special token that `text` starts with, with any white space before it.

@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use chrono::{Local, NaiveDate, NaiveDateTime};
 use minijinja::syntax::SyntaxConfig;
 use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
 use rushlight::Result;
 
-use super::{Chat, guard, json};
+use super::{Chat, Message, guard, json};
 use crate::errors::invalid;
 use crate::files::SmallFile;
 
@@ -58,6 +58,7 @@ pub(crate) struct ChatTemplate {
     pub date: Option<NaiveDate>,
     /// Whether the templates for chats without tools and with them have `generation` blocks.
     generation_blocks: [bool; 2],
+    turn_opening: OnceLock<Option<String>>,
     pub(super) is_learned: bool,
 }
 
@@ -98,12 +99,24 @@ impl ChatTemplate {
             special_tokens,
             default_source,
             date,
+            turn_opening: OnceLock::new(),
             is_learned: false,
         }
     }
 
     pub(super) fn has_generation_blocks(&self, chat: &Chat) -> bool {
         self.generation_blocks[usize::from(chat.tools.is_some())]
+    }
+
+    /// What the template adds to make the assistant speak.
+    pub(super) fn turn_opening(&self) -> Option<&str> {
+        let find = || {
+            let probe = Chat::new(vec![Message::new("user", "a")]);
+            let whole = self.render(&probe, Form::Whole).ok()?;
+            let prompt = self.render(&probe, Form::Prompt).ok()?;
+            prompt.strip_prefix(&whole).filter(|added| !added.trim().is_empty()).map(str::to_owned)
+        };
+        self.turn_opening.get_or_init(find).as_deref()
     }
 
     pub(super) fn is_default(&self) -> bool {
