@@ -66,9 +66,16 @@ impl Sampler {
         let weights =
             logits.iter().map(|&logit| (f64::from(logit - best) / self.temperature).exp());
         let mut tokens: Vec<_> = weights.enumerate().filter(|it| it.1 > NEGLIGIBLE).collect();
-        if self.top_k < tokens.len() || self.top_p < 1.0 {
-            tokens.sort_by(|left, right| right.1.total_cmp(&left.1));
+        let likeliest_first = |left: &(usize, f64), right: &(usize, f64)| {
+            right.1.total_cmp(&left.1).then(left.0.cmp(&right.0))
+        };
+        let exceeds_top_k = self.top_k < tokens.len();
+        if exceeds_top_k {
+            tokens.select_nth_unstable_by(self.top_k, likeliest_first);
             tokens.truncate(self.top_k);
+        }
+        if exceeds_top_k || self.top_p < 1.0 {
+            tokens.sort_unstable_by(likeliest_first);
         }
         let mut total = 0.0;
         for (_, weight) in &mut tokens {
@@ -106,6 +113,23 @@ mod tests {
             shares[sampler.choose(logits).unwrap() as usize] += 1.0 / 4000.0;
         }
         shares
+    }
+
+    #[test]
+    fn a_seed_fixes_the_draws_and_top_k_keeps_the_lowest_ids_of_a_tie() {
+        let settings = GenerateSettings {
+            temperature: 1.0,
+            top_k: Some(4),
+            seed: 7,
+            ..GenerateSettings::default()
+        };
+        let mut sampler =
+            Sampler::new(&settings, &ModelConfig::preset("gpt2").unwrap(), &[]).unwrap();
+        let logits = Vec::from_iter((0..1000).map(|id| (id % 3) as f32));
+        assert_eq!(
+            [(); 8].map(|()| sampler.choose(logits.clone()).unwrap()),
+            [5, 2, 11, 8, 5, 2, 5, 5]
+        );
     }
 
     #[test]
