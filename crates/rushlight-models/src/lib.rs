@@ -32,6 +32,8 @@ mod layers;
 mod llama;
 mod model;
 mod paths;
+#[doc(hidden)]
+pub mod random;
 mod sampling;
 #[cfg(feature = "testing")]
 #[doc(hidden)]

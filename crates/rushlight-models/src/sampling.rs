@@ -4,6 +4,7 @@ use std::collections::HashSet;
 
 use rushlight::{Error, ErrorKind, Result};
 
+use crate::random::random;
 use crate::{GenerateSettings, ModelConfig};
 
 /// Tokens this much less likely than the best are not worth sorting.
@@ -15,7 +16,8 @@ pub(crate) struct Sampler {
     top_p: f64,
     repetition_penalty: f64,
     seen: HashSet<u32>,
-    random_state: u64,
+    seed: u64,
+    draws: u64,
 }
 
 impl Sampler {
@@ -31,14 +33,14 @@ impl Sampler {
         } else if !(penalty.is_finite() && penalty > 0.0) {
             format!("the repetition penalty must be above 0, not {penalty}")
         } else {
-            let (seen, random_state) = (prompt.iter().copied().collect(), settings.seed);
             return Ok(Self {
                 temperature,
                 top_k,
                 top_p,
                 repetition_penalty: penalty,
-                seen,
-                random_state,
+                seen: prompt.iter().copied().collect(),
+                seed: settings.seed,
+                draws: 0,
             });
         };
         Err(Error::new(ErrorKind::Invalid, problem))
@@ -87,13 +89,11 @@ impl Sampler {
         reaching(self.uniform() * kept).0
     }
 
-    /// A number in `[0, 1)`, by SplitMix64.
+    /// A number in `[0, 1)`.
     fn uniform(&mut self) -> f64 {
-        self.random_state = self.random_state.wrapping_add(0x9e37_79b9_7f4a_7c15);
-        let mut bits = self.random_state;
-        bits = (bits ^ (bits >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-        bits = (bits ^ (bits >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-        ((bits ^ (bits >> 31)) >> 11) as f64 / (1u64 << 53) as f64
+        let bits = random(self.seed, self.draws);
+        self.draws += 1;
+        (bits >> 11) as f64 / (1u64 << 53) as f64
     }
 }
 

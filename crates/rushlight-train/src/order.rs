@@ -1,5 +1,7 @@
 //! Which rows each step trains on.
 
+use rushlight_models::random::random;
+
 /// The data's order. A step's rows depend only on the seed and the step's number, so that
 /// number is the whole position in the data.
 pub(crate) struct Order {
@@ -31,15 +33,6 @@ impl Order {
         let rest = &self.rows[within * self.per_step..];
         &rest[..self.per_step.min(rest.len())]
     }
-}
-
-/// Number `index` of the SplitMix64 sequence from `seed`. No two indices give the same number.
-/// It is spelled out because a library's generator may change between releases, and a run's order must not.
-pub(crate) fn random(seed: u64, index: u64) -> u64 {
-    let mut x = seed.wrapping_add(index.wrapping_add(1).wrapping_mul(0x9e37_79b9_7f4a_7c15));
-    x = (x ^ (x >> 30)).wrapping_mul(0xbf58_476d_1ce4_e5b9);
-    x = (x ^ (x >> 27)).wrapping_mul(0x94d0_49bb_1331_11eb);
-    x ^ (x >> 31)
 }
 
 #[cfg(test)]

@@ -1,10 +1,10 @@
 //! A benchmark's random model and inputs.
 
 use rushlight::{Device, Result};
+use rushlight_models::random::random;
 use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind};
 
 use super::{BenchSettings, is_cpu};
-use crate::order::random;
 use crate::task::{Batch, Model, StepInput, check_rows, check_shape, for_training};
 use crate::trace_file;
 

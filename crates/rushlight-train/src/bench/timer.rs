@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use rushlight::{Device, Result};
 use rushlight_models::ModelConfig;
+use rushlight_models::random::random;
 
 use super::{BenchReport, BenchSettings, Workload, random_model};
-use crate::order::random;
 use crate::speed::Stopwatch;
 
 /// What [`bench_timer`] measured.

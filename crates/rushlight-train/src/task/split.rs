@@ -5,12 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rushlight::{Device, Result};
+use rushlight_models::random::random;
 use serde_json::Value;
 
 use super::reader::Data;
 use super::{Batch, Content, Examples};
 use crate::errors::invalid;
-use crate::order::random;
 
 const DEFAULT_SHARE: f64 = 0.05;
 const DEFAULT_MOST_TOKENS: usize = 1 << 16;
