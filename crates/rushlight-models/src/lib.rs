@@ -18,6 +18,7 @@
 
 mod adapter;
 mod architecture;
+mod attention;
 mod bert;
 mod causal_lm;
 mod chat;

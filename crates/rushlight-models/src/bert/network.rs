@@ -6,6 +6,7 @@ use rushlight::{AttentionOptions, DType, Result, Tensor};
 use super::{BertConfig, Family};
 use crate::TextBatch;
 use crate::architecture::Encoder;
+use crate::attention::attend;
 use crate::layers::{Layers, Recompute, embed};
 use crate::paths::Paths;
 
@@ -150,7 +151,9 @@ impl Block {
         let (query, key, value) =
             (self.query.forward(&x), self.key.forward(all), self.value.forward(all));
         let query = if is_last { query.unsqueeze(1) } else { batch.pad(&query) };
-        let mixed = self.attend([query, batch.pad(&key), batch.pad(&value)], &batch.lengths);
+        let dropout = if self.dropout.is_training() { self.attention_dropout } else { 0.0 };
+        let options = AttentionOptions::new().lengths(&batch.lengths).dropout(dropout);
+        let mixed = attend([query, batch.pad(&key), batch.pad(&value)], self.heads, &options);
         let mixed = if is_last { mixed.squeeze(1) } else { batch.pack(&mixed) };
         let mut change = self.attention_output.forward(&mixed);
         if self.drops_attention_output {
@@ -159,16 +162,6 @@ impl Block {
         let x = self.attention_norm.forward(&(x + change));
         let change = self.narrow.forward(&self.activation.forward(&self.widen.forward(&x)));
         self.output_norm.forward(&(x + self.dropout.forward(&change)))
-    }
-
-    /// Attention over queries, keys and values of `[rows, positions, width]`.
-    fn attend(&self, parts: [Tensor; 3], lengths: &Tensor) -> Tensor {
-        let [query, key, value] = parts.map(|x| {
-            x.reshape([x.size(0), x.size(1), self.heads, x.size(2) / self.heads]).transpose(1, 2)
-        });
-        let dropout = if self.dropout.is_training() { self.attention_dropout } else { 0.0 };
-        let options = AttentionOptions::new().lengths(lengths).dropout(dropout);
-        query.attention(&key, &value, &options).transpose(1, 2).flatten(2, 3)
     }
 }
 

@@ -8,6 +8,7 @@ use serde_json::Value;
 use super::{CHANNELS, ImageNetwork};
 use crate::ModelKind;
 use crate::architecture::{Architecture, Network, Sizes, Storage};
+use crate::attention::attend;
 use crate::config::checks::{self, refuse_settings};
 use crate::files::SmallFile;
 use crate::layers::{Layers, Recompute};
@@ -280,12 +281,9 @@ impl Block {
             self.key.forward(&normed),
             self.value.forward(&normed),
         ];
-        let [query, key, value] = parts.map(|x| {
-            x.reshape([x.size(0), x.size(1), self.heads, x.size(2) / self.heads]).transpose(1, 2)
-        });
         let dropout = if self.dropout.is_training() { self.attention_dropout } else { 0.0 };
-        let mixed = query.attention(&key, &value, &AttentionOptions::new().dropout(dropout));
-        let change = self.attention_output.forward(&mixed.transpose(1, 2).flatten(2, 3));
+        let mixed = attend(parts, self.heads, &AttentionOptions::new().dropout(dropout));
+        let change = self.attention_output.forward(&mixed);
         let x = wanted(x) + self.dropout.forward(&change);
         let inner = self.activation.forward(&self.widen.forward(&self.feed_norm.forward(&x)));
         x + self.dropout.forward(&self.narrow.forward(&inner))
