@@ -3,7 +3,6 @@
 use std::ops::Range;
 
 use rushlight_ir::layout::Shape;
-use rushlight_ir::ops::ReduceOp;
 use smallvec::smallvec;
 
 use super::window::{PerAxis, setting};
@@ -107,10 +106,7 @@ impl Tensor {
         self.check_image("adaptive_avg_pool2d", 2);
         let size = setting("output's size", size, 1);
         if size == [1, 1] {
-            let sums = self
-                .to(DType::F32)
-                .reduce(ReduceOp::Sum, smallvec![self.size(0), self.size(1), 1, 1]);
-            return (&sums / sums.constant((self.size(2) * self.size(3)) as f64)).to(self.dtype());
+            return self.mean_dim([2, 3], true);
         }
         if let Some(tiles) = self.tiles(size) {
             return self.avg_pool2d(&tiles);
