@@ -112,26 +112,28 @@ pub(crate) fn score(
         }
         Tensor::stack(&sums, 0)
     };
-    let rows = examples.longest_first(rows);
-    infer(model, examples, rows.chunks(batch), batch, dtype, record, on_event, |_, sums| {
+    infer(model, examples, rows, batch, dtype, record, on_event, |_, sums| {
         totals.loss += f64::from(sums[0]);
         totals.correct += sums.get(1).map_or(0, |&correct| correct as usize);
     })?;
     Ok(totals)
 }
 
-/// Runs `record` on each of `groups` in eval mode, and hands the values of its result to `take`.
+/// Runs `record` in eval mode on batches of `rows`, the longest first. `take` gets each batch's
+/// rows and the values of its result.
 #[expect(clippy::too_many_arguments)]
-pub(crate) fn infer<'a>(
+pub(crate) fn infer(
     model: &Model,
     examples: &dyn Examples,
-    groups: impl ExactSizeIterator<Item = &'a [usize]>,
+    rows: &[usize],
     capacity: usize,
     dtype: DType,
     record: impl Fn(&Batch) -> Tensor,
     on_event: &mut dyn FnMut(Event<'_>),
     mut take: impl FnMut(&[usize], &[f32]),
 ) -> Result<()> {
+    let rows = examples.longest_first(rows);
+    let groups = rows.chunks(capacity);
     let (_mode, device, total) = (model.scoped_eval(), model.device(), groups.len());
     let mut in_flight = InFlight::new();
     for (rows, number) in groups.zip(1..) {

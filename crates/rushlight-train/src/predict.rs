@@ -50,19 +50,10 @@ pub fn predict(
         Tensor::stack(&[class.to(DType::F32), score], 1)
     };
     let mut best = vec![[0.0; 2]; examples.count()];
-    let rows = examples.longest_first(&Vec::from_iter(0..examples.count()));
-    infer(
-        &model,
-        &*examples,
-        rows.chunks(batch),
-        batch,
-        dtype,
-        record,
-        &mut on_event,
-        |rows, values| {
-            rows.iter().zip(values.as_chunks().0).for_each(|(&row, pair)| best[row] = *pair);
-        },
-    )?;
+    let rows = Vec::from_iter(0..examples.count());
+    infer(&model, &*examples, &rows, batch, dtype, record, &mut on_event, |rows, values| {
+        rows.iter().zip(values.as_chunks().0).for_each(|(&row, pair)| best[row] = *pair);
+    })?;
     if best.iter().any(|[_, score]| !score.is_finite()) {
         return Err(invalid(
             "a score is not finite; the model's weights are damaged, or its training diverged",
