@@ -8,7 +8,7 @@ use rushlight_models::ModelFiles;
 
 use crate::errors::invalid;
 use crate::step::InFlight;
-use crate::task::{Batch, Examples, Model, Test};
+use crate::task::{Batch, Examples, Model, Role, Test};
 use crate::{Columns, Event};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
@@ -60,8 +60,8 @@ pub fn evaluate(
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Evaluation> {
-    let Test { model, examples, batch } = Test::load(model, settings, device, &mut on_event)?;
-    let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
+    let Test { model, examples, batch, dtype } =
+        Test::load(Role::Evaluation, model, settings, device, &mut on_event)?;
     let rows = Vec::from_iter(0..examples.count());
     let evaluation = score(&model, &*examples, &rows, batch, dtype, &mut on_event)?.mean(&model);
     if !evaluation.loss.is_finite() {

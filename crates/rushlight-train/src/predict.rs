@@ -42,9 +42,8 @@ pub fn predict(
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Vec<Prediction>> {
-    let Test { model, examples, batch } =
-        Test::load_for(Role::Prediction, model, settings, device, &mut on_event)?;
-    let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
+    let Test { model, examples, batch, dtype } =
+        Test::load(Role::Prediction, model, settings, device, &mut on_event)?;
     let record = |batch: &Batch| {
         let (score, class) = model.logits(batch).to(DType::F32).softmax(1).max_with_index(1, false);
         Tensor::stack(&[class.to(DType::F32), score], 1)

@@ -19,7 +19,7 @@ use crate::errors::cannot;
 use crate::feed::Feed;
 use crate::speed::Stopwatch;
 use crate::step::{Outcome, Stepper};
-use crate::task::Model;
+use crate::task::{Model, dtype_or_default};
 use crate::trace_file;
 
 const LR: f64 = 1e-4;
@@ -161,7 +161,7 @@ impl<'a> Workload<'a> {
         settings: &BenchSettings,
     ) -> Result<Self> {
         let device = model.device();
-        let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
+        let dtype = dtype_or_default(settings.dtype, device);
         let stepper = Stepper::new(model, WEIGHT_DECAY, CLIP, dtype)?;
         let group = if is_cpu(device) { 1 } else { GPU_GROUP };
         let config = model.config();

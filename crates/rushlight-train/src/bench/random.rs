@@ -5,7 +5,9 @@ use rushlight_models::random::random;
 use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind};
 
 use super::{BenchSettings, is_cpu};
-use crate::task::{Batch, Model, StepInput, check_rows, check_shape, for_training};
+use crate::task::{
+    Batch, Model, StepInput, check_rows, check_shape, dtype_or_default, for_training,
+};
 use crate::trace_file;
 
 /// The size of a step.
@@ -40,7 +42,7 @@ pub(super) fn random_model(
     if config.kind() != ModelKind::CausalLm && config.label_names().is_empty() {
         config = config.labels(["0", "1"]);
     }
-    let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
+    let dtype = dtype_or_default(settings.dtype, device);
     let config = for_training(config, settings.lora.as_ref(), settings.recompute, dtype);
     let mut model = Model::new(&config, None, device)?;
     if settings.lora.is_some() {

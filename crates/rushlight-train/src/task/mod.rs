@@ -11,14 +11,14 @@ mod split;
 mod texts;
 mod windows;
 
-use rushlight::{Device, Result};
+use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelConfig, ModelFiles};
 
 pub(crate) use self::batch::{Batch, Content, Examples, StepInput, Work};
 pub(crate) use self::model::{Model, Network};
 use self::reader::Data;
 pub(crate) use self::reader::{Preprocessor, Reader, Role};
-pub(crate) use self::recipe::{Recipe, check_rows, check_shape, for_training};
+pub(crate) use self::recipe::{Recipe, check_rows, check_shape, dtype_or_default, for_training};
 pub(crate) use self::split::held_out;
 use crate::errors::invalid;
 use crate::{EvalSettings, Event, TrainSettings, Validation};
@@ -29,6 +29,7 @@ pub(crate) struct Task {
     pub training: Box<dyn Examples>,
     pub validation: Option<Box<dyn Examples>>,
     pub recipe: Recipe,
+    pub dtype: DType,
 }
 
 impl Task {
@@ -51,7 +52,7 @@ impl Task {
         };
         let recipe = Recipe::new(settings, &reader, training.count());
 
-        let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
+        let dtype = dtype_or_default(settings.dtype, device);
         let mut config =
             for_training(reader.config, settings.lora.as_ref(), settings.recompute, dtype);
         if let Some(probability) = settings.dropout {
@@ -67,7 +68,7 @@ impl Task {
         if is_chats {
             model.learn_chats(validation.as_ref().unwrap_or(&training).content(0));
         }
-        Ok(Self { model, training, validation, recipe })
+        Ok(Self { model, training, validation, recipe, dtype })
     }
 }
 
@@ -77,19 +78,11 @@ pub(crate) struct Test {
     pub examples: Box<dyn Examples>,
     /// Rows in one forward pass.
     pub batch: usize,
+    pub dtype: DType,
 }
 
 impl Test {
     pub fn load(
-        files: &ModelFiles,
-        settings: &EvalSettings,
-        device: &Device,
-        on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Self> {
-        Self::load_for(Role::Evaluation, files, settings, device, on_event)
-    }
-
-    pub fn load_for(
         role: Role,
         files: &ModelFiles,
         settings: &EvalSettings,
@@ -99,9 +92,9 @@ impl Test {
         let mut reader = Reader::new(files, &settings.columns, settings.batch, settings.seq)?;
         check_is_trained(&reader.config, role)?;
         let examples = reader.read(&settings.data, role, on_event)?.whole();
-        let dtype = settings.dtype.unwrap_or_else(|| device.info().preferred_dtype());
+        let dtype = dtype_or_default(settings.dtype, device);
         let model = Model::new(&reader.config.weights_dtype(dtype), Some(files), device)?;
-        Ok(Self { model, examples, batch: reader.batch })
+        Ok(Self { model, examples, batch: reader.batch, dtype })
     }
 }
 

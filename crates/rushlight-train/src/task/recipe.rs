@@ -1,7 +1,7 @@
 //! The settings whose defaults depend on the task.
 
 use rushlight::nn::Lora;
-use rushlight::{DType, Error, ErrorKind, Result};
+use rushlight::{DType, Device, Error, ErrorKind, Result};
 use rushlight_models::{ModelConfig, ModelKind};
 
 use super::Reader;
@@ -75,6 +75,10 @@ fn default_lr(settings: &TrainSettings, config: &ModelConfig) -> f64 {
             _ => 2e-5,
         },
     }
+}
+
+pub(crate) fn dtype_or_default(chosen: Option<DType>, device: &Device) -> DType {
+    chosen.unwrap_or_else(|| device.info().preferred_dtype())
 }
 
 /// The config of a model that is trained in `dtype`.

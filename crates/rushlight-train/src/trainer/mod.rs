@@ -148,7 +148,7 @@ struct Job<'a> {
 
 impl<'a> Job<'a> {
     fn new(task: Task, settings: &'a TrainSettings, ranks: Ranks<'a>) -> Self {
-        let Task { model, training, validation, recipe } = task;
+        let Task { model, training, validation, recipe, dtype } = task;
         let epoch = training.count().div_ceil(recipe.rows);
         let (steps, eval_every) = match recipe.length {
             Length::Steps(steps) => (steps, steps),
@@ -160,7 +160,6 @@ impl<'a> Job<'a> {
             );
         }
         let eval_every = settings.eval_every.unwrap_or(eval_every);
-        let dtype = settings.dtype.unwrap_or_else(|| model.device().info().preferred_dtype());
         model.train();
         Self { settings, ranks, model, training, validation, recipe, dtype, steps, eval_every }
     }
