@@ -1,6 +1,6 @@
 //! Makes a text, a chat or a labelled text of a table's row. Errors say what is wrong with the row.
 
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
 use super::columns::{Turns, listed};
 use super::table::Row;
@@ -45,7 +45,7 @@ pub(super) fn chat(
     tools: &Option<String>,
 ) -> Result<Value> {
     let mut messages = match turns {
-        Turns::Listed(column) => listed_turns(&list(row, column)?, column)?,
+        Turns::Listed(column) => listed_turns(list(row, column)?, column)?,
         Turns::Pair { history, prompt, context, response } => {
             let mut messages = earlier_turns(row, history)?;
             messages.extend(side(row, prompt, "user", optional(row, context)?)?);
@@ -58,7 +58,8 @@ pub(super) fn chat(
     {
         messages.insert(0, json!({"role": "system", "content": system}));
     }
-    let mut chat = json!({"messages": messages});
+    // `json!` would copy the messages.
+    let mut chat = Value::from_iter([("messages", messages)]);
     if let Some(column) = tools
         && row.get(column).is_some_and(|tools| tools != "")
     {
@@ -88,33 +89,32 @@ fn earlier_turns(row: &Row, column: &Option<String>) -> Result<Vec<Value>> {
         ],
         _ => vec![entry],
     });
-    listed_turns(&Vec::from_iter(turns), column)
+    listed_turns(Vec::from_iter(turns), column)
 }
 
 /// A prompt or a response, which is a text or a list of messages.
 fn side(row: &Row, column: &str, role: &str, context: Option<String>) -> Result<Vec<Value>> {
     if let Value::Array(turns) = cell(row, column)? {
-        return listed_turns(turns, column);
+        return listed_turns(turns.clone(), column);
     }
     let content = [Some(text(row, column)?), context].into_iter().flatten();
     Ok(vec![json!({"role": role, "content": content.collect::<Vec<_>>().join("\n\n")})])
 }
 
-fn listed_turns(turns: &[Value], column: &str) -> Result<Vec<Value>> {
-    let turns = turns.iter().zip(1..).map(|(turn, number)| {
+fn listed_turns(turns: Vec<Value>, column: &str) -> Result<Vec<Value>> {
+    let turns = turns.into_iter().zip(1..).map(|(turn, number)| {
         message(turn).map_err(|problem| format!("message {number} of {column:?} {problem}"))
     });
     turns.collect()
 }
 
 /// Takes OpenAI's and ShareGPT's keys and roles, and keeps what else a template may read.
-fn message(turn: &Value) -> Result<Value> {
-    let Value::Object(turn) = turn else {
+fn message(turn: Value) -> Result<Value> {
+    let Value::Object(mut turn) = turn else {
         return Err(r#"is not an object such as {"role": "user", "content": "…"}"#.into());
     };
     // Parquet gives each message the keys of all others, as null.
-    let mut turn: Map<_, _> =
-        turn.clone().into_iter().filter(|(_, value)| !value.is_null()).collect();
+    turn.retain(|_, value| !value.is_null());
     let role = turn.remove("role").or_else(|| turn.remove("from")).as_ref().and_then(plain);
     let role = role.ok_or(r#"has no "role""#)?.trim().to_lowercase();
     let role = match role.as_str() {
