@@ -15,6 +15,7 @@ mod lower;
 mod masks;
 mod operands;
 mod rebuild;
+mod repeat;
 mod schedule;
 mod second_pass;
 mod siblings;

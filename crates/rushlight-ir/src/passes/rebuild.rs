@@ -7,7 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::flow::{Flow, Home, Map, Read, Value, ValueId, Work};
-use crate::graph::Source;
+use super::repeat::{Trees, is_repeatable, with_trees_repeated};
 
 /// The most operations that are repeated for one value.
 const LARGEST_TREE: usize = 32;
@@ -18,7 +18,7 @@ const DISTANCE: usize = 256;
 /// Memory is tight when what lives through the whole step takes more than one part in so many.
 const SHARE_OF_MEMORY: usize = 5;
 
-pub(super) fn rebuild_in_backward(flow: Flow, memory_bytes: Option<usize>) -> Flow {
+pub(super) fn rebuild_in_backward(mut flow: Flow, memory_bytes: Option<usize>) -> Flow {
     let mut late_reads = flow.readers();
     for (reads, value) in late_reads.iter_mut().zip(&flow.values) {
         reads.retain(|&(reader, _)| flow.values[reader].source.backward && !value.source.backward);
@@ -29,11 +29,14 @@ pub(super) fn rebuild_in_backward(flow: Flow, memory_bytes: Option<usize>) -> Fl
     if is_tight {
         study.choose(true);
     }
-    let trees: FxHashMap<ValueId, Vec<ValueId>> = (0..flow.values.len())
+    let trees: Trees = (0..flow.values.len())
         .filter(|&id| study.is_rebuilt[id])
         .filter_map(|id| Some((id, study.tree(id)?)))
         .collect();
-    let mut flow = if trees.is_empty() { flow } else { rewritten(&flow, &trees).pruned() };
+    if !trees.is_empty() {
+        let is_backward = |reader: ValueId, _| flow.values[reader].source.backward;
+        flow = with_trees_repeated(&flow, &trees, is_backward, |reader, _| reader.source);
+    }
     if is_tight {
         flow = with_kept_parts_copied(&flow);
     }
@@ -95,52 +98,14 @@ impl Study<'_> {
                 is_loaded_close_by(id).then_some(())?;
                 continue;
             }
-            let repeats = matches!(&value.work, Work::Map(map)
-                if !matches!(map, Map::CheckIndex(_) | Map::Gather { .. }));
-            (repeats && !value.source.backward && tree.len() < LARGEST_TREE).then_some(())?;
+            let repeats = is_repeatable(value) && !value.source.backward;
+            (repeats && tree.len() < LARGEST_TREE).then_some(())?;
             tree.push(id);
             stack.extend(value.reads.iter().map(|read| read.value));
         }
         tree.sort_unstable();
         has_base.then_some(tree)
     }
-}
-
-/// The flow with each tree repeated before the first backward reader of its root.
-fn rewritten(old: &Flow, trees: &FxHashMap<ValueId, Vec<ValueId>>) -> Flow {
-    let mut new = Flow::default();
-    let mut renamed: Vec<ValueId> = Vec::with_capacity(old.values.len());
-    let mut rebuilt: FxHashMap<ValueId, ValueId> = FxHashMap::default();
-    for value in &old.values {
-        let mut value = value.clone();
-        for read in &mut value.reads {
-            read.value = match trees.get(&read.value).filter(|_| value.source.backward) {
-                Some(tree) => *(rebuilt.entry(read.value))
-                    .or_insert_with(|| repeat(old, tree, &renamed, &mut new, value.source)),
-                None => renamed[read.value],
-            };
-        }
-        renamed.push(new.push(value));
-    }
-    new
-}
-
-fn repeat(
-    old: &Flow,
-    tree: &[ValueId],
-    renamed: &[ValueId],
-    new: &mut Flow,
-    source: Source,
-) -> ValueId {
-    let first = new.values.len();
-    for &id in tree {
-        let mut copy = Value { home: Home::Free, source, ..old.values[id].clone() };
-        for read in &mut copy.reads {
-            read.value = tree.binary_search(&read.value).map_or(renamed[read.value], |i| first + i);
-        }
-        new.push(copy);
-    }
-    new.values.len() - 1
 }
 
 /// Where the backward pass needs only a small part of a product, such as v beside a q and k that

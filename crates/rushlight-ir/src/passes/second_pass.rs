@@ -3,48 +3,23 @@
 //! A batch norm's gradient goes over its data twice, first to sum and then to apply the sums. Where
 //! the second kernel can compute what both need from no more bytes than it would load, it does.
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashSet;
 
-use super::flow::{Flow, Home, Map, Read, ValueId, Work};
+use super::flow::{Flow, Home, Read, ValueId};
 use super::fuse::{GroupId, Groups};
+use super::repeat::{Trees, is_repeatable, with_trees_repeated};
 
 /// The most operations that are repeated for one value.
 const LARGEST_TREE: usize = 48;
 
 /// The flow with such maps repeated for their later readers, if it has any. It must be fused anew.
 pub(super) fn repeat_maps(old: &Flow, groups: &Groups) -> Option<Flow> {
-    let trees: FxHashMap<ValueId, Vec<ValueId>> =
+    let trees: Trees =
         (0..old.values.len()).filter_map(|id| Some((id, tree(old, groups, id)?))).collect();
-    if trees.is_empty() {
-        return None;
-    }
-    let mut new = Flow::default();
-    let mut renamed: Vec<ValueId> = Vec::with_capacity(old.values.len());
-    let mut copies: FxHashMap<ValueId, ValueId> = FxHashMap::default();
-    for (id, value) in old.values.iter().enumerate() {
-        let mut value = value.clone();
-        for read in &mut value.reads {
-            let is_later = groups.group_of[read.value] != groups.group_of[id];
-            let Some(tree) = trees.get(&read.value).filter(|_| is_later) else {
-                read.value = renamed[read.value];
-                continue;
-            };
-            read.value = *copies.entry(read.value).or_insert_with(|| {
-                let first = new.values.len();
-                for &member in tree {
-                    let mut copy = old.values[member].clone();
-                    for Read { value, .. } in &mut copy.reads {
-                        *value = tree.binary_search(value).map_or(renamed[*value], |at| first + at);
-                    }
-                    copy.home = Home::Free;
-                    new.push(copy);
-                }
-                new.values.len() - 1
-            });
-        }
-        renamed.push(new.push(value));
-    }
-    Some(new.pruned())
+    let is_later =
+        |reader: ValueId, root: ValueId| groups.group_of[reader] != groups.group_of[root];
+    (!trees.is_empty())
+        .then(|| with_trees_repeated(old, &trees, is_later, |_, member| member.source))
 }
 
 /// The members of its kernel that `root` is computed from, in order, if they are worth repeating.
@@ -56,8 +31,7 @@ fn tree(flow: &Flow, groups: &Groups, root: ValueId) -> Option<Vec<ValueId>> {
     let (mut tree, mut further_loads) = (vec![root], FxHashSet::default());
     let mut next = 0;
     while let Some(&id) = tree.get(next) {
-        let Work::Map(map) = &flow.values[id].work else { return None };
-        if matches!(map, Map::Gather { .. } | Map::CheckIndex(_)) || tree.len() > LARGEST_TREE {
+        if !is_repeatable(&flow.values[id]) || tree.len() > LARGEST_TREE {
             return None;
         }
         for read in &flow.values[id].reads {
