@@ -175,6 +175,12 @@ fn a_classifier_learns_its_labels_and_predicts_them_in_order() {
     assert_eq!(Vec::from_iter(predicted.iter().map(|line| &line["label"])), ["zed", "10", "9"]);
     assert!(predicted.iter().all(|line| (0.5..=1.0).contains(&line["score"].as_f64().unwrap())));
     assert_eq!(lines(sandbox.run(&format!("predict {flags} --data new.txt"))), predicted);
+    sandbox.write("gap.csv", "id,text\n1,\"z\nz\"\n2,x\n,\n4,y\n\n");
+    for (name, first) in [("gap.csv", "line 6"), ("new.txt", "line 3")] {
+        let ran = sandbox.run(&format!("predict {flags} --data {name}")).succeeds();
+        let warning = "1 of 3 rows follow empty rows";
+        assert!(ran.stderr.contains(warning) && ran.stderr.contains(first), "{ran:?}");
+    }
     sandbox.write("bare.csv", "z z z\nx x x x\n");
     let ran = sandbox.run(&format!("predict {flags} --data bare.csv")).succeeds();
     assert!(ran.stderr.contains("took \"z z z\" as the header"), "{ran:?}");

@@ -16,7 +16,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::labels::Label;
 
 /// Changes with the format, and with anything else that gives the same files other tokens.
-pub(super) const VERSION: u32 = 2;
+pub(super) const VERSION: u32 = 3;
 const MAGIC: &[u8; 12] = b"RUSHLIGHTTOK";
 const HEADER_BYTES: usize = MAGIC.len() + 4;
 const ROW_BYTES: usize = 12;
@@ -40,6 +40,8 @@ pub(crate) struct Summary {
     pub cut: Tally,
     pub unscored: Tally,
     pub empty: Tally,
+    /// Counted only among inputs without labels, whose results are matched up by position.
+    pub after_empty: Tally,
 }
 
 /// How many rows something is true of, and where the first is.

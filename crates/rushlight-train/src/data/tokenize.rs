@@ -72,6 +72,7 @@ pub(crate) fn tokenize(
         warn(&summary.cut, &format!("are longer than --seq and were cut to {seq} tokens"));
         warn(&summary.unscored, &format!("{nothing}, and were left out"));
         warn(&summary.empty, "have an empty text or message, and are used as they are");
+        warn(&summary.after_empty, "follow empty rows, which get no line in the output");
     }
     Ok(store)
 }
@@ -179,7 +180,10 @@ impl<'a> Pipeline<'a> {
                 Content::Chat(record::chat(row, turns, system, tools).map_err(malformed)?)
             }
         };
-        self.add(Item { file, number, content })
+        let item = Item { file, number, content };
+        let is_input = matches!(layout, Layout::Text { .. });
+        item.count_if(is_input && row.follows_empty, &mut self.writer.summary.after_empty);
+        self.add(item)
     }
 
     /// The index of the label `name`.

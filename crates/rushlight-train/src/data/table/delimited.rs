@@ -54,15 +54,17 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
 pub(super) fn read_lines(file: &DataFile, visit: Visit<'_>) -> Result<()> {
     let dialect = Dialect { separator: b'\n', is_spaced: false, line_end: b'\n' };
     let mut lines = Splitter::new(file, file.text()?, dialect);
+    let mut follows_empty = false;
     while lines.add_line()? {
         let (number, text) =
             (lines.number, String::from_utf8_lossy(&lines.buffer).trim().to_owned());
         lines.finish(lines.buffer.len());
-        if !text.is_empty()
-            && visit(Row { number, cells: vec![("text".into(), text.into())] })?.is_break()
-        {
+        let is_empty = text.is_empty();
+        let cells = vec![("text".into(), text.into())];
+        if !is_empty && visit(Row { number, cells, follows_empty })?.is_break() {
             break;
         }
+        follows_empty = is_empty;
     }
     Ok(())
 }

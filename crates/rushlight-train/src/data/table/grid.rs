@@ -58,6 +58,13 @@ pub(super) fn read(
     let mut names: Vec<_> = header.cells.iter().map(|name| name.trim()).collect();
     while names.pop_if(|name| name.is_empty()).is_some() {}
 
+    let number_after = |number: usize, cells: &[String]| match file.format {
+        Format::Delimited => {
+            number + 1 + cells.iter().map(|cell| cell.matches('\n').count()).sum::<usize>()
+        }
+        _ => number + 1,
+    };
+    let mut next = number_after(header.number, &header.cells);
     for line in head.map(Ok).chain(lines) {
         let Line { number, cells } = line?;
         if cells == [""] && names.len() != 1 {
@@ -76,11 +83,12 @@ pub(super) fn read(
         if cells == header.cells {
             return Err(file.at(number, "the header stands here a second time; remove it"));
         }
+        let follows_empty = number > std::mem::replace(&mut next, number_after(number, &cells));
         let lacking = if file.format == Format::Delimited { Value::Null } else { "".into() };
         let values = cells.into_iter().map(Value::String).chain(std::iter::repeat(lacking));
         let cells = names.iter().map(|&name| name.to_owned()).zip(values);
         let cells = cells.filter(|(name, _)| !name.is_empty()).collect();
-        if visit(Row { number, cells })?.is_break() {
+        if visit(Row { number, cells, follows_empty })?.is_break() {
             break;
         }
     }

@@ -28,7 +28,7 @@ pub(super) fn read(file: &DataFile, visit: Visit<'_>) -> Result<()> {
                     text @ Value::String(_) => vec![("text".into(), text)],
                     turns => vec![("messages".into(), turns)],
                 };
-                if visit(Row { number, cells })?.is_break() {
+                if visit(Row { number, cells, follows_empty: false })?.is_break() {
                     return Ok(());
                 }
             }

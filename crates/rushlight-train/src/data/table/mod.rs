@@ -17,6 +17,8 @@ pub(crate) struct Row {
     /// Its first line, or its number where the format has no lines.
     pub number: usize,
     pub cells: Vec<(String, Value)>,
+    /// Whether empty rows were passed over just before it.
+    pub follows_empty: bool,
 }
 
 impl Row {

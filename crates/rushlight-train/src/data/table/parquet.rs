@@ -30,8 +30,11 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         let blank =
             |field: &Type| if field.is_group() { Value::Array(Vec::new()) } else { Value::Null };
         let cells = schema.get_fields().iter().map(|field| (field.name().to_owned(), blank(field)));
-        let row = (metadata.file_metadata().num_rows() > 0)
-            .then(|| Row { number: 1, cells: cells.collect() });
+        let row = (metadata.file_metadata().num_rows() > 0).then(|| Row {
+            number: 1,
+            cells: cells.collect(),
+            follows_empty: false,
+        });
         return row.map_or(Ok(()), |row| visit(row).map(drop));
     }
 
@@ -80,8 +83,8 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
             }
             Ok((name, value))
         });
-        if let ControlFlow::Break(()) = visit(Row { number, cells: cells.collect::<Result<_>>()? })?
-        {
+        let cells = cells.collect::<Result<_>>()?;
+        if let ControlFlow::Break(()) = visit(Row { number, cells, follows_empty: false })? {
             break;
         }
     }
