@@ -9,7 +9,7 @@ use rushlight_ir::plan::{Action, AttentionProblem, FusedMatmul};
 use rushlight_ir::streams::{Marker, Streams};
 use rushlight_ir::{Backend, DType, Error, Graph, Plan, Result, Target};
 
-use crate::attention::Attentions;
+use crate::attention::{Attentions, goes_to_cudnn};
 use crate::convolution::Convolutions;
 use crate::driver::{self, Card, Context};
 use crate::matmul::{Cublas, CublasLibrary, Tuner};
@@ -148,7 +148,7 @@ impl Target for Device {
 
     fn workspace_bytes(&self, action: &Action) -> Result<usize> {
         match action {
-            Action::Attention(_) | Action::AttentionGrad(_) => {
+            _ if goes_to_cudnn(action, &self.shared.context.card.gpu) => {
                 Ok(self.shared.attention.plan(action)?.workspace_bytes())
             }
             Action::Convolution(pass) => {

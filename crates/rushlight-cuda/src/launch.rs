@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rushlight_ir::plan::{Action, Place, Step};
 use rushlight_ir::{Plan, Result};
 
-use crate::attention::AttentionPlan;
+use crate::attention::{self, AttentionPlan};
 use crate::convolution::ConvolutionPlan;
 use crate::device::Shared;
 use crate::driver::{Address, Stream};
@@ -44,7 +44,7 @@ fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>>
                     Launch::Kernels(shared.modules.load(&[source])?)
                 }
             },
-            action @ (Action::Attention(_) | Action::AttentionGrad(_)) => {
+            action if attention::goes_to_cudnn(action, &shared.context.card.gpu) => {
                 Launch::Attention(shared.attention.plan(action)?)
             }
             Action::Convolution(pass) => {
@@ -72,6 +72,9 @@ pub(crate) fn generated(action: &Action, gpu: &Gpu) -> Vec<Source> {
         Action::Kernel { kernel, .. } => vec![kernels::fused(kernel, gpu)],
         Action::Twins { kernel, places } => vec![kernels::twins(kernel, places.len(), gpu)],
         Action::FusedMatmul(fused) => vec![kernels::fused_matmul(fused, gpu)],
+        Action::AttentionGrad(grad) if !attention::goes_to_cudnn(action, gpu) => {
+            kernels::attention_grad(grad, gpu)
+        }
         Action::IndexAdd(add) => kernels::index_add(add, gpu),
         Action::Sort(sort) => kernels::sort(sort),
         Action::Custom { kernel, .. } => vec![kernels::custom(kernel)],
@@ -83,6 +86,7 @@ pub(crate) fn generated(action: &Action, gpu: &Gpu) -> Vec<Source> {
 pub(crate) fn workspace_bytes(action: &Action) -> usize {
     match action {
         Action::Matmul(matmul) => matmul::workspace_bytes(matmul),
+        Action::AttentionGrad(grad) => kernels::attention_grad_workspace(&grad.forward.problem),
         Action::IndexAdd(add) => kernels::index_add_workspace(add),
         Action::Sort(sort) => kernels::sort_workspace(sort),
         _ => 0,
@@ -140,6 +144,9 @@ impl Launch {
                 Action::FusedMatmul(ref fused) => {
                     return matmul::queue_fused(&functions[0], fused, resolve, fault, stream);
                 }
+                Action::AttentionGrad(ref grad) => {
+                    return attention::queue_own_grad(functions, grad, resolve, workspace, stream);
+                }
                 Action::Twins { ref places, .. } => {
                     let table: Vec<Address> =
                         places.iter().flatten().copied().map(resolve).collect();
@@ -155,9 +162,7 @@ impl Launch {
                 Action::Sort(sort) => vec![resolve(sort.keys), resolve(sort.positions), workspace],
                 Action::Custom { ref places, .. } => places.iter().copied().map(resolve).collect(),
                 Action::Matmul(ref matmul) => matmul::addresses(matmul, resolve).to_vec(),
-                Action::Attention(_) | Action::AttentionGrad(_) | Action::Convolution(_) => {
-                    Vec::new()
-                }
+                Action::Attention(_) | Action::Convolution(_) => Vec::new(),
             };
             functions.iter().try_for_each(|function| function.launch(&arguments, stream))
         }

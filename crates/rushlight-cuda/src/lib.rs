@@ -24,6 +24,7 @@ mod ordering;
 mod program;
 mod replay;
 mod streams;
+mod tensor_map;
 #[cfg(test)]
 mod tests;
 mod threads;

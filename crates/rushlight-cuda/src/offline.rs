@@ -15,7 +15,7 @@ use crate::nvrtc::Nvrtc;
 use crate::threads::{lock, parallel_map};
 use crate::{attention, launch};
 
-const H100: Gpu =
+pub(crate) const H100: Gpu =
     Gpu { compute_capability: (9, 0), multiprocessors: 132, max_shared_bytes: 227 << 10 };
 const H100_MEMORY_BYTES: usize = 80 << 30;
 
@@ -27,7 +27,7 @@ impl Target for Offline {
     }
 
     fn decline_attention(&self, problem: &AttentionProblem) -> Option<String> {
-        attention::outside_rules(problem, H100_MEMORY_BYTES)
+        attention::outside_rules(problem, &H100, H100_MEMORY_BYTES)
     }
 
     fn decline_convolution(&self, _: &ConvolutionProblem) -> Option<String> {

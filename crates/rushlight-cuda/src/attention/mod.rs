@@ -1,7 +1,8 @@
-//! Fused attention through cuDNN: which problems it gets, and their plans.
+//! Fused attention: which problems cuDNN and our own gradient get, and cuDNN's plans.
 
 mod builder;
 mod graphs;
+mod own_grad;
 
 use std::collections::HashMap;
 use std::num::NonZeroUsize;
@@ -13,6 +14,7 @@ use rushlight_ir::{DType, Error, Result};
 
 use crate::cudnn::{Cudnn, ExecutionPlan};
 use crate::driver::{Address, Context, Stream, call};
+use crate::kernels::{Gpu, suits_attention_grad};
 use crate::launch::Resolve;
 use crate::threads::{join, lock};
 
@@ -20,6 +22,7 @@ use builder::{Binding, Builder, Dims};
 #[cfg(test)]
 pub(crate) use graphs::needs_lengths;
 use graphs::{Scratch, TILE};
+pub(crate) use own_grad::queue_own_grad;
 
 /// What divides every address. cuDNN does not check, and would read from the multiple below.
 const ALIGNMENT: u64 = 16;
@@ -112,8 +115,20 @@ fn has_dropout(problem: &AttentionProblem) -> bool {
     f32::from_bits(problem.dropout_bits) > 0.0
 }
 
+pub(crate) fn goes_to_cudnn(action: &Action, gpu: &Gpu) -> bool {
+    match action {
+        Action::Attention(_) => true,
+        Action::AttentionGrad(grad) => !suits_attention_grad(&grad.forward.problem, gpu),
+        _ => false,
+    }
+}
+
 /// Why cuDNN is not even asked about `problem`, on a GPU with this much memory.
-pub(crate) fn outside_rules(problem: &AttentionProblem, memory_bytes: usize) -> Option<String> {
+pub(crate) fn outside_rules(
+    problem: &AttentionProblem,
+    gpu: &Gpu,
+    memory_bytes: usize,
+) -> Option<String> {
     let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = *problem;
     let product = |sizes: [usize; 4]| sizes.into_iter().fold(1, usize::saturating_mul);
     let tiled = |length: usize| length.next_multiple_of(TILE);
@@ -131,7 +146,7 @@ pub(crate) fn outside_rules(problem: &AttentionProblem, memory_bytes: usize) -> 
         "causal attention goes to cuDNN only with as many keys as queries".into()
     } else if elements > i32::MAX as usize {
         "attention goes to cuDNN only with fewer than 2^31 elements in q, k and v".into()
-    } else if workspace > memory_bytes {
+    } else if workspace > memory_bytes && !suits_attention_grad(problem, gpu) {
         format!("cuDNN's repeatable gradient would need {workspace} bytes of scratch memory")
     } else {
         return None;
@@ -184,18 +199,24 @@ impl Attentions {
         Ok(cudnn)
     }
 
-    /// Why `problem` gets no fused kernel. To find out, both passes are built side by side, which
-    /// leaves their kernels in CUDA's cache for the layout that the plan settles on.
+    /// Why `problem` gets no fused kernel. To find out, cuDNN's passes are built side by side,
+    /// which leaves their kernels in CUDA's cache for the layout that the plan settles on.
     pub fn decline(&self, problem: &AttentionProblem) -> Option<String> {
-        if let Some(reason) = outside_rules(problem, self.context.card.memory_bytes) {
+        let card = self.context.card;
+        if let Some(reason) = outside_rules(problem, &card.gpu, card.memory_bytes) {
             return Some(reason);
         }
         if let Some(answer) = lock(&self.answers).get(problem) {
             return answer.clone();
         }
         let build = |vectors| self.build(Signature::dense(*problem, vectors));
-        let (forward, backward) = join(|| build(FORWARD_VECTORS), || build(BACKWARD_VECTORS));
-        let answer = forward.and(backward).err().map(|error| error.to_string());
+        let built = if suits_attention_grad(problem, &card.gpu) {
+            build(FORWARD_VECTORS)
+        } else {
+            let (forward, backward) = join(|| build(FORWARD_VECTORS), || build(BACKWARD_VECTORS));
+            forward.and(backward)
+        };
+        let answer = built.err().map(|error| error.to_string());
         lock(&self.answers).entry(*problem).or_insert(answer).clone()
     }
 

@@ -3,7 +3,7 @@
 // A block works through tiles of 128 x 256 with four warpgroups. One fetches the factors, two multiply 64 rows each,
 // and one runs the kernel on the last tile's result, so that its arithmetic and traffic hide behind the next tile's
 // products. The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
-constexpr u32 GROUP = 4 * WARP, STAGES = 3, DEPTH = 64, LINE = 2 * DEPTH;
+constexpr u32 STAGES = 3, DEPTH = LINE / 2;
 constexpr u32 A_BYTES = TILE_ROWS * LINE, B_PART_BYTES = 64 * LINE, STAGE_BYTES = A_BYTES + 4 * B_PART_BYTES;
 constexpr u32 RESULT_ROW_BYTES = 2 * TILE_COLS;
 constexpr u32 STEPS = (TERMS + DEPTH - 1) / DEPTH;
@@ -24,19 +24,12 @@ struct Memory {
     INLINE u32 taken(u32 half) const { return written(2 + half); }
 };
 
-struct Ring {
-    u32 stage = 0, parity = 0;
-    INLINE void advance() {
-        if (++stage == STAGES) stage = 0, parity ^= 1;
-    }
-};
-
 #define EACH_TILE for (u32 tile = blockIdx.x / 2; tile < TILES; tile += gridDim.x / 2)
 INLINE u32 top_of(u32 tile) { return (tile / TILES_ACROSS * 2 + blockIdx.x % 2) * TILE_ROWS; }
 INLINE u32 left_of(u32 tile) { return tile % TILES_ACROSS * TILE_COLS; }
 
 INLINE void fetch_factors(Memory memory, const TensorMap& a, const TensorMap& b) {
-    Ring ring;
+    Ring<STAGES> ring;
     EACH_TILE for (u32 term = 0; term < TERMS; term += DEPTH, ring.advance()) {
         const u32 filled = memory.filled(ring.stage);
         wait_for(memory.emptied(ring.stage), ring.parity ^ 1);
@@ -52,7 +45,7 @@ INLINE void fetch_factors(Memory memory, const TensorMap& a, const TensorMap& b)
 INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias) {
     const u32 lane = threadIdx.x % WARP, row = half * 64 + threadIdx.x % GROUP / WARP * 16 + lane % 16;
     float sums[128] = {};
-    Ring ring;
+    Ring<STAGES> ring;
     u32 parity = 0;
     EACH_TILE {
         u32 biases[32];
@@ -67,10 +60,13 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
             begin_products();
             EACH(i, DEPTH / 16) {
                 const u64 left = b + (B_BY_ROW ? LINE : 2) * i, right = left + 2 * B_PART_BYTES / 16;
-                start_product<0, B_BY_ROW>(sums, a + 2 * i, left, step + i > 0);
-                start_product<64, B_BY_ROW>(sums, a + 2 * i, right, step + i > 0);
+                // A wider instruction would not fit the registers that a thread starts with.
+                start_product<128, B_BY_ROW>(sums, a + 2 * i, left, step + i > 0);
+                start_product<128, B_BY_ROW>(sums + 64, a + 2 * i, right, step + i > 0);
             }
-            finish_products(sums);
+            end_products();
+            wait_for_products<0>();
+            settle(sums);
             if (lane < 2) arrive_in_block(memory.emptied(ring.stage), lane);
         }
         wait_for(memory.taken(half), parity ^= 1);
@@ -97,6 +93,15 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
     const bool active = ROWS % (2 * TILE_ROWS) == 0 || row < ROWS, inside = active && (COLS % TILE_COLS == 0 || col < COLS); \
     const Slot at = {col / LANES, col, inside, inside};
 #define END }
+
+// Stores a vector that the cache should drop first, so that the factors stay in it.
+template <class T> INLINE void stream_out(typename T::Bits* to, Slot at, Pack<T> packed) {
+    if (at.full) EACH(i, sizeof(packed) / 16) {
+        const u32* words = packed.word + 4 * i;
+        asm volatile("st.global.cs.v4.u32 [%0], {%1, %2, %3, %4};"
+                     ::"l"((Words<16>*)to + i), "r"(words[0]), "r"(words[1]), "r"(words[2]), "r"(words[3]));
+    }
+}
 
 // Adds up the four warps' sums, and hands each column's total to `write`.
 template <class Write> INLINE void finish_column_sums(const float (&sums)[LANES], u32 tile, Write write) {

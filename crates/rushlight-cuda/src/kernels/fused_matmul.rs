@@ -8,7 +8,7 @@ use super::addressing::{WIDEST_ACCESS, access_bytes, is_streamed, position};
 use super::fused::{indent, parameters};
 use super::scalar::class_type;
 use super::values::{Level, Values};
-use super::{Gpu, MACHINE, SCALAR, Source, constants};
+use super::{Gpu, HOPPER, MACHINE, SCALAR, Source, constants};
 
 const TILE_ROWS: usize = FusedMatmul::BLOCK_ROWS;
 const TILE_COLS: usize = 256;
@@ -148,7 +148,7 @@ pub(crate) fn fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> Source {
         ("int HAS_BIAS", usize::from(bias.is_some())),
     ]);
     let types = "typedef u32 Row;\ntypedef u32 Col;";
-    let headers = [SCALAR, include_str!("vector.cuh"), include_str!("hopper.cuh")];
+    let headers = [SCALAR, include_str!("vector.cuh"), HOPPER];
     let code = [MACHINE, types, &sizes, &headers.join("\n"), &entry].join("\n");
     Source {
         name,

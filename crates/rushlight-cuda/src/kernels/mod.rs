@@ -4,6 +4,7 @@
 //! the architecture.
 
 mod addressing;
+mod attention_grad;
 mod custom;
 mod fused;
 mod fused_matmul;
@@ -17,6 +18,9 @@ mod values;
 
 use rushlight_ir::backend::Limits;
 
+pub(crate) use attention_grad::{
+    ATTENTION_TILE, attention_grad, attention_grad_workspace, suits_attention_grad,
+};
 pub(crate) use custom::custom;
 pub(crate) use fused::{fused, most_twins, twins};
 pub(crate) use fused_matmul::{fused_matmul, suits_fused_matmul};
@@ -35,6 +39,7 @@ pub(crate) const LIMITS: Limits = Limits {
 /// What every source starts with.
 pub(crate) const MACHINE: &str = include_str!("machine.cuh");
 pub(crate) const SCALAR: &str = include_str!("scalar.cuh");
+const HOPPER: &str = concat!(include_str!("hopper.cuh"), include_str!("tensor_cores.cuh"));
 
 /// A kernel and how to launch it.
 #[derive(Clone, Debug)]

@@ -1,4 +1,4 @@
-//! Attention through cuDNN.
+//! Attention through cuDNN, and its gradient through that or our own kernels.
 
 use rushlight_ir::DType::{BF16, F16, F32, I64};
 use rushlight_ir::Error;
@@ -6,6 +6,10 @@ use rushlight_ir::plan::{Attention, AttentionGrad, AttentionProblem, Heads};
 
 use super::*;
 use crate::attention::outside_rules;
+use crate::launch::generated;
+use crate::nvrtc::Nvrtc;
+use crate::offline::H100;
+use crate::threads::parallel_map;
 
 const BASE: AttentionProblem = AttentionProblem {
     batch: 2,
@@ -171,10 +175,55 @@ fn full_attention_is_right_also_with_unequal_lengths() {
     }
 }
 
+/// Lengths on both sides of each tile's edge, and more pieces of work than multiprocessors.
+fn own_gradient_problems() -> Vec<AttentionProblem> {
+    let causal = [2, 64, 128, 129, 200, 384, 450].map(|length| (length, length, true));
+    let full = [(64, 192, false), (197, 197, false), (300, 130, false)];
+    let mut problems = Vec::new();
+    for (head_size, kv_heads) in [(64, 2), (128, 1)] {
+        let base = AttentionProblem { head_size, kv_heads, ..BASE };
+        let sized = |(queries, keys, causal)| AttentionProblem { queries, keys, causal, ..base };
+        problems.extend(causal.into_iter().chain(full).map(sized));
+        problems.push(AttentionProblem { batch: 280 / kv_heads, queries: 20, keys: 20, ..base });
+    }
+    let many = AttentionProblem { batch: 34, queries: 260, keys: 260, ..BASE };
+    problems.extend([many, AttentionProblem { causal: false, keys: 130, ..many }]);
+    problems
+}
+
+#[test]
+fn our_own_gradient_is_right_at_every_edge() {
+    parallel_map(&own_gradient_problems(), |&problem| check(problem, |_, _, _| None));
+}
+
+#[test]
+fn our_own_gradient_compiles_and_fits_a_multiprocessor() {
+    let Some(nvrtc) = or_skip("nvrtc", Nvrtc::newest()) else { return };
+    for (head_size, causal) in [(64, true), (128, false)] {
+        let problem = AttentionProblem { head_size, causal, ..BASE };
+        let action = Action::AttentionGrad(Passes::new(problem, 0.0, |_, _, _| None).steps.into());
+        let sources = generated(&action, &H100);
+        assert_eq!(sources.len(), 2);
+        for source in sources {
+            assert!(source.shared_bytes as usize <= H100.max_shared_bytes);
+            nvrtc.compile(&source.code, H100.compute_capability).unwrap();
+        }
+    }
+}
+
+#[test]
+fn cudnn_takes_the_gradient_of_other_heads_and_types() {
+    check(AttentionProblem { heads: 6, head_size: 32, ..BASE }, |_, _, _| None);
+    check(AttentionProblem { keys: 150, causal: false, dtype: F16, ..BASE }, |_, _, _| None);
+}
+
 #[test]
 fn each_operand_may_have_its_own_layout() {
-    for (batch, heads, kv_heads) in [(2, 4, 4), (2, 4, 2), (1, 2, 1)] {
-        let problem = AttentionProblem { batch, heads, kv_heads, ..BASE };
+    let shapes = [(2, 4, 4), (2, 4, 2), (1, 2, 1)];
+    for ((batch, heads, kv_heads), dtype) in
+        shapes.into_iter().flat_map(|one| [(one, BF16), (one, F16)])
+    {
+        let problem = AttentionProblem { batch, heads, kv_heads, dtype, ..BASE };
         let Some(device) = gpu_for(&problem) else { return };
         let mut passes = Passes::new(problem, 0.0, |_, _, _| None);
         let (size, head) = (problem.head_size, problem.queries * problem.head_size);
@@ -201,12 +250,16 @@ fn each_operand_may_have_its_own_layout() {
 
 #[test]
 fn very_negative_scores_in_a_partial_tile_give_finite_gradients() {
-    let problem = AttentionProblem { queries: 64, keys: 64, causal: false, ..BASE };
-    let Some(device) = gpu_for(&problem) else { return };
-    let mut passes = Passes::new(problem, 0.0, |part, _, _| Some([2.0, -2.0, 1.0][part]));
-    let outcome = passes.run(&device);
-    assert!(outcome.values(passes.steps.forward.output.place).iter().all(|&value| value == 1.0));
-    assert!(outcome.values(passes.steps.dq.place).iter().all(|value| value.is_finite()));
+    for (length, head_size) in [(64, 64), (70, 64), (64, 80)] {
+        let problem =
+            AttentionProblem { queries: length, keys: length, head_size, causal: false, ..BASE };
+        let Some(device) = gpu_for(&problem) else { return };
+        let mut passes = Passes::new(problem, 0.0, |part, _, _| Some([2.0, -2.0, 1.0][part]));
+        let outcome = passes.run(&device);
+        let output = outcome.values(passes.steps.forward.output.place);
+        assert!(output.iter().all(|&value| value == 1.0));
+        assert!(outcome.values(passes.steps.dq.place).iter().all(|value| value.is_finite()));
+    }
 }
 
 #[test]
@@ -234,15 +287,16 @@ fn dropout_follows_its_key_and_both_passes_share_the_mask() {
 
 #[test]
 fn what_cudnn_cannot_do_is_declined_with_a_reason() {
-    let reason = |problem| outside_rules(&problem, 1 << 30);
-    assert_eq!(reason(BASE), None);
+    let reason = |problem| outside_rules(&problem, &H100, 1 << 30);
+    let long = AttentionProblem { queries: 1 << 16, keys: 1 << 16, ..BASE };
+    assert_eq!([reason(BASE), reason(long)], [None, None]);
     for (problem, part) in [
         (AttentionProblem { dtype: F32, ..BASE }, "f32"),
         (AttentionProblem { head_size: 36, ..BASE }, "36"),
         (AttentionProblem { batch: 65536, ..BASE }, "65535"),
         (AttentionProblem { queries: 1, causal: false, ..BASE }, "single position"),
         (AttentionProblem { keys: 66, ..BASE }, "as many keys"),
-        (AttentionProblem { queries: 1 << 16, keys: 1 << 16, ..BASE }, "scratch memory"),
+        (AttentionProblem { padded: true, ..long }, "scratch memory"),
     ] {
         assert!(reason(problem).is_some_and(|reason| reason.contains(part)), "{problem:?}");
     }

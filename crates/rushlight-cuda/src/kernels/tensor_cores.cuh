@@ -1,0 +1,55 @@
+// Hopper's matrix products in bf16, which a warpgroup starts and later waits for.
+//
+// Of the 64 rows of sums, a thread holds the rows `16 * warp + lane / 4` and 8 below. Its sum `i` is in the lower one if
+// `i / 2` is odd, and in the column `i / 4 * 8 + lane % 4 * 2 + i % 2`.
+
+constexpr u32 LINE = 128;
+
+// A factor in swizzled lines: 1024 bytes to the next eight lines, and 8192 to the next 64 elements along one. Adding 1
+// moves it by 16 bytes.
+INLINE u64 factor_at(u32 address) { return (address & 0x3ffff) >> 4 | 8192ull >> 4 << 16 | 1024ull >> 4 << 32 | 1ull << 62; }
+
+#define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define THIRTY_TWO(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
+#define FIRST_SUMS "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, %16, %17, %18, %19, %20, " \
+                   "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define LATER_SUMS "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
+                   "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define PRODUCT_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_SUMS "}, "
+#define PRODUCT_128 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_SUMS ", " LATER_SUMS "}, "
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+// Starts 64 x 16 by 16 x COLUMNS, which is 64 or 128. B_BY_ROW says that the lines of b run along its rows.
+template <int COLUMNS, int B_BY_ROW> INLINE void start_product(float* sums, u64 a, u64 b, bool adds) {
+    if constexpr (COLUMNS == 64) {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; " PRODUCT_64 "%32, %33, p, 1, 1, 0, %35; }"
+                     : THIRTY_TWO(0) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW));
+    } else {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; " PRODUCT_128 "%64, %65, p, 1, 1, 0, %67; }"
+                     : THIRTY_TWO(0), THIRTY_TWO(32) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW));
+    }
+}
+
+// The same with `a` in registers, as four pairs in the order of eight sums. It always adds, and b is by row.
+template <int COLUMNS> INLINE void start_adding_product(float* sums, const u32* a, u64 b) {
+    if constexpr (COLUMNS == 64) {
+        asm volatile(PRODUCT_64 "{%32, %33, %34, %35}, %36, 1, 1, 1, 1;"
+                     : THIRTY_TWO(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    } else {
+        asm volatile(PRODUCT_128 "{%64, %65, %66, %67}, %68, 1, 1, 1, 1;"
+                     : THIRTY_TWO(0), THIRTY_TWO(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b));
+    }
+}
+
+// Makes a batch of the products since the last one.
+INLINE void end_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all batches but the latest few.
+template <int PENDING> INLINE void wait_for_products() {
+    asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
+
+// Keeps the compiler from moving a use of these registers across this point.
+template <int COUNT> INLINE void settle(float (&sums)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+f"(sums[i])::"memory"); }
+template <int COUNT> INLINE void settle(u32 (&pairs)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+r"(pairs[i])::"memory"); }
