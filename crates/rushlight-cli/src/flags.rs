@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use clap::{Args, ValueEnum};
 use rushlight::nn::Lora;
-use rushlight::{DType, Device, Error, Result};
+use rushlight::{DType, Device, Error, ErrorKind, Result};
 use rushlight_models::ModelFiles;
 use rushlight_train::{Columns, EvalSettings};
 
@@ -127,20 +127,29 @@ pub struct DeviceFlags<const TAKES_LIST: bool = false> {
     /// auto, cpu, or cuda, wgpu, vulkan, metal, dx12 or gl with an optional :N, and for train a list such as cuda:0,cuda:1; see `rushlight devices`
     #[arg(long, default_value = "auto", value_parser = device_names::<TAKES_LIST>)]
     device: String,
-    /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere
+    /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere; fp8 trains large models faster on GPUs such as the H100
     #[arg(long, value_enum, default_value_t = Precision::Auto)]
     dtype: Precision,
 }
 
-#[derive(Clone, Copy, ValueEnum)]
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
 enum Precision {
     Auto,
     F32,
     Bf16,
+    Fp8,
 }
 
 impl DeviceFlags {
     pub fn open(&self) -> Result<(Device, DType)> {
+        if self.is_fp8() {
+            let message = "--dtype fp8 is only for training; use --dtype bf16";
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
+        self.open_to_train()
+    }
+
+    pub fn open_to_train(&self) -> Result<(Device, DType)> {
         let device = open_device(&self.device)?;
         let dtype = self.announce(&device);
         Ok((device, dtype))
@@ -159,15 +168,29 @@ impl<const TAKES_LIST: bool> DeviceFlags<TAKES_LIST> {
         self.device.split(',')
     }
 
+    pub fn is_fp8(&self) -> bool {
+        self.dtype == Precision::Fp8
+    }
+
+    /// What to call the precision of a step in `dtype`.
+    pub fn precision(&self, dtype: DType) -> String {
+        if self.is_fp8() { "fp8".into() } else { dtype.to_string() }
+    }
+
     /// Says which device it is and why it is not a GPU, and returns the type to compute in.
     pub fn announce(&self, device: &Device) -> DType {
         let info = device.info();
         let dtype = match self.dtype {
             Precision::Auto => info.preferred_dtype(),
             Precision::F32 => DType::F32,
-            Precision::Bf16 => DType::BF16,
+            Precision::Bf16 | Precision::Fp8 => DType::BF16,
         };
-        output::note(format_args!("device: {} ({}), computing in {dtype}", info.id(), info.name()));
+        output::note(format_args!(
+            "device: {} ({}), computing in {}",
+            info.id(),
+            info.name(),
+            self.precision(dtype)
+        ));
         for reason in device.passed_over() {
             output::note(format_args!("passed over a GPU: {reason}"));
         }

@@ -22,7 +22,7 @@ type Connected = (Vec<Device>, Vec<Box<dyn Transport>>);
 #[derive(Args)]
 pub struct RankFlags {
     #[command(flatten)]
-    device: DeviceFlags<true>,
+    pub device: DeviceFlags<true>,
     /// Exit within this time if another rank does not arrive, dies or freezes
     #[arg(long, value_name = "SECONDS", value_parser = positive, default_value_t = 600)]
     timeout: usize,

@@ -96,6 +96,7 @@ impl CpuProgram {
                 places.into_iter().map(twin).collect::<Result<_>>().map(Launch::last_first)
             }
             Action::Matmul(action) => matmul::prepare(action, workers),
+            Action::Narrow(_) => unreachable!("the CPU takes no 8-bit factors"),
             Action::FusedMatmul(_) => unreachable!("the CPU fuses nothing into a matmul"),
             Action::Convolution(action) => convolution::prepare(*action, workers),
             Action::Attention(action) => attention::prepare_forward(*action, workers),

@@ -5,14 +5,14 @@ use std::sync::{Arc, Mutex};
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::kernel::Kernel;
-use rushlight_ir::plan::{Action, AttentionProblem, FusedMatmul};
+use rushlight_ir::plan::{Action, AttentionProblem, FusedMatmul, Matmul};
 use rushlight_ir::streams::{Marker, Streams};
 use rushlight_ir::{Backend, DType, Error, Graph, Plan, Result, Target};
 
 use crate::attention::{Attentions, goes_to_cudnn};
 use crate::convolution::Convolutions;
 use crate::driver::{self, Card, Context};
-use crate::matmul::{Cublas, CublasLibrary, Tuner};
+use crate::matmul::{Cublas, CublasLibrary, FIRST_WITH_FP8, LibraryMatmul, Tuner};
 use crate::memory::{self, Allocation, Queue};
 use crate::modules::Modules;
 use crate::nvrtc::Nvrtc;
@@ -128,6 +128,12 @@ impl Target for Device {
 
     fn decline_convolution(&self, problem: &ConvolutionProblem) -> Option<String> {
         self.shared.convolution.plan(problem).err().map(|error| error.to_string())
+    }
+
+    fn takes_fp8(&self, matmul: &Matmul) -> bool {
+        self.shared.context.card.gpu.compute_capability >= FIRST_WITH_FP8
+            && self.shared.context.bind().is_ok()
+            && LibraryMatmul::new(matmul, &self.shared.cublas).is_ok()
     }
 
     fn most_twins(&self, kernel: &Kernel) -> usize {

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rushlight_ir::plan::{Action, Place, Step};
+use rushlight_ir::plan::{Action, Narrowing, Place, Step};
 use rushlight_ir::{Plan, Result};
 
 use crate::attention::{self, AttentionPlan};
@@ -39,6 +39,7 @@ fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>>
         Ok(Some(match &step.action {
             Action::Matmul(matmul) => match LibraryMatmul::new(matmul, &shared.cublas) {
                 Ok(matmul) => Launch::Matmul(matmul),
+                Err(reason) if matmul.scales.is_some() => return Err(reason),
                 Err(reason) => {
                     let source = matmul::fallback(matmul, &reason, step.source);
                     Launch::Kernels(shared.modules.load(&[source])?)
@@ -76,6 +77,7 @@ pub(crate) fn generated(action: &Action, gpu: &Gpu) -> Vec<Source> {
             kernels::attention_grad(grad, gpu)
         }
         Action::IndexAdd(add) => kernels::index_add(add, gpu),
+        Action::Narrow(narrowing) => kernels::narrow(narrowing),
         Action::Sort(sort) => kernels::sort(sort),
         Action::Custom { kernel, .. } => vec![kernels::custom(kernel)],
         _ => Vec::new(),
@@ -88,6 +90,7 @@ pub(crate) fn workspace_bytes(action: &Action) -> usize {
         Action::Matmul(matmul) => matmul::workspace_bytes(matmul),
         Action::AttentionGrad(grad) => kernels::attention_grad_workspace(&grad.forward.problem),
         Action::IndexAdd(add) => kernels::index_add_workspace(add),
+        Action::Narrow(_) => kernels::NARROW_WORKSPACE,
         Action::Sort(sort) => kernels::sort_workspace(sort),
         _ => 0,
     }
@@ -158,6 +161,10 @@ impl Launch {
                 }
                 Action::IndexAdd(ref add) => {
                     vec![resolve(add.target), resolve(add.indices), resolve(add.values), workspace]
+                }
+                Action::Narrow(Narrowing { from, scale, copies, .. }) => {
+                    let [straight, turned] = copies.map(|copy| copy.map_or(0, resolve));
+                    vec![resolve(from), workspace, resolve(scale), straight, turned]
                 }
                 Action::Sort(sort) => vec![resolve(sort.keys), resolve(sort.positions), workspace],
                 Action::Custom { ref places, .. } => places.iter().copied().map(resolve).collect(),

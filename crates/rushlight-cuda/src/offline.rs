@@ -6,7 +6,7 @@ use std::sync::Mutex;
 use rushlight_ir::backend::Limits;
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::kernel::Kernel;
-use rushlight_ir::plan::{Action, AttentionProblem, FusedMatmul};
+use rushlight_ir::plan::{Action, AttentionProblem, FusedMatmul, Matmul};
 use rushlight_ir::{DType, Graph, Result, Target};
 
 use crate::kernels::{self, Gpu};
@@ -36,6 +36,10 @@ impl Target for Offline {
 
     fn full_speed_channels(&self, dtype: DType) -> Option<usize> {
         crate::convolution::full_speed_channels(dtype)
+    }
+
+    fn takes_fp8(&self, _: &Matmul) -> bool {
+        true
     }
 
     fn most_twins(&self, kernel: &Kernel) -> usize {

@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use crate::convolution::ConvolutionProblem;
 use crate::kernel::Kernel;
-use crate::plan::{Action, AttentionProblem, FusedMatmul, SCALAR_SLOT_BYTES};
+use crate::plan::{Action, AttentionProblem, FusedMatmul, Matmul, SCALAR_SLOT_BYTES};
 use crate::streams::{HostMarker, Marker, Span, Streams, host_nanos};
 use crate::{DType, Graph, Plan};
 
@@ -76,6 +76,12 @@ pub trait Target {
     /// Whether the device runs this as one step, faster than as two. Of its places, only the
     /// alignment is final.
     fn fuses_into_matmul(&self, _: &FusedMatmul) -> bool {
+        false
+    }
+
+    /// Whether the device runs this product of 8-bit factors, and [`Action::Narrow`]. Of its places,
+    /// only the alignment is final.
+    fn takes_fp8(&self, _: &Matmul) -> bool {
         false
     }
 

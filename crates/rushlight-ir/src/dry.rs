@@ -6,30 +6,36 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::backend::{Bindings, Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
 use crate::convolution::ConvolutionProblem;
 use crate::kernel::Kernel;
-use crate::plan::{Action, AttentionProblem, FusedMatmul};
+use crate::plan::{Action, AttentionProblem, FusedMatmul, Matmul};
 use crate::{Backend, DType, Error, Graph, Plan, Result, Target};
 
 const MEMORY_BYTES: usize = (85_000_000_000u64 & usize::MAX as u64) as usize;
 
 /// Opens a dry device. Whatever is downloaded from it is zeros.
 pub fn open() -> Box<dyn Backend> {
-    let info = DeviceInfo {
-        id: "dry".into(),
-        other_ids: Vec::new(),
-        name: "a GPU that runs nothing".into(),
-        backend: "dry",
-        vendor: None,
-        kind: "discrete",
-        memory_bytes: Some(MEMORY_BYTES),
-        fast_bf16: true,
-        compute_capability: None,
-    };
-    Box::new(Dry { info, ledger: Ledger::new(MEMORY_BYTES) })
+    Box::new(Dry::new())
 }
 
-struct Dry {
+pub(crate) struct Dry {
     info: DeviceInfo,
     ledger: Arc<Ledger>,
+}
+
+impl Dry {
+    pub fn new() -> Dry {
+        let info = DeviceInfo {
+            id: "dry".into(),
+            other_ids: Vec::new(),
+            name: "a GPU that runs nothing".into(),
+            backend: "dry",
+            vendor: None,
+            kind: "discrete",
+            memory_bytes: Some(MEMORY_BYTES),
+            fast_bf16: true,
+            compute_capability: None,
+        };
+        Dry { info, ledger: Ledger::new(MEMORY_BYTES) }
+    }
 }
 
 impl Target for Dry {
@@ -61,6 +67,10 @@ impl Target for Dry {
             && matmul.k <= 2048
             && kernel.stores.len() <= 2
             && matmul.m * matmul.n >= 1 << 23
+    }
+
+    fn takes_fp8(&self, _: &Matmul) -> bool {
+        true
     }
 
     fn most_twins(&self, kernel: &Kernel) -> usize {

@@ -77,6 +77,8 @@ pub struct Source {
     pub backward: bool,
     /// Whether the node repeats a forward node, so that the result of that need not be kept.
     pub recomputed: bool,
+    /// Whether a matmul may round its factors to 8 bits, as may those of its gradient.
+    pub fp8: bool,
     /// Counts nodes as they are recorded, and wraps. A gradient's nodes have their forward node's.
     pub serial: u32,
     /// Inside the compiler, the position in its graph of the node that this one stems from.
@@ -88,13 +90,13 @@ impl Source {
     #[track_caller]
     pub fn caller() -> Source {
         let location = Location::caller();
-        Source { location, backward: false, recomputed: false, serial: 0, node: 0 }
+        Source { location, backward: false, recomputed: false, fp8: false, serial: 0, node: 0 }
     }
 }
 
 impl PartialEq for Source {
     fn eq(&self, other: &Source) -> bool {
-        (self.backward, self.recomputed) == (other.backward, other.recomputed)
+        (self.backward, self.recomputed, self.fp8) == (other.backward, other.recomputed, other.fp8)
     }
 }
 

@@ -40,6 +40,18 @@ pub struct Plan {
     pub temporaries: Vec<Temporary>,
 }
 
+impl Plan {
+    /// Whether some matmul allows 8-bit factors, and none has got them.
+    pub fn leaves_fp8_unused(&self) -> bool {
+        let matmuls = self.steps.iter().filter_map(|step| match &step.action {
+            Action::Matmul(matmul) => Some(matmul),
+            Action::FusedMatmul(fused) => Some(&fused.matmul),
+            _ => None,
+        });
+        matmuls.clone().any(|it| it.fp8.is_some()) && matmuls.clone().all(|it| it.scales.is_none())
+    }
+}
+
 /// Scratch memory that is in use from one step to another, counted as in [`Plan::origins`].
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -73,6 +85,9 @@ impl Step {
             Action::Matmul(matmul) => matmul.places_mut().collect(),
             Action::FusedMatmul(fused) => {
                 fused.matmul.places_mut().chain(&mut fused.places).collect()
+            }
+            Action::Narrow(Narrowing { from, scale, copies, .. }) => {
+                copies.iter_mut().flatten().chain([from, scale]).collect()
             }
             Action::Attention(attention) => attention.places_mut().collect(),
             Action::AttentionGrad(grad) => {
@@ -133,6 +148,7 @@ pub enum Action {
     },
     Matmul(Matmul),
     FusedMatmul(Box<FusedMatmul>),
+    Narrow(Narrowing),
     Convolution(Box<Convolution>),
     Attention(Box<Attention>),
     AttentionGrad(Box<AttentionGrad>),
@@ -172,9 +188,9 @@ pub struct Matmul {
     pub m: usize,
     pub n: usize,
     pub k: usize,
-    /// The float type of `a` and `b`.
+    /// The float type of `a` and `b`, or `u8` if they have [`Matmul::scales`].
     pub input_dtype: DType,
-    /// The type of the rest: `input_dtype` or f32.
+    /// The type of the rest: `input_dtype` or f32, and for 8-bit factors bf16 or f32.
     pub output_dtype: DType,
     pub a: Matrix,
     pub b: Matrix,
@@ -184,14 +200,47 @@ pub struct Matmul {
     pub addend: Option<Matrix>,
     /// Never transposed. The elements between its rows belong to others.
     pub output: Matrix,
+    /// The formats that `a` and `b` may be rounded to.
+    pub fp8: Option<[Fp8; 2]>,
+    /// If they have been, the `f32` that each is to be multiplied by.
+    pub scales: Option<[Place; 2]>,
 }
 
 impl Matmul {
     fn places_mut(&mut self) -> impl Iterator<Item = &mut Place> {
-        let Matmul { a, b, bias, addend, output, .. } = self;
+        let Matmul { a, b, bias, addend, output, scales, .. } = self;
         let added = bias.iter_mut().chain(addend.as_mut().map(|addend| &mut addend.place));
-        [&mut a.place, &mut b.place].into_iter().chain(added).chain([&mut output.place])
+        [&mut a.place, &mut b.place]
+            .into_iter()
+            .chain(added)
+            .chain([&mut output.place])
+            .chain(scales.iter_mut().flatten())
     }
+}
+
+/// An 8-bit float, by its bits of exponent and mantissa. Gradients need the wider range.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[allow(missing_docs)]
+pub enum Fp8 {
+    E4M3,
+    E5M2,
+}
+
+/// Rounds a bf16 matrix to 8 bits, scaled so that its largest magnitude becomes the format's.
+#[derive(Clone, Copy, Debug)]
+#[allow(missing_docs)]
+pub struct Narrowing {
+    /// `lines` runs of `length` consecutive elements, `pitch` apart. Both sizes are multiples of
+    /// 16, and so are the address and the pitch in bytes.
+    pub from: Place,
+    pub lines: usize,
+    pub length: usize,
+    pub pitch: usize,
+    pub format: Fp8,
+    /// Gets the `f32` that undoes the scaling, which is not finite if any element is not.
+    pub scale: Place,
+    /// The results: dense `[lines, length]`, and dense `[length, lines]`.
+    pub copies: [Option<Place>; 2],
 }
 
 /// One matrix product without an addend, whose rounded result goes straight into a kernel.

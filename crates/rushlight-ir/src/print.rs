@@ -35,6 +35,13 @@ impl Display for Action {
                 summarize(&fused.kernel, f)
             }
             Action::Convolution(convolution) => convolution.problem.fmt(f),
+            Action::Narrow(narrowing) => {
+                write!(
+                    f,
+                    "narrow {}x{} to {:?}",
+                    narrowing.lines, narrowing.length, narrowing.format
+                )
+            }
             Action::Attention(attention) => write!(f, "attention {}", attention.problem),
             Action::AttentionGrad(grad) => write!(f, "attention gradient {}", grad.forward.problem),
             Action::IndexAdd(add) => {
@@ -66,11 +73,21 @@ fn suffix(kind: StoreKind) -> &'static str {
     }
 }
 
+impl Matmul {
+    /// What the factors are stored as.
+    pub fn factor_type(&self) -> String {
+        match self.fp8.filter(|_| self.scales.is_some()) {
+            Some([a, b]) => format!("{a:?}/{b:?}"),
+            None => self.input_dtype.to_string(),
+        }
+    }
+}
+
 impl Display for Matmul {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Matmul { batch, m, n, k, a, b, output, .. } = self;
         let [ta, tb] = [a, b].map(|matrix| if matrix.transposed { "ᵀ" } else { "" });
-        write!(f, "matmul {batch} of {} {m}x{k}{ta} * {k}x{n}{tb}", self.input_dtype)?;
+        write!(f, "matmul {batch} of {} {m}x{k}{ta} * {k}x{n}{tb}", self.factor_type())?;
         f.write_str(if self.bias.is_some() { " + bias" } else { "" })?;
         f.write_str(if self.addend.is_some() { " + addend" } else { "" })?;
         write!(f, " -> {}, pitches {} {} {}", self.output_dtype, a.pitch, b.pitch, output.pitch)

@@ -63,6 +63,9 @@ pub struct TrainSettings {
     pub skip_bad_steps: bool,
     /// The type to compute in; trained weights stay f32. By default, the one that the device prefers.
     pub dtype: Option<DType>,
+    /// Trains with [`autocast_fp8`](rushlight::autocast_fp8), which needs bf16 and an NVIDIA GPU of
+    /// compute capability 8.9 or more. Evaluation stays in bf16.
+    pub fp8: bool,
     /// Among several ranks, has each keep only its share of the optimizer's state (ZeRO stage 1).
     pub shard_optimizer: bool,
     /// Steps between checkpoints, or 0 for none on the way. By default there is one every ten
@@ -140,6 +143,7 @@ impl TrainSettings {
             eval_every: None,
             skip_bad_steps: false,
             dtype: None,
+            fp8: false,
             shard_optimizer: false,
             save_every: None,
             keep: 2,

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use rushlight::comm::{Communicator, DataParallel};
 use rushlight::nn::Stateful;
 use rushlight::optim::{Accumulator, AdamW, StepReport};
-use rushlight::{DType, Gradients, Readback, Result, Tensor, autocast};
+use rushlight::{DType, Gradients, Readback, Result, Tensor, autocast, autocast_fp8};
 
 use crate::task::{Batch, Model, StepInput};
 
@@ -18,6 +18,7 @@ pub(crate) struct Stepper<'a> {
     optimizer: AdamW,
     accumulator: Accumulator,
     dtype: DType,
+    is_fp8: bool,
     parallel: Option<DataParallel>,
 }
 
@@ -60,7 +61,27 @@ impl<'a> Stepper<'a> {
             Some(parallel) if is_sharded => parallel.shard(build)?,
             _ => build()?,
         };
-        Ok(Self { model, optimizer, accumulator: Accumulator::new(model)?, dtype, parallel })
+        Ok(Self {
+            model,
+            optimizer,
+            accumulator: Accumulator::new(model)?,
+            dtype,
+            is_fp8: false,
+            parallel,
+        })
+    }
+
+    pub fn fp8(self, is_fp8: bool) -> Self {
+        Self { is_fp8, ..self }
+    }
+
+    /// Records the summed loss of a batch, in the step's precision.
+    fn forward(&self) -> impl Fn(Batch) -> Tensor + use<'a> {
+        let (model, dtype, is_fp8) = (self.model, self.dtype, self.is_fp8);
+        move |batch| {
+            let record = || model.summed_loss(batch);
+            if is_fp8 { autocast_fp8(record) } else { autocast(dtype, record) }
+        }
     }
 
     /// All that a step changes, under its names in a checkpoint.
@@ -70,8 +91,8 @@ impl<'a> Stepper<'a> {
 
     /// Whether the device has the memory to accumulate over batches like those of `batch`. Nothing runs.
     pub fn rehearse(mut self, batch: impl Fn() -> Result<Batch>) -> Result<()> {
-        let (model, dtype, device) = (self.model, self.dtype, self.model.device());
-        let gradients = |batch| autocast(dtype, || model.summed_loss(batch)).backward();
+        let (forward, device) = (self.forward(), self.model.device());
+        let gradients = |batch| forward(batch).backward();
         let (first, last) = (batch()?, batch()?);
         device.rehearse(|| self.accumulator.add(gradients(first)))?;
         device.rehearse(|| drop(self.optimizer.step(self.accumulator.finish(gradients(last)))))
@@ -79,11 +100,11 @@ impl<'a> Stepper<'a> {
 
     /// Starts a step on the mean loss of its scored items, and does not wait for it.
     pub fn step(&mut self, input: StepInput, lr: f64) -> Result<Tensor> {
-        let (model, dtype, device) = (self.model, self.dtype, self.model.device());
+        let (forward, device) = (self.forward(), self.model.device());
         let StepInput { mut batches, scored } = input;
         // Ranks divide by their joint count once their gradients are summed.
         let weight = if self.parallel.is_some() { 1.0 } else { 1.0 / scored.max(1) as f64 };
-        let gradients = |batch| (autocast(dtype, || model.summed_loss(batch)) * weight).backward();
+        let gradients = |batch| (forward(batch) * weight).backward();
 
         let last = batches.pop().expect("a step has at least one batch");
         for batch in batches {

@@ -59,7 +59,7 @@ pub use kernel::Kernel;
 #[cfg(feature = "wgpu")]
 #[doc(no_inline)]
 pub use rushlight_wgpu::wgpu;
-pub use scope::{autocast, no_grad};
+pub use scope::{autocast, autocast_fp8, no_grad};
 pub use stream::{Event, Stream, TimedEvent};
 pub use tensor::{AttentionOptions, Dim, IGNORED_LABEL, Operand, Readback, Tensor};
 pub use tensor::{ConvOptions, Interpolation, PerAxis, PoolOptions};

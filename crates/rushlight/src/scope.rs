@@ -10,6 +10,7 @@ use crate::DType;
 pub(crate) struct Scope {
     pub tracks_gradients: bool,
     pub autocast: DType,
+    pub fp8: bool,
     pub in_step: bool,
     /// The line whose gradient is being recorded.
     pub gradient_of: Option<Source>,
@@ -20,6 +21,7 @@ thread_local! {
         Cell::new(Scope {
             tracks_gradients: true,
             autocast: DType::F32,
+            fp8: false,
             in_step: false,
             gradient_of: None,
         })
@@ -74,6 +76,18 @@ pub fn no_grad<T>(record: impl FnOnce() -> T) -> T {
 #[track_caller]
 pub fn autocast<T>(dtype: DType, record: impl FnOnce() -> T) -> T {
     assert!(dtype.is_float(), "autocast needs a float type, not {dtype}");
-    let _scope = Scope { autocast: dtype, ..Scope::current() }.enter();
+    let outer = Scope::current();
+    let _scope = Scope { autocast: dtype, fp8: outer.fp8 && dtype == DType::BF16, ..outer }.enter();
+    record()
+}
+
+/// Runs `record` as [`autocast`] does in bf16, but lets large matmuls and their gradients round
+/// their factors to 8 bits.
+///
+/// Each factor is scaled by its largest magnitude, and a product is off by about 4% of its typical
+/// size. Small matmuls stay in bf16, as do all on a device other than an NVIDIA GPU of compute
+/// capability 8.9 or more. An [`autocast`] to another type than bf16 turns it off.
+pub fn autocast_fp8<T>(record: impl FnOnce() -> T) -> T {
+    let _scope = Scope { autocast: DType::BF16, fp8: true, ..Scope::current() }.enter();
     record()
 }

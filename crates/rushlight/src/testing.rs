@@ -252,6 +252,8 @@ pub struct PlanReport {
     pub attentions: usize,
     /// The number of fused attention gradients.
     pub attention_grads: usize,
+    /// The number of matrices that are rounded to 8 bits.
+    pub narrowings: usize,
     /// The number of index-adds.
     pub index_adds: usize,
     /// The number of sorts.
@@ -300,6 +302,7 @@ pub fn last_plan(device: &Device) -> PlanReport {
         *match step.action {
             Action::Kernel { .. } | Action::Twins { .. } => &mut report.kernels,
             Action::Matmul(_) | Action::FusedMatmul(_) => &mut report.matmuls,
+            Action::Narrow(_) => &mut report.narrowings,
             Action::Convolution(_) => &mut report.convolutions,
             Action::Attention(_) => &mut report.attentions,
             Action::AttentionGrad(_) => &mut report.attention_grads,

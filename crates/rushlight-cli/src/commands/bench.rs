@@ -71,6 +71,7 @@ impl Flags {
         settings.warmup = self.warmup;
         settings.steps = self.steps;
         settings.dtype = Some(dtype);
+        settings.fp8 = self.device.is_fp8();
         settings.lora = self.memory.lora();
         settings.recompute = self.memory.recompute();
         settings.profile = self.profile.clone();
@@ -82,7 +83,7 @@ impl Flags {
         figures["model"] = json!(self.model);
         figures["batch"] = json!(report.batch);
         figures["seq"] = json!(report.seq);
-        figures["dtype"] = json!(dtype.to_string());
+        figures["dtype"] = json!(self.device.precision(dtype));
         output::result(figures)
     }
 
@@ -105,7 +106,7 @@ impl Flags {
 
 pub fn run(flags: &Flags, started: Instant) -> Result<()> {
     let config = flags.config()?;
-    let (device, dtype) = flags.device.open()?;
+    let (device, dtype) = flags.device.open_to_train()?;
     let report = bench_train(&config, &flags.settings(dtype), &device)?;
     flags.show_profile(&report)?;
 
@@ -117,9 +118,10 @@ pub fn run(flags: &Flags, started: Instant) -> Result<()> {
         (report.batch * report.seq.unwrap_or(1)) as f64 / report.step_time.as_secs_f64();
     if !flags.json {
         return output::result(format_args!(
-            "{} at {}{seq} in {dtype}: {step_ms:.2} ms a step, {} {unit}/s, first step after {first_step_s:.1} s, peak memory {}",
+            "{} at {}{seq} in {}: {step_ms:.2} ms a step, {} {unit}/s, first step after {first_step_s:.1} s, peak memory {}",
             flags.model,
             report.batch,
+            flags.device.precision(dtype),
             HumanCount(items_per_s as u64),
             DecimalBytes(report.peak_bytes),
         ));
@@ -142,7 +144,7 @@ pub fn run(flags: &Flags, started: Instant) -> Result<()> {
 
 pub fn save(SaveFlags { out, steps: flags }: &SaveFlags) -> Result<()> {
     let config = flags.config()?;
-    let (device, dtype) = flags.device.open()?;
+    let (device, dtype) = flags.device.open_to_train()?;
     let (report, saves) = bench_save(&config, &flags.settings(dtype), out, &device)?;
     flags.show_profile(&report)?;
 
@@ -180,7 +182,7 @@ pub fn save(SaveFlags { out, steps: flags }: &SaveFlags) -> Result<()> {
 
 pub fn timer(flags: &Flags) -> Result<()> {
     let config = flags.config()?;
-    let (device, dtype) = flags.device.open()?;
+    let (device, dtype) = flags.device.open_to_train()?;
     let (report, timer) = bench_timer(&config, &flags.settings(dtype), &device)?;
     flags.show_profile(&report)?;
 

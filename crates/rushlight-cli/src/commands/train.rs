@@ -169,7 +169,7 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     }
     let ranks = flags.ranks.open(signals)?;
     let (dtype, shows_progress) = (ranks.dtype, ranks.has_first());
-    settings.dtype = Some(dtype);
+    (settings.dtype, settings.fp8) = (Some(dtype), flags.ranks.device.is_fp8());
     settings.interrupt = signals.interrupt();
     let (mut total_steps, mut resumed_at, mut unit) = (0, 0, "tokens");
     let on_event = |event: Event<'_>| {

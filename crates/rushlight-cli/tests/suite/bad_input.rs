@@ -15,6 +15,15 @@ fn assert_refused(sandbox: &Sandbox, arguments: &str, phrases: &[&str]) {
 }
 
 #[test]
+fn fp8_is_refused_without_its_gpu_and_outside_training() {
+    let sandbox = Sandbox::new();
+    let in_fp8 = |command: &str| format!("{command} --dtype fp8");
+    assert_refused(&sandbox, &in_fp8(TRAIN), &["cpu has no fp8", "--dtype auto"]);
+    assert_refused(&sandbox, &in_fp8("bench train --model tiny"), &["cpu has no fp8"]);
+    assert_refused(&sandbox, &in_fp8(EVAL), &["only for training"]);
+}
+
+#[test]
 fn a_missing_file_is_named() {
     for file in MODEL_FILES {
         let sandbox = Sandbox::new();

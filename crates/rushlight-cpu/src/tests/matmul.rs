@@ -56,7 +56,21 @@ fn check([batch, m, n, k]: [usize; 4], transposed: [bool; 2], dtypes: [DType; 2]
             }
         }
     }
-    let action = Matmul { batch, m, n, k, input_dtype, output_dtype, a, b, bias, addend, output };
+    let action = Matmul {
+        batch,
+        m,
+        n,
+        k,
+        input_dtype,
+        output_dtype,
+        a,
+        b,
+        bias,
+        addend,
+        output,
+        fp8: None,
+        scales: None,
+    };
     expected.check(&arena, &[Action::Matmul(action)], 1e-6 * (k as f64).sqrt());
 }
 

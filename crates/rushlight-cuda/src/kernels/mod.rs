@@ -10,6 +10,7 @@ mod fused;
 mod fused_matmul;
 mod geometry;
 mod index_add;
+mod narrow;
 mod passes;
 mod precision;
 mod scalar;
@@ -25,6 +26,7 @@ pub(crate) use custom::custom;
 pub(crate) use fused::{fused, most_twins, twins};
 pub(crate) use fused_matmul::{fused_matmul, suits_fused_matmul};
 pub(crate) use index_add::{index_add, index_add_workspace};
+pub(crate) use narrow::{NARROW_WORKSPACE, narrow};
 pub(crate) use sort::{sort, sort_workspace};
 
 /// What the generated kernels, cuBLASLt and cuDNN ask of a plan.

@@ -11,7 +11,7 @@ use cudarc::cublaslt::sys::{
     cublasLtMatrixLayoutAttribute_t::*, cublasLtReductionScheme_t, cudaDataType_t,
 };
 use cudarc::driver::sys::CUstream;
-use rushlight_ir::plan::{Matmul, Matrix};
+use rushlight_ir::plan::{Fp8, Matmul, Matrix};
 use rushlight_ir::{DType, Error, Result};
 
 use crate::driver::{Address, Card, Raw, Stream};
@@ -161,11 +161,15 @@ impl Call {
         }
         let library = cublas.library;
         let addend = matmul.addend.unwrap_or(output);
+        let [a_type, b_type] = match matmul.fp8.filter(|_| matmul.scales.is_some()) {
+            Some(formats) => formats.map(fp8_type),
+            None => [data_type(input_dtype); 2],
+        };
         let layouts = [
-            layout(library, b, [batch, k, n], input_dtype)?,
-            layout(library, a, [batch, m, k], input_dtype)?,
-            layout(library, addend, [batch, m, n], output_dtype)?,
-            layout(library, output, [batch, m, n], output_dtype)?,
+            layout(library, b, [batch, k, n], b_type)?,
+            layout(library, a, [batch, m, k], a_type)?,
+            layout(library, addend, [batch, m, n], data_type(output_dtype))?,
+            layout(library, output, [batch, m, n], data_type(output_dtype))?,
         ];
         let operation = operation(library, &matmul)?;
         let choice = Suggestion::EMPTY;
@@ -213,12 +217,16 @@ impl Call {
     pub unsafe fn queue_with(
         &self,
         choice: &Suggestion,
-        [a, b, bias, addend, output]: [Address; 5],
+        [a, b, bias, addend, output, a_scale, b_scale]: [Address; 7],
         workspace: Address,
         stream: &Stream,
     ) -> Result<()> {
         if bias != 0 {
             self.operation.set(CUBLASLT_MATMUL_DESC_BIAS_POINTER as u32, bias)?;
+        }
+        if a_scale != 0 {
+            self.operation.set(CUBLASLT_MATMUL_DESC_A_SCALE_POINTER as u32, b_scale)?;
+            self.operation.set(CUBLASLT_MATMUL_DESC_B_SCALE_POINTER as u32, a_scale)?;
         }
         let (beta, addend) = if addend == 0 { (0.0, output) } else { (1.0, addend) };
         let layouts = self.layouts.each_ref().map(|layout| layout.raw.0);
@@ -247,17 +255,27 @@ impl Call {
     }
 }
 
+fn data_type(dtype: DType) -> cudaDataType_t {
+    match dtype {
+        DType::BF16 => cudaDataType_t::CUDA_R_16BF,
+        DType::F16 => cudaDataType_t::CUDA_R_16F,
+        _ => cudaDataType_t::CUDA_R_32F,
+    }
+}
+
+fn fp8_type(format: Fp8) -> cudaDataType_t {
+    match format {
+        Fp8::E4M3 => cudaDataType_t::CUDA_R_8F_E4M3,
+        Fp8::E5M2 => cudaDataType_t::CUDA_R_8F_E5M2,
+    }
+}
+
 fn layout(
     library: CublasLibrary,
     matrix: Matrix,
     [batch, rows, columns]: [usize; 3],
-    dtype: DType,
+    data_type: cudaDataType_t,
 ) -> Result<Descriptor> {
-    let data_type = match dtype {
-        DType::BF16 => cudaDataType_t::CUDA_R_16BF,
-        DType::F16 => cudaDataType_t::CUDA_R_16F,
-        _ => cudaDataType_t::CUDA_R_32F,
-    };
     if [rows, columns, matrix.pitch].iter().any(|&size| size > i32::MAX as usize) {
         return Err(Error::Unsupported("cuBLASLt takes sizes below 2^31".into()));
     }
@@ -288,6 +306,10 @@ fn operation(library: CublasLibrary, matmul: &Matmul) -> Result<Descriptor> {
     )?;
     operation.set(CUBLASLT_MATMUL_DESC_TRANSA as u32, i32::from(matmul.b.transposed))?;
     operation.set(CUBLASLT_MATMUL_DESC_TRANSB as u32, i32::from(matmul.a.transposed))?;
+    // A gradient's sums run over all tokens, which is too long to leave in the tensor cores' few bits.
+    if matmul.scales.is_some() && matmul.fp8 == Some([Fp8::E4M3; 2]) {
+        operation.set(CUBLASLT_MATMUL_DESC_FAST_ACCUM as u32, 1i8)?;
+    }
     if let Some(bias) = matmul.bias {
         let epilogue = cublasLtEpilogue_t::CUBLASLT_EPILOGUE_BIAS;
         operation.set(CUBLASLT_MATMUL_DESC_EPILOGUE as u32, epilogue)?;

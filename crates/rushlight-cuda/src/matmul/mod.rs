@@ -19,6 +19,8 @@ pub(crate) use cublas::{Cublas, CublasLibrary};
 pub(crate) use fused::queue_fused;
 pub(crate) use tune::{Bench, Tuner};
 
+/// The compute capability from which tensor cores take 8-bit floats.
+pub(crate) const FIRST_WITH_FP8: (u32, u32) = (8, 9);
 const FALLBACK_TILE: usize = 16;
 /// The multiply-adds from which the plain kernel is slow enough to tell the user.
 const NOTICEABLE_WORK: usize = 1 << 28;
@@ -29,10 +31,12 @@ pub(crate) fn workspace_bytes(matmul: &Matmul) -> usize {
     partial_sums.clamp(1 << 20, 32 << 20).next_power_of_two()
 }
 
-/// The addresses of a, b, the bias, the addend and the output. What is absent is 0.
-pub(crate) fn addresses(matmul: &Matmul, resolve: Resolve) -> [Address; 5] {
-    let Matmul { a, b, bias, addend, output, .. } = *matmul;
-    [Some(a.place), Some(b.place), bias, addend.map(|addend| addend.place), Some(output.place)]
+/// The addresses of a, b, the bias, the addend, the output and the scales. What is absent is 0.
+pub(crate) fn addresses(matmul: &Matmul, resolve: Resolve) -> [Address; 7] {
+    let Matmul { a, b, bias, addend, output, scales, .. } = *matmul;
+    let [a_scale, b_scale] = scales.map_or([None; 2], |scales| scales.map(Some));
+    let addend = addend.map(|addend| addend.place);
+    [Some(a.place), Some(b.place), bias, addend, Some(output.place), a_scale, b_scale]
         .map(|place| place.map_or(0, resolve))
 }
 

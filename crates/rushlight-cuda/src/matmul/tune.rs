@@ -105,6 +105,7 @@ impl Trial {
             spans.push((start..end, dtype));
         };
         matmul.bias.iter_mut().for_each(|bias| lay_out(bias, n - 1, output_dtype));
+        matmul.scales.iter_mut().flatten().for_each(|scale| lay_out(scale, 0, DType::F32));
         let factors = [(&mut matmul.a, m, k, input_dtype), (&mut matmul.b, k, n, input_dtype)];
         let results = matmul.addend.iter_mut().chain([&mut matmul.output]);
         for (matrix, rows, cols, dtype) in
@@ -136,6 +137,7 @@ impl Trial {
         for (span, dtype) in &self.inputs {
             let (random_bits, pattern) = match dtype {
                 DType::BF16 => (0x80ff_80ff, 0x3f00_3f00),
+                DType::U8 => (0x8f8f_8f8f, 0x3030_3030),
                 DType::F16 => (0x87ff_87ff, 0x3800_3800),
                 _ => (0x80ff_ffff, 0x3f00_0000),
             };

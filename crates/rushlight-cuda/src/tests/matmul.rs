@@ -53,7 +53,21 @@ fn product(
         Extra::BiasAndAddend => (Some(bias), Some(matrix(batch, [m, n], false, output_dtype))),
         Extra::Accumulation => (None, Some(output)),
     };
-    let matmul = Matmul { batch, m, n, k, input_dtype, output_dtype, a, b, bias, addend, output };
+    let matmul = Matmul {
+        batch,
+        m,
+        n,
+        k,
+        input_dtype,
+        output_dtype,
+        a,
+        b,
+        bias,
+        addend,
+        output,
+        fp8: None,
+        scales: None,
+    };
     case.actions.push(Action::Matmul(matmul.clone()));
     (case, matmul)
 }

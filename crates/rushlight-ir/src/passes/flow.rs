@@ -12,7 +12,7 @@ use crate::custom::CustomKernel;
 use crate::graph::Source;
 use crate::layout::Layout;
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
-use crate::plan::AttentionProblem;
+use crate::plan::{AttentionProblem, Fp8};
 use crate::{DType, Literal};
 
 pub(super) type ValueId = usize;
@@ -108,6 +108,8 @@ pub(super) struct Product {
     pub k: usize,
     pub has_bias: bool,
     pub has_addend: bool,
+    /// See [`crate::plan::Matmul::fp8`].
+    pub fp8: Option<[Fp8; 2]>,
 }
 
 /// Where a value must end up.

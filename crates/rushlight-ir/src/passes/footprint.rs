@@ -6,7 +6,9 @@ use std::ops::Range;
 use crate::DType;
 use crate::kernel::{Instr, Kernel};
 use crate::layout::reach;
-use crate::plan::{Action, Attention, AttentionProblem, Heads, Matmul, Matrix, Place, Region};
+use crate::plan::{
+    Action, Attention, AttentionProblem, Heads, Matmul, Matrix, Narrowing, Place, Region,
+};
 
 /// The ranges of memory that a step may read or write.
 #[derive(Clone, Debug)]
@@ -40,6 +42,11 @@ impl Footprint {
                 own.matmul(&fused.matmul);
                 own.kernel(&fused.kernel, &fused.places);
             }
+            Action::Narrow(narrowing @ Narrowing { lines, length, scale, copies, .. }) => {
+                own = Footprint::read_by(narrowing);
+                own.add(*scale, DType::F32.size(), true);
+                copies.iter().flatten().for_each(|&copy| own.add(copy, lines * length, true));
+            }
             Action::Attention(attention) => own.attention(attention, true),
             Action::AttentionGrad(grad) => {
                 let problem = &grad.forward.problem;
@@ -68,6 +75,12 @@ impl Footprint {
             }
             Action::Sort(_) | Action::Custom { .. } => own.touches = None,
         }
+        own
+    }
+
+    pub fn read_by(&Narrowing { from, lines, length, pitch, .. }: &Narrowing) -> Footprint {
+        let mut own = Footprint::empty();
+        own.add(from, ((lines - 1) * pitch + length) * DType::BF16.size(), false);
         own
     }
 
@@ -138,6 +151,7 @@ impl Footprint {
         add(matmul.output, m, n, output_dtype, true);
         matmul.addend.into_iter().for_each(|addend| add(addend, m, n, output_dtype, false));
         matmul.bias.into_iter().for_each(|bias| self.add(bias, n * output_dtype.size(), false));
+        matmul.scales.iter().flatten().for_each(|&scale| self.add(scale, DType::F32.size(), false));
     }
 
     fn attention(&mut self, attention: &Attention, writes_results: bool) {

@@ -9,6 +9,7 @@ mod epilogue;
 mod expand;
 mod flow;
 mod footprint;
+mod fp8;
 mod fuse;
 mod inline;
 mod lower;
@@ -58,6 +59,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     let mut temporaries = storage.into_temporaries();
     let mut entries = steps.into_iter().zip(origins).collect();
     chunk::split_huge_products(&mut entries, &mut temporaries, largest_product);
+    fp8::narrow_factors(&mut entries, &mut temporaries, target);
     epilogue::attach(&mut entries, &mut temporaries, target);
     let entries = twins::gather(entries, &temporaries, &graph.awaited, target);
     let (mut steps, origins) = entries.into_iter().unzip();

@@ -7,6 +7,7 @@
 use rustc_hash::FxHashMap;
 
 use super::flow::{Flow, Home, Map, Read, Value, ValueId, Work};
+use super::fp8;
 use super::repeat::{Trees, is_repeatable, with_trees_repeated};
 
 /// The most operations that are repeated for one value.
@@ -59,7 +60,10 @@ impl Study<'_> {
                 // A matmul that waits for the map keeps its other factor alive.
                 let may_wait =
                     own.reads.iter().all(|read| read.layout.len() < value.len * NEGLIGIBLE);
-                ((also_for_libraries && may_wait) || own.can_fuse(position))
+                // An 8-bit copy is half as large to keep, and would have to be rounded again.
+                let is_narrow = matches!(own.work, Work::Matmul(it)
+                    if it.fp8.is_some() && fp8::pays([it.batch, it.m, it.n, it.k]));
+                ((also_for_libraries && may_wait && !is_narrow) || own.can_fuse(position))
                     && !own.source.recomputed
                     && reader - reads[0].0 <= DISTANCE
             };

@@ -1,18 +1,25 @@
 //! What full-size training steps cost on an H100, so that a lost fusion shows without one.
 
+use rushlight::autocast_fp8;
+use rushlight::nn::Lora;
 use rushlight::prelude::*;
 use rushlight::testing::{PlanReport, dry_run, last_plan};
 use rushlight_models::{CausalLm, ModelConfig, ModelFiles};
 
 /// The plan of a bf16 step, and the most bytes that the device held.
 fn planned(config: &ModelConfig, shape: [usize; 2]) -> (PlanReport, u64) {
+    planned_in(false, config, shape)
+}
+
+fn planned_in(fp8: bool, config: &ModelConfig, shape: [usize; 2]) -> (PlanReport, u64) {
     let device = dry_run();
     let model = CausalLm::new(config, &device).unwrap();
     let mut optimizer = AdamW::new(&model).unwrap().clip(1.0);
     let zeros = || Tensor::zeros(shape, DType::I64, &device);
     let (ids, labels) = device.step(|| (zeros(), zeros())).unwrap();
     let step = || {
-        let loss = autocast(DType::BF16, || model.forward(&ids).cross_entropy(&labels));
+        let forward = || model.forward(&ids).cross_entropy(&labels);
+        let loss = if fp8 { autocast_fp8(forward) } else { autocast(DType::BF16, forward) };
         optimizer.step(loss.backward());
         loss
     };
@@ -52,4 +59,18 @@ fn a_llama_of_a_billion_parameters_fuses_and_chunks_its_head() {
     assert_eq!(plan.matmuls, 3 * (5 * 16 + 2));
     assert!(plan.kernels <= 235, "{} kernels", plan.kernels);
     assert!(peak <= 28_000_000_000, "{peak} bytes");
+
+    let (narrow, peak) = planned_in(true, &config, [4, 2048]);
+    // A block has four inputs, five weights and five gradients. Each chunk of the head has two.
+    assert_eq!(narrow.narrowings, 14 * 16 + 1 + 2 * 2);
+    let count = |formats| narrow.text.matches(formats).count();
+    assert_eq!(count("E4M3/E4M3"), plan.matmuls / 3);
+    assert_eq!(count("E5M2/E4M3") + count("E4M3/E5M2"), 2 * plan.matmuls / 3);
+    assert!(narrow.kernels <= 251, "{} kernels", narrow.kernels);
+    assert!(peak <= 31_600_000_000, "{peak} bytes");
+
+    let adapted = config.lora(Lora::new(8)).weights_dtype(DType::BF16);
+    let (narrow, _) = planned_in(true, &adapted, [4, 2048]);
+    // An adapter's narrow product must not spoil the size of the one beside it.
+    assert_eq!(narrow.text.matches("E4M3/E4M3").count(), 5 * 16 + 4);
 }

@@ -44,6 +44,8 @@ pub struct BenchSettings {
     pub steps: usize,
     /// The type to compute in. By default, the one that the device prefers.
     pub dtype: Option<DType>,
+    /// As [`TrainSettings::fp8`](crate::TrainSettings::fp8).
+    pub fp8: bool,
     /// As [`TrainSettings::lora`](crate::TrainSettings::lora).
     pub lora: Option<Lora>,
     /// As [`TrainSettings::recompute`](crate::TrainSettings::recompute).
@@ -60,6 +62,7 @@ impl Default for BenchSettings {
             warmup: 5,
             steps: 20,
             dtype: None,
+            fp8: false,
             lora: None,
             recompute: None,
             profile: None,
@@ -162,7 +165,7 @@ impl<'a> Workload<'a> {
     ) -> Result<Self> {
         let device = model.device();
         let dtype = dtype_or_default(settings.dtype, device);
-        let stepper = Stepper::new(model, WEIGHT_DECAY, CLIP, dtype)?;
+        let stepper = Stepper::new(model, WEIGHT_DECAY, CLIP, dtype)?.fp8(settings.fp8);
         let group = if is_cpu(device) { 1 } else { GPU_GROUP };
         let config = model.config();
         let steps = (0..).map(move |step| Ok(shape.random_input(config, step, device)));

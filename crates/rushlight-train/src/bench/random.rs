@@ -6,7 +6,7 @@ use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind};
 
 use super::{BenchSettings, is_cpu};
 use crate::task::{
-    Batch, Model, StepInput, check_rows, check_shape, dtype_or_default, for_training,
+    Batch, Model, StepInput, check_fp8, check_rows, check_shape, dtype_or_default, for_training,
 };
 use crate::trace_file;
 
@@ -43,6 +43,7 @@ pub(super) fn random_model(
         config = config.labels(["0", "1"]);
     }
     let dtype = dtype_or_default(settings.dtype, device);
+    check_fp8(settings.fp8, dtype, device)?;
     let config = for_training(config, settings.lora.as_ref(), settings.recompute, dtype);
     let mut model = Model::new(&config, None, device)?;
     if settings.lora.is_some() {

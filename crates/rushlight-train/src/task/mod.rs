@@ -18,7 +18,9 @@ pub(crate) use self::batch::{Batch, Content, Examples, StepInput, Work};
 pub(crate) use self::model::{Model, Network};
 use self::reader::Data;
 pub(crate) use self::reader::{Preprocessor, Reader, Role};
-pub(crate) use self::recipe::{Recipe, check_rows, check_shape, dtype_or_default, for_training};
+pub(crate) use self::recipe::{
+    Recipe, check_fp8, check_rows, check_shape, dtype_or_default, for_training,
+};
 pub(crate) use self::split::held_out;
 use crate::errors::invalid;
 use crate::{EvalSettings, Event, TrainSettings, Validation};
@@ -40,6 +42,8 @@ impl Task {
         device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
+        let dtype = dtype_or_default(settings.dtype, device);
+        check_fp8(settings.fp8, dtype, device)?;
         let mut reader = Reader::new(files, &settings.columns, settings.batch, settings.seq)?;
         let data = reader.read(&settings.data, Role::Training, on_event)?;
         let is_chats = matches!(data, Data::Chats(_));
@@ -52,7 +56,6 @@ impl Task {
         };
         let recipe = Recipe::new(settings, &reader, training.count());
 
-        let dtype = dtype_or_default(settings.dtype, device);
         let mut config =
             for_training(reader.config, settings.lora.as_ref(), settings.recompute, dtype);
         if let Some(probability) = settings.dropout {

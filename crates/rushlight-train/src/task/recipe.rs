@@ -81,6 +81,21 @@ pub(crate) fn dtype_or_default(chosen: Option<DType>, device: &Device) -> DType 
     chosen.unwrap_or_else(|| device.info().preferred_dtype())
 }
 
+pub(crate) fn check_fp8(is_wanted: bool, dtype: DType, device: &Device) -> Result<()> {
+    let info = device.info();
+    if is_wanted && info.compute_capability() < Some((8, 9)) {
+        let message = format!(
+            "{} has no fp8, which needs CUDA and a GPU of compute capability 8.9 or more, such as an H100; use --dtype auto",
+            info.id()
+        );
+        return Err(Error::new(ErrorKind::Unsupported, message));
+    }
+    if is_wanted && dtype != DType::BF16 {
+        return Err(crate::errors::invalid(format_args!("fp8 goes with bf16, not with {dtype}")));
+    }
+    Ok(())
+}
+
 /// The config of a model that is trained in `dtype`.
 pub(crate) fn for_training(
     config: ModelConfig,

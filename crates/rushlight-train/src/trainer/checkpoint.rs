@@ -13,7 +13,8 @@ impl Job<'_> {
     /// The run's checkpoints. How often it evaluates and saves, and whether a bad step stops it, do
     /// not change the weights, so those settings are left out and may differ after a resume.
     pub(super) fn checkpoints(&self, folder: &Path) -> Result<Checkpoints> {
-        let mut conditions = json!({"steps": self.steps, "dtype": self.dtype.to_string(), "batch": self.recipe.batch});
+        let mut conditions =
+            json!({"steps": self.steps, "dtype": self.precision(), "batch": self.recipe.batch});
         if self.ranks.size() > 1 {
             conditions["ranks"] = self.ranks.size().into();
         }
@@ -33,7 +34,7 @@ impl Job<'_> {
             "data": self.fingerprint(),
             "batch": self.recipe.batch,
             "steps": self.steps,
-            "dtype": self.dtype.to_string(),
+            "dtype": self.precision(),
             "eval_every": self.eval_every,
             "save_every": settings.save_every,
             "resume": settings.resume,

@@ -32,6 +32,6 @@ impl Job<'_> {
     fn rehearse(&self, rows: &[usize], capacity: usize) -> Result<()> {
         let (settings, device) = (self.settings, self.model.device());
         let stepper = Stepper::new(&self.model, settings.weight_decay, settings.clip, self.dtype)?;
-        stepper.rehearse(|| self.training.batch(rows, capacity, device))
+        stepper.fp8(settings.fp8).rehearse(|| self.training.batch(rows, capacity, device))
     }
 }

@@ -164,6 +164,11 @@ impl<'a> Job<'a> {
         Self { settings, ranks, model, training, validation, recipe, dtype, steps, eval_every }
     }
 
+    /// What `--dtype` calls it.
+    fn precision(&self) -> String {
+        if self.settings.fp8 { "fp8".into() } else { self.dtype.to_string() }
+    }
+
     /// Takes the model of a finished run whose checkpoints have been deleted.
     fn take_up_finished(
         &mut self,

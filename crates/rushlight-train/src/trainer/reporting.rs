@@ -44,7 +44,7 @@ impl Job<'_> {
             "--no-shuffle": !settings.shuffle, "--from-scratch": settings.from_scratch,
             "--lora": lora.map(|it| it.rank), "--lora-alpha": lora.map(|it| it.alpha),
             "--val-data": val_data, "--val-fraction": val_fraction,
-            "--dtype": self.dtype.to_string(), "Device": self.model.device().info().name(),
+            "--dtype": self.precision(), "Device": self.model.device().info().name(),
             "Ranks": self.ranks.size(), "Training rows": self.training.count(),
             "Validation rows": self.validation.as_ref().map(|examples| examples.count()),
             "Rushlight": env!("CARGO_PKG_VERSION"),

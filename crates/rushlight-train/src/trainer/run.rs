@@ -72,7 +72,8 @@ impl<'a> Run<'a> {
             weight_decay,
             clip,
             job.dtype,
-        )?;
+        )?
+        .fp8(job.settings.fp8);
         let mut saving = Saving::new(job, folder)?;
         let progress = saving.resume(stepper.state())?;
         let done = progress.as_ref().map_or(0, |progress| progress.last.step);

@@ -75,6 +75,7 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
         Action::Attention(forward) => vec![attention::forward(forward)],
         Action::AttentionGrad(grad) => attention::backward(grad, workspace()).into(),
         Action::Twins { .. } => unreachable!("the device takes one list of operands at a time"),
+        Action::Narrow(_) => unreachable!("the device takes no 8-bit factors"),
         Action::FusedMatmul(_) => unreachable!("the device fuses nothing into a matmul"),
         Action::Convolution(_) => unreachable!("the device declines every convolution"),
         Action::IndexAdd(add) => index_add::jobs(add, workspace(), device),

@@ -7,6 +7,8 @@ use rushlight_ir::graph::Node;
 use rushlight_ir::{self as ir, Backend, Graph};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+const FP8_UNUSED: &str =
+    "a step stays in bf16, since this device has no fp8 or no matmul is large enough to gain";
 const CAPACITY: usize = 128;
 
 /// More plans than one line needs for the shapes of a model's weights or a few length buckets.
@@ -48,6 +50,9 @@ impl PlanCache {
             {
                 log::info!("{}: {reason}", backend.info().id);
             }
+        }
+        if program.plan().leaves_fp8_unused() && self.reported_fallbacks.insert(FP8_UNUSED.into()) {
+            log::warn!("{}: {FP8_UNUSED}", backend.info().id);
         }
         if self.entries.len() == CAPACITY {
             self.entries.remove(0);

@@ -98,12 +98,15 @@ fn name(action: &Action, fused_ops: impl FnOnce() -> String) -> String {
         Action::Twins { kernel, places } => {
             format!("{} [{} of {}]", fused_ops(), places.len(), grid(kernel))
         }
-        Action::Matmul(Matmul { batch, m, n, k, input_dtype, a, b, bias, addend, .. }) => {
+        Action::Matmul(matmul @ Matmul { batch, m, n, k, a, b, bias, addend, .. }) => {
             let [ta, tb] = [a, b].map(|matrix| if matrix.transposed { "ᵀ" } else { "" });
             let bias = if bias.is_some() { " + bias" } else { "" };
             let addend = if addend.is_some() { " + add" } else { "" };
             let batch = if *batch > 1 { format!("{batch} of ") } else { String::new() };
-            format!("matmul{bias}{addend} [{batch}{input_dtype} {m}x{k}{ta} * {k}x{n}{tb}]")
+            format!(
+                "matmul{bias}{addend} [{batch}{} {m}x{k}{ta} * {k}x{n}{tb}]",
+                matmul.factor_type()
+            )
         }
         Action::FusedMatmul(fused) => {
             let Matmul { m, n, k, input_dtype, .. } = fused.matmul;

@@ -1,7 +1,7 @@
 //! The least memory traffic and arithmetic that a step needs, from which its rates follow.
 
 use rushlight_ir::kernel::Operand;
-use rushlight_ir::plan::{Action, AttentionProblem, Matmul};
+use rushlight_ir::plan::{Action, AttentionProblem, Matmul, Narrowing};
 
 fn product(sizes: &[usize]) -> u64 {
     sizes.iter().map(|&size| size as u64).product()
@@ -28,6 +28,10 @@ pub(super) fn bytes(action: &Action) -> u64 {
             let operands = fused.kernel.operands.iter().map(operand_bytes).sum::<u64>();
             product(&[m + n, k, input_dtype.size()]) + operands
                 - operand_bytes(&fused.kernel.operands[fused.product])
+        }
+        Action::Narrow(Narrowing { lines, length, copies, .. }) => {
+            // The search for the largest magnitude reads the matrix too.
+            product(&[*lines, *length, 2 * size_of::<u16>() + copies.iter().flatten().count()])
         }
         Action::Attention(forward) => attention(&forward.problem),
         Action::AttentionGrad(grad) => 2 * attention(&grad.forward.problem),

@@ -156,7 +156,10 @@ impl Tensor {
     #[inline(always)]
     fn with_state(shape: Shape, dtype: DType, device: &Device, state: State) -> Tensor {
         assert!(is_possible(&shape), "{shape:?} is too large a shape");
-        let source = Scope::current().gradient_of.unwrap_or(Source::caller());
+        let scope = Scope::current();
+        let is_matmul = |recipe: &Recipe| matches!(recipe.kind, Kind::Op(Op::Matmul));
+        let fp8 = scope.fp8 && state.recipe.as_ref().is_some_and(is_matmul);
+        let source = scope.gradient_of.unwrap_or(Source { fp8, ..Source::caller() });
         Node::create(shape, dtype, device, source, state)
     }
 

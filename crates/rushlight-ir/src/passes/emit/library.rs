@@ -34,6 +34,8 @@ pub(super) fn matmul(flow: &Flow, id: ValueId, product: Product, storage: &Stora
         bias: product.has_bias.then(|| read(2).0),
         addend: product.has_addend.then(|| matrix(read(value.reads.len() - 1), output)),
         output: matrix(storage.locate_whole(id), output),
+        fp8: product.fp8,
+        scales: None,
     })
 }
 

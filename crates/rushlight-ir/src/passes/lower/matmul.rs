@@ -1,5 +1,6 @@
 //! Matmuls, and the transposes, biases and accumulations that fold into them.
 
+use rustc_hash::FxHashSet;
 use smallvec::smallvec;
 
 use super::{Lowering, View};
@@ -9,6 +10,7 @@ use crate::layout::{Axis, Layout};
 use crate::passes::chunk::FEWEST_ROWS;
 use crate::passes::flow::{Product, Read, ValueId, Work};
 use crate::passes::operands::MatrixStrides;
+use crate::plan::Fp8;
 
 impl Lowering<'_> {
     pub(super) fn matmul(&mut self, node: &Node) -> View {
@@ -19,12 +21,27 @@ impl Lowering<'_> {
             return self.filled(0.0, node);
         }
         let batch = node.numel() / (m * n);
-        let product = Product { batch, m, n, k, has_bias: false, has_addend: false };
+        let fp8 = node.source.fp8.then(|| [0, 1].map(|factor| self.fp8_format(node.args[factor])));
+        let product = Product { batch, m, n, k, has_bias: false, has_addend: false, fp8 };
         let factors = [0, 1].map(|factor| {
             let shape = product.shapes()[factor];
             self.read_as(node.args[factor], |layout| MatrixStrides::of(layout, shape).is_some())
         });
         self.value(Work::Matmul(product), factors, node.numel(), node.dtype)
+    }
+
+    /// The backward pass also rearranges forward values, which makes no gradients of them.
+    fn fp8_format(&self, factor: NodeId) -> Fp8 {
+        let (mut stack, mut seen) = (vec![factor], FxHashSet::default());
+        while let Some(id) = stack.pop() {
+            let Node { op, args, source, .. } = &self.graph.nodes[id];
+            if matches!(op, Op::Reshape | Op::Permute(_) | Op::Cast | Op::Concat(_)) {
+                stack.extend(args.iter().filter(|&&arg| seen.insert(arg)));
+            } else if source.backward && !source.recomputed && !args.is_empty() {
+                return Fp8::E5M2;
+            }
+        }
+        Fp8::E4M3
     }
 
     /// `(a b)ᵀ` as `bᵀ aᵀ`, so that a weight's gradient comes out in the weight's layout.
@@ -43,7 +60,8 @@ impl Lowering<'_> {
             let matrix = layout.reshaped(&product.shapes()[factor]).expect("a factor is a matrix");
             Read { value: *value, layout: matrix.permuted(&[0, 2, 1]).coalesced() }
         });
-        let swapped = Product { m: product.n, n: product.m, ..product };
+        let fp8 = product.fp8.map(|[a, b]| [b, a]);
+        let swapped = Product { m: product.n, n: product.m, fp8, ..product };
         Some(self.value(Work::Matmul(swapped), factors, old.len, old.dtype))
     }
 

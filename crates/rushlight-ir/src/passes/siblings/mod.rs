@@ -26,7 +26,7 @@ pub(super) fn merge(graph: &mut Graph) {
     }
     let left_factor = |merger: &Merger, id: NodeId| {
         let node = &merger.nodes[id];
-        (node.shape[1].is_multiple_of(UNIT) && !merger.has_bias(id)).then(|| node.args[0])
+        (node.shape[1].is_multiple_of(unit(node)) && !merger.has_bias(id)).then(|| node.args[0])
     };
     for group in merger.groups(left_factor) {
         merger.merge_projections(&group);
@@ -34,6 +34,10 @@ pub(super) fn merge(graph: &mut Graph) {
     if merger.nodes.len() > graph.nodes.len() {
         tidy::replace_if_acyclic(graph, merger.nodes);
     }
+}
+
+fn unit(product: &Node) -> usize {
+    if product.source.fp8 { super::fp8::UNIT } else { UNIT }
 }
 
 /// For each node, the live nodes that use it.
@@ -66,7 +70,8 @@ impl Merger {
         for id in (0..self.users.len()).filter(|&id| self.is_projection(id)) {
             let Some(key) = key(self, id) else { continue };
             let node = &self.nodes[id];
-            let key = (key, node.shape[0], node.dtype, self.nodes[node.args[0]].dtype);
+            let types = (node.dtype, self.nodes[node.args[0]].dtype, node.source.fp8);
+            let key = (key, node.shape[0], types);
             match latest.get(&key).filter(|&&group: &&usize| id - groups[group][0] <= DISTANCE) {
                 Some(&group) => groups[group].push(id),
                 None => {
@@ -142,7 +147,7 @@ impl Merger {
                 return false;
             }
         }
-        self.nodes[left].shape[1].is_multiple_of(UNIT)
+        self.nodes[left].shape[1].is_multiple_of(unit(&self.nodes[product]))
             && self.users[left].len() == 1 + usize::from(self.weight_gradient(product).is_some())
             && !matches!(self.nodes[origin].op, Op::Matmul | Op::Input(_) | Op::Slice { .. })
     }

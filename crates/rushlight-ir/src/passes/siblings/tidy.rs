@@ -25,7 +25,8 @@ pub(super) fn share_factors(nodes: &mut [Node]) {
             }
             None => id,
         });
-        if node.op == Op::Matmul {
+        // Through a transpose, the backward pass would keep a second copy of a factor.
+        if node.op == Op::Matmul || is_transpose(node) {
             nodes[id].args.iter_mut().for_each(|arg| *arg = firsts[*arg]);
         }
     }

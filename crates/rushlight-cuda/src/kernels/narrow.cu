@@ -1,0 +1,77 @@
+// Rounds a bf16 matrix to 8 bits, scaled so that its largest magnitude becomes the format's.
+//
+// A block takes tiles of 128 x 128, and each thread a square of 8 x 8 in them.
+constexpr u32 TILES_ACROSS = (LENGTH + TILE - 1) / TILE, TILES = (LINES + TILE - 1) / TILE * TILES_ACROSS;
+
+struct Square {
+    u64 line, start;
+    INLINE Square(u32 tile) : line(tile / TILES_ACROSS * TILE + threadIdx.x / 16 * 8), start(tile % TILES_ACROSS * TILE + threadIdx.x % 16 * 8) {}
+    INLINE bool exists() const { return (LINES % TILE == 0 || line < LINES) && (LENGTH % TILE == 0 || start < LENGTH); }
+    INLINE void load(Words<16> (&lines)[8], const u16* __restrict__ from) const {
+        EACH(i, 8) lines[i] = exists() ? *(const Words<16>*)(from + (line + i) * PITCH + start) : Words<16>{};
+    }
+};
+
+// Magnitudes are ordered as their bits are, with NaN on top. The last tiles go first: they may still be in the cache.
+extern "C" __global__ void __launch_bounds__(256) find_largest(const u16* __restrict__ from, u32* __restrict__ by_block) {
+    u32 pair = 0;
+    for (u32 done = blockIdx.x; done < TILES; done += PARTS) {
+        Words<16> lines[8];
+        Square(TILES - 1 - done).load(lines, from);
+        EACH(i, 8) EACH(k, 4) pair = __vmaxu2(pair, lines[i].word[k] & 0x7fff7fffu);
+    }
+    __shared__ u32 by_warp[8];
+    const u32 largest = __reduce_max_sync(WHOLE_WARP, max(pair << 16, pair & 0xffff0000u));
+    if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = largest;
+    __syncthreads();
+    const u32 of_block = __reduce_max_sync(WHOLE_WARP, by_warp[threadIdx.x % 8]);
+    if (threadIdx.x == 0) by_block[blockIdx.x] = of_block;
+}
+
+INLINE u32 narrow_pair(u32 pair, float factor) {
+    const float low = __uint_as_float(pair << 16) * factor, high = __uint_as_float(pair & 0xffff0000u) * factor;
+    u16 bits;
+    if constexpr (IS_E5M2) asm("cvt.rn.satfinite.e5m2x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+    else asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(bits) : "f"(high), "f"(low));
+    return bits;
+}
+
+extern "C" __global__ void __launch_bounds__(256) narrow(
+    const u16* __restrict__ from, const Words<16>* __restrict__ by_block, float* __restrict__ scale, u8* __restrict__ straight,
+    u8* __restrict__ turned) {
+    const Square square(blockIdx.x);
+    Words<16> lines[8];
+    square.load(lines, from);
+    u32 largest = 0;
+    EACH(i, PARTS / 4 / WARP) {
+        const Words<16> parts = by_block[i * WARP + threadIdx.x % WARP];
+        EACH(k, 4) largest = max(largest, parts.word[k]);
+    }
+    // The floor keeps the factor finite. An infinity or a NaN makes the scale one too, and so the whole product.
+    const float range = maximum(__uint_as_float(__reduce_max_sync(WHOLE_WARP, largest)), 1e-30f);
+    const float factor = (IS_E5M2 ? 57344.0f : 448.0f) / range;
+    if (blockIdx.x == 0 && threadIdx.x == 0) *scale = 1.0f / factor;
+
+    u32 bytes[8][2];
+    EACH(i, 8) {
+        EACH(k, 2) bytes[i][k] = narrow_pair(lines[i].word[2 * k], factor) | narrow_pair(lines[i].word[2 * k + 1], factor) << 16;
+        if (STRAIGHT && square.exists()) *(Words<8>*)(straight + (square.line + i) * LENGTH + square.start) = {bytes[i][0], bytes[i][1]};
+    }
+    if (!TURNED) return;
+
+    // A thread turns its square in registers, and trades it for the one across the tile's diagonal.
+    __shared__ Words<8> tile[TILE][16];
+    const u32 down = threadIdx.x / 16, across = threadIdx.x % 16;
+    EACH(i, 8) {
+        const u32 pick = i % 4 * 0x11 + 0x40;
+        Words<8> column;
+        EACH(k, 2) {
+            const u32 upper = __byte_perm(bytes[4 * k][i / 4], bytes[4 * k + 1][i / 4], pick);
+            column.word[k] = __byte_perm(upper, __byte_perm(bytes[4 * k + 2][i / 4], bytes[4 * k + 3][i / 4], pick), 0x5410);
+        }
+        tile[across * 8 + i][down ^ across] = column;
+    }
+    __syncthreads();
+    const u64 line = blockIdx.x / TILES_ACROSS * TILE + across * 8, start = blockIdx.x % TILES_ACROSS * TILE + down * 8;
+    if (line < LINES && start < LENGTH) EACH(i, 8) *(Words<8>*)(turned + (start + i) * LINES + line) = tile[down * 8 + i][down ^ across];
+}

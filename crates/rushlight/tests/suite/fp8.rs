@@ -1,0 +1,112 @@
+//! Matmuls with 8-bit factors.
+
+use rushlight::autocast_fp8;
+use rushlight::prelude::*;
+use rushlight::testing::{devices, dry_run_with_nvrtc, last_plan};
+
+/// Rows, inputs and outputs: large enough to gain, and no multiples of a tile.
+const LARGE: [usize; 3] = [2064, 2000, 2096];
+
+/// The input, weight and bias of a layer, and its result's gradient, each of another magnitude.
+fn operands([m, k, n]: [usize; 3], draw: impl Fn(&[usize]) -> Tensor) -> [Tensor; 4] {
+    let drawn = [draw(&[m, k]) * 4.0, draw(&[n, k]) / 64.0, draw(&[n]), draw(&[m, n]) / 65536.0];
+    drawn[0].device().clone().step(|| drawn).unwrap()
+}
+
+/// The layer's result, and the gradients of its input and weight.
+fn results(operands: &[Tensor; 4], run: impl Fn(&dyn Fn() -> Tensor) -> Tensor) -> [Tensor; 3] {
+    let [x, weight, bias, upstream] = operands;
+    let step = || {
+        let (x, weight) = (x.requiring_grad(), weight.requiring_grad());
+        let y = run(&|| x.matmul(&weight.t()) + bias.to(DType::BF16)).to(DType::F32);
+        let [d_x, d_weight] = (&y * upstream).sum().grad([&x, &weight]);
+        [y.detach(), d_x, d_weight]
+    };
+    x.device().step(step).unwrap()
+}
+
+fn in_bf16(operands: &[Tensor; 4]) -> [Tensor; 3] {
+    results(operands, |layer| autocast(DType::BF16, layer))
+}
+
+fn in_fp8(operands: &[Tensor; 4]) -> [Tensor; 3] {
+    results(operands, |layer| autocast_fp8(layer))
+}
+
+fn relative_errors(actual: &[Tensor; 3], expected: &[Tensor; 3]) -> [f32; 3] {
+    let squared = |x: &Tensor| (x * x).sum();
+    [0, 1, 2].map(|i| {
+        let error = squared(&(&actual[i] - &expected[i])) / squared(&expected[i]);
+        error.item::<f32>().unwrap().sqrt()
+    })
+}
+
+fn gpus_with_fp8() -> impl Iterator<Item = Device> {
+    devices().into_iter().filter(|device| device.info().compute_capability() >= Some((8, 9)))
+}
+
+#[test]
+fn small_products_stay_in_bf16() {
+    for device in devices() {
+        let operands = operands([32, 48, 16], |shape| Tensor::randn(shape, &device));
+        assert_eq!(relative_errors(&in_fp8(&operands), &in_bf16(&operands)), [0.0; 3]);
+    }
+}
+
+#[test]
+fn each_matrix_is_narrowed_once_and_only_inside_the_scope() {
+    let Some(device) = dry_run_with_nvrtc() else { return };
+    let operands = operands(LARGE, |shape| Tensor::randn(shape, &device));
+    in_fp8(&operands);
+    let plan = last_plan(&device);
+    assert_eq!((plan.narrowings, plan.text.matches("to E5M2").count()), (3, 1), "{}", plan.text);
+    results(&operands, |layer| autocast_fp8(|| autocast(DType::BF16, layer)));
+    assert_eq!(last_plan(&device).narrowings, 3);
+    results(&operands, |layer| {
+        autocast_fp8(|| autocast(DType::F32, || autocast(DType::BF16, layer)))
+    });
+    assert_eq!(last_plan(&device).narrowings, 0);
+}
+
+#[test]
+fn values_that_fit_8_bits_lose_nothing() {
+    for device in gpus_with_fp8() {
+        // Seven is scaled to the top of either format by a power of two.
+        let operands =
+            operands(LARGE, |shape| (Tensor::randn(shape, &device) * 3.0).floor().clamp(-7.0, 7.0));
+        let (expected, actual) = (in_bf16(&operands), in_fp8(&operands));
+        assert_eq!(last_plan(&device).narrowings, 3);
+        let errors = relative_errors(&actual, &expected);
+        assert!(errors.iter().all(|&error| error < 3e-3), "{errors:?}");
+    }
+}
+
+#[test]
+fn other_values_are_off_by_their_rounding_and_the_same_on_every_run() {
+    for device in gpus_with_fp8() {
+        let operands = operands(LARGE, |shape| Tensor::randn(shape, &device));
+        let first = in_fp8(&operands);
+        // Three bits of mantissa are off by 2.7% and two by 5.3%, which add up as squares.
+        let errors = relative_errors(&first, &in_bf16(&operands));
+        let is_expected = |(error, expected): (&f32, f32)| (error / expected - 1.0).abs() < 0.25;
+        assert!(errors.iter().zip([0.038, 0.059, 0.059]).all(is_expected), "{errors:?}");
+        for _ in 0..2 {
+            assert_eq!(relative_errors(&in_fp8(&operands), &first), [0.0; 3]);
+        }
+        let recomputed = results(&operands, |layer| autocast_fp8(|| recompute(layer)));
+        assert_eq!(relative_errors(&recomputed, &first), [0.0; 3]);
+    }
+}
+
+#[test]
+fn zeros_stay_zeros_and_an_overflow_is_not_hidden() {
+    for device in gpus_with_fp8() {
+        let [x, weight, bias, upstream] = operands(LARGE, |shape| Tensor::randn(shape, &device));
+        for (factor, is_finite) in [(0.0, true), (1e38, false), (f64::NAN, false)] {
+            let x = device.step(|| &x * factor).unwrap();
+            let [y, _, d_weight] = in_fp8(&[x, weight.clone(), bias.clone(), upstream.clone()]);
+            assert_eq!(y.sum().item::<f32>().unwrap().is_finite(), is_finite, "{factor}");
+            assert_eq!(d_weight.abs().sum().item::<f32>().unwrap() == 0.0, is_finite, "{factor}");
+        }
+    }
+}
