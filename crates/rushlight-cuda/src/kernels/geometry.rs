@@ -75,6 +75,11 @@ impl Geometry {
 
     fn flat(self, kernel: &Kernel, gpu: &Gpu) -> Geometry {
         let team = team_for(self.vectors(kernel)).clamp(WARP, THREADS);
+        // Drawing weights has no load to wait for, and each slot would repeat its long code.
+        let draws = kernel.body.iter().any(|(_, instr)| matches!(instr, Instr::Random { .. }));
+        if draws && streamed_loads(kernel).next().is_none() {
+            return Geometry { team, ..self };
+        }
         let slots = self.slots_to_load(kernel, WIDEST_ACCESS).min(self.spare_slots(kernel, gpu));
         Geometry { team, slots, ..self }
     }
