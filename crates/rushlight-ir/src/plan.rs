@@ -207,6 +207,11 @@ pub struct Matmul {
 }
 
 impl Matmul {
+    /// The formats of `a` and `b`, if they have been rounded to 8 bits.
+    pub fn narrow_formats(&self) -> Option<[Fp8; 2]> {
+        self.scales.and(self.fp8)
+    }
+
     fn places_mut(&mut self) -> impl Iterator<Item = &mut Place> {
         let Matmul { a, b, bias, addend, output, scales, .. } = self;
         let added = bias.iter_mut().chain(addend.as_mut().map(|addend| &mut addend.place));

@@ -76,7 +76,7 @@ fn suffix(kind: StoreKind) -> &'static str {
 impl Matmul {
     /// What the factors are stored as.
     pub fn factor_type(&self) -> String {
-        match self.fp8.filter(|_| self.scales.is_some()) {
+        match self.narrow_formats() {
             Some([a, b]) => format!("{a:?}/{b:?}"),
             None => self.input_dtype.to_string(),
         }

@@ -161,7 +161,7 @@ impl Call {
         }
         let library = cublas.library;
         let addend = matmul.addend.unwrap_or(output);
-        let [a_type, b_type] = match matmul.fp8.filter(|_| matmul.scales.is_some()) {
+        let [a_type, b_type] = match matmul.narrow_formats() {
             Some(formats) => formats.map(fp8_type),
             None => [data_type(input_dtype); 2],
         };
@@ -307,7 +307,7 @@ fn operation(library: CublasLibrary, matmul: &Matmul) -> Result<Descriptor> {
     operation.set(CUBLASLT_MATMUL_DESC_TRANSA as u32, i32::from(matmul.b.transposed))?;
     operation.set(CUBLASLT_MATMUL_DESC_TRANSB as u32, i32::from(matmul.a.transposed))?;
     // A gradient's sums run over all tokens, which is too long to leave in the tensor cores' few bits.
-    if matmul.scales.is_some() && matmul.fp8 == Some([Fp8::E4M3; 2]) {
+    if matmul.narrow_formats() == Some([Fp8::E4M3; 2]) {
         operation.set(CUBLASLT_MATMUL_DESC_FAST_ACCUM as u32, 1i8)?;
     }
     if let Some(bias) = matmul.bias {
