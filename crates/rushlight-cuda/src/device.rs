@@ -153,14 +153,15 @@ impl Target for Device {
     }
 
     fn workspace_bytes(&self, action: &Action) -> Result<usize> {
+        let gpu = &self.shared.context.card.gpu;
         match action {
-            _ if goes_to_cudnn(action, &self.shared.context.card.gpu) => {
+            _ if goes_to_cudnn(action, gpu) => {
                 Ok(self.shared.attention.plan(action)?.workspace_bytes())
             }
             Action::Convolution(pass) => {
                 Ok(self.shared.convolution.plan(&pass.problem)?.workspace_bytes())
             }
-            _ => Ok(launch::workspace_bytes(action)),
+            _ => Ok(launch::workspace_bytes(action, gpu)),
         }
     }
 }

@@ -85,10 +85,12 @@ pub(crate) fn generated(action: &Action, gpu: &Gpu) -> Vec<Source> {
 }
 
 /// The scratch memory of any action but those that have to ask cuDNN.
-pub(crate) fn workspace_bytes(action: &Action) -> usize {
+pub(crate) fn workspace_bytes(action: &Action, gpu: &Gpu) -> usize {
     match action {
         Action::Matmul(matmul) => matmul::workspace_bytes(matmul),
-        Action::AttentionGrad(grad) => kernels::attention_grad_workspace(&grad.forward.problem),
+        Action::AttentionGrad(grad) => {
+            kernels::attention_grad_workspace(&grad.forward.problem, gpu)
+        }
         Action::IndexAdd(add) => kernels::index_add_workspace(add),
         Action::Narrow(_) => kernels::NARROW_WORKSPACE,
         Action::Sort(sort) => kernels::sort_workspace(sort),

@@ -51,7 +51,7 @@ impl Target for Offline {
     }
 
     fn workspace_bytes(&self, action: &Action) -> Result<usize> {
-        Ok(launch::workspace_bytes(action))
+        Ok(launch::workspace_bytes(action, &H100))
     }
 }
 

@@ -43,5 +43,9 @@ pub(crate) unsafe fn queue_own_grad(
         // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
         unsafe { function.launch_with(arguments, stream)? };
     }
-    Ok(())
+    let Some(sum_of_parts) = functions.get(2) else { return Ok(()) };
+    // SAFETY: as above.
+    unsafe {
+        sum_of_parts.launch(&[workspace, resolve(grad.dk.place), resolve(grad.dv.place)], stream)
+    }
 }

@@ -1,13 +1,14 @@
 // Attention's gradient in two kernels, each of which alone sums what it writes: the same bits on every run, and no
-// scratch memory but two numbers for each query.
+// scores in memory.
 //
 // A warpgroup owns 64 rows and sweeps over the columns that they meet. In the first kernel the rows are queries, the
 // columns keys, and the result is dq. In the second (BY_KEY) they trade places, and the results are dk and dv. Either way,
 //     scores = own[0] swept[0]ᵀ, from q and k         d_weights = own[1] swept[1]ᵀ, from d_output and v
 //     first result += d_scores swept[0]               second result += weights swept[1]
-// One more warpgroup fetches the tiles, which the others share.
+// One more warpgroup fetches the tiles, which the others share. With several PARTS, each sweeps some of the query heads
+// of a key head, and leaves its sums in f32 behind the terms.
 constexpr u32 ROWS = BY_KEY ? KEYS : QUERIES, COLS = BY_KEY ? QUERIES : KEYS;
-constexpr u32 OWN_HEADS = BY_KEY ? KV_HEADS : HEADS, SWEPT_HEADS = HEADS / OWN_HEADS;
+constexpr u32 OWN_HEADS = BY_KEY ? KV_HEADS * PARTS : HEADS, SWEPT_HEADS = HEADS / OWN_HEADS;
 constexpr u32 BLOCK_ROWS = 64 * GROUPS, BLOCKS = (ROWS + BLOCK_ROWS - 1) / BLOCK_ROWS;
 // A causal sweep grows with its row, so a piece of work is two blocks from opposite ends.
 constexpr u32 PIECES_OF_HEAD = CAUSAL ? (BLOCKS + 1) / 2 : BLOCKS, PIECES = BATCH * OWN_HEADS * PIECES_OF_HEAD;
@@ -67,8 +68,8 @@ INLINE void fetch(Memory memory, const Maps& maps, const float* terms) {
         wait_for(memory.slot_emptied(slots.stage), slots.parity ^ 1);
         arrive_and_expect(slot_filled, SLOT_BYTES);
         EACH(group, GROUPS) EACH(tile, OWN_TILES) {
-            fetch_tile(memory.own(slots.stage, group, tile), maps.own[tile], block.top() + 64 * group, block.head(),
-                       block.entry(), slot_filled);
+            fetch_tile(memory.own(slots.stage, group, tile), maps.own[tile], block.top() + 64 * group,
+                       block.head() / PARTS, block.entry(), slot_filled);
         }
         EACH_SPAN(block) {
             const u32 filled = memory.filled(ring.stage);
@@ -199,6 +200,14 @@ struct Sweep {
             if (ROWS % BLOCK_ROWS == 0 || row(lower) < ROWS) *(uint2*)to = is_odd ? make_uint2(traded, right) : make_uint2(left, traded);
         }
     }
+
+    INLINE void write_part(u32 tile, float factor, float* __restrict__ part) const {
+        EACH(lower, 2) EACH(i, HEAD_SIZE / 8) {
+            const float* sums = results[tile] + 4 * i + 2 * lower;
+            float* to = part + (u64)row(lower) * HEAD_SIZE + 8 * i + threadIdx.x % 4 * 2;
+            if (ROWS % BLOCK_ROWS == 0 || row(lower) < ROWS) *(float2*)to = make_float2(factor * sums[0], factor * sums[1]);
+        }
+    }
 };
 
 INLINE void load_log_sums(float (&log_sums)[2], Block block, u32 group, const float* __restrict__ log_sum_exp) {
@@ -255,9 +264,15 @@ extern "C" __global__ void __launch_bounds__((GROUPS + 1) * GROUP, 1) $name(
             }
             if (signals) arrive(memory.slot_emptied(slots.stage));
             EACH(tile, 1 + BY_KEY) {
-                constexpr u64 strides[2][3] = $strides;
-                u16* head = (tile ? second_result : first_result) + block.entry() * strides[tile][0] + block.head() * strides[tile][1];
-                sweep.write(tile, tile ? 1.0f : scale, head, strides[tile][2]);
+                const float factor = tile ? 1.0f : scale;
+                if (PARTS > 1) {
+                    const u64 part = tile * BATCH * OWN_HEADS + block.piece / PIECES_OF_HEAD;
+                    sweep.write_part(tile, factor, terms + TERMS + part * ROWS * HEAD_SIZE);
+                } else {
+                    constexpr u64 strides[2][3] = $strides;
+                    u16* head = (tile ? second_result : first_result) + block.entry() * strides[tile][0] + block.head() * strides[tile][1];
+                    sweep.write(tile, factor, head, strides[tile][2]);
+                }
             }
         }
     }

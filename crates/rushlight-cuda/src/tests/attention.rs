@@ -6,6 +6,7 @@ use rushlight_ir::plan::{Attention, AttentionGrad, AttentionProblem, Heads};
 
 use super::*;
 use crate::attention::outside_rules;
+use crate::kernels::Source;
 use crate::launch::generated;
 use crate::nvrtc::Nvrtc;
 use crate::offline::H100;
@@ -196,14 +197,44 @@ fn our_own_gradient_is_right_at_every_edge() {
     parallel_map(&own_gradient_problems(), |&problem| check(problem, |_, _, _| None));
 }
 
+/// Key heads that are cut into as many parts as they have query heads, into fewer, and into more
+/// pieces of work than there are multiprocessors.
+fn problems_in_parts() -> [AttentionProblem; 5] {
+    let base = AttentionProblem { heads: 6, queries: 200, keys: 200, ..BASE };
+    [
+        base,
+        AttentionProblem { heads: 7, kv_heads: 1, head_size: 128, queries: 256, keys: 256, ..base },
+        AttentionProblem { keys: 70, causal: false, ..base },
+        AttentionProblem { batch: 34, heads: 4, kv_heads: 1, queries: 130, keys: 130, ..base },
+        AttentionProblem { batch: 10, heads: 7, kv_heads: 1, queries: 260, keys: 260, ..base },
+    ]
+}
+
+#[test]
+fn our_own_gradient_is_right_in_parts() {
+    parallel_map(&problems_in_parts(), |&problem| check(problem, |_, _, _| None));
+}
+
+#[test]
+fn key_heads_are_cut_into_parts_only_to_fill_the_gpu() {
+    let blocks_by_key = |problem| own_sources(problem)[1].grid[0];
+    assert_eq!(problems_in_parts().map(blocks_by_key), [2 * 6, 2 * 7, 2 * 6, 34 * 2, 132]);
+    let nearly_full = AttentionProblem { batch: 60, heads: 6, ..BASE };
+    assert_eq!(blocks_by_key(nearly_full), 60 * 2);
+}
+
+fn own_sources(problem: AttentionProblem) -> Vec<Source> {
+    let steps = Passes::new(problem, 0.0, |_, _, _| None).steps;
+    generated(&Action::AttentionGrad(steps.into()), &H100)
+}
+
 #[test]
 fn our_own_gradient_compiles_and_fits_a_multiprocessor() {
     let Some(nvrtc) = or_skip("nvrtc", Nvrtc::newest()) else { return };
-    for (head_size, causal) in [(64, true), (128, false)] {
-        let problem = AttentionProblem { head_size, causal, ..BASE };
-        let action = Action::AttentionGrad(Passes::new(problem, 0.0, |_, _, _| None).steps.into());
-        let sources = generated(&action, &H100);
-        assert_eq!(sources.len(), 2);
+    let full = AttentionProblem { head_size: 128, causal: false, ..BASE };
+    for (problem, kernels) in [(BASE, 2), (full, 2), (problems_in_parts()[1], 3)] {
+        let sources = own_sources(problem);
+        assert_eq!(sources.len(), kernels);
         for source in sources {
             assert!(source.shared_bytes as usize <= H100.max_shared_bytes);
             nvrtc.compile(&source.code, H100.compute_capability).unwrap();
@@ -219,7 +250,7 @@ fn cudnn_takes_the_gradient_of_other_heads_and_types() {
 
 #[test]
 fn each_operand_may_have_its_own_layout() {
-    let shapes = [(2, 4, 4), (2, 4, 2), (1, 2, 1)];
+    let shapes = [(2, 4, 4), (2, 4, 2), (1, 2, 1), (2, 8, 2)];
     for ((batch, heads, kv_heads), dtype) in
         shapes.into_iter().flat_map(|one| [(one, BF16), (one, F16)])
     {
