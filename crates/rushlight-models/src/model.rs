@@ -127,18 +127,15 @@ impl Model {
         Ok(Self { network, config: config.clone(), device: device.clone(), origin: None })
     }
 
-    /// Gives the matrices among `parameters` random values, one at a time and on the device.
+    /// Gives the matrices among `parameters` random values. One plan draws them all in place, so
+    /// that its kernels compile side by side.
     fn draw(&self, parameters: &[(String, Parameter)]) -> Result<()> {
-        for (name, parameter) in parameters {
-            let shape = parameter.shape();
-            if shape.len() > 1 {
-                let spread = self.config.architecture.initial_spread(name);
-                let values = Tensor::randn(shape, &self.device) * spread;
-                let values = values.to(parameter.dtype());
-                parameter.load(&values)?;
-            }
+        for (name, parameter) in parameters.iter().filter(|(_, one)| one.shape().len() > 1) {
+            let spread = self.config.architecture.initial_spread(name);
+            let values = Tensor::randn(parameter.shape(), &self.device) * spread;
+            parameter.assign(&values.to(parameter.dtype()));
         }
-        Ok(())
+        self.device.flush()
     }
 
     fn adapt(&self, lora: Option<&Lora>) -> Result<()> {

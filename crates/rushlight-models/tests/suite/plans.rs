@@ -30,6 +30,17 @@ fn planned_in(fp8: bool, config: &ModelConfig, shape: [usize; 2]) -> (PlanReport
 }
 
 #[test]
+fn one_plan_draws_all_weights_in_place() {
+    for dtype in [DType::F32, DType::BF16] {
+        let device = dry_run();
+        CausalLm::new(&ModelConfig::preset("gpt2").unwrap().weights_dtype(dtype), &device).unwrap();
+        let plan = last_plan(&device);
+        assert_eq!(device.stats().plan_misses(), 1);
+        assert_eq!((plan.state_copies, plan.arena_bytes), (0, 0));
+    }
+}
+
+#[test]
 fn smollm2_merges_its_projections_and_keeps_little() {
     let (plan, peak) = planned(&ModelConfig::preset("smollm2-135m").unwrap(), [32, 1024]);
     // Four products a block, and the head in eight chunks, each once forward and twice backward.
