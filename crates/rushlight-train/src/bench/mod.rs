@@ -193,18 +193,23 @@ impl<'a> Workload<'a> {
         Ok((start.elapsed().div_f64(count as f64), loss))
     }
 
-    /// [`Self::timed`] for each of `groups` after a warm-up. As in training, the next step is queued
-    /// before a loss is waited for, so that the device never runs dry.
+    /// Lets `count` steps end, the first of which is `queued`, and returns the last one's loss. As in
+    /// training, the next step is queued before a loss is waited for, so that the device never runs dry.
+    fn advance(&mut self, queued: &mut Readback, count: usize) -> Result<f32> {
+        for _ in 1..count {
+            *queued = self.step()?;
+        }
+        Ok(Outcome::wait(std::mem::replace(queued, self.step()?))?.loss)
+    }
+
+    /// The mean time of a step and the last loss, for each of `groups` after a warm-up.
     fn steady(&mut self, warmup: usize, groups: usize) -> Result<Vec<(Duration, f32)>> {
-        let (mut latest, mut ends) = (self.step()?, Vec::new());
+        let (mut queued, mut ends) = (self.step()?, Vec::new());
         for count in [warmup].into_iter().chain(std::iter::repeat_n(self.group, groups)) {
-            for _ in 1..count {
-                latest = self.step()?;
-            }
-            let loss = Outcome::wait(std::mem::replace(&mut latest, self.step()?))?.loss;
+            let loss = self.advance(&mut queued, count)?;
             ends.push((Instant::now(), loss));
         }
-        Outcome::wait(latest)?;
+        Outcome::wait(queued)?;
         let between = |pair: &[(Instant, f32)]| (pair[1].0 - pair[0].0).div_f64(self.group as f64);
         Ok(ends.windows(2).map(|pair| (between(pair), pair[1].1)).collect())
     }
@@ -237,7 +242,7 @@ impl<'a> Workload<'a> {
         trace_file::write(trace, &profile).map(|()| profile)
     }
 
-    /// Saves a checkpoint, and takes steps until it is whole.
+    /// Saves a checkpoint from an idle device, as the trainer does, and takes steps until it is whole.
     fn save(
         &mut self,
         checkpoints: &mut Checkpoints,
@@ -249,13 +254,21 @@ impl<'a> Workload<'a> {
         checkpoints.save(number, &self.stepper.state(), Value::Null)?;
         thread::scope(|scope| {
             let written = scope.spawn(|| checkpoints.wait().map(|()| start.elapsed()));
-            self.timed(self.group)?;
-            let (mut steps, first_hold_up) = (self.group, delay(self.group));
+            // A CPU ends each step as it is submitted, so none can be kept queued.
+            let mut queued = (!is_cpu(self.model.device())).then(|| self.step()).transpose()?;
+            let group = self.group;
+            let mut take_group = || match &mut queued {
+                Some(queued) => self.advance(queued, group).map(drop),
+                None => self.timed(group).map(drop),
+            };
+            take_group()?;
+            let (mut steps, first_hold_up) = (group, delay(group));
             while !written.is_finished() {
-                self.timed(self.group)?;
-                steps += self.group;
+                take_group()?;
+                steps += group;
             }
-            let hold_up = delay(steps);
+            let hold_up = delay(steps).max(first_hold_up);
+            queued.map(Outcome::wait).transpose()?;
             let write_time = written.join().expect("waiting does not panic")?;
             Ok(SaveReport { hold_up, first_hold_up, steps, write_time })
         })
