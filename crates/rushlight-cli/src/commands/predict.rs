@@ -9,7 +9,11 @@ use crate::flags::{DeviceFlags, InputFlags, ModelFlag};
 use crate::{output, progress};
 
 #[derive(Args)]
-#[command(allow_negative_numbers = true)]
+#[command(
+    allow_negative_numbers = true,
+    mut_arg("prompt_column", |arg| arg.hide(true)),
+    mut_arg("response_column", |arg| arg.hide(true))
+)]
 pub struct Flags {
     #[command(flatten)]
     model: ModelFlag,

@@ -247,8 +247,9 @@ fn show(event: Event<'_>, total_steps: usize, unit: &str) {
             let unit =
                 classes.map_or("tokens".into(), |count| format!("examples of {count} labels"));
             let seq = seq.map(|seq| format!(" of up to {seq} tokens")).unwrap_or_default();
+            let (steps, rows) = (counted(steps, "step"), counted(rows, "row"));
             output::note(format_args!(
-                "training {share}{all} parameters on {training} {unit} ({validation} more for validation): {steps} steps of {rows} rows{seq}"
+                "training {share}{all} parameters on {training} {unit} ({validation} more for validation): {steps} of {rows}{seq}"
             ));
             if done > 0 {
                 output::note(format_args!("resuming after step {done}"));
@@ -291,13 +292,17 @@ fn validation(metrics: &Metrics) -> Option<String> {
     Some(format!("validation loss {:.4}{}", metrics.val_loss?, accuracy.unwrap_or_default()))
 }
 
+fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+}
+
 fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: &str) -> String {
     let Trained { last, speed, skipped_steps, folder, .. } = trained;
     let (steps, time) = (last.step, clock(elapsed));
     let mut text = match resumed_at {
-        0 => format!("Trained {steps} steps in {time}"),
+        0 => format!("Trained {} in {time}", counted(steps, "step")),
         done if done < steps => format!("Trained steps {} to {steps} in {time}", done + 1),
-        _ => format!("The run has already taken its {steps} steps"),
+        _ => format!("The run has already taken its {}", counted(steps, "step")),
     };
     text += &format!(": loss {:.4}", last.loss);
     if let Some(validation) = validation(last) {
