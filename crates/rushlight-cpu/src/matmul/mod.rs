@@ -1,5 +1,7 @@
 //! Matrix multiplication: the result is cut into tiles, and one thread computes the whole of each.
 
+#[cfg(target_arch = "x86_64")]
+mod avx2;
 mod micro;
 mod pack;
 mod product;

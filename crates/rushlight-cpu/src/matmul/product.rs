@@ -91,20 +91,15 @@ impl Product {
     unsafe fn run_tiles(self, micro: MicroKernels, a_step: usize, panels: &[f32]) {
         let Product { m, n, k, mut a, c, add, .. } = self;
         let cached = m * (k + n) <= CACHED_FLOATS;
-        let strip_bytes = micro.rows * k * size_of::<f32>();
+        let strip_bytes = if cached { 0 } else { micro.rows * k * size_of::<f32>() };
         let share = (strip_bytes / n.div_ceil(micro.cols)).next_multiple_of(CACHE_LINE);
         for row in (0..m).step_by(micro.rows) {
             let next = a.address.plus(a_step * size_of::<f32>());
             for (index, col) in (0..n).step_by(micro.cols).enumerate() {
                 let (rows, cols) = (micro.rows.min(m - row), micro.cols.min(n - col));
-                let tile = c.at(row, col);
-                if !cached {
-                    // These arrive while the kernel works: it touches its tile only at the end.
-                    (0..rows).for_each(|line| tile.prefetch(line, cols + 1));
-                    next.plus(index * share).prefetch(share);
-                }
+                let (tile, ahead) = (c.at(row, col), (next.plus(index * share), share));
                 // SAFETY: the tile lies in `c`, and the strip has as many rows.
-                unsafe { micro.multiply([rows, cols, k], a, &panels[col * k..], tile, add) };
+                unsafe { micro.multiply([rows, cols, k], a, &panels[col * k..], tile, add, ahead) };
             }
             a.address = next;
         }
