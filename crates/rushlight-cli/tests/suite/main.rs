@@ -11,6 +11,7 @@ mod reports;
 mod resume;
 #[cfg(unix)]
 mod signals;
+mod stored_runs;
 mod tasks;
 
 use std::path::PathBuf;
