@@ -6,7 +6,6 @@ use clap::{Args, ValueEnum};
 use rushlight::nn::Lora;
 use rushlight::{DType, Device, Error, ErrorKind, Result};
 use rushlight_models::ModelFiles;
-use rushlight_train::{Columns, EvalSettings};
 
 use crate::{output, progress};
 
@@ -20,61 +19,6 @@ pub struct ModelFlag {
 impl ModelFlag {
     pub fn open(&self) -> Result<ModelFiles> {
         ModelFiles::open(&self.model, progress::download)
-    }
-}
-
-#[derive(Args)]
-#[command(next_help_heading = "Columns of a table (guessed where that is plain)")]
-pub struct ColumnFlags {
-    /// The text to learn or to classify
-    #[arg(long, value_name = "NAME", conflicts_with_all = ["prompt_column", "response_column"])]
-    text_column: Option<String>,
-    /// A classifier's label
-    #[arg(long, value_name = "NAME")]
-    label_column: Option<String>,
-    /// What the user says
-    #[arg(long, value_name = "NAME")]
-    prompt_column: Option<String>,
-    /// What the model should answer
-    #[arg(long, value_name = "NAME")]
-    response_column: Option<String>,
-}
-
-impl ColumnFlags {
-    pub fn columns(&self) -> Columns {
-        let mut columns = Columns::default();
-        columns.text = self.text_column.clone();
-        columns.label = self.label_column.clone();
-        columns.prompt = self.prompt_column.clone();
-        columns.response = self.response_column.clone();
-        columns
-    }
-}
-
-/// What `eval` and `predict` read, and how.
-#[derive(Args)]
-pub struct InputFlags {
-    /// A text file, a table (CSV, TSV, JSON, JSON Lines, Parquet, .xlsx), or a folder
-    #[arg(long, value_name = "PATH")]
-    data: PathBuf,
-    /// The most tokens in a row [default: 1024, or 256 of a language model's plain text, within the model's context]
-    #[arg(long, value_name = "N", value_parser = positive)]
-    seq: Option<usize>,
-    /// Rows in one forward pass [default: 32 for a classifier, 8 for a language model]
-    #[arg(long, value_name = "N", value_parser = positive)]
-    batch: Option<usize>,
-    #[command(flatten)]
-    columns: ColumnFlags,
-}
-
-impl InputFlags {
-    pub fn settings(&self, dtype: DType) -> EvalSettings {
-        let mut settings = EvalSettings::new(&self.data);
-        settings.columns = self.columns.columns();
-        settings.batch = self.batch;
-        settings.seq = self.seq;
-        settings.dtype = Some(dtype);
-        settings
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod commands;
 mod config_file;
+mod data_flags;
 mod examples;
 mod flags;
 mod output;

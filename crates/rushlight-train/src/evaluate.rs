@@ -9,7 +9,7 @@ use rushlight_models::ModelFiles;
 use crate::errors::invalid;
 use crate::step::InFlight;
 use crate::task::{Batch, Examples, Model, Role, Test};
-use crate::{Columns, Event};
+use crate::{Event, Reading};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
 #[derive(Clone, Debug)]
@@ -17,8 +17,8 @@ use crate::{Columns, Event};
 pub struct EvalSettings {
     /// A text file, a table, or a folder of either; for an image model, a folder for each class.
     pub data: PathBuf,
-    /// The columns of a table, where they are not to be guessed.
-    pub columns: Columns,
+    /// How the data is read.
+    pub reading: Reading,
     /// Rows in one forward pass, which does not change the result. The default is as in training.
     pub batch: Option<usize>,
     /// Tokens in a row, with the same default as in training.
@@ -30,7 +30,7 @@ pub struct EvalSettings {
 impl EvalSettings {
     /// The default settings for evaluating on `data`.
     pub fn new(data: impl Into<PathBuf>) -> Self {
-        Self { data: data.into(), columns: Columns::default(), batch: None, seq: None, dtype: None }
+        Self { data: data.into(), reading: Reading::default(), batch: None, seq: None, dtype: None }
     }
 }
 

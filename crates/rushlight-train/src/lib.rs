@@ -44,7 +44,7 @@ pub use bench::{BenchReport, BenchSettings, bench_train};
 // These measure Rushlight itself, for the command.
 #[doc(hidden)]
 pub use bench::{SaveReport, TimerReport, bench_save, bench_timer};
-pub use data::Columns;
+pub use data::{Columns, Reading, Task};
 pub use evaluate::{EvalSettings, Evaluation, evaluate};
 pub use events::{Event, Metrics};
 pub use predict::{Prediction, predict};

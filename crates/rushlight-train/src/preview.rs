@@ -51,7 +51,7 @@ pub fn preview(
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Preview> {
     settings.check()?;
-    let mut reader = Reader::new(model, &settings.columns, settings.batch, settings.seq)?;
+    let mut reader = Reader::new(model, &settings.reading, settings.batch, settings.seq)?;
     let data = reader.read(&settings.data, Role::Training, &mut on_event)?;
     match &settings.validation {
         Validation::Data(path) => drop(reader.read(path, Role::Evaluation, &mut on_event)?),

@@ -9,7 +9,7 @@ use rushlight::optim::Schedule;
 use rushlight::{DType, Result};
 use serde::Serialize;
 
-use crate::Columns;
+use crate::Reading;
 use crate::errors::{invalid, require_positive};
 
 /// The settings of [`train`](crate::train). Start from [`TrainSettings::new`].
@@ -18,8 +18,8 @@ use crate::errors::{invalid, require_positive};
 pub struct TrainSettings {
     /// A text file, a table, or a folder of either; for an image model, a folder for each class.
     pub data: PathBuf,
-    /// The columns of a table, where they are not to be guessed.
-    pub columns: Columns,
+    /// How the data is read.
+    pub reading: Reading,
     /// The run's folder, which gets `metrics.jsonl`, `checkpoints/` and `model/`.
     pub out: PathBuf,
     /// How long to train. By default one epoch. A classifier takes three, or up to 20 to reach 200 steps.
@@ -122,7 +122,7 @@ impl TrainSettings {
     pub fn new(data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
         Self {
             data: data.into(),
-            columns: Columns::default(),
+            reading: Reading::default(),
             out: out.into(),
             length: None,
             batch: None,

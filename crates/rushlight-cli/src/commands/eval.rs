@@ -6,7 +6,8 @@ use rushlight::Result;
 use rushlight_train::{Evaluation, evaluate};
 use serde_json::json;
 
-use crate::flags::{DeviceFlags, InputFlags, ModelFlag};
+use crate::data_flags::InputFlags;
+use crate::flags::{DeviceFlags, ModelFlag};
 use crate::{output, progress};
 
 #[derive(Args)]

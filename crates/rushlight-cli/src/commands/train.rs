@@ -12,7 +12,8 @@ use rushlight_train::{
 };
 
 use super::dry_run;
-use crate::flags::{ColumnFlags, MemoryFlags, ModelFlag, fraction, non_negative, positive};
+use crate::data_flags::ReadingFlags;
+use crate::flags::{MemoryFlags, ModelFlag, fraction, non_negative, positive};
 use crate::output::{self, clock};
 use crate::progress;
 use crate::ranks::RankFlags;
@@ -108,7 +109,7 @@ pub struct Flags {
     #[arg(long, conflicts_with = "sample")]
     no_sample: bool,
     #[command(flatten)]
-    columns: ColumnFlags,
+    reading: ReadingFlags,
     #[command(flatten)]
     memory: MemoryFlags,
     /// With several ranks, keep only a share of the optimizer's state on each (ZeRO stage 1)
@@ -128,7 +129,7 @@ enum Schedule {
 impl Flags {
     fn settings(&self) -> TrainSettings {
         let mut settings = TrainSettings::new(&self.data, self.out.clone().unwrap_or_default());
-        settings.columns = self.columns.columns();
+        settings.reading = self.reading.reading();
         settings.length = self.steps.map(Length::Steps).or(self.epochs.map(Length::Epochs));
         settings.batch = self.batch;
         settings.accumulate = self.accumulate.unwrap_or(settings.accumulate);

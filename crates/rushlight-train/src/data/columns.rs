@@ -2,6 +2,7 @@
 
 use std::fmt::{self, Display};
 
+use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::table::same_name;
@@ -52,7 +53,8 @@ const MOST_LISTED: usize = 30;
 /// Names the columns of a table, where guessing would fail or err.
 ///
 /// Case, spaces, hyphens and underscores in a name do not matter.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Columns {
     /// The text to learn or to classify, or a chat's list of messages.

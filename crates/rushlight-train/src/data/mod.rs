@@ -12,6 +12,7 @@ mod folder;
 pub(crate) mod images;
 pub(crate) mod labels;
 mod limits;
+mod reading;
 mod record;
 mod source;
 mod store;
@@ -22,6 +23,7 @@ mod tokenize;
 
 pub use self::columns::Columns;
 pub(crate) use self::columns::{Layout, Purpose};
+pub use self::reading::{Reading, Task};
 pub(crate) use self::source::Source;
 pub(crate) use self::store::{SCORED, Store};
 pub(crate) use self::tokenize::{Encoding, tokenize};

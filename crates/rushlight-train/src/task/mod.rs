@@ -26,7 +26,7 @@ use crate::errors::invalid;
 use crate::{EvalSettings, Event, TrainSettings, Validation};
 
 /// A model to train, and its data.
-pub(crate) struct Task {
+pub(crate) struct Setup {
     pub model: Model,
     pub training: Box<dyn Examples>,
     pub validation: Option<Box<dyn Examples>>,
@@ -34,7 +34,7 @@ pub(crate) struct Task {
     pub dtype: DType,
 }
 
-impl Task {
+impl Setup {
     /// Reads the data before the weights, and seeds the device before it draws any.
     pub fn load(
         files: &ModelFiles,
@@ -44,7 +44,7 @@ impl Task {
     ) -> Result<Self> {
         let dtype = dtype_or_default(settings.dtype, device);
         check_fp8(settings.fp8, dtype, device)?;
-        let mut reader = Reader::new(files, &settings.columns, settings.batch, settings.seq)?;
+        let mut reader = Reader::new(files, &settings.reading, settings.batch, settings.seq)?;
         let data = reader.read(&settings.data, Role::Training, on_event)?;
         let is_chats = matches!(data, Data::Chats(_));
         let (training, validation) = match &settings.validation {
@@ -92,7 +92,7 @@ impl Test {
         device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let mut reader = Reader::new(files, &settings.columns, settings.batch, settings.seq)?;
+        let mut reader = Reader::new(files, &settings.reading, settings.batch, settings.seq)?;
         check_is_trained(&reader.config, role)?;
         let examples = reader.read(&settings.data, role, on_event)?.whole();
         let dtype = dtype_or_default(settings.dtype, device);

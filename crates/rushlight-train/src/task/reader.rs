@@ -15,7 +15,7 @@ use super::windows::Windows;
 use crate::data::labels::{self, Label};
 use crate::data::{Encoding, Layout, Purpose, Source, images, tokenize};
 use crate::errors::invalid;
-use crate::{Columns, Event};
+use crate::{Event, Reading};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
@@ -56,7 +56,7 @@ impl Preprocessor {
 pub(crate) struct Reader<'a> {
     pub config: ModelConfig,
     pub preprocessor: Preprocessor,
-    columns: &'a Columns,
+    reading: &'a Reading,
     /// Rows in one forward pass.
     pub batch: usize,
     /// The most tokens in a row. The first data that is read settles a default.
@@ -66,14 +66,14 @@ pub(crate) struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(
         files: &ModelFiles,
-        columns: &'a Columns,
+        reading: &'a Reading,
         batch: Option<usize>,
         seq: Option<usize>,
     ) -> Result<Self> {
         let config = ModelConfig::load(files)?;
         let batch = batch.unwrap_or_else(|| recipe::default_batch(&config));
         let preprocessor = if config.kind() == ModelKind::ImageClassifier {
-            if seq.is_some() || !columns.is_empty() {
+            if seq.is_some() || !reading.columns.is_empty() {
                 return Err(invalid("the model reads images, so it takes no --seq and no column"));
             }
             check_rows(batch, 1)?;
@@ -82,7 +82,7 @@ impl<'a> Reader<'a> {
             check_shape(batch, seq, 1, &config)?;
             Preprocessor::Tokenizer(Box::new(Tokenizer::load(files)?))
         };
-        Ok(Self { config, preprocessor, columns, batch, seq })
+        Ok(Self { config, preprocessor, reading, batch, seq })
     }
 
     pub fn read(
@@ -102,7 +102,7 @@ impl<'a> Reader<'a> {
             Role::Prediction => Purpose::Predict,
             _ => Purpose::Classify,
         };
-        let source = Source::open(path, self.columns, purpose)?;
+        let source = Source::open(path, &self.reading.columns, purpose)?;
         let layout = source.layout().map_or("plain text".into(), Layout::to_string);
         on_event(Event::Reading { path, layout: &layout });
         let is_chats = matches!(source.layout(), Some(Layout::Chat { .. }));

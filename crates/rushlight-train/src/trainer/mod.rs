@@ -24,7 +24,7 @@ use self::run::{Progress, Run};
 use crate::order::Order;
 use crate::report::Report;
 use crate::run_folder::RunFolder;
-use crate::task::{Examples, Model, Recipe, StepInput, Task};
+use crate::task::{Examples, Model, Recipe, Setup, StepInput};
 use crate::{Event, Length, Metrics, Speed, TrainSettings, trace_file};
 
 /// How a run ended.
@@ -102,7 +102,7 @@ fn train_as(
     let mut folder = ranks.is_first().then(claim).transpose()?;
     let trace = settings.profile.as_deref().filter(|_| ranks.is_first());
     trace.map_or(Ok(()), |trace| trace_file::check(trace, device))?;
-    let mut job = Job::new(Task::load(model, settings, device, &mut on_event)?, settings, ranks);
+    let mut job = Job::new(Setup::load(model, settings, device, &mut on_event)?, settings, ranks);
     ranks.agree(|| job.describe())?;
     ranks.check_batch_norm(&job.model, job.recipe.batch)?;
     let finished = ranks.on_first(|| {
@@ -147,8 +147,8 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(task: Task, settings: &'a TrainSettings, ranks: Ranks<'a>) -> Self {
-        let Task { model, training, validation, recipe, dtype } = task;
+    fn new(setup: Setup, settings: &'a TrainSettings, ranks: Ranks<'a>) -> Self {
+        let Setup { model, training, validation, recipe, dtype } = setup;
         let epoch = training.count().div_ceil(recipe.rows);
         let (steps, eval_every) = match recipe.length {
             Length::Steps(steps) => (steps, steps),
