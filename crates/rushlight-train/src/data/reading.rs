@@ -22,6 +22,8 @@ pub struct Reading {
     pub encoding: Option<String>,
     /// A Jinja file, or a model, whose chat template takes the place of the model's own.
     pub chat_template: Option<PathBuf>,
+    /// Set by the trainer when it resumes a run of version 1, which keeps the rows that it began with.
+    pub(crate) is_version_1: bool,
 }
 
 /// What a model learns from the data.

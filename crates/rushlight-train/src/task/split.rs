@@ -8,9 +8,10 @@ use rushlight::{Device, Result};
 use rushlight_models::random::random;
 use serde_json::Value;
 
-use super::reader::Data;
+use super::reader::{Data, Reader, Role};
 use super::{Batch, Content, Examples};
 use crate::errors::invalid;
+use crate::{Event, TrainSettings, Validation};
 
 const DEFAULT_SHARE: f64 = 0.05;
 const DEFAULT_MOST_TOKENS: usize = 1 << 16;
@@ -18,9 +19,35 @@ const DEFAULT_MOST_ROWS: usize = 1000;
 
 type Parts = (Box<dyn Examples>, Option<Box<dyn Examples>>);
 
+/// A run's data.
+pub(super) struct Split {
+    pub training: Box<dyn Examples>,
+    pub validation: Option<Box<dyn Examples>>,
+    pub is_chats: bool,
+}
+
+impl Split {
+    pub fn read(
+        reader: &mut Reader<'_>,
+        settings: &TrainSettings,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Self> {
+        let data = reader.read(&settings.data, Role::Training, on_event)?;
+        let is_chats = matches!(data, Data::Chats(_));
+        let (training, validation) = match &settings.validation {
+            Validation::Data(path) => {
+                (data.whole(), Some(reader.read(path, Role::Evaluation, on_event)?.whole()))
+            }
+            Validation::Fraction(fraction) => split(data, Some(*fraction), &settings.data)?,
+            Validation::Auto => split(data, None, &settings.data)?,
+        };
+        Ok(Self { training, validation, is_chats })
+    }
+}
+
 /// The rows to train on, and those to evaluate on. Text gives up its end. A table is often sorted,
 /// so it gives up scattered rows, which are the same whatever the seed.
-pub(super) fn split(data: Data, fraction: Option<f64>, path: &Path) -> Result<Parts> {
+fn split(data: Data, fraction: Option<f64>, path: &Path) -> Result<Parts> {
     let held_out = held_out(&data, fraction, path)?;
     let all = match data {
         Data::Text(mut windows) => {

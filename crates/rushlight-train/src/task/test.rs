@@ -1,0 +1,46 @@
+//! A trained model, and the data to try it on.
+
+use rushlight::{DType, Device, Result};
+use rushlight_models::{ModelConfig, ModelFiles};
+
+use super::{Examples, Model, Reader, Role, dtype_or_default, recipe};
+use crate::errors::invalid;
+use crate::{EvalSettings, Event};
+
+/// A model to evaluate or to predict with, and its data.
+pub(crate) struct Test {
+    pub model: Model,
+    pub examples: Box<dyn Examples>,
+    /// Rows in one forward pass.
+    pub batch: usize,
+    pub dtype: DType,
+}
+
+impl Test {
+    pub fn load(
+        role: Role,
+        files: &ModelFiles,
+        settings: &EvalSettings,
+        device: &Device,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Self> {
+        let mut reader = Reader::new(files, &settings.reading, settings.batch, settings.seq)?;
+        check_is_trained(&reader.config, role)?;
+        let examples = reader.read(&settings.data, role, on_event)?.whole();
+        let dtype = dtype_or_default(settings.dtype, device);
+        let model = Model::new(&reader.config.weights_dtype(dtype), Some(files), device)?;
+        Ok(Self { model, examples, batch: reader.batch, dtype })
+    }
+}
+
+fn check_is_trained(config: &ModelConfig, role: Role) -> Result<()> {
+    match (recipe::is_classifier(config), config.label_names()) {
+        (true, []) => Err(invalid(
+            "the model has no labels yet; train it on labelled data, and give the run's model/ folder",
+        )),
+        (false, _) if role == Role::Prediction => {
+            Err(invalid("the model writes text and has no labels to predict; use generate"))
+        }
+        _ => Ok(()),
+    }
+}
