@@ -1,6 +1,7 @@
 //! Sets a run up, from its settings or from a checkpoint.
 
 mod checkpoint;
+mod description;
 mod memory;
 mod profiling;
 mod ranks;
@@ -14,11 +15,13 @@ mod votes;
 
 use std::path::PathBuf;
 
+use rushlight::checkpoint::Saved;
 use rushlight::comm::Communicator;
 use rushlight::nn::Module;
 use rushlight::{DType, Device, Result};
 use rushlight_models::ModelFiles;
 
+use self::description::Description;
 use self::ranks::Ranks;
 use self::run::{Progress, Run};
 use crate::order::Order;
@@ -102,6 +105,15 @@ fn train_as(
     let mut folder = ranks.is_first().then(claim).transpose()?;
     let trace = settings.profile.as_deref().filter(|_| ranks.is_first());
     trace.map_or(Ok(()), |trace| trace_file::check(trace, device))?;
+    let stored = ranks.on_first(|| {
+        let folder = folder.as_ref().expect("rank 0 has the folder");
+        Saved::newest(folder.checkpoints())?.as_ref().map(Description::read).transpose()
+    })?;
+    let mut settings = settings.clone();
+    if let Some(stored) = &stored {
+        stored.fill_in(&mut settings);
+    }
+    let settings = &settings;
     let mut job = Job::new(Setup::load(model, settings, device, &mut on_event)?, settings, ranks);
     ranks.agree(|| job.describe())?;
     ranks.check_batch_norm(&job.model, job.recipe.batch)?;

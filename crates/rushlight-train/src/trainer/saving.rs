@@ -6,6 +6,7 @@ use rushlight::comm::Gathered;
 use rushlight::nn::Stateful;
 
 use super::Job;
+use super::description::Description;
 use super::run::Progress;
 use crate::Event;
 use crate::run_folder::RunFolder;
@@ -93,8 +94,10 @@ impl<'a> Saving<'a> {
     }
 
     fn start(&mut self, progress: &Progress, state: State<'_>) -> Result<()> {
+        let mut position = serde_json::json!(progress);
+        position["description"] = serde_json::json!(Description::of(self.job.settings));
         let (folder, checkpoints) = self.files();
-        checkpoints.save(progress.last.step, &state, serde_json::json!(progress))?;
+        checkpoints.save(progress.last.step, &state, position)?;
         // Syncing only now hides the wait behind the device's copies.
         folder.sync_metrics()
     }

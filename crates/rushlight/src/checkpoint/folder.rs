@@ -33,6 +33,10 @@ impl Folder {
         create().map_err(|error| io_error("create the folder", path, &error))
     }
 
+    pub fn existing(path: &Path) -> Option<Folder> {
+        path.is_dir().then(|| Folder(path.to_owned()))
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }

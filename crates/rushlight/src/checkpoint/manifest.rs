@@ -96,8 +96,26 @@ pub(super) fn write(path: &Path, mut manifest: Manifest, state: &StateDict) -> R
 
 /// Reads and checks a whole checkpoint. Damage, and nothing else, is an error of kind `Invalid`.
 pub(super) fn read(path: &Path) -> Result<(Manifest, StateDict)> {
-    let damaged = |cause: &str| invalid(format!("{} is damaged: {cause}", path.display()));
     let file = StateFile::open(path)?;
+    let manifest = parse(&file, path)?;
+    let state = file.read()?;
+    let (expected, found) = (&manifest.checksums, state.checksums());
+    match expected.keys().chain(found.keys()).find(|&name| expected.get(name) != found.get(name)) {
+        Some(name) => Err(damaged(path, &format!("`{name}` does not match its checksum"))),
+        None => Ok((manifest, state)),
+    }
+}
+
+/// As [`read`], but leaves the tensors unread.
+pub(super) fn read_header(path: &Path) -> Result<Manifest> {
+    parse(&StateFile::open(path)?, path)
+}
+
+fn damaged(path: &Path, cause: &str) -> Error {
+    invalid(format!("{} is damaged: {cause}", path.display()))
+}
+
+fn parse(file: &StateFile, path: &Path) -> Result<Manifest> {
     let number = |key| file.note(key).and_then(|text| text.parse::<u64>().ok());
     match number(FORMAT_KEY) {
         Some(FORMAT) => {}
@@ -109,19 +127,12 @@ pub(super) fn read(path: &Path) -> Result<(Manifest, StateDict)> {
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        _ => return Err(damaged("it has no checkpoint format")),
+        _ => return Err(damaged(path, "it has no checkpoint format")),
     }
     let text = file.note(MANIFEST_KEY).unwrap_or_default();
     if number(CHECKSUM_KEY) != Some(crc32fast::hash(text.as_bytes()).into()) {
-        return Err(damaged("its manifest does not match its checksum"));
+        return Err(damaged(path, "its manifest does not match its checksum"));
     }
-    let manifest: Manifest = serde_json::from_str(text)
-        .map_err(|error| damaged(&format!("its manifest is invalid ({error})")))?;
-
-    let state = file.read()?;
-    let (expected, found) = (&manifest.checksums, state.checksums());
-    match expected.keys().chain(found.keys()).find(|&name| expected.get(name) != found.get(name)) {
-        Some(name) => Err(damaged(&format!("`{name}` does not match its checksum"))),
-        None => Ok((manifest, state)),
-    }
+    serde_json::from_str(text)
+        .map_err(|error| damaged(path, &format!("its manifest is invalid ({error})")))
 }

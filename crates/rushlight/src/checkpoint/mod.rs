@@ -3,7 +3,9 @@
 mod checkpoints;
 mod folder;
 mod manifest;
+mod saved;
 
 pub use checkpoints::{Checkpoints, Resumed};
+pub use saved::Saved;
 #[doc(no_inline)]
 pub use serde_json::{Value, json};
