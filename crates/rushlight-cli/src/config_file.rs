@@ -33,11 +33,17 @@ pub fn expand(cli: Command, mut arguments: Vec<OsString>) -> Result<Vec<OsString
 
 fn read(path: &Path, train: &Command, given: &ArgMatches) -> Result<Vec<String>, String> {
     let name = path.display();
-    let text = fs::read_to_string(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    let bytes = fs::read(path).map_err(|error| format!("cannot read {name}: {error}"))?;
+    // This follows a byte order mark, such as that of PowerShell's UTF-16.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     let at = |offset: usize, problem: &str| {
         let line = 1 + text.bytes().take(offset).filter(|&byte| byte == b'\n').count();
         format!("{name}, line {line}: {problem}")
     };
+    if is_malformed {
+        let offset = text.find(char::REPLACEMENT_CHARACTER).unwrap_or(0);
+        return Err(at(offset, "this is not UTF-8; save the file as UTF-8"));
+    }
     let table = DeTable::parse(&text).map_err(|error| {
         let problem = format!(
             "{}; write lines like lr = 3e-4 or data = 'book.txt', with text quoted",
@@ -92,7 +98,7 @@ fn unknown(train: &Command, long: &str, is_table: bool) -> String {
     format!("unknown key {long}; {advice}")
 }
 
-/// The flag as it would be typed, or `None` for a switch that is off.
+/// The flag as it would be typed, or `None` for a switch that is off or a list that is empty.
 fn argument(flag: &Arg, long: &str, value: &DeValue<'_>) -> Result<Option<String>, String> {
     let text = match (flag.get_action().takes_values(), value) {
         (false, DeValue::Boolean(is_on)) => return Ok(is_on.then(|| format!("--{long}"))),
@@ -103,6 +109,9 @@ fn argument(flag: &Arg, long: &str, value: &DeValue<'_>) -> Result<Option<String
             .map_err(|error| format!("{long}: {error}"))?
             .to_string(),
         (true, DeValue::Array(items)) if flag.get_value_delimiter().is_some() => {
+            if items.is_empty() {
+                return Ok(None);
+            }
             let names: Option<Vec<_>> = items.iter().map(|item| item.get_ref().as_str()).collect();
             names.ok_or_else(|| format!("{long} must be a list of quoted strings"))?.join(",")
         }

@@ -12,7 +12,8 @@ Examples:
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --dry-run
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run --lora 8
   rushlight train --model sentence-transformers/all-MiniLM-L6-v2 --data tickets.csv --out run
-  rushlight train --model microsoft/resnet-50 --data photos --out run --resume";
+  rushlight train --model microsoft/resnet-50 --data photos --out run
+  rushlight train --out run --resume";
 
 pub const EVAL: &str = "\
 Examples:

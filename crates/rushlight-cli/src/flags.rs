@@ -1,6 +1,6 @@
 //! The flags and the kinds of number that commands share.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use clap::{Args, ValueEnum};
 use rushlight::nn::Lora;
@@ -18,8 +18,12 @@ pub struct ModelFlag {
 
 impl ModelFlag {
     pub fn open(&self) -> Result<ModelFiles> {
-        ModelFiles::open(&self.model, progress::download)
+        open_model(&self.model)
     }
+}
+
+pub fn open_model(name: &Path) -> Result<ModelFiles> {
+    ModelFiles::open(name, progress::download)
 }
 
 #[derive(Args)]
@@ -34,7 +38,7 @@ pub struct MemoryFlags {
     /// The dropout rate on an adapter's input [default: 0]
     #[arg(long, value_name = "P", value_parser = fraction, requires = "lora")]
     lora_dropout: Option<f64>,
-    /// The layers to adapt, such as q_proj,v_proj [default: every linear layer but the head]
+    /// The layers to adapt, such as q_proj,v_proj [default: all-linear, which is every linear layer but the head]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "lora")]
     lora_targets: Vec<String>,
     /// Compute activations again in the backward pass [default: with --lora above 3 billion parameters]
@@ -48,16 +52,20 @@ pub struct MemoryFlags {
 impl MemoryFlags {
     pub fn lora(&self) -> Option<Lora> {
         let mut lora = Lora::new(self.lora?);
-        if let Some(alpha) = self.lora_alpha {
-            lora = lora.alpha(alpha);
-        }
-        if let Some(probability) = self.lora_dropout {
-            lora = lora.dropout(probability);
-        }
-        if !self.lora_targets.is_empty() {
-            lora = lora.targets(self.lora_targets.iter().map(|name| name.trim()));
-        }
+        self.adjust(&mut lora);
         Some(lora)
+    }
+
+    /// Sets what the flags say of `lora`, beside its rank.
+    pub fn adjust(&self, lora: &mut Lora) {
+        lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
+        lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
+        match &self.lora_targets[..] {
+            [] => {}
+            // This is `peft`'s name for the default.
+            [all] if all.trim() == "all-linear" => lora.targets.clear(),
+            names => lora.targets = names.iter().map(|name| name.trim().to_owned()).collect(),
+        }
     }
 
     pub fn recompute(&self) -> Option<bool> {
@@ -71,9 +79,9 @@ pub struct DeviceFlags<const TAKES_LIST: bool = false> {
     /// auto, cpu, or cuda, wgpu, vulkan, metal, dx12 or gl with an optional :N, and for train a list such as cuda:0,cuda:1; see `rushlight devices`
     #[arg(long, default_value = "auto", value_parser = device_names::<TAKES_LIST>)]
     device: String,
-    /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere; fp8 trains large models faster on GPUs such as the H100
-    #[arg(long, value_enum, default_value_t = Precision::Auto)]
-    dtype: Precision,
+    /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere; fp8 trains large models faster on GPUs such as the H100 [default: auto]
+    #[arg(long, value_enum)]
+    dtype: Option<Precision>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -95,8 +103,18 @@ impl DeviceFlags {
 
     pub fn open_to_train(&self) -> Result<(Device, DType)> {
         let device = open_device(&self.device)?;
-        let dtype = self.announce(&device);
+        let dtype = self.dtype().unwrap_or(device.info().preferred_dtype());
+        announce(&device, &self.precision(dtype));
         Ok((device, dtype))
+    }
+}
+
+/// Says which device it is, what it computes in, and why it is not a GPU.
+pub fn announce(device: &Device, precision: &str) {
+    let (id, name) = (device.info().id(), device.info().name());
+    output::note(format_args!("device: {id} ({name}), computing in {precision}"));
+    for reason in device.passed_over() {
+        output::note(format_args!("passed over a GPU: {reason}"));
     }
 }
 
@@ -113,7 +131,7 @@ impl<const TAKES_LIST: bool> DeviceFlags<TAKES_LIST> {
     }
 
     pub fn is_fp8(&self) -> bool {
-        self.dtype == Precision::Fp8
+        self.dtype == Some(Precision::Fp8)
     }
 
     /// What to call the precision of a step in `dtype`.
@@ -121,24 +139,18 @@ impl<const TAKES_LIST: bool> DeviceFlags<TAKES_LIST> {
         if self.is_fp8() { "fp8".into() } else { dtype.to_string() }
     }
 
-    /// Says which device it is and why it is not a GPU, and returns the type to compute in.
-    pub fn announce(&self, device: &Device) -> DType {
-        let info = device.info();
-        let dtype = match self.dtype {
-            Precision::Auto => info.preferred_dtype(),
-            Precision::F32 => DType::F32,
-            Precision::Bf16 | Precision::Fp8 => DType::BF16,
-        };
-        output::note(format_args!(
-            "device: {} ({}), computing in {}",
-            info.id(),
-            info.name(),
-            self.precision(dtype)
-        ));
-        for reason in device.passed_over() {
-            output::note(format_args!("passed over a GPU: {reason}"));
+    /// Whether `--dtype` was given, if only as `auto`.
+    pub fn has_dtype(&self) -> bool {
+        self.dtype.is_some()
+    }
+
+    /// The type to compute in, unless that is left to the device.
+    pub fn dtype(&self) -> Option<DType> {
+        match self.dtype? {
+            Precision::Auto => None,
+            Precision::F32 => Some(DType::F32),
+            Precision::Bf16 | Precision::Fp8 => Some(DType::BF16),
         }
-        dtype
     }
 }
 

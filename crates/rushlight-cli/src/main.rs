@@ -5,6 +5,7 @@ mod config_file;
 mod data_flags;
 mod examples;
 mod flags;
+mod home;
 mod output;
 mod progress;
 mod ranks;
@@ -13,11 +14,11 @@ mod signals;
 use std::process::ExitCode;
 use std::time::Instant;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rushlight::ErrorKind;
 
 use crate::commands::{
-    bench, bench_pipeline, completions, devices, eval, generate, predict, train,
+    bench, bench_pipeline, completions, devices, eval, generate, predict, train, train_flags,
 };
 use crate::signals::Signals;
 
@@ -37,7 +38,7 @@ enum Command {
     Devices(devices::Flags),
     /// Fine-tune a model on text, chats or labelled examples, or train one from scratch
     #[command(after_help = examples::TRAIN)]
-    Train(Box<train::Flags>),
+    Train(Box<train_flags::Flags>),
     /// Measure a model's loss, and its perplexity or accuracy
     #[command(after_help = examples::EVAL)]
     Eval(eval::Flags),
@@ -70,14 +71,11 @@ enum Bench {
 fn main() -> ExitCode {
     let started = Instant::now();
     quiet_wayland();
-    output::install_logger();
+    output::install();
     let signals = Signals::install();
-    let command = match config_file::expand(Cli::command(), std::env::args_os().collect()) {
-        Ok(arguments) => Cli::parse_from(arguments).command,
-        Err(problem) => {
-            output::note(format_args!("error: {problem}"));
-            return ExitCode::from(WRONG_USAGE);
-        }
+    let command = match parse() {
+        Ok(cli) => cli.command,
+        Err(status) => return status,
     };
     let (result, to_save_memory) = match command {
         Command::Completions(flags) => {
@@ -115,6 +113,26 @@ fn main() -> ExitCode {
         Err(error) => output::error(error),
     }
     ExitCode::FAILURE
+}
+
+/// The command line with its config file, or else the status to exit with once help or a mistake is shown.
+fn parse() -> Result<Cli, ExitCode> {
+    let cli = || home::expand_in_paths(Cli::command());
+    let arguments =
+        config_file::expand(cli(), std::env::args_os().collect()).map_err(|problem| {
+            output::error(problem);
+            ExitCode::from(WRONG_USAGE)
+        })?;
+    let parsed = cli().try_get_matches_from(arguments).and_then(|it| Cli::from_arg_matches(&it));
+    // Not left to clap, which would print a mistaken argument as it is.
+    parsed.map_err(|error| {
+        let text = error.to_string();
+        if error.use_stderr() {
+            output::note(text.trim_end());
+            return ExitCode::from(WRONG_USAGE);
+        }
+        output::result(text.trim_end()).map_or(ExitCode::FAILURE, |()| ExitCode::SUCCESS)
+    })
 }
 
 /// Mesa's drivers look for a Wayland display, and print "error: ..." where there is no desktop

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use rushlight::comm::{self, Communicator, Exchange, Launch, Options, Transport};
 use rushlight::{DType, Device, Error, ErrorKind, Result};
 
-use crate::flags::{DeviceFlags, open_device, positive};
+use crate::flags::{DeviceFlags, announce, open_device, positive};
 use crate::output;
 use crate::signals::Signals;
 
@@ -41,7 +41,6 @@ enum Carrier {
 
 /// The devices of this process, each with its communicator unless it is the only rank.
 pub struct Ranks {
-    pub dtype: DType,
     members: Vec<(Device, Option<Communicator>)>,
 }
 
@@ -52,12 +51,8 @@ impl RankFlags {
             Some(launch) => self.launched(&launch)?,
             None => self.listed()?,
         };
-        let dtype = self.device.announce(&devices[0]);
         if transports.is_empty() {
-            return Ok(Ranks {
-                dtype,
-                members: devices.into_iter().map(|it| (it, None)).collect(),
-            });
+            return Ok(Ranks { members: devices.into_iter().map(|it| (it, None)).collect() });
         }
         let timeout = Duration::from_secs(self.timeout as u64);
         // The ranks compare their settings at the start, and all operations follow from those.
@@ -65,15 +60,12 @@ impl RankFlags {
         let mut members = Vec::new();
         for (device, transport) in devices.into_iter().zip(transports) {
             let comm = Communicator::new(transport, &device, options)?;
-            if comm.rank() == 0 {
-                output::note(format_args!("{} ranks over {}", comm.size(), comm.transport()));
-            }
             members.push((device, Some(comm)));
         }
         let comms = || members.iter().filter_map(|(_, comm)| comm.as_ref());
         comms().take(1).for_each(|comm| exit_after_failure(comm, signals));
         comms().for_each(Communicator::start);
-        Ok(Ranks { dtype, members })
+        Ok(Ranks { members })
     }
 
     fn listed(&self) -> Result<Connected> {
@@ -128,6 +120,34 @@ impl RankFlags {
 }
 
 impl Ranks {
+    /// The first device of this process.
+    pub fn device(&self) -> &Device {
+        &self.members[0].0
+    }
+
+    /// The communicator of a rank that is a process of its own.
+    pub fn launched(&self) -> Option<&Communicator> {
+        match &self.members[..] {
+            [(_, comm)] => comm.as_ref(),
+            _ => None,
+        }
+    }
+
+    /// The type that the first device prefers, if another one here prefers another.
+    pub fn deciding_dtype(&self) -> Option<DType> {
+        let first = self.device().info().preferred_dtype();
+        let mut devices = self.members.iter().map(|(device, _)| device);
+        devices.any(|device| device.info().preferred_dtype() != first).then_some(first)
+    }
+
+    /// Says what computes, and in which precision.
+    pub fn announce(&self, precision: &str) {
+        announce(self.device(), precision);
+        if let Some(comm) = &self.members[0].1 {
+            output::note(format_args!("{} ranks over {}", comm.size(), comm.transport()));
+        }
+    }
+
     /// Whether rank 0 is among them.
     pub fn has_first(&self) -> bool {
         self.members[0].1.as_ref().is_none_or(|comm| comm.rank() == 0)

@@ -1,4 +1,4 @@
-//! SIGINT and SIGTERM: an exit at once, or while a run trains, a request to save and stop.
+//! Signals that end a process: an exit at once, or while a run trains, a request to save and stop.
 
 use std::process::ExitCode;
 use std::sync::Arc;
@@ -17,7 +17,10 @@ const ECHO: Duration = Duration::from_millis(10);
 
 #[derive(Clone)]
 pub struct Signals {
+    /// Whether SIGINT or SIGTERM ends the process without a save.
     exits_at_once: Arc<AtomicBool>,
+    /// The same for the [`notices`].
+    has_nothing_to_save: Arc<AtomicBool>,
     /// The exit status that the last signal calls for, or 0.
     status: Arc<AtomicUsize>,
     interrupt: Arc<AtomicBool>,
@@ -28,6 +31,7 @@ impl Signals {
     pub fn install() -> Self {
         let signals = Self {
             exits_at_once: Arc::new(true.into()),
+            has_nothing_to_save: Arc::new(true.into()),
             status: Arc::default(),
             interrupt: Arc::default(),
         };
@@ -38,9 +42,14 @@ impl Signals {
     }
 
     fn register(&self) -> io::Result<()> {
-        for signal in [SIGINT, SIGTERM] {
+        // With a handler, a write beyond `ulimit -f` fails as one to a full disk does.
+        #[cfg(unix)]
+        flag::register(libc::SIGXFSZ, Arc::default())?;
+        let requests = [SIGINT, SIGTERM].map(|signal| (signal, &self.exits_at_once));
+        let notices = notices().into_iter().map(|signal| (signal, &self.has_nothing_to_save));
+        for (signal, exits) in requests.into_iter().chain(notices) {
             let status = 128 + signal;
-            flag::register_conditional_shutdown(signal, status, Arc::clone(&self.exits_at_once))?;
+            flag::register_conditional_shutdown(signal, status, Arc::clone(exits))?;
             flag::register_usize(signal, Arc::clone(&self.status), status as usize)?;
             flag::register(signal, Arc::clone(&self.interrupt))?;
         }
@@ -52,8 +61,9 @@ impl Signals {
         Arc::clone(&self.interrupt)
     }
 
-    /// Lets the next signal only set the flag. The one after it exits at once again.
+    /// Lets the next signal only set the flag. A SIGINT or SIGTERM after it exits at once again.
     pub fn defer_one(&self) {
+        self.has_nothing_to_save.store(false, Ordering::SeqCst);
         self.exits_at_once.store(false, Ordering::SeqCst);
         let signals = self.clone();
         // A handler may not print, and the main thread may be deep in a step.
@@ -62,7 +72,7 @@ impl Signals {
                 thread::sleep(ECHO);
             }
             thread::sleep(ECHO);
-            signals.stop_deferring();
+            signals.exits_at_once.store(true, Ordering::SeqCst);
             output::note(
                 "interrupted: finishing the step and saving; a second signal exits at once",
             );
@@ -70,6 +80,7 @@ impl Signals {
     }
 
     pub fn stop_deferring(&self) {
+        self.has_nothing_to_save.store(true, Ordering::SeqCst);
         self.exits_at_once.store(true, Ordering::SeqCst);
     }
 
@@ -89,4 +100,26 @@ impl Signals {
         let status = self.status.load(Ordering::SeqCst);
         (status > 0).then(|| ExitCode::from(status as u8))
     }
+}
+
+/// The signals of a closed terminal, a limit on CPU time and job schedulers' warnings. They come
+/// more than once without anyone insisting, so they never cut a save short. One that is ignored,
+/// as SIGHUP is under `nohup`, stays so.
+#[cfg(unix)]
+fn notices() -> Vec<i32> {
+    let is_ignored = |signal| {
+        // SAFETY: zeros are a valid `sigaction`, and without a new action the call only fills it in.
+        unsafe {
+            let mut action: libc::sigaction = std::mem::zeroed();
+            libc::sigaction(signal, std::ptr::null(), &mut action) == 0
+                && action.sa_sigaction == libc::SIG_IGN
+        }
+    };
+    let all = [libc::SIGHUP, libc::SIGXCPU, libc::SIGUSR1, libc::SIGUSR2];
+    all.into_iter().filter(|&signal| !is_ignored(signal)).collect()
+}
+
+#[cfg(not(unix))]
+fn notices() -> Vec<i32> {
+    Vec::new()
 }

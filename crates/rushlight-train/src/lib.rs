@@ -51,4 +51,4 @@ pub use predict::{Prediction, predict};
 pub use preview::{Example, Preview, Span, preview};
 pub use settings::{Decay, Length, TrainSettings, Validation};
 pub use speed::Speed;
-pub use trainer::{Ended, Trained, train, train_among};
+pub use trainer::{Ended, StoredRun, Trained, train, train_among};

@@ -7,7 +7,7 @@ use std::sync::atomic::AtomicBool;
 use rushlight::nn::Lora;
 use rushlight::optim::Schedule;
 use rushlight::{DType, Result};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::Reading;
 use crate::errors::{invalid, require_positive};
@@ -34,8 +34,10 @@ pub struct TrainSettings {
     pub lr: Option<f64>,
     /// How the learning rate falls after the warm-up. Cosine by default.
     pub decay: Decay,
-    /// Steps over which the learning rate rises. By default 5% of the run.
+    /// Steps over which the learning rate rises. By default [`warmup_share`](Self::warmup_share) sets them.
     pub warmup: Option<usize>,
+    /// The warm-up as a share of the run's steps, rounded down. 0.05 by default.
+    pub warmup_share: f64,
     /// AdamW's decay of parameters with two or more dimensions. 0.01 by default.
     pub weight_decay: f64,
     /// The bound on the gradient's global norm, or 0 for none. 1 by default.
@@ -74,16 +76,22 @@ pub struct TrainSettings {
     /// How many checkpoints stay. 2 by default.
     pub keep: usize,
     /// Continues the run in [`out`](Self::out), or starts it afresh if it has no checkpoint yet.
+    ///
+    /// What is left as [`TrainSettings::new`] set it, and an empty [`data`](Self::data), is then
+    /// taken from that run. [`StoredRun`](crate::StoredRun) also knows its model.
     pub resume: bool,
     /// Profiles the run and writes the trace here: all of up to 25 steps, or else the 6th to the 25th.
     pub profile: Option<PathBuf>,
     /// Set this from another thread or a signal handler to make the run finish its step, save a
     /// checkpoint and return.
     pub interrupt: Arc<AtomicBool>,
+    /// Whether a stored run's settings are in place, so that a default value here is meant.
+    pub(crate) is_filled_in: bool,
 }
 
 /// How long a run lasts.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Length {
     /// This many optimizer steps, repeating the data as needed.
@@ -93,7 +101,7 @@ pub enum Length {
 }
 
 /// How the learning rate falls.
-#[derive(Clone, Copy, Debug, Serialize)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize)]
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Decay {
@@ -106,7 +114,8 @@ pub enum Decay {
 }
 
 /// The data that a run is evaluated on, and does not train on.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Deserialize, PartialEq, Serialize)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Validation {
     /// 5% of the data, but at most 65,536 tokens of text or 1,000 rows.
@@ -115,6 +124,26 @@ pub enum Validation {
     Fraction(f64),
     /// Another file or folder.
     Data(PathBuf),
+}
+
+/// A warm-up as it was asked for, since a share follows the run's length, which may change.
+#[derive(Clone, Copy, Debug, Deserialize, Serialize)]
+#[serde(rename_all = "lowercase")]
+pub(crate) enum Warmup {
+    Steps(usize),
+    Share(f64),
+}
+
+impl Warmup {
+    pub const DEFAULT_SHARE: f64 = 0.05;
+
+    pub fn steps_in(self, run: usize) -> usize {
+        match self {
+            Self::Steps(steps) => steps,
+            // The product's rounding must not cost a step.
+            Self::Share(share) => (run as f64 * share * (1.0 + 1e-15)) as usize,
+        }
+    }
 }
 
 impl TrainSettings {
@@ -131,6 +160,7 @@ impl TrainSettings {
             lr: None,
             decay: Decay::Cosine,
             warmup: None,
+            warmup_share: Warmup::DEFAULT_SHARE,
             weight_decay: 0.01,
             clip: 1.0,
             dropout: None,
@@ -150,6 +180,7 @@ impl TrainSettings {
             resume: false,
             profile: None,
             interrupt: Arc::default(),
+            is_filled_in: false,
         }
     }
 
@@ -170,6 +201,7 @@ impl TrainSettings {
             ("lr", self.lr.unwrap_or(0.0), f64::INFINITY),
             ("weight_decay", self.weight_decay, f64::INFINITY),
             ("clip", self.clip, f64::INFINITY),
+            ("warmup_share", self.warmup_share, 1.0),
             ("dropout", self.dropout.unwrap_or(0.0), 1.0),
             ("the validation fraction", fraction, 1.0),
         ] {
@@ -188,6 +220,23 @@ impl TrainSettings {
             Decay::Linear => Schedule::linear(lr, steps),
             Decay::Constant => Schedule::constant(lr),
         };
-        schedule.warmup(self.warmup.unwrap_or(steps / 20))
+        schedule.warmup(self.warmup().steps_in(steps))
+    }
+
+    pub(crate) fn warmup(&self) -> Warmup {
+        self.warmup.map_or(Warmup::Share(self.warmup_share), Warmup::Steps)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_share_of_the_steps_is_rounded_down_exactly() {
+        for percent in 0..100 {
+            let warmup = Warmup::Share(percent as f64 / 100.0);
+            assert!((0..3000).all(|run| warmup.steps_in(run) == run * percent / 100), "{percent}");
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! `rushlight bench train`, `bench save` and `bench timer`.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use clap::Args;
@@ -20,7 +20,7 @@ use crate::output;
 pub struct Flags {
     /// gpt2, smollm2-135m, resnet50, or a folder with config.json
     #[arg(long)]
-    model: String,
+    model: PathBuf,
     /// Rows in a step [default: 32 on a GPU, 4 on a CPU]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
@@ -56,10 +56,8 @@ pub struct SaveFlags {
 
 impl Flags {
     fn config(&self) -> Result<ModelConfig> {
-        match ModelConfig::preset(&self.model) {
-            Err(_) if Path::new(&self.model).exists() => {
-                ModelConfig::load(&ModelFiles::folder(&self.model)?)
-            }
+        match ModelConfig::preset(&self.model.to_string_lossy()) {
+            Err(_) if self.model.exists() => ModelConfig::load(&ModelFiles::folder(&self.model)?),
             preset => preset,
         }
     }
@@ -80,7 +78,7 @@ impl Flags {
 
     /// Prints a benchmark's own `figures`, with the keys that say what work it did.
     fn show_json(&self, report: &BenchReport, dtype: DType, mut figures: Value) -> Result<()> {
-        figures["model"] = json!(self.model);
+        figures["model"] = json!(self.model.to_string_lossy());
         figures["batch"] = json!(report.batch);
         figures["seq"] = json!(report.seq);
         figures["dtype"] = json!(self.device.precision(dtype));
@@ -119,7 +117,7 @@ pub fn run(flags: &Flags, started: Instant) -> Result<()> {
     if !flags.json {
         return output::result(format_args!(
             "{} at {}{seq} in {}: {step_ms:.2} ms a step, {} {unit}/s, first step after {first_step_s:.1} s, peak memory {}",
-            flags.model,
+            flags.model.display(),
             report.batch,
             flags.device.precision(dtype),
             HumanCount(items_per_s as u64),

@@ -54,7 +54,10 @@ pub fn run(flags: &Flags, signals: &Signals) -> Result<()> {
             _ => Ok(()),
         }
     };
-    flags.ranks.open(signals)?.run(first, |comm| measure(flags, comm).map(drop))
+    let (ranks, device) = (flags.ranks.open(signals)?, &flags.ranks.device);
+    let dtype = device.dtype().unwrap_or(ranks.device().info().preferred_dtype());
+    ranks.announce(&device.precision(dtype));
+    ranks.run(first, |comm| measure(flags, comm).map(drop))
 }
 
 /// The milliseconds with one send each and through the pipeline, which take turns.

@@ -150,10 +150,15 @@ fn skipped_steps_change_no_weight() {
     sandbox.run(EVAL).fails(&["not finite"]);
     sandbox.run("generate --model tiny --prompt a").fails(&["not finite"]);
 
-    let ran = sandbox.run(&format!("{TRAIN} --steps 3 --skip-bad-steps")).succeeds();
-    assert!(ran.stdout.contains("skipped 3") && ran.stderr.contains("has diverged"), "{ran:?}");
+    let ran = sandbox.run(&format!("{TRAIN} --steps 3 --skip-bad-steps"));
+    ran.fails(&["has diverged", "3 of its 3 steps"]);
     assert!(sandbox.metrics().iter().all(|line| line["skipped"] == true && line["loss"].is_null()));
-    assert!(sandbox.read("run/model/model.safetensors") == weights);
+    let checkpoint = sandbox.read("run/checkpoints/step-00000003.safetensors");
+    // The last norm's weight and bias, which a step that is not finite would have spoilt.
+    for kept in weights[weights.len() - 64..].chunks(32) {
+        assert!(checkpoint.windows(kept.len()).any(|saved| saved == kept));
+    }
+    assert!(!sandbox.path("run/model").exists());
 }
 
 #[test]

@@ -3,8 +3,10 @@
 mod bad_input;
 mod commands;
 mod config_file;
+mod divergence;
 mod hub;
 mod images;
+mod outputs;
 mod profile;
 mod ranks;
 mod reports;
@@ -13,6 +15,8 @@ mod resume;
 mod signals;
 mod stored_runs;
 mod tasks;
+mod terminal;
+mod unsaid;
 
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};

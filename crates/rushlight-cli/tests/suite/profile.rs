@@ -51,11 +51,12 @@ fn a_trace_that_cannot_be_written_is_refused_before_training() {
             assert!(!ran.stderr.contains("training"), "{ran:?}");
         }
     }
-    sandbox.write("old.json", "kept");
+    let old = br#"{"otherData":{"version":1}}"#;
+    sandbox.write("old.json", old);
     for path in ["old.json", "new.json"] {
         sandbox.run(&format!("{TRAIN} --seq 100000 --profile {path}")).fails(&["--seq"]);
     }
-    assert!(sandbox.read("old.json") == b"kept" && !sandbox.path("new.json").exists());
+    assert!(sandbox.read("old.json") == old && !sandbox.path("new.json").exists());
     sandbox.run(&format!("{TRAIN} --steps 1 --no-sample")).succeeds();
 }
 

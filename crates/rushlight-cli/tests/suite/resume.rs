@@ -4,6 +4,7 @@ use std::{fs, thread};
 use rushlight_models::testing::edit_json;
 use serde_json::json;
 
+use crate::stored_runs::copy_folder;
 use crate::{Sandbox, TRAIN};
 
 /// Shuffled and with dropout. An epoch has five steps, of which the last is short.
@@ -41,6 +42,7 @@ fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
                 "metrics.jsonl",
                 "model",
                 "report.html",
+                "run.json",
                 "tensorboard"
             ]
         );
@@ -94,11 +96,12 @@ fn another_run_is_refused_by_its_difference_and_changes_nothing() {
     let (sandbox, command) = (Sandbox::new(), train("--steps 3 --resume"));
     sandbox.run(&command).succeeds();
     let expected = sandbox.result();
+    copy_folder(&sandbox.path("run/model"), &sandbox.path("tuned"));
     for (changed, difference) in [
         (command.replace("0.01", "0.02"), "lr was 0.01 and is now 0.02"),
         (command.replace("--batch 2", "--batch 3"), "batch times accumulate was 4 and is now 6"),
         (command.replace("--steps 3", "--steps 2"), "raise --steps"),
-        (command.replace("tiny", "run/model"), "weights_checksum"),
+        (command.replace("tiny", "tuned"), "weights_checksum"),
         (format!("{command} --seed 1"), "seed was 0 and is now 1"),
         (format!("{command} --no-shuffle"), "shuffle"),
         (format!("{command} --dropout 0"), "dropout"),
@@ -175,4 +178,32 @@ fn a_save_that_fails_in_the_background_stops_the_run_before_the_next_one() {
     fs::create_dir(sandbox.path("run/checkpoints").join(checkpoint(200) + ".partial")).unwrap();
     sandbox.run(&train("--steps 1000 --save-every 200 --resume")).fails(&[&checkpoint(200)]);
     assert!((200..400).contains(&sandbox.metrics().len()));
+}
+
+#[test]
+fn a_run_whose_checkpoints_were_deleted_is_taken_for_no_other() {
+    let (sandbox, command) = (Sandbox::new(), train("--steps 3 --resume"));
+    sandbox.run(&command).succeeds();
+    let expected = sandbox.result();
+    fs::remove_dir_all(sandbox.path("run/checkpoints")).unwrap();
+    sandbox.write("other.txt", "pack my box with five dozen liquor jugs\n".repeat(4));
+    let other_data = command.replace("data.txt", "other.txt");
+    sandbox.run(&other_data).fails(&["run.json is of another run", "training.checksum"]);
+    sandbox.run(&command.replace("0.01", "0.02")).fails(&["lr was 0.01 and is now 0.02"]);
+    for same in [&command, "train --out run --resume --device cpu"] {
+        let ran = sandbox.run(same).succeeds();
+        assert!(ran.stdout.contains("already taken") && !ran.stderr.contains("warning"), "{ran:?}");
+    }
+
+    // Without a model there are still the metrics to lose.
+    fs::rename(sandbox.path("run/model"), sandbox.path("moved")).unwrap();
+    sandbox.run(&other_data).fails(&["training.checksum"]);
+    fs::rename(sandbox.path("moved"), sandbox.path("run/model")).unwrap();
+
+    edit_json(&sandbox.path("run/run.json"), json!({"version": 3}));
+    sandbox.run(&command).fails(&["run.json", "version 3", "upgrade Rushlight"]);
+    // As a folder of version 1 is, of which nothing can be compared.
+    fs::remove_file(sandbox.path("run/run.json")).unwrap();
+    sandbox.run(&other_data).fails(&["already holds a model, and no checkpoint"]);
+    assert!(sandbox.result() == expected);
 }

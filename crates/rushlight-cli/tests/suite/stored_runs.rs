@@ -15,7 +15,7 @@ fn with_stored_runs() -> Sandbox {
     sandbox
 }
 
-fn copy_folder(from: &Path, to: &Path) {
+pub fn copy_folder(from: &Path, to: &Path) {
     fs::create_dir_all(to).unwrap();
     for entry in fs::read_dir(from).unwrap().map(Result::unwrap) {
         let target = to.join(entry.file_name());
@@ -66,4 +66,31 @@ fn a_stored_adapter_keeps_its_labels() {
     let ran =
         with_stored_runs().run("eval --model labels-adapter --data set/test.csv --device cpu");
     assert!(ran.succeeds().stdout.contains("over 6 examples"));
+}
+
+#[test]
+fn a_stored_run_needs_only_its_paths_and_then_nothing() {
+    let sandbox = with_stored_runs();
+    let bare = |name| format!("train --out {name} --resume --device cpu --no-sample");
+    sandbox.run(&bare("text")).fails(&["does not say", "--model"]);
+    for (name, model, data) in [("text", "gpt2", "book.txt"), ("lora", "llama", "pairs.jsonl")] {
+        let ran = sandbox.run(&format!("{} --model {model} --data {data}", bare(name))).succeeds();
+        assert!(name == "text" || ran.stderr.contains("up to 1024 tokens"), "{ran:?}");
+        assert_ends_as_unbroken(&sandbox, name);
+        assert!(sandbox.run(&bare(name)).succeeds().stdout.contains("already taken"));
+        sandbox.run(&format!("{} --steps 13", bare(name))).succeeds();
+        let stored: Value =
+            serde_json::from_slice(&sandbox.read(&format!("{name}/run.json"))).unwrap();
+        assert!(stored["version"] == 2 && stored["inputs"]["reading"]["is_version_1"] == true);
+    }
+}
+
+#[test]
+fn a_stored_run_takes_its_defaults_spelled_out_and_refuses_other_values() {
+    let sandbox = with_stored_runs();
+    let with = |flags| sandbox.run(&format!("train --config text.toml --resume {flags}"));
+    with("--seed 0").fails(&["seed was 3 and is now 0"]);
+    with("--val-fraction 0.5").fails(&["val_fraction was \"default\" and is now 0.5"]);
+    with("--val-fraction 0.05 --dropout 0.1 --warmup 0.2 --task text").succeeds();
+    assert_ends_as_unbroken(&sandbox, "text");
 }

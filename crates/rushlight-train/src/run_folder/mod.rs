@@ -1,12 +1,15 @@
 //! The folder that a run writes to.
 
+mod apart;
 mod metrics_file;
 mod replace;
 mod tensorboard;
 
 use std::fs::{self, File, TryLockError};
+use std::io::Write;
 use std::path::{Path, PathBuf};
 
+use rushlight::checkpoint::Saved;
 use rushlight::{Error, Result};
 
 use self::metrics_file::MetricsFile;
@@ -15,13 +18,15 @@ use crate::Metrics;
 use crate::errors::{cannot, invalid};
 
 const ADAPTER: &str = "adapter";
-const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const CHECKPOINTS: &str = "checkpoints";
+pub(crate) const DESCRIPTION: &str = "run.json";
 const LOCK: &str = ".rushlight.lock";
 const METRICS: &str = "metrics.jsonl";
 const MODEL: &str = "model";
 const REPORT: &str = "report.html";
 const TENSORBOARD: &str = "tensorboard";
 const STAGING: &str = ".model.partial";
+const STAGED_DESCRIPTION: &str = ".run.partial";
 
 /// Whether a run writes to the folder `path`, or once did.
 pub(crate) fn is_run_folder(path: &Path) -> bool {
@@ -46,6 +51,13 @@ impl RunFolder {
         let failed =
             |error| cannot("write to", path, format_args!("{error}; choose another --out"));
         let refuse = |problem| Err(invalid(format_args!("{} {problem}", path.display())));
+        // Before the lock is made, which would mark these as a run's own.
+        if let Some(name) = foreign_entry(path) {
+            return Err(invalid(format_args!(
+                "{} already holds a run's {name}, and no checkpoint to resume from; choose another --out",
+                path.display()
+            )));
+        }
         let missing = path.ancestors().take_while(|folder| !folder.exists());
         let created = missing.map(Path::to_owned).collect();
         fs::create_dir_all(path).map_err(failed)?;
@@ -66,7 +78,8 @@ impl RunFolder {
         let metrics = MetricsFile::new(path.join(METRICS));
         let events = EventFile::Unopened { folder: path.join(TENSORBOARD) };
         let folder = Self { path: path.to_owned(), _lock: lock, metrics, events, created };
-        if folder.has_only_model() && (!resume || folder.metrics.is_empty()) {
+        let has_only_results = folder.has_results() && folder.count_checkpoints() == 0;
+        if has_only_results && (!resume || folder.metrics.is_empty()) {
             return Err(folder.cannot_resume());
         }
         if folder.holds_run() && !resume {
@@ -93,34 +106,44 @@ impl RunFolder {
         self.path.join(CHECKPOINTS)
     }
 
-    /// Whether there is a model and no checkpoint, as when a finished run has been tidied.
-    pub fn has_only_model(&self) -> bool {
-        self.model().symlink_metadata().is_ok() && !self.has_checkpoints()
+    /// Whether there is a model or an adapter.
+    pub fn has_results(&self) -> bool {
+        [MODEL, ADAPTER].iter().any(|name| self.path.join(name).symlink_metadata().is_ok())
     }
 
     /// The last step and the number skipped of a run that left only its model, if it took `steps`.
     pub fn finished(&self, steps: usize) -> Result<(Metrics, usize)> {
         let skipped = self.metrics().filter(|metrics| metrics.skipped).count();
-        let last = self.metrics().last().filter(|last| last.step == steps);
+        let last = self.metrics().last().filter(|last| last.step == steps && self.model().exists());
         Ok((last.ok_or_else(|| self.cannot_resume())?, skipped))
     }
 
-    fn cannot_resume(&self) -> Error {
+    pub fn cannot_resume(&self) -> Error {
+        let result = if self.model().symlink_metadata().is_ok() { "a model" } else { "an adapter" };
         invalid(format_args!(
-            "{} already holds a model, and no checkpoint to resume from; choose another --out",
+            "{} already holds {result}, and no checkpoint to resume from; choose another --out",
             self.path.display()
         ))
     }
 
-    fn has_checkpoints(&self) -> bool {
-        let entries = fs::read_dir(self.checkpoints()).into_iter().flatten().flatten();
-        entries
-            .map(|entry| entry.path())
-            .any(|path| path.extension().is_some_and(|end| end == "safetensors"))
+    pub fn count_checkpoints(&self) -> usize {
+        count_checkpoints(&self.path)
     }
 
     fn holds_run(&self) -> bool {
-        !self.metrics.is_empty() || self.has_checkpoints()
+        !self.metrics.is_empty() || self.count_checkpoints() > 0
+    }
+
+    /// Replaces `run.json`, whole or not at all.
+    pub fn write_description(&self, text: &str) -> Result<()> {
+        let [staged, path] = [STAGED_DESCRIPTION, DESCRIPTION].map(|name| self.path.join(name));
+        let write = || {
+            let mut file = File::create(&staged)?;
+            file.write_all(text.as_bytes())?;
+            file.sync_data()?;
+            fs::rename(&staged, &path)
+        };
+        write().map_err(|error| cannot("write", &path, error))
     }
 
     /// Makes the metrics end with `last`, or empties them, since later steps will be taken again.
@@ -147,11 +170,25 @@ impl RunFolder {
     }
 }
 
+fn count_checkpoints(run: &Path) -> usize {
+    Saved::files(run.join(CHECKPOINTS)).map_or(0, |files| files.len())
+}
+
+/// Something that a run would overwrite, in a folder that is no run's.
+fn foreign_entry(folder: &Path) -> Option<&'static str> {
+    if is_run_folder(folder) || count_checkpoints(folder) > 0 {
+        return None;
+    }
+    [MODEL, ADAPTER, METRICS, REPORT, DESCRIPTION].into_iter().find(|name| {
+        folder.join(name).symlink_metadata().is_ok_and(|it| !it.is_file() || it.len() > 0)
+    })
+}
+
 impl Drop for RunFolder {
     fn drop(&mut self) {
-        if !self.holds_run() {
+        if !self.holds_run() && !self.has_results() {
             // Tidying is a courtesy: what it leaves does not block the next run.
-            for file in [METRICS, LOCK] {
+            for file in [METRICS, STAGED_DESCRIPTION, DESCRIPTION, LOCK] {
                 fs::remove_file(self.path.join(file)).ok();
             }
             for folder in [self.checkpoints()].iter().chain(&self.created) {

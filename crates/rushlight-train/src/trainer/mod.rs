@@ -1,34 +1,41 @@
 //! Sets a run up, from its settings or from a checkpoint.
 
-mod checkpoint;
+mod comparison;
 mod description;
+mod divergence;
 mod memory;
 mod profiling;
 mod ranks;
 mod reporting;
+mod room;
 mod run;
 mod saving;
+mod stored;
 #[cfg(test)]
 mod tests;
 mod validation;
+mod version_1;
 mod votes;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use rushlight::checkpoint::Saved;
 use rushlight::comm::Communicator;
 use rushlight::nn::Module;
 use rushlight::{DType, Device, Result};
 use rushlight_models::ModelFiles;
 
-use self::description::Description;
 use self::ranks::Ranks;
-use self::run::{Progress, Run};
+use self::run::{Completed, Progress, Run};
+use self::stored::Stage;
+pub use self::stored::StoredRun;
+use crate::errors::invalid;
 use crate::order::Order;
 use crate::report::Report;
 use crate::run_folder::RunFolder;
 use crate::task::{Examples, Model, Recipe, Setup, StepInput};
-use crate::{Event, Length, Metrics, Speed, TrainSettings, trace_file};
+use crate::{Event, Length, Metrics, Reading, Speed, TrainSettings, trace_file};
+
+const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
 
 /// How a run ended.
 #[must_use]
@@ -63,7 +70,7 @@ pub struct Trained {
 ///
 /// A folder that already holds a run is refused, unless the settings say to resume it. A step whose
 /// loss or gradient is not finite changes no weight and ends the run with an error, unless the
-/// settings say to pass over it.
+/// settings say to pass over it. A run that has diverged by its end is an error, and saves no model.
 pub fn train(
     model: &ModelFiles,
     settings: &TrainSettings,
@@ -103,31 +110,38 @@ fn train_as(
     settings.check()?;
     let claim = || RunFolder::claim(&settings.out, settings.resume);
     let mut folder = ranks.is_first().then(claim).transpose()?;
-    let trace = settings.profile.as_deref().filter(|_| ranks.is_first());
-    trace.map_or(Ok(()), |trace| trace_file::check(trace, device))?;
-    let stored = ranks.on_first(|| {
-        let folder = folder.as_ref().expect("rank 0 has the folder");
-        Saved::newest(folder.checkpoints())?.as_ref().map(Description::read).transpose()
-    })?;
-    let mut settings = settings.clone();
-    if let Some(stored) = &stored {
-        stored.fill_in(&mut settings);
+    let stored = StoredRun::to_resume(settings, ranks.0)?;
+    let settings = &completed(settings, stored.as_ref(), device)?;
+    if let Some(folder) = &folder {
+        folder.check_apart(model, settings)?;
+        if let Some(trace) = &settings.profile {
+            trace_file::check(trace, device)?;
+        }
     }
-    let settings = &settings;
-    let mut job = Job::new(Setup::load(model, settings, device, &mut on_event)?, settings, ranks);
-    ranks.agree(|| job.describe())?;
+    let setup = Setup::load(model, settings, device, &mut on_event)?;
+    let mut job = Job::new(setup, model, settings, stored.as_ref(), ranks);
+    ranks.agree(|| job.common_ground())?;
     ranks.check_batch_norm(&job.model, job.recipe.batch)?;
     let finished = ranks.on_first(|| {
-        let tidied = folder.as_ref().filter(|folder| folder.has_only_model());
-        tidied.map(|folder| job.take_up_finished(folder, on_event)).transpose()
+        let tidied = folder.as_ref().filter(|folder| folder.count_checkpoints() == 0);
+        let Some(folder) = tidied else { return Ok(None) };
+        job.take_up_tidied(folder, stored.as_ref(), on_event)
     })?;
-    let (Progress { last, skipped_steps }, speed) = match finished {
-        Some(progress) => (progress, None),
+    let Completed { progress, speed, divergence } = match finished {
+        Some(progress) => Completed { progress, speed: None, divergence: None },
         None => Run::start(&job, folder.as_mut(), on_event)
             .and_then(Run::complete)
             .map_err(|error| job.explain(error))?,
     };
-    let report = folder.as_ref().and_then(|folder| job.report(model, folder, &last, speed));
+    let Progress { last, skipped_steps, .. } = progress;
+    let report = folder.as_ref().and_then(|folder| job.report(folder, &last, speed));
+    if let Some(sign) = divergence {
+        // A rank that failed sooner could end rank 0 before it has written the report.
+        ranks.on_first(|| Ok(()))?;
+        return Err(invalid(format_args!(
+            "the run has diverged, so its model was not saved: {sign}; {START_AGAIN}"
+        )));
+    }
     if last.step < job.steps {
         return Ok(Some(Ended::Interrupted { step: last.step }));
     }
@@ -145,9 +159,26 @@ fn train_as(
     }))))
 }
 
+/// `settings`, with what they leave to a `stored` run.
+fn completed(
+    settings: &TrainSettings,
+    stored: Option<&StoredRun>,
+    device: &Device,
+) -> Result<TrainSettings> {
+    let mut settings = settings.clone();
+    if let Some(stored) = stored {
+        stored.fill_in(&mut settings, Some(device))?;
+        settings.check()?;
+    }
+    Ok(settings)
+}
+
 /// The model and the data of a run, and its settings with the defaults filled in.
 struct Job<'a> {
+    files: &'a ModelFiles,
     settings: &'a TrainSettings,
+    /// As it is stored, for a resume to read the data with.
+    reading: Reading,
     ranks: Ranks<'a>,
     model: Model,
     training: Box<dyn Examples>,
@@ -159,13 +190,28 @@ struct Job<'a> {
 }
 
 impl<'a> Job<'a> {
-    fn new(setup: Setup, settings: &'a TrainSettings, ranks: Ranks<'a>) -> Self {
-        let Setup { model, training, validation, recipe, dtype } = setup;
+    fn new(
+        setup: Setup,
+        files: &'a ModelFiles,
+        settings: &'a TrainSettings,
+        stored: Option<&StoredRun>,
+        ranks: Ranks<'a>,
+    ) -> Self {
+        let Setup { model, training, validation, mut recipe, dtype } = setup;
+        let reading = settings.reading.clone();
         let epoch = training.count().div_ceil(recipe.rows);
-        let (steps, eval_every) = match recipe.length {
+        let steps_and_interval = |length| match length {
             Length::Steps(steps) => (steps, steps),
             Length::Epochs(epochs) => (epochs.saturating_mul(epoch), epoch),
         };
+        // Version 1 stored only its steps. If they are the default epochs', it evaluated after each.
+        if let Some(steps) = stored.map(|run| run.description.conditions.steps)
+            && settings.length.is_none()
+            && steps != steps_and_interval(recipe.length).0
+        {
+            recipe.length = Length::Steps(steps);
+        }
+        let (steps, eval_every) = steps_and_interval(recipe.length);
         if let Some(warmup) = settings.warmup.filter(|&warmup| warmup >= steps) {
             log::warn!(
                 "the run's {steps} steps end within its warm-up of {warmup}, before --lr is reached"
@@ -173,7 +219,19 @@ impl<'a> Job<'a> {
         }
         let eval_every = settings.eval_every.unwrap_or(eval_every);
         model.train();
-        Self { settings, ranks, model, training, validation, recipe, dtype, steps, eval_every }
+        Self {
+            files,
+            settings,
+            reading,
+            ranks,
+            model,
+            training,
+            validation,
+            recipe,
+            dtype,
+            steps,
+            eval_every,
+        }
     }
 
     /// What `--dtype` calls it.
@@ -181,17 +239,29 @@ impl<'a> Job<'a> {
         if self.settings.fp8 { "fp8".into() } else { self.dtype.to_string() }
     }
 
-    /// Takes the model of a finished run whose checkpoints have been deleted.
-    fn take_up_finished(
+    /// Where there is no checkpoint, refuses to pass for the run whose checkpoints were deleted, and
+    /// takes its model if it had finished. `None` means that the run starts afresh.
+    fn take_up_tidied(
         &mut self,
         folder: &RunFolder,
+        stored: Option<&StoredRun>,
         on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Progress> {
+    ) -> Result<Option<Progress>> {
+        let stored = stored.filter(|run| run.stage != Stage::Started);
+        if let Some(run) = stored {
+            self.differences_from(&run.description)?.check(Path::new(&run.file))?;
+        }
+        if !folder.has_results() {
+            return Ok(None);
+        }
+        let finished = stored.filter(|run| run.stage == Stage::Finished);
+        if finished.is_none_or(|run| run.description.conditions.steps != self.steps) {
+            return Err(folder.cannot_resume());
+        }
         let (last, skipped_steps) = folder.finished(self.steps)?;
-        log::warn!("the run has no checkpoint left, so its settings and data were not compared");
         self.model.reload(folder, self.dtype)?;
         on_event(self.started(self.steps)?);
-        Ok(Progress { last, skipped_steps })
+        Ok(Some(Progress { first: None, last, skipped_steps }))
     }
 
     fn started(&self, done: usize) -> Result<Event<'static>> {
@@ -208,13 +278,17 @@ impl<'a> Job<'a> {
         })
     }
 
+    fn order(&self) -> Order {
+        let seed = self.settings.shuffle.then_some(self.settings.seed);
+        Order::new(self.training.count(), self.recipe.rows, seed)
+    }
+
     /// This rank's input of each step after the first `done`.
     fn inputs_after(&self, done: usize) -> impl Iterator<Item = Result<StepInput>> + Send {
         let (settings, recipe) = (self.settings, &self.recipe);
         let (examples, device) = (&*self.training, self.model.device());
         let (ranks, capacity) = (self.ranks, self.ranks.capacity(recipe.batch));
-        let seed = settings.shuffle.then_some(settings.seed);
-        let mut order = Order::new(examples.count(), recipe.rows, seed);
+        let mut order = self.order();
         // A lone batch at an epoch's end would need a plan of its own. Images get no filler, which
         // would enter batch norm's statistics.
         let is_text = recipe.seq.is_some();

@@ -54,6 +54,14 @@ impl Ranks<'_> {
         comm.agree("the model, data and settings", &format!("{:#}", describe()))?.wait()
     }
 
+    /// The same for whether they resume. Only a rank that does waits, so that a new run loads while
+    /// its ranks connect.
+    pub fn agree_to_resume(self, resume: bool) -> Result<()> {
+        let Some(comm) = self.0 else { return Ok(()) };
+        let agreed = comm.agree("whether to resume", &format!("resume: {resume}"))?;
+        if resume { agreed.wait() } else { Ok(()) }
+    }
+
     /// Gives each rank dropout masks of its own that follow from the step's number, so that a
     /// checkpoint needs only rank 0's random state.
     pub fn seed_step(self, seed: u64, step: usize) {

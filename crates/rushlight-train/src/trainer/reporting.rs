@@ -1,7 +1,6 @@
 //! What a run says of itself in its report.
 
 use rushlight::Result;
-use rushlight_models::ModelFiles;
 use serde_json::{Value, json};
 
 use super::{Job, Trained};
@@ -13,7 +12,6 @@ impl Job<'_> {
     /// Writes the report. One that a run with no step left finds is kept, since it has the speed.
     pub(super) fn report(
         &self,
-        files: &ModelFiles,
         folder: &RunFolder,
         last: &Metrics,
         speed: Option<Speed>,
@@ -21,7 +19,7 @@ impl Job<'_> {
         if speed.is_none() && folder.report().exists() {
             return None;
         }
-        let title = format!("{} on {}", files.name().display(), self.settings.data.display());
+        let title = format!("{} on {}", self.files.name().display(), self.settings.data.display());
         let unit = if self.recipe.seq.is_some() { "tokens" } else { "images" };
         let results = report::results(last, self.steps, speed, unit);
         let report = Report::new(folder, &title, results, self.listed_settings());
@@ -38,7 +36,7 @@ impl Job<'_> {
         let lora = settings.lora.as_ref();
         let all = json!({
             "--batch": recipe.batch, "--accumulate": settings.accumulate, "--seq": recipe.seq,
-            "--lr": recipe.lr, "--schedule": settings.decay, "--warmup": settings.warmup,
+            "--lr": recipe.lr, "--schedule": settings.decay, "--warmup": settings.warmup().steps_in(self.steps),
             "--weight-decay": settings.weight_decay, "--clip": settings.clip,
             "--dropout": settings.dropout, "--seed": settings.seed,
             "--no-shuffle": !settings.shuffle, "--from-scratch": settings.from_scratch,

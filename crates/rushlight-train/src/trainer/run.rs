@@ -12,10 +12,11 @@ use rushlight::checkpoint::Resumed;
 use rushlight::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::Job;
+use super::description::not_ours;
 use super::profiling::ProfileWindow;
 use super::saving::Saving;
 use super::votes::{Ballot, Decisions};
+use super::{Job, START_AGAIN};
 use crate::errors::invalid;
 use crate::feed::Feed;
 use crate::run_folder::RunFolder;
@@ -27,13 +28,22 @@ use crate::{Evaluation, Event, Metrics, Speed, TrainSettings};
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
 const SETTLING_STEPS: usize = 2;
 const DEFAULT_TIME_BETWEEN_SAVES: Duration = Duration::from_secs(600);
-const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
 
 /// How far a run has come. The step's number is the whole position in the data.
 #[derive(Deserialize, Serialize)]
 pub(super) struct Progress {
+    /// The first step that was finite.
+    pub first: Option<Metrics>,
     pub last: Metrics,
     pub skipped_steps: usize,
+}
+
+/// A run that has taken its last step, or was interrupted.
+pub(super) struct Completed {
+    pub progress: Progress,
+    pub speed: Option<Speed>,
+    /// What shows that it has diverged, in which case no model was saved.
+    pub divergence: Option<String>,
 }
 
 /// What the host knows of a step before the device has ended it.
@@ -77,6 +87,7 @@ impl<'a> Run<'a> {
         let mut saving = Saving::new(job, folder)?;
         let progress = saving.resume(stepper.state())?;
         let done = progress.as_ref().map_or(0, |progress| progress.last.step);
+        saving.prepare(done)?;
         on_event(job.started(done)?);
         let (last_save, stopwatch) = (Instant::now(), Stopwatch::start(job.model.device()));
         Ok(Self {
@@ -94,7 +105,7 @@ impl<'a> Run<'a> {
     }
 
     /// Trains to the last step or an interrupt, and saves.
-    pub fn complete(mut self) -> Result<(Progress, Option<Speed>)> {
+    pub fn complete(mut self) -> Result<Completed> {
         let resumed_at = self.done();
         let trained =
             if resumed_at < self.job.steps { self.train() } else { self.evaluate_finished() };
@@ -111,18 +122,17 @@ impl<'a> Run<'a> {
             }
             None => Ok(()),
         };
-        // A disk that has no room for a checkpoint may still have room for the model.
-        if is_finished {
-            self.saving.save_model(self.on_event)?;
+        let mut divergence = None;
+        if let Some(progress) = self.progress.as_ref().filter(|_| is_finished) {
+            divergence = self.job.divergence(progress, self.saving.final_loss()?, self.on_event)?;
+            // A disk that has no room for a checkpoint may still have room for the model.
+            if divergence.is_none() {
+                self.saving.save_model(self.on_event)?;
+            }
         }
         trained.and(saved)?;
         let progress = self.progress.expect("a run takes a step before it stops");
-        let has_diverged = progress.last.val_loss.is_some_and(|loss| !loss.is_finite())
-            || progress.skipped_steps == progress.last.step;
-        if is_finished && has_diverged {
-            log::warn!("the saved model has diverged: its loss is not finite; {START_AGAIN}");
-        }
-        Ok((progress, self.speed))
+        Ok(Completed { progress, speed: self.speed, divergence })
     }
 
     fn done(&self) -> usize {
@@ -243,7 +253,9 @@ impl<'a> Run<'a> {
         }
         self.saving.in_folder(|folder| folder.append(&last))?;
         (self.on_event)(Event::Step { metrics: &last, speed });
-        self.progress = Some(Progress { last, skipped_steps });
+        let first = self.progress.take().and_then(|progress| progress.first);
+        let first = first.or_else(|| applied.then(|| last.clone()));
+        self.progress = Some(Progress { first, last, skipped_steps });
         evaluated.map(drop)
     }
 
@@ -283,7 +295,6 @@ impl Progress {
                 "{path} is of step {step}, but the run is to end after step {steps}; raise --steps or --epochs"
             )));
         }
-        Self::deserialize(resumed.position())
-            .map_err(|error| invalid(format_args!("{path} was not saved by this trainer: {error}")))
+        Self::deserialize(resumed.position()).map_err(|error| not_ours(resumed.path(), error))
     }
 }

@@ -4,10 +4,12 @@ use rushlight::Result;
 use rushlight::checkpoint::Checkpoints;
 use rushlight::comm::Gathered;
 use rushlight::nn::Stateful;
+use serde_json::json;
 
-use super::Job;
 use super::description::Description;
 use super::run::Progress;
+use super::stored::Stage;
+use super::{Job, divergence};
 use crate::Event;
 use crate::run_folder::RunFolder;
 
@@ -17,12 +19,38 @@ type State<'a> = [(&'static str, &'a dyn Stateful); 2];
 pub(super) struct Saving<'a> {
     job: &'a Job<'a>,
     files: Option<(&'a mut RunFolder, Checkpoints)>,
+    description: Description,
+    /// What this process last wrote to `run.json`.
+    stage: Option<Stage>,
 }
 
 impl<'a> Saving<'a> {
     pub fn new(job: &'a Job<'a>, folder: Option<&'a mut RunFolder>) -> Result<Self> {
-        let checkpoints = folder.as_ref().map(|folder| job.checkpoints(&folder.checkpoints()));
-        Ok(Self { job, files: folder.zip(checkpoints.transpose()?) })
+        let (description, mut files) = (job.describe(), None);
+        if let Some(folder) = folder {
+            let checkpoints = Checkpoints::new(folder.checkpoints(), job.model.device())?;
+            files =
+                Some((folder, checkpoints.keep(job.settings.keep).settings(json!(description))));
+        }
+        Ok(Self { job, files, description, stage: None })
+    }
+
+    /// Makes ready for the steps after the first `done`, if there are any.
+    pub fn prepare(&mut self, done: usize) -> Result<()> {
+        let job = self.job;
+        if done == job.steps {
+            return Ok(());
+        }
+        job.ranks.on_first(|| {
+            job.check_room(self.files().0, done)?;
+            self.reach(if done == 0 { Stage::Started } else { Stage::Saved })
+        })
+    }
+
+    /// See [`divergence::final_loss`].
+    pub fn final_loss(&mut self) -> Result<Option<f64>> {
+        let job = self.job;
+        job.ranks.on_first(|| Ok(divergence::final_loss(self.files().0, job.steps)))
     }
 
     /// Does `work` if this rank has the folder. The others need not call this.
@@ -41,9 +69,15 @@ impl<'a> Saving<'a> {
         let gathered = if job.settings.resume { self.gather(state)? } else { None };
         let progress = job.ranks.on_first(|| {
             let (folder, checkpoints) = self.files();
-            let resumed = checkpoints.resume(&whole(state, gathered.as_ref()))?;
-            let progress = resumed.map(|resumed| Progress::of(&resumed, job.steps)).transpose()?;
+            let resumed = checkpoints.resume_with(&whole(state, gathered.as_ref()), |saved| {
+                job.differences_from(&Description::of_checkpoint(saved)?)
+            })?;
+            let mut progress = resumed.map(|it| Progress::of(&it, job.steps)).transpose()?;
             folder.rewind(progress.as_ref().map(|progress| &progress.last))?;
+            // Version 1 has its first step only in the metrics.
+            if let Some(Progress { first: first @ None, .. }) = &mut progress {
+                *first = folder.metrics().find(|metrics| !metrics.skipped);
+            }
             Ok(progress)
         })?;
         if let Some(comm) = job.ranks.0.filter(|_| progress.is_some()) {
@@ -85,8 +119,17 @@ impl<'a> Saving<'a> {
         job.ranks.on_first(|| {
             let (folder, _) = self.files();
             on_event(Event::Saving { folder: &folder.model() });
-            job.model.save(folder)
+            job.model.save(folder)?;
+            self.reach(Stage::Finished)
         })
+    }
+
+    fn reach(&mut self, stage: Stage) -> Result<()> {
+        if let Some((folder, _)) = self.files.as_ref().filter(|_| self.stage != Some(stage)) {
+            self.description.store(stage, folder)?;
+            self.stage = Some(stage);
+        }
+        Ok(())
     }
 
     fn files(&mut self) -> &mut (&'a mut RunFolder, Checkpoints) {
@@ -94,12 +137,11 @@ impl<'a> Saving<'a> {
     }
 
     fn start(&mut self, progress: &Progress, state: State<'_>) -> Result<()> {
-        let mut position = serde_json::json!(progress);
-        position["description"] = serde_json::json!(Description::of(self.job.settings));
         let (folder, checkpoints) = self.files();
-        checkpoints.save(progress.last.step, &state, position)?;
+        checkpoints.save(progress.last.step, &state, json!(progress))?;
         // Syncing only now hides the wait behind the device's copies.
-        folder.sync_metrics()
+        folder.sync_metrics()?;
+        self.reach(Stage::Saved)
     }
 
     /// On rank 0, the state of a sharded optimizer.

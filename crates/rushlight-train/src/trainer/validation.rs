@@ -16,8 +16,17 @@ impl Job<'_> {
         examples: &dyn Examples,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
+        self.evaluate_rows(examples, &Vec::from_iter(0..examples.count()), on_event)
+    }
+
+    pub(super) fn evaluate_rows(
+        &self,
+        examples: &dyn Examples,
+        rows: &[usize],
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Evaluation> {
         let (ranks, batch) = (self.ranks, self.ranks.capacity(self.recipe.batch));
-        let rows = examples.longest_first(&Vec::from_iter(0..examples.count()));
+        let rows = examples.longest_first(rows);
         let total = rows.len().div_ceil(batch * ranks.size());
         // Ranks meet as often as in training, so that a quick one never takes a slow one for stuck.
         let passes = match ranks.size() {

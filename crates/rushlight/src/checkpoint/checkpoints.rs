@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::folder::Folder;
 use super::manifest::{self, Manifest, Random, Run};
+use super::{Differences, Saved};
 use crate::nn::{Load, PendingState, StateDict, Stateful, Tree, check_name, invalid, io_error};
 use crate::optim::Schedule;
 use crate::{Device, Error, ErrorKind, RandomState, Result};
@@ -203,13 +204,32 @@ impl Checkpoints {
     /// A damaged checkpoint is passed over with a warning. It is an error, and nothing changes, if
     /// all are damaged, or the format is newer, or the parts, settings, data or schedule differ.
     pub fn resume(&mut self, parts: &[(&str, &dyn Stateful)]) -> Result<Option<Resumed>> {
+        let now = self.run.clone();
+        self.resume_with(parts, |saved| {
+            let mut differences = Differences::default();
+            differences.refuse("settings", &saved.settings, &now.settings);
+            differences.refuse("data fingerprint", &saved.fingerprint, &now.fingerprint);
+            differences.tolerate("conditions", &saved.conditions, &now.conditions);
+            Ok(differences)
+        })
+    }
+
+    /// As [`resume`](Self::resume), but leaves the settings, the fingerprint and the conditions to
+    /// `compare`. That suits a program which once recorded them in another form.
+    pub fn resume_with(
+        &mut self,
+        parts: &[(&str, &dyn Stateful)],
+        compare: impl FnOnce(&Saved) -> Result<Differences>,
+    ) -> Result<Option<Resumed>> {
         self.wait()?;
         let tree = joined(parts)?;
         let mut damaged = Vec::new();
         for step in self.folder.steps()? {
             match self.read(step) {
                 Ok((manifest, state)) => {
-                    return self.restore(manifest, &state, &tree, &damaged).map(Some);
+                    let saved = Saved::of(self.folder.file(step), manifest.run.clone());
+                    let differences = compare(&saved)?;
+                    return self.restore(manifest, differences, &state, &tree, &damaged).map(Some);
                 }
                 Err(error) if error.kind() == ErrorKind::Invalid => damaged.push((step, error)),
                 Err(error) => return Err(error),
@@ -239,22 +259,23 @@ impl Checkpoints {
     fn restore(
         &mut self,
         Manifest { step, position, random, run, .. }: Manifest,
+        mut differences: Differences,
         state: &StateDict,
         tree: &Tree<'_>,
         damaged: &[(usize, Error)],
     ) -> Result<Resumed> {
         let path = self.folder.file(step);
-        let conflicts = run.conflicts(&self.run);
-        if !conflicts.is_empty() {
-            return Err(invalid(format!(
-                "{} is of another run; restore what differs, or use another folder:\n  {}",
-                path.display(),
-                conflicts.join("\n  ")
-            )));
-        }
+        let now = &self.run;
+        differences.refuse("schedule", &run.schedule, &now.schedule);
+        differences.tolerate("device", &run.device.into(), &now.device[..].into());
+        differences.tolerate(
+            "schedule.steps",
+            &run.schedule_steps.into(),
+            &now.schedule_steps.into(),
+        );
+        let mut changes = differences.check(&path)?;
         let load = Load::plan(tree, state);
         load.require_fit(&path.display().to_string())?;
-        let mut changes = run.changes(&self.run);
         changes.extend(
             load.conversion().map(|(saved, now)| format!("dtype was {saved} and is now {now}")),
         );

@@ -1,6 +1,6 @@
 //! The checkpoint format: a safetensors file whose header describes the run and checks the values.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -42,42 +42,6 @@ pub(super) struct Run {
     pub schedule_steps: Option<usize>,
     pub conditions: Value,
     pub device: String,
-}
-
-impl Run {
-    /// The differences that make `now` another run.
-    pub fn conflicts(&self, now: &Run) -> Vec<String> {
-        let mut found = Vec::new();
-        compare("settings", &self.settings, &now.settings, &mut found);
-        compare("data fingerprint", &self.fingerprint, &now.fingerprint, &mut found);
-        compare("schedule", &self.schedule, &now.schedule, &mut found);
-        found
-    }
-
-    /// The differences that only keep `now` from giving the same bits.
-    pub fn changes(&self, now: &Run) -> Vec<String> {
-        let mut found = Vec::new();
-        compare("device", &self.device[..].into(), &now.device[..].into(), &mut found);
-        compare(
-            "schedule.steps",
-            &self.schedule_steps.into(),
-            &now.schedule_steps.into(),
-            &mut found,
-        );
-        compare("conditions", &self.conditions, &now.conditions, &mut found);
-        found
-    }
-}
-
-/// Recursion is bounded here by the depth at which `serde_json` stops parsing `saved`.
-fn compare(name: &str, saved: &Value, now: &Value, found: &mut Vec<String>) {
-    if let (Some(saved_fields), Some(fields)) = (saved.as_object(), now.as_object()) {
-        for key in saved_fields.keys().chain(fields.keys()).collect::<BTreeSet<_>>() {
-            compare(&format!("{name}.{key}"), &saved[key], &now[key], found);
-        }
-    } else if saved != now {
-        found.push(format!("{name} was {saved} and is now {now}"));
-    }
 }
 
 pub(super) fn write(path: &Path, mut manifest: Manifest, state: &StateDict) -> Result<()> {

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::folder::Folder;
-use super::manifest::{self, Manifest};
+use super::manifest::{self, Run};
 use crate::{ErrorKind, Result};
 
 /// What was recorded with a checkpoint, without its tensors.
@@ -14,14 +14,14 @@ use crate::{ErrorKind, Result};
 pub struct Saved {
     /// The checkpoint's file.
     pub path: PathBuf,
-    /// As given to [`Checkpoints::save`](super::Checkpoints::save).
-    pub position: Value,
     /// As given to [`Checkpoints::settings`](super::Checkpoints::settings).
     pub settings: Value,
     /// As given to [`Checkpoints::fingerprint`](super::Checkpoints::fingerprint).
     pub fingerprint: Value,
     /// As given to [`Checkpoints::conditions`](super::Checkpoints::conditions).
     pub conditions: Value,
+    /// The back end and the name of the device, such as `cuda: NVIDIA H100`.
+    pub device: String,
 }
 
 impl Saved {
@@ -32,7 +32,9 @@ impl Saved {
         for step in folder.steps()? {
             let path = folder.file(step);
             match manifest::read_header(&path) {
-                Ok(manifest) if manifest.step == step => return Ok(Some(Self::of(path, manifest))),
+                Ok(manifest) if manifest.step == step => {
+                    return Ok(Some(Self::of(path, manifest.run)));
+                }
                 Err(error) if error.kind() != ErrorKind::Invalid => return Err(error),
                 // A resume reports the damage.
                 _ => {}
@@ -41,8 +43,14 @@ impl Saved {
         Ok(None)
     }
 
-    fn of(path: PathBuf, Manifest { position, run, .. }: Manifest) -> Saved {
-        let (settings, fingerprint, conditions) = (run.settings, run.fingerprint, run.conditions);
-        Saved { path, position, settings, fingerprint, conditions }
+    /// The checkpoints in `folder`, whole or not, newest first.
+    pub fn files(folder: impl AsRef<Path>) -> Result<Vec<PathBuf>> {
+        let Some(folder) = Folder::existing(folder.as_ref()) else { return Ok(Vec::new()) };
+        Ok(folder.steps()?.into_iter().map(|step| folder.file(step)).collect())
+    }
+
+    pub(super) fn of(path: PathBuf, run: Run) -> Saved {
+        let Run { settings, fingerprint, conditions, device, .. } = run;
+        Saved { path, settings, fingerprint, conditions, device }
     }
 }

@@ -136,8 +136,8 @@ fn another_dtype_length_or_condition_resumes_with_a_warning() -> Result<()> {
         .with(|it| it.schedule(&Schedule::linear(0.1, 20)).conditions(json!({"ranks": 2})));
     run.model.to_dtype(DType::BF16)?;
     let expected = [
-        "schedule.steps was 10 and is now 20",
         "conditions.ranks was 1 and is now 2",
+        "schedule.steps was 10 and is now 20",
         "dtype was f32 and is now bf16",
     ];
     assert_eq!(run.resume()?.unwrap().changes(), expected);

@@ -1,0 +1,84 @@
+//! Whether a run is the one that was stored. Effects are compared, not spellings.
+
+use std::collections::BTreeSet;
+
+use rushlight::Result;
+use rushlight::checkpoint::Differences;
+use rushlight::nn::Module;
+use serde_json::{Value, json};
+
+use super::Job;
+use super::description::{Conditions, Description, Inputs, Shaping};
+use crate::Validation;
+
+const LORA_TARGETS: &str = "/config/lora/targets";
+
+impl Job<'_> {
+    pub(super) fn differences_from(&self, stored: &Description) -> Result<Differences> {
+        let (mut now, mut differences) = (self.describe(), Differences::default());
+        self.respell(&mut now.shaping, stored)?;
+        differences.refuse("settings", &json!(stored.shaping), &json!(now.shaping));
+        compare_data(stored, &now, &mut differences);
+        let [before, after] = [stored, &now].map(|run| {
+            let Conditions { steps, batch, ranks, dtype, .. } = &run.conditions;
+            json!({"steps": steps, "batch": batch, "ranks": ranks, "dtype": dtype})
+        });
+        differences.tolerate("conditions", &before, &after);
+        Ok(differences)
+    }
+
+    /// Gives `now` the stored spelling of each setting that comes to the same.
+    fn respell(&self, now: &mut Shaping, stored: &Description) -> Result<()> {
+        let (lengths, stored) = ([stored.conditions.steps, self.steps], &stored.shaping);
+        if lengths.iter().any(|&run| now.warmup.steps_in(run) == stored.warmup.steps_in(run)) {
+            now.warmup = stored.warmup;
+        }
+        let config = &now.model["config"];
+        if dropout_rates(config, now.dropout) == dropout_rates(config, stored.dropout) {
+            now.dropout = stored.dropout;
+        }
+        if let Some(targets) = now.model.pointer_mut(LORA_TARGETS)
+            && let Some(stored) = stored.model.pointer(LORA_TARGETS)
+            && self.layers_named_by(targets)? == self.layers_named_by(stored)?
+        {
+            *targets = stored.clone();
+        }
+        Ok(())
+    }
+
+    /// The frozen layers whose paths end in one of LoRA's `targets`.
+    fn layers_named_by(&self, targets: &Value) -> Result<BTreeSet<String>> {
+        let targets = targets.as_array().into_iter().flatten().filter_map(Value::as_str);
+        let endings = Vec::from_iter(targets.map(|target| format!(".{target}.weight")));
+        let parameters = self.model.named_parameters()?.into_iter();
+        let frozen = parameters.filter(|(_, parameter)| !parameter.is_trainable());
+        let paths = frozen.map(|(path, _)| format!(".{path}"));
+        Ok(paths.filter(|path| endings.iter().any(|end| path.ends_with(end))).collect())
+    }
+}
+
+/// The rates that a model of `config` has, when `all` overrides them.
+fn dropout_rates(config: &Value, all: Option<f64>) -> Vec<f64> {
+    let rates = config.as_object().into_iter().flatten().filter(|(key, _)| key.contains("drop"));
+    rates.filter_map(|(_, rate)| rate.as_f64()).map(|own| all.unwrap_or(own)).collect()
+}
+
+/// The same rows are the same data, however they were read and split. Where they differ, the
+/// settings that may have caused it are named too.
+fn compare_data(stored: &Description, now: &Description, differences: &mut Differences) {
+    if stored.fingerprint == now.fingerprint {
+        return;
+    }
+    differences.refuse("settings", &data_settings(&stored.inputs), &data_settings(&now.inputs));
+    differences.refuse("data fingerprint", &stored.fingerprint, &now.fingerprint);
+}
+
+fn data_settings(inputs: &Inputs) -> Value {
+    let mut settings = json!(inputs.reading);
+    settings["val_fraction"] = match inputs.validation {
+        Some(Validation::Auto) => json!("default"),
+        Some(Validation::Fraction(fraction)) => json!(fraction),
+        Some(Validation::Data(_)) | None => json!("none"),
+    };
+    settings
+}

@@ -1,0 +1,49 @@
+//! Brings the description in a checkpoint of version 1, which names no version, to today's form.
+
+use rushlight::checkpoint::Saved;
+use serde::Deserialize;
+use serde_json::json;
+
+use super::description::{Conditions, Description, Habits, Inputs, Shaping, VERSION};
+use crate::settings::Warmup;
+use crate::{Reading, Validation};
+
+/// What `"warmup": "default"` stood for.
+const WARMUP_SHARE: f64 = 0.05;
+
+#[derive(Deserialize)]
+struct StoredConditions {
+    steps: usize,
+    dtype: String,
+    batch: usize,
+    ranks: Option<usize>,
+}
+
+pub(super) fn migrate(saved: &Saved) -> serde_json::Result<Description> {
+    let StoredConditions { steps, dtype, batch, ranks } =
+        StoredConditions::deserialize(&saved.conditions)?;
+    let stored = &saved.settings;
+    // Where a number is missing, there stands "default".
+    let warmup = stored["warmup"].as_u64().map(|steps| Warmup::Steps(steps as usize));
+    let mut shaping = serde_json::Map::deserialize(stored)?;
+    shaping.insert("warmup".into(), json!(warmup.unwrap_or(Warmup::Share(WARMUP_SHARE))));
+    shaping.insert("dropout".into(), json!(stored["dropout"].as_f64()));
+    let validation = match stored["val_fraction"].as_f64() {
+        Some(fraction) => Some(Validation::Fraction(fraction)),
+        None if stored["val_fraction"] == "default" => Some(Validation::Auto),
+        // A file of its own, whose path was not stored.
+        None => None,
+    };
+    let reading = Reading { is_version_1: true, ..Reading::default() };
+    // No device chose fp8. Of the other types, it is not known who did.
+    let dtype_left_to = (dtype != "fp8").then(|| saved.device.clone());
+    let ranks = ranks.unwrap_or(1);
+    Ok(Description {
+        version: VERSION,
+        inputs: Inputs { model: None, data: None, validation, reading },
+        shaping: Shaping::deserialize(shaping)?,
+        fingerprint: saved.fingerprint.clone(),
+        conditions: Conditions { steps, length: None, batch, ranks, dtype, dtype_left_to },
+        habits: Habits::default(),
+    })
+}
