@@ -56,6 +56,10 @@ impl MemoryFlags {
         Some(lora)
     }
 
+    pub fn adjusts_lora(&self) -> bool {
+        self.lora_alpha.is_some() || self.lora_dropout.is_some() || !self.lora_targets.is_empty()
+    }
+
     /// Sets what the flags say of `lora`, beside its rank.
     pub fn adjust(&self, lora: &mut Lora) {
         lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
@@ -197,4 +201,8 @@ pub fn probability(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|&value| value > 0.0 && value <= 1.0)
         .ok_or("expected a number above 0, up to 1")
+}
+
+pub fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::Invalid, message)
 }

@@ -7,7 +7,7 @@ use clap::{Args, ValueEnum};
 use rushlight::comm::{self, Communicator, Exchange, Launch, Options, Transport};
 use rushlight::{DType, Device, Error, ErrorKind, Result};
 
-use crate::flags::{DeviceFlags, announce, open_device, positive};
+use crate::flags::{DeviceFlags, announce, invalid, open_device, positive};
 use crate::output;
 use crate::signals::Signals;
 
@@ -206,8 +206,4 @@ fn exit_after_failure(comm: &Communicator, signals: &Signals) {
             signal_hook::low_level::exit(signals.failure_status().into());
         });
     });
-}
-
-fn invalid(message: String) -> Error {
-    Error::new(ErrorKind::Invalid, message)
 }

@@ -2,17 +2,31 @@
 
 use std::path::PathBuf;
 
-use clap::{Args, ValueEnum};
+use clap::builder::Resettable::Reset;
+use clap::{Arg, ArgGroup, Args, ValueEnum};
 use rushlight::comm::Communicator;
-use rushlight::{Device, Error, ErrorKind, Result};
+use rushlight::{Device, Result};
 use rushlight_train::{Decay, Length, StoredRun, TrainSettings, Validation};
 
 use crate::data_flags::ReadingFlags;
-use crate::flags::{MemoryFlags, fraction, non_negative, positive};
+use crate::flags::{MemoryFlags, fraction, invalid, non_negative, positive};
 use crate::ranks::RankFlags;
 
+/// The flags from which LoRA may get its rank.
+const HAS_RANK: &str = "has_rank";
+
+fn needs_rank(flag: Arg) -> Arg {
+    flag.requires(Reset).requires(HAS_RANK)
+}
+
 #[derive(Args)]
-#[command(allow_negative_numbers = true)]
+#[command(
+    allow_negative_numbers = true,
+    group(ArgGroup::new(HAS_RANK).args(["lora", "resume"]).multiple(true)),
+    mut_arg("lora_alpha", needs_rank),
+    mut_arg("lora_dropout", needs_rank),
+    mut_arg("lora_targets", needs_rank)
+)]
 pub struct Flags {
     /// A Hugging Face folder, or a hub id such as distilbert/distilgpt2
     #[arg(long, value_name = "MODEL", required_unless_present = "resume")]
@@ -149,16 +163,18 @@ impl Flags {
             stored.fill_in(&mut settings, device)?;
             self.set_plain_values(&mut settings);
         }
-        match model {
-            Some(model) if !settings.data.as_os_str().is_empty() => Ok((model, settings)),
-            _ => {
-                let out = settings.out.display();
-                let message = format!(
-                    "--out {out} holds no run to resume; give --model and --data to start one"
-                );
-                Err(Error::new(ErrorKind::Invalid, message))
-            }
+        let Some(model) = model.filter(|_| !settings.data.as_os_str().is_empty()) else {
+            let out = settings.out.display();
+            return Err(invalid(format!(
+                "--out {out} holds no run to resume; give --model and --data to start one"
+            )));
+        };
+        if settings.lora.is_none() && self.memory.adjusts_lora() {
+            return Err(invalid(
+                "--lora-alpha, --lora-dropout and --lora-targets need --lora, or a run with LoRA to resume".into(),
+            ));
         }
+        Ok((model, settings))
     }
 
     fn settings(&self) -> TrainSettings {

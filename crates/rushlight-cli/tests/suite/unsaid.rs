@@ -120,13 +120,15 @@ fn a_default_that_is_said_and_was_not_the_runs_is_refused() {
         ("--clip 1", "clip was 0.1"),
         ("--weight-decay 0.01", "weight_decay was 0.3"),
         ("--dropout 0.1", "dropout was 0.2"),
-        ("--lora 2 --lora-alpha 4", "alpha was 7"),
+        ("--lora-alpha 4", "alpha was 7"),
         ("--lora 2 --lora-dropout 0", "lora.dropout was 0.1"),
         ("--lora 2 --lora-targets all-linear", "targets was"),
     ] {
         sandbox.run(&format!("{BARE} {flags}")).fails(&[difference]);
     }
-    assert_goes_on(&sandbox, &format!("{BARE} --lora 2"), &expected);
+    for same in ["--lora 2", "--lora-alpha 7"] {
+        assert_goes_on(&sandbox, &format!("{BARE} {same}"), &expected);
+    }
     let ran = sandbox.run(&format!("{BARE} --batch 4 --dtype auto --steps 5")).succeeds();
     assert!(ran.stderr.contains("batch was 2") && ran.stderr.contains("dtype was"), "{ran:?}");
 }
@@ -162,4 +164,11 @@ fn a_warm_up_is_steps_or_a_share() {
     for wrong in ["1.0", "1.5", "-1"] {
         assert_eq!(share.0.run(&format!("{TRAIN} --warmup {wrong}")).status, Some(2));
     }
+}
+
+#[test]
+fn loras_flags_are_never_dropped_for_want_of_a_rank() {
+    let sandbox = Sandbox::new();
+    assert_eq!(sandbox.run(&format!("{TRAIN} --lora-alpha 4")).status, Some(2));
+    sandbox.run(&format!("{TRAIN} --lora-alpha 4 --resume")).fails(&["need --lora"]);
 }

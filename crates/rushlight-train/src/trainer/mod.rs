@@ -248,8 +248,9 @@ impl<'a> Job<'a> {
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Option<Progress>> {
         let stored = stored.filter(|run| run.stage != Stage::Started);
+        let mut changes = Vec::new();
         if let Some(run) = stored {
-            self.differences_from(&run.description)?.check(Path::new(&run.file))?;
+            changes = self.differences_from(&run.description)?.check(Path::new(&run.file))?;
         }
         if !folder.has_results() {
             return Ok(None);
@@ -259,6 +260,9 @@ impl<'a> Job<'a> {
             return Err(folder.cannot_resume());
         }
         let (last, skipped_steps) = folder.finished(self.steps)?;
+        if !changes.is_empty() {
+            log::warn!("the run is finished, so this changes nothing: {}", changes.join("; "));
+        }
         self.model.reload(folder, self.dtype)?;
         on_event(self.started(self.steps)?);
         Ok(Some(Progress { first: None, last, skipped_steps }))
