@@ -6,6 +6,7 @@ check_models.py target/release/examples/probe
 """
 
 import argparse
+import itertools
 import json
 import re
 import subprocess
@@ -16,11 +17,12 @@ from typing import Any
 
 import jinja2
 import peft
+import safetensors.torch
 import tokenizers
 import torch
 import transformers
 
-from model_cases import CHATS, DECODERS, ENCODERS, TEXTS
+from model_cases import CHATS, DECODERS, ENCODERS, PEFT_VARIANTS, TEXTS
 
 # These build their classes at run time, where a type checker cannot follow.
 tf: Any = transformers
@@ -119,7 +121,7 @@ def check_gradients(
     expected = {}
     for name, parameter in model.named_parameters():
         if parameter.requires_grad:
-            for part in ["base_model.model.", "modules_to_save.", "default."]:
+            for part in ["base_model.model.", "modules_to_save.", "default.", ".default"]:
                 name = name.replace(part, "")
             is_input_first = model.config.model_type == "gpt2" and ".c_" in name
             is_input_first &= "lora" not in name
@@ -173,6 +175,60 @@ def check_adapters(checks: Checks) -> None:
         theirs.save_pretrained(str(folder))
         expected = {"logits": logits_of(theirs, rows)}
         checks.close(f"{name}: an adapter from peft", 1e-4, checks.ask(folder, rows=rows), expected)
+
+
+def check_untrained_rows(checks: Checks, name: str, is_tied: bool) -> None:
+    """Has Rushlight train the rows of both special tokens, which equal each other."""
+    what = f"{name}, {'tied' if is_tied else 'untied'}, with trained rows"
+    base = save_tiny(checks, DECODERS[name] | {"tie_word_embeddings": is_tied}, True)
+    weights = safetensors.torch.load_file(base / "model.safetensors")
+    for table in [it for it in weights.values() if len(it) == DECODERS[name]["vocab_size"]]:
+        table[0] = table[1]
+    safetensors.torch.save_file(weights, base / "model.safetensors", {"format": "pt"})
+    ends = {"bos_token": "<|endoftext|>", "eos_token": "</s>"}
+    (base / "tokenizer_config.json").write_text(json.dumps(ends))
+
+    rows = tiny_rows(True)
+    answer = checks.ask(base, rows=rows, lora=4, tune=True)
+    assert sum("trainable_tokens" in it for it in answer["parameters"]) == (1 if is_tied else 2)
+    adapter = answer["out"] / "adapter"
+    model = peft.PeftModel.from_pretrained(load(base, True), adapter, is_trainable=True).eval()
+    readers = {"peft": model, "merged": load(answer["out"] / "model", True)}
+    for reader, loaded in (readers | {"transformers": load(adapter, True)}).items():
+        checks.close(f"{what}: {reader}", 1e-4, answer, {"logits": logits_of(loaded, rows)})
+    again = checks.folder()
+    model.save_pretrained(str(again))
+    check_gradients(checks, what, model, again, rows, lora=4)
+
+
+def check_peft_variants(checks: Checks, name: str, is_tied: bool) -> None:
+    """Each gives the logits of `peft`, as it is opened and once it is saved, or else is refused."""
+    sizes = DECODERS[name] | {"tie_word_embeddings": is_tied, "attention_bias": True}
+    base, rows = save_tiny(checks, sizes, True), tiny_rows(True)
+    for variant, (settings, is_refused_if_tied) in PEFT_VARIANTS.items():
+        what = f"{name}, {'tied' if is_tied else 'untied'}: {variant}"
+        text = json.dumps({"target_modules": ["q_proj"]} | settings)
+        if name == "gpt2":
+            text = text.replace("embed_tokens", "wte").replace("q_proj", "c_attn")
+        model, folder = load(base, True), checks.folder()
+        if "resized" in variant:
+            model.resize_token_embeddings(53)
+        model = peft.get_peft_model(model, peft.LoraConfig(r=3, **json.loads(text))).eval()
+        with torch.no_grad():
+            for parameter in filter(lambda it: it.requires_grad, model.parameters()):
+                parameter += 0.1 * torch.randn_like(parameter)
+        model.save_pretrained(str(folder))
+        if is_tied and is_refused_if_tied:
+            try:
+                checks.ask(folder, rows=rows)
+                checks.report(what, False, "not refused")
+            except RuntimeError as error:
+                checks.report(what, "is not supported" in str(error), "refused")
+            continue
+        answer = checks.ask(folder, rows=rows, save=True)
+        checks.close(what, 1e-4, answer, {"logits": logits_of(model, rows)})
+        merged = {"logits": logits_of(load(answer["out"] / "model", True), rows)}
+        checks.close(f"{what}, merged", 1e-4, answer, merged)
 
 
 @torch.no_grad()
@@ -296,6 +352,9 @@ def main() -> None:
             check_architectures(checks)
         if "adapters" in args.only:
             check_adapters(checks)
+            for name, is_tied in itertools.product(["llama", "gpt2"], [True, False]):
+                check_untrained_rows(checks, name, is_tied)
+                check_peft_variants(checks, name, is_tied)
         if "pretrained" in args.only:
             check_pretrained(checks, args.pretrained)
         if "chats" in args.only:

@@ -74,6 +74,35 @@ ENCODERS: dict[str, dict[str, Any]] = {
     },
 }
 
+TABLES = ["embed_tokens", "lm_head"]
+TIES = {"ensure_weight_tying": True}
+ROWS = "trainable_token_indices"
+# Settings of `peft`, each with whether Rushlight refuses them on a model with tied tables.
+PEFT_VARIANTS: dict[str, tuple[dict[str, Any], bool]] = {
+    "a copy of the embedding": ({"modules_to_save": TABLES[:1]}, False),
+    "a copy of the head": ({"modules_to_save": TABLES[1:]}, False),
+    "copies of both": ({"modules_to_save": TABLES}, False),
+    "a tied copy of the embedding": ({"modules_to_save": TABLES[:1]} | TIES, False),
+    "a tied copy of the head": ({"modules_to_save": TABLES[1:]} | TIES, False),
+    "LoRA on the embedding": ({"target_modules": TABLES[:1]}, False),
+    "LoRA on the head": ({"target_modules": TABLES[1:]}, False),
+    "LoRA on both": ({"target_modules": TABLES}, False),
+    "tied LoRA": ({"target_modules": TABLES} | TIES, False),
+    "LoRA and a copy": ({"target_modules": TABLES[1:], "modules_to_save": TABLES[:1]}, False),
+    "rows": ({ROWS: [2, 0]}, False),
+    "rows of the head": ({ROWS: {"lm_head": [2]}}, False),
+    "the same rows of both": ({ROWS: {"embed_tokens": [2], "lm_head": [2]}}, False),
+    "other rows in each": ({ROWS: {"embed_tokens": [2, 0], "lm_head": [1]}}, False),
+    "rows and LoRA on the head": ({ROWS: [2], "target_modules": TABLES[1:]}, True),
+    "resized": ({}, False),
+    "resized, with rows": ({ROWS: [1, 52]}, False),
+    "resized, with a copy": ({"modules_to_save": TABLES[:1]}, False),
+    "resized, with copies": ({"modules_to_save": TABLES}, False),
+    "resized, with LoRA": ({"target_modules": TABLES}, False),
+    "all biases": ({"bias": "all"}, False),
+    "the biases of adapted layers": ({"bias": "lora_only"}, False),
+}
+
 TEXTS = [
     "A rushlight burns for about 20 minutes, and cost nothing but the gathering.",
     "Où est ma CARTE?  🕯 蝋燭\n\n  12345",

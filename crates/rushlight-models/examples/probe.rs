@@ -32,8 +32,10 @@ struct Job {
     recompute: bool,
     /// Also reads the first row through the cache: two tokens, and then one at a time.
     cached: bool,
-    /// Moves every trainable weight at random, and saves `model` and `adapter` in `out`.
+    /// Moves every trainable weight at random, and then saves.
     tune: bool,
+    /// Saves `model`, and with LoRA `adapter`, in `out`.
+    save: bool,
     texts: Vec<String>,
     chats: Vec<Chat>,
     /// Continues each chat greedily for this many tokens.
@@ -60,7 +62,8 @@ impl Job {
             config = config.labels(labels);
         }
         if let Some(rank) = self.lora {
-            config = config.lora(Lora::new(rank));
+            let data = self.rows.concat().into_iter().map(|id| (id, true));
+            config = config.lora(Lora::new(rank)).learn_tokens(&Tokenizer::load(&files)?, data);
         }
         if config.kind() == ModelKind::TextClassifier {
             let model = TextClassifier::load(&config, &files, device)?;
@@ -99,6 +102,8 @@ impl Job {
                     &(parameter.tensor() + Tensor::randn(parameter.shape(), device) * 0.02),
                 );
             }
+        }
+        if self.tune || self.save {
             let tokenizer = Tokenizer::load(files)?;
             model.save(&tokenizer, self.out.join("model"))?;
             if self.lora.is_some() {

@@ -5,6 +5,7 @@ use rushlight::{Result, Tensor};
 
 use crate::kv_cache::CacheView;
 use crate::layers::Layers;
+use crate::token_table::Tables;
 use crate::vision::ImageNetwork;
 use crate::{ModelKind, TextBatch};
 
@@ -34,8 +35,10 @@ pub(crate) struct Storage {
     pub ignored: &'static [&'static str],
     /// The starts of the names, less the prefix, of heads for other tasks.
     pub other_heads: &'static [&'static str],
-    /// Pairs of a parameter's name and another name that it may be stored under.
-    pub tied: &'static [(&'static str, &'static str)],
+    /// The modules of a language model's embedding and head.
+    pub tables: Option<[&'static str; 2]>,
+    /// Whether those share one weight, which may be stored under either name.
+    pub is_tied: bool,
     /// Parts of names as files have them, and as `transformers` 5 changes them in loading.
     pub renamed: &'static [(&'static str, &'static str)],
     /// The modules of a classifier's head. A pretrained folder may lack them, and LoRA trains
@@ -99,8 +102,7 @@ pub(crate) trait Decoder: Module + Send + Sync {
     /// Maps ids `[batch, positions]` to states `[batch, positions, width]`.
     fn states(&self, ids: &Tensor, cache: Option<&CacheView<'_>>) -> Tensor;
 
-    /// Maps states to the logits of each next token.
-    fn head(&self, states: &Tensor) -> Tensor;
+    fn tables(&self) -> Tables<'_>;
 }
 
 /// The network of a [`TextClassifier`](crate::TextClassifier).

@@ -21,8 +21,8 @@ impl CausalLm {
 
     /// Loads a model from safetensors files, whole or sharded, and leaves it in eval mode.
     ///
-    /// The host holds one tensor at a time. A missing or misshapen tensor is an error, and one
-    /// that the model has no use for is a warning.
+    /// The host holds one tensor at a time. A missing or misshapen tensor is an error, and so is
+    /// one that the config has no use for, unless it belongs to the head of another task.
     pub fn load(config: &ModelConfig, files: &ModelFiles, device: &Device) -> Result<Self> {
         Ok(Self { model: Model::pretrained(ModelKind::CausalLm, config, files, device)? })
     }
@@ -30,7 +30,7 @@ impl CausalLm {
     /// The logits `[batch, positions, vocabulary]` of the token after each of `ids`, which is
     /// `[batch, positions]`. Rows may be padded on the right with any id.
     pub fn forward(&self, ids: &Tensor) -> Tensor {
-        self.compute(|| self.decoder().head(&self.decoder().states(ids, None)))
+        self.compute(|| self.decoder().tables().logits(&self.decoder().states(ids, None)))
     }
 
     /// The logits `[count, vocabulary]` at `places`, which counts through the rows of `ids` one
@@ -38,7 +38,7 @@ impl CausalLm {
     pub fn forward_at(&self, ids: &Tensor, places: &Tensor) -> Tensor {
         self.compute(|| {
             let states = self.decoder().states(ids, None).flatten(0, 1);
-            self.decoder().head(&states.index_select(0, places))
+            self.decoder().tables().logits(&states.index_select(0, places))
         })
     }
 
@@ -59,7 +59,7 @@ impl CausalLm {
         let cache = cache.advance(count, self.device());
         self.compute(|| {
             let states = self.decoder().states(ids, Some(&cache));
-            self.decoder().head(&states.narrow(1, count - 1, 1).squeeze(1))
+            self.decoder().tables().logits(&states.narrow(1, count - 1, 1).squeeze(1))
         })
     }
 

@@ -1,5 +1,6 @@
 //! Finds a model's files, in a folder or on the hub.
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,19 +10,26 @@ use serde::de::DeserializeOwned;
 use serde_json::error::Category;
 
 use crate::adapter::{self, AdapterConfig};
-use crate::chat::{TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
-use crate::errors::{cannot_read, damaged, invalid};
+use crate::chat::TEMPLATE_FILE;
+use crate::errors::{cannot_read, damaged, invalid, unsupported};
 use crate::hub::{self, Download, HubRepo, OnDownload};
 use crate::weights::{INDEX, WEIGHTS};
 
 pub(crate) const CONFIG: &str = "config.json";
+pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 /// Several times the largest `tokenizer.json` in use.
 const LARGEST_SMALL_FILE: u64 = 256 << 20;
-/// If an adapter has the first file, its base's copies of the others belong to another tokenizer.
+/// If an adapter has the first file, its base's copies of the other files and folders belong to another tokenizer.
 const SUPERSEDED: [(&str, &[&str]); 3] = [
     (
         "tokenizer_config.json",
-        &["special_tokens_map.json", "added_tokens.json", TEMPLATE_FILE, TOOL_TEMPLATE_FILE],
+        &[
+            "special_tokens_map.json",
+            "added_tokens.json",
+            "chat_template.json",
+            TEMPLATE_FILE,
+            TEMPLATE_FOLDER,
+        ],
     ),
     ("vocab.json", &["tokenizer.json"]),
     ("vocab.txt", &["tokenizer.json"]),
@@ -80,6 +88,19 @@ impl ModelFiles {
                 "its base model is an adapter too; merge that one first",
             ));
         }
+        if let (Some(hub), Some(revision)) = (&base.hub, &config.revision) {
+            // A file's folder in the cache is named for its commit.
+            let is_main = hub.fetch(CONFIG)?.parent().is_some_and(|it| it.ends_with(revision));
+            if !is_main {
+                let problem = format_args!(
+                    "it needs the revision {revision:?} of {0}, and only main can be read; run \
+                     `hf download {0} --revision {revision}` and set base_model_name_or_path to \
+                     that folder",
+                    config.base
+                );
+                return Err(unsupported(&file.path, problem));
+            }
+        }
         Ok(Self { base, adapter: Some((given.base, config)) })
     }
 
@@ -101,8 +122,9 @@ impl ModelFiles {
 
     fn source_of(&self, file: &str) -> Option<&Source> {
         let adapter = self.adapter.as_ref().map(|(source, _)| source).filter(|_| file != CONFIG);
+        let top = file.split_once('/').map_or(file, |(folder, _)| folder);
         let is_superseded = SUPERSEDED.iter().any(|(own, others)| {
-            others.contains(&file) && adapter.is_some_and(|adapter| adapter.contains(own))
+            others.contains(&top) && adapter.is_some_and(|adapter| adapter.contains(own))
         });
         let base = (!is_superseded).then_some(&self.base);
         adapter.into_iter().chain(base).find(|source| source.contains(file))
@@ -113,6 +135,21 @@ impl ModelFiles {
         self.source_of(file).is_some()
     }
 
+    pub(crate) fn adapter_contains(&self, file: &str) -> bool {
+        self.adapter.as_ref().is_some_and(|(source, _)| source.contains(file))
+    }
+
+    /// The files that the model has in `folder`, each as `folder/name`.
+    pub(crate) fn names_in(&self, folder: &str) -> Result<BTreeSet<String>> {
+        let mut names = BTreeSet::new();
+        for source in self.adapter.iter().map(|(source, _)| source).chain([&self.base]) {
+            let plain = source.names_in(folder)?.into_iter().filter(|it| is_plain_file_name(it));
+            names.extend(plain.map(|name| format!("{folder}/{name}")));
+        }
+        names.retain(|name| self.contains(name));
+        Ok(names)
+    }
+
     /// The path of `file` on disk, downloading it if need be.
     pub(crate) fn path(&self, file: &str) -> Result<PathBuf> {
         let Source { name, hub } = self.source_of(file).ok_or_else(|| self.missing(file))?;
@@ -120,6 +157,11 @@ impl ModelFiles {
     }
 
     pub(crate) fn read(&self, file: &'static str) -> Result<SmallFile> {
+        let (path, bytes) = self.read_bytes(file)?;
+        Ok(SmallFile { name: file, path, bytes })
+    }
+
+    pub(crate) fn read_bytes(&self, file: &str) -> Result<(PathBuf, Vec<u8>)> {
         let path = self.path(file)?;
         let unreadable = |error| cannot_read(&path, error);
         let metadata = fs::metadata(&path).map_err(unreadable)?;
@@ -128,7 +170,7 @@ impl ModelFiles {
             return Err(invalid(&path, format_args!("it must be a file of at most {most} MiB")));
         }
         let bytes = fs::read(&path).map_err(unreadable)?;
-        Ok(SmallFile { name: file, path, bytes })
+        Ok((path, bytes))
     }
 
     pub(crate) fn read_optional(&self, file: &'static str) -> Result<Option<SmallFile>> {
@@ -177,6 +219,11 @@ impl Source {
         }
     }
 
+    /// Only folders are listed: a repository's files are asked for by name.
+    fn names_in(&self, folder: &str) -> Result<Vec<String>> {
+        if self.hub.is_some() { Ok(Vec::new()) } else { file_names(&self.name.join(folder)) }
+    }
+
     fn is_adapter(&self) -> bool {
         self.contains(adapter::CONFIG) && !self.contains(WEIGHTS) && !self.contains(INDEX)
     }
@@ -205,6 +252,21 @@ impl SmallFile {
             _ => damaged(&self.path, error),
         })
     }
+}
+
+/// The names of the files in `folder`, which need not exist.
+pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
+    let mut names = Vec::new();
+    if folder.is_dir() {
+        let unreadable = |error| cannot_read(folder, error);
+        for entry in fs::read_dir(folder).map_err(unreadable)? {
+            let entry = entry.map_err(unreadable)?;
+            if !entry.path().is_dir() {
+                names.extend(entry.file_name().into_string().ok());
+            }
+        }
+    }
+    Ok(names)
 }
 
 /// The contents of a JSON file for people to read.

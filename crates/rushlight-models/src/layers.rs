@@ -57,7 +57,10 @@ impl Recompute {
 
 /// The f32 vectors of `ids`. As in PyTorch, that of the `padding` id gets no gradient from here.
 pub(crate) fn embed(table: &Embedding, ids: &Tensor, padding: Option<i64>) -> Tensor {
-    let vectors = table.forward(ids).to(DType::F32);
+    detach_padding(table.forward(ids).to(DType::F32), ids, padding)
+}
+
+pub(crate) fn detach_padding(vectors: Tensor, ids: &Tensor, padding: Option<i64>) -> Tensor {
     match padding {
         Some(padding) => ids.eq(padding).unsqueeze(-1).select(vectors.detach(), &vectors),
         None => vectors,

@@ -17,6 +17,7 @@
 //! ```
 
 mod adapter;
+mod adapting;
 mod architecture;
 mod attention;
 mod bert;
@@ -36,12 +37,15 @@ mod paths;
 #[doc(hidden)]
 pub mod random;
 mod sampling;
+mod saving;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
 mod text_batch;
 mod text_classifier;
+mod token_table;
 mod tokenizer;
+mod untrained;
 mod vision;
 mod weights;
 

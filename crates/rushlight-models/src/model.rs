@@ -1,18 +1,13 @@
-//! What every kind of model does alike: starting, loading and saving.
+//! What every kind of model does alike: starting and loading.
 
-use std::fs::{self, File};
-use std::io::Write;
-use std::path::Path;
-
-use rushlight::nn::{Lora, Module, Visitor};
-use rushlight::{DType, Device, Error, ErrorKind, Parameter, Result, Tensor, autocast, no_grad};
+use rushlight::nn::{Module, Visitor};
+use rushlight::{DType, Device, Parameter, Result, Tensor, autocast, no_grad};
 
 use crate::architecture::Network;
-use crate::errors::cannot_write;
 use crate::layers::Layers;
 use crate::paths::Paths;
 use crate::weights::{self, Origin, Weights};
-use crate::{ModelConfig, ModelFiles, ModelKind, Tokenizer, adapter};
+use crate::{ModelConfig, ModelFiles, ModelKind, adapter};
 
 /// The part of a model that does not depend on its task. [`CausalLm`](crate::CausalLm) and
 /// [`TextClassifier`](crate::TextClassifier) dereference to it.
@@ -22,7 +17,7 @@ pub struct Model {
     pub(crate) network: Network,
     config: ModelConfig,
     device: Device,
-    origin: Option<Origin>,
+    pub(crate) origin: Option<Origin>,
 }
 
 /// Makes a struct with the field `model` a module that dereferences to it.
@@ -68,22 +63,12 @@ impl Model {
     ) -> Result<Self> {
         config.require(kind)?;
         let storage = config.architecture.storage();
-        let mut weights = Weights::open(files, config.architecture.storage())?;
+        let mut weights = Weights::open(files, config)?;
         weights.check_shapes(config.architecture.defining_shapes())?;
         let mut model = Self::build(config, device)?;
-        if let (Some(asked), Some(stored)) = (&config.lora, files.adapter()) {
-            let targets = weights.adapted_layers()?;
-            let continued = stored.continued(asked)?.targets(targets);
-            let usual = Lora::new(asked.rank).alpha;
-            if ![usual, continued.alpha].contains(&asked.alpha)
-                || asked.targets != storage.lora_targets
-            {
-                log::warn!(
-                    "the adapter goes on with its own alpha, {}, and its own targets; for others, start from the merged model",
-                    continued.alpha
-                );
-            }
-            model.config.lora = Some(continued);
+        if let Some(stored) = files.adapter().filter(|_| config.lora.is_some()) {
+            let layers = weights.adapted_layers()?;
+            model.config.lora = Some(stored.continued(&model, layers)?);
         }
 
         let mut drawn = model.named_parameters()?;
@@ -103,7 +88,15 @@ impl Model {
         let mut stored = if files.adapter().is_some() { model.named_parameters()? } else { base };
         stored.retain(|(name, _)| drawn.iter().all(|(drawn, _)| drawn != name));
         weights.load_statistics(&model.tree()?)?;
-        model.origin = Some(weights.load_into(&stored)?);
+        let rows = weights.take_rows(config, device)?;
+        let origin = weights.load_into(&stored)?;
+        adapter::check_base(files, &origin)?;
+        model.origin = Some(origin);
+        if config.lora.is_some() {
+            model.config.trained_rows = model.train_rows(rows)?;
+        } else {
+            model.merge_rows(rows)?;
+        }
         model.eval();
         Ok(model)
     }
@@ -136,64 +129,6 @@ impl Model {
             parameter.assign(&values.to(parameter.dtype()));
         }
         self.device.flush()
-    }
-
-    fn adapt(&self, lora: Option<&Lora>) -> Result<()> {
-        let Some(lora) = lora else { return Ok(()) };
-        lora.apply(self)?;
-        self.config.architecture.storage().head.iter().try_for_each(|head| self.unfreeze(head))
-    }
-
-    /// Writes a new Hugging Face folder, which `transformers` loads unchanged. The folder appears
-    /// whole or not at all, and never replaces one that holds files.
-    ///
-    /// LoRA's adapters are added into the weights in f32, a tensor at a time. The weights are
-    /// stored in the config's [`weights_dtype`](ModelConfig::weights_dtype).
-    pub fn save(&self, tokenizer: &Tokenizer, folder: impl AsRef<Path>) -> Result<()> {
-        let mut files = self.config.saved_files(tokenizer.learned_stop_token());
-        files.extend(tokenizer.saved_files());
-        self.save_with(files, folder.as_ref())
-    }
-
-    /// Writes the weights beside `files`.
-    pub(crate) fn save_with(&self, files: SavedFiles, folder: &Path) -> Result<()> {
-        let (storage, dtype) = (self.config.architecture.storage(), self.config.weights_dtype);
-        let tensors = Lora::merged(self)?.into_iter().map(|(name, value)| {
-            let value = if storage.is_transposed(&name) { value.t() } else { value };
-            (name, value.to(dtype))
-        });
-        let tensors = tensors.chain(weights::statistics(&self.tree()?, &self.device));
-        write_folder(folder, files, weights::WEIGHTS, tensors.collect())
-    }
-
-    /// Writes LoRA's adapters, and a classifier's head, as a new folder that `peft` loads
-    /// unchanged. [`ModelFiles::open`] reads it too, for as long as the base model stays in place.
-    pub fn save_adapter(&self, tokenizer: &Tokenizer, folder: impl AsRef<Path>) -> Result<()> {
-        let mut files = tokenizer.saved_files();
-        files.extend(self.config.generation_file(tokenizer.learned_stop_token()));
-        self.save_adapter_with(files, folder.as_ref())
-    }
-
-    /// Writes the adapters beside `files`.
-    pub(crate) fn save_adapter_with(&self, mut files: SavedFiles, folder: &Path) -> Result<()> {
-        let Some(lora) = &self.config.lora else {
-            let message = "the model has no adapter to save; build it from a config with LoRA";
-            return Err(Error::new(ErrorKind::Invalid, message));
-        };
-        let base = self.origin.as_ref().map(|origin| origin.base.as_str());
-        let (storage, mut trained) =
-            (self.config.architecture.storage(), self.trainable()?.named_parameters()?);
-        trained.iter_mut().for_each(|(name, _)| *name = storage.newer_name(name));
-        let mut lora = lora.clone();
-        if !storage.renamed.is_empty() {
-            let layers = trained.iter().filter_map(|(name, _)| name.strip_suffix(".lora_A.weight"));
-            lora = lora.targets(layers);
-        }
-        files.extend(adapter::saved_files(&self.config, &lora, base));
-        let tensors = trained.into_iter().map(|(name, parameter)| {
-            (format!("{}{name}", adapter::PREFIX), parameter.tensor().detach())
-        });
-        write_folder(folder, files, adapter::WEIGHTS, tensors.collect())
     }
 
     /// The parameters that are not frozen and the statistics of batch norms, under their usual paths.
@@ -251,24 +186,4 @@ impl Model {
 }
 
 /// The names and contents of small files.
-pub(crate) type SavedFiles = Vec<(&'static str, Vec<u8>)>;
-
-fn write_folder(
-    folder: &Path,
-    files: SavedFiles,
-    weights_file: &str,
-    tensors: Vec<(String, Tensor)>,
-) -> Result<()> {
-    let failed = |error| cannot_write(folder, error);
-    let parent = folder.parent().unwrap_or(folder);
-    fs::create_dir_all(parent).map_err(failed)?;
-    let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(parent).map_err(failed)?;
-    for (name, bytes) in files {
-        let path = staging.path().join(name);
-        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
-        let mut file = File::create(path).map_err(failed)?;
-        file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(failed)?;
-    }
-    weights::write(&staging.path().join(weights_file), tensors)?;
-    fs::rename(staging.path(), folder).map_err(failed)
-}
+pub(crate) type SavedFiles = Vec<(String, Vec<u8>)>;

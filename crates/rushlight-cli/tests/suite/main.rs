@@ -16,6 +16,7 @@ mod signals;
 mod stored_runs;
 mod tasks;
 mod terminal;
+mod tuned_models;
 mod unsaid;
 
 use std::path::PathBuf;

@@ -110,7 +110,7 @@ fn lora_on_chats_writes_an_adapter_and_a_merged_model_that_agree() {
     sandbox.run(&(command.replace("--lora 2", "--lora 3") + " --resume")).fails(&["rank was 2"]);
     let further = "train --model run/adapter --data chats.jsonl --out further --batch 2 --steps 1 \
                    --lora 2 --lora-alpha 9 --no-sample --device cpu";
-    assert!(sandbox.run(further).succeeds().stderr.contains("its own alpha, 4,"));
+    sandbox.run(further).fails(&["has the alpha 4, not 9"]);
 
     let generate =
         "generate --model run/model --chat --prompt q --max-tokens 3 --top-k 5 --device cpu";

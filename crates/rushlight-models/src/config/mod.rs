@@ -25,7 +25,7 @@ use crate::layers::Recompute;
 use crate::llama::{self, LlamaConfig};
 use crate::model::SavedFiles;
 use crate::vision::{ResNetConfig, VitConfig};
-use crate::{adapter, weights};
+use crate::{Tokenizer, adapter, weights};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 const DTYPE_NAMES: [(DType, &str); 3] =
@@ -60,6 +60,12 @@ pub struct ModelConfig {
     pub(crate) dropout: Option<f64>,
     pub(crate) labels: Labels,
     pub(crate) lora: Option<Lora>,
+    pub(crate) has_chosen_targets: bool,
+    /// The added tokens that the data holds, and those of them that it scores.
+    pub(crate) data_tokens: [Vec<u32>; 2],
+    /// In a model with LoRA, the ids whose rows are trained in the embedding and in an untied head.
+    pub(crate) trained_rows: [Vec<u32>; 2],
+    pub(crate) is_untied_by_adapter: bool,
     pub(crate) weights_dtype: DType,
     pub(crate) recompute: Recompute,
     pub(crate) declared_dtype: Option<DType>,
@@ -110,7 +116,7 @@ impl ModelConfig {
     /// Reads a model's config. An architecture that Rushlight lacks is refused, and so is a
     /// setting that it lacks and that would change the result.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let mut config = Self::parse(&files.read(CONFIG)?)?;
+        let mut config = Self::parse(&files.read(CONFIG)?)?.with_tables_of_adapter(files)?;
         if let Some(file) = files.read_optional(GENERATION_CONFIG)? {
             config.generation.update(config.generation_json.insert(file.json()?));
         }
@@ -124,6 +130,23 @@ impl ModelConfig {
             config.labels.names = labels::numbered(count);
         }
         Ok(config)
+    }
+
+    /// An adapter may resize a language model's tables, or untie them.
+    fn with_tables_of_adapter(mut self, files: &ModelFiles) -> Result<Self> {
+        let storage = self.architecture.storage();
+        let changes = adapter::TableChanges::read(files, &storage, storage.is_tied)?;
+        if changes.vocabulary.is_none() && !changes.unties {
+            return Ok(self);
+        }
+        if let Some(size) = changes.vocabulary {
+            self.json.insert("vocab_size".into(), size.into());
+        }
+        if changes.unties {
+            self.json.insert("tie_word_embeddings".into(), false.into());
+        }
+        let file = SmallFile { name: CONFIG, path: self.path, bytes: pretty(&self.json.into()) };
+        Ok(Self { is_untied_by_adapter: changes.unties, ..Self::parse(&file)? })
     }
 
     /// The config of a well-known model, with no download: `gpt2` (GPT-2 124M), `smollm2-135m` or
@@ -181,6 +204,10 @@ impl ModelConfig {
             dropout: None,
             labels: if is_decoder { Labels::default() } else { Labels::parse(file, class)? },
             lora: None,
+            has_chosen_targets: false,
+            data_tokens: Default::default(),
+            trained_rows: Default::default(),
+            is_untied_by_adapter: false,
             weights_dtype: DType::F32,
             recompute: Recompute::default(),
             declared_dtype: declared.map(|(dtype, _)| *dtype),
@@ -211,15 +238,41 @@ impl ModelConfig {
     /// its blocks. A classifier's head is trained whole.
     ///
     /// A model that is loaded from an adapter's folder continues that adapter, with its own alpha
-    /// and targets. Without this call, the adapter is added into the weights as they load.
+    /// and targets; asking for others is an error. Without this call, the adapter is added into the weights as they load.
     #[must_use]
     pub fn lora(mut self, mut lora: Lora) -> Self {
         let storage = self.architecture.storage();
+        self.has_chosen_targets = !lora.targets.is_empty();
         if lora.targets.is_empty() {
             lora = lora.targets(storage.lora_targets.iter().copied());
         }
         lora.excluded.extend(storage.head.iter().map(|&module| module.to_owned()));
         self.lora = Some(lora);
+        self
+    }
+
+    /// Shows the config the training data: each token's id, and whether it is scored.
+    ///
+    /// A base model has never seen some of its tokenizer's added tokens, such as the one that ends
+    /// a chat's turn, and cannot tell them apart. With [`lora`](Self::lora), a language model that
+    /// is loaded also trains the rows of those that the data holds.
+    #[must_use]
+    pub fn learn_tokens(
+        mut self,
+        tokenizer: &Tokenizer,
+        data: impl IntoIterator<Item = (u32, bool)>,
+    ) -> Self {
+        let mut uses = vec![[false; 2]; self.vocabulary_size()];
+        for (id, is_scored) in data {
+            if let Some(uses) = uses.get_mut(id as usize) {
+                *uses = [true, uses[1] || is_scored];
+            }
+        }
+        let added = tokenizer.added_tokens();
+        self.data_tokens = [0, 1].map(|kind| {
+            let is_used = |&id: &u32| uses.get(id as usize).is_some_and(|uses| uses[kind]);
+            added.iter().copied().filter(is_used).collect()
+        });
         self
     }
 
@@ -293,7 +346,18 @@ impl ModelConfig {
             settings["lora"] =
                 json!({"rank": rank, "alpha": alpha, "dropout": dropout, "targets": targets});
         }
+        if let Some(rows) = self.rows_by_table() {
+            settings["lora"]["rows"] = rows;
+        }
         settings
+    }
+
+    /// The ids of the trained rows under the names of their tables, if there are any.
+    pub(crate) fn rows_by_table(&self) -> Option<Value> {
+        let names = self.architecture.storage().tables?.map(|path| path.rsplit('.').next());
+        let tables = names.into_iter().flatten().zip(self.trained_rows.clone());
+        let tables: Vec<_> = tables.filter(|(_, ids)| !ids.is_empty()).collect();
+        (!tables.is_empty()).then(|| tables.into_iter().collect())
     }
 
     /// Fails if `ids` holds one that the model has no embedding for.
@@ -346,23 +410,32 @@ impl ModelConfig {
         if self.kind() != ModelKind::CausalLm {
             self.labels.write(&mut config);
         }
-        let config = (CONFIG, pretty(&config.into()));
+        if let Some(ids) = self.stop_tokens(stop_token, &config) {
+            config.insert("eos_token_id".into(), ids);
+        }
+        let config = (CONFIG.to_owned(), pretty(&config.into()));
         [config].into_iter().chain(self.generation_file(stop_token)).collect()
     }
 
-    pub(crate) fn generation_file(
-        &self,
-        stop_token: Option<u32>,
-    ) -> Option<(&'static str, Vec<u8>)> {
+    pub(crate) fn generation_file(&self, stop_token: Option<u32>) -> Option<(String, Vec<u8>)> {
         let of_config = |key: &str| (key.to_owned(), json!(self.json.get(key)));
         let tokens = || ["bos_token_id", "eos_token_id"].map(of_config).into_iter().collect();
         let mut settings = self.generation_json.clone().unwrap_or_else(tokens);
-        if let Some(token) = stop_token.filter(|token| !self.generation.stop.contains(token)) {
-            let all = [&[token][..], &self.generation.stop].concat();
-            settings.insert("eos_token_id".into(), json!(all));
+        if let Some(ids) = self.stop_tokens(stop_token, &settings) {
+            settings.insert("eos_token_id".into(), ids);
             // With this mark, `transformers` would prefer the ids in config.json.
             settings.remove("_from_model_config");
         }
-        (self.kind() == ModelKind::CausalLm).then(|| (GENERATION_CONFIG, pretty(&settings.into())))
+        let file = (GENERATION_CONFIG.to_owned(), pretty(&settings.into()));
+        (self.kind() == ModelKind::CausalLm).then_some(file)
+    }
+
+    /// The `eos_token_id` that a file needs, if its `settings` do not stop at the `learned` token.
+    fn stop_tokens(&self, learned: Option<u32>, settings: &Map<String, Value>) -> Option<Value> {
+        let mut stated = GenerationDefaults::default();
+        stated.update(settings);
+        let learned = learned.filter(|token| !stated.stop.contains(token))?;
+        let others = self.generation.stop.iter().copied().filter(|&token| token != learned);
+        Some([learned].into_iter().chain(others).collect())
     }
 }

@@ -131,11 +131,8 @@ impl Architecture for Gpt2Config {
             prefix: "transformer.",
             transposed: &[".c_attn.weight", ".c_proj.weight", ".c_fc.weight"],
             ignored: &[".attn.bias", ".attn.masked_bias"],
-            tied: if self.tie_word_embeddings {
-                &[("transformer.wte.weight", "lm_head.weight")]
-            } else {
-                &[]
-            },
+            tables: Some(["transformer.wte", "lm_head"]),
+            is_tied: self.tie_word_embeddings,
             lora_targets: &["c_attn", "c_proj", "c_fc"],
             ..Storage::default()
         }

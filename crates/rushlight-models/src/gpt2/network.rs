@@ -6,20 +6,21 @@ use rushlight::{AttentionOptions, DType, Result, Tensor};
 use super::config::Gpt2Config;
 use crate::architecture::Decoder;
 use crate::kv_cache::{CacheView, attend_causally};
-use crate::layers::{Layers, Recompute, embed};
+use crate::layers::{Layers, Recompute};
+use crate::token_table::{Tables, TokenTable};
 
 #[derive(Module)]
 pub(super) struct Gpt2 {
     transformer: Transformer,
     /// Absent when the head is tied to the token embedding.
-    lm_head: Option<Linear>,
+    lm_head: Option<TokenTable<Linear>>,
     #[module(skip)]
     recompute: Recompute,
 }
 
 #[derive(Module)]
 struct Transformer {
-    wte: Embedding,
+    wte: TokenTable<Embedding>,
     wpe: Embedding,
     dropout: Dropout,
     h: Vec<Block>,
@@ -79,11 +80,11 @@ impl Gpt2 {
                 dropout: layers.dropout(config.resid_pdrop),
             })
         };
-        let head = || layers.linear(width, config.vocab_size, false);
+        let head = || layers.linear(width, config.vocab_size, false).map(TokenTable::from);
 
         Ok(Self {
             transformer: Transformer {
-                wte: layers.embedding(config.vocab_size, width)?,
+                wte: layers.embedding(config.vocab_size, width)?.into(),
                 wpe: layers.embedding(config.n_positions, width)?,
                 dropout: layers.dropout(config.embd_pdrop),
                 h: (0..config.n_layer).map(block).collect::<Result<_>>()?,
@@ -100,18 +101,15 @@ impl Decoder for Gpt2 {
         let Transformer { wte, wpe, dropout, h, ln_f } = &self.transformer;
         let start = cache.map_or(0, CacheView::start);
         let positions = wpe.weight().tensor().narrow(0, start, ids.size(1));
-        let mut x = dropout.forward(&(embed(wte, ids, None) + positions.to(DType::F32)));
+        let mut x = dropout.forward(&(wte.embed(ids, None) + positions.to(DType::F32)));
         for block in h {
             x = self.recompute.block(|| block.forward(&x, cache));
         }
         ln_f.forward(&x)
     }
 
-    fn head(&self, states: &Tensor) -> Tensor {
-        match &self.lm_head {
-            Some(head) => head.forward(states),
-            None => states.linear(&self.transformer.wte.weight().tensor(), None),
-        }
+    fn tables(&self) -> Tables<'_> {
+        Tables { embedding: &self.transformer.wte, head: self.lm_head.as_ref() }
     }
 }
 

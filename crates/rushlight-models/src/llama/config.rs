@@ -213,12 +213,9 @@ impl Architecture for LlamaConfig {
                 Family::Qwen3 => "Qwen3ForCausalLM",
             },
             prefix: "model.",
-            ignored: &["rotary_emb.inv_freq"],
-            tied: if self.tie_word_embeddings {
-                &[("model.embed_tokens.weight", "lm_head.weight")]
-            } else {
-                &[]
-            },
+            ignored: &["rotary_emb.inv_freq", "rotary_emb.cos_cached", "rotary_emb.sin_cached"],
+            tables: Some(["model.embed_tokens", "lm_head"]),
+            is_tied: self.tie_word_embeddings,
             lora_targets: &[
                 "q_proj",
                 "k_proj",

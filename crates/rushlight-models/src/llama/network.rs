@@ -7,13 +7,14 @@ use super::config::LlamaConfig;
 use super::rope::{Angles, Rope};
 use crate::architecture::Decoder;
 use crate::kv_cache::{CacheView, attend_causally};
-use crate::layers::{Layers, Recompute, embed};
+use crate::layers::{Layers, Recompute};
+use crate::token_table::{Tables, TokenTable};
 
 #[derive(Module)]
 pub(super) struct Llama {
     model: Stack,
     /// Absent when the head is tied to the token embedding.
-    lm_head: Option<Linear>,
+    lm_head: Option<TokenTable<Linear>>,
     padding: Option<i64>,
     #[module(skip)]
     rope: Rope,
@@ -23,7 +24,7 @@ pub(super) struct Llama {
 
 #[derive(Module)]
 struct Stack {
-    embed_tokens: Embedding,
+    embed_tokens: TokenTable<Embedding>,
     layers: Vec<Block>,
     norm: RmsNorm,
 }
@@ -93,11 +94,11 @@ impl Llama {
                 },
             })
         };
-        let head = || layers.linear(width, config.vocab_size, false);
+        let head = || layers.linear(width, config.vocab_size, false).map(TokenTable::from);
 
         Ok(Self {
             model: Stack {
-                embed_tokens: layers.embedding(config.vocab_size, width)?,
+                embed_tokens: layers.embedding(config.vocab_size, width)?.into(),
                 layers: config.windows.iter().enumerate().map(block).collect::<Result<_>>()?,
                 norm: norm(width)?,
             },
@@ -113,18 +114,15 @@ impl Decoder for Llama {
     fn states(&self, ids: &Tensor, cache: Option<&CacheView<'_>>) -> Tensor {
         let Stack { embed_tokens, layers, norm } = &self.model;
         let angles = self.rope.angles(cache.map_or(0, CacheView::start), ids.size(1), ids.device());
-        let mut x = embed(embed_tokens, ids, self.padding);
+        let mut x = embed_tokens.embed(ids, self.padding);
         for block in layers {
             x = self.recompute.block(|| block.forward(&x, &angles, cache));
         }
         norm.forward(&x)
     }
 
-    fn head(&self, states: &Tensor) -> Tensor {
-        match &self.lm_head {
-            Some(head) => head.forward(states),
-            None => states.linear(&self.model.embed_tokens.weight().tensor(), None),
-        }
+    fn tables(&self) -> Tables<'_> {
+        Tables { embedding: &self.model.embed_tokens, head: self.lm_head.as_ref() }
     }
 }
 

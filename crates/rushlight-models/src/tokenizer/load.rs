@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::vocabularies::{byte_pair_tokenizer, word_piece_tokenizer};
-use super::{Tokenizer, classes, merges};
+use super::{Tokenizer, carried, classes, merges};
 use crate::ModelFiles;
 use crate::chat::{self, ChatTemplate};
 use crate::errors::invalid;
@@ -91,7 +91,8 @@ impl Tokenizer {
             inner
         } else if files.contains("vocab.json") && matches!(model_type, "gpt2" | "roberta") {
             let (vocabulary, merges) = (files.read("vocab.json")?, files.read("merges.txt")?);
-            let inner = byte_pair_tokenizer(&vocabulary, &merges)?;
+            let is_added = |text: &str| added.values().any(|token| token.content == text);
+            let inner = byte_pair_tokenizer(&vocabulary, &merges, is_added)?;
             read.extend([vocabulary, merges]);
             inner
         } else if files.contains("vocab.txt") && is_encoder {
@@ -160,7 +161,8 @@ impl Tokenizer {
             starts_with_bos,
         );
         read.extend(templates.into_iter().flatten());
-        Ok(Self { inner, chat, eos, ends, model_type: model_type.to_owned(), files: read })
+        let (model_type, carried) = (model_type.to_owned(), carried::read(files, &read)?);
+        Ok(Self { inner, chat, eos, ends, model_type, files: read, carried })
     }
 }
 

@@ -1,5 +1,6 @@
 //! Turns text into token ids and back.
 
+mod carried;
 mod classes;
 mod cuts;
 mod load;
@@ -25,6 +26,8 @@ pub struct Tokenizer {
     model_type: String,
     /// The files that it was read from.
     files: Vec<SmallFile>,
+    /// Its other files.
+    carried: SavedFiles,
 }
 
 impl Tokenizer {
@@ -67,7 +70,15 @@ impl Tokenizer {
 
     pub(crate) fn saved_files(&self) -> SavedFiles {
         let read = self.files.iter().map(|file| (file.name, file.bytes.clone()));
-        read.chain(self.chat.added_file()).collect()
+        let used = read.chain(self.chat.added_file()).map(|(name, bytes)| (name.to_owned(), bytes));
+        used.chain(self.carried.iter().cloned()).collect()
+    }
+
+    /// The ids of the special tokens, and of others that were added to the vocabulary, in order.
+    pub(crate) fn added_tokens(&self) -> Vec<u32> {
+        let mut ids: Vec<_> = self.inner.get_added_tokens_decoder().into_keys().collect();
+        ids.sort_unstable();
+        ids
     }
 }
 

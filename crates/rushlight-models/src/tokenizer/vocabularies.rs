@@ -1,8 +1,10 @@
 //! Builds a tokenizer for a model that has only a vocabulary, and no `tokenizer.json`.
 
+use std::collections::HashSet;
+
 use rushlight::Result;
 use tokenizers::decoders::wordpiece;
-use tokenizers::models::bpe::BPE;
+use tokenizers::models::bpe::{BPE, Vocab};
 use tokenizers::models::wordpiece::WordPiece;
 use tokenizers::normalizers::BertNormalizer;
 use tokenizers::pre_tokenizers::bert::BertPreTokenizer;
@@ -12,15 +14,12 @@ use super::merges;
 use crate::errors::damaged;
 use crate::files::SmallFile;
 
-/// Every token but the 256 bytes and some special ones comes from a merge.
-const MOST_UNMERGED_TOKENS: usize = 512;
-
 /// BERT's tokenizer, from `vocab.txt`.
 pub(super) fn word_piece_tokenizer(
     vocabulary: &SmallFile,
     unknown: &str,
 ) -> Result<tokenizers::Tokenizer> {
-    let ids: tokenizers::models::bpe::Vocab =
+    let ids: Vocab =
         vocabulary.text()?.lines().map(|line| line.trim_end().to_owned()).zip(0..).collect();
     let model = WordPiece::builder().vocab(ids).unk_token(unknown.to_owned()).build();
     let failed = |error| damaged(&vocabulary.path, error);
@@ -35,6 +34,7 @@ pub(super) fn word_piece_tokenizer(
 pub(super) fn byte_pair_tokenizer(
     vocabulary: &SmallFile,
     merges: &SmallFile,
+    is_added: impl Fn(&str) -> bool,
 ) -> Result<tokenizers::Tokenizer> {
     let mut pairs = Vec::new();
     for (line, number) in merges.text()?.lines().zip(1..) {
@@ -48,17 +48,36 @@ pub(super) fn byte_pair_tokenizer(
     if pairs.is_empty() {
         return Err(damaged(&merges.path, "it holds no merges"));
     }
-    let ids: tokenizers::models::bpe::Vocab = vocabulary.json()?;
-    if ids.len() > pairs.len() + MOST_UNMERGED_TOKENS {
-        let (path, pairs, ids) = (merges.path.display(), pairs.len(), ids.len());
-        log::warn!("{path} may be truncated: it has {pairs} merges for {ids} tokens");
-    }
+    let ids: Vocab = vocabulary.json()?;
     let listed = pairs.iter().map(|(left, right)| (left.as_str(), right.as_str()));
     merges::check(merges, listed, 0, |token| ids.contains_key(token))?;
+    if let Some(token) = first_unmerged(&ids, &pairs, is_added) {
+        let cause = format_args!("truncated: no merge makes the token {token:?} of vocab.json");
+        return Err(damaged(&merges.path, cause));
+    }
     let model = BPE::builder().vocab_and_merges(ids, pairs).build();
     let mut tokenizer =
         tokenizers::Tokenizer::new(model.map_err(|error| damaged(&merges.path, error))?);
     tokenizer.with_pre_tokenizer(Some(ByteLevel::default().add_prefix_space(false)));
     tokenizer.with_decoder(Some(ByteLevel::default()));
     Ok(tokenizer)
+}
+
+/// A token that is two others joined, and that none of `pairs` makes. Markers such as `<s>` and
+/// `[PAD]` come from no merge, and older folders do not list them as added.
+fn first_unmerged<'a>(
+    ids: &'a Vocab,
+    pairs: &[(String, String)],
+    is_added: impl Fn(&str) -> bool,
+) -> Option<&'a String> {
+    let merged: HashSet<_> = pairs.iter().map(|(left, right)| format!("{left}{right}")).collect();
+    let is_joined = |token: &str| {
+        let mut parts = token.char_indices().map(|(at, _)| token.split_at(at));
+        parts.any(|(left, right)| ids.contains_key(left) && ids.contains_key(right))
+    };
+    let is_marker = |token: &str| token.starts_with(['<', '[']) && token.ends_with(['>', ']']);
+    let unmerged = ids.iter().filter(|(token, _)| {
+        !merged.contains(*token) && !is_marker(token) && is_joined(token) && !is_added(token)
+    });
+    unmerged.min_by_key(|(_, id)| **id).map(|(token, _)| token)
 }

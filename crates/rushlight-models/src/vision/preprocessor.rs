@@ -268,7 +268,7 @@ impl ImagePreprocessor {
         Ok(values)
     }
 
-    pub(super) fn saved_file(&self) -> (&'static str, Vec<u8>) {
-        (self.file.name, self.file.bytes.clone())
+    pub(super) fn saved_file(&self) -> (String, Vec<u8>) {
+        (self.file.name.to_owned(), self.file.bytes.clone())
     }
 }

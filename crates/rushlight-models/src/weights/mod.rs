@@ -1,16 +1,23 @@
 //! Moves parameters between a model and safetensors files.
 
+mod checksums;
+mod overlay;
 mod read;
+mod rounding;
 mod shard;
 mod write;
 
-pub(crate) use read::{Origin, Weights, adapter_outputs};
-pub(crate) use write::write;
+pub(crate) use overlay::adapter_outputs;
+pub(crate) use read::{Origin, Weights};
+pub(crate) use rounding::round_unbiased;
+pub(crate) use shard::Shard;
+pub(crate) use write::{Entry, write};
 
 use rushlight::nn::{Buffer, Tree};
 use rushlight::{DType, Device, Parameter, Tensor};
 use safetensors::Dtype;
 
+use crate::adapter;
 use crate::architecture::Storage;
 
 pub(crate) const WEIGHTS: &str = "model.safetensors";
@@ -53,11 +60,13 @@ impl Storage {
     }
 
     /// The spelling that the forms of a name have in common.
-    fn key(&self, name: &str) -> String {
+    pub fn key(&self, name: &str) -> String {
+        let name = name.strip_prefix(adapter::PREFIX).unwrap_or(name);
         let name = name.strip_prefix(self.prefix).unwrap_or(name);
         // The first BERT files have TensorFlow's names, and `peft` nests a layer that it adapts.
         (self.older_name(name).replace("LayerNorm.gamma", "LayerNorm.weight"))
             .replace("LayerNorm.beta", "LayerNorm.bias")
+            .replace(".token_adapter.base_layer.", ".")
             .replace(".base_layer.", ".")
     }
 

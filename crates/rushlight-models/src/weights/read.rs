@@ -5,38 +5,41 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 use rushlight::nn::Tree;
-use rushlight::{DType, Device, Parameter, Result, Tensor, autocast};
+use rushlight::{DType, Device, Parameter, Result, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
-use super::shard::Shard;
-use super::{DTYPES, INDEX, WEIGHTS, saved_buffers};
+use super::checksums::Checksums;
+use super::{DTYPES, INDEX, Shard, WEIGHTS, saved_buffers};
+use crate::adapter::{self, TableChanges};
 use crate::architecture::Storage;
 use crate::errors::{invalid, unsupported};
 use crate::files::is_plain_file_name;
-use crate::{ModelFiles, adapter};
+use crate::{ModelConfig, ModelFiles};
 
 const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
-const ADAPTER_PICKLE: &str = "adapter_model.bin";
 
 /// The headers of a model's weight files, with those of its adapter laid over them.
 pub(crate) struct Weights {
-    model: PathBuf,
+    pub(super) model: PathBuf,
     base: String,
-    storage: Storage,
+    pub(super) storage: Storage,
+    pub(super) base_is_tied: bool,
     /// By [`Storage::key`].
-    tensors: BTreeMap<String, Stored>,
+    pub(super) tensors: BTreeMap<String, Stored>,
     /// The rank of the adapter, and the factor on the product of its matrices.
-    adapter: (usize, f64),
-    checksum: crc32fast::Hasher,
+    pub(super) adapter: (usize, f64),
+    pub(super) changes: TableChanges,
+    checksums: Checksums,
 }
 
-struct Stored {
-    name: String,
+#[derive(Clone)]
+pub(super) struct Stored {
+    pub name: String,
     shard: Rc<Shard>,
     info: TensorInfo,
-    is_from_adapter: bool,
+    pub is_from_adapter: bool,
 }
 
 /// What the files that filled a model were like.
@@ -46,69 +49,73 @@ pub(crate) struct Origin {
     pub checksum: u32,
     /// The model's name, for an adapter to find it by.
     pub base: String,
+    /// For an adapter to recognize it by. It leaves out a classifier's head.
+    pub base_checksum: u32,
 }
 
 impl Weights {
-    pub fn open(files: &ModelFiles, storage: Storage) -> Result<Self> {
+    pub fn open(files: &ModelFiles, config: &ModelConfig) -> Result<Self> {
+        let storage = config.architecture.storage();
         let mut weights = Self {
             model: files.name().to_owned(),
             base: files.lasting_name(),
+            base_is_tied: storage.is_tied || config.is_untied_by_adapter,
             storage,
             tensors: BTreeMap::new(),
             adapter: files
                 .adapter()
                 .map_or((0, 0.0), |it| (it.lora.rank, it.lora.alpha / it.lora.rank as f64)),
-            checksum: crc32fast::Hasher::new(),
+            changes: TableChanges::default(),
+            checksums: Checksums::default(),
         };
-        for file in shard_names(files)? {
-            weights.add(files.path(&file)?, false)?;
-        }
+        let shards = shard_names(files)?.into_iter().map(|file| files.path(&file));
+        weights.tensors = weights.headers(shards.collect::<Result<Vec<_>>>()?, false)?;
         weights.merge_tied()?;
         if files.adapter().is_some() {
-            if !files.contains(adapter::WEIGHTS) && files.contains(ADAPTER_PICKLE) {
-                return Err(only_a_pickle(files, "peft"));
-            }
-            weights.add(files.path(adapter::WEIGHTS)?, true)?;
-            weights.merge_tied()?;
+            weights.lay_adapter_over(files, config)?;
         }
         Ok(weights)
     }
 
-    fn add(&mut self, path: PathBuf, is_from_adapter: bool) -> Result<()> {
-        let shard = Rc::new(Shard::open(path)?);
-        for (name, info) in shard.header.tensors() {
-            let name = name.strip_prefix(adapter::PREFIX).unwrap_or(&name).to_owned();
-            let key = self.storage.key(&name);
-            if self.storage.is_unwanted(&key) {
-                continue;
-            }
-            let stored =
-                Stored { name, shard: Rc::clone(&shard), info: info.clone(), is_from_adapter };
-            let earlier = self.tensors.insert(key, stored);
-            if let Some(Stored { name, .. }) =
-                earlier.filter(|it| it.is_from_adapter == is_from_adapter)
-            {
-                let problem = format_args!("{name} is stored twice; save the model again");
-                return Err(invalid(&shard.path, problem));
+    pub(super) fn headers(
+        &self,
+        paths: impl IntoIterator<Item = PathBuf>,
+        is_from_adapter: bool,
+    ) -> Result<BTreeMap<String, Stored>> {
+        let mut tensors = BTreeMap::new();
+        for path in paths {
+            let shard = Rc::new(Shard::open(path)?);
+            for (name, info) in shard.header.tensors() {
+                let name = name.strip_prefix(adapter::PREFIX).unwrap_or(&name).to_owned();
+                let key = self.storage.key(&name);
+                if self.storage.is_unwanted(&key) {
+                    continue;
+                }
+                let stored =
+                    Stored { name, shard: Rc::clone(&shard), info: info.clone(), is_from_adapter };
+                if let Some(Stored { name, .. }) = tensors.insert(key, stored) {
+                    let problem = format_args!("{name} is stored twice; save the model again");
+                    return Err(invalid(&shard.path, problem));
+                }
             }
         }
-        Ok(())
+        Ok(tensors)
     }
 
     /// Files keep a tied parameter under either of its names, or under both.
-    fn merge_tied(&mut self) -> Result<()> {
-        for (name, alias) in self.storage.tied {
-            let Some(copy) = self.tensors.remove(&self.storage.key(alias)) else { continue };
-            match self.get(name) {
-                None => drop(self.tensors.insert(self.storage.key(name), copy)),
-                Some(first) if first.shard.read(&first.info)? == copy.shard.read(&copy.info)? => {}
-                Some(_) => {
-                    let problem = format_args!(
-                        "config.json ties {alias} to {name}, but the weights differ; set \
-                         tie_word_embeddings to false there"
-                    );
-                    return Err(invalid(&self.model, problem));
-                }
+    pub(super) fn merge_tied(&mut self) -> Result<()> {
+        let Some(tables) = self.storage.tables.filter(|_| self.base_is_tied) else { return Ok(()) };
+        let [name, alias] = tables.map(|table| format!("{table}.weight"));
+        let Some(copy) = self.tensors.remove(&self.storage.key(&alias)) else { return Ok(()) };
+        match self.get(&name).filter(|first| first.is_from_adapter == copy.is_from_adapter) {
+            None => drop(self.tensors.insert(self.storage.key(&name), copy)),
+            Some(first) if first.shard.read(&first.info)? == copy.shard.read(&copy.info)? => {}
+            Some(_) => {
+                let problem = format_args!(
+                    "config.json ties {alias} to {name}, but the weights differ; set \
+                     tie_word_embeddings to false there"
+                );
+                return Err(invalid(&self.model, problem));
             }
         }
         Ok(())
@@ -125,22 +132,6 @@ impl Weights {
     /// Passes over a stored tensor that the model has another value for.
     pub fn discard(&mut self, name: &str) {
         self.tensors.remove(&self.storage.key(name));
-    }
-
-    /// The paths of the layers that the adapter has factors for, in order to train them on.
-    pub fn adapted_layers(&self) -> Result<Vec<String>> {
-        let mut layers = Vec::new();
-        for Stored { name, shard, .. } in self.tensors.values().filter(|it| it.is_from_adapter) {
-            if let Some(layer) = name.strip_suffix(".lora_A.weight") {
-                layers.push(self.storage.older_name(layer));
-            } else if !name.ends_with(".lora_B.weight") && !self.storage.is_in_head(name) {
-                let problem = format_args!(
-                    "the adapter replaces {name}, so it cannot be continued; merge it first"
-                );
-                return Err(unsupported(&shard.path, problem));
-            }
-        }
-        Ok(layers)
     }
 
     /// Fails unless each name is stored with its shape.
@@ -200,34 +191,58 @@ impl Weights {
         for (name, parameter) in parameters {
             let stored = self.take(name, &parameter.device())?;
             first_dtype.get_or_insert(stored.dtype());
-            let mut value = if self.storage.is_transposed(name) { stored.t() } else { stored };
-            let layer = name.strip_suffix(".weight").unwrap_or(name);
-            let factors = ["lora_B", "lora_A"].map(|factor| format!("{layer}.{factor}.weight"));
-            if value.rank() == 2 && self.contains(&factors[1]) && !names.contains(&factors[1]) {
-                value = value.to(DType::F32) + self.take_product(factors, &value)?;
+            let mut value = stored.to(parameter.dtype());
+            let factor = name.replace(".weight", ".lora_A.weight");
+            if value.rank() == 2 && !names.contains(&factor) {
+                value = self.add_factors(name, value)?;
             }
-            value = value.to(parameter.dtype());
-            parameter.load(&value)?;
+            parameter.load(&if self.storage.is_transposed(name) { value.t() } else { value })?;
         }
+        self.check_the_rest(names)?;
+        Ok(Origin {
+            dtype: first_dtype.unwrap_or(DType::F32),
+            checksum: self.checksums.of_loaded(),
+            base: self.base,
+            base_checksum: self.checksums.of_frozen(),
+        })
+    }
+
+    /// Only the head of another task may be left over. Any other tensor took part in the results
+    /// of the model that was saved.
+    fn check_the_rest(&self, parameters: BTreeSet<&String>) -> Result<()> {
         if let Some(Stored { name, shard, .. }) =
             self.tensors.values().find(|it| it.is_from_adapter)
         {
             let problem = format_args!("the base model has no place for the adapter's {name}");
             return Err(invalid(&shard.path, problem));
         }
-        if !self.tensors.is_empty() {
-            let unused: Vec<_> = self.tensors.into_keys().collect();
-            let model = self.model.display();
-            log::warn!("{model}: config.json has no use for the weights {}", summarize(&unused));
+        let module_of = |name: &str| self.storage.key(name).split('.').next().map(str::to_owned);
+        let body = parameters.into_iter().filter(|name| !self.storage.is_in_head(name));
+        let body = body.map(String::as_str).chain(self.storage.tables.into_iter().flatten());
+        let body: BTreeSet<_> = body.map(module_of).collect();
+        let names = self.tensors.values().map(|stored| stored.name.clone());
+        let (in_body, others): (Vec<_>, Vec<_>) =
+            names.partition(|name| body.contains(&module_of(name)));
+        if !in_body.is_empty() {
+            let problem = format_args!(
+                "config.json has no use for the weights {}; use the config that was saved with \
+                 them, or save the model again without them",
+                summarize(&in_body)
+            );
+            return Err(invalid(&self.model, problem));
         }
-        let dtype = first_dtype.unwrap_or(DType::F32);
-        Ok(Origin { dtype, checksum: self.checksum.finalize(), base: self.base })
+        if !others.is_empty() {
+            let model = self.model.display();
+            log::warn!("{model}: the head of another task is left out: {}", summarize(&others));
+        }
+        Ok(())
     }
 
     /// Reads a tensor whose shape has been checked.
-    fn take(&mut self, name: &str, device: &Device) -> Result<Tensor> {
-        let Stored { shard, info, .. } =
-            self.tensors.remove(&self.storage.key(name)).expect("checked");
+    pub(super) fn take(&mut self, name: &str, device: &Device) -> Result<Tensor> {
+        let key = self.storage.key(name);
+        let Stored { shard, info, is_from_adapter, .. } =
+            self.tensors.remove(&key).expect("checked");
         let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == info.dtype) else {
             let problem = format_args!(
                 "{name} has the type {}; save the model in f32, bf16 or f16",
@@ -236,34 +251,13 @@ impl Weights {
             return Err(unsupported(&shard.path, problem));
         };
         let bytes = shard.read(&info)?;
-        self.checksum.update(&bytes);
+        let is_frozen = !is_from_adapter && !self.storage.is_in_head(name);
+        self.checksums.add(&bytes, dtype, is_frozen.then_some(key));
         Ok(Tensor::from_bytes(bytes, &info.shape, dtype, device))
     }
-
-    /// The change that an adapter makes to `weight`, in f32.
-    fn take_product(&mut self, [up, down]: [String; 2], weight: &Tensor) -> Result<Tensor> {
-        let (rank, scale) = self.adapter;
-        self.check_shapes([
-            (up.clone(), vec![weight.size(0), rank]),
-            (down.clone(), vec![rank, weight.size(1)]),
-        ])?;
-        let up = self.take(&up, weight.device())?.to(DType::F32) * scale;
-        let down = self.take(&down, weight.device())?.to(DType::F32);
-        Ok(autocast(DType::F32, || up.matmul(&down)))
-    }
 }
 
-/// The number of labels in the head that an adapter holds, which `peft` writes down nowhere else.
-pub(crate) fn adapter_outputs(files: &ModelFiles, storage: &Storage) -> Result<Option<usize>> {
-    if files.adapter().is_none() || storage.output.is_empty() || !files.contains(adapter::WEIGHTS) {
-        return Ok(None);
-    }
-    let shard = Shard::open(files.path(adapter::WEIGHTS)?)?;
-    let info = shard.header.info(&format!("{}{}.weight", adapter::PREFIX, storage.output));
-    Ok(info.and_then(|info| info.shape.first().copied()))
-}
-
-fn only_a_pickle(files: &ModelFiles, library: &str) -> rushlight::Error {
+pub(super) fn only_a_pickle(files: &ModelFiles, library: &str) -> rushlight::Error {
     let problem = format_args!(
         "the weights are only in a pickle, which can run code and is never opened; load the model \
          in {library} and save it with save_pretrained"

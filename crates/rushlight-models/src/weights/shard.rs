@@ -12,7 +12,7 @@ use crate::errors::{cannot_read, damaged, invalid};
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
 
-pub(super) struct Shard {
+pub(crate) struct Shard {
     pub path: PathBuf,
     pub header: Metadata,
     file: File,

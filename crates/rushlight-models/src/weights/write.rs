@@ -8,18 +8,31 @@ use rushlight::{DType, Result, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::DTYPES;
+use super::{DTYPES, round_unbiased};
 use crate::errors::cannot_write;
+
+pub(crate) struct Entry {
+    pub name: String,
+    pub value: Tensor,
+    /// The type in the file. A wider value is rounded to it without bias.
+    pub dtype: DType,
+}
+
+impl Entry {
+    pub fn exact((name, value): (String, Tensor)) -> Self {
+        Self { name, dtype: value.dtype(), value }
+    }
+}
 
 /// Computes, writes and drops each tensor in turn, which `safetensors`' own writer allows only for
 /// sources that cannot fail.
-pub(crate) fn write(path: &Path, tensors: Vec<(String, Tensor)>) -> Result<()> {
+pub(crate) fn write(path: &Path, tensors: Vec<Entry>) -> Result<()> {
     let mut end = 0;
-    let entries = tensors.iter().map(|(name, tensor)| {
-        let (start, shape) = (end, tensor.shape().to_vec());
-        end += tensor.numel() * tensor.dtype().size();
+    let entries = tensors.iter().map(|Entry { name, value, dtype }| {
+        let (start, shape) = (end, value.shape().to_vec());
+        end += value.numel() * dtype.size();
         let mut known = DTYPES.into_iter().chain([(DType::I64, Dtype::I64)]);
-        let (_, dtype) = known.find(|it| it.0 == tensor.dtype()).expect("a weight or a count");
+        let (_, dtype) = known.find(|it| it.0 == *dtype).expect("a weight or a count");
         (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
     let format = [("format".to_owned(), "pt".to_owned())].into();
@@ -32,8 +45,11 @@ pub(crate) fn write(path: &Path, tensors: Vec<(String, Tensor)>) -> Result<()> {
     let mut file = File::create(path).map_err(failed)?;
     file.write_all(&(header.len() as u64).to_le_bytes()).map_err(failed)?;
     file.write_all(&header).map_err(failed)?;
-    for (_, tensor) in tensors {
-        file.write_all(&tensor.to_bytes()?).map_err(failed)?;
+    for Entry { name, mut value, dtype } in tensors {
+        if value.dtype() != dtype {
+            value = round_unbiased(&value, dtype, &name)?;
+        }
+        file.write_all(&value.to_bytes()?).map_err(failed)?;
     }
     file.sync_all().map_err(failed)
 }

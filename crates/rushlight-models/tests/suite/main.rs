@@ -8,7 +8,10 @@ mod generation;
 mod llama;
 mod lora;
 mod network;
+mod peft;
 mod plans;
+mod saved_files;
+mod token_rows;
 mod tokenizer;
 mod vision;
 

@@ -55,6 +55,14 @@ impl Setup {
         if let Some(probability) = settings.dropout {
             config = config.dropout(probability);
         }
+        // A run of version 1 began without such rows, so its checkpoints have none.
+        if let Some(tokenizer) = reader.preprocessor.tokenizer()
+            && settings.lora.is_some()
+            && !recipe::is_classifier(&config)
+            && !settings.reading.is_version_1
+        {
+            config = config.learn_tokens(tokenizer, tokens(&*training));
+        }
         device.seed(settings.seed);
         let weights = (!settings.from_scratch).then_some(files);
         let mut model = Model::new(&config, weights, device)?;
@@ -67,4 +75,12 @@ impl Setup {
         }
         Ok(Self { model, training, validation, recipe, dtype })
     }
+}
+
+/// Each id of each row, and whether it is scored.
+fn tokens(examples: &dyn Examples) -> impl Iterator<Item = (u32, bool)> {
+    (0..examples.count()).flat_map(|row| match examples.content(row) {
+        Content::Tokens(tokens) => tokens,
+        Content::Image(_) => Vec::new(),
+    })
 }

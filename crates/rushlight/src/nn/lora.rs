@@ -36,19 +36,26 @@ pub struct Lora {
     pub targets: Vec<String>,
     /// The paths of modules in which nothing is adapted.
     pub excluded: Vec<String>,
+    is_alpha_set: bool,
 }
 
 impl Lora {
     /// Adapters of `rank` on every linear layer, with an alpha of twice the rank and no dropout.
     pub fn new(rank: usize) -> Lora {
         let alpha = 2.0 * rank as f64;
-        Lora { rank, alpha, dropout: 0.0, targets: Vec::new(), excluded: Vec::new() }
+        let (targets, excluded) = (Vec::new(), Vec::new());
+        Lora { rank, alpha, dropout: 0.0, targets, excluded, is_alpha_set: false }
     }
 
     /// Sets [`alpha`](Self#structfield.alpha).
     #[must_use]
     pub fn alpha(self, alpha: f64) -> Lora {
-        Lora { alpha, ..self }
+        Lora { alpha, is_alpha_set: true, ..self }
+    }
+
+    /// The alpha, unless it was left to its default.
+    pub fn chosen_alpha(&self) -> Option<f64> {
+        (self.is_alpha_set || self.alpha != Lora::new(self.rank).alpha).then_some(self.alpha)
     }
 
     /// Sets [`dropout`](Self#structfield.dropout).

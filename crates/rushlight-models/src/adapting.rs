@@ -1,0 +1,66 @@
+//! Gives a loaded model the parts that LoRA trains.
+
+use rushlight::nn::{Lora, Module};
+use rushlight::{Result, Tensor};
+
+use crate::architecture::Network;
+use crate::token_table::{Rows, Table};
+use crate::weights::round_unbiased;
+use crate::{Model, untrained};
+
+impl Model {
+    pub(crate) fn adapt(&self, lora: Option<&Lora>) -> Result<()> {
+        let Some(lora) = lora else { return Ok(()) };
+        lora.apply(self)?;
+        self.config().architecture.storage().head.iter().try_for_each(|head| self.unfreeze(head))
+    }
+
+    /// A language model's embedding, and then its head unless that is tied.
+    pub(crate) fn tables(&self) -> impl Iterator<Item = Table<'_>> {
+        let Network::Decoder(decoder) = &self.network else { return None.into_iter().flatten() };
+        Some(decoder.tables().each()).into_iter().flatten()
+    }
+
+    /// Writes an adapter's rows into the tables.
+    pub(crate) fn merge_rows(&self, stored: [Option<Rows>; 2]) -> Result<()> {
+        for (table, rows) in self.tables().zip(stored) {
+            if let Some(rows) = rows {
+                table.weight.assign(&with_rows(&table.weight.tensor().detach(), rows)?);
+                self.device().flush()?;
+            }
+        }
+        Ok(())
+    }
+
+    /// Trains an adapter's rows on, and with them those of the data's tokens that are untrained.
+    /// Returns the ids of each table's rows.
+    pub(crate) fn train_rows(&self, stored: [Option<Rows>; 2]) -> Result<[Vec<u32>; 2]> {
+        let Some([_, head]) = self.config().architecture.storage().tables else {
+            return Ok(Default::default());
+        };
+        let mut trained: [Vec<u32>; 2] = Default::default();
+        let mut wanted = self.config().data_tokens.clone();
+        if self.tree()?.get(&format!("{head}.lora_B.weight")).is_some() {
+            // The head's adapter has parameters for each token, and `peft` allows no rows beside it.
+            wanted[1].clear();
+        }
+        for (number, (table, stored)) in self.tables().zip(stored).enumerate() {
+            wanted[number].retain(|id| stored.iter().all(|rows| !rows.ids.contains(id)));
+            let new = untrained::among(&wanted[number], &table.weight.tensor())?;
+            let new = (!new.is_empty()).then(|| table.rows(new));
+            let (ids, values): (Vec<_>, Vec<_>) =
+                stored.into_iter().chain(new).map(|rows| (rows.ids, rows.values)).unzip();
+            if !ids.is_empty() {
+                trained[number] = ids.concat();
+                table.train(Rows { ids: ids.concat(), values: Tensor::cat(&values, 0) })?;
+            }
+        }
+        Ok(trained)
+    }
+}
+
+/// `table` with `rows` in the place of its own, rounded to its type as merged weights are.
+pub(crate) fn with_rows(table: &Tensor, Rows { ids, values }: Rows) -> Result<Tensor> {
+    let values = round_unbiased(&values, table.dtype(), "rows")?;
+    Ok(Rows { ids, values }.placed_in(table))
+}

@@ -1,0 +1,106 @@
+//! Writes a model, or its adapter, as a folder.
+
+use std::collections::HashSet;
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::Path;
+
+use rushlight::nn::{Lora, Module};
+use rushlight::{Error, ErrorKind, Result};
+
+use crate::adapting::with_rows;
+use crate::errors::cannot_write;
+use crate::model::SavedFiles;
+use crate::token_table::ROWS;
+use crate::weights::{self, Entry};
+use crate::{Model, Tokenizer, adapter};
+
+impl Model {
+    /// Writes a new Hugging Face folder, which `transformers` loads unchanged. The folder appears
+    /// whole or not at all, and never replaces one that holds files.
+    ///
+    /// The weights are stored in the config's [`weights_dtype`](crate::ModelConfig::weights_dtype).
+    /// LoRA's adapters are added to them in f32, a tensor at a time, and the sums are rounded
+    /// without bias. The same weights always give the same bytes.
+    pub fn save(&self, tokenizer: &Tokenizer, folder: impl AsRef<Path>) -> Result<()> {
+        let mut files = self.config().saved_files(tokenizer.learned_stop_token());
+        files.extend(tokenizer.saved_files());
+        self.save_with(files, folder.as_ref())
+    }
+
+    /// Writes the weights beside `files`.
+    pub(crate) fn save_with(&self, files: SavedFiles, folder: &Path) -> Result<()> {
+        let (storage, dtype) = (self.config().architecture.storage(), self.config().weights_dtype);
+        let names: HashSet<_> = self.named_parameters()?.into_iter().map(|it| it.0).collect();
+        let mut rows: Vec<_> = self.tables().map(|table| table.trained_rows()).collect();
+        let mut entries = Vec::new();
+        for (name, mut value) in Lora::merged(self)? {
+            if name.ends_with(ROWS) {
+                continue;
+            }
+            let layer = name.strip_suffix(".weight");
+            if !layer.is_some_and(|layer| names.contains(&format!("{layer}.lora_A.weight"))) {
+                value = value.to(dtype);
+            }
+            let table = storage.tables.iter().flatten().position(|&table| Some(table) == layer);
+            if let Some(rows) = table.and_then(|table| rows[table].take()) {
+                value = with_rows(&value, rows)?;
+            }
+            let value = if storage.is_transposed(&name) { value.t() } else { value };
+            entries.push(Entry { name, value, dtype });
+        }
+        let statistics = weights::statistics(&self.tree()?, self.device());
+        entries.extend(statistics.into_iter().map(Entry::exact));
+        write_folder(folder, files, weights::WEIGHTS, entries)
+    }
+
+    /// Writes what LoRA trains as a new folder that `peft` loads unchanged.
+    /// [`ModelFiles::open`](crate::ModelFiles::open) reads it too, for as long as the base model
+    /// stays in place and keeps its weights.
+    pub fn save_adapter(&self, tokenizer: &Tokenizer, folder: impl AsRef<Path>) -> Result<()> {
+        let mut files = tokenizer.saved_files();
+        files.extend(self.config().generation_file(tokenizer.learned_stop_token()));
+        self.save_adapter_with(files, folder.as_ref())
+    }
+
+    /// Writes the adapters beside `files`.
+    pub(crate) fn save_adapter_with(&self, mut files: SavedFiles, folder: &Path) -> Result<()> {
+        let Some(lora) = &self.config().lora else {
+            let message = "the model has no adapter to save; build it from a config with LoRA";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        };
+        let (storage, mut trained) =
+            (self.config().architecture.storage(), self.trainable()?.named_parameters()?);
+        trained.iter_mut().for_each(|(name, _)| *name = storage.newer_name(name));
+        let mut lora = lora.clone();
+        if !storage.renamed.is_empty() {
+            let layers = trained.iter().filter_map(|(name, _)| name.strip_suffix(".lora_A.weight"));
+            lora = lora.targets(layers);
+        }
+        files.extend(adapter::saved_files(self.config(), &lora, self.origin.as_ref()));
+        let entries = trained.into_iter().map(|(name, parameter)| {
+            Entry::exact((format!("{}{name}", adapter::PREFIX), parameter.tensor().detach()))
+        });
+        write_folder(folder, files, adapter::WEIGHTS, entries.collect())
+    }
+}
+
+fn write_folder(
+    folder: &Path,
+    files: SavedFiles,
+    weights_file: &str,
+    tensors: Vec<Entry>,
+) -> Result<()> {
+    let failed = |error| cannot_write(folder, error);
+    let parent = folder.parent().unwrap_or(folder);
+    fs::create_dir_all(parent).map_err(failed)?;
+    let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(parent).map_err(failed)?;
+    for (name, bytes) in files {
+        let path = staging.path().join(name);
+        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+        let mut file = File::create(path).map_err(failed)?;
+        file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(failed)?;
+    }
+    weights::write(&staging.path().join(weights_file), tensors)?;
+    fs::rename(staging.path(), folder).map_err(failed)
+}
