@@ -1,4 +1,4 @@
-use std::io::{BufRead, BufReader, Write};
+use std::io::{BufRead, BufReader, Read, Write};
 use std::net::{TcpListener, TcpStream};
 use std::path::Path;
 use std::process::Command;
@@ -16,6 +16,10 @@ enum Behaviour {
     #[default]
     Serves,
     Gated,
+    /// Lists a newer revision to anyone, and refuses its files with this status.
+    ListsOnly(u16),
+    /// Redirects each request to the same path on this port.
+    MovedTo(u16),
     Silent,
     CutsWeightsShort,
     GarblesWeights,
@@ -28,6 +32,7 @@ enum Behaviour {
 struct State {
     behaviour: Behaviour,
     requests: usize,
+    requests_with_a_token: usize,
     weight_bytes_sent: usize,
     /// Connections that are kept open and never answered.
     stalled: Vec<TcpStream>,
@@ -59,6 +64,14 @@ impl MockHub {
         self.state.lock().unwrap().behaviour = behaviour;
     }
 
+    fn port(&self) -> u16 {
+        self.endpoint.trim_end_matches('/').rsplit(':').next().unwrap().parse().unwrap()
+    }
+
+    fn requests_with_a_token(&self) -> usize {
+        self.state.lock().unwrap().requests_with_a_token
+    }
+
     fn eval(&self, model: &str) -> Command {
         self.command(&EVAL.replace("tiny", model))
     }
@@ -81,14 +94,23 @@ fn answer(mut stream: TcpStream, folder: &Path, state: &mut State) -> io::Result
     let lines = BufReader::new(&stream).lines().map_while(Result::ok);
     let request: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();
     let path = request.first().and_then(|line| line.split(' ').nth(1)).unwrap_or_default();
+    // As a proxy, it gets whole addresses.
+    let path = path.strip_prefix("http://").map_or(path, |rest| &rest[rest.find('/').unwrap()..]);
     let header = |name| request.iter().find_map(|line| line.strip_prefix(name));
     let mut head = |status: &str, length: usize| {
         write!(stream, "HTTP/1.1 {status}\r\nConnection: close\r\nContent-Length: {length}\r\n\r\n")
     };
 
     state.requests += usize::from(path != "/storage");
+    state.requests_with_a_token += usize::from(header("Authorization: ").is_some());
     if state.behaviour == Behaviour::Silent {
         state.stalled.push(stream);
+    } else if let Behaviour::MovedTo(port) = state.behaviour {
+        head(&format!("308 Permanent Redirect\r\nLocation: http://127.0.0.1:{port}{path}"), 0)?;
+    } else if let Behaviour::ListsOnly(status) = state.behaviour
+        && path.contains("/resolve/")
+    {
+        head(&format!("{status} Refused"), 0)?;
     } else if state.behaviour == Behaviour::Struggles && state.requests % 2 == 1 {
         head("429 Too Many Requests\r\nRetry-After: 0", 0)?;
     } else if state.behaviour == Behaviour::Gated && header("Authorization: Bearer ") != Some(TOKEN)
@@ -100,7 +122,8 @@ fn answer(mut stream: TcpStream, folder: &Path, state: &mut State) -> io::Result
         let files = fs::read_dir(folder)?
             .flatten()
             .map(|file| json!({"rfilename": file.file_name().to_str()}));
-        let listing = json!({"sha": "abc", "siblings": files.collect::<Vec<_>>()}).to_string();
+        let sha = if let Behaviour::ListsOnly(_) = state.behaviour { "def" } else { "abc" };
+        let listing = json!({"sha": sha, "siblings": files.collect::<Vec<_>>()}).to_string();
         head("200 OK", listing.len())?;
         stream.write_all(listing.as_bytes())?;
     } else if let Some(rest) = path.strip_prefix("/old/name/") {
@@ -242,4 +265,94 @@ fn the_token_reaches_no_log_and_no_file_of_a_run() {
             Err(_) => assert!(!String::from_utf8_lossy(&fs::read(path).unwrap()).contains(TOKEN)),
         }
     }
+}
+
+#[test]
+fn a_redirect_to_another_origin_is_followed_without_the_token() {
+    let hub = MockHub::start(Behaviour::Serves);
+    let mirror = MockHub::start(Behaviour::MovedTo(hub.port()));
+    let eval = || mirror.eval("old/name");
+    hub.switch_to(Behaviour::Gated);
+    Ran::from(eval().env("HF_TOKEN", TOKEN)).fails(&["redirects to", "set HF_ENDPOINT"]);
+    hub.switch_to(Behaviour::Serves);
+    mirror.assert_scores_as_the_folder(eval().env("HF_TOKEN", TOKEN));
+    assert!(mirror.requests_with_a_token() > 0);
+    assert_eq!(hub.requests_with_a_token(), 0);
+
+    hub.switch_to(Behaviour::MovedTo(mirror.port()));
+    Ran::from(&mut mirror.eval("test/tiny")).fails(&["redirects do not end"]);
+}
+
+#[test]
+fn a_saved_login_does_not_go_over_plain_http() {
+    let hub = MockHub::start(Behaviour::Gated);
+    fs::create_dir_all(hub.sandbox.path("hf")).unwrap();
+    fs::write(hub.sandbox.path("hf/token"), TOKEN).unwrap();
+    Ran::from(&mut hub.eval("test/tiny")).fails(&["plain HTTP", "HF_TOKEN"]);
+    hub.switch_to(Behaviour::Serves);
+    hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+    assert_eq!(hub.requests_with_a_token(), 0);
+}
+
+#[test]
+fn a_token_that_the_hub_rejects_is_named_with_the_way_to_renew_it() {
+    let hub = MockHub::start(Behaviour::Gated);
+    Ran::from(hub.eval("test/tiny").env("HF_TOKEN", "stale")).fails(&["in HF_TOKEN", "expired"]);
+    fs::write(hub.sandbox.path("secret"), "stale").unwrap();
+    Ran::from(hub.eval("test/tiny").env("HF_TOKEN_PATH", "secret")).fails(&[
+        "in secret",
+        "expired",
+        "hf auth login",
+    ]);
+    hub.switch_to(Behaviour::ListsOnly(403));
+    Ran::from(hub.eval("test/tiny").env("HF_TOKEN", TOKEN)).fails(&["accept its terms"]);
+}
+
+#[test]
+fn a_gated_model_that_is_cached_needs_no_token() {
+    let hub = MockHub::start(Behaviour::Serves);
+    hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+    for refusal in [Behaviour::ListsOnly(401), Behaviour::ListsOnly(403), Behaviour::Gated] {
+        hub.switch_to(refusal);
+        let ran = hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+        assert!(ran.stderr.contains("using the cached copy"), "{ran:?}");
+    }
+}
+
+/// A SOCKS 5 proxy that stands for `hub`, whatever host it is asked for.
+fn socks_proxy(hub: &MockHub) -> String {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let address = format!("socks5h://{}", listener.local_addr().unwrap());
+    let (state, folder) = (Arc::clone(&hub.state), hub.sandbox.path("tiny"));
+    let serve = move |mut stream: TcpStream| {
+        let mut greeting = [0; 2];
+        stream.read_exact(&mut greeting)?;
+        stream.read_exact(&mut vec![0; greeting[1].into()])?;
+        stream.write_all(&[5, 0])?;
+        // A request to connect to an IPv4 address and a port, and its grant.
+        stream.read_exact(&mut [0; 10])?;
+        stream.write_all(&[5, 0, 0, 1, 0, 0, 0, 0, 0, 0])?;
+        answer(stream, &folder, &mut state.lock().unwrap())
+    };
+    thread::spawn(move || listener.incoming().flatten().for_each(|stream| drop(serve(stream))));
+    address
+}
+
+#[test]
+fn downloads_go_through_the_proxy_that_the_variables_choose() {
+    // Only its proxies reach the model.
+    let blocked = MockHub::start(Behaviour::Gated);
+    let (http, behind_socks) =
+        (MockHub::start(Behaviour::Serves), MockHub::start(Behaviour::Serves));
+    let socks = socks_proxy(&behind_socks);
+    let eval = |cache: &str| {
+        let mut command = blocked.eval("test/tiny");
+        command.env("HF_HOME", cache).env("all_proxy", &socks);
+        command
+    };
+    blocked.assert_scores_as_the_folder(eval("first").env("HTTP_PROXY", &http.endpoint));
+    assert_eq!(behind_socks.state.lock().unwrap().requests, 0);
+    blocked.assert_scores_as_the_folder(&mut eval("second"));
+    assert_eq!(blocked.state.lock().unwrap().requests, 0);
+    Ran::from(eval("third").env("no_proxy", "127.0.0.1")).fails(&["status 401"]);
 }

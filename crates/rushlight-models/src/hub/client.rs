@@ -3,18 +3,22 @@
 //! They are those of the hub's Python client, which is what mirrors are built to serve. The blocking
 //! client of `hf-hub` 0.4 asks in another way, and has no time-outs.
 
+use std::error::Error;
 use std::fmt::Display;
 use std::io::{self, Read};
-use std::thread;
 use std::time::Duration;
+use std::{env, thread};
 
 use serde::Deserialize;
-use ureq::{Agent, AgentBuilder, RedirectAuthHeaders, Request, Response};
+use ureq::{AgentBuilder, Request, Response};
+use url::Url;
 
 use super::environment::variable;
+use super::proxy;
+use super::token::Token;
 use crate::files::is_plain_file_name;
 
-const MOST_REDIRECTS: u32 = 8;
+const MOST_REDIRECTS: u32 = 20;
 /// The statuses of a hub that is busy, and the seconds before each new try unless it names them.
 const BUSY: [u16; 6] = [408, 429, 500, 502, 503, 504];
 const PAUSES: &[u64] = &[1, 2, 4, 8, 8];
@@ -34,36 +38,31 @@ pub(super) struct Sibling {
 }
 
 pub(super) struct RemoteFile {
-    url: String,
+    url: Url,
     /// Names the contents: their SHA-256 for a large file, and their Git hash for a small one.
     pub etag: String,
     pub size: u64,
 }
 
 pub(super) struct Client {
-    endpoint: String,
+    endpoint: Url,
     repository: String,
-    token: Option<String>,
+    token: Option<Token>,
 }
 
 impl Client {
-    pub fn new(repository: &str, token: Option<String>) -> Result<Self, String> {
-        // The HTTP client quotes a malformed header in its error, which would print the secret.
-        if token.as_ref().is_some_and(|token| !token.bytes().all(|byte| byte.is_ascii_graphic())) {
-            return Err("the hub's token holds characters that no token has; check HF_TOKEN".into());
-        }
+    pub fn new(repository: &str) -> Result<Self, String> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
-        Ok(Self {
-            endpoint: endpoint.trim_end_matches('/').into(),
-            repository: repository.into(),
-            token,
-        })
+        let endpoint = Url::parse(&endpoint).ok().filter(is_web_address);
+        let endpoint =
+            endpoint.ok_or("HF_ENDPOINT must be an address that starts with https://")?;
+        Ok(Self { endpoint, repository: repository.into(), token: Token::find()? })
     }
 
     pub fn list(&self, waits_if_busy: bool) -> Result<Listing, String> {
-        let url = format!("{}/api/models/{}/revision/main", self.endpoint, self.repository);
-        let request = self.agent(Wait::Listing, MOST_REDIRECTS).get(&url);
-        let response = self.send(request, if waits_if_busy { PAUSES } else { &[] })?;
+        let url = self.url(&format!("api/models/{}/revision/main", self.repository));
+        let pauses = if waits_if_busy { PAUSES } else { &[] };
+        let response = self.follow(Ask::Listing, url, pauses, |_| false)?;
         let text = response.into_string().map_err(broken)?;
         let listing: Listing = serde_json::from_str(&text).map_err(malformed)?;
         if !is_plain_file_name(&listing.sha) {
@@ -72,99 +71,176 @@ impl Client {
         Ok(listing)
     }
 
+    /// Why the hub denies this user `file`, if it does. It lists a gated model's files to anyone.
+    pub fn denial(&self, revision: &str, file: &str) -> Option<String> {
+        let failure = self.head(revision, file, &[]).err()?;
+        matches!(failure.status, Some(401 | 403)).then_some(failure.clause)
+    }
+
     pub fn describe(&self, revision: &str, file: &str) -> Result<RemoteFile, String> {
-        let url = format!("{}/{}/resolve/{revision}/{file}", self.endpoint, self.repository);
-        let agent = self.agent(Wait::Listing, 0);
-        let mut response = self.send(agent.head(&url), PAUSES)?;
-        // A redirect within the hub is a new name. One to its storage carries the answer itself.
-        for _ in 0..MOST_REDIRECTS {
-            let location = response.header("location");
-            let Some(path) = location.filter(|to| to.starts_with('/') && !to.starts_with("//"))
-            else {
-                break;
-            };
-            let origin: Vec<_> = self.endpoint.split('/').take(3).collect();
-            response = self.send(agent.head(&(origin.join("/") + path)), PAUSES)?;
-        }
-        let etag = response.header("x-linked-etag").or(response.header("etag"));
-        let etag = etag.unwrap_or_default().trim_start_matches("W/").trim_matches('"');
+        Ok(self.head(revision, file, PAUSES)?)
+    }
+
+    fn head(&self, revision: &str, file: &str, pauses: &[u64]) -> Result<RemoteFile, Failure> {
+        let url = self.url(&format!("{}/resolve/{revision}/{file}", self.repository));
+        // A redirect to the hub's storage carries the answer itself, and the storage has other ETags.
+        let mut linked_etag = None;
+        let response = self.follow(Ask::Description, url.clone(), pauses, |redirect| {
+            linked_etag = linked_etag.take().or(redirect.header("x-linked-etag").map(String::from));
+            redirect.has("x-linked-size") && (linked_etag.is_some() || redirect.has("etag"))
+        })?;
+        let etag = linked_etag.as_deref().or(response.header("x-linked-etag"));
+        let etag = etag.or(response.header("etag")).unwrap_or_default();
+        let etag = etag.trim_start_matches("W/").trim_matches('"');
         let length = response.header("content-length").filter(|_| response.status() == 200);
         match response.header("x-linked-size").or(length).and_then(|size| size.parse().ok()) {
             Some(size) if is_plain_file_name(etag) => {
                 Ok(RemoteFile { url, etag: etag.into(), size })
             }
-            _ => Err(malformed("it lacks the file's size or ETag")),
+            _ => Err(malformed("it lacks the file's size or ETag").into()),
         }
     }
 
     /// The file's bytes, and where they start: at `offset`, or at 0 if the server cannot skip.
     pub fn read(&self, file: &RemoteFile, offset: u64) -> Result<(impl Read + use<>, u64), String> {
-        let mut request = self.agent(Wait::Download, MOST_REDIRECTS).get(&file.url);
-        if offset > 0 {
-            request = request.set("Range", &format!("bytes={offset}-"));
-        }
-        let response = self.send(request, PAUSES)?;
+        let response = self.follow(Ask::Bytes { offset }, file.url.clone(), PAUSES, |_| false)?;
         let start = if response.status() == 206 { offset } else { 0 };
         Ok((response.into_reader().take(file.size - start), start))
     }
 
-    fn agent(&self, wait: Wait, redirects: u32) -> Agent {
-        let (name, default) = match wait {
-            Wait::Listing => ("HF_HUB_ETAG_TIMEOUT", 10),
-            Wait::Download => ("HF_HUB_DOWNLOAD_TIMEOUT", 30),
+    fn url(&self, path: &str) -> Url {
+        let mut url = self.endpoint.clone();
+        url.set_path(&format!("{}/{path}", self.endpoint.path().trim_end_matches('/')));
+        url
+    }
+
+    /// Follows redirects, until one `suffices`. Each address gets its own choice of token and proxy.
+    fn follow(
+        &self,
+        ask: Ask,
+        mut url: Url,
+        pauses: &[u64],
+        mut suffices: impl FnMut(&Response) -> bool,
+    ) -> Result<Response, Failure> {
+        for _ in 0..MOST_REDIRECTS {
+            let response = call(self.request(ask, &url)?, pauses)
+                .map_err(|error| self.explain(*error, &url))?;
+            let is_redirect = (300..400).contains(&response.status());
+            match response.header("location") {
+                Some(location) if is_redirect && !suffices(&response) => {
+                    let next = url.join(location).ok().filter(is_web_address);
+                    url = next.ok_or_else(|| malformed("it redirects to no web address"))?;
+                }
+                _ => return Ok(response),
+            }
+        }
+        Err(malformed("its redirects do not end").into())
+    }
+
+    fn request(&self, ask: Ask, url: &Url) -> Result<Request, String> {
+        let (method, timeout, default) = match ask {
+            Ask::Listing => ("GET", "HF_HUB_ETAG_TIMEOUT", 10),
+            Ask::Description => ("HEAD", "HF_HUB_ETAG_TIMEOUT", 10),
+            Ask::Bytes { .. } => ("GET", "HF_HUB_DOWNLOAD_TIMEOUT", 30),
         };
-        let seconds: u32 = variable(name).and_then(|text| text.parse().ok()).unwrap_or(default);
+        let seconds: u32 = variable(timeout).and_then(|text| text.parse().ok()).unwrap_or(default);
         let patience = Duration::from_secs(seconds.max(1).into());
-        let exempt = variable("NO_PROXY").or_else(|| variable("no_proxy")).unwrap_or_default();
-        AgentBuilder::new()
+        let mut agent = AgentBuilder::new()
             .user_agent(concat!("rushlight/", env!("CARGO_PKG_VERSION")))
             .timeout_connect(patience)
             .timeout_read(patience)
-            .redirects(redirects)
-            .redirect_auth_headers(RedirectAuthHeaders::SameHost)
-            .try_proxy_from_env(!lists_host(&exempt, &self.endpoint))
-            .build()
+            .redirects(0)
+            .try_proxy_from_env(false);
+        if let Some(proxy) = proxy::choose(url, |name| env::var(name).ok())? {
+            agent = agent.proxy(proxy);
+        }
+        let mut request = agent.build().request_url(method, url).set("Accept-Encoding", "identity");
+        if let Ask::Bytes { offset: offset @ 1.. } = ask {
+            request = request.set("Range", &format!("bytes={offset}-"));
+        }
+        if let Some(header) = self.token.as_ref().and_then(|it| it.header(&self.endpoint, url)) {
+            request = request.set("Authorization", &header);
+        }
+        Ok(request)
     }
 
-    fn send(&self, request: Request, pauses: &[u64]) -> Result<Response, String> {
-        let mut request = request.set("Accept-Encoding", "identity");
-        if let Some(token) = &self.token {
-            request = request.set("Authorization", &format!("Bearer {token}"));
-        }
-        let mut answer = request.clone().call();
-        for &usual in pauses {
-            let Err(ureq::Error::Status(status, response)) = &answer else { break };
-            let seconds = named_pause(response).unwrap_or(usual);
-            if !BUSY.contains(status) || seconds > LONGEST_PAUSE {
-                break;
+    fn explain(&self, error: ureq::Error, url: &Url) -> Failure {
+        let status = match error {
+            ureq::Error::Status(status, _) => status,
+            ureq::Error::Transport(error) => {
+                // Its own text has the whole address, which may hold a password or a signature.
+                let cause = error.source().map(|cause| cause.to_string());
+                let cause = cause.or(error.message().map(String::from)).unwrap_or_default();
+                let (host, kind) = (url.host_str().unwrap_or_default(), error.kind());
+                let cause = format!("{host}: {kind}: {cause}");
+                let cause = cause.trim_end_matches([':', ' ']);
+                return format!("the hub cannot be reached ({cause}); {NETWORK}").into();
             }
-            log::warn!("the hub is busy (status {status}); trying again in {seconds} s");
-            thread::sleep(Duration::from_secs(seconds));
-            answer = request.clone().call();
-        }
-        answer.map_err(|error| match error {
-            ureq::Error::Status(404, _) => "the hub does not have it; check the name".into(),
-            ureq::Error::Status(status @ (401 | 403), _) => format!(
-                "the hub refuses it (status {status}); check the name, and for a private or gated \
-                 model accept its terms on the hub and set HF_TOKEN"
-            ),
-            ureq::Error::Status(429, _) if self.token.is_none() => {
+        };
+        let clause = match status {
+            404 => "the hub does not have it; check the name".into(),
+            401 | 403 => {
+                let advice = match &self.token {
+                    Some(token) => token.advice(status, &self.endpoint, url),
+                    None => "check the name, and for a private or gated model accept its terms \
+                             on the hub and run `hf auth login` or set HF_TOKEN"
+                        .into(),
+                };
+                format!("the hub refuses it (status {status}); {advice}")
+            }
+            429 if self.token.is_none() => {
                 "the hub has had too many requests; run again later, or set HF_TOKEN".into()
             }
-            ureq::Error::Status(status, _) => {
-                format!("the hub answers with status {status}; run again later")
-            }
-            other => format!("the hub cannot be reached ({other}); {NETWORK}"),
-        })
+            _ => format!("the hub answers with status {status}; run again later"),
+        };
+        Failure { status: Some(status), clause }
     }
 }
 
-const NETWORK: &str = "check the network and HF_ENDPOINT, then run again";
+const NETWORK: &str = "check the network, any proxy and HF_ENDPOINT, then run again";
 
 #[derive(Clone, Copy)]
-enum Wait {
+enum Ask {
     Listing,
-    Download,
+    Description,
+    Bytes { offset: u64 },
+}
+
+struct Failure {
+    status: Option<u16>,
+    clause: String,
+}
+
+impl From<String> for Failure {
+    fn from(clause: String) -> Self {
+        Self { status: None, clause }
+    }
+}
+
+impl From<Failure> for String {
+    fn from(failure: Failure) -> Self {
+        failure.clause
+    }
+}
+
+fn is_web_address(url: &Url) -> bool {
+    matches!(url.scheme(), "http" | "https")
+}
+
+/// Sends `request`, and again after each of `pauses` while the hub is busy.
+fn call(request: Request, pauses: &[u64]) -> Result<Response, Box<ureq::Error>> {
+    let mut answer = request.clone().call();
+    for &usual in pauses {
+        let Err(ureq::Error::Status(status, response)) = &answer else { break };
+        let seconds = named_pause(response).unwrap_or(usual);
+        if !BUSY.contains(status) || seconds > LONGEST_PAUSE {
+            break;
+        }
+        log::warn!("the hub is busy (status {status}); trying again in {seconds} s");
+        thread::sleep(Duration::from_secs(seconds));
+        answer = request.clone().call();
+    }
+    answer.map_err(Box::new)
 }
 
 /// The seconds that an answer asks for. `RateLimit` holds the requests left and the time to a reset.
@@ -186,16 +262,6 @@ fn malformed(cause: impl Display) -> String {
     format!("the hub's answer is malformed ({cause}); {NETWORK}")
 }
 
-/// Whether a list in the manner of `NO_PROXY` covers the host of `url`.
-fn lists_host(list: &str, url: &str) -> bool {
-    let host = url.split('/').nth(2).and_then(|authority| authority.split(':').next());
-    let host = format!(".{}", host.unwrap_or_default());
-    let mut domains = list.split(',').map(|entry| entry.trim().trim_start_matches('.'));
-    domains.any(|domain| {
-        domain == "*" || (!domain.is_empty() && host.ends_with(&format!(".{domain}")))
-    })
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -210,15 +276,6 @@ mod tests {
         ] {
             let response = format!("HTTP/1.1 429 Busy\r\n{header}\r\n\r\n").parse().unwrap();
             assert_eq!(named_pause(&response), expected, "{header}");
-        }
-    }
-
-    #[test]
-    fn a_proxy_is_skipped_for_listed_domains_only() {
-        for (list, expected) in
-            [("", false), ("*", true), ("a, .mirror.test", true), ("ror.test", false)]
-        {
-            assert_eq!(lists_host(list, "http://hub.mirror.test:8080/path"), expected, "{list}");
         }
     }
 }

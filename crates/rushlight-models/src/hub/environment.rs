@@ -1,7 +1,7 @@
 //! The variables of the hub's Python client, which mean the same here.
 
+use std::env;
 use std::path::PathBuf;
-use std::{env, fs};
 
 use rushlight::{Error, ErrorKind, Result};
 
@@ -23,23 +23,13 @@ pub(super) fn offline_switch() -> Option<&'static str> {
     names.find(|name| variable(name).is_some()).filter(|name| is_on(name))
 }
 
-pub(super) fn token() -> Option<String> {
-    if is_on("HF_HUB_DISABLE_IMPLICIT_TOKEN") {
-        return None;
-    }
-    variable("HF_TOKEN").or_else(|| variable("HUGGING_FACE_HUB_TOKEN")).or_else(|| {
-        let file = path("HF_TOKEN_PATH").or_else(|| Some(home()?.join("token")))?;
-        Some(fs::read_to_string(file).ok()?.trim().to_owned()).filter(|token| !token.is_empty())
-    })
-}
-
-fn home() -> Option<PathBuf> {
+pub(super) fn home() -> Option<PathBuf> {
     let user_cache = || path("XDG_CACHE_HOME").or_else(|| Some(env::home_dir()?.join(".cache")));
     path("HF_HOME").or_else(|| Some(user_cache()?.join("huggingface")))
 }
 
 /// No shell expands the `~` of a Dockerfile or a job's definition.
-fn path(name: &str) -> Option<PathBuf> {
+pub(super) fn path(name: &str) -> Option<PathBuf> {
     let path = PathBuf::from(variable(name)?);
     match (path.strip_prefix("~"), env::home_dir()) {
         (Ok(rest), Some(home)) => Some(home.join(rest)),
@@ -47,6 +37,6 @@ fn path(name: &str) -> Option<PathBuf> {
     }
 }
 
-fn is_on(name: &str) -> bool {
+pub(super) fn is_on(name: &str) -> bool {
     variable(name).is_some_and(|value| ["1", "on", "yes", "true"].contains(&&*value.to_lowercase()))
 }

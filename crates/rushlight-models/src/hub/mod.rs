@@ -6,8 +6,12 @@ mod blob;
 mod client;
 #[cfg(feature = "hub")]
 mod environment;
+#[cfg(feature = "hub")]
+mod proxy;
 #[cfg_attr(not(feature = "hub"), path = "absent.rs")]
 mod repo;
+#[cfg(feature = "hub")]
+mod token;
 
 use std::sync::Arc;
 

@@ -31,9 +31,7 @@ impl HubRepo {
         let offline = environment::offline_switch();
         let online = match offline {
             Some(switch) => Err(format!("{switch} is set; unset it to download the model")),
-            None => Client::new(id, environment::token()).and_then(|client| {
-                client.list(cached_config.is_none()).map(|listing| (client, listing))
-            }),
+            None => connect(id, cached_config.is_some()),
         };
         let snapshot = match &online {
             Ok((_, listing)) => folder.join("snapshots").join(&listing.sha),
@@ -75,4 +73,19 @@ impl HubRepo {
         }
         Ok(path)
     }
+}
+
+/// Fails also where a cached copy serves better: the hub is busy, or will not give this user the
+/// model's files.
+fn connect(id: &str, is_cached: bool) -> Result<(Client, Listing), String> {
+    let client = Client::new(id)?;
+    let listing = client.list(!is_cached)?;
+    if is_cached {
+        let mut files = listing.siblings.iter().map(|entry| entry.rfilename.as_str());
+        let weights = files.find(|file| file.ends_with(".safetensors")).unwrap_or(CONFIG);
+        if let Some(reason) = client.denial(&listing.sha, weights) {
+            return Err(reason);
+        }
+    }
+    Ok((client, listing))
 }
