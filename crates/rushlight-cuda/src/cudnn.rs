@@ -21,7 +21,6 @@ type Opaque = *mut c_void;
 
 api! { Functions, Cudnn:
     fn cudnnGetVersion() -> usize;
-    fn cudnnGetCudartVersion() -> usize;
     fn cudnnGetLastErrorString(*mut c_char, usize) -> ();
     fn cudnnCreate(*mut Opaque) -> u32;
     fn cudnnSetStream(Opaque, CUstream) -> u32;
@@ -68,15 +67,11 @@ impl Cudnn {
         if std::env::var("RUSHLIGHT_CUDNN").as_deref() == Ok("0") {
             return Err(Error::Unavailable("RUSHLIGHT_CUDNN is 0".into()));
         }
-        let unavailable =
-            |reason: String| Error::Unavailable(format!("{reason}. {}", libraries::advice(major)));
-        let api: Functions =
-            libraries::load(major).map_err(|error| unavailable(error.to_string()))?;
-        // SAFETY: neither function has a precondition.
-        let (version, cuda) = unsafe { ((api.cudnnGetVersion)(), (api.cudnnGetCudartVersion)()) };
-        if cuda / 1000 != major as usize {
-            return Err(unavailable(format!("cuDNN is for CUDA {}, not {major}", cuda / 1000)));
-        }
+        let api: Functions = libraries::load(major).map_err(|error| {
+            Error::Unavailable(format!("{error}. {}", libraries::advice(major)))
+        })?;
+        // SAFETY: the function has no precondition.
+        let version = unsafe { (api.cudnnGetVersion)() };
         let version = (version / 10000, version / 100 % 100);
         Ok(Cudnn { api, version, idle_handles: Mutex::default() })
     }

@@ -56,14 +56,8 @@ impl Shared {
     }
 }
 
-/// The major versions of CUDA that can drive a GPU, newest first.
-pub(crate) fn usable_majors(driver: u32, compute_capability: (u32, u32)) -> &'static [u32] {
-    // CUDA 13 dropped the GPUs before Turing.
-    if driver >= 13 && compute_capability >= (7, 5) { &[13, 12] } else { &[12] }
-}
-
 fn load_libraries(card: &Card) -> Result<(&'static Nvrtc, CublasLibrary)> {
-    let majors = usable_majors(card.driver_version.0, card.gpu.compute_capability);
+    let majors = libraries::usable_majors(card);
     let mut failures = Vec::new();
     for &major in majors {
         match Nvrtc::load(major).and_then(|nvrtc| Ok((nvrtc, CublasLibrary::load(major)?))) {

@@ -1,7 +1,8 @@
 //! The NVIDIA driver: its GPUs, and owned contexts, streams, events and pinned memory.
 //!
-//! cudarc panics on a missing library or symbol. Every call in this crate needs a [`Card`], which
-//! exists only once the driver is known to have CUDA 12, and with it each function that we use.
+//! Every call in this crate needs a [`Card`], which exists only once the driver is known to have
+//! CUDA 12, and with it each function that we use. Calls go through `call!` or `status!`: cudarc's
+//! own functions would load another copy of the driver.
 
 use std::ffi::{CStr, c_int};
 use std::ptr::{null, null_mut};
@@ -12,6 +13,8 @@ use rushlight_ir::backend::DeviceInfo;
 use rushlight_ir::{Error, Result};
 
 use crate::kernels::Gpu;
+pub(crate) use crate::libraries::driver::status;
+use crate::libraries::driver::{ADVICE, Driver};
 
 /// An address in device memory.
 pub(crate) type Address = sys::CUdeviceptr;
@@ -21,7 +24,7 @@ macro_rules! call {
     ($function:ident($($argument:expr),* $(,)?)) => {
         $crate::driver::check(
             stringify!($function),
-            cudarc::driver::sys::$function($($argument),*),
+            $crate::driver::status!($function($($argument),*)),
         )
     };
 }
@@ -34,7 +37,7 @@ pub(crate) fn check(function: &str, status: CUresult) -> Result<()> {
     let mut text = null();
     // SAFETY: the driver stores a static C string or null.
     let text = unsafe {
-        sys::cuGetErrorString(status, &mut text);
+        status!(cuGetErrorString(status, &mut text));
         if text.is_null() { c"unknown error" } else { CStr::from_ptr(text) }
     };
     let (text, code) = (text.to_string_lossy(), status as u32);
@@ -79,12 +82,8 @@ pub(crate) struct Card {
     pub device: sys::CUdevice,
 }
 
-const DRIVER_ADVICE: &str =
-    "Install NVIDIA's driver 525 or newer (in a container, pass the GPU in), or use the CPU.";
-
 pub(crate) fn is_installed() -> bool {
-    // SAFETY: this loads NVIDIA's driver library, whose initializers are sound.
-    unsafe { sys::is_culib_present() }
+    Driver::get().is_ok()
 }
 
 /// The machine's GPUs: at least one.
@@ -103,10 +102,10 @@ pub(crate) fn cards() -> Result<&'static [Card]> {
 }
 
 fn find_cards() -> Result<Vec<Card>> {
-    let version = installed_version()?;
+    let version = Driver::get()?.version;
     if version.0 < 12 {
         return Err(Error::Unavailable(format!(
-            "the NVIDIA driver supports CUDA {}.{}, and 12 is needed. {DRIVER_ADVICE}",
+            "the NVIDIA driver supports CUDA {}.{}, and 12 is needed. {ADVICE}",
             version.0, version.1
         )));
     }
@@ -120,24 +119,6 @@ fn find_cards() -> Result<Vec<Card>> {
         return Err(Error::Failed("the NVIDIA driver shows no GPU".into()));
     }
     (0..count).map(|ordinal| describe(ordinal, version)).collect()
-}
-
-fn installed_version() -> Result<(u32, u32)> {
-    type GetVersion = unsafe extern "C" fn(*mut c_int) -> u32;
-    const STUB: u32 = CUresult::CUDA_ERROR_STUB_LIBRARY as u32;
-    let mut version = 0;
-    // SAFETY: `culib` does not panic once the library is present, and the type is that of cuda.h.
-    let status = is_installed().then(|| unsafe {
-        sys::culib().get::<GetVersion>("cuDriverGetVersion").map(|get| get(&mut version))
-    });
-    let name = if cfg!(windows) { "nvcuda.dll" } else { "libcuda.so.1" };
-    Err(Error::Unavailable(match status {
-        Some(Ok(0)) => return Ok((version as u32 / 1000, version as u32 % 1000 / 10)),
-        Some(Ok(STUB)) => "the libcuda.so that was found is a CUDA toolkit's stub, not the NVIDIA \
-                           driver. Take the folder `stubs` out of LD_LIBRARY_PATH."
-            .into(),
-        _ => format!("no NVIDIA driver was found (tried {name}). {DRIVER_ADVICE}"),
-    }))
 }
 
 fn describe(ordinal: c_int, driver_version: (u32, u32)) -> Result<Card> {
@@ -238,7 +219,7 @@ impl Stream {
     /// False after a fault that spoils the context, which the driver then reports from every call.
     pub fn is_healthy(&self) -> bool {
         // SAFETY: the stream is live.
-        let status = unsafe { sys::cuStreamQuery(self.raw()) };
+        let status = unsafe { status!(cuStreamQuery(self.raw())) };
         matches!(status, CUresult::CUDA_SUCCESS | CUresult::CUDA_ERROR_NOT_READY)
     }
 
@@ -322,7 +303,7 @@ impl Event {
     /// Whether [`Event::wait`] would return at once, as it also does with an error.
     pub fn is_reached(&self) -> bool {
         // SAFETY: the event is live.
-        unsafe { sys::cuEventQuery(self.raw.0) != CUresult::CUDA_ERROR_NOT_READY }
+        unsafe { status!(cuEventQuery(self.raw.0)) != CUresult::CUDA_ERROR_NOT_READY }
     }
 
     pub fn wait(&self) -> Result<()> {

@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 
 use rushlight_ir::{DType, Error, Result};
 
-use crate::device::usable_majors;
 use crate::driver::{self, Context};
-use crate::libraries::{self, api};
+use crate::libraries::{self, OLDEST_NCCL_AMONG_THREADS, Version, api};
 use crate::threads::lock;
 
 /// The size of what names a group of ranks.
@@ -19,8 +18,6 @@ pub const ID_BYTES: usize = 128;
 
 const SUCCESS: u32 = 0;
 const IN_PROGRESS: u32 = 7;
-/// 2.18, from which a non-blocking communicator can be aborted at any moment.
-const OLDEST_VERSION: c_int = 21800;
 /// How long an abort waits for a call to leave NCCL. One that is stuck only leaves through the abort.
 const STUCK_CALL: Duration = Duration::from_millis(500);
 /// A launch takes less than this. Setting up connections takes far longer, and is slept through.
@@ -62,22 +59,19 @@ api! { Nccl, Nccl:
 }
 
 impl Nccl {
-    fn get(major: u32) -> Result<&'static Nccl> {
+    fn get(major: u32, is_among_threads: bool) -> Result<&'static Nccl> {
         static LOADED: OnceLock<Result<Nccl>> = OnceLock::new();
-        let advise = |problem: &dyn std::fmt::Display| {
-            Error::Unavailable(format!("{problem}. Run `pip install -U nvidia-nccl-cu{major}`."))
+        let advise = |problem: &Error| {
+            Error::Unavailable(format!("{problem}. {}", libraries::advice_with_nccl(major)))
         };
-        let loaded = LOADED.get_or_init(|| {
-            let api: Nccl = libraries::load(major).map_err(|error| advise(&error))?;
-            let mut version = 0;
-            // SAFETY: `version` is a valid place for the result.
-            api.check(unsafe { (api.ncclGetVersion)(&mut version) })?;
-            if version < OLDEST_VERSION {
-                return Err(advise(&"NCCL 2.18 or newer is needed"));
-            }
-            Ok(api)
-        });
-        loaded.as_ref().map_err(Error::clone)
+        let api = LOADED.get_or_init(|| libraries::load(major)).as_ref().map_err(advise)?;
+        if is_among_threads {
+            let mut number = 0;
+            // SAFETY: `number` is a valid place for the result.
+            api.check(unsafe { (api.ncclGetVersion)(&mut number) })?;
+            check_among_threads(libraries::version_of(number as u32)).map_err(|it| advise(&it))?;
+        }
+        Ok(api)
     }
 
     /// Whether the call has ended.
@@ -92,6 +86,17 @@ impl Nccl {
         };
         Err(Error::Failed(format!("NCCL reported \"{kind}\" {}", detail.trim()).trim().into()))
     }
+}
+
+fn check_among_threads((major, minor): Version) -> Result<()> {
+    if (major, minor) >= OLDEST_NCCL_AMONG_THREADS {
+        return Ok(());
+    }
+    let (_, needed) = OLDEST_NCCL_AMONG_THREADS;
+    Err(Error::Unavailable(format!(
+        "NCCL {major}.{minor} is not safe between the threads of one process: start a process for \
+         each GPU, use the transport `threads`, or get NCCL 2.{needed} or newer"
+    )))
 }
 
 /// `ncclRedOp_t`.
@@ -127,13 +132,14 @@ pub struct Comm {
 }
 
 impl Comm {
-    /// Loads NCCL, and binds the calling thread to the GPU with this number.
-    pub fn new(ordinal: usize) -> Result<Comm> {
+    /// Loads NCCL, and binds the calling thread to the GPU with this number. `is_among_threads`
+    /// says that other ranks of the group are in this process.
+    pub fn new(ordinal: usize, is_among_threads: bool) -> Result<Comm> {
         let missing = || Error::Unavailable(format!("there is no cuda:{ordinal}"));
         let card = driver::cards()?.get(ordinal).ok_or_else(missing)?;
         let context = Context::retain(card)?;
         context.bind()?;
-        let api = Nccl::get(usable_majors(card.driver_version.0, card.gpu.compute_capability)[0])?;
+        let api = Nccl::get(libraries::usable_majors(card)[0], is_among_threads)?;
         let (raw, calling, is_aborted) = Default::default();
         Ok(Comm { api, context, raw, calling, is_aborted })
     }
@@ -268,5 +274,17 @@ impl Drop for Comm {
         if !self.raw.get_mut().is_null() {
             self.abort();
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn threads_refuse_an_nccl_that_writes_into_a_peers_buffers() {
+        let refusal = check_among_threads(libraries::version_of(22203)).unwrap_err().to_string();
+        assert!(refusal.contains("NCCL 2.22") && refusal.contains("2.23 or newer"), "{refusal}");
+        check_among_threads(libraries::version_of(22304)).unwrap();
     }
 }

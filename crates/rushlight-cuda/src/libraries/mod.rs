@@ -1,21 +1,32 @@
-//! Loading NVRTC, cuBLASLt and cuDNN.
+//! Loading the driver, NVRTC, cuBLASLt, cuDNN and NCCL.
 //!
 //! Their types come from cudarc, but their functions are bound here: cudarc's loader would take any
 //! version that it finds first, and panic on a missing symbol.
 
+mod advice;
+mod choice;
+pub(crate) mod driver;
+mod fit;
 mod search;
+#[cfg(test)]
+mod tests;
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock};
 use std::{env, fs};
 
 use libloading::Library;
 use rushlight_ir::{Error, Result};
 
-pub(crate) use search::Component;
-use search::{Environment, Location};
+pub(crate) use self::advice::{advice, advice_with_nccl};
+use self::fit::TURING;
+pub(crate) use self::fit::{OLDEST_NCCL_AMONG_THREADS, Version, version_of};
+pub(crate) use self::search::Component;
+use self::search::{Environment, Location};
+use crate::driver::{Card, cards};
+use crate::threads::lock;
 
 /// A table of a library's functions.
 pub(crate) trait Api: Sized {
@@ -45,56 +56,43 @@ macro_rules! api {
 }
 pub(crate) use api;
 
-/// The functions of the first library found for this major version of CUDA. It stays loaded.
+/// The functions of the library that best serves this machine's GPUs with this major version of
+/// CUDA. It stays loaded.
 pub(crate) fn load<A: Api>(major: u32) -> Result<A> {
+    type Chosen = (Component, u32, Result<&'static Library>);
+    static CHOSEN: Mutex<Vec<Chosen>> = Mutex::new(Vec::new());
     static LOCATIONS: OnceLock<Vec<Location>> = OnceLock::new();
-    load_from(LOCATIONS.get_or_init(|| search::locations(&environment(), &names_in)), major)
-}
-
-fn load_from<A: Api>(locations: &[Location], major: u32) -> Result<A> {
-    let name = A::COMPONENT.file_name(major, cfg!(windows));
-    let mut failures = String::new();
-    for path in search::candidates(locations, &name, &names_in) {
-        match open(&path, major) {
-            Ok(api) => {
-                log::debug!("loaded {}", path.display());
-                return Ok(api);
-            }
-            Err(error) if path != Path::new(&name) => {
-                let cause = std::error::Error::source(&error).unwrap_or(&error);
-                failures += &format!("; {} did not load: {cause}", path.display());
-            }
-            Err(_) => {}
+    let mut chosen = lock(&CHOSEN);
+    let library = match chosen.iter().find(|entry| (entry.0, entry.1) == (A::COMPONENT, major)) {
+        Some((.., library)) => library.clone(),
+        None => {
+            let locations = LOCATIONS.get_or_init(|| search::locations(&environment(), &names_in));
+            let library = choice::choose::<A>(locations, major, &gpus_for(major));
+            chosen.push((A::COMPONENT, major, library.clone()));
+            library
         }
-    }
-    let describe = |location: &Location| match location {
-        Location::Folder(folder) => folder.display().to_string(),
-        Location::System => "the system's library path".into(),
     };
-    let tried = locations.iter().map(describe).collect::<Vec<_>>().join(", ");
-    let title = A::COMPONENT.title();
-    Err(Error::Unavailable(format!("no usable {title} ({name}) is in {tried}{failures}")))
+    A::bind(library?).map_err(|error| Error::Unavailable(error.to_string()))
 }
 
-fn open<A: Api>(path: &Path, major: u32) -> std::result::Result<A, libloading::Error> {
-    let folder = path.parent().unwrap_or(Path::new(""));
-    let companions = A::COMPONENT.companions(major, folder, &names_in);
-    // SAFETY: these are NVIDIA's libraries, whose initializers are sound.
-    let load = |path: &Path| unsafe { Library::new(path) };
-    let companions: Vec<_> = companions.iter().filter_map(|path| load(path).ok()).collect();
-    let library = load(path)?;
-    let api = A::bind(&library)?;
-    std::mem::forget((library, companions));
-    Ok(api)
+/// The major versions of CUDA that can drive a GPU, newest first.
+pub(crate) fn usable_majors(card: &Card) -> &'static [u32] {
+    // CUDA 13 dropped the GPUs before Turing.
+    let takes_13 = card.driver_version.0 >= 13 && card.gpu.compute_capability >= TURING;
+    if takes_13 { &[13, 12] } else { &[12] }
 }
 
-/// How to get the libraries of this major version of CUDA, with the newest cuDNN that is tested.
-pub(crate) fn advice(major: u32) -> String {
-    let packages = match major {
-        12 => "nvidia-cuda-nvrtc-cu12 nvidia-cublas-cu12 \"nvidia-cudnn-cu12==9.19.*\"",
-        _ => "\"nvidia-cuda-nvrtc==13.*\" \"nvidia-cublas==13.*\" \"nvidia-cudnn-cu13==9.19.*\"",
-    };
-    format!("Run `pip install {packages}`, or set CUDA_HOME to a CUDA {major} toolkit.")
+/// The compute capabilities of the GPUs that this major version of CUDA can drive.
+fn gpus_for(major: u32) -> Vec<Version> {
+    let cards = cards().unwrap_or_default().iter();
+    let driven = cards.filter(|card| usable_majors(card).contains(&major));
+    driven.map(|card| card.gpu.compute_capability).collect()
+}
+
+/// The folders of LD_LIBRARY_PATH.
+fn library_path() -> Vec<PathBuf> {
+    let folders = env::var_os("LD_LIBRARY_PATH").unwrap_or_default();
+    env::split_paths(&folders).filter(|folder| folder.is_absolute()).collect()
 }
 
 fn names_in(folder: &Path) -> Vec<String> {
@@ -111,6 +109,8 @@ fn environment() -> Environment {
     Environment {
         windows: cfg!(windows),
         toolkits: ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(path).collect(),
+        home: dirs::home_dir(),
+        library_path: library_path(),
         active_prefixes: ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(path).collect(),
         python_prefix: python_prefix(),
         user_base: path("PYTHONUSERBASE").or_else(default_user_base),
@@ -139,33 +139,4 @@ fn python_prefix() -> Option<PathBuf> {
     }
     let levels = if cfg!(windows) { 1 } else { 2 };
     python.canonicalize().ok()?.ancestors().nth(levels).map(PathBuf::from)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    struct Nothing;
-
-    impl Api for Nothing {
-        const COMPONENT: Component = Component::CublasLt;
-
-        fn bind(_: &Library) -> std::result::Result<Nothing, libloading::Error> {
-            Ok(Nothing)
-        }
-    }
-
-    #[test]
-    fn a_missing_or_broken_library_is_an_error_that_lists_what_was_tried() {
-        let (empty, broken) = (tempfile::tempdir().unwrap(), tempfile::tempdir().unwrap());
-        let name = Component::CublasLt.file_name(12, cfg!(windows));
-        fs::write(broken.path().join(&name), "not a library").unwrap();
-        let locations = [&empty, &broken].map(|folder| Location::Folder(folder.path().into()));
-        let Err(Error::Unavailable(message)) = load_from::<Nothing>(&locations, 12) else {
-            panic!("the library should be unavailable");
-        };
-        for part in [&name, empty.path().to_str().unwrap(), "did not load"] {
-            assert!(message.contains(part), "{message}");
-        }
-    }
 }

@@ -5,12 +5,27 @@ use std::path::{Path, PathBuf};
 /// The names in a folder: none if it is not one.
 pub(super) type Tree<'a> = &'a dyn Fn(&Path) -> Vec<String>;
 
+/// Where, in the user's home, our `pip` command installs.
+pub(super) const OWN_FOLDER: &str = ".rushlight/cuda";
+/// Where distributions, WSL and container runtimes put the driver.
+const DRIVER_FOLDERS: [&str; 6] = [
+    "/usr/lib/wsl/lib",
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/lib64",
+    "/usr/lib",
+    "/usr/local/nvidia/lib64",
+];
+
 /// What the search depends on.
 #[derive(Default)]
 pub(super) struct Environment {
     pub windows: bool,
     /// CUDA_HOME and CUDA_PATH.
     pub toolkits: Vec<PathBuf>,
+    pub home: Option<PathBuf>,
+    /// LD_LIBRARY_PATH.
+    pub library_path: Vec<PathBuf>,
     /// The active virtual and conda environments.
     pub active_prefixes: Vec<PathBuf>,
     /// The prefix of the Python on PATH.
@@ -28,7 +43,7 @@ pub(super) enum Location {
 }
 
 /// A library that we call.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Component {
     Nvrtc,
     CublasLt,
@@ -93,11 +108,16 @@ pub(super) fn locations(environment: &Environment, tree: Tree) -> Vec<Location> 
     let conda_folder = if environment.windows { "Library/bin" } else { "lib" };
 
     let mut chosen: Vec<PathBuf> = environment.toolkits.iter().flat_map(toolkit).collect();
+    if let Some(home) = &environment.home {
+        chosen.extend(package_folders(&home.join(OWN_FOLDER), environment.windows, tree));
+    }
     for prefix in &environment.active_prefixes {
         chosen.extend(wheels(prefix));
         chosen.extend(expand(prefix, &[conda_folder], tree));
     }
-    let mut others: Vec<PathBuf> = environment.python_prefix.iter().flat_map(wheels).collect();
+    // The system's loader offers only the first of the copies on this path.
+    let mut others = environment.library_path.clone();
+    others.extend(environment.python_prefix.iter().flat_map(wheels));
     others.extend(environment.user_base.iter().flat_map(wheels));
     if !environment.windows {
         others.extend(expand(Path::new("/"), &["usr/local/cuda*/lib64", "opt/cuda/lib64"], tree));
@@ -113,7 +133,18 @@ pub(super) fn locations(environment: &Environment, tree: Tree) -> Vec<Location> 
     locations
 }
 
-/// CUDA 13's wheels share the folder `cu13`; CUDA 12's and cuDNN's have one each.
+/// What to hand to the loader for the driver, in order. A toolkit's stub may have been linked to the
+/// driver's name and put first on the library path, so the places behind it are named too.
+pub(super) fn drivers(windows: bool, library_path: &[PathBuf]) -> Vec<PathBuf> {
+    const NAME: &str = "libcuda.so.1";
+    if windows {
+        return vec!["nvcuda.dll".into()];
+    }
+    let folders = library_path.iter().cloned().chain(DRIVER_FOLDERS.map(PathBuf::from));
+    let paths = folders.map(|folder| folder.join(NAME));
+    [NAME.into()].into_iter().chain(paths).chain(["libcuda.so".into()]).collect()
+}
+
 fn wheel_folders(prefix: &Path, windows: bool, tree: Tree) -> Vec<PathBuf> {
     let sites: &[&str] = match windows {
         true => &["Lib/site-packages", "Python3*/site-packages"],
@@ -123,14 +154,18 @@ fn wheel_folders(prefix: &Path, windows: bool, tree: Tree) -> Vec<PathBuf> {
             "local/lib/python3*/*-packages",
         ],
     };
+    expand(prefix, sites, tree)
+        .iter()
+        .flat_map(|site| package_folders(site, windows, tree))
+        .collect()
+}
+
+/// CUDA 13's wheels share the folder `cu13`; CUDA 12's and cuDNN's have one each.
+fn package_folders(site: &Path, windows: bool, tree: Tree) -> Vec<PathBuf> {
     let inside: &[&str] = if windows { &["bin/x86_64", "bin"] } else { &["lib"] };
     let packages =
         ["nvidia/cu13", "nvidia/cuda_nvrtc", "nvidia/cublas", "nvidia/cudnn", "nvidia/nccl"];
-    expand(prefix, sites, tree)
-        .iter()
-        .flat_map(|site| expand(site, &packages, tree))
-        .flat_map(|package| expand(&package, inside, tree))
-        .collect()
+    expand(site, &packages, tree).iter().flat_map(|package| expand(package, inside, tree)).collect()
 }
 
 /// The paths under `root` that match a pattern, each part of which may hold one `*`.
@@ -191,15 +226,19 @@ mod tests {
         let environment = Environment {
             windows: false,
             toolkits: vec!["/kit".into(), "/kit".into(), "/missing".into()],
+            home: Some("/home/me".into()),
+            library_path: vec!["/module".into()],
             active_prefixes: vec!["/venv".into(), "/conda".into()],
             python_prefix: Some("/usr".into()),
             user_base: Some("/home/me/.local".into()),
         };
         const ORDER: &[&str] = &[
             "/kit/lib64/libnvrtc.so.13",
+            "/home/me/.rushlight/cuda/nvidia/cu13/lib/libnvrtc.so.13",
             "/venv/lib/python3.12/site-packages/nvidia/cu13/lib/libnvrtc.so.13",
             "/conda/lib/libnvrtc.so.13",
             "libnvrtc.so.13",
+            "/module/libnvrtc.so.13",
             "/usr/local/lib/python3.11/dist-packages/nvidia/cu13/lib/libnvrtc.so.13",
             "/home/me/.local/lib/python3.11/site-packages/nvidia/cu13/lib/libnvrtc.so.13",
             "/usr/local/cuda-13.0/lib64/libnvrtc.so.13",

@@ -18,6 +18,9 @@ pub struct Exchange {
     size: usize,
     way: Way,
     waiting: Waiting,
+    /// Whether other ranks are in this process.
+    #[cfg_attr(not(feature = "cuda"), allow(dead_code))]
+    pub(crate) is_among_threads: bool,
 }
 
 pub(super) enum Way {
@@ -28,13 +31,16 @@ pub(super) enum Way {
 
 impl Exchange {
     pub(super) fn new(rank: usize, size: usize, way: Way) -> Exchange {
-        Exchange { rank, size, way, waiting: Waiting::default() }
+        Exchange { rank, size, way, waiting: Waiting::default(), is_among_threads: false }
     }
 
     /// One for each of `size` ranks in this process, in the order of rank.
     pub fn among_threads(size: usize) -> Vec<Exchange> {
         let carriers = threads(size).into_iter().map(Way::Carrier).enumerate();
-        carriers.map(|(rank, way)| Exchange::new(rank, size, way)).collect()
+        let is_among_threads = size > 1;
+        carriers
+            .map(|(rank, way)| Exchange { is_among_threads, ..Exchange::new(rank, size, way) })
+            .collect()
     }
 
     /// This rank's number, from 0.

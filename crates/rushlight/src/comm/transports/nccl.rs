@@ -41,7 +41,7 @@ impl Transport for Nccl {
     fn connect(&self, device: &Device) -> Result<()> {
         let ordinal = device.info().id().strip_prefix("cuda:").and_then(|it| it.parse().ok());
         let ordinal = ordinal.ok_or_else(|| failure(format!("{device} is not a CUDA device")))?;
-        let comm = Comm::new(ordinal).map_err(translate)?;
+        let comm = Comm::new(ordinal, self.exchange.is_among_threads).map_err(translate)?;
         let comm = self.comm.get_or_init(|| comm);
         if self.is_aborted.load(SeqCst) {
             comm.abort();
