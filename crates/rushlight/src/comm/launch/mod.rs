@@ -2,6 +2,7 @@
 
 mod exchange;
 mod port;
+mod slurm;
 mod socket;
 mod store;
 
@@ -12,8 +13,6 @@ use crate::nn::invalid;
 use crate::{Device, Error, ErrorKind, Result};
 
 const MOST_RANKS: usize = 1 << 16;
-/// Slurm's higher step numbers are for batch scripts and the shell of `salloc`.
-const LAST_SRUN_STEP: u32 = 0xffff_fff0;
 
 /// A launcher's name, and its variables for the rank, the size and the rank within the machine.
 /// A launcher that runs inside another's job comes first.
@@ -69,15 +68,11 @@ impl Launch {
                 names[0], names[1]
             )));
         }
-        // A batch script or a shell has the job's variables too, yet is one process.
-        let step = text("SLURM_STEP_ID").and_then(|step| step.parse::<u32>().ok());
-        let is_step = step.is_some_and(|step| step <= LAST_SRUN_STEP);
-        let is_script = launcher == "srun" && !is_step && text("SLURM_JOB_NODELIST").is_some();
-        if size == 1 || is_script {
-            return Ok(None);
-        }
-        if names[0] == "PMI_RANK" && is_step && text(names[2]).is_none() {
+        if names[0] == "PMI_RANK" && slurm::is_in_step(&text) && text(names[2]).is_none() {
             launcher = "srun";
+        }
+        if size == 1 || (launcher == "srun" && slurm::runs_alone(rank, &text)) {
+            return Ok(None);
         }
         let local_rank = number(names[2])?.or(number("SLURM_LOCALID")?).unwrap_or(rank);
 

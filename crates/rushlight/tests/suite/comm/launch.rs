@@ -67,6 +67,24 @@ fn each_launcher_is_known_by_its_variables() {
 }
 
 #[test]
+fn a_command_that_is_typed_into_a_shell_of_srun_runs_alone() {
+    let size = |variables: &str| launch(variables).unwrap().map_or(1, |launch| launch.size());
+    let step = "SLURM_NTASKS=4 SLURM_STEP_ID=0 SLURM_JOB_NODELIST=n1";
+    let shell = format!("{step} SLURM_PROCID=0 SLURM_PTY_PORT=40405");
+    assert_eq!(size(&shell), 1);
+    assert_eq!(size(&format!("{shell} PMI_RANK=0 PMI_SIZE=4")), 1);
+    assert_eq!(size(&format!("{step} SLURM_PROCID=0 SLURM_STEP_NUM_TASKS=1")), 1);
+
+    // What a launcher starts from that shell inherits its variables.
+    assert_eq!(size(&format!("{shell} RANK=0 WORLD_SIZE=2")), 2);
+    assert_eq!(size(&format!("{shell} PMI_RANK=0 PMI_SIZE=3 MPI_LOCALRANKID=0")), 3);
+    assert_eq!(size(&format!("{shell} SLURM_PROCID=1")), 4);
+    if cfg!(target_os = "linux") {
+        assert_eq!(size(&format!("{shell} SLURM_TASK_PID={}", std::process::id())), 4);
+    }
+}
+
+#[test]
 fn the_nccl_ranks_of_one_process_learn_why_one_gave_up() {
     let ranks = Vec::from_iter(Exchange::among_threads(2).into_iter().map(rushlight::comm::nccl));
     ranks[0].check().unwrap();
