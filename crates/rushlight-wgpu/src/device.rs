@@ -19,6 +19,8 @@ use crate::transfer::{self, FAULT_BYTES, Readback};
 
 /// The operands of a selection, which fusion cannot go below.
 const FEWEST_OPERANDS: usize = 3;
+/// What plans take a device of unknown size to have: that of a small GPU.
+const ASSUMED_BYTES: usize = 4_000_000_000;
 
 /// What to request of `adapter`: its real limits, and the optional features that kernels use.
 pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
@@ -33,17 +35,15 @@ pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'sta
 
 /// A back end on `device`, within the limits and features that it was opened with.
 ///
-/// It sets none of the device's callbacks, so an application may go on using the device. A
-/// software adapter, whose driver promises any amount of memory, is held to `host_bytes`.
+/// It sets none of the device's callbacks, so an application may go on using the device. It is
+/// held to the memory that `info` names, since some drivers promise any amount.
 pub fn open(
     info: DeviceInfo,
     device: wgpu::Device,
     queue: wgpu::Queue,
-    host_bytes: Option<usize>,
 ) -> Result<Box<dyn Backend>> {
     let (capabilities, pipelines) = (Capabilities::of(&device, info.kind)?, Pipelines::of(&device));
-    let capacity = info.memory_bytes.or(host_bytes.filter(|_| info.kind == "software"));
-    let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, capacity);
+    let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, info.memory_bytes);
     if memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
         check_compute_shaders(&memory.queue, &capabilities, &pipelines)?;
     }
@@ -84,7 +84,11 @@ impl Device {
     /// An operand takes a binding for each page that one workgroup reaches. Where that makes too
     /// many, the graph is planned again with smaller kernels.
     fn plan(&self, graph: &Graph) -> Result<(Plan, Vec<Vec<Dispatch>>)> {
-        let mut target = Planner { device: &self.capabilities, limits: self.capabilities.limits() };
+        let mut target = Planner {
+            device: &self.capabilities,
+            limits: self.capabilities.limits(),
+            memory_bytes: self.info.memory_bytes.unwrap_or(ASSUMED_BYTES),
+        };
         loop {
             let plan = rushlight_ir::compile(graph, &target)?;
             plan.arenas.iter().try_for_each(|&bytes| self.memory.check_capacity(bytes))?;
@@ -106,6 +110,7 @@ impl Device {
 struct Planner<'a> {
     device: &'a Capabilities,
     limits: Limits,
+    memory_bytes: usize,
 }
 
 impl Target for Planner<'_> {
@@ -119,6 +124,10 @@ impl Target for Planner<'_> {
 
     fn workspace_bytes(&self, action: &Action) -> Result<usize> {
         Ok(shaders::workspace_bytes(action, self.device))
+    }
+
+    fn memory_bytes(&self) -> Option<usize> {
+        Some(self.memory_bytes)
     }
 
     fn page_bytes(&self) -> Option<usize> {

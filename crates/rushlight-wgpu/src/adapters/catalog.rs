@@ -14,11 +14,12 @@ pub struct View {
     /// Its place among the adapters of its API, the best first.
     number: usize,
     adapter: AdapterInfo,
+    memory_bytes: Option<usize>,
 }
 
 impl View {
     pub fn info(&self) -> DeviceInfo {
-        describe(self.id(), &self.adapter)
+        DeviceInfo { memory_bytes: self.memory_bytes, ..describe(self.id(), &self.adapter) }
     }
 
     fn id(&self) -> String {
@@ -45,7 +46,7 @@ impl Catalog {
                     cards.push(Vec::new());
                     cards.len() - 1
                 });
-                cards[card].push(View { position, number, adapter });
+                cards[card].push(View { position, number, adapter, memory_bytes: None });
             }
         }
         cards.sort_by_key(|card| {
@@ -53,6 +54,13 @@ impl Catalog {
             (!platform.default_apis().contains(&adapter.backend), Kind::of(adapter))
         });
         Catalog { platform, cards }
+    }
+
+    /// Notes the size of each adapter's memory, which `bytes` gives for its position.
+    pub fn set_memory(&mut self, bytes: impl Fn(usize) -> Option<usize>) {
+        for view in self.cards.iter_mut().flatten() {
+            view.memory_bytes = bytes(view.position);
+        }
     }
 
     /// Each card under its preferred API.

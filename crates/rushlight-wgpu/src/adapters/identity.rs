@@ -65,7 +65,6 @@ pub fn describe(id: String, adapter: &AdapterInfo) -> DeviceInfo {
         backend: "wgpu",
         vendor: vendor(adapter).map(String::from),
         kind: Kind::of(adapter).name(),
-        // wgpu reports the largest buffer, which says little about the memory.
         memory_bytes: None,
         fast_bf16: false,
         compute_capability: None,

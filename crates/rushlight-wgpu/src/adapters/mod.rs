@@ -4,6 +4,7 @@
 
 mod catalog;
 mod identity;
+mod memory_size;
 mod platform;
 #[cfg(test)]
 mod tests;
@@ -93,7 +94,9 @@ impl Survey {
             adapters.extend(found.into_iter().map(|adapter| (instance.clone(), adapter)));
         }
         let infos: Vec<_> = adapters.iter().map(|(_, adapter)| adapter.get_info()).collect();
-        Survey { catalog: Catalog::new(Platform::CURRENT, &infos), adapters }
+        let mut catalog = Catalog::new(Platform::CURRENT, &infos);
+        catalog.set_memory(|position| memory_size::of(&adapters[position].1));
+        Survey { catalog, adapters }
     }
 
     fn found(&self, view: &View) -> Found {

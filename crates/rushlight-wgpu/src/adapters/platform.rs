@@ -26,7 +26,8 @@ impl Platform {
     /// All its APIs, the preferred one first.
     pub fn apis(self) -> &'static [Api] {
         match self {
-            Platform::Windows => &[Api::Dx12, Api::Vulkan, Api::Gl],
+            // Unless DXC was installed beside the program, DX12 compiles shaders with the slow FXC.
+            Platform::Windows => &[Api::Vulkan, Api::Dx12, Api::Gl],
             Platform::Apple => &[Api::Metal],
             Platform::Linux => &[Api::Vulkan, Api::Gl],
             Platform::Browser => &[Api::BrowserWebGpu],

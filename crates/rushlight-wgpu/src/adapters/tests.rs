@@ -44,7 +44,7 @@ fn automatic(catalog: &Catalog) -> Vec<String> {
 }
 
 #[test]
-fn windows_prefers_dx12_then_vulkan_and_the_discrete_card() {
+fn windows_prefers_vulkan_then_dx12_and_the_discrete_card() {
     let adapters = [
         adapter(Vulkan, IntegratedGpu, UHD, UHD_IDS),
         adapter(Vulkan, DiscreteGpu, RTX, RTX_IDS),
@@ -55,28 +55,26 @@ fn windows_prefers_dx12_then_vulkan_and_the_discrete_card() {
     ];
     let catalog = Catalog::new(Platform::Windows, &adapters);
     let expected = [
-        "dx12:0 discrete NVIDIA [vulkan:0 gl:0]",
-        "dx12:1 integrated Intel [vulkan:1]",
+        "vulkan:0 discrete NVIDIA [dx12:0 gl:0]",
+        "vulkan:1 integrated Intel [dx12:1]",
         "dx12:2 software Microsoft []",
     ];
     assert_eq!(rows(&catalog), expected);
-    assert_eq!(chosen(&catalog, None, 0), ("dx12:0".into(), 4));
-    assert_eq!(chosen(&catalog, Some(Vulkan), 1), ("vulkan:1".into(), 0));
+    assert_eq!(chosen(&catalog, None, 0), ("vulkan:0".into(), 1));
+    assert_eq!(chosen(&catalog, Some(Dx12), 1), ("dx12:1".into(), 3));
     assert_eq!(chosen(&catalog, Some(Gl), 0), ("gl:0".into(), 5));
-    assert_eq!(automatic(&catalog), ["dx12:0", "vulkan:0", "dx12:1", "vulkan:1"]);
+    assert_eq!(automatic(&catalog), ["vulkan:0", "dx12:0", "vulkan:1", "dx12:1"]);
     let refused = refusal(&catalog, Some(Metal), 0);
-    assert_eq!(refused, "Metal is not available on Windows; use dx12 or vulkan or gl");
+    assert_eq!(refused, "Metal is not available on Windows; use vulkan or dx12 or gl");
 }
 
 #[test]
-fn a_card_that_dx12_lacks_comes_before_its_software_adapter() {
-    let adapters = [
-        adapter(Dx12, Cpu, "Microsoft Basic Render Driver", (0x1414, 0x8c)),
-        adapter(Vulkan, DiscreteGpu, RTX, RTX_IDS),
-    ];
+fn a_card_that_vulkan_lacks_comes_before_its_software_adapter() {
+    let adapters =
+        [adapter(Vulkan, Cpu, LLVMPIPE, (0, 0)), adapter(Dx12, DiscreteGpu, RTX, RTX_IDS)];
     let catalog = Catalog::new(Platform::Windows, &adapters);
-    assert_eq!(chosen(&catalog, None, 0).0, "vulkan:0");
-    assert_eq!(automatic(&catalog), ["vulkan:0"]);
+    assert_eq!(chosen(&catalog, None, 0).0, "dx12:0");
+    assert_eq!(automatic(&catalog), ["dx12:0"]);
 }
 
 #[test]
@@ -144,7 +142,7 @@ fn a_browser_takes_its_nameless_adapter_unless_it_is_software() {
 fn two_cards_of_one_name_stay_two() {
     for slots in [["", ""], ["0000:01:00.0", "0000:01:00.0"], ["0000:01:00.0", "0000:02:00.0"]] {
         let adapters = [Dx12, Vulkan].map(|api| slots.map(|slot| rtx_in_slot(api, slot))).concat();
-        let expected = ["dx12:0 discrete NVIDIA [vulkan:0]", "dx12:1 discrete NVIDIA [vulkan:1]"];
+        let expected = ["vulkan:0 discrete NVIDIA [dx12:0]", "vulkan:1 discrete NVIDIA [dx12:1]"];
         assert_eq!(rows(&Catalog::new(Platform::Windows, &adapters)), expected);
     }
 }
@@ -153,7 +151,7 @@ fn two_cards_of_one_name_stay_two() {
 fn twin_cards_are_paired_by_their_slots() {
     let slots = [(Dx12, "a"), (Dx12, "b"), (Vulkan, "b"), (Vulkan, "a")];
     let catalog = Catalog::new(Platform::Windows, &slots.map(|(api, slot)| rtx_in_slot(api, slot)));
-    let expected = ["dx12:0 discrete NVIDIA [vulkan:1]", "dx12:1 discrete NVIDIA [vulkan:0]"];
+    let expected = ["vulkan:0 discrete NVIDIA [dx12:1]", "vulkan:1 discrete NVIDIA [dx12:0]"];
     assert_eq!(rows(&catalog), expected);
     assert_eq!(chosen(&catalog, Some(Vulkan), 0), ("vulkan:0".into(), 2));
 }
@@ -180,7 +178,7 @@ fn an_automatic_choice_says_why_it_leaves_out_a_virtual_gpu() {
 #[test]
 fn a_missing_adapter_is_an_error_that_says_what_there_is() {
     for (platform, start) in [
-        (Platform::Windows, "no DX12 or Vulkan or OpenGL adapter"),
+        (Platform::Windows, "no Vulkan or DX12 or OpenGL adapter"),
         (Platform::Apple, "no Metal adapter"),
         (Platform::Linux, "no Vulkan or OpenGL adapter"),
         (Platform::Browser, "no WebGPU adapter"),

@@ -2,7 +2,6 @@
 
 use rushlight_ir as ir;
 use rushlight_ir::backend::DeviceInfo;
-pub(super) use rushlight_wgpu::adapters::list;
 use rushlight_wgpu::adapters::{self, Found};
 use rushlight_wgpu::wgpu;
 
@@ -53,9 +52,8 @@ impl WgpuHandles {
 
     pub(crate) fn into_device(self, info: DeviceInfo, passed_over: &[String]) -> Result<Device> {
         let id = info.id.clone();
-        let host_bytes = rushlight_cpu::info().memory_bytes;
         let backend =
-            rushlight_wgpu::open(info, self.device.clone(), self.queue.clone(), host_bytes);
+            rushlight_wgpu::open(with_memory(info), self.device.clone(), self.queue.clone());
         let backend = backend.map_err(|error| Error::from_backend(&id, error))?;
         let shared = Shared { wgpu: Some(self), ..Shared::new(backend, passed_over.to_vec()) };
         Ok(Device(shared.into()))
@@ -86,6 +84,18 @@ impl Device {
     pub fn wgpu_handles(&self) -> Option<&WgpuHandles> {
         self.0.wgpu.as_ref()
     }
+}
+
+pub(super) async fn list() -> ir::Result<Vec<DeviceInfo>> {
+    Ok(adapters::list().await?.into_iter().map(with_memory).collect())
+}
+
+/// An adapter that works in the host's memory has all of it, unless its API names a size.
+fn with_memory(mut info: DeviceInfo) -> DeviceInfo {
+    if info.memory_bytes.is_none() && matches!(info.kind, "integrated" | "software") {
+        info.memory_bytes = rushlight_cpu::info().memory_bytes;
+    }
+    info
 }
 
 /// Opens `prefix:number`, where a prefix that names no API leaves the choice to the platform.

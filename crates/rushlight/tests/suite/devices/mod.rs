@@ -4,6 +4,8 @@
 mod wgpu;
 #[cfg(feature = "wgpu")]
 mod wgpu_limits;
+#[cfg(feature = "wgpu")]
+mod wgpu_memory;
 
 use std::collections::HashSet;
 
@@ -25,7 +27,9 @@ fn a_listed_id_opens_the_device_that_was_listed() {
     assert!(ids.contains("cpu"));
     for info in &listed {
         assert_eq!(info.compute_capability().is_some(), info.backend() == "cuda");
-        assert_eq!(info.memory_bytes().is_none(), info.backend() == "wgpu");
+        let may_not_tell = ["gl", "metal"].contains(&info.api())
+            && !["integrated", "software"].contains(&info.kind());
+        assert!(info.memory_bytes() > Some(0) || may_not_tell, "{info:?}");
         assert!(info.id().starts_with(info.api()) && !info.name().is_empty());
         match block_on(Device::open_async(info.id())) {
             Ok(device) => {
@@ -82,7 +86,7 @@ fn free_memory_is_known_on_the_cpu_and_cuda_alone() {
     for device in testing::devices() {
         let (free, total) = (device.free_bytes(), device.info().memory_bytes());
         match device.info().backend() {
-            "wgpu" => assert_eq!((free, total), (None, None)),
+            "wgpu" => assert_eq!(free, None),
             "cpu" | "cuda" => {
                 assert!(Some(0) < free && free <= total, "{free:?} of {total:?} on {device}");
             }
