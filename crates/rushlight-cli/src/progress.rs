@@ -76,6 +76,7 @@ pub fn data(event: Event<'_>) {
         Event::Reading { path, layout, .. } => {
             output::note(format_args!("{}: {layout}", path.display()))
         }
+        Event::Sets { path, uses, .. } => output::note(format_args!("{}: {uses}", path.display())),
         Event::Tokenizing { tokens, .. } => show(
             0,
             1,

@@ -19,6 +19,14 @@ pub enum Event<'a> {
         /// What its rows were taken for, such as `chats in "messages"`.
         layout: &'a str,
     },
+    /// A folder holds files that are not trained on, or not evaluated on.
+    #[non_exhaustive]
+    Sets {
+        /// The folder.
+        path: &'a Path,
+        /// What was taken for what, such as `training on set/train.csv; leaving out set/test.csv`.
+        uses: &'a str,
+    },
     /// Large data has been tokenized this far.
     #[non_exhaustive]
     Tokenizing {

@@ -7,7 +7,7 @@ use rushlight_models::ModelFiles;
 
 use crate::errors::invalid;
 use crate::evaluate::infer;
-use crate::task::{Batch, Content, Role, Test};
+use crate::task::{Batch, Role, Test};
 use crate::{EvalSettings, Event};
 
 /// What a classifier makes of one input.
@@ -18,12 +18,14 @@ pub struct Prediction {
     pub label: String,
     /// Its probability.
     pub score: f32,
-    /// The input's file, if it is an image.
+    /// The row's cell in the column `id`, if the table has one.
+    pub id: Option<serde_json::Value>,
+    /// The input's file, if it is an image or one text.
     pub path: Option<PathBuf>,
 }
 
 /// Loads a classifier and labels each row of a table, each line of a text file, or each image in a
-/// folder, in order.
+/// folder, in order. An empty row among them is labelled too, so that none shifts.
 ///
 /// ```no_run
 /// use rushlight::Device;
@@ -60,8 +62,8 @@ pub fn predict(
     }
     let labels = model.config().label_names();
     let predictions = best.into_iter().enumerate().map(|(row, [class, score])| {
-        let path = if let Content::Image(path) = examples.content(row) { Some(path) } else { None };
-        Prediction { label: labels[class as usize].clone(), score, path }
+        let (id, path) = (examples.id(row).cloned(), examples.path(row));
+        Prediction { label: labels[class as usize].clone(), score, id, path }
     });
     Ok(predictions.collect())
 }

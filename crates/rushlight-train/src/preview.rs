@@ -3,10 +3,10 @@
 use rushlight::Result;
 use rushlight_models::{ModelFiles, Tokenizer};
 
-use crate::task::{Content, Reader, Role, held_out};
-use crate::{Event, TrainSettings, Validation};
+use crate::task::{Content, Reader, Split, Unsplit};
+use crate::{Event, TrainSettings};
 
-/// What [`preview`] found, before any of it is held out for validation.
+/// What [`preview`] found in the files to train on, before any of it is held out for validation.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Preview {
@@ -14,6 +14,10 @@ pub struct Preview {
     pub rows: usize,
     /// The tokens, or a classifier's examples, that are scored.
     pub scored: usize,
+    /// How many of those are trained on.
+    pub train_scored: usize,
+    /// The same count for the validation data.
+    pub validation_scored: usize,
     /// A classifier's labels.
     pub labels: Vec<String>,
     /// The first rows.
@@ -52,13 +56,8 @@ pub fn preview(
 ) -> Result<Preview> {
     settings.check()?;
     let mut reader = Reader::new(model, &settings.reading, settings.batch, settings.seq)?;
-    let data = reader.read(&settings.data, Role::Training, &mut on_event)?;
-    match &settings.validation {
-        Validation::Data(path) => drop(reader.read(path, Role::Evaluation, &mut on_event)?),
-        Validation::Fraction(fraction) => _ = held_out(&data, Some(*fraction), &settings.data)?,
-        Validation::Auto => _ = held_out(&data, None, &settings.data)?,
-    }
-    let data = data.whole();
+    let unsplit = Unsplit::read(&mut reader, settings, &mut on_event)?;
+    let data = unsplit.data.examples();
     let labels =
         if data.class(0).is_some() { reader.config.label_names().to_vec() } else { Vec::new() };
     let example = |row| {
@@ -73,7 +72,11 @@ pub fn preview(
         Ok(Example { tokens, spans, label: data.class(row).map(|class| labels[class].clone()) })
     };
     let examples = (0..count.min(data.count())).map(example).collect::<Result<_>>()?;
-    Ok(Preview { rows: data.count(), scored: data.scored(), labels, examples })
+    let (rows, scored) = (data.count(), data.scored());
+    let Split { training, validation, .. } = unsplit.split(&reader, settings)?;
+    let (train_scored, validation_scored) =
+        (training.scored(), validation.map_or(0, |it| it.scored()));
+    Ok(Preview { rows, scored, train_scored, validation_scored, labels, examples })
 }
 
 fn spans(tokens: &[(u32, bool)], tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<Span>)> {

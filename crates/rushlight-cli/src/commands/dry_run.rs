@@ -11,7 +11,7 @@ const SHOWN_ROWS: usize = 3;
 const SHOWN_LABELS: usize = 100;
 
 pub fn run(model: &ModelFiles, settings: &TrainSettings) -> Result<()> {
-    let Preview { rows, scored, labels, examples, .. } =
+    let Preview { rows, scored, train_scored, validation_scored, labels, examples, .. } =
         preview(model, settings, SHOWN_ROWS, progress::data)?;
     for (example, number) in examples.iter().zip(1..) {
         let mut heading = format!("--- row {number}");
@@ -26,14 +26,16 @@ pub fn run(model: &ModelFiles, settings: &TrainSettings) -> Result<()> {
             String::from_iter(example.spans.iter().map(marked))
         ))?;
     }
-    let [rows, scored] = [rows, scored].map(|count| HumanCount(count as u64));
+    let unit = if labels.is_empty() { "tokens" } else { "examples" };
+    let [rows, scored, trained, held_out] =
+        [rows, scored, train_scored, validation_scored].map(|count| HumanCount(count as u64));
     let holds = match labels.len() {
         0 => format!("{scored} scored tokens"),
         count @ ..=SHOWN_LABELS => format!("{count} labels: {}", printable(&labels.join(", "))),
         count => format!("{count} labels"),
     };
     output::result(format_args!(
-        "---\n{rows} rows with {holds}.\nWhat stands in ⟦ ⟧ is scored. Nothing was trained."
+        "---\n{rows} rows with {holds}.\n{trained} {unit} to train on, and {held_out} for validation.\nWhat stands in ⟦ ⟧ is scored. Nothing was trained."
     ))
 }
 

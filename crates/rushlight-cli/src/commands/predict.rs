@@ -28,10 +28,12 @@ pub fn run(flags: &Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
     let predictions =
         predict(&flags.model.open()?, &flags.input.settings(dtype), &device, progress::data)?;
-    for Prediction { label, score, path, .. } in predictions {
+    for (Prediction { label, score, id, path, .. }, row) in predictions.into_iter().zip(1u64..) {
+        let id = id.map(|id| format!(r#","id":{id}"#));
         let path = path.map(|path| format!(r#","path":{}"#, json!(path.to_string_lossy())));
         output::result(format_args!(
-            r#"{{"label":{},"score":{score:?}{}}}"#,
+            r#"{{"row":{row}{},"label":{},"score":{score:?}{}}}"#,
+            id.unwrap_or_default(),
             json!(label),
             path.unwrap_or_default()
         ))?;

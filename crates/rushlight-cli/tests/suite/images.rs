@@ -78,7 +78,7 @@ fn a_run_that_would_learn_the_wrong_thing_is_refused() {
     for (class, part) in [("photos/red", "photos/train"), ("photos/blue", "photos/val")] {
         fs::rename(sandbox.path(class), sandbox.path(part)).unwrap();
     }
-    sandbox.run(TRAIN).fails(&["not classes", "--val-data"]);
+    sandbox.run(TRAIN).fails(&["train/0.png is in no class's folder"]);
 }
 
 #[test]

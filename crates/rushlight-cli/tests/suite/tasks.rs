@@ -167,35 +167,12 @@ fn a_classifier_learns_its_labels_and_predicts_them_in_order() {
     assert_resumes_exactly(&sandbox, &command);
 
     sandbox.write("new.csv", "id;Text;Label\n1;z z z;zed\n2;x x x x;10.0\n3;y y y;zed\n");
-    sandbox.write("new.txt", "z z z\n\nx x x x\ny y y\n");
     let flags = "--model run/model --batch 2 --device cpu";
     let scored = sandbox.run(&format!("eval {flags} --data new.csv --json")).json();
     assert_eq!([&scored["accuracy"], &scored["examples"]], [&json!(2.0 / 3.0), &json!(3)]);
     let predicted = lines(sandbox.run(&format!("predict {flags} --data new.csv")));
     assert_eq!(Vec::from_iter(predicted.iter().map(|line| &line["label"])), ["zed", "10", "9"]);
     assert!(predicted.iter().all(|line| (0.5..=1.0).contains(&line["score"].as_f64().unwrap())));
-    assert_eq!(lines(sandbox.run(&format!("predict {flags} --data new.txt"))), predicted);
-    sandbox.write("gap.csv", "id,text\n1,\"z\nz\"\n2,x\n,\n4,y\n\n");
-    for (name, first) in [("gap.csv", "line 6"), ("new.txt", "line 3")] {
-        let ran = sandbox.run(&format!("predict {flags} --data {name}")).succeeds();
-        let warning = "1 of 3 rows follow empty rows";
-        assert!(ran.stderr.contains(warning) && ran.stderr.contains(first), "{ran:?}");
-    }
-    sandbox.write("bare.csv", "z z z\nx x x x\n");
-    let ran = sandbox.run(&format!("predict {flags} --data bare.csv")).succeeds();
-    assert!(ran.stderr.contains("took \"z z z\" as the header"), "{ran:?}");
-}
-
-#[test]
-fn labels_that_look_alike_are_one_class_and_doubtful_ones_get_a_warning() {
-    let sandbox = with_table();
-    sandbox.write("table.csv", "text,label\nx,caf\u{e9}\ny,cafe\u{301}\nz,NaN\nx,Caf\u{e9}\n");
-    let ran = sandbox.run(&format!("{CLASSIFY} --val-fraction 0 --dry-run")).succeeds();
-    assert!(ran.stdout.contains("3 labels: Caf\u{e9}, NaN, caf\u{e9}."), "{ran:?}");
-    for warning in ["line 4: the label \"NaN\" is a class", "line 5: the labels \"caf\u{e9}\" and"]
-    {
-        assert!(ran.stderr.contains(warning), "{ran:?}");
-    }
 }
 
 #[test]
@@ -203,7 +180,7 @@ fn a_table_that_does_not_suit_the_model_is_explained() {
     let sandbox = with_table();
     sandbox.write("other.csv", "text,category\nx,9\nz,zedd\n");
     sandbox.write("one.csv", "text,category\nx,9\nz,9\n");
-    sandbox.write("blank.csv", "text,category\nx,9\nz,\n");
+    sandbox.write("blank.csv", "text,category\nx,\nz,\n");
     for (command, phrases) in [
         (
             format!("{CLASSIFY} --val-data other.csv"),
@@ -214,7 +191,7 @@ fn a_table_that_does_not_suit_the_model_is_explained() {
             &["mean \"category\"", "are \"text\", \"category\""],
         ),
         (CLASSIFY.replace("table", "one"), &["at least two"]),
-        (CLASSIFY.replace("table", "blank"), &["blank.csv, line 3", "no value"]),
+        (CLASSIFY.replace("table", "blank"), &["no row of blank.csv has a label"]),
         (CLASSIFY.replace("bert", "tiny") + " --label-column category", &["from an encoder"]),
         ("predict --model tiny --data table.csv --device cpu".into(), &["use generate"]),
         ("generate --model bert --prompt a --device cpu".into(), &["use predict"]),

@@ -13,9 +13,6 @@ impl Tokenizer {
     /// ids, if there is one. [`encode_part`](Self::encode_part) takes the parts.
     #[doc(hidden)]
     pub fn document_cut(&self, text: &str) -> Option<usize> {
-        if !self.ends[1].is_empty() {
-            return None;
-        }
         let is_word_end = |at: usize| at > 0 && !text[..at].ends_with(char::is_whitespace);
         let spaces = (0..text.len().saturating_sub(MARGIN)).rev();
         let spaces =
@@ -25,13 +22,26 @@ impl Tokenizer {
             let is_alone = !text[at + 1..].starts_with(char::is_whitespace);
             [at].into_iter().chain(is_alone.then_some(at + 1))
         });
-        candidates.take(MOST_TRIES).find(|&at| self.keeps_ids(text, at).unwrap_or(false))
+        // Chinese has no spaces, and neither has minified code.
+        let head = &text[..text.floor_char_boundary(text.len().saturating_sub(MARGIN))];
+        let is_mark = |c: char| c.is_ascii_punctuation() || "、。，".contains(c);
+        let marks = head.rmatch_indices(is_mark).map(|(at, _)| at);
+        let marks = marks.filter(|&at| text[..at].ends_with(char::is_alphabetic));
+        let mut candidates = candidates.take(MOST_TRIES).chain(marks.take(MOST_TRIES));
+        candidates.find(|&at| self.keeps_ids(text, at).unwrap_or(false))
     }
 
-    /// The ids of one part of a document. Only the first part gets the special tokens.
+    /// The ids of one part of a document. The first part gets the special tokens that open a text.
     #[doc(hidden)]
     pub fn encode_part(&self, text: &str, starts_document: bool) -> Result<Vec<u32>> {
-        if starts_document { self.encode(text) } else { self.encode_bare(text) }
+        let opening = if starts_document { &self.ends[0][..] } else { &[] };
+        Ok([opening, &self.encode_bare(text)?].concat())
+    }
+
+    /// The special tokens that follow a document's last part.
+    #[doc(hidden)]
+    pub fn closing_ids(&self) -> &[u32] {
+        &self.ends[1]
     }
 
     fn keeps_ids(&self, text: &str, at: usize) -> Result<bool> {

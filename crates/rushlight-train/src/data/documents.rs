@@ -7,8 +7,11 @@ use rushlight_models::Tokenizer;
 
 use super::file::DataFile;
 use super::limits;
+use crate::errors::invalid;
 
 const PIECE_BYTES: usize = 16 << 10;
+/// The most memory that the tokenizer takes for each byte that it is given at once.
+const MEMORY_PER_BYTE: usize = 500;
 
 pub(super) struct Piece {
     pub text: String,
@@ -51,4 +54,35 @@ pub(super) fn cut(
             starts = false;
         }
     }
+}
+
+/// At most `most` ids of `text`, and whether it was cut to fit. No more of it is tokenized than they need.
+pub(super) fn encode_start(
+    text: &str,
+    most: usize,
+    tokenizer: &Tokenizer,
+) -> Result<(Vec<u32>, bool)> {
+    let mut bytes = PIECE_BYTES;
+    while bytes < text.len() {
+        if let Some(end) = tokenizer.document_cut(&text[..text.floor_char_boundary(bytes)]) {
+            require_memory(end)?;
+            if let (ids, true) = tokenizer.encode_truncated(&text[..end], most)? {
+                return Ok((ids, true));
+            }
+        }
+        bytes *= 4;
+    }
+    require_memory(text.len())?;
+    tokenizer.encode_truncated(text, most)
+}
+
+/// Refuses to tokenize this many bytes at once where that could abort the process.
+pub(super) fn require_memory(bytes: usize) -> Result<()> {
+    if limits::has_memory(bytes.saturating_mul(MEMORY_PER_BYTE)) {
+        return Ok(());
+    }
+    Err(invalid(format_args!(
+        "the tokenizer would have to take {:.1} MiB of text at once, for which there is too little memory; split the text",
+        bytes as f64 / f64::from(1 << 20)
+    )))
 }

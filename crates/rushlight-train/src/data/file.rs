@@ -11,8 +11,11 @@ use rushlight::{Error, Result};
 use tempfile::TempPath;
 use xxhash_rust::xxh3::Xxh3;
 
-use super::encoding::Survey;
-use super::limits;
+use super::Reading;
+use super::encoding::{self, Check};
+use super::listing::Entry;
+use super::packing::{self, COMPRESSIONS};
+use super::table::Shape;
 use crate::errors::{cannot, invalid};
 
 const BLOCK_BYTES: usize = 64 << 10;
@@ -41,45 +44,60 @@ impl Format {
 /// The extension in lower case, looking past that of a compression.
 pub(crate) fn extension(path: &Path) -> String {
     let last = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    match last.as_str() {
-        "gz" | "gzip" | "zst" | "zstd" => extension(&path.with_extension("")),
-        _ => last,
-    }
+    if COMPRESSIONS.contains(&last.as_str()) { extension(&path.with_extension("")) } else { last }
 }
 
 /// A file that has been read through once.
 pub(crate) struct DataFile {
     pub path: PathBuf,
+    pub entry: Entry,
     pub format: Format,
+    /// Where a table's rows are.
+    pub shape: Shape,
     /// Its size after unpacking.
     pub bytes: u64,
+    pub line_ends: usize,
     pub checksum: u128,
-    encoding: &'static Encoding,
+    pub encoding: &'static Encoding,
+    /// Whether it is read as a run of version 1 read it.
+    pub is_version_1: bool,
     /// What a pipe gave, since that can be read only once.
     copy: Option<TempPath>,
 }
 
 impl DataFile {
     /// Gives `None` for a file that should be text by its format, but is binary.
-    pub fn open(path: &Path) -> Result<Option<Self>> {
-        let failed =
-            |error| cannot("read", path, format_args!("{error}; check the path of the data"));
-        let copy = if path.metadata().map_err(failed)?.is_file() {
+    pub fn open(entry: &Entry, reading: &Reading) -> Result<Option<Self>> {
+        let failed = |error| cannot("read", &entry.path, error);
+        let copy = if entry.stored.metadata().map_err(failed)?.is_file() {
             None
         } else {
-            Some(copy_of_pipe(path).map_err(failed)?)
+            Some(copy_of_pipe(&entry.stored).map_err(failed)?)
         };
-        let format = Format::of(path);
-        let mut file =
-            Self { path: path.to_owned(), format, bytes: 0, checksum: 0, encoding: UTF_8, copy };
-        let is_text = !matches!(format, Format::Parquet | Format::Workbook);
-        let (mut reader, mut checksum, mut survey) =
-            (file.unpacked()?, Xxh3::new(), Survey::default());
+        let mut file = Self {
+            path: entry.path.clone(),
+            entry: entry.clone(),
+            format: Format::of(&entry.path),
+            shape: Shape::Rows,
+            bytes: 0,
+            line_ends: 0,
+            checksum: 0,
+            encoding: encoding::named(reading.encoding.as_deref())?,
+            is_version_1: reading.is_version_1,
+            copy,
+        };
+        let is_text = !matches!(file.format, Format::Parquet | Format::Workbook);
+        let (mut reader, mut checksum, mut check) =
+            (file.unpacked()?, Xxh3::new(), Check::new(file.encoding));
         let mut block = Vec::with_capacity(BLOCK_BYTES);
         loop {
             block.clear();
             let read = reader.by_ref().take(BLOCK_BYTES as u64).read_to_end(&mut block);
-            if read.map_err(|error| file.unreadable(error))? == 0 {
+            read.map_err(|error| file.unreadable(error))?;
+            if is_text {
+                check.add(&block);
+            }
+            if block.is_empty() {
                 break;
             }
             if file.bytes == 0 && block.starts_with(b"version https://git-lfs") {
@@ -87,42 +105,40 @@ impl DataFile {
                     file.refuse("this is a Git LFS pointer, not the data; run `git lfs pull`")
                 );
             }
-            if is_text && !survey.add(&block) {
+            if file.bytes == 0 && is_text && is_binary(&block, &check) {
                 return Ok(None);
             }
             checksum.update(&block);
             file.bytes += block.len() as u64;
         }
-        file.checksum = checksum.digest128();
-        file.encoding = survey.encoding().map_err(|(line, encoding)| {
-            file.at(line, format_args!("not valid {}; save the file as UTF-8", encoding.name()))
-        })?;
+        (file.checksum, file.line_ends) = (checksum.digest128(), check.line_ends);
+        file.encoding = match check.first_bad_line {
+            None => check.encoding(),
+            // Version 1 read such a file in this encoding, or not at all.
+            Some(_) if file.is_version_1 && check.encoding() == UTF_8 => WINDOWS_1252,
+            Some(line) => {
+                return Err(file.at_line(line, format_args!(
+                    "not valid {}; save the file as UTF-8, or name its encoding with --encoding, such as windows-1252",
+                    check.encoding().name()
+                )));
+            }
+        };
         Ok(Some(file))
     }
 
-    /// Whether its encoding was assumed, because it is not Unicode.
-    pub fn is_windows_1252(&self) -> bool {
-        self.encoding == WINDOWS_1252
+    /// Whether it is compressed, or in an archive.
+    pub fn is_packed(&self) -> bool {
+        let last = self.path.extension().unwrap_or_default();
+        self.entry.is_in_archive() || COMPRESSIONS.iter().any(|it| last.eq_ignore_ascii_case(it))
     }
 
     pub fn raw(&self) -> Result<File> {
-        File::open(self.copy.as_deref().unwrap_or(&self.path))
+        File::open(self.copy.as_deref().unwrap_or(&self.entry.stored))
             .map_err(|error| self.unreadable(error))
     }
 
     fn unpacked(&self) -> Result<Box<dyn Read>> {
-        let file = self.raw()?;
-        let open = || -> io::Result<Box<dyn Read>> {
-            let left = limits::unpacked_bytes(file.metadata()?.len());
-            let mut file = BufReader::new(file);
-            let unpacker: Box<dyn Read> = match file.fill_buf()? {
-                [0x1f, 0x8b, ..] => Box::new(flate2::bufread::MultiGzDecoder::new(file)),
-                [0x28, 0xb5, 0x2f, 0xfd, ..] => Box::new(zstd::Decoder::with_buffer(file)?),
-                _ => return Ok(Box::new(file)),
-            };
-            Ok(Box::new(Unpacking { unpacker, left }))
-        };
-        open().map_err(|error| self.unreadable(error))
+        packing::unpacked(self.raw()?).map_err(|error| self.unreadable(error))
     }
 
     /// The text as UTF-8, without a byte-order mark.
@@ -142,16 +158,43 @@ impl DataFile {
         invalid(format_args!("{}: {problem}", self.path.display()))
     }
 
-    /// The file with a line, or with a row where the format has no lines. Both count from 1.
+    /// The file with the line or the row that a row's `number` stands for. 0 is the whole file.
     pub fn place(&self, number: usize) -> String {
-        let unit =
-            if matches!(self.format, Format::Parquet | Format::Workbook) { "row" } else { "line" };
-        format!("{}, {unit} {number}", self.path.display())
+        let path = self.path.display();
+        match self.format {
+            _ if number == 0 => path.to_string(),
+            Format::Parquet => format!("{path}, row {number}"),
+            _ => format!("{path}, {}", self.shape.place(number)),
+        }
     }
 
     pub fn at(&self, number: usize, problem: impl Display) -> Error {
         invalid(format_args!("{}: {problem}", self.place(number)))
     }
+
+    pub fn at_line(&self, line: usize, problem: impl Display) -> Error {
+        invalid(format_args!("{}, line {line}: {problem}", self.path.display()))
+    }
+}
+
+/// Exports leave a stray NUL in text, while binary files are full of them.
+fn is_binary(start: &[u8], check: &Check) -> bool {
+    check.nuls * 100 > start.len()
+        || (check.nuls > 0 && check.first_bad_line.is_some())
+        || start.starts_with(b"%PDF-")
+}
+
+pub(super) fn not_text(path: &Path) -> Error {
+    let advice = match extension(path).as_str() {
+        "xls" | "xlsb" | "ods" | "numbers" => "save the sheet as .xlsx or .csv",
+        "arrow" | "avro" | "feather" | "orc" => "save the table as Parquet",
+        "doc" | "docx" | "epub" | "odt" | "pdf" => {
+            "save its text as .txt, or move it out of the data"
+        }
+        "zip" | "tar" | "tgz" | "7z" | "rar" => "unpack it first",
+        _ => "it is binary, or UTF-16 without a byte-order mark, which needs --encoding utf-16le",
+    };
+    invalid(format_args!("{} is not text: {advice}", path.display()))
 }
 
 fn copy_of_pipe(path: &Path) -> io::Result<TempPath> {
@@ -161,20 +204,4 @@ fn copy_of_pipe(path: &Path) -> io::Result<TempPath> {
     let most = if start.starts_with(&[0]) { start.len() as u64 } else { u64::MAX };
     io::copy(&mut pipe.take(most), &mut copy)?;
     Ok(copy.into_temp_path())
-}
-
-struct Unpacking {
-    unpacker: Box<dyn Read>,
-    left: u64,
-}
-
-impl Read for Unpacking {
-    fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
-        let count = self.unpacker.read(buffer).map_err(|error| {
-            io::Error::other(format!("it is damaged or cut short ({error}); copy it again"))
-        })?;
-        let left = self.left.checked_sub(count as u64);
-        self.left = left.ok_or_else(|| io::Error::other(limits::expands_too_far()))?;
-        Ok(count)
-    }
 }

@@ -1,113 +1,108 @@
 //! Finds and checks the images in a folder.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::OsStr;
+use std::ffi::OsString;
 use std::fs::File;
 use std::io;
-use std::path::{Path, PathBuf};
 
 use rayon::prelude::*;
 use rushlight::Result;
 use rushlight_models::ImagePreprocessor;
-use xxhash_rust::xxh3::Xxh3;
 
 use super::file::extension;
-use super::folder::{files_under, warn_skipped};
+use super::folder::{first_and_count, warn_skipped};
 use super::labels::{Label, canonical};
-use super::source::HELD_OUT;
 use super::store::Summing;
+use super::{Entry, Listing, Reading};
 use crate::Event;
 use crate::errors::{cannot, invalid};
 
 const CHECKED_AT_ONCE: usize = 256;
-const OTHER_FORMATS: [&str; 9] =
-    ["avif", "bmp", "gif", "heic", "heif", "jxl", "ppm", "tif", "tiff"];
+const OTHER_FORMATS: [&str; 11] =
+    ["avif", "bmp", "gif", "heic", "heif", "jfif", "jxl", "pgm", "ppm", "tif", "tiff"];
 const LAYOUT: &str = "give a folder with a folder of JPEG, PNG or WebP images for each class";
 
-/// The image `path`, or those under the folder `path` in sorted order.
-pub(crate) fn find(path: &Path, has_classes: bool) -> Result<Vec<PathBuf>> {
-    let metadata = path.metadata().map_err(|error| {
-        cannot("read", path, format_args!("{error}; check the path of the data"))
-    })?;
-    let files = if metadata.is_dir() { files_under(path)? } else { vec![path.to_owned()] };
-    let (images, others): (Vec<_>, Vec<_>) =
-        files.into_iter().partition(|file| ImagePreprocessor::is_image_name(file));
+/// The images among the listed files.
+pub(crate) fn find(listing: &Listing, reading: &Reading) -> Result<Vec<Entry>> {
+    let is_image = |entry: &Entry| ImagePreprocessor::is_image_name(&entry.path);
+    let (mut images, others): (Vec<_>, Vec<_>) =
+        listing.entries.iter().cloned().partition(is_image);
+    let others = others.into_iter().map(|entry| entry.path);
+    let (lost, others): (Vec<_>, Vec<_>) = others
+        .partition(|path| OTHER_FORMATS.contains(&&*extension(path)) && !reading.is_version_1);
+    // An image that was converted often stays beside the result.
+    let converted = HashSet::<_>::from_iter(images.iter().map(|it| it.path.with_extension("")));
+    let lost = lost.into_iter().filter(|path| !converted.contains(&path.with_extension("")));
+    if let Some(lost) = first_and_count(&Vec::from_iter(lost)) {
+        return Err(invalid(format_args!(
+            "the data holds {lost}, but only JPEG, PNG and WebP are read; convert its images, or move the others out"
+        )));
+    }
     warn_skipped("not named as a JPEG, PNG or WebP image", &others);
+    // So does an archive beside what was unpacked from it.
+    let unpacked = images.iter().filter(|image| !image.is_in_archive());
+    let unpacked = HashSet::<_>::from_iter(unpacked.map(last_names));
+    let is_copy =
+        |image: &mut Entry| image.is_in_archive() && unpacked.contains(&last_names(image));
+    let copies = Vec::from_iter(images.extract_if(.., is_copy).map(|image| image.path));
+    warn_skipped("a packed copy of another file", &copies);
     if images.is_empty() {
         return Err(invalid(format_args!(
             "{} holds no images, which this model needs; {LAYOUT}",
-            path.display()
-        )));
-    }
-    let classes: HashSet<_> = images.iter().filter_map(|it| class_folder(path, it)).collect();
-    let is_lost = |file: &&PathBuf| {
-        OTHER_FORMATS.contains(&&*extension(file))
-            && class_folder(path, file).is_some_and(|class| !classes.contains(class))
-    };
-    if let Some(lost) = others.iter().find(is_lost).filter(|_| has_classes) {
-        return Err(invalid(format_args!(
-            "the class of {} has no JPEG, PNG or WebP image; convert its images, or remove its folder",
-            lost.display()
+            listing.path.display()
         )));
     }
     Ok(images)
 }
 
-fn class_folder<'a>(root: &Path, file: &'a Path) -> Option<&'a OsStr> {
-    file.strip_prefix(root).ok()?.parent()?.iter().next()
+/// An image's name, its folder's, and its size.
+fn last_names(image: &Entry) -> (Vec<OsString>, Option<u64>) {
+    let names = image.path.iter().rev().take(2).map(OsString::from);
+    (names.collect(), image.stored.metadata().ok().map(|metadata| metadata.len()))
 }
 
-/// The names of the folders in `root` that hold `images`, and each image's index among them.
-pub(crate) fn labels(root: &Path, images: &[PathBuf]) -> Result<(Vec<Label>, Vec<usize>)> {
+/// The names of the folders that hold `images`, and each image's index among them.
+pub(crate) fn labels(images: &[Entry]) -> Result<(Vec<Label>, Vec<usize>)> {
     let (mut labels, mut known) = (Vec::new(), HashMap::new());
     let indices = images.iter().map(|image| {
-        let folder = class_folder(root, image).ok_or_else(|| {
-            invalid(format_args!("{} is in no class's folder; {LAYOUT}", image.display()))
+        let folder = image.folder().ok_or_else(|| {
+            invalid(format_args!("{} is in no class's folder; {LAYOUT}", image.path.display()))
         })?;
-        let name = canonical(&folder.to_string_lossy());
-        Ok(*known.entry(name).or_insert_with_key(|name| {
-            labels
-                .push(Label { name: name.clone(), place: root.join(folder).display().to_string() });
+        let index = *known.entry(canonical(&folder)).or_insert_with_key(|name| {
+            let place = image.path.parent().unwrap_or(&image.path).display().to_string();
+            labels.push(Label { name: name.clone(), place, examples: 0, number: None });
             labels.len() - 1
-        }))
+        });
+        labels[index].examples += 1;
+        Ok(index)
     });
     let indices = indices.collect::<Result<_>>()?;
-    let named = |names: &[&str]| labels.iter().find(|it| names.contains(&&*it.name.to_lowercase()));
-    if let (Some(train), Some(test)) = (named(&["train", "training"]), named(&HELD_OUT)) {
-        return Err(invalid(format_args!(
-            "{} and {} are parts of a data set, not classes; give them as --data and --val-data",
-            train.place, test.place
-        )));
-    }
     Ok((labels, indices))
 }
 
-/// Decodes every image, so that none can end a run later, and returns a checksum of them all.
+/// Decodes every image, so that none can end a run later, and returns the checksum of each.
 pub(crate) fn check(
-    images: &[PathBuf],
+    images: &[Entry],
     preprocessor: &ImagePreprocessor,
     on_event: &mut dyn FnMut(Event<'_>),
-) -> Result<u64> {
-    let check = |image: &PathBuf| {
+) -> Result<Vec<u64>> {
+    let check = |Entry { stored: image, .. }: &Entry| {
         preprocessor.check(image)?;
         let mut sink = Summing::new(io::sink());
         let read = File::open(image).and_then(|mut file| io::copy(&mut file, &mut sink));
         read.map(|_| sink.checksum.digest()).map_err(|error| cannot("read", image, error))
     };
-    let (mut checksum, mut broken, mut done) = (Xxh3::new(), Vec::new(), 0);
+    let (mut checksums, mut broken, mut done) = (Vec::new(), Vec::new(), 0);
     for part in images.chunks(CHECKED_AT_ONCE) {
         for checked in part.par_iter().map(check).collect::<Vec<_>>() {
-            checked.map_or_else(
-                |error| broken.push(error.to_string()),
-                |sum| checksum.update(&sum.to_le_bytes()),
-            );
+            checked.map_or_else(|error| broken.push(error.to_string()), |sum| checksums.push(sum));
         }
         done += part.len();
         on_event(Event::CheckingImages { done, total: images.len() });
     }
     // All are named at once, since each further try would decode the whole folder again.
     match &broken[..] {
-        [] => Ok(checksum.digest()),
+        [] => Ok(checksums),
         [only] => Err(invalid(only)),
         all => Err(invalid(format_args!(
             "{} of {done} images cannot be read:\n{}",

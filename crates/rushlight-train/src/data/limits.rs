@@ -9,7 +9,12 @@ pub(crate) const CLASSES: usize = 100_000;
 pub(crate) const LABEL_BYTES: usize = 1000;
 /// The unpacked bytes of a workbook, whose strings are all held in memory.
 pub(crate) const WORKBOOK_BYTES: u64 = 1 << 30;
+/// The bytes of a JSON file that lists one column after another, which is held in memory.
+pub(crate) const COLUMNS_BYTES: usize = 512 << 20;
+pub(crate) const ARCHIVE_FILES: usize = 2_000_000;
 
+/// Less than this is not worth asking for beforehand.
+const PROBED_BYTES: usize = 128 << 20;
 const EXPANSION: u64 = 200;
 const ALWAYS_UNPACKED_BYTES: u64 = 256 << 20;
 
@@ -27,4 +32,12 @@ pub(crate) fn expands_too_far() -> String {
 
 pub(crate) fn row_too_long() -> String {
     format!("the row is longer than {} MiB; split it", ROW_BYTES >> 20)
+}
+
+/// Whether the process may take `bytes` more. A library that cannot have them aborts it.
+pub(crate) fn has_memory(bytes: usize) -> bool {
+    let mut blocks = vec![Vec::<u8>::new(); bytes / PROBED_BYTES];
+    let is_granted = blocks.iter_mut().all(|block| block.try_reserve_exact(PROBED_BYTES).is_ok());
+    std::hint::black_box(&blocks);
+    is_granted
 }

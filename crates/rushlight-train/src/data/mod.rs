@@ -1,7 +1,8 @@
 //! Turns data files into tokens, and finds images.
 //!
-//! A [`Source`] finds the files and what their columns mean. [`tokenize`] streams them through the
-//! tokenizer into a [`Store`], which for large data is a file in the user's cache.
+//! A [`Listing`] finds the files, and [`Sets`] tells those to train on from the others. A [`Source`]
+//! works out what their columns mean. [`tokenize`] streams them through the tokenizer into a
+//! [`Store`], which for large data is a file in the user's cache.
 
 mod cache;
 mod columns;
@@ -12,8 +13,14 @@ mod folder;
 pub(crate) mod images;
 pub(crate) mod labels;
 mod limits;
+mod listing;
+mod mixture;
+mod names;
+mod packing;
 mod reading;
 mod record;
+mod sets;
+mod sniff;
 mod source;
 mod store;
 mod table;
@@ -23,7 +30,9 @@ mod tokenize;
 
 pub use self::columns::Columns;
 pub(crate) use self::columns::{Layout, Purpose};
+pub(crate) use self::listing::{Entry, Listing};
 pub use self::reading::{Reading, Task};
+pub(crate) use self::sets::Sets;
 pub(crate) use self::source::Source;
 pub(crate) use self::store::{SCORED, Store};
 pub(crate) use self::tokenize::{Encoding, tokenize};

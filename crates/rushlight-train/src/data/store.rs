@@ -15,7 +15,9 @@ use xxhash_rust::xxh3::Xxh3;
 
 use super::labels::Label;
 
-/// Changes with the format, and with anything else that gives the same files other tokens.
+/// Changes with anything that gives the same files other tokens or another summary.
+pub(super) const REVISION: u32 = 1;
+/// That of the layout of the tokens and the rows. It enters the checksum that checkpoints record.
 pub(super) const VERSION: u32 = 3;
 const MAGIC: &[u8; 12] = b"RUSHLIGHTTOK";
 const HEADER_BYTES: usize = MAGIC.len() + 4;
@@ -40,8 +42,9 @@ pub(crate) struct Summary {
     pub cut: Tally,
     pub unscored: Tally,
     pub empty: Tally,
-    /// Counted only among inputs without labels, whose results are matched up by position.
-    pub after_empty: Tally,
+    pub unlabelled: Tally,
+    /// What a table to label calls its rows, up to the last that it calls anything.
+    pub ids: Vec<serde_json::Value>,
 }
 
 /// How many rows something is true of, and where the first is.
@@ -49,6 +52,15 @@ pub(crate) struct Summary {
 pub(crate) struct Tally {
     pub count: usize,
     pub first: String,
+}
+
+impl Tally {
+    pub(super) fn add(&mut self, place: impl FnOnce() -> String) {
+        if self.count == 0 {
+            self.first = place();
+        }
+        self.count += 1;
+    }
 }
 
 pub(crate) struct Store {

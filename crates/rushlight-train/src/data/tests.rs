@@ -1,3 +1,6 @@
+mod folders;
+mod formats;
+
 use std::fs;
 use std::io::{Cursor, Write};
 use std::ops::ControlFlow;
@@ -34,8 +37,10 @@ fn folder(files: Files<'_>) -> TempDir {
 fn read_with(files: Files<'_>, columns: &Columns, purpose: Purpose) -> Result<Value> {
     let folder = folder(files);
     let path = folder.path().join(if let [(name, _)] = files { name } else { "" });
-    let (source, mut all) = (Source::open(&path, columns, purpose)?, Vec::new());
-    for source::Part { file, layout } in &source.parts {
+    let reading = Reading { columns: columns.clone(), ..Reading::default() };
+    let source = Source::open(&Listing::of(&path, true)?, &reading, purpose)?;
+    let mut all = Vec::new();
+    for source::Part { file, layout, .. } in &source.parts {
         let Some(layout) = layout else {
             all.push(std::io::read_to_string(file.text()?).unwrap().into());
             continue;
@@ -115,26 +120,39 @@ fn workbook() -> Vec<u8> {
             text(format!("B{row}"), value)
         );
     }
+    workbook_of(&[("One", rows)])
+}
+
+/// Takes each sheet's name and the XML of its rows.
+fn workbook_of(sheets: &[(&str, String)]) -> Vec<u8> {
     let schema = "http://schemas.openxmlformats.org/officeDocument/2006/relationships";
-    let link = |kind, target| {
-        format!(
-            r#"<Relationships><Relationship Id="a" Type="{schema}/{kind}" Target="{target}"/></Relationships>"#
-        )
+    let link = |id: &str, kind: &str, target: &str| {
+        format!(r#"<Relationship Id="{id}" Type="{schema}/{kind}" Target="{target}"/>"#)
     };
-    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
-    for (name, xml) in [
-        ("_rels/.rels", link("officeDocument", "xl/workbook.xml")),
-        ("xl/_rels/workbook.xml.rels", link("worksheet", "worksheets/1.xml")),
+    let (mut parts, mut links, mut names) = (Vec::new(), String::new(), String::new());
+    for (name, rows) in sheets {
+        links += &link(name, "worksheet", &format!("worksheets/{name}.xml"));
+        names += &format!(r#"<sheet name="{name}" r:id="{name}"/>"#);
+        let sheet = format!("<worksheet><sheetData>{rows}</sheetData></worksheet>");
+        parts.push((format!("xl/worksheets/{name}.xml"), sheet));
+    }
+    let root = link("a", "officeDocument", "xl/workbook.xml");
+    parts.extend([
+        ("_rels/.rels".into(), format!("<Relationships>{root}</Relationships>")),
+        ("xl/_rels/workbook.xml.rels".into(), format!("<Relationships>{links}</Relationships>")),
         (
-            "xl/workbook.xml",
-            format!(
-                r#"<workbook xmlns:r="{schema}"><sheets><sheet name="One" r:id="a"/></sheets></workbook>"#
-            ),
+            "xl/workbook.xml".into(),
+            format!(r#"<workbook xmlns:r="{schema}"><sheets>{names}</sheets></workbook>"#),
         ),
-        ("xl/worksheets/1.xml", format!("<worksheet><sheetData>{rows}</sheetData></worksheet>")),
-    ] {
+    ]);
+    zip(&Vec::from_iter(parts.iter().map(|(name, xml)| (name.as_str(), xml.as_bytes()))))
+}
+
+fn zip(files: Files<'_>) -> Vec<u8> {
+    let mut archive = ZipWriter::new(Cursor::new(Vec::new()));
+    for (name, bytes) in files {
         archive.start_file(name, SimpleFileOptions::default()).unwrap();
-        archive.write_all(xml.as_bytes()).unwrap();
+        archive.write_all(bytes).unwrap();
     }
     archive.finish().unwrap().into_inner()
 }
@@ -157,7 +175,6 @@ fn a_table_reads_the_same_however_it_was_saved() {
         ("marked.CSV", marked.clone().into()),
         ("little.csv", marked.encode_utf16().flat_map(u16::to_le_bytes).collect()),
         ("big.csv", marked.encode_utf16().flat_map(u16::to_be_bytes).collect()),
-        ("western.csv", encoding_rs::WINDOWS_1252.encode(CSV).0.into()),
         ("mac.csv", CSV.replace('\n', "\r").into()),
         ("semicolons.csv", format!("sep=;\n{}", with(";")).into()),
         ("tabs.txt", with("\t").into()),
@@ -225,7 +242,7 @@ fn a_malformed_row_is_named_by_its_line() {
         ("a.csv", format!("{CSV}\"open,1\n\"next\",0\n"), "line 6: a field opens with a quote"),
         ("a.csv", "text,label,note\na,1,\nb, c,0,\n".into(), "a.csv, line 3: 4 fields"),
         ("a.csv", format!("{CSV}short\n"), "line 6: \"label\" has no value"),
-        ("a.csv", format!("{CSV}{CSV}"), "line 6: the header stands here a second time"),
+        ("a.csv", format!("{CSV}sentence,label\n"), "line 6: another header stands here"),
         (
             "a.jsonl",
             format!("{row}\n\n{{\"text\": \"a\"\n{row}\n"),
@@ -418,7 +435,12 @@ fn a_document_read_in_pieces_has_the_tokens_of_the_whole() {
     for shift in [0, 10, 11, 17] {
         let text = "x".repeat(shift) + &"the  naïve 🕯 he\r\n\r\n".repeat(720);
         fs::write(&path, format!("\u{feff}{text}")).unwrap();
-        let source = Source::open(&path, &Columns::default(), Purpose::Language).unwrap();
+        let source = Source::open(
+            &Listing::of(&path, true).unwrap(),
+            &Reading::default(),
+            Purpose::Language,
+        )
+        .unwrap();
         let store =
             tokenize(&source, &tokenizer, Encoding::Documents { end: 9 }, &mut |_| {}).unwrap();
         let whole = tokenizer.encode(&text.replace("\r\n", "\n")).unwrap();

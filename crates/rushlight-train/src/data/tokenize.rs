@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::ControlFlow;
+use std::path::PathBuf;
 
 use rayon::prelude::*;
 use rushlight::{Error, ErrorKind, Result};
@@ -11,13 +12,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::columns::Layout;
+use super::columns::{Layout, Purpose};
 use super::documents::{self, Piece};
-use super::file::DataFile;
-use super::labels::{Label, canonical};
+use super::file::{DataFile, Format};
+use super::labels::{self, Label, canonical};
 use super::source::{Part, Source};
 use super::store::{self, SCORED, Store, Tally, Writer};
-use super::table::{self, Row, Wanted, text_bytes};
+use super::table::{self, Row, Wanted, same_name, text_bytes};
 use super::{cache, limits, record};
 use crate::Event;
 use crate::errors::invalid;
@@ -25,6 +26,7 @@ use crate::errors::invalid;
 /// This much text waits for the tokenizer, counting each row as at least `LEAST_ROW_BYTES`.
 const BYTES_AT_ONCE: usize = 2 << 20;
 const LEAST_ROW_BYTES: usize = 128;
+const ID: &str = "id";
 
 /// How text becomes tokens.
 #[derive(Clone, Copy, Debug)]
@@ -42,26 +44,33 @@ pub(crate) fn tokenize(
     encoding: Encoding,
     on_event: &mut dyn FnMut(Event<'_>),
 ) -> Result<Store> {
-    let parts = source
-        .parts
-        .iter()
-        .map(|Part { file, layout }| (&file.path, file.checksum, file.format, layout));
-    let version = (store::VERSION, env!("CARGO_PKG_VERSION"));
+    let parts = source.parts.iter().map(|Part { file, layout, class }| {
+        let how = (file.format, &file.shape, file.encoding.name(), file.is_version_1);
+        (&file.path, file.checksum, how, layout, class)
+    });
+    let is_input = source.purpose == Purpose::Predict;
+    let version = (store::VERSION, store::REVISION, env!("CARGO_PKG_VERSION"));
     let key = format!(
         "{:?}",
-        (version, tokenizer.checksum(), encoding, &source.likely, Vec::from_iter(parts))
+        (version, tokenizer.checksum(), encoding, is_input, &source.likely, Vec::from_iter(parts))
     );
     let store = cache::store(xxh3_128(key.as_bytes()), source.bytes(), &mut |out| {
         Pipeline::new(out, tokenizer, encoding, on_event)?.run(source)
     })?;
     if let Encoding::Rows { seq } = encoding {
         let summary = &store.summary;
-        let all = summary.rows + summary.unscored.count;
+        let all = summary.rows + summary.unscored.count + summary.unlabelled.count;
         let warn = |Tally { count, first }: &Tally, what: &str| {
             if *count > 0 {
                 log::warn!("{count} of {all} rows {what} (the first: {first})");
             }
         };
+        if summary.unlabelled.count == all {
+            return Err(invalid(format_args!(
+                "no row of {} has a label; fill them in, or name the right column with --label-column",
+                source.path.display()
+            )));
+        }
         let nothing = format!("have no answer of the assistant within {seq} tokens");
         if summary.rows == 0 {
             let (path, first) = (source.path.display(), &summary.unscored.first);
@@ -72,7 +81,7 @@ pub(crate) fn tokenize(
         warn(&summary.cut, &format!("are longer than --seq and were cut to {seq} tokens"));
         warn(&summary.unscored, &format!("{nothing}, and were left out"));
         warn(&summary.empty, "have an empty text or message, and are used as they are");
-        warn(&summary.after_empty, "follow empty rows, which get no line in the output");
+        warn(&summary.unlabelled, "have no label, and were left out");
     }
     Ok(store)
 }
@@ -104,6 +113,8 @@ struct Pipeline<'a> {
     waiting: Vec<Item<'a>>,
     waiting_bytes: usize,
     labels: HashMap<String, u32>,
+    /// For each file, what it stores for the names of its classes.
+    class_numbers: HashMap<PathBuf, HashMap<String, usize>>,
     has_text: bool,
 }
 
@@ -124,26 +135,62 @@ impl<'a> Pipeline<'a> {
             waiting,
             waiting_bytes: 0,
             labels,
+            class_numbers: HashMap::new(),
             has_text: false,
         })
     }
 
     fn run(mut self, source: &'a Source) -> Result<()> {
-        for Part { file, layout } in &source.parts {
+        let is_input = source.purpose == Purpose::Predict;
+        for Part { file, layout, class } in &source.parts {
             let Some(layout) = layout else {
-                self.add_document(file.text()?, file, 0)?;
+                match class {
+                    Some(class) => self.add_file(file, (!is_input).then_some(class))?,
+                    None => self.add_document(file.text()?, file, 0)?,
+                }
                 continue;
             };
-            let wanted = Wanted { likely: &source.likely, needed: &layout.columns() };
-            table::read(file, wanted, &mut |row| {
-                self.add_row(&row, file, layout).map(ControlFlow::Continue)
+            let mut needed = layout.columns();
+            needed.extend(is_input.then_some(ID));
+            table::read(file, Wanted { likely: &source.likely, needed: &needed }, &mut |row| {
+                match layout {
+                    Layout::Text { text } if is_input => self.add_input(&row, file, text)?,
+                    _ => self.add_row(&row, file, layout)?,
+                }
+                Ok(ControlFlow::Continue(()))
             })?;
         }
         self.flush()?;
-        if !self.has_text {
+        if !self.has_text && self.writer.summary.unlabelled.count == 0 {
             return Err(source.empty());
         }
         self.writer.finish().map_err(unwritable)
+    }
+
+    /// Adds a file that is one text for a classifier.
+    fn add_file(&mut self, file: &'a DataFile, class: Option<&String>) -> Result<()> {
+        if file.bytes > limits::ROW_BYTES as u64 {
+            return Err(file.refuse(limits::row_too_long()));
+        }
+        let text = io::read_to_string(file.text()?).map_err(|error| file.unreadable(error))?;
+        let text = text.replace("\r\n", "\n").trim_end_matches('\n').to_owned();
+        let label = class.map_or(Ok(0), |class| self.label(class, "the folder", file, 0))?;
+        self.add(Item { file, number: 0, content: Content::Text { text, label } })
+    }
+
+    /// Adds a row to label, after the empty ones before it, since results are matched by position.
+    fn add_input(&mut self, row: &Row, file: &'a DataFile, column: &str) -> Result<()> {
+        let item = |number, text| Item { file, number, content: Content::Text { text, label: 0 } };
+        for before in (1..=row.empty_before).rev() {
+            self.add(item(row.number - before, String::new()))?;
+        }
+        if row.cells.iter().any(|(name, _)| same_name(name, ID)) {
+            let summary = &mut self.writer.summary;
+            summary.ids.resize(summary.rows + self.waiting.len(), Value::Null);
+            summary.ids.push(row.get(ID).cloned().unwrap_or_default());
+        }
+        let text = row.get(column).map_or(Ok(String::new()), |_| record::text(row, column));
+        self.add(item(row.number, text.map_err(|problem| file.at(row.number, problem))?))
     }
 
     fn add_document(
@@ -169,45 +216,45 @@ impl<'a> Pipeline<'a> {
                 Content::Text { text, label: 0 }
             }
             Layout::Labelled { text, label } => {
+                // A line that lacks a field is more likely broken than unlabelled.
+                let name = match row.get(label) {
+                    None if file.format != Format::Delimited => String::new(),
+                    _ => record::text(row, label).map_err(malformed)?,
+                };
+                if name.trim().is_empty() || (labels::is_missing(&name) && !file.is_version_1) {
+                    self.writer.summary.unlabelled.add(|| file.place(number));
+                    return Ok(());
+                }
                 let text = record::text(row, text).map_err(malformed)?;
-                let name = record::text(row, label).map_err(malformed)?;
-                let label = self
-                    .label(&canonical(&name), label, || file.place(number))
-                    .map_err(malformed)?;
+                let label = self.label(&name, label, file, number)?;
                 Content::Text { text, label }
             }
             Layout::Chat { turns, system, tools } => {
                 Content::Chat(record::chat(row, turns, system, tools).map_err(malformed)?)
             }
         };
-        let item = Item { file, number, content };
-        let is_input = matches!(layout, Layout::Text { .. });
-        item.count_if(is_input && row.follows_empty, &mut self.writer.summary.after_empty);
-        self.add(item)
+        self.add(Item { file, number, content })
     }
 
-    /// The index of the label `name`.
-    fn label(
-        &mut self,
-        name: &str,
-        column: &str,
-        place: impl Fn() -> String,
-    ) -> Result<u32, String> {
-        if let Some(&index) = self.labels.get(name) {
+    /// Counts an example of the label `name`, and returns the label's index.
+    fn label(&mut self, name: &str, column: &str, file: &DataFile, row: usize) -> Result<u32> {
+        let (name, labels) = (canonical(name), &mut self.writer.summary.labels);
+        if let Some(&index) = self.labels.get(&name) {
+            labels[index as usize].examples += 1;
             return Ok(index);
         }
-        if name.is_empty() {
-            return Err(format!("{column:?} has no value; fill it in or remove the row"));
-        }
-        if name.len() > limits::LABEL_BYTES || self.labels.len() == limits::CLASSES {
+        if name.len() > limits::LABEL_BYTES || labels.len() == limits::CLASSES {
             let (classes, bytes) = (limits::CLASSES, limits::LABEL_BYTES);
-            return Err(format!(
+            return Err(file.at(row, format_args!(
                 "{column:?} holds over {classes} labels, or one of over {bytes} bytes; name the right column with --label-column"
-            ));
+            )));
         }
-        let index = self.labels.len() as u32;
-        self.labels.insert(name.to_owned(), index);
-        self.writer.summary.labels.push(Label { name: name.to_owned(), place: place() });
+        let numbers = self.class_numbers.entry(file.path.clone()).or_insert_with(|| {
+            table::class_names(file, column).iter().map(|name| canonical(name)).zip(0..).collect()
+        });
+        let (index, number) = (labels.len() as u32, numbers.get(&name).copied());
+        labels.push(Label { name: name.clone(), place: file.place(row), examples: 1, number });
+        self.labels.insert(name, index);
         Ok(index)
     }
 
@@ -245,10 +292,8 @@ impl<'a> Pipeline<'a> {
         let encoded: Vec<_> =
             items.par_iter().map(|item| item.content.encode(tokenizer, encoding)).collect();
         for (item, encoded) in items.iter().zip(encoded) {
-            let Encoded { tokens, was_cut } = encoded.map_err(|error| match item.number {
-                0 => item.file.refuse(error),
-                number => item.file.at(number, error),
-            })?;
+            let Encoded { tokens, was_cut } =
+                encoded.map_err(|error| item.file.at(item.number, error))?;
             let writer = &mut self.writer;
             item.count_if(was_cut, &mut writer.summary.cut);
             let value = match item.content {
@@ -271,10 +316,9 @@ impl<'a> Pipeline<'a> {
 
 impl Item<'_> {
     fn count_if(&self, counts: bool, tally: &mut Tally) {
-        if counts && tally.count == 0 {
-            tally.first = self.file.place(self.number);
+        if counts {
+            tally.add(|| self.file.place(self.number));
         }
-        tally.count += usize::from(counts);
     }
 }
 
@@ -282,12 +326,15 @@ impl Content {
     fn encode(&self, tokenizer: &Tokenizer, encoding: Encoding) -> Result<Encoded> {
         match (self, encoding) {
             (Self::Piece(piece), Encoding::Documents { end }) => {
+                documents::require_memory(piece.text.len())?;
                 let mut tokens = tokenizer.encode_part(&piece.text, piece.starts)?;
-                tokens.extend(piece.ends.then_some(end));
+                if piece.ends {
+                    tokens.extend(tokenizer.closing_ids().iter().chain([&end]));
+                }
                 Ok(Encoded { tokens, was_cut: false })
             }
             (Self::Text { text, .. }, Encoding::Rows { seq }) => {
-                let (tokens, was_cut) = tokenizer.encode_truncated(text, seq)?;
+                let (tokens, was_cut) = documents::encode_start(text, seq, tokenizer)?;
                 if tokens.is_empty() {
                     return Err(invalid("the model's tokenizer finds no tokens in the text"));
                 }

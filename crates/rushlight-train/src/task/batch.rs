@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use rushlight::{Device, IGNORED_LABEL, Result, Stream, Tensor};
 use rushlight_models::TextBatch;
+use xxhash_rust::xxh3::xxh3_64;
 
 /// The rows of a data set, numbered from 0.
 pub(crate) trait Examples: Send + Sync {
@@ -23,6 +24,25 @@ pub(crate) trait Examples: Send + Sync {
     }
 
     fn content(&self, row: usize) -> Content;
+
+    /// The same for rows that give the model the same input, or also the same answers.
+    fn input(&self, row: usize, with_answers: bool) -> u64 {
+        let Content::Tokens(tokens) = self.content(row) else { return row as u64 };
+        // A row that is scored from its start has no input but itself.
+        let is_all = with_answers || tokens.iter().skip(1).all(|&(_, is_scored)| is_scored);
+        let input = tokens.iter().filter(|(_, is_scored)| is_all || !is_scored);
+        xxh3_64(&Vec::from_iter(input.flat_map(|(id, _)| id.to_le_bytes())))
+    }
+
+    /// What the table to label calls `row`, if it has a column for that.
+    fn id(&self, _row: usize) -> Option<&serde_json::Value> {
+        None
+    }
+
+    /// The file that `row` is the whole of.
+    fn path(&self, _row: usize) -> Option<PathBuf> {
+        None
+    }
 
     /// A batch with room for `capacity` rows, of which `rows` are the first. The others are not
     /// scored, so any share of a step, even an empty one, has the same shape, or one of a few.

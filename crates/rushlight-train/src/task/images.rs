@@ -9,13 +9,15 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{Batch, Content, Examples};
+use crate::data::Entry;
 
 pub(super) struct Images {
     pub preprocessor: ImagePreprocessor,
-    pub files: Vec<PathBuf>,
+    pub files: Vec<Entry>,
     /// Each file's. Images that are to be labelled have none.
     pub classes: Vec<usize>,
-    pub checksum: u64,
+    /// Each file's.
+    pub checksums: Vec<u64>,
 }
 
 impl Examples for Images {
@@ -32,7 +34,15 @@ impl Examples for Images {
     }
 
     fn content(&self, row: usize) -> Content {
-        Content::Image(self.files[row].clone())
+        Content::Image(self.files[row].path.clone())
+    }
+
+    fn input(&self, row: usize, _: bool) -> u64 {
+        self.checksums[row]
+    }
+
+    fn path(&self, row: usize) -> Option<PathBuf> {
+        Some(self.files[row].path.clone())
     }
 
     /// Filler would enter batch norm's statistics, so a short batch stays short. Batch norm needs
@@ -44,7 +54,7 @@ impl Examples for Images {
             &[only] => &[only; 2][..],
             _ => rows,
         };
-        let images = shown.par_iter().map(|&row| self.preprocessor.read(&self.files[row]));
+        let images = shown.par_iter().map(|&row| self.preprocessor.read(&self.files[row].stored));
         let pixels = images.collect::<Result<Vec<_>>>()?.concat();
         let classes: Vec<_> = rows.iter().map(|&row| self.class(row)).collect();
         let [height, width] = self.preprocessor.size();
@@ -55,6 +65,7 @@ impl Examples for Images {
     fn fingerprint(&self) -> Value {
         let classes: Vec<_> =
             self.classes.iter().flat_map(|&class| (class as u32).to_le_bytes()).collect();
-        json!({"rows": self.count(), "checksum": self.checksum, "classes": xxh3_64(&classes), "preprocessing": self.preprocessor.describe()})
+        let checksums = Vec::from_iter(self.checksums.iter().flat_map(|sum| sum.to_le_bytes()));
+        json!({"rows": self.count(), "checksum": xxh3_64(&checksums), "classes": xxh3_64(&classes), "preprocessing": self.preprocessor.describe()})
     }
 }

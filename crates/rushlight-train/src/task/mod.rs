@@ -3,6 +3,7 @@
 
 mod batch;
 mod chats;
+mod groups;
 mod images;
 mod model;
 mod reader;
@@ -21,8 +22,7 @@ pub(crate) use self::reader::{Preprocessor, Reader, Role};
 pub(crate) use self::recipe::{
     Recipe, check_fp8, check_rows, check_shape, dtype_or_default, for_training,
 };
-use self::split::Split;
-pub(crate) use self::split::held_out;
+pub(crate) use self::split::{Split, Unsplit};
 pub(crate) use self::test::Test;
 use crate::{Event, TrainSettings};
 

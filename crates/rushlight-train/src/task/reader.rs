@@ -1,7 +1,6 @@
 //! Reads data as the rows that a given model takes.
 
 use std::path::Path;
-use std::sync::Arc;
 
 use rushlight::Result;
 use rushlight_models::{ImagePreprocessor, ModelConfig, ModelFiles, ModelKind, Tokenizer};
@@ -13,7 +12,7 @@ use super::recipe::{self, check_rows, check_shape, is_classifier};
 use super::texts::Texts;
 use super::windows::Windows;
 use crate::data::labels::{self, Label};
-use crate::data::{Encoding, Layout, Purpose, Source, images, tokenize};
+use crate::data::{Encoding, Layout, Listing, Purpose, Source, images, tokenize};
 use crate::errors::invalid;
 use crate::{Event, Reading};
 
@@ -33,6 +32,13 @@ pub(crate) enum Data {
 }
 
 impl Data {
+    pub fn examples(&self) -> &dyn Examples {
+        match self {
+            Self::Text(windows) => windows,
+            Self::Chats(rows) | Self::Labelled(rows) => &**rows,
+        }
+    }
+
     pub fn whole(self) -> Box<dyn Examples> {
         match self {
             Self::Text(windows) => Box::new(windows),
@@ -85,16 +91,29 @@ impl<'a> Reader<'a> {
         Ok(Self { config, preprocessor, reading, batch, seq })
     }
 
+    pub fn is_classifier(&self) -> bool {
+        is_classifier(&self.config)
+    }
+
+    pub fn is_version_1(&self) -> bool {
+        self.reading.is_version_1
+    }
+
+    pub fn list(&self, path: &Path) -> Result<Listing> {
+        Listing::of(path, !self.is_version_1())
+    }
+
     pub fn read(
         &mut self,
-        path: &Path,
+        files: &Listing,
         role: Role,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Data> {
+        let path = &*files.path;
         let tokenizer = match &self.preprocessor {
             Preprocessor::Tokenizer(tokenizer) => tokenizer,
             Preprocessor::Images(images) => {
-                return self.read_images(images.clone(), path, role, on_event);
+                return self.read_images(images.clone(), files, role, on_event);
             }
         };
         let purpose = match role {
@@ -102,9 +121,8 @@ impl<'a> Reader<'a> {
             Role::Prediction => Purpose::Predict,
             _ => Purpose::Classify,
         };
-        let source = Source::open(path, &self.reading.columns, purpose)?;
-        let layout = source.layout().map_or("plain text".into(), Layout::to_string);
-        on_event(Event::Reading { path, layout: &layout });
+        let source = Source::open(files, self.reading, purpose)?;
+        on_event(Event::Reading { path, layout: &source.describe() });
         let is_chats = matches!(source.layout(), Some(Layout::Chat { .. }));
         let is_text = purpose == Purpose::Language && !is_chats;
         let default_seq = if is_text { recipe::WINDOW_SEQ } else { recipe::ROW_SEQ };
@@ -122,29 +140,30 @@ impl<'a> Reader<'a> {
         self.config.check_tokens(&[store.summary.largest_id])?;
         Ok(if is_chats {
             Data::Chats(Box::new(Chats { store, seq }))
-        } else if !is_text {
-            let classes = self.classes(&store.summary.labels, store.summary.rows, path, role)?;
-            Data::Labelled(Box::new(Texts { store, classes }))
-        } else if store.summary.tokens < 2 {
-            let path = path.display();
-            return Err(invalid(format_args!(
-                "the model's tokenizer finds no tokens in {path}; give other text"
-            )));
+        } else if let Encoding::Documents { end } = encoding {
+            if store.summary.tokens < 2 {
+                let path = path.display();
+                return Err(invalid(format_args!(
+                    "the model's tokenizer finds no tokens in {path}; give other text"
+                )));
+            }
+            Data::Text(Windows::new(store, seq, end))
         } else {
-            Data::Text(Windows { tokens: 0..store.summary.tokens, store: Arc::new(store), seq })
+            let classes = self.classes(&store.summary.labels, store.summary.rows, path, role)?;
+            Data::Labelled(Box::new(Texts { store, classes, files: source.text_files() }))
         })
     }
 
     fn read_images(
         &mut self,
         preprocessor: ImagePreprocessor,
-        path: &Path,
+        listing: &Listing,
         role: Role,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Data> {
-        let (files, mut classes) = (images::find(path, role != Role::Prediction)?, Vec::new());
+        let (files, mut classes) = (images::find(listing, self.reading)?, Vec::new());
         if role != Role::Prediction {
-            let (labels, indices) = images::labels(path, &files)?;
+            let (path, (labels, indices)) = (&listing.path, images::labels(&files)?);
             on_event(Event::Reading {
                 path,
                 layout: &format!("{} images in {} classes", files.len(), labels.len()),
@@ -152,8 +171,8 @@ impl<'a> Reader<'a> {
             let of_labels = self.classes(&labels, files.len(), path, role)?;
             classes.extend(indices.into_iter().map(|label| of_labels[label]));
         }
-        let checksum = images::check(&files, &preprocessor, on_event)?;
-        Ok(Data::Labelled(Box::new(Images { preprocessor, files, classes, checksum })))
+        let checksums = images::check(&files, &preprocessor, on_event)?;
+        Ok(Data::Labelled(Box::new(Images { preprocessor, files, classes, checksums })))
     }
 
     /// The model's class for each of the data's labels.
@@ -165,9 +184,9 @@ impl<'a> Reader<'a> {
         role: Role,
     ) -> Result<Vec<usize>> {
         if role == Role::Training {
-            self.config = self.config.clone().labels(labels::classes(labels, path)?);
-            if labels.len() > rows / 2 {
-                let (path, labels) = (path.display(), labels.len());
+            self.config = self.config.clone().labels(labels::classes(labels, path, self.reading)?);
+            let (path, labels) = (path.display(), self.config.label_names().len());
+            if labels > rows / 2 {
                 log::warn!(
                     "{path} has {labels} labels for only {rows} examples, which is too few to learn them from"
                 );

@@ -1,15 +1,16 @@
-//! Holds a share of the data out for validation.
+//! Parts a run's data into what is trained on and what is held out for validation.
 
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
 use rushlight::{Device, Result};
-use rushlight_models::random::random;
 use serde_json::Value;
 
 use super::reader::{Data, Reader, Role};
-use super::{Batch, Content, Examples};
+use super::windows::Windows;
+use super::{Batch, Content, Examples, groups};
+use crate::data::Sets;
 use crate::errors::invalid;
 use crate::{Event, TrainSettings, Validation};
 
@@ -20,7 +21,7 @@ const DEFAULT_MOST_ROWS: usize = 1000;
 type Parts = (Box<dyn Examples>, Option<Box<dyn Examples>>);
 
 /// A run's data.
-pub(super) struct Split {
+pub(crate) struct Split {
     pub training: Box<dyn Examples>,
     pub validation: Option<Box<dyn Examples>>,
     pub is_chats: bool,
@@ -32,50 +33,168 @@ impl Split {
         settings: &TrainSettings,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let data = reader.read(&settings.data, Role::Training, on_event)?;
-        let is_chats = matches!(data, Data::Chats(_));
-        let (training, validation) = match &settings.validation {
-            Validation::Data(path) => {
-                (data.whole(), Some(reader.read(path, Role::Evaluation, on_event)?.whole()))
-            }
-            Validation::Fraction(fraction) => split(data, Some(*fraction), &settings.data)?,
-            Validation::Auto => split(data, None, &settings.data)?,
+        Unsplit::read(reader, settings, on_event)?.split(reader, settings)
+    }
+}
+
+/// A run's data as its files hold it.
+pub(crate) struct Unsplit {
+    pub data: Data,
+    validation: Option<Data>,
+}
+
+impl Unsplit {
+    pub fn read(
+        reader: &mut Reader<'_>,
+        settings: &TrainSettings,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Self> {
+        let all = reader.list(&settings.data)?;
+        let given = match &settings.validation {
+            Validation::Data(path) => Some(reader.list(path)?),
+            _ => None,
         };
-        Ok(Self { training, validation, is_chats })
+        let (training, validation) = if reader.is_version_1() {
+            (all, given)
+        } else {
+            let mut sets = Sets::of(&all, reader.is_classifier());
+            sets.require_training()?;
+            let is_given = given.is_some();
+            if let Some(given) = given {
+                sets.validate_on(Sets::of(&given, reader.is_classifier()));
+            } else if !matches!(settings.validation, Validation::Auto) {
+                sets.validate_on_none();
+            }
+            if sets.training.entries.len() < all.entries.len() {
+                on_event(Event::Sets { path: &all.path, uses: &sets.describe("validation on") });
+            }
+            let has_validation = is_given || !sets.validation.entries.is_empty();
+            (sets.training, has_validation.then_some(sets.validation))
+        };
+        let data = reader.read(&training, Role::Training, on_event)?;
+        let validation = validation.map(|files| reader.read(&files, Role::Evaluation, on_event));
+        Ok(Self { data, validation: validation.transpose()? })
+    }
+
+    pub fn split(self, reader: &Reader<'_>, settings: &TrainSettings) -> Result<Split> {
+        let Self { data, validation } = self;
+        let (is_chats, path) = (matches!(data, Data::Chats(_)), &settings.data);
+        let (training, validation) = match (validation, &settings.validation) {
+            (Some(validation), _) if reader.is_version_1() => {
+                (data.whole(), Some(validation.whole()))
+            }
+            (Some(validation), _) => (without(data, &validation, path), Some(validation.whole())),
+            (None, Validation::Fraction(fraction)) => {
+                hold_out(data, Some(*fraction), reader, path)?
+            }
+            (None, _) => hold_out(data, None, reader, path)?,
+        };
+        Ok(Split { training, validation, is_chats })
     }
 }
 
 /// The rows to train on, and those to evaluate on. Text gives up its end. A table is often sorted,
-/// so it gives up scattered rows, which are the same whatever the seed.
-fn split(data: Data, fraction: Option<f64>, path: &Path) -> Result<Parts> {
-    let held_out = held_out(&data, fraction, path)?;
-    let all = match data {
-        Data::Text(mut windows) => {
-            let tail = (held_out > 0).then(|| Box::new(windows.split_off(held_out)) as _);
-            return Ok((Box::new(windows), tail));
+/// so it gives up scattered rows. Version 1 did not keep equal inputs together.
+fn hold_out(data: Data, fraction: Option<f64>, reader: &Reader<'_>, path: &Path) -> Result<Parts> {
+    let wanted = held_out(&data, fraction, path)?;
+    let parts = match data {
+        _ if wanted == 0 => return Ok((data.whole(), None)),
+        Data::Text(windows) => {
+            let tokens = windows.scored() + 1;
+            let stretches = if reader.is_version_1() {
+                Vec::from_iter(std::iter::once(tokens - wanted..tokens))
+            } else {
+                groups::stretches(&windows.documents(), wanted)
+            };
+            let validation = windows.only(&stretches).map(|windows| Box::new(windows) as _);
+            let training = if validation.is_some() { windows.without(&stretches) } else { windows };
+            (Box::new(training) as _, validation)
         }
-        Data::Chats(rows) | Data::Labelled(rows) => rows,
+        Data::Chats(all) | Data::Labelled(all) => {
+            let keys = if reader.is_version_1() {
+                Vec::from_iter(0..all.count() as u64)
+            } else {
+                inputs(&*all, has_one_input(&*all))
+            };
+            let validation = groups::rows(&*all, &keys, wanted);
+            if validation.is_empty() {
+                (all, None)
+            } else {
+                let training =
+                    (0..all.count()).filter(|row| validation.binary_search(row).is_err());
+                let (training, all) = (training.collect(), Arc::<dyn Examples>::from(all));
+                let [training, validation] =
+                    [training, validation].map(|rows| Box::new(Subset { all: all.clone(), rows }));
+                (training as _, Some(validation as _))
+            }
+        }
     };
-    let mut validation = Vec::from_iter(0..all.count());
-    validation.sort_by_cached_key(|&row| random(0, row as u64));
-    // Each class keeps an example to be learned from.
-    let mut seen = HashSet::new();
-    validation.retain(|&row| !all.class(row).is_some_and(|class| seen.insert(class)));
-    validation.drain(..validation.len().saturating_sub(held_out));
-    validation.shrink_to_fit();
-    validation.sort_unstable();
-    if validation.is_empty() {
-        return Ok((all, None));
+    if parts.1.is_none() {
+        log::warn!(
+            "{} has too few different inputs to spare any, so the run has no validation",
+            path.display()
+        );
     }
-    let training = (0..all.count()).filter(|row| validation.binary_search(row).is_err()).collect();
-    let all = Arc::<dyn Examples>::from(all);
-    let [training, validation] =
-        [training, validation].map(|rows| Box::new(Subset { all: all.clone(), rows }));
-    Ok((training, Some(validation)))
+    Ok(parts)
+}
+
+/// Where every chat has the same prompt, only their answers tell them apart.
+fn has_one_input(rows: &dyn Examples) -> bool {
+    let first = rows.input(0, false);
+    (1..rows.count()).all(|row| rows.input(row, false) == first)
+}
+
+fn inputs(rows: &dyn Examples, with_answers: bool) -> Vec<u64> {
+    (0..rows.count()).map(|row| rows.input(row, with_answers)).collect()
+}
+
+/// `data` without the inputs that `validation` has too. If that is most of them, the user means to
+/// measure on the training data.
+fn without(data: Data, validation: &Data, path: &Path) -> Box<dyn Examples> {
+    let leaves_out = |shared: usize, all: usize, unit: &str| {
+        let (path, are_few) = (path.display(), shared * 2 <= all);
+        if shared > 0 && are_few {
+            log::warn!(
+                "{shared} of the {all} {unit} of {path} are in the validation data too, and are not trained on"
+            );
+        } else if shared > 0 {
+            log::warn!(
+                "{shared} of the {all} {unit} of {path} are in the validation data too, which therefore measures what was trained on"
+            );
+        }
+        shared > 0 && are_few
+    };
+    match (data, validation) {
+        (Data::Text(windows), Data::Text(other)) => {
+            let shared = shared_documents(&windows, other);
+            let count = shared.iter().map(|tokens| tokens.len()).sum();
+            let is_cut = leaves_out(count, windows.scored() + 1, "tokens");
+            Box::new(if is_cut { windows.without(&shared) } else { windows })
+        }
+        (Data::Chats(all), Data::Chats(other)) | (Data::Labelled(all), Data::Labelled(other)) => {
+            let with_answers = has_one_input(&*all);
+            let held_out = HashSet::<_>::from_iter(inputs(&**other, with_answers));
+            let is_own = |&row: &usize| !held_out.contains(&all.input(row, with_answers));
+            let rows = Vec::from_iter((0..all.count()).filter(is_own));
+            if leaves_out(all.count() - rows.len(), all.count(), "rows") {
+                Box::new(Subset { all: all.into(), rows })
+            } else {
+                all
+            }
+        }
+        (data, _) => data.whole(),
+    }
+}
+
+fn shared_documents(windows: &Windows, other: &Windows) -> Vec<std::ops::Range<usize>> {
+    let held_out = HashSet::<_>::from_iter(other.documents().iter().map(|it| it.checksum));
+    // An empty document is only its end token.
+    let documents = windows.documents().into_iter().filter(|it| it.tokens.len() > 1);
+    documents.filter(|it| held_out.contains(&it.checksum)).map(|it| it.tokens).collect()
 }
 
 /// How many tokens or rows are for validation, unless that leaves none to train on.
-pub(crate) fn held_out(data: &Data, fraction: Option<f64>, path: &Path) -> Result<usize> {
+fn held_out(data: &Data, fraction: Option<f64>, path: &Path) -> Result<usize> {
     let (count, most, unit) = match data {
         Data::Text(windows) => (windows.scored(), DEFAULT_MOST_TOKENS, "tokens"),
         Data::Chats(rows) | Data::Labelled(rows) => (rows.count(), DEFAULT_MOST_ROWS, "rows"),

@@ -4,6 +4,7 @@ use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelConfig, ModelFiles};
 
 use super::{Examples, Model, Reader, Role, dtype_or_default, recipe};
+use crate::data::Sets;
 use crate::errors::invalid;
 use crate::{EvalSettings, Event};
 
@@ -26,7 +27,18 @@ impl Test {
     ) -> Result<Self> {
         let mut reader = Reader::new(files, &settings.reading, settings.batch, settings.seq)?;
         check_is_trained(&reader.config, role)?;
-        let examples = reader.read(&settings.data, role, on_event)?.whole();
+        let mut data = reader.list(&settings.data)?;
+        if role == Role::Evaluation {
+            let sets = Sets::of(&data, reader.is_classifier()).for_evaluation(data);
+            if !sets.test.entries.is_empty() {
+                on_event(Event::Sets {
+                    path: &settings.data,
+                    uses: &sets.describe("evaluating on"),
+                });
+            }
+            data = sets.validation;
+        }
+        let examples = reader.read(&data, role, on_event)?.whole();
         let dtype = dtype_or_default(settings.dtype, device);
         let model = Model::new(&reader.config.weights_dtype(dtype), Some(files), device)?;
         Ok(Self { model, examples, batch: reader.batch, dtype })

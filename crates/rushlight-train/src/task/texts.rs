@@ -1,5 +1,7 @@
 //! Texts for a classifier.
 
+use std::path::PathBuf;
+
 use rushlight::{Device, Result};
 use serde_json::{Value, json};
 
@@ -10,6 +12,8 @@ pub(super) struct Texts {
     pub store: Store,
     /// The model's class for each of the store's labels. Texts that are to be labelled have none.
     pub classes: Vec<usize>,
+    /// Each row's, where a file is one text.
+    pub files: Vec<PathBuf>,
 }
 
 impl Texts {
@@ -33,6 +37,15 @@ impl Examples for Texts {
 
     fn content(&self, row: usize) -> Content {
         Content::Tokens(self.row(row).map(|id| (id, false)).collect())
+    }
+
+    fn id(&self, row: usize) -> Option<&Value> {
+        let ids = &self.store.summary.ids;
+        ids.get(row).or((!ids.is_empty()).then_some(&Value::Null))
+    }
+
+    fn path(&self, row: usize) -> Option<PathBuf> {
+        self.files.get(row).cloned()
     }
 
     fn batch(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Batch> {

@@ -5,30 +5,76 @@ use std::sync::Arc;
 
 use rushlight::{Device, Result};
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::groups::Document;
 use super::{Batch, Content, Examples};
 use crate::data::Store;
 
 /// Window `i` reads the tokens `[i·seq, (i+1)·seq)` and predicts the next of each.
 pub(crate) struct Windows {
-    pub store: Arc<Store>,
-    /// The part of the store that is used, at least two tokens.
-    pub tokens: Range<usize>,
-    pub seq: usize,
+    store: Arc<Store>,
+    /// The parts of the store that are joined to the stream, each with its end in the stream.
+    stretches: Vec<(Range<usize>, usize)>,
+    seq: usize,
+    /// The token that ends a document.
+    end: u32,
 }
 
 impl Windows {
-    /// Moves the last `scored` predictions to windows of their own.
-    pub fn split_off(&mut self, scored: usize) -> Self {
-        let tail = self.tokens.end - scored - 1..self.tokens.end;
-        self.tokens.end -= scored;
-        Self { store: self.store.clone(), tokens: tail, seq: self.seq }
+    /// Over all of `store`, which has at least two tokens.
+    pub fn new(store: Store, seq: usize, end: u32) -> Self {
+        let tokens = store.summary.tokens;
+        Self { store: Arc::new(store), stretches: vec![(0..tokens, tokens)], seq, end }
+    }
+
+    /// Those of the whole store.
+    pub(super) fn documents(&self) -> Vec<Document> {
+        let (mut documents, mut checksum, mut start) = (Vec::new(), 0, 0);
+        for (token, after) in self.store.tokens(0..self.store.summary.tokens).zip(1..) {
+            checksum = xxh3_64_with_seed(&token.to_le_bytes(), checksum);
+            if token == self.end {
+                documents.push(Document { tokens: start..after, checksum });
+                (checksum, start) = (0, after);
+            }
+        }
+        documents
+    }
+
+    /// The windows that predict these stretches of the store, if there is a token to predict.
+    pub fn only(&self, stretches: &[Range<usize>]) -> Option<Self> {
+        let first = stretches.first()?.start;
+        let before = first.saturating_sub(1)..first;
+        let windows = self.over([before].into_iter().chain(stretches.iter().cloned()));
+        (windows.tokens() > 1).then_some(windows)
+    }
+
+    /// The windows over the rest of the store.
+    pub fn without(&self, stretches: &[Range<usize>]) -> Self {
+        let starts = [0].into_iter().chain(stretches.iter().map(|stretch| stretch.end));
+        let ends = stretches.iter().map(|stretch| stretch.start).chain([self.store.summary.tokens]);
+        self.over(starts.zip(ends).map(|(start, end)| start..end))
+    }
+
+    fn over(&self, stretches: impl Iterator<Item = Range<usize>>) -> Self {
+        let stretches = stretches.filter(|stretch| !stretch.is_empty()).scan(0, |end, stretch| {
+            *end += stretch.len();
+            Some((stretch, *end))
+        });
+        Self { store: self.store.clone(), stretches: stretches.collect(), ..*self }
+    }
+
+    fn tokens(&self) -> usize {
+        self.stretches.last().map_or(0, |&(_, end)| end)
     }
 
     fn row(&self, row: usize) -> impl Iterator<Item = (u32, bool)> {
-        let start = self.tokens.start + row * self.seq;
-        let tokens = self.store.tokens(start..start + self.scored_in(row) + 1);
-        tokens.enumerate().map(|(at, id)| (id, at > 0))
+        let start = row * self.seq;
+        let first = self.stretches.partition_point(|&(_, end)| end <= start);
+        let tokens = self.stretches[first..].iter().flat_map(move |(stretch, end)| {
+            self.store.tokens(stretch.end - stretch.len().min(end - start)..stretch.end)
+        });
+        tokens.take(self.scored_in(row) + 1).enumerate().map(|(at, id)| (id, at > 0))
     }
 }
 
@@ -42,7 +88,7 @@ impl Examples for Windows {
     }
 
     fn scored(&self) -> usize {
-        self.tokens.len() - 1
+        self.tokens() - 1
     }
 
     fn content(&self, row: usize) -> Content {
@@ -64,15 +110,17 @@ mod tests {
 
     #[test]
     fn a_split_predicts_each_token_in_exactly_one_window() {
-        let store = Arc::new(Store::of_rows(&[&Vec::from_iter(10..20)]));
-        let mut head = Windows { store, tokens: 0..10, seq: 3 };
-        let tail = head.split_off(2);
+        let all = Windows::new(Store::of_rows(&[&Vec::from_iter(10..20)]), 3, 19);
         let rows = |windows: &Windows| {
             Vec::from_iter(
                 (0..windows.count()).map(|row| Vec::from_iter(windows.row(row).map(|(id, _)| id))),
             )
         };
-        assert_eq!(rows(&head), [&[10, 11, 12, 13][..], &[13, 14, 15, 16], &[16, 17]]);
-        assert_eq!(rows(&tail), [[17, 18, 19]]);
+        let end = [8..9, 9..10];
+        assert_eq!(rows(&all.without(&end)), [&[10, 11, 12, 13][..], &[13, 14, 15, 16], &[16, 17]]);
+        assert_eq!(rows(&all.only(&end).unwrap()), [[17, 18, 19]]);
+        let scattered = [2..4, 7..10];
+        assert_eq!(rows(&all.without(&scattered)), [&[10, 11, 14, 15][..], &[15, 16]]);
+        assert_eq!(rows(&all.only(&scattered).unwrap()), [&[11, 12, 13, 17][..], &[17, 18, 19]]);
     }
 }

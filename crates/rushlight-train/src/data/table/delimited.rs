@@ -5,7 +5,8 @@ use std::io::{BufRead, Read};
 
 use rushlight::Result;
 
-use super::grid::{self, HEAD_LINES, Line};
+use super::grid::{self, Line};
+use super::header::{self, HEAD_LINES};
 use super::{Row, Visit, Wanted};
 use crate::data::file::{DataFile, extension};
 use crate::data::limits;
@@ -15,16 +16,14 @@ const SAMPLED_BYTES: u64 = 256 << 10;
 /// Takes the separator under which the first lines look most like a table.
 pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Result<Vec<String>> {
     let own = if extension(&file.path) == "csv" { b',' } else { b'\t' };
-    let mut start = Vec::new();
-    let read = file.text()?.take(SAMPLED_BYTES).read_to_end(&mut start);
-    read.map_err(|error| file.unreadable(error))?;
+    let start = sample(file)?;
     let (line_end, mut best) = (line_end(&start), (own, false, (0, false, usize::MAX)));
     let separators = [own, b',', b';', b'\t', b'|'].into_iter();
     for (separator, is_spaced) in separators.flat_map(|byte| [(byte, false), (byte, true)]) {
         let lines = Splitter::new(file, &start[..], Dialect { separator, is_spaced, line_end });
         let lines = lines.map_while(Result::ok);
         let head: Vec<_> = lines.filter(|line| line.filled() > 0).take(HEAD_LINES).collect();
-        let below = &head[grid::find_header(&head, wanted.likely)..];
+        let below = &head[header::find(&head, wanted.likely)..];
         let Some(header) = below.first() else { continue };
         if !is_spaced
             && header.cells.get(1).is_some_and(|name| name.starts_with(' ') && !name.ends_with(' '))
@@ -52,21 +51,28 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
 
 /// Reads a text file as a table with one column, `text`, and a row for each line.
 pub(super) fn read_lines(file: &DataFile, visit: Visit<'_>) -> Result<()> {
-    let dialect = Dialect { separator: b'\n', is_spaced: false, line_end: b'\n' };
+    let line_end = line_end(&sample(file)?);
+    let dialect = Dialect { separator: b'\n', is_spaced: false, line_end };
     let mut lines = Splitter::new(file, file.text()?, dialect);
-    let mut follows_empty = false;
+    let mut empty_before = 0;
     while lines.add_line()? {
         let (number, text) =
             (lines.number, String::from_utf8_lossy(&lines.buffer).trim().to_owned());
         lines.finish(lines.buffer.len());
         let is_empty = text.is_empty();
         let cells = vec![("text".into(), text.into())];
-        if !is_empty && visit(Row { number, cells, follows_empty })?.is_break() {
+        if !is_empty && visit(Row { number, cells, empty_before })?.is_break() {
             break;
         }
-        follows_empty = is_empty;
+        empty_before = if is_empty { empty_before + 1 } else { 0 };
     }
     Ok(())
+}
+
+fn sample(file: &DataFile) -> Result<Vec<u8>> {
+    let mut start = Vec::new();
+    let read = file.text()?.take(SAMPLED_BYTES).read_to_end(&mut start);
+    read.map(|_| start).map_err(|error| file.unreadable(error))
 }
 
 /// The last byte of a line, which old Mac programs write as a lone CR.
@@ -127,7 +133,11 @@ impl<'a, R: BufRead> Splitter<'a, R> {
         if self.buffer.is_empty() && !self.add_line()? {
             return Ok(None);
         }
-        let (mut line, mut start) = (Line { number: self.number, cells: Vec::new() }, 0);
+        // Files that are joined end to end keep their byte-order marks.
+        if self.buffer.starts_with(super::MARK) && !self.file.is_version_1 {
+            self.finish(super::MARK.len());
+        }
+        let (mut line, mut start) = (Line::new(self.number), 0);
         if self.buffer[0] == b'\n' {
             self.finish(1);
             return Ok(Some(line));

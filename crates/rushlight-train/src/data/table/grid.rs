@@ -1,20 +1,24 @@
-//! Finds the header in a grid of cells, as a CSV file or a sheet has, and names the cells below it.
+//! Names the cells of a grid, as a CSV file or a sheet has, by its header.
 
 use rushlight::Result;
 use serde_json::Value;
 
+use super::header::{self, HEAD_LINES};
 use super::{Row, Visit, same_name};
 use crate::data::file::{DataFile, Format};
-
-/// The header is among this many first lines that hold anything.
-pub(super) const HEAD_LINES: usize = 20;
 
 pub(super) struct Line {
     pub number: usize,
     pub cells: Vec<String>,
+    /// The lines just before it that hold only separators.
+    pub separators_before: usize,
 }
 
 impl Line {
+    pub fn new(number: usize) -> Self {
+        Self { number, cells: Vec::new(), separators_before: 0 }
+    }
+
     pub fn filled(&self) -> usize {
         self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
     }
@@ -22,19 +26,30 @@ impl Line {
     pub fn likely_names(&self, likely: &[String]) -> usize {
         likely.iter().filter(|name| self.cells.iter().any(|cell| same_name(cell, name))).count()
     }
-}
 
-/// The header's index in `head`: the line with the most likely names, or else the first that is
-/// about as full as the others.
-pub(super) fn find_header(head: &[Line], likely: &[String]) -> usize {
-    let widest = head.iter().map(Line::filled).max().unwrap_or(0);
-    let full = head.iter().position(|line| line.filled() * 2 > widest).unwrap_or(0);
-    let names = head.iter().map(|line| line.likely_names(likely)).enumerate();
-    match names.rev().max_by_key(|&(_, names)| names) {
-        Some((index, 2..)) => index,
-        // One likely name further down may just be a label such as "question".
-        Some((index, 1)) if index < full || widest == 1 => index,
-        _ => full,
+    /// Its cells as a header.
+    fn names(&self) -> Vec<String> {
+        let mut names: Vec<_> = self.cells.iter().map(|name| name.trim().to_owned()).collect();
+        while names.pop_if(|name| name.is_empty()).is_some() {}
+        names
+    }
+
+    /// Whether it holds `names` in any order, and nothing else.
+    fn repeats(&self, names: &[String]) -> bool {
+        let named = names.iter().filter(|name| !name.is_empty());
+        match names {
+            [only] => self.cells.first() == Some(only),
+            _ => {
+                named.clone().all(|name| self.cells.iter().any(|cell| same_name(cell, name)))
+                    && self.filled() == named.count()
+            }
+        }
+    }
+
+    /// The number of the line after it.
+    fn next(&self, format: Format) -> usize {
+        let breaks = self.cells.iter().map(|cell| cell.matches('\n').count());
+        self.number + 1 + if format == Format::Delimited { breaks.sum() } else { 0 }
     }
 }
 
@@ -44,57 +59,87 @@ pub(super) fn read(
     likely: &[String],
     visit: Visit<'_>,
 ) -> Result<Vec<String>> {
-    // A table of one column writes an empty text as `""`, which is a row, unlike a blank line.
-    let is_blank = |line: &Line| {
-        line.filled() == 0 && (file.format != Format::Delimited || line.cells != [""])
-    };
-    let mut lines = lines.filter(|line| !line.as_ref().is_ok_and(is_blank));
-    let head = lines.by_ref().take(HEAD_LINES).collect::<Result<Vec<_>>>()?;
-    let above = find_header(&head, likely);
+    let is_delimited = file.format == Format::Delimited;
+    let mut lines = without_blanks(lines, is_delimited);
+    let mut head = lines.by_ref().take(HEAD_LINES).collect::<Result<Vec<_>>>()?;
+    let above = header::find(&head, likely);
+    let Some(first) = head.get(above).map(|line| line.number) else { return Ok(Vec::new()) };
     // Some programs end every row but the header with a separator.
     let usual = head.iter().skip(above + 1).map(|line| line.cells.len()).min().unwrap_or(0);
-    let mut head = head.into_iter().skip(above);
-    let Some(header) = head.next() else { return Ok(Vec::new()) };
-    let mut names: Vec<_> = header.cells.iter().map(|name| name.trim()).collect();
-    while names.pop_if(|name| name.is_empty()).is_some() {}
-
-    let number_after = |number: usize, cells: &[String]| match file.format {
-        Format::Delimited => {
-            number + 1 + cells.iter().map(|cell| cell.matches('\n').count()).sum::<usize>()
-        }
-        _ => number + 1,
+    let has_header = file.is_version_1
+        || header::is_header(&head, above, likely).map_err(|problem| file.at(first, problem))?;
+    let (header, remark) = if has_header {
+        let remark = (above > 0).then_some("took this as the header, and skipped what is above it");
+        (head.drain(..=above).next_back().expect("it was found"), remark)
+    } else {
+        let number = if is_delimited { 0 } else { head[0].number - 1 };
+        let header = Line { cells: vec!["text".into()], ..Line::new(number) };
+        (header, Some("took this as a row, since it does not look like a header"))
     };
-    let mut next = number_after(header.number, &header.cells);
-    for line in head.map(Ok).chain(lines) {
-        let Line { number, cells } = line?;
-        if cells == [""] && names.len() != 1 {
+
+    let (mut names, mut next) = (header.names(), header.next(file.format));
+    for line in head.into_iter().map(Ok).chain(lines) {
+        let line = line?;
+        let (number, gap) = (line.number, line.number.saturating_sub(next));
+        next = line.next(file.format);
+        if line.cells == [""] && names.len() != 1 {
+            continue;
+        }
+        // Files that are joined end to end repeat their header.
+        if has_header && !file.is_version_1 && line.repeats(&names) {
+            names = line.names();
             continue;
         }
         // A separator that should have been quoted shifts the fields. A sheet's cells cannot shift.
-        let overflows = cells.len() > header.cells.len().max(usual)
-            || cells.iter().skip(names.len()).any(|cell| !cell.trim().is_empty());
-        if file.format == Format::Delimited && overflows {
-            let (found, expected, header) = (cells.len(), names.len(), header.number);
+        let overflows = line.cells.len() > header.cells.len().max(usual)
+            || line.cells.iter().skip(names.len()).any(|cell| !cell.trim().is_empty());
+        if is_delimited && overflows {
+            let (found, expected) = (line.cells.len(), names.len());
             return Err(file.at(number, format_args!(
-                "{found} fields, but the header on line {header} has {expected}; put quotes around a text that holds the separator"
+                "{found} fields, but line {first} has {expected}; put quotes around a text that holds the separator"
             )));
         }
-        // Files that are joined end to end repeat their header.
-        if cells == header.cells {
-            return Err(file.at(number, "the header stands here a second time; remove it"));
+        if !file.is_version_1 && is_other_header(&line, &names, likely) {
+            return Err(
+                file.at(number, "another header stands here; give joined files the same one")
+            );
         }
-        let follows_empty = number > std::mem::replace(&mut next, number_after(number, &cells));
-        let lacking = if file.format == Format::Delimited { Value::Null } else { "".into() };
-        let values = cells.into_iter().map(Value::String).chain(std::iter::repeat(lacking));
-        let cells = names.iter().map(|&name| name.to_owned()).zip(values);
-        let cells = cells.filter(|(name, _)| !name.is_empty()).collect();
-        if visit(Row { number, cells, follows_empty })?.is_break() {
+        // A blank line cannot be a row of several fields.
+        let empty_before =
+            if is_delimited && names.len() > 1 { line.separators_before } else { gap };
+        let lacking = if is_delimited { Value::Null } else { "".into() };
+        let values = line.cells.into_iter().map(Value::String).chain(std::iter::repeat(lacking));
+        let cells = names.iter().cloned().zip(values).filter(|(name, _)| !name.is_empty());
+        if visit(Row { number, cells: cells.collect(), empty_before })?.is_break() {
             break;
         }
     }
-    let remark = format!(
-        "{}: took this as the header, and skipped what is above it",
-        file.place(header.number)
-    );
-    Ok(Vec::from_iter((above > 0).then_some(remark)))
+    Ok(Vec::from_iter(remark.map(|remark| format!("{}: {remark}", file.place(first)))))
+}
+
+fn without_blanks(
+    lines: impl Iterator<Item = Result<Line>>,
+    is_delimited: bool,
+) -> impl Iterator<Item = Result<Line>> {
+    let mut separators = 0;
+    lines.filter_map(move |line| match line {
+        // A table of one column writes an empty text as `""`, which is a row, unlike a blank line.
+        Ok(line) if line.filled() > 0 || (is_delimited && line.cells == [""]) => {
+            Some(Ok(Line { separators_before: std::mem::take(&mut separators), ..line }))
+        }
+        Ok(line) => {
+            separators += usize::from(line.cells.len() > 1);
+            None
+        }
+        Err(error) => Some(Err(error)),
+    })
+}
+
+/// Whether each cell is a likely name or one of `names`, and some are of either kind.
+fn is_other_header(line: &Line, names: &[String], likely: &[String]) -> bool {
+    let is_among = |cell: &String, names: &[String]| names.iter().any(|it| same_name(it, cell));
+    line.cells.len() > 1
+        && line.cells.iter().any(|cell| !cell.is_empty() && is_among(cell, names))
+        && line.cells.iter().all(|cell| is_among(cell, names) || is_among(cell, likely))
+        && line.likely_names(likely) > 1
 }

@@ -2,7 +2,9 @@
 
 mod delimited;
 mod grid;
+mod header;
 mod json;
+mod json_text;
 mod parquet;
 mod workbook;
 
@@ -11,14 +13,52 @@ use std::ops::ControlFlow;
 use rushlight::Result;
 use serde_json::Value;
 
+pub(super) use self::parquet::class_names;
 use super::file::{DataFile, Format};
+
+const MARK: &[u8] = "\u{feff}".as_bytes();
+
+/// Where in a file the rows are.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Shape {
+    /// One after another.
+    Rows,
+    /// In a JSON array on one line.
+    Array,
+    /// The file is one JSON object with a column's usual name.
+    Row,
+    /// The same with no such name.
+    Settings,
+    /// In the list that is this member of a JSON object. Rows that are lists have these names.
+    Listed { member: usize, names: Vec<String> },
+    /// Each member of a JSON object is a row.
+    Keyed,
+    /// Each member of a JSON object is a column.
+    Columns,
+    /// In these sheets of a workbook.
+    Sheets(Vec<String>),
+}
+
+impl Shape {
+    /// What the `number` of a row stands for.
+    pub fn place(&self, number: usize) -> String {
+        match self {
+            Self::Rows | Self::Row | Self::Settings => format!("line {number}"),
+            Self::Sheets(names) if names.len() > 1 => {
+                let (sheet, row) = (number / workbook::SHEET_ROWS, number % workbook::SHEET_ROWS);
+                format!("sheet {:?}, row {row}", names[sheet.min(names.len() - 1)])
+            }
+            _ => format!("row {number}"),
+        }
+    }
+}
 
 pub(crate) struct Row {
     /// Its first line, or its number where the format has no lines.
     pub number: usize,
     pub cells: Vec<(String, Value)>,
-    /// Whether empty rows were passed over just before it.
-    pub follows_empty: bool,
+    /// How many empty rows were passed over just before it.
+    pub empty_before: usize,
 }
 
 impl Row {
@@ -48,6 +88,23 @@ pub(crate) struct Wanted<'a> {
     pub likely: &'a [String],
     /// The columns whose values are needed. The others may come as null.
     pub needed: &'a [&'a str],
+}
+
+/// Finds where the rows of `file` are. Returns a remark on each part that holds none.
+pub(crate) fn survey(file: &mut DataFile, likely: &[String]) -> Result<Vec<String>> {
+    if file.format != Format::Workbook {
+        return survey_json(file, likely).map(|()| Vec::new());
+    }
+    let (sheets, remarks) = workbook::survey(file, likely)?;
+    file.shape = Shape::Sheets(sheets);
+    Ok(remarks)
+}
+
+pub(super) fn survey_json(file: &mut DataFile, likely: &[String]) -> Result<()> {
+    if file.format == Format::Json && file.shape == Shape::Rows && !file.is_version_1 {
+        file.shape = json::survey(file, likely)?;
+    }
+    Ok(())
 }
 
 /// Visits the rows of `file` that are not empty. Returns a remark on each part that it passed over.
