@@ -62,7 +62,9 @@ impl MemoryFlags {
 
     /// Sets what the flags say of `lora`, beside its rank.
     pub fn adjust(&self, lora: &mut Lora) {
-        lora.alpha = self.lora_alpha.unwrap_or(lora.alpha);
+        if let Some(alpha) = self.lora_alpha {
+            *lora = lora.clone().alpha(alpha);
+        }
         lora.dropout = self.lora_dropout.unwrap_or(lora.dropout);
         match &self.lora_targets[..] {
             [] => {}

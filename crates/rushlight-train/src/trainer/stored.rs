@@ -204,7 +204,7 @@ impl StoredRun {
         let Ok(stored) = stored else { return };
         let lora = settings.lora.get_or_insert_with(|| Lora::new(stored.rank));
         let unsaid = Lora::new(lora.rank);
-        fill(&mut lora.alpha, unsaid.alpha, stored.alpha);
+        lora.alpha = lora.chosen_alpha().unwrap_or(stored.alpha);
         fill(&mut lora.dropout, unsaid.dropout, stored.dropout);
         fill(&mut lora.targets, unsaid.targets, stored.targets);
     }
