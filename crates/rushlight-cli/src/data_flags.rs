@@ -75,7 +75,7 @@ pub struct InputFlags {
     /// A text file, a table (CSV, TSV, JSON, JSON Lines, Parquet, .xlsx), or a folder
     #[arg(long, value_name = "PATH")]
     data: PathBuf,
-    /// The most tokens in a row [default: 1024, or 256 of a language model's plain text, within the model's context]
+    /// The most tokens in a row [default: the model's context, or 256 of a language model's plain text]
     #[arg(long, value_name = "N", value_parser = positive)]
     seq: Option<usize>,
     /// Rows in one forward pass [default: 32 for a classifier, 8 for a language model]

@@ -39,7 +39,7 @@ pub fn show(done: u64, total: u64, text: impl Display, notable: bool) {
     if !task.bar.is_hidden() {
         task.bar.set_length(total);
         task.bar.set_position(done);
-        task.bar.set_message(text.to_string());
+        task.bar.set_message(output::printable(text));
     } else if notable || task.last_line.elapsed() >= BETWEEN_LINES {
         task.last_line = Instant::now();
         drop(current);
@@ -73,10 +73,12 @@ pub fn download(Download { file, done, total, .. }: Download<'_>) {
 /// Shows the events of every command that reads data.
 pub fn data(event: Event<'_>) {
     match event {
-        Event::Reading { path, layout, .. } => {
-            output::note(format_args!("{}: {layout}", path.display()))
+        Event::Reading { path, layout, task, .. } => {
+            output::note(format_args!("{}: {layout} (task: {task})", path.display()))
         }
-        Event::Sets { path, uses, .. } => output::note(format_args!("{}: {uses}", path.display())),
+        Event::Remark { path, remark, .. } => {
+            output::note(format_args!("{}: {remark}", path.display()))
+        }
         Event::Tokenizing { tokens, .. } => show(
             0,
             1,

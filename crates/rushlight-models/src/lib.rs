@@ -50,7 +50,7 @@ mod vision;
 mod weights;
 
 pub use causal_lm::CausalLm;
-pub use chat::{Chat, ChatTokens, Message};
+pub use chat::{Chat, ChatRows, ChatTokens, Message, Unused};
 pub use config::{ModelConfig, ModelKind};
 pub use files::ModelFiles;
 pub use generate::{GenerateSettings, Generated, Stop};

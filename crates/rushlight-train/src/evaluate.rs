@@ -120,7 +120,7 @@ pub(crate) fn score(
 }
 
 /// Runs `record` in eval mode on batches of `rows`, the longest first. `take` gets each batch's
-/// rows and the values of its result.
+/// rows and the values of its result. A group of chats may need several batches, each with all its rows.
 #[expect(clippy::too_many_arguments)]
 pub(crate) fn infer(
     model: &Model,
@@ -137,12 +137,14 @@ pub(crate) fn infer(
     let (_mode, device, total) = (model.scoped_eval(), model.device(), groups.len());
     let mut in_flight = InFlight::new();
     for (rows, number) in groups.zip(1..) {
-        let batch = examples.batch(rows, capacity, device)?;
-        let result = device.step(|| no_grad(|| autocast(dtype, || record(&batch))))?;
-        in_flight.push(result.read()?, (rows, number));
-        while let Some((result, (rows, done))) = in_flight.pop(number == total) {
-            take(rows, &result.to_vec::<f32>()?);
-            on_event(Event::Evaluating { done, total });
+        let batches = examples.batches(rows, capacity, device)?;
+        for (batch, left) in batches.iter().zip((0..batches.len()).rev()) {
+            let result = device.step(|| no_grad(|| autocast(dtype, || record(batch))))?;
+            in_flight.push(result.read()?, (rows, number));
+            while let Some((result, (rows, done))) = in_flight.pop(number == total && left == 0) {
+                take(rows, &result.to_vec::<f32>()?);
+                on_event(Event::Evaluating { done, total });
+            }
         }
     }
     Ok(())

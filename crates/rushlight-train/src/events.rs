@@ -5,7 +5,7 @@ use std::path::Path;
 use rushlight::profile::Profile;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Evaluation, Speed};
+use crate::{Evaluation, Speed, Task};
 
 /// Progress of [`train`](crate::train) or [`evaluate`](crate::evaluate).
 #[derive(Clone, Copy, Debug)]
@@ -18,14 +18,16 @@ pub enum Event<'a> {
         path: &'a Path,
         /// What its rows were taken for, such as `chats in "messages"`.
         layout: &'a str,
+        /// What a model makes of them.
+        task: Task,
     },
-    /// A folder holds files that are not trained on, or not evaluated on.
+    /// Something about the data that is worth knowing, and is no fault.
     #[non_exhaustive]
-    Sets {
-        /// The folder.
+    Remark {
+        /// Its file or folder.
         path: &'a Path,
-        /// What was taken for what, such as `training on set/train.csv; leaving out set/test.csv`.
-        uses: &'a str,
+        /// Such as `training on set/train.csv; leaving out set/test.csv`.
+        remark: &'a str,
     },
     /// Large data has been tokenized this far.
     #[non_exhaustive]

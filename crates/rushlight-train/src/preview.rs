@@ -6,6 +6,9 @@ use rushlight_models::{ModelFiles, Tokenizer};
 use crate::task::{Content, Reader, Split, Unsplit};
 use crate::{Event, TrainSettings};
 
+/// A long chat can have hundreds, each with all that came before.
+const MOST_PARTS: usize = 12;
+
 /// What [`preview`] found in the files to train on, before any of it is held out for validation.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -24,10 +27,15 @@ pub struct Preview {
     pub examples: Vec<Example>,
 }
 
-/// One row of the data.
+/// One row of the data, or one of the sequences of a chat.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Example {
+    /// Its number, from 1.
+    pub row: usize,
+    /// Which of the row's sequences it is, from 1, and how many there are. A chat has several where
+    /// the template rewrites earlier turns.
+    pub part: (usize, usize),
     /// The ids of its tokens. An image has none.
     pub tokens: Vec<u32>,
     /// Their text, or an image's path.
@@ -60,8 +68,8 @@ pub fn preview(
     let data = unsplit.data.examples();
     let labels =
         if data.class(0).is_some() { reader.config.label_names().to_vec() } else { Vec::new() };
-    let example = |row| {
-        let (tokens, spans) = match data.content(row) {
+    let example = |row, part, content| {
+        let (tokens, spans) = match content {
             Content::Tokens(tokens) => {
                 spans(&tokens, reader.preprocessor.tokenizer().expect("it gave the tokens"))?
             }
@@ -69,9 +77,15 @@ pub fn preview(
                 (Vec::new(), vec![Span { text: path.display().to_string(), scored: false }])
             }
         };
-        Ok(Example { tokens, spans, label: data.class(row).map(|class| labels[class].clone()) })
+        let label = data.class(row).map(|class| labels[class].clone());
+        Ok(Example { row: row + 1, part, tokens, spans, label })
     };
-    let examples = (0..count.min(data.count())).map(example).collect::<Result<_>>()?;
+    let examples = (0..count.min(data.count())).flat_map(|row| {
+        let parts = data.parts(row);
+        let all = parts.len();
+        (1..=MOST_PARTS).zip(parts).map(move |(part, content)| example(row, (part, all), content))
+    });
+    let examples = examples.collect::<Result<_>>()?;
     let (rows, scored) = (data.count(), data.scored());
     let Split { training, validation, .. } = unsplit.split(&reader, settings)?;
     let (train_scored, validation_scored) =

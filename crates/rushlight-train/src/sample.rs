@@ -23,12 +23,12 @@ impl Trained {
         else {
             return Ok(None);
         };
-        let mut ids = match (&self.model.chat_prompt, prompt) {
-            (None, _) => tokenizer.encode(prompt.unwrap_or(DEFAULT_PROMPT))?,
-            (Some(ids), None) => ids.clone(),
-            (Some(_), Some(prompt)) => {
+        let mut ids = match (&self.model.first_prompt, prompt) {
+            (Some(ids), None) if !ids.is_empty() => ids.clone(),
+            (_, Some(prompt)) if self.model.is_chat_tuned => {
                 tokenizer.encode_chat_prompt(&Chat::new(vec![Message::new("user", prompt)]))?
             }
+            _ => tokenizer.encode(prompt.unwrap_or(DEFAULT_PROMPT))?,
         };
         ids.extend(model.generate(&ids, settings)?.tokens);
         tokenizer.decode(&ids).map(Some)

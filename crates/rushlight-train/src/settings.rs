@@ -28,7 +28,8 @@ pub struct TrainSettings {
     pub batch: Option<usize>,
     /// Forward passes in one step. 1 by default.
     pub accumulate: usize,
-    /// The most tokens in a row. By default 256 of plain text and otherwise 1024, within the model's context.
+    /// The most tokens in a row. By default 256 of plain text, and otherwise the model's context.
+    /// A longer chat is cut only if this is set.
     pub seq: Option<usize>,
     /// The peak learning rate. The default suits the task and the model.
     pub lr: Option<f64>,

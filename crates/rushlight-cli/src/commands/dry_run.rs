@@ -13,13 +13,16 @@ const SHOWN_LABELS: usize = 100;
 pub fn run(model: &ModelFiles, settings: &TrainSettings) -> Result<()> {
     let Preview { rows, scored, train_scored, validation_scored, labels, examples, .. } =
         preview(model, settings, SHOWN_ROWS, progress::data)?;
-    for (example, number) in examples.iter().zip(1..) {
-        let mut heading = format!("--- row {number}");
+    for example in &examples {
+        let mut heading = format!("--- row {}", example.row);
         if !example.tokens.is_empty() {
             heading += &format!(", {} tokens", example.tokens.len());
         }
+        if let (part, parts @ 2..) = example.part {
+            heading += &format!(", part {part} of {parts}");
+        }
         if let Some(label) = &example.label {
-            heading += &format!(", label ⟦{}⟧", printable(label));
+            heading += &format!(", label ⟦{label}⟧");
         }
         output::result(format_args!(
             "{heading}\n{}",
@@ -31,7 +34,7 @@ pub fn run(model: &ModelFiles, settings: &TrainSettings) -> Result<()> {
         [rows, scored, train_scored, validation_scored].map(|count| HumanCount(count as u64));
     let holds = match labels.len() {
         0 => format!("{scored} scored tokens"),
-        count @ ..=SHOWN_LABELS => format!("{count} labels: {}", printable(&labels.join(", "))),
+        count @ ..=SHOWN_LABELS => format!("{count} labels: {}", labels.join(", ")),
         count => format!("{count} labels"),
     };
     output::result(format_args!(
@@ -40,13 +43,5 @@ pub fn run(model: &ModelFiles, settings: &TrainSettings) -> Result<()> {
 }
 
 fn marked(Span { text, scored, .. }: &Span) -> String {
-    if *scored { format!("⟦{}⟧", printable(text)) } else { printable(text) }
-}
-
-/// Spells out the characters that a terminal would obey or hide.
-fn printable(text: &str) -> String {
-    let is_hidden = |c: char| c.is_control() && !matches!(c, '\n' | '\t');
-    text.chars()
-        .map(|c| if is_hidden(c) { c.escape_debug().collect() } else { String::from(c) })
-        .collect()
+    if *scored { format!("⟦{text}⟧") } else { text.clone() }
 }

@@ -52,7 +52,7 @@ pub struct Flags {
     /// Forward passes in one step [default: 1]
     #[arg(long, value_name = "N", value_parser = positive)]
     accumulate: Option<usize>,
-    /// The most tokens in a row [default: 256 of plain text, else 1024, within the model's context]
+    /// The most tokens in a row; a longer chat is cut only if this is given [default: the model's context, or 256 of plain text]
     #[arg(long, value_name = "N", value_parser = positive)]
     seq: Option<usize>,
     /// The peak learning rate [default: 1e-4; 2e-4 with --lora; 6e-4 from scratch; for a classifier, by its size]

@@ -1,6 +1,8 @@
 //! Tests of the real binary, on a tiny model that they make themselves and with no network.
 
 mod bad_input;
+mod chats;
+mod columns;
 mod commands;
 mod config_file;
 mod divergence;

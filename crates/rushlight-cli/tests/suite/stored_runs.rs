@@ -55,10 +55,34 @@ fn assert_ends_as_unbroken(sandbox: &Sandbox, name: &str) {
 #[test]
 fn a_stored_run_ends_as_it_would_have_unbroken() {
     let sandbox = with_stored_runs();
-    for name in ["text", "lora", "thoughts", "labels"] {
+    for name in ["text", "lora", "labels"] {
         resume(&sandbox, name);
         assert_ends_as_unbroken(&sandbox, name);
     }
+}
+
+#[test]
+fn a_stored_run_whose_chats_are_rendered_otherwise_goes_on_with_a_warning() {
+    let sandbox = with_stored_runs();
+    let warnings = resume(&sandbox, "thoughts").stderr;
+    assert!(
+        warnings.contains("no longer bit-exact") && warnings.contains("the chats' text"),
+        "{warnings}"
+    );
+    assert_eq!(lines(&sandbox, "thoughts/metrics.jsonl").len(), 12);
+
+    // From now on its tokens are known.
+    let chats = String::from_utf8(sandbox.read("thoughts.jsonl")).unwrap();
+    sandbox.write("thoughts.jsonl", chats.replacen("owl", "oak", 1));
+    sandbox.run("train --config thoughts.toml --resume --steps 13").fails(&["checksum"]);
+}
+
+#[test]
+fn a_stored_run_on_plain_chats_refuses_other_data() {
+    let sandbox = with_stored_runs();
+    let pairs = String::from_utf8(sandbox.read("pairs.jsonl")).unwrap();
+    sandbox.write("pairs.jsonl", pairs.replacen("owl", "oak", 1));
+    sandbox.run("train --config lora.toml --resume").fails(&["checksum"]);
 }
 
 #[test]

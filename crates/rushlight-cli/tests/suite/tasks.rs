@@ -77,7 +77,7 @@ fn chats_that_cannot_be_learned_are_refused_even_in_a_dry_run() {
     let call = json!({"role": "assistant", "tool_calls": [{"name": "add"}]});
     let row = json!({"messages": [{"role": "user", "content": "q"}, call]});
     sandbox.write("chats.jsonl", row.to_string());
-    sandbox.run(&command).fails(&["chats.jsonl, line 1", "leaves \"tool_calls\" out"]);
+    sandbox.run(&command).fails(&["chats.jsonl, line 1", "--ignore tool_calls"]);
     let template = "{% for m in messages %}>{{ m.content }}{{ m.tool_calls }}{% endfor %}";
     sandbox.write("llama/chat_template.jinja", template);
     sandbox.run(&command).fails(&["too short"]);
@@ -118,24 +118,6 @@ fn lora_on_chats_writes_an_adapter_and_a_merged_model_that_agree() {
     let ran = sandbox.run(generate).succeeds();
     assert_eq!(ran.stdout, format!("{}\n", answer["text"].as_str().unwrap()));
     assert!(!ran.stderr.contains("no chat template"), "{ran:?}");
-}
-
-#[test]
-fn a_run_whose_template_writes_the_date_resumes_with_the_date_that_it_began_on() {
-    let sandbox = with_chats();
-    let template = "{{ strftime_now('%d %b') }}{% for m in messages %}:{{ m.content }}{% endfor %}";
-    sandbox.write("llama/chat_template.jinja", template);
-    let on = |date: &str, flag: &str| {
-        let mut command = sandbox.command(&format!("{CHAT} --steps 1 --no-sample {flag}"));
-        Ran::from(command.env("RUSHLIGHT_DATE", date))
-    };
-    assert!(on("2020-02-03", "--dry-run").succeeds().stdout.contains("03 Feb:q"));
-    on("soon", "--dry-run").fails(&["RUSHLIGHT_DATE is \"soon\""]);
-    let warned = on("", "--resume").succeeds().stderr;
-    let (_, today) = warned.split_once("today's date, ").unwrap();
-    let other_day = if today[5..].starts_with("02-03") { "2020-02-04" } else { "2020-02-03" };
-    on(other_day, "--resume").fails(&["checksum"]);
-    on(&today[..10], "--resume").succeeds();
 }
 
 #[test]

@@ -1,11 +1,11 @@
-//! The `tojson` filter, with the spelling of Python's `json.dumps`.
+//! JSON with the spelling of Python's `json.dumps`, and the `tojson` filter.
 
 use std::fmt::Write;
 
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::template::refusal;
+use super::jinja::refusal;
 
 const DEEPEST_NESTING: usize = 128;
 const WIDEST_INDENT: usize = 64;
@@ -41,8 +41,24 @@ pub(super) fn to_json(state: &State, value: &Value, options: Kwargs) -> Result<S
     Ok(writer.text)
 }
 
+/// What `json.dumps` writes, with a space after each comma and colon.
+pub(super) fn python_json(value: &serde_json::Value) -> String {
+    use serde_json::Value::{Array, Number, Object};
+    match value {
+        Array(items) => format!("[{}]", Vec::from_iter(items.iter().map(python_json)).join(", ")),
+        Object(entries) => {
+            let entry = |(key, item): (&String, _)| {
+                format!("{}: {}", serde_json::Value::from(&**key), python_json(item))
+            };
+            format!("{{{}}}", Vec::from_iter(entries.iter().map(entry)).join(", "))
+        }
+        Number(number) if number.is_f64() => float(number.as_f64().unwrap_or_default()),
+        other => other.to_string(),
+    }
+}
+
 /// The keys and values of a map, in its own order.
-pub(super) fn entries(map: &Value) -> Vec<(Value, Value)> {
+fn entries(map: &Value) -> Vec<(Value, Value)> {
     map.as_object().and_then(|map| map.try_iter_pairs()).into_iter().flatten().collect()
 }
 

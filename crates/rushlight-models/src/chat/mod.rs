@@ -1,121 +1,138 @@
 //! Turns conversations into tokens through a model's chat template.
+//!
+//! `layouts` reads a chat, and `writer` lays its answers out in rows. For each, `turn` gives the
+//! prompt and the answer, and `unused` finds what the template leaves out. Nothing here knows any
+//! model: `dialect` learns what it needs from the template itself.
 
+mod dialect;
 mod guard;
+mod jinja;
 mod json;
-mod spans;
+mod layouts;
+mod message;
+mod render;
+mod row;
 mod template;
+mod turn;
+mod unused;
+mod verbatim;
+mod writer;
 
-use std::ops::Range;
-
-use minijinja::Value;
-use minijinja::value::ValueKind;
 use rushlight::{Error, ErrorKind, Result};
-use serde::{Deserialize, Deserializer, de};
 
-pub(crate) use self::template::{ChatTemplate, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
+use self::dialect::Dialect;
+use self::message::{ASSISTANT, CALLS, REASONING, SYSTEM, TOOLS, USER};
+pub use self::message::{Chat, Message};
+pub(crate) use self::template::{ChatTemplate, Sources, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
+pub use self::unused::Unused;
+use self::writer::Writer;
 use crate::Tokenizer;
-use crate::tokenizer::failed;
 
-/// Finding the assistant's turns renders the chat once for each.
+/// A template that rewrites earlier turns renders the chat once for each answer.
 const MOST_MESSAGES: usize = 1000;
-const ASSISTANT: &str = "assistant";
+/// The parts for which a template may refuse a whole chat, in the order in which they are suspected.
+const REFUSABLE: [&[&str]; 6] = [
+    &[SYSTEM],
+    &[REASONING],
+    &[TOOLS],
+    &[CALLS],
+    &[CALLS, TOOLS],
+    &[CALLS, TOOLS, SYSTEM, REASONING],
+];
 
-/// One turn of a [`Chat`].
-///
-/// It deserializes from an object with a `role`. The template sees all of its other entries, such
-/// as `tool_calls`. An assistant's turn with a `weight` of 0 is not scored.
-#[derive(Clone, Debug)]
-pub struct Message(Value);
-
-impl Message {
-    /// A turn of `role`, which is usually `system`, `user` or `assistant`.
-    pub fn new(role: impl Into<String>, content: impl Into<String>) -> Self {
-        Self(Value::from_pairs([("role", role.into()), ("content", content.into())]))
-    }
-
-    fn is_assistants(&self) -> bool {
-        self.0.get_attr("role").is_ok_and(|role| role.as_str() == Some(ASSISTANT))
-    }
-
-    fn is_weightless(&self) -> bool {
-        self.0.get_attr("weight").ok().and_then(|weight| f64::try_from(weight).ok()) == Some(0.0)
-    }
-}
-
-impl<'de> Deserialize<'de> for Message {
-    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
-        let message = Value::deserialize(source)?;
-        let get =
-            |key: &str| message.get_attr(key).ok().filter(|it| !it.is_undefined() && !it.is_none());
-        if message.kind() != ValueKind::Map || get("role").is_none_or(|it| it.as_str().is_none()) {
-            return Err(de::Error::custom("a message must be an object with a role"));
-        }
-        // Templates know a model's reasoning by either name, so `transformers` gives them both.
-        let reasoning = ["reasoning_content", "thinking", "reasoning"].into_iter().find_map(get);
-        let Some(reasoning) = reasoning else { return Ok(Self(message)) };
-        let aliases = ["thinking", "reasoning_content"].map(|key| (key.into(), reasoning.clone()));
-        Ok(Self(Value::from_pairs(json::entries(&message).into_iter().chain(aliases))))
-    }
-}
-
-/// A conversation. It deserializes from an object with `messages`, and perhaps `tools`.
-#[derive(Clone, Debug, Deserialize)]
-pub struct Chat {
-    messages: Vec<Message>,
-    tools: Option<Value>,
-}
-
-impl Chat {
-    /// A conversation of these turns, with no tools.
-    pub fn new(messages: Vec<Message>) -> Self {
-        Self { messages, tools: None }
-    }
-}
-
-/// A conversation as a model is trained on it.
+/// A row of tokens as a model is trained on it.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct ChatTokens {
-    /// The ids that `apply_chat_template` gives in `transformers`.
+    /// Their ids.
     pub ids: Vec<u32>,
-    /// For each id, whether it belongs to one of the assistant's turns or ends one.
+    /// For each id, whether it belongs to an answer or ends one.
     pub scored: Vec<bool>,
 }
 
+/// All that a model learns from one conversation.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ChatRows {
+    /// Each answer is scored in one of these, after the prompt that it gets at inference. There is
+    /// one row, unless the template rewrites earlier turns. Each ends with its last scored token.
+    pub rows: Vec<ChatTokens>,
+    /// Whether an answer lies past the most tokens that were asked for, in whole or in part.
+    pub is_cut: bool,
+    /// The fields that the rows leave out.
+    pub unused: Vec<Unused>,
+    /// How many messages follow the last answer, and so are in no row.
+    pub unanswered: usize,
+}
+
 impl Tokenizer {
-    /// The tokens of a whole conversation, with those marked that the assistant is to learn.
+    /// The rows, of at most `most` tokens, in which a model learns the answers of `chat`.
     ///
     /// ```no_run
     /// use rushlight_models::{Chat, Message, ModelFiles, Tokenizer};
     ///
     /// let files = ModelFiles::open("HuggingFaceTB/SmolLM2-135M-Instruct", |_download| {})?;
     /// let chat = Chat::new(vec![Message::new("user", "2 + 2?"), Message::new("assistant", "4")]);
-    /// let tokens = Tokenizer::load(&files)?.encode_chat(&chat)?;
-    /// assert_eq!(tokens.scored.iter().filter(|&&scored| scored).count(), 2);
+    /// let encoded = Tokenizer::load(&files)?.encode_chat_rows(&chat, 8192)?;
+    /// assert!(encoded.unused.is_empty() && !encoded.is_cut);
+    /// assert_eq!(encoded.rows[0].scored.iter().filter(|&&scored| scored).count(), 2);
     /// # Ok::<(), rushlight::Error>(())
     /// ```
-    pub fn encode_chat(&self, chat: &Chat) -> Result<ChatTokens> {
+    pub fn encode_chat_rows(&self, chat: &Chat, most: usize) -> Result<ChatRows> {
         let count = chat.messages.len();
         if count > MOST_MESSAGES {
-            let message = format!(
+            return Err(invalid(format!(
                 "the chat has {count} messages; split it into chats of at most {MOST_MESSAGES}"
-            );
-            return Err(Error::new(ErrorKind::Invalid, message));
+            )));
         }
-        let text = self.chat.render(chat, template::Form::Whole)?;
-        let spans = spans::of_assistant(&self.chat, chat, &text, &self.special_texts())?;
-        let encoding = self.inner.encode(text, false).map_err(failed)?;
-        let overlaps = |&(start, end): &(usize, usize)| {
-            spans.iter().any(|span: &Range<usize>| start < span.end && span.start < end)
+        let error = match Writer::new(self, chat)?.rows(most) {
+            Err(error) if error.kind() == ErrorKind::Invalid => error,
+            other => return other,
         };
-        let scored = encoding.get_offsets().iter().map(overlaps).collect();
-        Ok(ChatTokens { ids: encoding.get_ids().to_vec(), scored })
+        for parts in REFUSABLE {
+            let mut rest = chat.clone();
+            let removed = Vec::from_iter(parts.iter().filter(|part| rest.remove(part)));
+            if !removed.is_empty()
+                && let Ok(mut rows) = Writer::new(self, &rest)?.rows(most)
+            {
+                let refused =
+                    |part: &&str| Unused { refusal: Some(error.to_string()), ..Unused::part(part) };
+                rows.unused.extend(removed.into_iter().map(refused));
+                return Ok(rows);
+            }
+        }
+        Err(error)
+    }
+
+    /// The ids that `apply_chat_template` gives in `transformers`, with those marked that the
+    /// assistant is to learn.
+    ///
+    /// A chat that cannot be learned whole from that one row is an error.
+    /// [`encode_chat_rows`](Self::encode_chat_rows) takes any.
+    pub fn encode_chat(&self, chat: &Chat) -> Result<ChatTokens> {
+        let ChatRows { rows, unused, .. } = self.encode_chat_rows(chat, usize::MAX)?;
+        if let Some(Unused { field, .. }) = unused.iter().find(|unused| unused.is_part) {
+            return Err(invalid(format!("the chat template has no place for {field:?}")));
+        }
+        let whole = Writer::new(self, chat)?.renderer.whole(&chat.messages)?;
+        let ids = self.encode_part(&whole, false)?;
+        let mut scored = match &rows[..] {
+            [] => Vec::new(),
+            [only] if ids.starts_with(&only.ids) => only.scored.clone(),
+            _ => {
+                return Err(invalid(
+                    "the template does not write this chat's answers after the prompts that they get at inference; use encode_chat_rows".into(),
+                ));
+            }
+        };
+        scored.resize(ids.len(), false);
+        Ok(ChatTokens { ids, scored })
     }
 
     /// The tokens of a conversation and of the opening of the assistant's next turn, from which
     /// [`generate`](crate::CausalLm::generate) goes on.
     pub fn encode_chat_prompt(&self, chat: &Chat) -> Result<Vec<u32>> {
-        self.encode_part(&self.chat.render(chat, template::Form::Prompt)?, false)
+        self.encode_part(&Writer::new(self, chat)?.renderer.prompt(&chat.messages)?, false)
     }
 
     /// Whether the model came with a chat template. If not, chats go through a plain default.
@@ -123,32 +140,72 @@ impl Tokenizer {
         !self.chat.is_default()
     }
 
+    /// The day that the chat template writes as today, such as `2026-01-31`, if it writes one.
+    pub fn chat_date(&self) -> Option<String> {
+        Some(self.chat.date.as_ref()?.as_ref().ok()?.to_string())
+    }
+
+    /// Has a chat template that writes the date take `day` for today.
+    pub fn set_chat_date(&mut self, day: &str) {
+        if let Some(date) = &mut self.chat.date {
+            *date = day.parse().map_err(|_| format!("{day:?} is not a date such as 2026-01-31"));
+            self.chat.dialect.take();
+        }
+    }
+
     /// Notes that the model is being trained on chats. A model that is saved with this tokenizer
     /// then has the template that was used, and stops at the token that ends the assistant's turn.
     pub fn mark_chat_tuned(&mut self) {
         self.chat.is_learned = true;
-        self.chat.warn_if_date_will_change();
-        if self.learned_stop_token().is_none() {
-            log::warn!(
-                "the chat template ends the assistant's turn with no special token, so the model may not learn to stop; write {{{{ eos_token }}}} there"
-            );
-        }
+    }
+
+    /// Notes that the model is being trained on answers that end with `token`, and that go through
+    /// no template. If it is a special token, a model that is saved with this tokenizer stops at it.
+    pub fn mark_tuned_to_end_with(&mut self, token: u32) {
+        let text = self.inner.id_to_token(token).unwrap_or_default();
+        let is_special = self.special_texts().any(|special| special == text);
+        self.chat.end_of_data = is_special.then_some(token);
+    }
+
+    /// Whether an exchange of plain texts is one row, of which just the answers and one end token
+    /// each are scored.
+    #[doc(hidden)]
+    pub fn has_plain_chat_template(&self) -> bool {
+        let is_plain = |roles: &[&str]| {
+            let chat = Chat::new(roles.iter().map(|&role| Message::new(role, "A")).collect());
+            let scored = |tokens: ChatTokens| tokens.scored.iter().filter(|&&it| it).count();
+            self.encode_chat(&chat).is_ok_and(|tokens| scored(tokens) == 4)
+        };
+        !self.chat.mentions("endgeneration")
+            && self.chat.date.is_none()
+            && is_plain(&[USER, ASSISTANT, USER, ASSISTANT])
+            && is_plain(&[SYSTEM, USER, ASSISTANT, USER, ASSISTANT])
     }
 
     /// The token that a model tuned on chats has learned to end its turns with.
     pub(crate) fn learned_stop_token(&self) -> Option<u32> {
-        let probe = Chat::new(vec![Message::new("user", "a"), Message::new(ASSISTANT, "b")]);
-        let tokens = self.chat.is_learned.then(|| self.encode_chat(&probe))?.ok()?;
-        let special = self.special_texts();
-        let is_special =
-            |id| self.inner.id_to_token(id).is_some_and(|text| special.contains(&&*text));
-        let mut from_the_end = tokens.ids.into_iter().zip(tokens.scored).rev();
-        from_the_end.find(|&(id, scored)| scored && is_special(id)).map(|(id, _)| id)
+        if !self.chat.is_learned {
+            return self.chat.end_of_data;
+        }
+        self.inner.token_to_id(self.dialect().ok()?.end.as_deref().or(self.chat.eos_token())?)
     }
 
-    fn special_texts(&self) -> Vec<&str> {
+    pub(crate) fn dialect(&self) -> Result<&Dialect> {
+        let find = || Dialect::of(&self.chat, &Vec::from_iter(self.special_texts()));
+        self.chat.dialect.get_or_init(find).as_ref().map_err(Error::clone)
+    }
+
+    fn ends_with_special(&self, text: &str) -> bool {
+        self.special_texts().any(|token| text.ends_with(token))
+    }
+
+    fn special_texts(&self) -> impl Iterator<Item = &str> {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
         let special = added.filter(|token| token.special).map(|token| token.content.as_str());
-        special.chain(self.chat.eos_token()).filter(|text| !text.is_empty()).collect()
+        special.chain(self.chat.eos_token()).filter(|text| !text.is_empty())
     }
+}
+
+fn invalid(message: String) -> Error {
+    Error::new(ErrorKind::Invalid, message)
 }

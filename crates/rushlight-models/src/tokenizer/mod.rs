@@ -5,6 +5,7 @@ mod classes;
 mod cuts;
 mod load;
 mod merges;
+mod other_template;
 mod stream;
 mod vocabularies;
 

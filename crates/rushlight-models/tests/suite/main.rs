@@ -2,6 +2,8 @@
 
 mod adapters;
 mod chat;
+mod chat_layouts;
+mod chat_rows;
 mod classifier;
 mod folders;
 mod generation;

@@ -84,9 +84,12 @@ impl Source {
         let mut skipped = Vec::new();
         for file in texts {
             match file.entry.folder() {
-                Some(class) if !is_by_product(&file.path) => {
-                    self.parts.push(Part { file, layout: None, class: Some(class) })
-                }
+                Some(class) if !is_by_product(&file.path) => self.parts.push(Part {
+                    file,
+                    layout: None,
+                    class: Some(class),
+                    names: Vec::new(),
+                }),
                 None if is_prose(&file.path)
                     && !is_aside(&file.path)
                     && file.bytes > NOTE_BYTES =>

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Columns;
+use super::table::same_name;
 
 /// What the files of a data set leave open. The default guesses where that is plain.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
@@ -24,6 +25,14 @@ pub struct Reading {
     pub chat_template: Option<PathBuf>,
     /// Set by the trainer when it resumes a run of version 1, which keeps the rows that it began with.
     pub(crate) is_version_1: bool,
+    /// The day that the chat template of a resumed run wrote when the run began.
+    pub(crate) date: Option<String>,
+}
+
+impl Reading {
+    pub(crate) fn ignores(&self, name: &str) -> bool {
+        self.ignore.iter().any(|ignored| same_name(ignored, name))
+    }
 }
 
 /// What a model learns from the data.

@@ -1,8 +1,9 @@
-//! Makes a text, a chat or a labelled text of a table's row. Errors say what is wrong with the row.
+//! Makes a text or a chat of a table's row. Errors say what is wrong with the row.
 
 use serde_json::{Value, json};
 
 use super::columns::{Turns, listed};
+use super::python;
 use super::table::Row;
 
 type Result<T> = std::result::Result<T, String>;
@@ -19,69 +20,79 @@ fn cell<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
 }
 
 pub(super) fn text(row: &Row, column: &str) -> Result<String> {
-    plain(cell(row, column)?)
-        .ok_or_else(|| format!("{column:?} holds a list or an object, not text"))
-}
-
-fn plain(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
-        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
-        _ => None,
+    match cell(row, column)? {
+        Value::String(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
+        value @ (Value::Number(_) | Value::Bool(_)) => Ok(value.to_string()),
+        _ => Err(format!("{column:?} holds a list or an object, not text")),
     }
 }
 
-/// The text of a column that a row may leave empty.
-fn optional(row: &Row, column: &Option<String>) -> Result<Option<String>> {
-    let column = column.as_ref().filter(|column| row.get(column).is_some());
-    Ok(column.map(|column| text(row, column)).transpose()?.filter(|text| !text.trim().is_empty()))
+/// Whether a row has anything in a column that it may leave empty.
+pub(super) fn is_filled(row: &Row, column: &str) -> bool {
+    row.get(column).is_some_and(|value| value.as_str().is_none_or(|it| !it.trim().is_empty()))
 }
 
-/// The chat as `{"messages", "tools"}`.
-pub(super) fn chat(
-    row: &Row,
-    turns: &Turns,
-    system: &Option<String>,
-    tools: &Option<String>,
-) -> Result<Value> {
-    let mut messages = match turns {
-        Turns::Listed(column) => listed_turns(list(row, column)?, column)?,
-        Turns::Pair { history, prompt, context, response } => {
+/// A list or an object, which a CSV file or a sheet holds as JSON or as Python wrote it.
+fn structure(value: &Value) -> Result<Value> {
+    let Value::String(text) = value else { return Ok(value.clone()) };
+    serde_json::from_str(text).or_else(|error| python::literal(text).ok_or(error.to_string()))
+}
+
+/// Whether a cell holds a chat rather than a text. Parquet shows any list as an empty one at first.
+pub(super) fn is_list_of_objects(value: &Value) -> bool {
+    match value {
+        Value::Array(items) => items.iter().all(Value::is_object),
+        other => messages_in(other).is_some(),
+    }
+}
+
+/// The messages in a cell that may also be plain text, or text that is JSON of another kind.
+fn messages_in(value: &Value) -> Option<Vec<Value>> {
+    if value.as_str().is_some_and(|text| !text.trim_start().starts_with('[')) {
+        return None;
+    }
+    let Value::Array(items) = structure(value).ok()? else { return None };
+    let has = |item: &Value, keys: [&str; 2]| keys.iter().all(|key| item.get(key).is_some());
+    let is_message = |item: &Value| has(item, ["role", "content"]) || has(item, ["from", "value"]);
+    (value.is_array() || items.first().is_some_and(is_message)).then_some(items)
+}
+
+fn list(row: &Row, column: &str) -> Result<Vec<Value>> {
+    match structure(cell(row, column)?) {
+        Ok(Value::Array(values)) => Ok(values),
+        Ok(_) => Err(format!("{column:?} is not a list")),
+        Err(error) => Err(format!("{column:?} is not a list in JSON: {error}")),
+    }
+}
+
+/// The chat as `Chat::from_json` takes it.
+pub(super) fn chat(row: &Row, turns: &Turns, beside: &[(&str, String)]) -> Result<Value> {
+    let messages = match turns {
+        Turns::Listed(column) => list(row, column)?,
+        Turns::Pair { history, prompt, context, reasoning, response } => {
             let mut messages = earlier_turns(row, history)?;
-            messages.extend(side(row, prompt, "user", optional(row, context)?)?);
-            messages.extend(side(row, response, "assistant", None)?);
+            messages.extend(asking(row, prompt, context)?);
+            messages.extend(answering(row, response, reasoning)?);
             messages
         }
     };
-    if let Some(system) = optional(row, system)?
-        && messages.first().is_none_or(|first| first["role"] != "system")
-    {
-        messages.insert(0, json!({"role": "system", "content": system}));
-    }
     // `json!` would copy the messages.
     let mut chat = Value::from_iter([("messages", messages)]);
-    if let Some(column) = tools
-        && row.get(column).is_some_and(|tools| tools != "")
-    {
-        chat["tools"] = list(row, column)?.into();
+    for (key, column) in beside.iter().filter(|(_, column)| is_filled(row, column)) {
+        chat[key] = match *key {
+            "system" => text(row, column)?.into(),
+            _ => structure(cell(row, column)?)
+                .map_err(|error| format!("{column:?} is not JSON: {error}"))?,
+        };
     }
     Ok(chat)
 }
 
-/// A list, which a CSV file holds as JSON text.
-fn list(row: &Row, column: &str) -> Result<Vec<Value>> {
-    match cell(row, column)? {
-        Value::Array(values) => Ok(values.clone()),
-        Value::String(text) => serde_json::from_str(text)
-            .map_err(|error| format!("{column:?} is not a list in JSON: {error}")),
-        _ => Err(format!("{column:?} is not a list")),
-    }
-}
-
 /// Alpaca's history: pairs of a prompt and its response, or else messages.
 fn earlier_turns(row: &Row, column: &Option<String>) -> Result<Vec<Value>> {
-    let is_filled = |column: &&String| row.get(column).is_some_and(|turns| turns != "");
-    let Some(column) = column.as_ref().filter(is_filled) else { return Ok(Vec::new()) };
+    let Some(column) = column.as_ref().filter(|column| is_filled(row, column)) else {
+        return Ok(Vec::new());
+    };
     let turns = list(row, column)?.into_iter().flat_map(|entry| match entry.as_array() {
         Some(pair) if pair.len() == 2 => vec![
             json!({"role": "user", "content": pair[0]}),
@@ -89,48 +100,51 @@ fn earlier_turns(row: &Row, column: &Option<String>) -> Result<Vec<Value>> {
         ],
         _ => vec![entry],
     });
-    listed_turns(Vec::from_iter(turns), column)
+    Ok(turns.collect())
 }
 
-/// A prompt or a response, which is a text or a list of messages.
-fn side(row: &Row, column: &str, role: &str, context: Option<String>) -> Result<Vec<Value>> {
-    if let Value::Array(turns) = cell(row, column)? {
-        return listed_turns(turns.clone(), column);
+/// A prompt with its context, or a list of messages whose answers are only read.
+fn asking(row: &Row, prompt: &str, context: &[String]) -> Result<Vec<Value>> {
+    let context = context.iter().filter(|column| is_filled(row, column));
+    if let Some(mut messages) = messages_in(cell(row, prompt)?) {
+        refuse_beside_messages(context, prompt)?;
+        for message in messages.iter_mut().filter_map(Value::as_object_mut) {
+            message.insert("masked".into(), true.into());
+        }
+        return Ok(messages);
     }
-    let content = [Some(text(row, column)?), context].into_iter().flatten();
-    Ok(vec![json!({"role": role, "content": content.collect::<Vec<_>>().join("\n\n")})])
+    let mut content = text(row, prompt)?;
+    for column in context {
+        content = format!("{content}\n\n{}", text(row, column)?);
+    }
+    Ok(vec![json!({"role": "user", "content": content})])
 }
 
-fn listed_turns(turns: Vec<Value>, column: &str) -> Result<Vec<Value>> {
-    let turns = turns.into_iter().zip(1..).map(|(turn, number)| {
-        message(turn).map_err(|problem| format!("message {number} of {column:?} {problem}"))
-    });
-    turns.collect()
+/// A response with its reasoning, or a list of messages.
+fn answering(row: &Row, response: &str, reasoning: &Option<String>) -> Result<Vec<Value>> {
+    let reasoning = reasoning.as_ref().filter(|column| is_filled(row, column));
+    let value = cell(row, response)?;
+    // LLaMA-Factory's pairs of answers each hold a single message.
+    let single = value.is_object().then(|| vec![value.clone()]);
+    if let Some(messages) = single.or_else(|| messages_in(value)) {
+        refuse_beside_messages(reasoning.into_iter(), response)?;
+        return Ok(messages);
+    }
+    let mut message = json!({"role": "assistant", "content": text(row, response)?});
+    if let Some(column) = reasoning {
+        message["reasoning_content"] = text(row, column)?.into();
+    }
+    Ok(vec![message])
 }
 
-/// Takes OpenAI's and ShareGPT's keys and roles, and keeps what else a template may read.
-fn message(turn: Value) -> Result<Value> {
-    let Value::Object(mut turn) = turn else {
-        return Err(r#"is not an object such as {"role": "user", "content": "…"}"#.into());
-    };
-    // Parquet gives each message the keys of all others, as null.
-    turn.retain(|_, value| !value.is_null());
-    let role = turn.remove("role").or_else(|| turn.remove("from")).as_ref().and_then(plain);
-    let role = role.ok_or(r#"has no "role""#)?.trim().to_lowercase();
-    let role = match role.as_str() {
-        "human" => "user",
-        "gpt" | "chatgpt" | "bot" | "model" | "ai" | "function_call" => "assistant",
-        "observation" | "function" => "tool",
-        role @ ("system" | "developer" | "user" | "assistant" | "tool" | "ipython") => role,
-        _ => return Err(format!("has the role {role:?}; use system, user, assistant or tool")),
-    };
-    let content = match turn.remove("content").or_else(|| turn.remove("value")) {
-        None if turn.contains_key("tool_calls") => Some(String::new()),
-        None => return Err(r#"has no "content""#.into()),
-        Some(Value::Array(parts)) => parts.iter().map(|part| plain(&part["text"])).collect(),
-        Some(content) => plain(&content),
-    };
-    turn.insert("role".into(), role.into());
-    turn.insert("content".into(), content.ok_or("holds something other than text")?.into());
-    Ok(turn.into())
+fn refuse_beside_messages<'a>(
+    mut columns: impl Iterator<Item = &'a String>,
+    messages: &str,
+) -> Result<()> {
+    match columns.next() {
+        None => Ok(()),
+        Some(column) => Err(format!(
+            "{column:?} has no place, since {messages:?} holds messages; write it into them, or add --ignore {column}"
+        )),
+    }
 }

@@ -5,8 +5,9 @@ use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use rushlight::{Error, Result};
+use rushlight_models::Tokenizer;
 
-use super::columns::{Layout, Purpose, is_optional, label_among};
+use super::columns::{Layout, Purpose, is_optional};
 use super::file::{DataFile, Format, not_text};
 use super::folder::warn_skipped;
 use super::sniff::Start;
@@ -23,6 +24,7 @@ pub(crate) struct Source {
     pub(super) parts: Vec<Part>,
     pub(super) likely: Vec<String>,
     pub(super) purpose: Purpose,
+    pub(super) reading: Reading,
 }
 
 pub(super) struct Part {
@@ -31,12 +33,15 @@ pub(super) struct Part {
     pub layout: Option<Layout>,
     /// The folder of a file that is one text for a classifier.
     pub class: Option<String>,
+    /// The columns of a table, as far as its first rows have them.
+    pub names: Vec<String>,
 }
 
 impl Source {
     pub fn open(listing: &Listing, reading: &Reading, purpose: Purpose) -> Result<Self> {
         let (path, likely) = (listing.path.clone(), reading.columns.likely());
-        let mut source = Self { path, parts: Vec::new(), likely, purpose };
+        let mut source =
+            Self { path, parts: Vec::new(), likely, purpose, reading: reading.clone() };
         if let (false, [entry]) = (listing.is_folder, &listing.entries[..]) {
             let mut file = DataFile::open(entry, reading)?.ok_or_else(|| not_text(&entry.path))?;
             if file.format == Format::Text {
@@ -62,6 +67,34 @@ impl Source {
     /// That of the first table, if there is one.
     pub fn layout(&self) -> Option<&Layout> {
         self.parts.iter().find_map(|part| part.layout.as_ref())
+    }
+
+    /// What a model learns from it, unless it is there to be labelled.
+    pub fn task(&self) -> Task {
+        match self.purpose {
+            Purpose::Language => self.layout().map_or(Task::Text, Layout::task),
+            _ => Task::Classify,
+        }
+    }
+
+    /// Takes a language model's texts for chats, if the first has been through a chat template.
+    pub fn notice_rendered(&mut self, tokenizer: &Tokenizer) -> Result<()> {
+        let are_tables = self.parts.iter().all(|part| part.layout.is_some());
+        let Part { file, layout: Some(layout @ Layout::Text { .. }), .. } = &self.parts[0] else {
+            return Ok(());
+        };
+        let (wanted, mut is_rendered) =
+            (Wanted { likely: &self.likely, needed: &layout.columns(), spare: &[] }, false);
+        table::read(file, wanted, &mut |row| {
+            is_rendered = layout.as_rendered(&row, &self.reading, tokenizer).is_some();
+            Ok(ControlFlow::Break(()))
+        })?;
+        for part in self.parts.iter_mut().filter(|_| is_rendered && are_tables) {
+            if let Some(Layout::Text { text }) = part.layout.take() {
+                part.layout = Some(Layout::Rendered { text });
+            }
+        }
+        Ok(())
     }
 
     /// What its rows were taken for.
@@ -91,24 +124,28 @@ impl Source {
             if purpose == Purpose::Classify || !columns.is_empty() {
                 file.format = Format::Delimited;
             } else if purpose == Purpose::Language {
-                self.parts.push(Part { file, layout: None, class: None });
+                self.parts.push(Part { file, layout: None, class: None, names: Vec::new() });
                 return Ok(());
             }
         }
         let mut remarks = table::survey(&mut file, &self.likely)?;
         let (mut names, mut first_values, mut rows) = (Vec::new(), Vec::new(), 0);
-        let above = table::read(&file, Wanted { likely: &self.likely, needed: &[] }, &mut |row| {
-            let known = names.len();
-            for (name, value) in row.cells.into_iter().take(super::limits::COLUMNS) {
-                if !names[..known].contains(&name) {
-                    names.push(name);
-                    first_values.push(value);
+        let above = table::read(
+            &file,
+            Wanted { likely: &self.likely, needed: &[], spare: &[] },
+            &mut |row| {
+                let known = names.len();
+                for (name, value) in row.cells.into_iter().take(super::limits::COLUMNS) {
+                    if !names[..known].contains(&name) {
+                        names.push(name);
+                        first_values.push(value);
+                    }
                 }
-            }
-            rows += 1;
-            let reads_on = file.format == Format::Json && rows < SAMPLED_ROWS;
-            Ok(if reads_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-        })?;
+                rows += 1;
+                let reads_on = file.format == Format::Json && rows < SAMPLED_ROWS;
+                Ok(if reads_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            },
+        )?;
         remarks.extend(above);
         if rows == 0 {
             warn_skipped("no rows", &[file.path]);
@@ -116,17 +153,14 @@ impl Source {
         }
         let guess = |names: &[String]| -> Result<Layout> {
             let names: Vec<_> = names.iter().map(String::as_str).collect();
-            let layout =
-                Layout::guess(&names, columns, purpose).map_err(|problem| file.refuse(problem))?;
-            let is_language = purpose == Purpose::Language;
-            Ok(if is_language { layout.by_content(&names, &first_values, columns) } else { layout })
+            Layout::guess(&names, &first_values, reading, purpose)
+                .map_err(|problem| file.refuse(problem))
         };
         let mut layout = guess(&names)?;
         if rows == SAMPLED_ROWS && matches!(layout, Layout::Chat { .. }) {
             add_optional_keys(&file, &mut names)?;
             layout = guess(&names)?;
         }
-        let names: Vec<_> = names.iter().map(String::as_str).collect();
         if let Some(first) = self.parts.first()
             && first.layout.as_ref().map_or(!matches!(layout, Layout::Text { .. }), |first| {
                 discriminant(first) != discriminant(&layout)
@@ -139,21 +173,14 @@ impl Source {
             )));
         }
         remarks.iter().for_each(|remark| log::warn!("{remark}"));
-        if let (Purpose::Language, Layout::Text { .. }, None) = (purpose, &layout, self.layout())
-            && let Some(label) = label_among(&names).filter(|_| columns.is_empty())
-        {
-            log::warn!(
-                "the column {label:?} is not used, since this is a language model; a classifier starts from an encoder such as BERT"
-            );
-        }
-        self.parts.push(Part { file, layout: Some(layout), class: None });
+        self.parts.push(Part { file, layout: Some(layout), class: None, names });
         Ok(())
     }
 }
 
 /// Adds the keys that a chat may do without, however far down in a JSON file they first stand.
 fn add_optional_keys(file: &DataFile, names: &mut Vec<String>) -> Result<()> {
-    table::read(file, Wanted { likely: &[], needed: &[] }, &mut |row| {
+    table::read(file, Wanted { likely: &[], needed: &[], spare: &[] }, &mut |row| {
         for (name, _) in row.cells {
             if is_optional(&name) && !names.iter().any(|known| same_name(known, &name)) {
                 names.push(name);

@@ -14,9 +14,10 @@ use tempfile::SpooledTempFile;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::labels::Label;
+use super::unused::UnusedParts;
 
 /// Changes with anything that gives the same files other tokens or another summary.
-pub(super) const REVISION: u32 = 1;
+pub(super) const REVISION: u32 = 2;
 /// That of the layout of the tokens and the rows. It enters the checksum that checkpoints record.
 pub(super) const VERSION: u32 = 3;
 const MAGIC: &[u8; 12] = b"RUSHLIGHTTOK";
@@ -28,6 +29,8 @@ pub(super) const IN_MEMORY_BYTES: usize = 16 << 20;
 
 /// The bit that marks a chat's token as one to predict.
 pub(crate) const SCORED: u32 = 1 << 31;
+/// The bit that marks the first token of a chat's second sequence, and of later ones.
+pub(crate) const STARTS: u32 = 1 << 30;
 
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct Summary {
@@ -43,6 +46,16 @@ pub(crate) struct Summary {
     pub unscored: Tally,
     pub empty: Tally,
     pub unlabelled: Tally,
+    pub unanswered: Tally,
+    /// The rows of tables that were read, whether or not they are used.
+    pub read: usize,
+    pub unused: UnusedParts,
+    /// The prompts and responses that had been through a chat template.
+    pub found_rendered: usize,
+    /// Whether any row went through the chat template here.
+    pub is_templated: bool,
+    /// For a run of version 1, whether that version may have given these chats other tokens.
+    pub may_be_mended: bool,
     /// What a table to label calls its rows, up to the last that it calls anything.
     pub ids: Vec<serde_json::Value>,
 }
@@ -154,7 +167,7 @@ impl<'a> Writer<'a> {
     pub fn add_tokens(&mut self, tokens: &[u32]) -> io::Result<()> {
         self.summary.tokens += tokens.len();
         tokens.iter().try_for_each(|token| {
-            self.summary.largest_id = self.summary.largest_id.max(token & !SCORED);
+            self.summary.largest_id = self.summary.largest_id.max(token & !(SCORED | STARTS));
             self.out.write_all(&token.to_le_bytes())
         })
     }

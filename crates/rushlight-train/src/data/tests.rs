@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 use tempfile::TempDir;
 use zip::write::{SimpleFileOptions, ZipWriter};
 
+use super::columns::Layout;
 use super::table::Wanted;
 use super::*;
 
@@ -47,7 +48,7 @@ fn read_with(files: Files<'_>, columns: &Columns, purpose: Purpose) -> Result<Va
         };
         table::read(
             file,
-            Wanted { likely: &source.likely, needed: &layout.columns() },
+            Wanted { likely: &source.likely, needed: &layout.columns(), spare: &[] },
             &mut |row| {
                 let read = || match layout {
                     Layout::Text { text } => Ok(record::text(&row, text)?.into()),
@@ -55,10 +56,10 @@ fn read_with(files: Files<'_>, columns: &Columns, purpose: Purpose) -> Result<Va
                         record::text(&row, text)?,
                         labels::canonical(&record::text(&row, label)?)
                     ])),
-                    Layout::Chat { turns, system, tools } => {
-                        record::chat(&row, turns, system, tools)
-                            .map(|chat| chat["messages"].clone())
+                    Layout::Chat { turns, beside } => {
+                        record::chat(&row, turns, beside).map(|chat| chat["messages"].clone())
                     }
+                    other => panic!("{other}"),
                 };
                 all.push(read().map_err(|problem| file.at(row.number, problem))?);
                 Ok(ControlFlow::Continue(()))
@@ -287,42 +288,6 @@ fn what_is_past_a_limit_is_refused() {
 }
 
 #[test]
-fn every_layout_of_a_chat_gives_the_same_messages() {
-    let turn = |role, content| json!({"role": role, "content": content});
-    let messages = json!([turn("system", "s"), turn("user", "q\n\nc"), turn("assistant", "a")]);
-    let parts = json!([{"type": "text", "text": "q\n\n"}, {"type": "text", "text": "c"}]);
-    for row in [
-        json!({"messages": messages, "prompt": "unused"}),
-        json!({"messages": messages.to_string()}),
-        json!({"messages": [messages[0], {"role": "User", "content": parts, "name": null}, messages[2]]}),
-        json!({"system": "s", "conversations": [{"from": "human", "value": "q\n\nc"}, {"from": "gpt", "value": "a"}]}),
-        json!({"system": "s", "instruction": "q", "input": "c", "output": "a", "text": "unused"}),
-        json!({"system": "s", "instruction": "q\r\n\r\nc", "input": "", "output": "a"}),
-        json!({"system_prompt": "s", "Question": "q\n\nc", "Answer": "a"}),
-        json!({"prompt": [messages[0], messages[1]], "completion": [messages[2]]}),
-    ] {
-        assert_eq!(
-            read("a.jsonl", row.to_string(), Purpose::Language).unwrap()[0],
-            messages,
-            "{row}"
-        );
-    }
-    let misspelled = json!({"messages": [turn("user", "q"), turn("asistant", "a")]}).to_string();
-    assert_refused(
-        read("a.jsonl", misspelled, Purpose::Language),
-        "line 1: message 2 of \"messages\" has the role",
-    );
-}
-
-#[test]
-fn a_key_that_first_stands_far_down_is_read() {
-    let plain = format!("{}\n", json!({"instruction": "q", "output": "a"})).repeat(30);
-    let last = json!({"system": "s", "instruction": "q", "input": "c", "output": "a"});
-    let chats = read("a.jsonl", format!("{plain}{last}"), Purpose::Language).unwrap();
-    assert_eq!([&chats[30][0]["content"], &chats[30][1]["content"]], ["s", "q\n\nc"]);
-}
-
-#[test]
 fn a_column_holds_chats_or_text_by_its_values() {
     let turns = json!([{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]);
     for (column, value) in [("dialogue", turns), ("conversation", json!("A: q B: a"))] {
@@ -344,7 +309,8 @@ fn an_empty_text_keeps_its_place_among_the_rows_to_predict() {
 fn columns_are_guessed_only_where_that_is_plain() {
     let guess = |names: &str, text: Option<&str>, purpose| {
         let columns = Columns { text: text.map(String::from), ..Columns::default() };
-        let layout = Layout::guess(&Vec::from_iter(names.split(',')), &columns, purpose);
+        let reading = Reading { columns, ..Reading::default() };
+        let layout = Layout::guess(&Vec::from_iter(names.split(',')), &[], &reading, purpose);
         layout.map_or_else(|problem| problem, |layout| layout.columns().join("+"))
     };
     for (names, text, purpose, expected) in [

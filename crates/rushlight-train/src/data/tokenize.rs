@@ -7,25 +7,27 @@ use std::path::PathBuf;
 
 use rayon::prelude::*;
 use rushlight::{Error, ErrorKind, Result};
-use rushlight_models::{Chat, ChatTokens, Tokenizer};
-use serde::Deserialize;
+use rushlight_models::{ChatRows, Tokenizer};
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::columns::{Layout, Purpose};
+use super::columns::{Layout, Purpose, Suspicion};
 use super::documents::{self, Piece};
+use super::exchange::{self, Exchange};
 use super::file::{DataFile, Format};
 use super::labels::{self, Label, canonical};
 use super::source::{Part, Source};
 use super::store::{self, SCORED, Store, Tally, Writer};
 use super::table::{self, Row, Wanted, same_name, text_bytes};
-use super::{cache, limits, record};
+use super::{Reading, cache, limits, record, version_1};
 use crate::Event;
 use crate::errors::invalid;
 
 /// This much text waits for the tokenizer, counting each row as at least `LEAST_ROW_BYTES`.
 const BYTES_AT_ONCE: usize = 2 << 20;
 const LEAST_ROW_BYTES: usize = 128;
+/// About as much of a long chat is tokenized, for each token that is kept.
+const BYTES_PER_TOKEN: usize = 8;
 const ID: &str = "id";
 
 /// How text becomes tokens.
@@ -33,8 +35,8 @@ const ID: &str = "id";
 pub(crate) enum Encoding {
     /// Each text whole and followed by the end token, with no rows.
     Documents { end: u32 },
-    /// Each text or chat as a row of at most `seq` tokens.
-    Rows { seq: usize },
+    /// Each text or chat as a row of at most `seq` tokens. A longer one is refused, unless it `may_cut`.
+    Rows { seq: usize, may_cut: bool },
 }
 
 /// Tokenizes `source`, and warns of the rows that are not used as they stand.
@@ -44,51 +46,34 @@ pub(crate) fn tokenize(
     encoding: Encoding,
     on_event: &mut dyn FnMut(Event<'_>),
 ) -> Result<Store> {
-    let parts = source.parts.iter().map(|Part { file, layout, class }| {
+    let parts = source.parts.iter().map(|Part { file, layout, class, .. }| {
         let how = (file.format, &file.shape, file.encoding.name(), file.is_version_1);
         (&file.path, file.checksum, how, layout, class)
     });
     let is_input = source.purpose == Purpose::Predict;
+    let Reading { task, columns, ignore, .. } = &source.reading;
     let version = (store::VERSION, store::REVISION, env!("CARGO_PKG_VERSION"));
     let key = format!(
         "{:?}",
-        (version, tokenizer.checksum(), encoding, is_input, &source.likely, Vec::from_iter(parts))
+        (
+            version,
+            tokenizer.checksum(),
+            encoding,
+            is_input,
+            (task, columns, ignore),
+            Vec::from_iter(parts)
+        )
     );
     let store = cache::store(xxh3_128(key.as_bytes()), source.bytes(), &mut |out| {
-        Pipeline::new(out, tokenizer, encoding, on_event)?.run(source)
+        Pipeline::new(out, source, tokenizer, encoding, on_event)?.run()
     })?;
-    if let Encoding::Rows { seq } = encoding {
-        let summary = &store.summary;
-        let all = summary.rows + summary.unscored.count + summary.unlabelled.count;
-        let warn = |Tally { count, first }: &Tally, what: &str| {
-            if *count > 0 {
-                log::warn!("{count} of {all} rows {what} (the first: {first})");
-            }
-        };
-        if summary.unlabelled.count == all {
-            return Err(invalid(format_args!(
-                "no row of {} has a label; fill them in, or name the right column with --label-column",
-                source.path.display()
-            )));
-        }
-        let nothing = format!("have no answer of the assistant within {seq} tokens");
-        if summary.rows == 0 {
-            let (path, first) = (source.path.display(), &summary.unscored.first);
-            return Err(invalid(format_args!(
-                "all rows of {path} {nothing} (the first: {first}); check the roles, or raise --seq"
-            )));
-        }
-        warn(&summary.cut, &format!("are longer than --seq and were cut to {seq} tokens"));
-        warn(&summary.unscored, &format!("{nothing}, and were left out"));
-        warn(&summary.empty, "have an empty text or message, and are used as they are");
-        warn(&summary.unlabelled, "have no label, and were left out");
-    }
+    store.summary.report(&source.path, encoding, on_event)?;
     Ok(store)
 }
 
 enum Content {
     Piece(Piece),
-    Chat(Value),
+    Exchange { exchange: Exchange, bytes: usize },
     Text { text: String, label: u32 },
 }
 
@@ -103,10 +88,13 @@ struct Item<'a> {
 struct Encoded {
     tokens: Vec<u32>,
     was_cut: bool,
+    /// What else there is to say of an exchange.
+    exchange: ChatRows,
 }
 
 struct Pipeline<'a> {
     writer: Writer<'a>,
+    source: &'a Source,
     tokenizer: &'a Tokenizer,
     encoding: Encoding,
     on_event: &'a mut dyn FnMut(Event<'_>),
@@ -115,12 +103,15 @@ struct Pipeline<'a> {
     labels: HashMap<String, u32>,
     /// For each file, what it stores for the names of its classes.
     class_numbers: HashMap<PathBuf, HashMap<String, usize>>,
+    /// What the name of each unused column of the current file says of it.
+    suspicions: HashMap<String, Suspicion>,
     has_text: bool,
 }
 
 impl<'a> Pipeline<'a> {
     fn new(
         out: &'a mut dyn Write,
+        source: &'a Source,
         tokenizer: &'a Tokenizer,
         encoding: Encoding,
         on_event: &'a mut dyn FnMut(Event<'_>),
@@ -129,6 +120,7 @@ impl<'a> Pipeline<'a> {
             (Writer::new(out).map_err(unwritable)?, Vec::new(), HashMap::new());
         Ok(Self {
             writer,
+            source,
             tokenizer,
             encoding,
             on_event,
@@ -136,13 +128,15 @@ impl<'a> Pipeline<'a> {
             waiting_bytes: 0,
             labels,
             class_numbers: HashMap::new(),
+            suspicions: HashMap::new(),
             has_text: false,
         })
     }
 
-    fn run(mut self, source: &'a Source) -> Result<()> {
+    fn run(mut self) -> Result<()> {
+        let source = self.source;
         let is_input = source.purpose == Purpose::Predict;
-        for Part { file, layout, class } in &source.parts {
+        for Part { file, layout, class, names } in &source.parts {
             let Some(layout) = layout else {
                 match class {
                     Some(class) => self.add_file(file, (!is_input).then_some(class))?,
@@ -152,7 +146,12 @@ impl<'a> Pipeline<'a> {
             };
             let mut needed = layout.columns();
             needed.extend(is_input.then_some(ID));
-            table::read(file, Wanted { likely: &source.likely, needed: &needed }, &mut |row| {
+            self.suspicions.clear();
+            let mut spare = Vec::from_iter(names.iter().map(String::as_str));
+            spare.retain(|name| self.suspect(name, layout, &needed) != Suspicion::Aside);
+            let wanted = Wanted { likely: &source.likely, needed: &needed, spare: &spare };
+            table::read(file, wanted, &mut |row| {
+                self.count_unused(&row, file, layout, &needed);
                 match layout {
                     Layout::Text { text } if is_input => self.add_input(&row, file, text)?,
                     _ => self.add_row(&row, file, layout)?,
@@ -161,10 +160,38 @@ impl<'a> Pipeline<'a> {
             })?;
         }
         self.flush()?;
+        self.writer.summary.check(source, self.encoding, true)?;
         if !self.has_text && self.writer.summary.unlabelled.count == 0 {
             return Err(source.empty());
         }
         self.writer.finish().map_err(unwritable)
+    }
+
+    /// What the name of a column says of it. One that is not `needed` is noted as unused.
+    fn suspect(&mut self, name: &str, layout: &Layout, needed: &[&str]) -> Suspicion {
+        if let Some(&known) = self.suspicions.get(name) {
+            return known;
+        }
+        let mut suspicion = Suspicion::Aside;
+        let is_needed = needed.iter().any(|it| same_name(it, name));
+        if !is_needed && self.suspicions.len() < limits::COLUMNS {
+            self.writer.summary.unused.add_column(name);
+            suspicion = layout.suspicion(name, &self.source.reading, self.source.purpose);
+        }
+        self.suspicions.insert(name.to_owned(), suspicion);
+        suspicion
+    }
+
+    fn count_unused(&mut self, row: &Row, file: &DataFile, layout: &Layout, needed: &[&str]) {
+        self.writer.summary.read += 1;
+        for (name, value) in &row.cells {
+            let suspicion = self.suspect(name, layout, needed);
+            if suspicion != Suspicion::Aside {
+                let (spare, place) =
+                    (layout.spare(suspicion, value, row), || file.place(row.number));
+                self.writer.summary.unused.add_cell(name, spare, layout, place);
+            }
+        }
     }
 
     /// Adds a file that is one text for a classifier.
@@ -229,8 +256,17 @@ impl<'a> Pipeline<'a> {
                 let label = self.label(&name, label, file, number)?;
                 Content::Text { text, label }
             }
-            Layout::Chat { turns, system, tools } => {
-                Content::Chat(record::chat(row, turns, system, tools).map_err(malformed)?)
+            _ => {
+                let (reading, summary) = (&self.source.reading, &mut self.writer.summary);
+                let exchange =
+                    Exchange::of(row, layout, reading, self.tokenizer).map_err(malformed)?;
+                let is_templated = matches!(exchange, Exchange::Chat(_));
+                summary.is_templated |= is_templated;
+                summary.found_rendered +=
+                    usize::from(!is_templated && matches!(layout, Layout::Chat { .. }));
+                summary.may_be_mended |= reading.is_version_1 && !version_1::is_plain(row, layout);
+                let bytes = row.cells.iter().map(|(_, value)| text_bytes(value)).sum();
+                Content::Exchange { exchange, bytes }
             }
         };
         self.add(Item { file, number, content })
@@ -265,14 +301,9 @@ impl<'a> Pipeline<'a> {
                 self.has_text |= !is_blank(text);
                 (text.len(), is_blank(text))
             }
-            Content::Chat(chat) => {
+            Content::Exchange { exchange, bytes } => {
                 self.has_text = true;
-                let mut messages = chat["messages"].as_array().into_iter().flatten();
-                let is_empty = messages.any(|message| {
-                    message["content"].as_str().is_some_and(is_blank)
-                        && message["tool_calls"].is_null()
-                });
-                (text_bytes(chat), is_empty)
+                (*bytes, exchange.has_empty_message())
             }
         };
         item.count_if(is_empty, &mut self.writer.summary.empty);
@@ -280,6 +311,7 @@ impl<'a> Pipeline<'a> {
         self.waiting_bytes += bytes.max(LEAST_ROW_BYTES);
         if self.waiting_bytes >= BYTES_AT_ONCE {
             self.flush()?;
+            self.writer.summary.check(self.source, self.encoding, false)?;
             (self.on_event)(Event::Tokenizing { tokens: self.writer.summary.tokens });
         }
         Ok(())
@@ -290,20 +322,24 @@ impl<'a> Pipeline<'a> {
         let items = std::mem::take(&mut self.waiting);
         self.waiting_bytes = 0;
         let encoded: Vec<_> =
-            items.par_iter().map(|item| item.content.encode(tokenizer, encoding)).collect();
+            items.par_iter().map(|item| item.encode(tokenizer, encoding)).collect();
         for (item, encoded) in items.iter().zip(encoded) {
-            let Encoded { tokens, was_cut } =
+            let Encoded { tokens, was_cut, exchange } =
                 encoded.map_err(|error| item.file.at(item.number, error))?;
             let writer = &mut self.writer;
             item.count_if(was_cut, &mut writer.summary.cut);
+            item.count_if(exchange.unanswered > 0, &mut writer.summary.unanswered);
+            for unused in &exchange.unused {
+                writer.summary.unused.add_field(unused, || item.file.place(item.number));
+            }
             let value = match item.content {
                 Content::Piece(_) => None,
                 Content::Text { label, .. } => Some(label),
-                Content::Chat(_) if tokens.is_empty() => {
+                Content::Exchange { .. } if tokens.is_empty() => {
                     item.count_if(true, &mut writer.summary.unscored);
                     continue;
                 }
-                Content::Chat(_) => {
+                Content::Exchange { .. } => {
                     Some(tokens.iter().filter(|&token| token & SCORED != 0).count() as u32)
                 }
             };
@@ -320,61 +356,37 @@ impl Item<'_> {
             tally.add(|| self.file.place(self.number));
         }
     }
-}
 
-impl Content {
     fn encode(&self, tokenizer: &Tokenizer, encoding: Encoding) -> Result<Encoded> {
-        match (self, encoding) {
-            (Self::Piece(piece), Encoding::Documents { end }) => {
+        match (&self.content, encoding) {
+            (Content::Piece(piece), Encoding::Documents { end }) => {
                 documents::require_memory(piece.text.len())?;
                 let mut tokens = tokenizer.encode_part(&piece.text, piece.starts)?;
                 if piece.ends {
-                    tokens.extend(tokenizer.closing_ids().iter().chain([&end]));
+                    // Version 1 added the end token to a text that had one.
+                    let has_end = !self.file.is_version_1
+                        && piece.text.trim_end().ends_with(&tokenizer.decode(&[end])?);
+                    tokens.extend(tokenizer.closing_ids());
+                    tokens.extend((!has_end).then_some(end));
                 }
-                Ok(Encoded { tokens, was_cut: false })
+                Ok(Encoded { tokens, ..Encoded::default() })
             }
-            (Self::Text { text, .. }, Encoding::Rows { seq }) => {
+            (Content::Text { text, .. }, Encoding::Rows { seq, .. }) => {
                 let (tokens, was_cut) = documents::encode_start(text, seq, tokenizer)?;
                 if tokens.is_empty() {
                     return Err(invalid("the model's tokenizer finds no tokens in the text"));
                 }
-                Ok(Encoded { tokens, was_cut })
+                Ok(Encoded { tokens, was_cut, ..Encoded::default() })
             }
-            (Self::Chat(chat), Encoding::Rows { seq }) => {
-                if chat["messages"][0].is_null() {
-                    return Ok(Encoded::default());
-                }
-                let chat = encode_chat(chat, tokenizer)?;
-                // Nothing predicts the first token, and nothing depends on those after the last scored one.
-                let is_scored = |at: usize| at > 0 && chat.scored[at];
-                let kept = (0..seq.min(chat.ids.len()))
-                    .rfind(|&at| is_scored(at))
-                    .map_or(0, |last| last + 1);
-                let tokens =
-                    (0..kept).map(|at| chat.ids[at] | if is_scored(at) { SCORED } else { 0 });
-                Ok(Encoded { tokens: tokens.collect(), was_cut: chat.ids.len() > seq })
+            (Content::Exchange { exchange, bytes }, Encoding::Rows { seq, .. }) => {
+                documents::require_memory((*bytes).min(seq.saturating_mul(BYTES_PER_TOKEN)))?;
+                let mut exchange = exchange.encode(tokenizer, seq)?;
+                let tokens = exchange::stored(&std::mem::take(&mut exchange.rows));
+                Ok(Encoded { tokens, was_cut: exchange.is_cut, exchange })
             }
             _ => unreachable!("the encoding suits the layout"),
         }
     }
-}
-
-/// A template that knows no tools would teach the model to answer with nothing where it calls one.
-fn encode_chat(chat: &Value, tokenizer: &Tokenizer) -> Result<ChatTokens> {
-    let encode = |chat: &Value| tokenizer.encode_chat(&Chat::deserialize(chat).map_err(invalid)?);
-    let has_call = |message: &Value| text_bytes(&message["tool_calls"]) > 0;
-    let tokens = encode(chat)?;
-    if chat["messages"].as_array().is_some_and(|messages| messages.iter().any(has_call)) {
-        let mut plain = chat.clone();
-        let messages = plain["messages"].as_array_mut().into_iter().flatten();
-        messages.filter_map(Value::as_object_mut).for_each(|it| drop(it.remove("tool_calls")));
-        if encode(&plain).is_ok_and(|plain| plain.ids == tokens.ids) {
-            return Err(invalid(
-                "the model's chat template leaves \"tool_calls\" out; write the calls into \"content\", or use a model that knows tools",
-            ));
-        }
-    }
-    Ok(tokens)
 }
 
 fn unwritable(error: io::Error) -> Error {

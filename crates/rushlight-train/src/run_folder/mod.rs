@@ -24,7 +24,7 @@ const LOCK: &str = ".rushlight.lock";
 const METRICS: &str = "metrics.jsonl";
 const MODEL: &str = "model";
 const REPORT: &str = "report.html";
-const TENSORBOARD: &str = "tensorboard";
+pub(crate) const TENSORBOARD: &str = "tensorboard";
 const STAGING: &str = ".model.partial";
 const STAGED_DESCRIPTION: &str = ".run.partial";
 

@@ -44,9 +44,14 @@ pub(crate) trait Examples: Send + Sync {
         None
     }
 
-    /// A batch with room for `capacity` rows, of which `rows` are the first. The others are not
-    /// scored, so any share of a step, even an empty one, has the same shape, or one of a few.
-    fn batch(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Batch>;
+    /// The sequences that `row` is trained as, which is one but for some chats.
+    fn parts(&self, row: usize) -> Vec<Content> {
+        vec![self.content(row)]
+    }
+
+    /// `rows` in batches with room for at most `capacity` each, and in one if there are none. Room
+    /// that is left is not scored, so any share of a step has the same shape, or one of a few.
+    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>>;
 
     /// What tells these rows from others.
     fn fingerprint(&self) -> serde_json::Value;
@@ -55,13 +60,9 @@ pub(crate) trait Examples: Send + Sync {
         (0..self.count()).map(|row| self.scored_in(row)).sum()
     }
 
-    /// `rows` in as few batches as hold them, and in one if there are none.
-    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
-        if rows.is_empty() {
-            return Ok(vec![self.batch(rows, capacity, device)?]);
-        }
-        let rows = self.longest_first(rows);
-        rows.chunks(capacity).map(|rows| self.batch(rows, capacity, device)).collect()
+    /// Whether version 1 of the trainer may have given the same data other tokens.
+    fn may_be_mended(&self) -> bool {
+        false
     }
 
     /// Rows of equal length keep their order.
@@ -69,6 +70,19 @@ pub(crate) trait Examples: Send + Sync {
         let mut rows = rows.to_vec();
         rows.sort_by_key(|&row| std::cmp::Reverse(self.length(row)));
         rows
+    }
+}
+
+/// `rows` in as few batches as hold them, and in one if there are none.
+pub(super) fn in_batches(
+    rows: &[usize],
+    capacity: usize,
+    batch: impl Fn(&[usize]) -> Result<Batch>,
+) -> Result<Vec<Batch>> {
+    if rows.is_empty() {
+        Ok(vec![batch(rows)?])
+    } else {
+        rows.chunks(capacity).map(batch).collect()
     }
 }
 

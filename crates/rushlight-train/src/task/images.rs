@@ -8,6 +8,7 @@ use rushlight_models::ImagePreprocessor;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::batch::in_batches;
 use super::{Batch, Content, Examples};
 use crate::data::Entry;
 
@@ -48,18 +49,21 @@ impl Examples for Images {
     /// Filler would enter batch norm's statistics, so a short batch stays short. Batch norm needs
     /// two rows, though: a lone image is doubled, which leaves its statistics as they are, and an
     /// empty share takes two images of the data.
-    fn batch(&self, rows: &[usize], _: usize, device: &Device) -> Result<Batch> {
-        let shown = match rows {
-            [] => &[0, self.count() - 1],
-            &[only] => &[only; 2][..],
-            _ => rows,
-        };
-        let images = shown.par_iter().map(|&row| self.preprocessor.read(&self.files[row].stored));
-        let pixels = images.collect::<Result<Vec<_>>>()?.concat();
-        let classes: Vec<_> = rows.iter().map(|&row| self.class(row)).collect();
-        let [height, width] = self.preprocessor.size();
-        let images = Tensor::from_vec(pixels, [shown.len(), 3, height, width], device);
-        Ok(Batch::of_images(images, &classes))
+    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
+        in_batches(rows, capacity, |rows| {
+            let shown = match rows {
+                [] => &[0, self.count() - 1],
+                &[only] => &[only; 2][..],
+                _ => rows,
+            };
+            let images =
+                shown.par_iter().map(|&row| self.preprocessor.read(&self.files[row].stored));
+            let pixels = images.collect::<Result<Vec<_>>>()?.concat();
+            let classes: Vec<_> = rows.iter().map(|&row| self.class(row)).collect();
+            let [height, width] = self.preprocessor.size();
+            let images = Tensor::from_vec(pixels, [shown.len(), 3, height, width], device);
+            Ok(Batch::of_images(images, &classes))
+        })
     }
 
     fn fingerprint(&self) -> Value {

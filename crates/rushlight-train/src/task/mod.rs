@@ -71,7 +71,8 @@ impl Setup {
             model.keep_adapter_apart()?;
         }
         if is_chats {
-            model.learn_chats(validation.as_ref().unwrap_or(&training).content(0));
+            let example = validation.as_ref().unwrap_or(&training).content(0);
+            model.learn_answers(example, reader.is_templated);
         }
         Ok(Self { model, training, validation, recipe, dtype })
     }

@@ -21,8 +21,9 @@ pub(crate) struct Model {
     pub network: Network,
     /// Only a model that will be saved needs it.
     pub preprocessor: Option<Preprocessor>,
-    /// If it learns chats: the start of one, up to the assistant's first turn.
-    pub chat_prompt: Option<Vec<u32>>,
+    /// If it learns answers: the start of a row, up to its first.
+    pub first_prompt: Option<Vec<u32>>,
+    pub is_chat_tuned: bool,
     /// With LoRA, the parameters that are trained.
     adapter: Option<Box<dyn Stateful + Send + Sync>>,
 }
@@ -60,7 +61,13 @@ impl Model {
         device: &Device,
     ) -> Result<Self> {
         let network = Network::new(config, weights, device)?;
-        Ok(Self { network, preprocessor: None, chat_prompt: None, adapter: None })
+        Ok(Self {
+            network,
+            preprocessor: None,
+            first_prompt: None,
+            is_chat_tuned: false,
+            adapter: None,
+        })
     }
 
     /// Leaves the frozen weights out of checkpoints, and saves the adapter beside the merged model.
@@ -69,15 +76,22 @@ impl Model {
         Ok(())
     }
 
-    /// Has the model saved as a chat model. `chat` is one of its rows.
-    pub(super) fn learn_chats(&mut self, chat: Content) {
-        if let (Some(Preprocessor::Tokenizer(tokenizer)), Content::Tokens(tokens)) =
-            (&mut self.preprocessor, chat)
-        {
+    /// Has the model saved so that it ends its answers as `example` does, and with the chat
+    /// template if the data `is_templated`.
+    pub(super) fn learn_answers(&mut self, example: Content, is_templated: bool) {
+        let (Some(Preprocessor::Tokenizer(tokenizer)), Content::Tokens(tokens)) =
+            (&mut self.preprocessor, example)
+        else {
+            return;
+        };
+        if is_templated {
             tokenizer.mark_chat_tuned();
-            self.chat_prompt =
-                Some(tokens.iter().map_while(|&(id, scored)| (!scored).then_some(id)).collect());
+        } else if let Some(&(end, _)) = tokens.last() {
+            tokenizer.mark_tuned_to_end_with(end);
         }
+        self.is_chat_tuned = is_templated;
+        self.first_prompt =
+            Some(tokens.iter().map_while(|&(id, scored)| (!scored).then_some(id)).collect());
     }
 
     fn base(&self) -> &rushlight_models::Model {

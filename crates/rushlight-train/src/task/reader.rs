@@ -12,9 +12,9 @@ use super::recipe::{self, check_rows, check_shape, is_classifier};
 use super::texts::Texts;
 use super::windows::Windows;
 use crate::data::labels::{self, Label};
-use crate::data::{Encoding, Layout, Listing, Purpose, Source, images, tokenize};
+use crate::data::{Encoding, Listing, Purpose, Source, images, tokenize};
 use crate::errors::invalid;
-use crate::{Event, Reading};
+use crate::{Event, Reading, Task};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
@@ -67,6 +67,9 @@ pub(crate) struct Reader<'a> {
     pub batch: usize,
     /// The most tokens in a row. The first data that is read settles a default.
     pub seq: Option<usize>,
+    is_seq_given: bool,
+    /// Whether any of the data so far went through the chat template.
+    pub is_templated: bool,
 }
 
 impl<'a> Reader<'a> {
@@ -78,17 +81,26 @@ impl<'a> Reader<'a> {
     ) -> Result<Self> {
         let config = ModelConfig::load(files)?;
         let batch = batch.unwrap_or_else(|| recipe::default_batch(&config));
+        check_rows(batch, 1)?;
+        check_suits(reading, &config)?;
         let preprocessor = if config.kind() == ModelKind::ImageClassifier {
             if seq.is_some() || !reading.columns.is_empty() {
                 return Err(invalid("the model reads images, so it takes no --seq and no column"));
             }
-            check_rows(batch, 1)?;
             Preprocessor::Images(ImagePreprocessor::load(files, &config)?)
         } else {
-            check_shape(batch, seq, 1, &config)?;
-            Preprocessor::Tokenizer(Box::new(Tokenizer::load(files)?))
+            check_shape(1, seq, 1, &config)?;
+            Preprocessor::Tokenizer(Box::new(tokenizer(files, reading)?))
         };
-        Ok(Self { config, preprocessor, reading, batch, seq })
+        Ok(Self {
+            config,
+            preprocessor,
+            reading,
+            batch,
+            seq,
+            is_seq_given: seq.is_some(),
+            is_templated: false,
+        })
     }
 
     pub fn is_classifier(&self) -> bool {
@@ -121,14 +133,31 @@ impl<'a> Reader<'a> {
             Role::Prediction => Purpose::Predict,
             _ => Purpose::Classify,
         };
-        let source = Source::open(files, self.reading, purpose)?;
-        on_event(Event::Reading { path, layout: &source.describe() });
-        let is_chats = matches!(source.layout(), Some(Layout::Chat { .. }));
-        let is_text = purpose == Purpose::Language && !is_chats;
-        let default_seq = if is_text { recipe::WINDOW_SEQ } else { recipe::ROW_SEQ };
-        let seq = *self.seq.insert(check_shape(self.batch, self.seq, default_seq, &self.config)?);
+        let mut source = Source::open(files, self.reading, purpose)?;
+        if purpose == Purpose::Language {
+            source.notice_rendered(tokenizer)?;
+        }
+        let (task, layout) = (source.task(), source.describe());
+        if let Some(asked) = self.reading.task.filter(|&asked| asked != task) {
+            return Err(invalid(format_args!(
+                "{} holds {layout}, which does not suit --task {asked}",
+                path.display()
+            )));
+        }
+        on_event(Event::Reading { path, layout: &layout, task });
+        let (context, is_chats) =
+            (self.config.context_length(), matches!(task, Task::Chat | Task::Completion));
+        let default_seq =
+            if task == Task::Text { recipe::WINDOW_SEQ.min(context) } else { context };
+        let seq = *self.seq.get_or_insert(default_seq);
+        // Whether the context is spelled out as `--seq` must not change the passes.
+        let is_bounded = task == Task::Text || seq < context || self.is_version_1();
+        let usual_seq = if is_bounded { seq } else { seq.min(recipe::USUAL_ROW_SEQ) };
+        check_rows(self.batch, usual_seq)?;
+        // A classifier gives every text a label, if only from its start.
+        let may_cut = self.is_seq_given || seq < context || !is_chats;
         let encoding = match tokenizer.eos_token() {
-            _ if !is_text => Encoding::Rows { seq },
+            _ if task != Task::Text => Encoding::Rows { seq, may_cut },
             Some(end) => Encoding::Documents { end },
             None => {
                 return Err(invalid(
@@ -136,10 +165,12 @@ impl<'a> Reader<'a> {
                 ));
             }
         };
-        let store = tokenize(&source, tokenizer, encoding, on_event)?;
+        let mut store = tokenize(&source, tokenizer, encoding, on_event)?;
+        store.summary.may_be_mended |= self.is_version_1() && !tokenizer.has_plain_chat_template();
+        self.is_templated |= store.summary.is_templated;
         self.config.check_tokens(&[store.summary.largest_id])?;
         Ok(if is_chats {
-            Data::Chats(Box::new(Chats { store, seq }))
+            Data::Chats(Box::new(Chats { store, seq, usual_seq }))
         } else if let Encoding::Documents { end } = encoding {
             if store.summary.tokens < 2 {
                 let path = path.display();
@@ -167,6 +198,7 @@ impl<'a> Reader<'a> {
             on_event(Event::Reading {
                 path,
                 layout: &format!("{} images in {} classes", files.len(), labels.len()),
+                task: Task::Classify,
             });
             let of_labels = self.classes(&labels, files.len(), path, role)?;
             classes.extend(indices.into_iter().map(|label| of_labels[label]));
@@ -194,4 +226,31 @@ impl<'a> Reader<'a> {
         }
         labels::indices(labels, self.config.label_names())
     }
+}
+
+fn check_suits(reading: &Reading, config: &ModelConfig) -> Result<()> {
+    let problem = match (is_classifier(config), reading.task) {
+        (true, Some(task)) if task != Task::Classify => {
+            format!("the model is a classifier, and --task {task} needs a language model")
+        }
+        (true, _) if reading.chat_template.is_some() => {
+            "the model is a classifier, and takes no --chat-template".into()
+        }
+        (false, Some(Task::Classify)) => {
+            "the model is a language model; --task classify needs an encoder such as BERT".into()
+        }
+        _ => return Ok(()),
+    };
+    Err(invalid(problem))
+}
+
+fn tokenizer(files: &ModelFiles, reading: &Reading) -> Result<Tokenizer> {
+    let mut tokenizer = Tokenizer::load(files)?;
+    if let Some(template) = &reading.chat_template {
+        tokenizer.use_chat_template(template)?;
+    }
+    if let Some(day) = &reading.date {
+        tokenizer.set_chat_date(day);
+    }
+    Ok(tokenizer)
 }

@@ -66,7 +66,10 @@ impl Unsplit {
                 sets.validate_on_none();
             }
             if sets.training.entries.len() < all.entries.len() {
-                on_event(Event::Sets { path: &all.path, uses: &sets.describe("validation on") });
+                on_event(Event::Remark {
+                    path: &all.path,
+                    remark: &sets.describe("validation on"),
+                });
             }
             let has_validation = is_given || !sets.validation.entries.is_empty();
             (sets.training, has_validation.then_some(sets.validation))
@@ -237,8 +240,12 @@ impl Examples for Subset {
         self.all.content(self.rows[row])
     }
 
-    fn batch(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Batch> {
-        self.all.batch(&Vec::from_iter(rows.iter().map(|&row| self.rows[row])), capacity, device)
+    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
+        self.all.batches(&Vec::from_iter(rows.iter().map(|&row| self.rows[row])), capacity, device)
+    }
+
+    fn may_be_mended(&self) -> bool {
+        self.all.may_be_mended()
     }
 
     fn fingerprint(&self) -> Value {

@@ -31,9 +31,9 @@ impl Test {
         if role == Role::Evaluation {
             let sets = Sets::of(&data, reader.is_classifier()).for_evaluation(data);
             if !sets.test.entries.is_empty() {
-                on_event(Event::Sets {
+                on_event(Event::Remark {
                     path: &settings.data,
-                    uses: &sets.describe("evaluating on"),
+                    remark: &sets.describe("evaluating on"),
                 });
             }
             data = sets.validation;

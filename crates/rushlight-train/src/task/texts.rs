@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use rushlight::{Device, Result};
 use serde_json::{Value, json};
 
+use super::batch::in_batches;
 use super::{Batch, Content, Examples};
 use crate::data::Store;
 
@@ -48,9 +49,11 @@ impl Examples for Texts {
         self.files.get(row).cloned()
     }
 
-    fn batch(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Batch> {
-        let texts = rows.iter().map(|&row| (self.row(row).collect(), self.class(row)));
-        Ok(Batch::of_texts(texts, capacity, device))
+    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
+        in_batches(rows, capacity, |rows| {
+            let texts = rows.iter().map(|&row| (self.row(row).collect(), self.class(row)));
+            Ok(Batch::of_texts(texts, capacity, device))
+        })
     }
 
     fn fingerprint(&self) -> Value {

@@ -7,6 +7,7 @@ use rushlight::{Device, Result};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+use super::batch::in_batches;
 use super::groups::Document;
 use super::{Batch, Content, Examples};
 use crate::data::Store;
@@ -95,8 +96,14 @@ impl Examples for Windows {
         Content::Tokens(self.row(row).collect())
     }
 
-    fn batch(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Batch> {
-        Ok(Batch::of_tokens(rows.iter().map(|&row| self.row(row)), [capacity, self.seq], device))
+    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
+        in_batches(rows, capacity, |rows| {
+            Ok(Batch::of_tokens(
+                rows.iter().map(|&row| self.row(row)),
+                [capacity, self.seq],
+                device,
+            ))
+        })
     }
 
     fn fingerprint(&self) -> Value {

@@ -18,7 +18,9 @@ impl Job<'_> {
         let (mut now, mut differences) = (self.describe(), Differences::default());
         self.respell(&mut now.shaping, stored)?;
         differences.refuse("settings", &json!(stored.shaping), &json!(now.shaping));
-        compare_data(stored, &now, &mut differences);
+        let validation = self.validation.iter();
+        let may_be_mended = validation.chain([&self.training]).any(|it| it.may_be_mended());
+        compare_data(stored, &now, may_be_mended, &mut differences);
         let [before, after] = [stored, &now].map(|run| {
             let Conditions { steps, batch, ranks, dtype, .. } = &run.conditions;
             json!({"steps": steps, "batch": batch, "ranks": ranks, "dtype": dtype})
@@ -65,9 +67,22 @@ fn dropout_rates(config: &Value, all: Option<f64>) -> Vec<f64> {
 
 /// The same rows are the same data, however they were read and split. Where they differ, the
 /// settings that may have caused it are named too.
-fn compare_data(stored: &Description, now: &Description, differences: &mut Differences) {
+fn compare_data(
+    stored: &Description,
+    now: &Description,
+    may_be_mended: bool,
+    differences: &mut Differences,
+) {
     if stored.fingerprint == now.fingerprint {
         return;
+    }
+    // Version 1 stored a checksum of tokens that it got wrong, so only its rows can be compared.
+    let rows = |run: &Description| {
+        ["training", "validation"].map(|it| run.fingerprint[it]["rows"].clone())
+    };
+    if may_be_mended && stored.is_of_version_1 && rows(stored) == rows(now) {
+        let [before, after] = ["as version 1 rendered them", "as at inference"].map(|it| json!(it));
+        return differences.tolerate("the chats' text", &before, &after);
     }
     differences.refuse("settings", &data_settings(&stored.inputs), &data_settings(&now.inputs));
     differences.refuse("data fingerprint", &stored.fingerprint, &now.fingerprint);

@@ -25,6 +25,9 @@ pub(super) struct Description {
     pub fingerprint: Value,
     pub conditions: Conditions,
     pub habits: Habits,
+    /// Whether it was migrated just now, so that version 1 took its fingerprint.
+    #[serde(default)]
+    pub is_of_version_1: bool,
 }
 
 /// Where the model and the data were, and how the data was read. Only what comes of these is
@@ -126,8 +129,10 @@ pub(super) fn device_name(device: &Device) -> String {
 impl Job<'_> {
     pub(super) fn describe(&self) -> Description {
         let (settings, recipe) = (self.settings, &self.recipe);
-        let mut reading = self.reading.clone();
+        let mut reading = settings.reading.clone();
         reading.chat_template = reading.chat_template.as_deref().map(lasting);
+        let tokenizer = self.model.preprocessor.as_ref().and_then(|it| it.tokenizer());
+        reading.date = tokenizer.and_then(|tokenizer| tokenizer.chat_date());
         let validation = match &settings.validation {
             Validation::Data(path) => Validation::Data(lasting(path)),
             share => share.clone(),
@@ -135,6 +140,7 @@ impl Job<'_> {
         let is_dtype_given = settings.dtype.is_some() || settings.fp8;
         Description {
             version: VERSION,
+            is_of_version_1: false,
             inputs: Inputs {
                 model: Some(lasting(self.files.name())),
                 data: Some(lasting(&settings.data)),

@@ -32,6 +32,7 @@ impl Job<'_> {
     fn rehearse(&self, rows: &[usize], capacity: usize) -> Result<()> {
         let (settings, device) = (self.settings, self.model.device());
         let stepper = Stepper::new(&self.model, settings.weight_decay, settings.clip, self.dtype)?;
-        stepper.fp8(settings.fp8).rehearse(|| self.training.batch(rows, capacity, device))
+        let longest = || Ok(self.training.batches(rows, capacity, device)?.swap_remove(0));
+        stepper.fp8(settings.fp8).rehearse(longest)
     }
 }

@@ -33,7 +33,7 @@ use crate::order::Order;
 use crate::report::Report;
 use crate::run_folder::RunFolder;
 use crate::task::{Examples, Model, Recipe, Setup, StepInput};
-use crate::{Event, Length, Metrics, Reading, Speed, TrainSettings, trace_file};
+use crate::{Event, Length, Metrics, Speed, TrainSettings, trace_file};
 
 const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
 
@@ -177,8 +177,6 @@ fn completed(
 struct Job<'a> {
     files: &'a ModelFiles,
     settings: &'a TrainSettings,
-    /// As it is stored, for a resume to read the data with.
-    reading: Reading,
     ranks: Ranks<'a>,
     model: Model,
     training: Box<dyn Examples>,
@@ -198,7 +196,6 @@ impl<'a> Job<'a> {
         ranks: Ranks<'a>,
     ) -> Self {
         let Setup { model, training, validation, mut recipe, dtype } = setup;
-        let reading = settings.reading.clone();
         let epoch = training.count().div_ceil(recipe.rows);
         let steps_and_interval = |length| match length {
             Length::Steps(steps) => (steps, steps),
@@ -222,7 +219,6 @@ impl<'a> Job<'a> {
         Self {
             files,
             settings,
-            reading,
             ranks,
             model,
             training,
@@ -302,7 +298,7 @@ impl<'a> Job<'a> {
             let scored = rows.iter().map(|&row| examples.scored_in(row)).sum();
             let mut batches = examples.batches(&rows, capacity, device)?;
             if batches.len() == 1 && adds_filler {
-                batches.push(examples.batch(&[], capacity, device)?);
+                batches.extend(examples.batches(&[], capacity, device)?);
             }
             Ok(StepInput { batches, scored })
         })

@@ -1,10 +1,12 @@
 //! Brings the description in a checkpoint of version 1, which names no version, to today's form.
 
+use chrono::{Local, TimeZone};
 use rushlight::checkpoint::Saved;
 use serde::Deserialize;
 use serde_json::json;
 
 use super::description::{Conditions, Description, Habits, Inputs, Shaping, VERSION};
+use crate::run_folder::TENSORBOARD;
 use crate::settings::Warmup;
 use crate::{Reading, Validation};
 
@@ -34,16 +36,36 @@ pub(super) fn migrate(saved: &Saved) -> serde_json::Result<Description> {
         // A file of its own, whose path was not stored.
         None => None,
     };
-    let reading = Reading { is_version_1: true, ..Reading::default() };
+    let reading = Reading { is_version_1: true, date: first_day(saved), ..Reading::default() };
     // No device chose fp8. Of the other types, it is not known who did.
     let dtype_left_to = (dtype != "fp8").then(|| saved.device.clone());
     let ranks = ranks.unwrap_or(1);
     Ok(Description {
         version: VERSION,
+        is_of_version_1: true,
         inputs: Inputs { model: None, data: None, validation, reading },
         shaping: Shaping::deserialize(shaping)?,
         fingerprint: saved.fingerprint.clone(),
         conditions: Conditions { steps, length: None, batch, ranks, dtype, dtype_left_to },
         habits: Habits::default(),
     })
+}
+
+/// The day on which the run began, which a chat template may have written. Its first file for
+/// TensorBoard is named by the time. A user who fixed the date has to do so again.
+fn first_day(saved: &Saved) -> Option<String> {
+    if std::env::var_os("RUSHLIGHT_DATE").is_some_and(|date| !date.is_empty()) {
+        return None;
+    }
+    let files = std::fs::read_dir(saved.path.parent()?.with_file_name(TENSORBOARD)).ok()?;
+    let seconds = files.flatten().filter_map(|file| {
+        file.file_name()
+            .to_str()?
+            .strip_prefix("events.out.tfevents.")?
+            .split('.')
+            .next()?
+            .parse()
+            .ok()
+    });
+    Some(Local.timestamp_opt(seconds.min()?, 0).single()?.date_naive().to_string())
 }

@@ -12,7 +12,8 @@ const NOUNS: [&str; 5] = ["description", "feedback", "name", "subject", "title"]
 /// about as full as the others.
 pub(super) fn find(head: &[Line], likely: &[String]) -> usize {
     let widest = head.iter().map(Line::filled).max().unwrap_or(0);
-    let full = head.iter().position(|line| line.filled() * 2 > widest).unwrap_or(0);
+    let full = head.iter().position(|line| line.filled() * 2 > widest);
+    let full = full.filter(|_| !has_index(head)).unwrap_or(0);
     let names = head.iter().map(|line| line.likely_names(likely)).enumerate();
     match names.rev().max_by_key(|&(_, names)| names) {
         Some((index, 2..)) => index,
@@ -40,6 +41,7 @@ pub(super) fn is_header(head: &[Line], at: usize, likely: &[String]) -> Result<b
     }
     let follows_title = at > 0 && head[at - 1].number + 1 == first.number;
     match (first.filled(), first.likely_names(likely)) {
+        (1, _) if has_index(&head[at..]) => Ok(true),
         (1, 1) if follows_title && first.likely_names(&likely[..1]) == 0 => Err(format!(
             "{:?} could be the header or a row; if it is the header, name it with --text-column, or else add the header text as the first line",
             first.cells.concat()
@@ -93,4 +95,10 @@ fn is_name(first: &Line, below: &[Line], likely: &[String]) -> Result<bool, Stri
             "{text:?} could be the header or a row; if it is the header, name it with --text-column, or else add the header text above it"
         ))
     }
+}
+
+/// Whether `lines` start as pandas writes a table: with an index that has no name and counts from 0.
+fn has_index(lines: &[Line]) -> bool {
+    let first_cell = |at: usize| Some(lines.get(at)?.cells.first()?.as_str());
+    first_cell(0) == Some("") && first_cell(1) == Some("0")
 }

@@ -88,6 +88,8 @@ pub(crate) struct Wanted<'a> {
     pub likely: &'a [String],
     /// The columns whose values are needed. The others may come as null.
     pub needed: &'a [&'a str],
+    /// Further columns whose texts are looked at, and which may hold anything.
+    pub spare: &'a [&'a str],
 }
 
 /// Finds where the rows of `file` are. Returns a remark on each part that holds none.

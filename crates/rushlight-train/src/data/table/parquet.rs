@@ -2,13 +2,13 @@
 
 use std::ops::ControlFlow;
 
-use parquet::basic::{Compression, ConvertedType};
+use parquet::basic::{Compression, ConvertedType, Type as PhysicalType};
 use parquet::errors::ParquetError;
 use parquet::file::metadata::FileMetaData;
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
-use parquet::schema::types::Type;
+use parquet::schema::types::{ColumnDescPtr, Type};
 use rushlight::Result;
 use serde_json::Value;
 
@@ -39,7 +39,16 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         return row.map_or(Ok(()), |row| visit(row).map(drop));
     }
 
-    let is_needed = |name: &str| wanted.needed.iter().any(|needed| same_name(needed, name));
+    let is_spare = |name: &str| {
+        let may_be_text = |leaf: &ColumnDescPtr| match leaf.path().parts() {
+            [top] => top == name,
+            parts => parts[0] == name && leaf.physical_type() == PhysicalType::BYTE_ARRAY,
+        };
+        let leaves = metadata.file_metadata().schema_descr().columns();
+        wanted.spare.contains(&name) && leaves.iter().any(may_be_text)
+    };
+    let is_needed =
+        |name: &str| wanted.needed.iter().any(|it| same_name(it, name)) || is_spare(name);
     let mut unpacked = 0u64;
     for chunk in metadata.row_groups().iter().flat_map(|group| group.columns()) {
         if !chunk.column_path().parts().first().is_some_and(|name| is_needed(name)) {
@@ -72,7 +81,10 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
                 _ if file.is_version_1 => Ok(field.to_json_value()),
                 _ => value(&field, kind).and_then(|value| named(value, classes)),
             };
-            let value = value.map_err(refuse)?;
+            let value = match value {
+                Err(_) if wanted.spare.contains(&&*name) => "bytes".into(),
+                value => value.map_err(refuse)?,
+            };
             if text_bytes(&value) > limits::ROW_BYTES {
                 return Err(file.at(number, limits::row_too_long()));
             }

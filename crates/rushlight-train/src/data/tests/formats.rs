@@ -192,7 +192,7 @@ fn parquet_gives_the_cells_of_the_json_that_it_was_made_from() {
     let listing = Listing::of(&folder.path().join("a.parquet"), true).unwrap();
     let file = file::DataFile::open(&listing.entries[0], &Reading::default()).unwrap().unwrap();
     let mut cells = Value::Null;
-    let wanted = Wanted { likely: &[], needed: &["messages", "tools"] };
+    let wanted = Wanted { likely: &[], needed: &["messages", "tools"], spare: &[] };
     let read = table::read(&file, wanted, &mut |row| {
         cells = Value::from_iter(row.cells);
         Ok(ControlFlow::Continue(()))
@@ -222,7 +222,7 @@ fn class_labels_have_their_names_and_still_fit_a_model_that_numbers_them() {
         let listing = Listing::of(&folder.path().join("a.parquet"), true).unwrap();
         let reading = Reading { is_version_1, ..Reading::default() };
         let source = Source::open(&listing, &reading, Purpose::Classify).unwrap();
-        tokenize(&source, &tokenizer, Encoding::Rows { seq: 8 }, &mut |_| {})
+        tokenize(&source, &tokenizer, Encoding::Rows { may_cut: true, seq: 8 }, &mut |_| {})
             .unwrap()
             .summary
             .labels

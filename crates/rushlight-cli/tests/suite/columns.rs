@@ -1,0 +1,80 @@
+//! A column that holds part of the example is used or refused, and the others are named.
+
+use rushlight_models::testing::save_tiny_bert;
+use serde_json::json;
+
+use crate::chats::{dry_run, shown, with_plain_template};
+
+#[test]
+fn an_answer_is_found_beside_any_text() {
+    let sandbox = with_plain_template();
+    for header in
+        ["message,reply", "text,response", "text,summary", "source,target", "article,highlights"]
+    {
+        sandbox.write("a.csv", format!("{header}\nq,a\n"));
+        assert_eq!(shown(dry_run(&sandbox, "a.csv", "")), ["<user>q$<assistant>⟦a$⟧"], "{header}");
+    }
+}
+
+#[test]
+fn a_language_model_refuses_to_lose_part_of_a_row() {
+    let sandbox = with_plain_template();
+    let chat = json!([{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]);
+    for (row, column, phrase) in [
+        (json!({"prompt": "q", "completion": "a", "label": false}), "label", "bad answers"),
+        (json!({"conversations": chat, "kto_tag": "False"}), "kto_tag", "bad answers"),
+        (
+            json!({"conversations": chat, "rejected": {"from": "gpt", "value": "b"}}),
+            "rejected",
+            "preference",
+        ),
+        (json!({"conversations": chat, "response": "b"}), "response", "--response-column"),
+        (json!({"question": "q", "choices": [1, 2], "answer": "a"}), "choices", "--prompt-column"),
+        (
+            json!({"question": "q", "answer": "a", "Lösung": "first add the two"}),
+            "Lösung",
+            "only the",
+        ),
+        (json!({"text": "abc", "label": 1}), "label", "encoder"),
+    ] {
+        sandbox.write("a.jsonl", row.to_string());
+        let refusal = format!("a.jsonl, line 1: {column:?} would go unused in 1 of 1 rows");
+        dry_run(&sandbox, "a.jsonl", "").fails(&[&refusal, phrase, &format!("--ignore {column}")]);
+        dry_run(&sandbox, "a.jsonl", &format!("--ignore {column}")).succeeds();
+    }
+}
+
+#[test]
+fn other_columns_are_named_in_one_line() {
+    let sandbox = with_plain_template();
+    sandbox.write(
+        "a.csv",
+        "id,date,source,problem,solution,answer,by\n1,3 Jan 2020,a book of sums,q,so 4,4,Ann Lee\n",
+    );
+    let ran = dry_run(&sandbox, "a.csv", "").succeeds();
+    let line = r#"a.csv: not using the columns "id", "date", "source", "answer", "by""#;
+    assert!(ran.stderr.lines().any(|it| it == line) && !ran.stderr.contains("warning"), "{ran:?}");
+}
+
+#[test]
+fn a_classifier_refuses_half_of_a_pair() {
+    let sandbox = with_plain_template();
+    save_tiny_bert(&sandbox.path("bert"), json!({}));
+    for (header, lost) in [
+        ("question,sentence", "question"),
+        ("text,text_pair", "text_pair"),
+        ("text,text2", "text2"),
+        ("title,content", "title"),
+        ("text,zweiter", "zweiter"),
+    ] {
+        sandbox.write(
+            "a.csv",
+            format!("{header},label\nis it so,it is not,no\nwas it so,it was so,yes\n"),
+        );
+        for command in ["train --val-fraction 0 --dry-run", "eval", "predict"] {
+            let command = format!("{command} --model bert --data a.csv --device cpu");
+            sandbox.run(&command).fails(&["--text-column", &format!("--ignore {lost}")]);
+            sandbox.run(&format!("{command} --text-column {lost}")).succeeds();
+        }
+    }
+}

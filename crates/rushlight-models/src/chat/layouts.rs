@@ -1,0 +1,365 @@
+//! Reads the chats of OpenAI, Anthropic, TRL, ShareGPT, LLaMA-Factory and Axolotl.
+
+use rushlight::{Error, ErrorKind, Result};
+use serde::{Deserialize, Deserializer, de};
+use serde_json::{Map, Value, json};
+
+use super::json::python_json;
+use super::message::{ASSISTANT, CALLS, REASONING, SYSTEM, TOOL, TOOLS, USER};
+use super::message::{Call, Chat, Message, Reasoning};
+
+type Object = Map<String, Value>;
+/// The error goes on from "message 3".
+type Read<T> = std::result::Result<T, String>;
+
+const REASONING_FIELDS: [&str; 3] = [REASONING, "thinking", "reasoning"];
+const CALL_FIELDS: [&str; 2] = [CALLS, "function_call"];
+const TOOL_FIELDS: [&str; 2] = [TOOLS, "functions"];
+/// Each is 0 or false on a turn that is not to be learned.
+const WEIGHT_FIELDS: [&str; 8] = [
+    "weight",
+    "loss_weight",
+    "train",
+    "training",
+    "trainable",
+    "loss",
+    "loss_mask",
+    "step_loss_mask",
+];
+/// This is true on such a turn.
+const MASKED: &str = "masked";
+/// Axolotl's weights for stretches of a turn.
+const PARTIAL_WEIGHT_FIELDS: [&str; 2] = ["train_detail", "training_detail"];
+const VARIABLES: &str = "chat_template_kwargs";
+
+impl Chat {
+    /// Reads an object with `messages`, and perhaps `system`, `tools`, `documents` and
+    /// `chat_template_kwargs`. The fields and roles that `ignored` names are left out.
+    ///
+    /// ```
+    /// let row = serde_json::json!({"messages": [{"from": "human", "value": "Hello"}]});
+    /// let chat = rushlight_models::Chat::from_json(row, &[])?;
+    /// # Ok::<(), rushlight::Error>(())
+    /// ```
+    pub fn from_json(row: Value, ignored: &[String]) -> Result<Self> {
+        chat(row, ignored).map_err(|problem| Error::new(ErrorKind::Invalid, problem))
+    }
+}
+
+impl<'de> Deserialize<'de> for Chat {
+    fn deserialize<D: Deserializer<'de>>(source: D) -> Result<Self, D::Error> {
+        chat(Value::deserialize(source)?, &[]).map_err(de::Error::custom)
+    }
+}
+
+fn chat(row: Value, ignored: &[String]) -> Read<Chat> {
+    let mut row = object(row).ok_or("a chat must be an object with \"messages\"")?;
+    let Some(Value::Array(turns)) = row.remove("messages") else {
+        return Err("\"messages\" is not a list".into());
+    };
+    let mut chat = Chat::new(Vec::new());
+    for (turn, number) in turns.into_iter().zip(1..) {
+        add_turn(turn, ignored, &mut chat.messages)
+            .map_err(|problem| format!("message {number} {problem}"))?;
+    }
+    if let Some(system) = row.get(SYSTEM).and_then(text) {
+        match chat.messages.first().filter(|first| first.is_system()) {
+            None => chat.messages.insert(0, Message::new(SYSTEM, system)),
+            Some(first) if first.content.trim() == system.trim() => {}
+            Some(_) => return Err(
+                "the chat has one system prompt in its messages and another beside them; keep one"
+                    .into(),
+            ),
+        }
+    }
+    if let Some(tools) = take(&mut row, &TOOL_FIELDS) {
+        let tools = listed(tools).into_iter().map(tool).collect::<Option<_>>();
+        chat.tools = tools.ok_or("\"tools\" is not a list of objects")?;
+    }
+    if let Some(variables) = row.remove(VARIABLES) {
+        chat.variables = object(variables).ok_or(format!("{VARIABLES:?} is not an object"))?;
+    }
+    if let Some(documents) = row.remove("documents").filter(|it| it != &json!([])) {
+        chat.variables.insert("documents".into(), documents);
+    }
+    for name in ignored {
+        chat.variables.shift_remove(name);
+        chat.remove(usual_name(name));
+    }
+    Ok(chat)
+}
+
+fn usual_name(name: &str) -> &str {
+    let groups = [&REASONING_FIELDS[..], &CALL_FIELDS, &TOOL_FIELDS];
+    groups.iter().find(|names| names.contains(&name)).map_or(name, |names| names[0])
+}
+
+/// A tool's description in OpenAI's form, which the templates are written for.
+fn tool(tool: Value) -> Option<Value> {
+    let Value::Object(mut tool) = decoded(tool) else { return None };
+    if !tool.contains_key("function") && tool.contains_key("name") {
+        tool.shift_remove("type");
+        if let Some(schema) = tool.shift_remove("input_schema") {
+            tool.insert("parameters".into(), schema);
+        }
+        tool = Object::from_iter([
+            ("type".into(), "function".into()),
+            ("function".into(), tool.into()),
+        ]);
+    }
+    // A table with a fixed schema holds these as JSON text.
+    if let Some(function) = tool.get_mut("function") {
+        *function = decoded(function.take());
+        if let Some(parameters) = function.get_mut("parameters") {
+            *parameters = decoded(parameters.take());
+        }
+    }
+    Some(tool.into())
+}
+
+fn add_turn(turn: Value, ignored: &[String], messages: &mut Vec<Message>) -> Read<()> {
+    let mut turn =
+        object(turn).ok_or(r#"is not an object such as {"role": "user", "content": "…"}"#)?;
+    let role = take(&mut turn, &["role", "from"]).as_ref().and_then(text);
+    let role = role.ok_or(r#"has no "role""#)?.trim().to_lowercase();
+    let mut message = Message::new(usual_role(&role)?, "");
+    let (content, calls) = (take(&mut turn, &["content", "value"]), take(&mut turn, &CALL_FIELDS));
+    turn.retain(|name, _| !ignored.contains(name));
+
+    for given in calls.into_iter().flat_map(listed) {
+        message.calls.push(call(given)?);
+    }
+    for field in REASONING_FIELDS {
+        if let Some(value) = turn.shift_remove(field) {
+            let reasoning = text(&value).ok_or(format!("has a {field:?} that is not text"))?;
+            add_reasoning(&mut message, field, reasoning);
+        }
+    }
+    if message.role == ASSISTANT {
+        message.is_scored = is_learned(&mut turn)?;
+    } else {
+        turn.shift_remove(MASKED);
+        turn.retain(|name, value| !WEIGHT_FIELDS.contains(&&**name) || weight(value) != Some(0.0));
+    }
+
+    let count = messages.len();
+    // OpenAI's models write a refusal in place of the content.
+    match content.or_else(|| turn.shift_remove("refusal")) {
+        None if message.calls.is_empty() && message.reasoning.is_none() => {
+            return Err(r#"has no "content""#.into());
+        }
+        None => {}
+        Some(calls) if matches!(&*role, "function_call" | "tool_call") => {
+            add_written_calls(&mut message, calls)?;
+        }
+        Some(result) if message.is_result() => set_result(&mut message, result, ignored)?,
+        Some(Value::Array(parts)) => add_parts(&mut message, parts, ignored, messages)?,
+        Some(content) => {
+            message.content = text(&content).ok_or("holds something other than text")?;
+        }
+    }
+    message.others = turn;
+    // Anthropic's results stand in a user's turn, which may hold nothing else.
+    if messages.len() == count || !message.content.is_empty() {
+        messages.push(message);
+    }
+    Ok(())
+}
+
+fn usual_role(role: &str) -> Read<&str> {
+    Ok(match role {
+        "human" => USER,
+        "gpt" | "chatgpt" | "bot" | "model" | "ai" | "function_call" | "tool_call" => ASSISTANT,
+        "observation" | "function" | "function_response" | "tool_response" => TOOL,
+        SYSTEM | "developer" | USER | ASSISTANT | TOOL | "ipython" | "environment" => role,
+        _ => return Err(format!("has the role {role:?}; use system, user, assistant or tool")),
+    })
+}
+
+/// Takes the weights out of an assistant's turn, and says whether it is to be learned.
+fn is_learned(turn: &mut Object) -> Read<bool> {
+    let advice = |field| {
+        format!("a turn is learned whole or not at all, so mend it or add --ignore {field}")
+    };
+    for field in PARTIAL_WEIGHT_FIELDS {
+        if turn.shift_remove(field).is_some_and(|details| details != json!([])) {
+            return Err(format!("has {field:?}; {}", advice(field)));
+        }
+    }
+    let mut is_learned = turn.shift_remove(MASKED).as_ref().and_then(weight) != Some(1.0);
+    for field in WEIGHT_FIELDS {
+        let Some(value) = turn.shift_remove(field) else { continue };
+        match weight(&value) {
+            Some(0.0) => is_learned = false,
+            Some(1.0) => {}
+            _ => return Err(format!("has a {field:?} of {value}; {}", advice(field))),
+        }
+    }
+    Ok(is_learned)
+}
+
+fn weight(value: &Value) -> Option<f64> {
+    match value {
+        Value::Bool(is_on) => Some(u8::from(*is_on).into()),
+        Value::String(text) => weight(&text.to_lowercase().parse().ok()?),
+        other => other.as_f64(),
+    }
+}
+
+fn add_reasoning(message: &mut Message, field: &'static str, text: String) {
+    match &mut message.reasoning {
+        _ if text.trim().is_empty() => {}
+        None => message.reasoning = Some(Reasoning { field, text }),
+        // Servers write the same text under two names.
+        Some(known) if known.text == text => {}
+        Some(known) => known.text += &text,
+    }
+}
+
+/// Reads content that is a list of typed parts. The results among them go to `earlier`.
+fn add_parts(
+    message: &mut Message,
+    parts: Vec<Value>,
+    ignored: &[String],
+    earlier: &mut Vec<Message>,
+) -> Read<()> {
+    for part in parts {
+        if let Some(text) = text(&part) {
+            message.content += &text;
+            continue;
+        }
+        let mut part = object(part).ok_or("holds something other than text")?;
+        part.retain(|name, _| !ignored.contains(name));
+        if message.is_scored && !is_learned(&mut part)? {
+            return Err("has a part that is not to be learned, but a turn is learned whole or not at all; split the turn".into());
+        }
+        let kind = part.get("type").and_then(text).unwrap_or("text".into());
+        let mut body = || take(&mut part, &["text", "value", "content", &kind]);
+        let mut body_text = || {
+            body()
+                .as_ref()
+                .and_then(text)
+                .ok_or(format!("has a part of the type {kind:?} with no text"))
+        };
+        match &*kind {
+            _ if ignored.contains(&kind) => {}
+            "text" | "input_text" | "output_text" | "refusal" => message.content += &body_text()?,
+            "reasoning" | "thinking" => add_reasoning(message, REASONING, body_text()?),
+            "tool_call" | "tool_use" | "function_call" => {
+                let given = body();
+                message.calls.push(call(given.unwrap_or(part.into()))?);
+            }
+            "tool_result" => {
+                let mut result = Message::new(TOOL, "");
+                set_result(&mut result, body().unwrap_or("".into()), ignored)?;
+                result
+                    .others
+                    .extend(part.remove("tool_use_id").map(|id| ("tool_call_id".into(), id)));
+                earlier.push(result);
+            }
+            _ => {
+                return Err(format!(
+                    "has a part of the type {kind:?}, and only text can be learned; remove it, or add --ignore {kind}"
+                ));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn set_result(message: &mut Message, result: Value, ignored: &[String]) -> Read<()> {
+    let is_part = |part: &Value| part["type"] == "text";
+    match result {
+        Value::Array(parts) if parts.iter().any(is_part) => {
+            add_parts(message, parts, ignored, &mut Vec::new())?;
+        }
+        Value::Array(_) | Value::Object(_) => {
+            message.content = python_json(&result);
+            message.result = Some(result);
+        }
+        other => message.content = text(&other).unwrap_or_default(),
+    }
+    Ok(())
+}
+
+/// Reads ShareGPT's turn of calls: their JSON, perhaps after reasoning and inside tags.
+fn add_written_calls(message: &mut Message, written: Value) -> Read<()> {
+    let mut calls = vec![written];
+    if let Some(whole) = calls[0].as_str() {
+        let thought = whole.trim_start().strip_prefix("<think>");
+        let (reasoning, rest) =
+            thought.and_then(|it| it.split_once("</think>")).unwrap_or(("", whole));
+        add_reasoning(message, REASONING, reasoning.trim().to_owned());
+        let pieces = rest.split("</tool_call>").map(str::trim).filter(|piece| !piece.is_empty());
+        calls = pieces.map(|piece| piece.trim_start_matches("<tool_call>").into()).collect();
+    }
+    for given in calls.into_iter().flat_map(listed) {
+        message.calls.push(call(given)?);
+    }
+    Ok(())
+}
+
+fn call(given: Value) -> Read<Call> {
+    let malformed = r#"has a call that is not JSON such as {"name": "…", "arguments": {…}}"#;
+    let mut call = object(decoded(given)).ok_or(malformed)?;
+    let id = take(&mut call, &["id", "call_id"]).as_ref().and_then(text);
+    if let Some(function) = call.remove("function") {
+        call = object(decoded(function)).ok_or(malformed)?;
+    }
+    let name = call.get("name").and_then(text).ok_or(malformed)?;
+    let arguments = match take(&mut call, &["arguments", "parameters", "input", "args"]) {
+        None => Object::new(),
+        Some(blank) if blank == "" => Object::new(),
+        Some(arguments) => match decoded(arguments) {
+            Value::Object(arguments) => arguments,
+            _ => {
+                return Err(format!(
+                    "calls {name:?} with \"arguments\" that are not a JSON object"
+                ));
+            }
+        },
+    };
+    Ok(Call { id, name, arguments })
+}
+
+/// What a text of JSON stands for, however often it was encoded. Other values stay as they are.
+fn decoded(mut value: Value) -> Value {
+    while let Some(inner) = value.as_str().and_then(|text| text.parse().ok()) {
+        value = inner;
+    }
+    value
+}
+
+/// The items of a list, or the one value that stands in place of a list.
+fn listed(value: Value) -> Vec<Value> {
+    match decoded(value) {
+        Value::Array(items) => items,
+        Value::Null => Vec::new(),
+        blank if blank == "" => Vec::new(),
+        only => vec![only],
+    }
+}
+
+/// Without its nulls, which Parquet gives each message for the keys of all others.
+fn object(value: Value) -> Option<Object> {
+    let Value::Object(mut object) = decoded(value) else { return None };
+    object.retain(|_, value| !value.is_null());
+    Some(object)
+}
+
+/// Removes the first of `names` that holds anything, or else the first that is there.
+fn take(object: &mut Object, names: &[&str]) -> Option<Value> {
+    let is_filled =
+        |name: &&&str| object.get(**name).is_some_and(|it| it != "" && *it != json!([]));
+    let name =
+        names.iter().find(is_filled).or(names.iter().find(|it| object.contains_key(**it)))?;
+    object.shift_remove(*name)
+}
+
+fn text(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
+    }
+}

@@ -1,0 +1,238 @@
+//! Works out from a table's column names what its rows are.
+
+use serde_json::Value;
+
+use super::usual::{
+    BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, HISTORY, INDEX, LABEL, ORIGINAL, PROMPT, REASONING,
+    RESPONSE, SUBJECT, TEXT, is_one_of,
+};
+use super::{Columns, Layout, Purpose, Turns, listed, suggestion};
+use crate::data::record::is_list_of_objects;
+use crate::data::table::same_name;
+use crate::data::{Reading, Task};
+
+const NO_TEXT: &str = "no column is plainly the text; name it with --text-column";
+
+impl Layout {
+    /// `first` holds a value of each of `names`. The error says what is missing, and which columns
+    /// there are.
+    pub fn guess(
+        names: &[&str],
+        first: &[Value],
+        reading: &Reading,
+        purpose: Purpose,
+    ) -> Result<Self, String> {
+        let kept = names.iter().copied().filter(|name| !reading.ignores(name));
+        let header = Header { names: kept.collect(), reading };
+        let value = |column: &str| first.get(names.iter().position(|name| *name == column)?);
+        let layout = match purpose {
+            Purpose::Language => header.for_language(&value),
+            Purpose::Classify => header.for_classifier(),
+            Purpose::Predict => header.text_to_classify().map(|text| Self::Text { text }),
+        };
+        let layout =
+            layout.map_err(|problem| format!("{problem}. The columns are {}", listed(names)))?;
+        let used = layout.columns();
+        for name in &used {
+            if names.iter().filter(|other| *other == name).count() > 1 {
+                return Err(format!("two columns are named {name:?}; rename one"));
+            }
+            if used.iter().filter(|other| *other == name).count() > 1 {
+                return Err(format!("the column {name:?} is named for two uses; give two columns"));
+            }
+        }
+        Ok(layout)
+    }
+}
+
+struct Header<'a> {
+    names: Vec<&'a str>,
+    reading: &'a Reading,
+}
+
+impl Header<'_> {
+    fn for_language<'v>(
+        &self,
+        first: &dyn Fn(&str) -> Option<&'v Value>,
+    ) -> Result<Layout, String> {
+        let Reading { task, columns: given, .. } = self.reading;
+        if given.label.is_some() {
+            return Err("a language model takes no --label-column; train a classifier from an encoder such as \
+                        sentence-transformers/all-MiniLM-L6-v2, or name the label with --response-column"
+                .into());
+        }
+        let is_pair = given.prompt.is_some() || given.response.is_some();
+        if is_pair && (given.text.is_some() || *task == Some(Task::Text)) {
+            return Err("--prompt-column and --response-column go with neither --text-column nor --task text".into());
+        }
+        if *task == Some(Task::Completion) {
+            return match self.prompt_and_response()? {
+                Some((prompt, completion)) => Ok(Layout::Completion { prompt, completion }),
+                None => Err("--task completion needs a prompt and a completion; name them with --prompt-column and --response-column".into()),
+            };
+        }
+        let mut text = self.named(&given.text)?;
+        if text.is_none() && *task != Some(Task::Text) {
+            if !is_pair && let Some(turns) = self.first_of(CHAT, &[]) {
+                return Ok(self.chat(Turns::Listed(turns)));
+            }
+            if let Some((prompt, response)) = self.prompt_and_response()? {
+                return Ok(self.chat(self.pair(prompt, response)));
+            }
+            if is_pair {
+                return Err("name both --prompt-column and --response-column".into());
+            }
+            if self.find("role").is_some() {
+                return Err("each row is a single message; put a chat's messages in a list named \"messages\"".into());
+            }
+        }
+        if text.is_none() {
+            text = self.one_of(TEXT, "--text-column", &None)?.or_else(|| self.only_other(&None));
+        }
+        let Some(text) = text else {
+            return Err(format!("{NO_TEXT}, or give --prompt-column and --response-column"));
+        };
+        // The values decide, since any name may hold chats, and a chat's name may hold prose.
+        let is_chats = match first(&text) {
+            None | Some(Value::Null) => is_one_of(&text, CHAT),
+            Some(value) => is_list_of_objects(value),
+        };
+        match (is_chats, task) {
+            (true, Some(Task::Text)) => {
+                Err(format!("{text:?} holds chats, not plain text; leave out --task text"))
+            }
+            (true, _) => Ok(self.chat(Turns::Listed(text))),
+            (false, _) => Ok(Layout::Text { text }),
+        }
+    }
+
+    fn prompt_and_response(&self) -> Result<Option<(String, String)>, String> {
+        let given = &self.reading.columns;
+        let (prompt, response) = (self.named(&given.prompt)?, self.named(&given.response)?);
+        let is_given = prompt.is_some() || response.is_some();
+        let mut prompt = prompt.or_else(|| self.first_of(PROMPT, &[&response]));
+        let mut response = response.or_else(|| self.first_of(RESPONSE, &[&prompt]));
+        if is_given {
+            prompt = prompt.or_else(|| self.only_other(&response));
+            response = response.or_else(|| self.only_other(&prompt));
+        }
+        // A run of version 1 learned such a table's text alone, and goes on with that.
+        if !self.reading.is_version_1 {
+            response = response.or_else(|| self.first_of(DERIVED, &[&prompt]));
+            prompt = prompt.or_else(|| self.first_of(&[TEXT, ORIGINAL].concat(), &[&response]));
+        }
+        Ok(prompt.zip(response))
+    }
+
+    fn pair(&self, prompt: String, response: String) -> Turns {
+        // A named column is taken as it is, unless it is Alpaca's, which means little alone.
+        let is_instruction = same_name(&prompt, "instruction");
+        let is_alone = self.reading.columns.prompt.is_some() && !is_instruction;
+        // A run of version 1 goes on without the columns that it began without.
+        let takes_all = !self.reading.is_version_1;
+        let subjects = if is_instruction && takes_all { SUBJECT } else { &[] };
+        let following = subjects.iter().chain(CONTEXT).filter_map(|name| self.find(name));
+        let following = following.filter(|name| !is_alone && *name != prompt && *name != response);
+        let context = following.collect();
+        let taken = [&Some(prompt.clone()), &Some(response.clone())];
+        let history = self.first_of(HISTORY, &taken).filter(|_| !is_alone);
+        let reasoning = self.first_of(REASONING, &taken).filter(|_| takes_all);
+        Turns::Pair { history, prompt, context, reasoning, response }
+    }
+
+    fn chat(&self, turns: Turns) -> Layout {
+        let found = |names: &&'static [&str]| Some((names[0], self.first_of(names, &[])?));
+        Layout::Chat { turns, beside: BESIDE_MESSAGES.iter().filter_map(found).collect() }
+    }
+
+    fn for_classifier(&self) -> Result<Layout, String> {
+        let label = self.named(&self.reading.columns.label)?;
+        let text = self.usual_text(&label)?;
+        let label = match label {
+            Some(label) => Some(label),
+            None => self.one_of(LABEL, "--label-column", &text)?,
+        };
+        let label = label.or_else(|| text.as_ref().and_then(|_| self.only_other(&text)));
+        match (text.or_else(|| label.as_ref().and_then(|_| self.only_other(&label))), label) {
+            (Some(text), Some(label)) => Ok(Layout::Labelled { text, label }),
+            (Some(_), None) => Err("no column is plainly the label, which a classifier needs; name it with --label-column".into()),
+            (None, Some(_)) => Err(NO_TEXT.into()),
+            (None, None) => Err("no columns are plainly the text and the label; name them with --text-column and \
+                                 --label-column, or add a header if the file has none"
+                .into()),
+        }
+    }
+
+    fn text_to_classify(&self) -> Result<String, String> {
+        // The rows to label need not have the label's column.
+        let label = self.named(&self.reading.columns.label).ok().flatten();
+        let label = label.or_else(|| self.first_of(LABEL, &[]));
+        self.usual_text(&None)?.or_else(|| self.only_other(&label)).ok_or_else(|| NO_TEXT.into())
+    }
+
+    /// A classifier's text, if it is given or has a usual name.
+    fn usual_text(&self, label: &Option<String>) -> Result<Option<String>, String> {
+        let Columns { text, prompt, response, .. } = &self.reading.columns;
+        if prompt.is_some() || response.is_some() {
+            return Err(
+                "this model is a classifier, which takes --text-column and --label-column; \
+                        for prompts and responses use a language model"
+                    .into(),
+            );
+        }
+        match self.named(text)? {
+            None => self.one_of(TEXT, "--text-column", label),
+            text => Ok(text),
+        }
+    }
+
+    fn find(&self, wanted: &str) -> Option<String> {
+        let exact = self.names.iter().find(|name| **name == wanted);
+        exact
+            .or_else(|| self.names.iter().find(|name| same_name(name, wanted)))
+            .map(|&name| name.to_owned())
+    }
+
+    fn named(&self, given: &Option<String>) -> Result<Option<String>, String> {
+        let Some(given) = given else { return Ok(None) };
+        let missing = || format!("there is no column {given:?}{}", suggestion(given, &self.names));
+        self.find(given).map(Some).ok_or_else(missing)
+    }
+
+    fn first_of(&self, usual: &[&str], taken: &[&Option<String>]) -> Option<String> {
+        usual
+            .iter()
+            .map(|name| self.find(name))
+            .find(|name| name.is_some() && !taken.contains(&name))?
+    }
+
+    /// The column with the first of the `usual` names, or else the only one with any of them.
+    fn one_of(
+        &self,
+        usual: &[&str],
+        flag: &str,
+        taken: &Option<String>,
+    ) -> Result<Option<String>, String> {
+        let found: Vec<_> =
+            usual.iter().filter_map(|name| self.first_of(&[name], &[taken])).collect();
+        match &found[..] {
+            [one, other, ..] if !same_name(one, usual[0]) => Err(format!(
+                "both {one:?} and {other:?} could be the {}; choose with {flag}",
+                usual[0]
+            )),
+            _ => Ok(found.into_iter().next()),
+        }
+    }
+
+    /// The one column that is left beside `taken`, if it has a name rather than a first row's text.
+    fn only_other(&self, taken: &Option<String>) -> Option<String> {
+        let mut others = self
+            .names
+            .iter()
+            .filter(|name| Some(**name) != taken.as_deref() && !is_one_of(name, INDEX));
+        let is_name =
+            |name: &str| name.split_whitespace().count() <= 3 && !name.contains(['.', '?', '!']);
+        let only = others.next().filter(|name| others.next().is_none() && is_name(name));
+        only.map(|&name| name.to_owned())
+    }
+}

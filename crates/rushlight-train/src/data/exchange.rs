@@ -1,0 +1,113 @@
+//! A row of which only the answers are learned: a chat, or a prompt and its completion.
+
+use rushlight::Result;
+use rushlight_models::{Chat, ChatRows, ChatTokens, Tokenizer};
+
+use super::columns::{Layout, Turns};
+use super::store::{SCORED, STARTS};
+use super::table::Row;
+use super::{Reading, Task, record};
+
+pub(super) enum Exchange {
+    Chat(Chat),
+    /// A chat that has been through a template.
+    Rendered(String),
+    Completion {
+        prompt: String,
+        completion: String,
+    },
+}
+
+impl Exchange {
+    /// The error says what is wrong with the row.
+    pub fn of(
+        row: &Row,
+        layout: &Layout,
+        reading: &Reading,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self, String> {
+        let rendered = layout.as_rendered(row, reading, tokenizer);
+        match rendered.as_ref().unwrap_or(layout) {
+            Layout::Chat { turns, beside } => {
+                let chat = Chat::from_json(record::chat(row, turns, beside)?, &reading.ignore);
+                chat.map(Self::Chat).map_err(|error| error.to_string())
+            }
+            Layout::Completion { prompt, completion } => {
+                let mut others =
+                    layout.columns().into_iter().filter(|it| it != prompt && it != completion);
+                if let Some(lost) = others.find(|column| record::is_filled(row, column)) {
+                    return Err(format!(
+                        "{prompt:?} has been through a chat template, which leaves no place for {lost:?}; add --ignore {lost}"
+                    ));
+                }
+                let (prompt, completion) =
+                    (record::text(row, prompt)?, record::text(row, completion)?);
+                Ok(Self::Completion { prompt, completion })
+            }
+            Layout::Rendered { text } => record::text(row, text).map(Self::Rendered),
+            Layout::Text { .. } | Layout::Labelled { .. } => unreachable!("these have no answers"),
+        }
+    }
+
+    pub fn has_empty_message(&self) -> bool {
+        match self {
+            Self::Chat(chat) => chat.has_empty_message(),
+            Self::Rendered(text) | Self::Completion { completion: text, .. } => {
+                text.trim().is_empty()
+            }
+        }
+    }
+
+    pub fn encode(&self, tokenizer: &Tokenizer, seq: usize) -> Result<ChatRows> {
+        match self {
+            Self::Chat(chat) => tokenizer.encode_chat_rows(chat, seq),
+            Self::Rendered(text) => tokenizer.encode_rendered_chat(text, seq),
+            Self::Completion { prompt, completion } => {
+                tokenizer.encode_completion(prompt, completion, seq)
+            }
+        }
+    }
+}
+
+impl Layout {
+    /// The layout that takes `row` as it stands, if it has been through a chat template already.
+    pub(super) fn as_rendered(
+        &self,
+        row: &Row,
+        reading: &Reading,
+        tokenizer: &Tokenizer,
+    ) -> Option<Self> {
+        let text_of = |column: &str| row.get(column)?.as_str();
+        match self {
+            // Version 1 cut these into windows, and a run of it goes on with those.
+            Self::Text { text } if !reading.is_version_1 && reading.task != Some(Task::Text) => {
+                tokenizer
+                    .is_rendered_chat(text_of(text)?)
+                    .then(|| Self::Rendered { text: text.clone() })
+            }
+            Self::Chat { turns: Turns::Pair { prompt, response, .. }, .. } => {
+                let is_rendered =
+                    tokenizer.is_rendered_chat(&[text_of(prompt)?, text_of(response)?].concat());
+                is_rendered.then(|| Self::Completion {
+                    prompt: prompt.clone(),
+                    completion: response.clone(),
+                })
+            }
+            _ => None,
+        }
+    }
+}
+
+/// The rows of an exchange one after another, as a store holds them.
+pub(super) fn stored(rows: &[ChatTokens]) -> Vec<u32> {
+    let mut tokens = Vec::new();
+    for row in rows {
+        let start = tokens.len();
+        let flag = |(&id, &is_scored): (&u32, &bool)| if is_scored { id | SCORED } else { id };
+        tokens.extend(row.ids.iter().zip(&row.scored).map(flag));
+        if start > 0 {
+            tokens[start] |= STARTS;
+        }
+    }
+    tokens
+}

@@ -1,0 +1,144 @@
+//! Counts the columns and the fields of messages that no row takes in, and refuses to lose a part.
+
+use rushlight::Result;
+use rushlight_models::Unused;
+use serde::{Deserialize, Serialize};
+
+use super::columns::{Layout, Spare, listed};
+use super::store::Tally;
+use super::{Reading, limits};
+use crate::errors::invalid;
+
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct UnusedParts(Vec<Entry>);
+
+#[derive(Deserialize, Serialize)]
+struct Entry {
+    name: String,
+    is_column: bool,
+    /// The rows in which it is plainly part of the example.
+    part: Tally,
+    /// Those in which it is prose under a name that says nothing.
+    prose: Tally,
+    /// Why it cannot be used, and what to do about that.
+    problem: String,
+}
+
+impl UnusedParts {
+    pub(super) fn add_column(&mut self, name: &str) {
+        self.entry(name, true);
+    }
+
+    pub(super) fn add_cell(
+        &mut self,
+        name: &str,
+        spare: Spare,
+        layout: &Layout,
+        place: impl FnOnce() -> String,
+    ) {
+        let Some(entry) = self.entry(name, true) else { return };
+        let tally = match spare {
+            Spare::Aside => return,
+            Spare::Prose => &mut entry.prose,
+            Spare::Part | Spare::Veto => &mut entry.part,
+        };
+        if tally.count == 0 {
+            entry.problem = column_problem(name, spare, layout);
+        }
+        tally.add(place);
+    }
+
+    pub(super) fn add_field(&mut self, unused: &Unused, place: impl FnOnce() -> String) {
+        let Some(entry) = self.entry(&unused.field, false).filter(|_| unused.is_part) else {
+            return;
+        };
+        if entry.part.count == 0 {
+            entry.problem = field_problem(unused);
+        }
+        entry.part.add(place);
+    }
+
+    /// There is none past the most columns that a table may have.
+    fn entry(&mut self, name: &str, is_column: bool) -> Option<&mut Entry> {
+        let known = self.0.iter().position(|it| it.name == name && it.is_column == is_column);
+        if known.is_none() && self.0.len() < limits::COLUMNS {
+            let (name, part, prose) = (name.to_owned(), Tally::default(), Tally::default());
+            self.0.push(Entry { name, is_column, part, prose, problem: String::new() });
+            return self.0.last_mut();
+        }
+        self.0.get_mut(known?)
+    }
+
+    /// Refuses the parts that the `rows` so far would lose, unless the user has allowed that.
+    pub(super) fn check(&self, rows: usize, is_complete: bool, reading: &Reading) -> Result<()> {
+        // A run of version 1 began without them.
+        if reading.is_version_1 {
+            return Ok(());
+        }
+        let lost = self.0.iter().filter(|it| !reading.ignores(&it.name));
+        let lost = Vec::from_iter(lost.filter(|it| it.part.count > 0 || it.prose.count * 2 > rows));
+        if lost.is_empty() {
+            return Ok(());
+        }
+        let of = if is_complete { "of" } else { "of the first" };
+        let lines = lost.iter().map(|Entry { name, part, prose, problem, .. }| {
+            let Tally { count, first } = if part.count > 0 { part } else { prose };
+            format!("{first}: {name:?} would go unused in {count} {of} {rows} rows: {problem}\n")
+        });
+        let names = Vec::from_iter(lost.iter().map(|it| &*it.name)).join(",");
+        let names = if names.contains(' ') { format!("{names:?}") } else { names };
+        let them = if lost.len() > 1 { "them" } else { "it" };
+        Err(invalid(format_args!(
+            "{}To go on without {them}, add --ignore {names}",
+            String::from_iter(lines)
+        )))
+    }
+
+    /// Such as `the columns "id", "date"`, unless all is used.
+    pub(super) fn describe(&self) -> Option<String> {
+        let kinds = [(true, "column"), (false, "field")].map(|(is_column, noun)| {
+            let entries = self.0.iter().filter(|it| it.is_column == is_column);
+            match &Vec::from_iter(entries.map(|it| &it.name))[..] {
+                [] => None,
+                [only] => Some(format!("the {noun} {}", listed(&[only]))),
+                names => Some(format!("the {noun}s {}", listed(names))),
+            }
+        });
+        kinds.into_iter().flatten().reduce(|columns, fields| format!("{columns} and {fields}"))
+    }
+}
+
+fn column_problem(name: &str, spare: Spare, layout: &Layout) -> String {
+    let choices = match layout {
+        _ if spare == Spare::Veto => {
+            return "it marks bad answers, which would be learned like good ones. Remove those rows.".into();
+        }
+        _ if ["chosen", "rejected"].contains(&name) => {
+            return "it holds a preference, which cannot be learned. To learn the better answers alone, name them with --response-column.".into();
+        }
+        Layout::Labelled { .. } => {
+            "A classifier reads one text: join the two, or choose with --text-column"
+        }
+        Layout::Text { .. } | Layout::Rendered { .. } => {
+            "Choose with --text-column, or with --prompt-column and --response-column; a classifier starts from an encoder such as BERT"
+        }
+        _ => {
+            "Write it into the prompt or the answer, or choose with --prompt-column and --response-column"
+        }
+    };
+    format!("only the {layout} would be read. {choices}.")
+}
+
+fn field_problem(Unused { field, refusal, .. }: &Unused) -> String {
+    let cause = match refusal {
+        Some(refusal) => format!("the chat template refuses it ({refusal})"),
+        None => "the chat template has no place for it".into(),
+    };
+    let switch = match &**field {
+        "reasoning_content" | "thinking" | "reasoning" => {
+            r#" If the template only has thinking turned off, give the rows "chat_template_kwargs": {"enable_thinking": true}."#
+        }
+        _ => "",
+    };
+    format!("{cause}. Use a model or a --chat-template that has one.{switch}")
+}
