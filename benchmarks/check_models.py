@@ -126,6 +126,9 @@ def check_gradients(
             is_input_first = model.config.model_type == "gpt2" and ".c_" in name
             is_input_first &= "lora" not in name
             expected[name] = parameter.grad.t() if is_input_first else parameter.grad
+            if "trainable_tokens" in name:
+                # At this width, Rushlight's parameter holds an eighth of each row.
+                expected[name] = 8 * parameter.grad
     answer = checks.ask(folder, rows=rows, targets=targets.tolist(), **job)
     assert set(answer["parameters"]) == set(expected), set(answer["parameters"]) ^ set(expected)
     checks.close(f"{what}: logits and gradients", 1e-4, answer, expected | {"logits": logits})

@@ -78,10 +78,15 @@ impl Model {
             lora = lora.targets(layers);
         }
         files.extend(adapter::saved_files(self.config(), &lora, self.origin.as_ref()));
-        let entries = trained.into_iter().map(|(name, parameter)| {
-            Entry::exact((format!("{}{name}", adapter::PREFIX), parameter.tensor().detach()))
-        });
-        write_folder(folder, files, adapter::WEIGHTS, entries.collect())
+        trained.retain(|(name, _)| !name.ends_with(ROWS));
+        let mut tensors: Vec<_> =
+            trained.into_iter().map(|(name, it)| (name, it.tensor().detach())).collect();
+        for (path, table) in storage.tables.into_iter().flatten().zip(self.tables()) {
+            tensors
+                .extend(table.trained_rows().map(|rows| (format!("{path}.{ROWS}"), rows.values)));
+        }
+        let entry = |(name, value)| Entry::exact((format!("{}{name}", adapter::PREFIX), value));
+        write_folder(folder, files, adapter::WEIGHTS, tensors.into_iter().map(entry).collect())
     }
 }
 

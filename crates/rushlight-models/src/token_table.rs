@@ -12,6 +12,13 @@ pub(crate) const ROWS: &str = "token_adapter.trainable_tokens_delta";
 /// Products are fastest when their sizes are multiples of this.
 const ALIGNMENT: usize = 8;
 
+/// How many times faster than the adapters a row of this `width` learns: its parameter holds it
+/// divided by this. A step moves a token's logit in proportion to the width, and at LoRA's usual
+/// rate a narrow model would need hundreds of steps. A power of two scales exactly.
+fn pace(width: usize) -> f64 {
+    (4096 / width.next_power_of_two()).clamp(1, 8) as f64
+}
+
 /// A layer whose weight has a row for each token.
 pub(crate) struct TokenTable<L> {
     layer: L,
@@ -107,7 +114,7 @@ impl Table<'_> {
     /// Has `rows` take the place of the table's own, as a parameter.
     pub fn train(&self, rows: Rows) -> Result<()> {
         let trained = TrainedRows {
-            values: Parameter::new(&rows.values)?,
+            scaled: Parameter::new(&(&rows.values / pace(rows.values.size(1))))?,
             places: Buffer::non_persistent(&id_tensor(&rows.ids, rows.values.device()))?,
             slots: Buffer::non_persistent(&rows.slots(self.weight.shape()[0]))?,
             ids: rows.ids,
@@ -117,8 +124,8 @@ impl Table<'_> {
     }
 
     pub fn trained_rows(&self) -> Option<Rows> {
-        let TrainedRows { ids, values, .. } = self.trained.get()?;
-        Some(Rows { ids: ids.clone(), values: values.tensor().detach().to(DType::F32) })
+        let trained = self.trained.get()?;
+        Some(Rows { ids: trained.ids.clone(), values: trained.values().detach().to(DType::F32) })
     }
 }
 
@@ -149,8 +156,9 @@ fn id_tensor(ids: &[u32], device: &Device) -> Tensor {
 /// So the table is never copied and gets no gradient.
 #[derive(Module)]
 struct TrainedRows {
+    /// Divided by their [`pace`].
     #[module(rename = "trainable_tokens_delta")]
-    values: Parameter,
+    scaled: Parameter,
     #[module(skip)]
     ids: Vec<u32>,
     /// The same ids, on the device.
@@ -160,6 +168,10 @@ struct TrainedRows {
 }
 
 impl TrainedRows {
+    fn values(&self) -> Tensor {
+        self.scaled.tensor() * pace(self.scaled.shape()[1])
+    }
+
     fn slots(&self) -> Tensor {
         self.slots.tensor()
     }
@@ -171,7 +183,7 @@ impl TrainedRows {
 
     /// For each slot, what is added to its token's row of `table`.
     fn changes(&self, table: &Parameter) -> Tensor {
-        let values = self.values.tensor();
+        let values = self.values();
         let changes = &values - self.places.tensor().embedding(&table.tensor()).to(values.dtype());
         let shape = [self.slot_count() - self.ids.len(), values.size(1)];
         Tensor::cat(&[changes, Tensor::zeros(shape, values.dtype(), values.device())], 0)
@@ -179,7 +191,7 @@ impl TrainedRows {
 
     /// Maps slots `[.., 1]` to `[.., slot_count]`.
     fn one_hot(&self, slots: &Tensor) -> Tensor {
-        slots.eq(Tensor::arange(self.slot_count(), slots.device())).to(self.values.dtype())
+        slots.eq(Tensor::arange(self.slot_count(), slots.device())).to(self.scaled.dtype())
     }
 
     /// Adds to each token's logit the entry of `changes` for its slot.

@@ -1,5 +1,7 @@
 //! What a LoRA run leaves behind does what it was trained to.
 
+use std::fs;
+
 use rushlight_models::testing::{edit_json, save_tiny_llama};
 use serde_json::{Value, json};
 
@@ -62,4 +64,27 @@ fn an_adapter_whose_base_was_trained_again_in_place_is_refused() {
     sandbox.write("base/model.safetensors", sandbox.read("run/model/model.safetensors"));
     let eval = "eval --model run/adapter --data chats.jsonl --device cpu";
     sandbox.run(eval).fails(&["run/adapter", "base has other weights than"]);
+}
+
+#[test]
+fn an_adapter_of_a_hub_model_has_its_files_and_is_refused_for_another_revision() {
+    let sandbox = with_base_model();
+    sandbox.write("base/tokenizer.model", "pieces");
+    let cached = sandbox.path("hf/hub/models--test--base");
+    for folder in ["refs", "snapshots"] {
+        fs::create_dir_all(cached.join(folder)).unwrap();
+    }
+    fs::write(cached.join("refs/main"), "abc").unwrap();
+    fs::rename(sandbox.path("base"), cached.join("snapshots/abc")).unwrap();
+    sandbox.run(&format!("{} --steps 1", TRAIN.replace("base", "test/base"))).succeeds();
+    for folder in ["model", "adapter"] {
+        assert_eq!(sandbox.read(&format!("run/{folder}/tokenizer.model")), b"pieces");
+    }
+
+    let eval_at = |revision: &str| {
+        edit_json(&sandbox.path("run/adapter/adapter_config.json"), json!({"revision": revision}));
+        sandbox.run("eval --model run/adapter --data chats.jsonl --device cpu")
+    };
+    eval_at("abc").succeeds();
+    eval_at("v2").fails(&["adapter_config.json", "the revision \"v2\" of test/base"]);
 }

@@ -131,9 +131,11 @@ impl AdapterConfig {
     pub fn continued(&self, model: &Model, layers: Vec<String>) -> Result<Lora> {
         let config = model.config();
         let (own, asked) = (&self.lora, config.lora.as_ref().expect("LoRA was asked for"));
+        // rsLoRA's alpha is irrational, and may come back from JSON a digit off.
+        let differs = |alpha: &f64| (alpha / own.alpha - 1.0).abs() > 1e-9;
         let difference = if asked.rank != own.rank {
             format!("the rank {}, not {}; continue it with that rank", own.rank, asked.rank)
-        } else if let Some(alpha) = asked.chosen_alpha().filter(|&alpha| alpha != own.alpha) {
+        } else if let Some(alpha) = asked.chosen_alpha().filter(differs) {
             format!("the alpha {}, not {alpha}; continue it without setting one", own.alpha)
         } else if config.has_chosen_targets && !selects(&asked.targets, model, &layers)? {
             let targets = asked.targets.join(",");

@@ -184,6 +184,8 @@ fn trained_rows_get_the_gradients_that_the_whole_table_would() -> Result<()> {
             let ids = ids.as_array().unwrap().iter().map(|id| id.as_u64().unwrap() as usize);
             let expected: Vec<_> = ids.flat_map(|id| own_row(id, &all)).collect();
             let found = gradient(&model, &format!("{table}.token_adapter.trainable_tokens_delta"));
+            // At this width, the parameter holds an eighth of each row.
+            let found = Vec::from_iter(found.iter().map(|gradient| gradient / 8.0));
             assert!(expected.iter().any(|it| it.abs() > 0.1));
             assert!(largest_difference(&found, &expected) < 1e-4, "{table}");
         }
