@@ -219,7 +219,7 @@ def check_peft_variants(checks: Checks, name: str, is_tied: bool) -> None:
         model = peft.get_peft_model(model, peft.LoraConfig(r=3, **json.loads(text))).eval()
         with torch.no_grad():
             for parameter in filter(lambda it: it.requires_grad, model.parameters()):
-                parameter += 0.1 * torch.randn_like(parameter)
+                parameter.add_(0.1 * torch.randn_like(parameter))
         model.save_pretrained(str(folder))
         if is_tied and is_refused_if_tied:
             try:

@@ -88,3 +88,15 @@ fn an_adapter_of_a_hub_model_has_its_files_and_is_refused_for_another_revision()
     eval_at("abc").succeeds();
     eval_at("v2").fails(&["adapter_config.json", "the revision \"v2\" of test/base"]);
 }
+
+#[test]
+fn ranks_train_the_same_rows_as_one_device() {
+    let losses = ["cpu", "cpu,cpu --shard-optimizer"].map(|devices| {
+        let sandbox = with_base_model();
+        sandbox.run(&format!("{} --steps 3", TRAIN.replace("cpu", devices))).succeeds();
+        let adapter = String::from_utf8(sandbox.read("run/adapter/adapter_config.json")).unwrap();
+        assert!(adapter.contains("trainable_token_indices"), "{adapter}");
+        sandbox.metrics()[2]["val_loss"].as_f64().unwrap()
+    });
+    assert!((losses[0] - losses[1]).abs() < 1e-4, "{losses:?}");
+}
