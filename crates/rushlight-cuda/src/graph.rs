@@ -3,7 +3,7 @@
 use cudarc::driver::sys::{self, CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL};
 use rushlight_ir::Result;
 
-use crate::driver::{Context, Raw, Stream, call};
+use crate::driver::{Context, Raw, Stream, call, status};
 
 /// A graph that is ready to launch.
 pub(crate) struct Graph {
@@ -22,7 +22,7 @@ impl Graph {
             let Raw(graph) = Raw::new(|out| call!(cuStreamEndCapture(stream.raw(), out)))?;
             let raw = launched
                 .and_then(|()| Raw::new(|out| call!(cuGraphInstantiateWithFlags(out, graph, 0))));
-            sys::cuGraphDestroy(graph);
+            status!(cuGraphDestroy(graph));
             Ok(Graph { raw: raw?, context })
         }
     }

@@ -8,7 +8,7 @@ use rushlight_ir::backend::{Buffer, MemoryUse};
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
 use rushlight_ir::{Error, Result};
 
-use crate::driver::{Address, Context, Event, Raw, Stream, call, check};
+use crate::driver::{Address, Context, Event, Raw, Stream, call, check, status};
 use crate::ordering::{Point, Uses};
 use crate::threads::lock;
 
@@ -86,9 +86,9 @@ impl Queue {
             let status = unsafe {
                 match self.pool {
                     Some(Raw(pool)) => {
-                        sys::cuMemAllocFromPoolAsync(&mut address, rounded, pool, stream.raw())
+                        status!(cuMemAllocFromPoolAsync(&mut address, rounded, pool, stream.raw()))
                     }
-                    None => sys::cuMemAlloc_v2(&mut address, rounded),
+                    None => status!(cuMemAlloc_v2(&mut address, rounded)),
                 }
             };
             if status != CUresult::CUDA_ERROR_OUT_OF_MEMORY {
