@@ -139,12 +139,12 @@ impl ModelFiles {
         self.adapter.as_ref().is_some_and(|(source, _)| source.contains(file))
     }
 
-    /// The files that the model has in `folder`, each as `folder/name`.
+    /// The paths of the files that the model has in `folder`, which is empty or ends with a slash.
     pub(crate) fn names_in(&self, folder: &str) -> Result<BTreeSet<String>> {
         let mut names = BTreeSet::new();
         for source in self.adapter.iter().map(|(source, _)| source).chain([&self.base]) {
             let plain = source.names_in(folder)?.into_iter().filter(|it| is_plain_file_name(it));
-            names.extend(plain.map(|name| format!("{folder}/{name}")));
+            names.extend(plain.map(|name| format!("{folder}{name}")));
         }
         names.retain(|name| self.contains(name));
         Ok(names)
@@ -219,9 +219,11 @@ impl Source {
         }
     }
 
-    /// Only folders are listed: a repository's files are asked for by name.
     fn names_in(&self, folder: &str) -> Result<Vec<String>> {
-        if self.hub.is_some() { Ok(Vec::new()) } else { file_names(&self.name.join(folder)) }
+        match &self.hub {
+            Some(hub) => hub.names_in(folder),
+            None => file_names(&self.name.join(folder)),
+        }
     }
 
     fn is_adapter(&self) -> bool {

@@ -69,7 +69,9 @@ fn an_adapter_whose_base_was_trained_again_in_place_is_refused() {
 #[test]
 fn an_adapter_of_a_hub_model_has_its_files_and_is_refused_for_another_revision() {
     let sandbox = with_base_model();
-    sandbox.write("base/tokenizer.model", "pieces");
+    let carried = ["tokenizer.model", "additional_chat_templates/rag.jinja"];
+    fs::create_dir(sandbox.path("base/additional_chat_templates")).unwrap();
+    carried.iter().for_each(|name| sandbox.write(&format!("base/{name}"), name));
     let cached = sandbox.path("hf/hub/models--test--base");
     for folder in ["refs", "snapshots"] {
         fs::create_dir_all(cached.join(folder)).unwrap();
@@ -78,7 +80,9 @@ fn an_adapter_of_a_hub_model_has_its_files_and_is_refused_for_another_revision()
     fs::rename(sandbox.path("base"), cached.join("snapshots/abc")).unwrap();
     sandbox.run(&format!("{} --steps 1", TRAIN.replace("base", "test/base"))).succeeds();
     for folder in ["model", "adapter"] {
-        assert_eq!(sandbox.read(&format!("run/{folder}/tokenizer.model")), b"pieces");
+        for name in carried {
+            assert_eq!(sandbox.read(&format!("run/{folder}/{name}")), name.as_bytes());
+        }
     }
 
     let eval_at = |revision: &str| {

@@ -23,6 +23,10 @@ impl HubRepo {
         match *self {}
     }
 
+    pub fn names_in(&self, _: &str) -> Result<Vec<String>> {
+        match *self {}
+    }
+
     pub fn fetch(&self, _: &str) -> Result<PathBuf> {
         match *self {}
     }

@@ -61,6 +61,15 @@ impl HubRepo {
         }
     }
 
+    /// The names of the files in one of the repository's folders.
+    pub fn names_in(&self, folder: &str) -> Result<Vec<String>> {
+        let Some((_, listing)) = &self.online else {
+            return crate::files::file_names(&self.snapshot.join(folder));
+        };
+        let names = listing.siblings.iter().filter_map(|it| it.rfilename.strip_prefix(folder));
+        Ok(names.map(str::to_owned).collect())
+    }
+
     pub fn fetch(&self, file: &str) -> Result<PathBuf> {
         let path = self.snapshot.join(file);
         if let Some((client, listing)) = self.online.as_ref().filter(|_| !path.exists()) {

@@ -6,36 +6,30 @@ use crate::ModelFiles;
 use crate::files::{SmallFile, TEMPLATE_FOLDER};
 use crate::model::SavedFiles;
 
-const NAMES: [&str; 22] = [
+const NAMES: [&str; 9] = [
     "bpe.codes",
     "chat_template.json",
     "dict.txt",
     "entity_vocab.json",
     "merges.txt",
     "normalizer.json",
-    "qwen.tiktoken",
-    "sentencepiece.bpe.model",
-    "sentencepiece.model",
-    "source.spm",
-    "spiece.model",
-    "spm.model",
-    "target.spm",
     "tekken.json",
-    "tiktoken.model",
-    "tokenizer.model",
-    // Mistral numbers the versions of its tokenizer.
-    "tokenizer.model.v1",
-    "tokenizer.model.v2",
-    "tokenizer.model.v3",
-    "tokenizer.model.v7",
     "vocab.json",
     "vocab.txt",
 ];
 
 /// All that the model has, apart from those that are `read` already.
 pub(super) fn read(files: &ModelFiles, read: &[SmallFile]) -> Result<SavedFiles> {
-    let mut names = files.names_in(TEMPLATE_FOLDER)?;
-    names.extend(NAMES.map(String::from));
-    names.retain(|name| files.contains(name) && read.iter().all(|file| file.name != name));
+    let mut names = files.names_in("")?;
+    names.retain(|name| is_tokenizers(name));
+    names.extend(files.names_in(&format!("{TEMPLATE_FOLDER}/"))?);
+    names.retain(|name| read.iter().all(|file| file.name != name));
     names.into_iter().map(|name| Ok((name.clone(), files.read_bytes(&name)?.1))).collect()
+}
+
+fn is_tokenizers(name: &str) -> bool {
+    // Mistral numbers the versions of its tokenizer, as in `tokenizer.model.v3`.
+    NAMES.contains(&name)
+        || ["tokenizer.model", "tokenization_"].iter().any(|start| name.starts_with(start))
+        || [".model", ".spm", ".tiktoken"].iter().any(|end| name.ends_with(end))
 }
