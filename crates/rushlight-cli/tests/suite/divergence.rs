@@ -13,6 +13,8 @@ fn a_diverged_run_fails_and_saves_no_model_however_often_it_is_resumed() {
         ("--steps 20 --lr 5 --val-fraction 0 --device cpu,cpu", "its loss rose from"),
         ("--steps 20 --lr 1e30 --skip-bad-steps", "of its 20 steps were not finite"),
         ("--steps 20 --lr 1e30 --skip-bad-steps --lora 2", "of its 20 steps were not finite"),
+        ("--steps 1 --lr 50", "its loss rose from"),
+        ("--steps 1 --lr 50 --val-fraction 0", "its loss rose from"),
         ("--steps 1 --lr 1e30 --skip-bad-steps", "validation loss is not finite"),
         ("--steps 1 --lr 1e30 --val-fraction 0", "not finite after its last update"),
     ] {

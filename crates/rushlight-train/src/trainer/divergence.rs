@@ -40,13 +40,14 @@ impl Job<'_> {
         let is_last_update_unseen =
             last.val_loss.is_none() && (last.skipped || steps <= FEWEST_STEPS);
         let end = match final_loss {
-            Some(loss) if !is_last_update_unseen => loss,
+            // Only the validation has seen the last update. `is_sound` tells it from overfitting.
+            Some(loss) if !is_last_update_unseen => loss.max(last.val_loss.unwrap_or(loss)),
             _ => {
                 let measured = self.loss_on_rows_of(first, on_event)?;
                 if !measured.is_finite() {
                     return Ok(Some("its loss is not finite after its last update".into()));
                 }
-                final_loss.unwrap_or(measured)
+                measured.max(final_loss.unwrap_or(measured))
             }
         };
         let start = f64::from(first.loss);
