@@ -1,5 +1,5 @@
 //! Answers `benchmarks/check_templates.py`: for each line `{"model", "chats"}` of standard input,
-//! prints the rows in which the model would learn each chat.
+//! prints the rows in which the model would learn each chat. A text stands for a rendered one.
 
 use rushlight_models::{Chat, ModelFiles, Tokenizer};
 use serde::Deserialize;
@@ -23,7 +23,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
 }
 
 fn rows(tokenizer: &Tokenizer, chat: Value) -> rushlight::Result<Value> {
-    let encoded = tokenizer.encode_chat_rows(&Chat::from_json(chat, &[])?, usize::MAX)?;
+    let encoded = match chat.as_str() {
+        Some(rendered) => tokenizer.encode_rendered_chat(rendered, usize::MAX)?,
+        None => tokenizer.encode_chat_rows(&Chat::from_json(chat, &[])?, usize::MAX)?,
+    };
     let rows = encoded.rows.iter().map(|row| json!({"ids": row.ids, "scored": row.scored}));
     let refused = encoded.unused.iter().filter(|it| it.is_part).map(|it| it.field.as_str());
     Ok(json!({"rows": Value::from_iter(rows), "refused": Value::from_iter(refused)}))

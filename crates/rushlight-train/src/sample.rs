@@ -1,5 +1,7 @@
 //! A taste of what a trained model writes.
 
+use std::ops::ControlFlow;
+
 use rushlight::Result;
 use rushlight_models::{Chat, GenerateSettings, Message};
 
@@ -30,7 +32,13 @@ impl Trained {
             }
             _ => tokenizer.encode(prompt.unwrap_or(DEFAULT_PROMPT))?,
         };
-        ids.extend(model.generate(&ids, settings)?.tokens);
+        // The model's config learns of its end token only when it is saved.
+        let end = tokenizer.learned_stop_token();
+        let stop = |token| {
+            if Some(token) == end { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
+        };
+        let written = model.generate_streaming(&ids, settings, stop)?.tokens;
+        ids.extend(written.into_iter().filter(|&token| Some(token) != end));
         tokenizer.decode(&ids).map(Some)
     }
 }

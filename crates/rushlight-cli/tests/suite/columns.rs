@@ -35,12 +35,24 @@ fn a_language_model_refuses_to_lose_part_of_a_row() {
             "Lösung",
             "only the",
         ),
+        (json!({"question": "q", "A": "x", "answer": "A"}), "A", "--prompt-column"),
+        (json!({"question": "q", "schema": "T (a)", "answer": "a"}), "schema", "--prompt-column"),
+        (
+            json!({"messages": [{"role": "user", "content": "4 or 5?"}], "answer": 4}),
+            "answer",
+            "only the",
+        ),
+        (json!({"prompt": "q", "completion": "a", "weight": 0}), "weight", "bad answers"),
         (json!({"text": "abc", "label": 1}), "label", "encoder"),
     ] {
         sandbox.write("a.jsonl", row.to_string());
         let refusal = format!("a.jsonl, line 1: {column:?} would go unused in 1 of 1 rows");
         dry_run(&sandbox, "a.jsonl", "").fails(&[&refusal, phrase, &format!("--ignore {column}")]);
-        dry_run(&sandbox, "a.jsonl", &format!("--ignore {column}")).succeeds();
+        let ignoring = dry_run(&sandbox, "a.jsonl", &format!("--ignore {column}"));
+        assert!(
+            ignoring.status == Some(0) || ignoring.stderr.contains("no answer"),
+            "{ignoring:?}"
+        );
     }
 }
 
@@ -65,7 +77,7 @@ fn a_classifier_refuses_half_of_a_pair() {
         ("text,text_pair", "text_pair"),
         ("text,text2", "text2"),
         ("title,content", "title"),
-        ("text,zweiter", "zweiter"),
+        ("query,product_title", "product_title"),
     ] {
         sandbox.write(
             "a.csv",
@@ -77,4 +89,45 @@ fn a_classifier_refuses_half_of_a_pair() {
             sandbox.run(&format!("{command} --text-column {lost}")).succeeds();
         }
     }
+}
+
+#[test]
+fn all_that_a_prompt_is_about_follows_it() {
+    let sandbox = with_plain_template();
+    for (header, flags) in [
+        ("instruction,question,answer", ""),
+        ("instruction,source,target", ""),
+        ("question,context,answer", "--prompt-column question"),
+    ] {
+        sandbox.write("a.csv", format!("{header}\nq,c,a\n"));
+        assert_eq!(
+            shown(dry_run(&sandbox, "a.csv", flags)),
+            ["<user>q\n\nc$<assistant>⟦a$⟧"],
+            "{header}"
+        );
+    }
+}
+
+#[test]
+fn the_better_answers_of_preferences_can_be_learned_alone() {
+    let sandbox = with_plain_template();
+    let [question, answer] = [("user", "q"), ("assistant", "a")]
+        .map(|(role, text)| json!({"role": role, "content": text}));
+    for row in [
+        json!({"prompt": "q", "chosen": [question, answer], "rejected": [question]}),
+        json!({"conversations": [question], "chosen": answer, "rejected": question}),
+    ] {
+        sandbox.write("a.jsonl", row.to_string());
+        let rows = shown(dry_run(&sandbox, "a.jsonl", "--response-column chosen"));
+        assert_eq!(rows, ["<user>q$<assistant>⟦a$⟧"]);
+    }
+}
+
+#[test]
+fn rows_of_several_sets_are_not_mixed() {
+    let sandbox = with_plain_template();
+    sandbox.write("a.csv", "prompt,response,split\nq,a,train\nr,b,test\n");
+    dry_run(&sandbox, "a.csv", "").fails(&["line 3", "a file of its own", "--ignore split"]);
+    sandbox.write("a.csv", "prompt,response,split\nq,a,test\nr,b,test\n");
+    dry_run(&sandbox, "a.csv", "").succeeds();
 }

@@ -121,3 +121,37 @@ fn images_are_parted_by_their_folders_and_by_their_content() {
     save("set/test/dev", &[7]);
     assert_eq!(counts(&sandbox, "resnet", "set"), [12, 2]);
 }
+
+#[test]
+fn a_test_table_is_known_however_its_name_is_spelled() {
+    for (training, test) in [
+        ("train", "tests"),
+        ("train", "hold-out"),
+        ("ticketsTrain", "ticketsTest"),
+        ("data", "held_out"),
+        ("data", "test_questions"),
+    ] {
+        let sandbox = with_bert();
+        fs::create_dir(sandbox.path("set")).unwrap();
+        sandbox.write(&format!("set/{training}.csv"), table("abcd"));
+        sandbox.write(&format!("set/{test}.csv"), table("efgh"));
+        assert_eq!(counts(&sandbox, "bert", "set --val-fraction 0"), [4, 0], "{test}");
+    }
+}
+
+#[test]
+fn a_chat_and_its_start_fall_on_one_side() {
+    let sandbox = crate::chats::with_plain_template();
+    let chat = |texts: &[&str]| {
+        let turns = ["user", "assistant"].iter().cycle().zip(texts);
+        let turns =
+            Vec::from_iter(turns.map(|(role, text)| json!({"role": role, "content": text})));
+        format!("{}\n", json!({"messages": turns}))
+    };
+    let pair = |first| chat(&[first, "a"]) + &chat(&[first, "a", "r", "b"]);
+    sandbox.write("chats.jsonl", ["p", "q", "s", "t"].map(pair).concat());
+    // Each answer is scored with its end token, so a pair has six.
+    assert_eq!(counts(&sandbox, "llama", "chats.jsonl --val-fraction 0.25"), [18, 6]);
+    sandbox.write("start.jsonl", chat(&["q", "c"]));
+    assert_eq!(counts(&sandbox, "llama", "chats.jsonl --val-data start.jsonl"), [18, 2]);
+}

@@ -59,6 +59,9 @@ fn doubtful_labels_are_classes_only_on_request() {
     for (labels, phrase) in [
         (["0", "2.5", "5"], "\"2.5\" is a number with a fraction"),
         (["0", "2,5", "5"], "\"2,5\" is a number with a fraction"),
+        (["yes", "N/A", "no"], "\"N/A\" may stand for a missing value"),
+        (["a", "a,b", "b"], "\"a,b\" lists several labels"),
+        (["a", "['a', 'c']", "b"], "lists several labels"),
         (["EU", "NA", "APAC"], "\"NA\" may stand for a missing value"),
         (["0", "None", "1"], "\"None\" may stand for a missing value"),
         (["a", "A", "b"], "\"A\" differs only in case from \"a\""),

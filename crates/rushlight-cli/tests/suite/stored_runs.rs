@@ -78,11 +78,28 @@ fn a_stored_run_whose_chats_are_rendered_otherwise_goes_on_with_a_warning() {
 }
 
 #[test]
-fn a_stored_run_on_plain_chats_refuses_other_data() {
+fn a_stored_run_on_chats_refuses_other_data() {
     let sandbox = with_stored_runs();
-    let pairs = String::from_utf8(sandbox.read("pairs.jsonl")).unwrap();
-    sandbox.write("pairs.jsonl", pairs.replacen("owl", "oak", 1));
-    sandbox.run("train --config lora.toml --resume").fails(&["checksum"]);
+    for (name, data) in [("lora", "pairs.jsonl"), ("thoughts", "thoughts.jsonl")] {
+        let rows = String::from_utf8(sandbox.read(data)).unwrap();
+        sandbox.write(data, rows.replace("owl", "oak"));
+        sandbox.run(&format!("train --config {name}.toml --resume")).fails(&["checksum"]);
+    }
+}
+
+#[test]
+fn a_stored_run_keeps_the_rows_that_are_now_unscored_or_refused() {
+    let sandbox = with_stored_runs();
+    // Version 1 took no notice of either field.
+    let rows = String::from_utf8(sandbox.read("thoughts.jsonl")).unwrap();
+    let with = |field: &str| format!(r#""assistant", {field}, "#);
+    let rows =
+        rows.replacen(r#""assistant", "reas"#, &(with(r#""train": false"#) + r#""reas"#), 12);
+    let rows =
+        rows.replacen(r#""assistant", "reas"#, &(with(r#""loss_weight": 0.5"#) + r#""reas"#), 1);
+    sandbox.write("thoughts.jsonl", rows);
+    assert!(resume(&sandbox, "thoughts").stderr.contains("the chats' text"));
+    assert!(lines(&sandbox, "thoughts/metrics.jsonl").iter().all(|line| line["loss"].is_number()));
 }
 
 #[test]

@@ -9,8 +9,10 @@ fn an_encoding_is_named_and_never_guessed() {
     run("").fails(&["a.csv, line 3", "not valid UTF-8", "--encoding"]);
     run(" --encoding polish").fails(&["\"polish\" is not known"]);
     assert!(run(" --encoding cp1250").succeeds().stdout.contains("płata"));
-    sandbox.write("a.csv", "\u{feff}text\nopłata\n");
-    assert!(run(" --encoding cp1250").succeeds().stdout.contains("płata"));
+    for unicode in ["\u{feff}text\nopłata\n", "text\nopłata\n"] {
+        sandbox.write("a.csv", unicode);
+        assert!(run(" --encoding cp1250").succeeds().stdout.contains("płata"));
+    }
     sandbox
         .write("a.csv", Vec::from_iter("text\nopłata".encode_utf16().flat_map(u16::to_le_bytes)));
     assert!(run(" --encoding utf-16le").succeeds().stdout.contains("płata"));

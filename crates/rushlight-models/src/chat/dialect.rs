@@ -20,13 +20,20 @@ pub(crate) struct Dialect {
     pub epilogue: String,
     /// What stands between a question and its answer.
     pub handover: String,
-    /// What stands before the first question.
-    pub preamble: String,
+    /// What stands before the first question, and before a system prompt.
+    pub preambles: [String; 2],
+    /// What stands between an earlier answer's end and the next question.
+    pub interlude: String,
     /// Whether a message's reasoning is shown.
     pub shows_reasoning: bool,
 }
 
 impl Dialect {
+    /// The part of the handover that every answer has, whether or not it thinks.
+    pub fn bare_handover(&self) -> &str {
+        self.handover.split("<think>").next().unwrap_or_default().trim()
+    }
+
     /// `special` lists the texts of the tokenizer's special tokens.
     pub fn of(template: &ChatTemplate, special: &[&str]) -> Result<Self> {
         let spelling = spelling(template)?;
@@ -40,19 +47,24 @@ impl Dialect {
         let earlier = unless_refused(renderer.prompt(exchange().chain([&question])))?;
         let reasoned = [Message::new(USER, "a"), Message::new(ASSISTANT, "a").with_reasoning(MARK)];
         let reasoned = unless_refused(renderer.whole(system.iter().chain(&reasoned)))?;
+        let instructed = unless_refused(renderer.prompt([&Message::new(SYSTEM, MARK), &question]))?;
 
         let piece = |text, index| str::split(text, MARK).nth(index).unwrap_or_default();
         let (tail, earlier_tail) = (piece(&last, 2), piece(&earlier, 2));
         let end = end_of_turn(tail, earlier_tail, special);
+        let earlier_end = first_special(earlier_tail, special);
         let kept = end.map_or(tail.trim_end().len(), |(after, _)| after);
         let opening = piece(&prompt, 1);
         Ok(Self {
             spelling,
             end: end.map(|(_, token)| token.to_owned()),
-            earlier_end: first_special(earlier_tail, special).map(|(_, token)| token.to_owned()),
+            earlier_end: earlier_end.map(|(_, token)| token.to_owned()),
             epilogue: tail[kept..].to_owned(),
             handover: opening[..shared_start(opening, piece(&earlier, 1))].to_owned(),
-            preamble: piece(&prompt, 0).to_owned(),
+            preambles: [&prompt, &instructed].map(|text| piece(text, 0).to_owned()),
+            interlude: earlier_end
+                .map_or(earlier_tail, |(at, it)| &earlier_tail[at + it.len()..])
+                .to_owned(),
             shows_reasoning: reasoned.contains(MARK),
         })
     }
@@ -63,7 +75,8 @@ fn spelling(template: &ChatTemplate) -> Result<Spelling> {
     let render = |spelling, chat: &Chat| {
         unless_refused(Renderer::new(template, spelling, chat).prompt(&chat.messages))
     };
-    let mut usual = Spelling::default();
+    let has_developer = ["'developer'", "\"developer\""].iter().any(|it| template.mentions(it));
+    let mut usual = Spelling { has_developer, ..Spelling::default() };
     let question = Chat::new(vec![Message::new(USER, MARK)]);
     let as_parts = Spelling { content_as_parts: true, ..usual };
     // A template that knows no parts may still print their list.

@@ -12,6 +12,9 @@ use super::json;
 pub(super) const LARGEST_TEMPLATE: usize = 1 << 20;
 /// The variable from which `strftime_now` takes the day.
 pub(super) const TODAY: &str = "rushlight_today";
+/// With this variable on, a `generation` block is put between [`MARKS`], which Unicode keeps out of texts.
+pub(super) const MARKS_GENERATION: &str = "marks_generation";
+pub(super) const MARKS: [char; 2] = ['\u{fdd0}', '\u{fdd1}'];
 const DEEPEST_RECURSION: usize = 100;
 /// The parser goes one call deeper for each operator of a chain, and for each `elif`.
 const MOST_TOKENS_IN_A_TAG: usize = 2000;
@@ -30,7 +33,7 @@ pub(super) fn compile(
     environment.set_unknown_method_callback(python_method);
     environment.add_test("iterable", |value: &Value| !value.is_none() && value.try_iter().is_ok());
     environment.add_filter("tojson", json::to_json);
-    environment.add_filter("generation", |text: String| text);
+    environment.add_filter("generation", mark_generation);
     environment.add_function("raise_exception", |message: String| Err::<(), _>(refusal(message)));
     environment.add_function("strftime_now", format_today);
     for (name, source) in [("default", Some(default)), ("tool_use", for_tools)] {
@@ -96,6 +99,11 @@ fn with_block_filters(source: &str) -> String {
         }
     });
     pieces.collect()
+}
+
+fn mark_generation(state: &State, text: String) -> String {
+    let is_marking = state.lookup(MARKS_GENERATION).is_some_and(|flag| flag.is_true());
+    if is_marking { format!("{}{text}{}", MARKS[0], MARKS[1]) } else { text }
 }
 
 fn format_today(state: &State, format: &str) -> Result<String, minijinja::Error> {

@@ -14,10 +14,12 @@ type Read<T> = std::result::Result<T, String>;
 
 const REASONING_FIELDS: [&str; 3] = [REASONING, "thinking", "reasoning"];
 const CALL_FIELDS: [&str; 2] = [CALLS, "function_call"];
+const CALL_BOOKKEEPING: [&str; 6] = ["id", "call_id", "type", "index", "status", "cache_control"];
 const TOOL_FIELDS: [&str; 2] = [TOOLS, "functions"];
 /// Each is 0 or false on a turn that is not to be learned.
-const WEIGHT_FIELDS: [&str; 8] = [
+const WEIGHT_FIELDS: [&str; 9] = [
     "weight",
+    "learn",
     "loss_weight",
     "train",
     "training",
@@ -127,7 +129,7 @@ fn add_turn(turn: Value, ignored: &[String], messages: &mut Vec<Message>) -> Rea
     turn.retain(|name, _| !ignored.contains(name));
 
     for given in calls.into_iter().flat_map(listed) {
-        message.calls.push(call(given)?);
+        message.calls.push(call(given, ignored)?);
     }
     for field in REASONING_FIELDS {
         if let Some(value) = turn.shift_remove(field) {
@@ -150,7 +152,7 @@ fn add_turn(turn: Value, ignored: &[String], messages: &mut Vec<Message>) -> Rea
         }
         None => {}
         Some(calls) if matches!(&*role, "function_call" | "tool_call") => {
-            add_written_calls(&mut message, calls)?;
+            add_written_calls(&mut message, calls, ignored)?;
         }
         Some(result) if message.is_result() => set_result(&mut message, result, ignored)?,
         Some(Value::Array(parts)) => add_parts(&mut message, parts, ignored, messages)?,
@@ -158,7 +160,7 @@ fn add_turn(turn: Value, ignored: &[String], messages: &mut Vec<Message>) -> Rea
             message.content = text(&content).ok_or("holds something other than text")?;
         }
     }
-    message.others = turn;
+    message.others.extend(turn);
     // Anthropic's results stand in a user's turn, which may hold nothing else.
     if messages.len() == count || !message.content.is_empty() {
         messages.push(message);
@@ -187,6 +189,11 @@ fn is_learned(turn: &mut Object) -> Read<bool> {
         }
     }
     let mut is_learned = turn.shift_remove(MASKED).as_ref().and_then(weight) != Some(1.0);
+    // A label of another type may be a topic.
+    if let Some(&Value::Bool(is_good)) = turn.get("label") {
+        turn.shift_remove("label");
+        is_learned &= is_good;
+    }
     for field in WEIGHT_FIELDS {
         let Some(value) = turn.shift_remove(field) else { continue };
         match weight(&value) {
@@ -242,12 +249,14 @@ fn add_parts(
                 .ok_or(format!("has a part of the type {kind:?} with no text"))
         };
         match &*kind {
-            _ if ignored.contains(&kind) => {}
+            _ if ignored.contains(&kind) => continue,
             "text" | "input_text" | "output_text" | "refusal" => message.content += &body_text()?,
             "reasoning" | "thinking" => add_reasoning(message, REASONING, body_text()?),
             "tool_call" | "tool_use" | "function_call" => {
                 let given = body();
-                message.calls.push(call(given.unwrap_or(part.into()))?);
+                message
+                    .calls
+                    .push(call(given.unwrap_or(std::mem::take(&mut part).into()), ignored)?);
             }
             "tool_result" => {
                 let mut result = Message::new(TOOL, "");
@@ -263,6 +272,9 @@ fn add_parts(
                 ));
             }
         }
+        // What else a part holds, such as citations, is judged like a field of its message.
+        part.shift_remove("type");
+        message.others.extend(part);
     }
     Ok(())
 }
@@ -283,7 +295,7 @@ fn set_result(message: &mut Message, result: Value, ignored: &[String]) -> Read<
 }
 
 /// Reads ShareGPT's turn of calls: their JSON, perhaps after reasoning and inside tags.
-fn add_written_calls(message: &mut Message, written: Value) -> Read<()> {
+fn add_written_calls(message: &mut Message, written: Value, ignored: &[String]) -> Read<()> {
     let mut calls = vec![written];
     if let Some(whole) = calls[0].as_str() {
         let thought = whole.trim_start().strip_prefix("<think>");
@@ -294,20 +306,23 @@ fn add_written_calls(message: &mut Message, written: Value) -> Read<()> {
         calls = pieces.map(|piece| piece.trim_start_matches("<tool_call>").into()).collect();
     }
     for given in calls.into_iter().flat_map(listed) {
-        message.calls.push(call(given)?);
+        message.calls.push(call(given, ignored)?);
     }
     Ok(())
 }
 
-fn call(given: Value) -> Read<Call> {
+fn call(given: Value, ignored: &[String]) -> Read<Call> {
     let malformed = r#"has a call that is not JSON such as {"name": "…", "arguments": {…}}"#;
     let mut call = object(decoded(given)).ok_or(malformed)?;
     let id = take(&mut call, &["id", "call_id"]).as_ref().and_then(text);
-    if let Some(function) = call.remove("function") {
-        call = object(decoded(function)).ok_or(malformed)?;
+    if let Some(function) = call.shift_remove("function") {
+        match object(function.clone()) {
+            Some(fields) => call.extend(fields),
+            None => drop(call.insert("name".into(), function)),
+        }
     }
-    let name = call.get("name").and_then(text).ok_or(malformed)?;
-    let arguments = match take(&mut call, &["arguments", "parameters", "input", "args"]) {
+    let name = call.shift_remove("name").as_ref().and_then(text).ok_or(malformed)?;
+    let arguments = match take(&mut call, &["arguments", "parameters", "params", "input", "args"]) {
         None => Object::new(),
         Some(blank) if blank == "" => Object::new(),
         Some(arguments) => match decoded(arguments) {
@@ -319,7 +334,14 @@ fn call(given: Value) -> Read<Call> {
             }
         },
     };
-    Ok(Call { id, name, arguments })
+    let is_lost =
+        |key: &&String| !CALL_BOOKKEEPING.contains(&key.as_str()) && !ignored.contains(key);
+    match call.keys().find(is_lost) {
+        None => Ok(Call { id, name, arguments }),
+        Some(key) => Err(format!(
+            "has {key:?} in its call of {name:?}; move it into \"arguments\", or add --ignore {key}"
+        )),
+    }
 }
 
 /// What a text of JSON stands for, however often it was encoded. Other values stay as they are.

@@ -16,12 +16,13 @@ mod template;
 mod turn;
 mod unused;
 mod verbatim;
+mod version_1;
 mod writer;
 
 use rushlight::{Error, ErrorKind, Result};
 
 use self::dialect::Dialect;
-use self::message::{ASSISTANT, CALLS, REASONING, SYSTEM, TOOLS, USER};
+use self::message::{CALLS, REASONING, SYSTEM, TOOLS};
 pub use self::message::{Chat, Message};
 pub(crate) use self::template::{ChatTemplate, Sources, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
 pub use self::unused::Unused;
@@ -167,23 +168,9 @@ impl Tokenizer {
         self.chat.end_of_data = is_special.then_some(token);
     }
 
-    /// Whether an exchange of plain texts is one row, of which just the answers and one end token
-    /// each are scored.
-    #[doc(hidden)]
-    pub fn has_plain_chat_template(&self) -> bool {
-        let is_plain = |roles: &[&str]| {
-            let chat = Chat::new(roles.iter().map(|&role| Message::new(role, "A")).collect());
-            let scored = |tokens: ChatTokens| tokens.scored.iter().filter(|&&it| it).count();
-            self.encode_chat(&chat).is_ok_and(|tokens| scored(tokens) == 4)
-        };
-        !self.chat.mentions("endgeneration")
-            && self.chat.date.is_none()
-            && is_plain(&[USER, ASSISTANT, USER, ASSISTANT])
-            && is_plain(&[SYSTEM, USER, ASSISTANT, USER, ASSISTANT])
-    }
-
     /// The token that a model tuned on chats has learned to end its turns with.
-    pub(crate) fn learned_stop_token(&self) -> Option<u32> {
+    #[doc(hidden)]
+    pub fn learned_stop_token(&self) -> Option<u32> {
         if !self.chat.is_learned {
             return self.chat.end_of_data;
         }

@@ -6,7 +6,7 @@ use serde::Deserialize;
 use serde_json::json;
 
 use super::json::python_json;
-use super::message::{Call, Chat, Message};
+use super::message::{Call, Chat, Message, SYSTEM};
 use super::template::ChatTemplate;
 
 /// Where templates disagree on how a message is spelled. The default is what most take.
@@ -17,6 +17,8 @@ pub(super) struct Spelling {
     /// Mistral's templates want every call to have an id of nine characters.
     pub short_ids: bool,
     pub results_as_json: bool,
+    /// Whether it knows OpenAI's newer name for the system's role.
+    pub has_developer: bool,
 }
 
 /// Renders lists of messages with the tools and the variables of one chat.
@@ -66,7 +68,9 @@ impl<'a> Renderer<'a> {
             _ if content_as_parts => value(&json!([{"type": "text", "text": message.content}])),
             _ => message.content.as_str().into(),
         };
-        let mut fields = vec![("role", message.role.as_str().into()), ("content", content)];
+        let is_renamed = message.is_system() && !self.spelling.has_developer;
+        let role = if is_renamed { SYSTEM } else { &message.role };
+        let mut fields = vec![("role", role.into()), ("content", content)];
         fields.extend(message.others.iter().map(|(name, it)| (&**name, value(it))));
         if let Some(reasoning) = &message.reasoning {
             // Templates know it by either name, so `transformers` gives them both.

@@ -6,7 +6,7 @@
 use rushlight::Result;
 
 use super::dialect::{MARK, shared_start};
-use super::message::{CONTENT, Message, REASONING, Reasoning};
+use super::message::{ASSISTANT, CONTENT, Message, REASONING, Reasoning};
 use super::writer::Writer;
 
 const THINK: &str = "<think>";
@@ -31,7 +31,13 @@ impl Writer<'_> {
     /// The last of `messages` as an answer to the others.
     pub fn turn(&self, messages: &[&Message]) -> Result<Turn> {
         let (&answer, before) = messages.split_last().expect("a turn has its answer");
-        let prompt = self.renderer.prompt(before.iter().copied())?;
+        let prompt = match before {
+            // A greeting that opens the chat has no prompt but what the template writes before it.
+            [] => {
+                self.renderer.whole([&Message::new(ASSISTANT, MARK)])?.split(MARK).take(1).collect()
+            }
+            _ => self.renderer.prompt(before.iter().copied())?,
+        };
         let draft = Draft { writer: self, before, prompt: &prompt };
         let (reasoning, plain) = draft.split_reasoning(answer);
         let mut lost = Vec::new();
@@ -158,6 +164,10 @@ impl Draft<'_> {
         let whole = renderer.whole(self.before.iter().copied().chain([answer]))?;
         if let Some(text) = whole.strip_prefix(self.prompt) {
             return Ok(Written { text: text.to_owned(), follows: true });
+        }
+        if self.before.is_empty() {
+            let text = whole[shared_start(self.prompt, &whole)..].to_owned();
+            return Ok(Written { text, follows: false });
         }
         // The template writes the earlier turns differently now, so only what follows them counts.
         let marked: Vec<_> = self.before.iter().map(|message| message.marked(MARK)).collect();

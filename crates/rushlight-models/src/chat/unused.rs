@@ -11,7 +11,9 @@ use super::render::Renderer;
 use super::writer::Writer;
 
 /// Fields that say where a message came from. So does any whose name ends in `_id`.
-const BOOKKEEPING: [&str; 16] = [
+const BOOKKEEPING: [&str; 18] = [
+    "cache_control",
+    "signature",
     "id",
     "uuid",
     "index",
@@ -51,7 +53,9 @@ impl Unused {
 
     fn other(field: &str, value: &Value) -> Self {
         let is_bookkeeping = BOOKKEEPING.contains(&field) || field.ends_with("_id");
-        Self { is_part: has_text(value) && !is_bookkeeping, ..Self::part(field) }
+        // A mask is on for what is learned in some tools, and for what is not in others.
+        let is_part = field == "mask" || (has_text(value) && !is_bookkeeping);
+        Self { is_part, ..Self::part(field) }
     }
 }
 
@@ -80,8 +84,11 @@ impl Writer<'_> {
             let mut chat = super::Chat::new(Vec::new());
             chat.variables = self.chat.variables.clone();
             let without = Renderer::new(&self.tokenizer.chat, self.dialect.spelling, &chat);
-            let before = &messages[..answers[0]];
-            if self.renderer.prompt(before)? == unless_refused(without.prompt(before))? {
+            let text = |renderer: &Renderer<'_>| match answers[0] {
+                0 => renderer.whole(messages),
+                first => renderer.prompt(&messages[..first]),
+            };
+            if text(&self.renderer)? == unless_refused(text(&without))? {
                 note(&mut unused, Unused::part(TOOLS));
             }
         }

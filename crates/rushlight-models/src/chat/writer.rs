@@ -43,11 +43,7 @@ impl<'a> Writer<'a> {
     /// The rows of at most `most` tokens.
     pub fn rows(&self, most: usize) -> Result<ChatRows> {
         let messages = Vec::from_iter(&self.chat.messages);
-        let mut answers = Vec::from_iter((0..messages.len()).filter(|&at| messages[at].is_scored));
-        // A greeting that opens the chat has no prompt, unless the template can write one.
-        if answers.first() == Some(&0) && self.renderer.prompt([]).is_err() {
-            answers.remove(0);
-        }
+        let answers = Vec::from_iter((0..messages.len()).filter(|&at| messages[at].is_scored));
         let mut rows = ChatRows::default();
         let Some(&last) = answers.last() else { return Ok(rows) };
         rows.unanswered = messages.len() - 1 - last;

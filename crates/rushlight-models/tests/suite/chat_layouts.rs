@@ -35,6 +35,10 @@ fn calls_are_the_same_in_every_layout() {
                 "tool_calls": [{"id": "1", "type": "function", "function": as_text}]}),
             reply.clone(),
         )}),
+        json!({"tools": tools, "messages": openai(
+            json!({"role": "assistant", "tool_calls": [{"function": {"name": "tide"}, "params": arguments}]}),
+            reply.clone(),
+        )}),
         json!({"functions": [tool], "messages": openai(
             json!({"role": "assistant", "content": "", "tool_calls": [], "function_call": as_text}),
             json!({"role": "function", "name": "tide", "content": result}),
@@ -84,6 +88,7 @@ fn reasoning_and_weights_are_read_under_all_their_names() {
         ("train", json!(false)),
         ("training", json!("False")),
         ("masked", json!(true)),
+        ("label", json!(false)),
     ] {
         let chat = answering(json!({"content": "a", key: value}));
         assert_eq!(learned(&tokenizer, chat), "u:q$a:a$u:p$a:[b$]", "{key}");
@@ -119,6 +124,7 @@ fn what_cannot_be_learned_is_refused_unless_it_is_ignored() {
     }
     for (answer, problem) in [
         (json!({"tool_calls": [{"name": "f", "arguments": "{\"x\": "}]}), "message 2 calls \"f\""),
+        (json!({"tool_calls": [{"name": "f", "port": "Hull"}]}), "has \"port\" in its call"),
         (json!({"text": "a"}), "message 2 has no \"content\""),
     ] {
         assert_fails(Chat::from_json(answering(answer), &[]), problem);

@@ -249,6 +249,22 @@ fn a_template_gets_calls_and_texts_in_the_form_that_it_needs() {
 }
 
 #[test]
+fn a_greeting_is_scored_without_what_the_template_puts_before_it() {
+    let preamble = "{{ 's:usual ' if messages and messages[0].role != 'system' }}";
+    let tokenizer = tokenizer(&[preamble, &template("{{ m.content }}", OPEN)].concat());
+    let turns = chat(json!([{"role": "assistant", "content": "hi"}, "q", "a"]));
+    assert_eq!(learned(&tokenizer, turns), "s:usual a:[hi$] u:q$ a:[a$]");
+}
+
+#[test]
+fn a_developer_is_the_system_to_a_template_that_knows_none() {
+    let turns = || chat(json!([{"role": "developer", "content": "s"}, "q", "a"]));
+    assert_eq!(learned(&plain(), turns()), "s:s$ u:q$ a:[a$]");
+    let knowing = tokenizer(&template("{{ '!' if m.role == 'developer' }}{{ m.content }}", OPEN));
+    assert_eq!(learned(&knowing, turns()), "d:!s$ u:q$ a:[a$]");
+}
+
+#[test]
 fn completions_and_rendered_chats_stand_as_they_are() {
     let template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ eos_token }}{% endfor %}\
         {{ '<assistant>' if add_generation_prompt }}";
@@ -262,6 +278,12 @@ fn completions_and_rendered_chats_stand_as_they_are() {
         let encoded = tokenizer.encode_rendered_chat(&format!("{whole}{end}"), 99).unwrap();
         assert_eq!(shown(&tokenizer, &encoded), "<user>q$<assistant>[a$]<user>r$<assistant>[b$]");
     }
+    let with_result = "<user>q$<assistant>a$<tool>r$b$".replace('$', "<|endoftext|>");
+    let encoded = tokenizer.encode_rendered_chat(&with_result, 99).unwrap();
+    assert_eq!(shown(&tokenizer, &encoded), "<[user>q$<assistant>a$<tool>r$b$]");
     assert!(tokenizer.is_rendered_chat(&whole));
+    assert!(
+        !Tiny::new(json!({})).tokenizer().is_rendered_chat("### Human: Hi### Assistant: Hello.")
+    );
     assert!(!tokenizer.is_rendered_chat("What does <|endoftext|><assistant> mean?"));
 }

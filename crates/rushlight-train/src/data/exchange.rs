@@ -1,14 +1,18 @@
 //! A row of which only the answers are learned: a chat, or a prompt and its completion.
 
 use rushlight::Result;
-use rushlight_models::{Chat, ChatRows, ChatTokens, Tokenizer};
+use rushlight_models::{Chat, ChatTokens, Tokenizer};
 
 use super::columns::{Layout, Turns};
 use super::store::{SCORED, STARTS};
 use super::table::Row;
+use super::tokenize::Encoded;
+use super::version_1::FormerChat;
 use super::{Reading, Task, record};
 
 pub(super) enum Exchange {
+    /// A row of a resumed run of version 1, with its reading of today unless that is a refusal.
+    Former(FormerChat, Option<Box<Exchange>>),
     Chat(Chat),
     /// A chat that has been through a template.
     Rendered(String),
@@ -21,6 +25,19 @@ pub(super) enum Exchange {
 impl Exchange {
     /// The error says what is wrong with the row.
     pub fn of(
+        row: &Row,
+        layout: &Layout,
+        reading: &Reading,
+        tokenizer: &Tokenizer,
+    ) -> Result<Self, String> {
+        let today = Self::of_today(row, layout, reading, tokenizer);
+        match reading.is_version_1.then(|| FormerChat::of(row, layout)).flatten() {
+            Some(former) => Ok(Self::Former(former, today.ok().map(Box::new))),
+            None => today,
+        }
+    }
+
+    fn of_today(
         row: &Row,
         layout: &Layout,
         reading: &Reading,
@@ -51,6 +68,7 @@ impl Exchange {
 
     pub fn has_empty_message(&self) -> bool {
         match self {
+            Self::Former(_, today) => today.as_ref().is_some_and(|it| it.has_empty_message()),
             Self::Chat(chat) => chat.has_empty_message(),
             Self::Rendered(text) | Self::Completion { completion: text, .. } => {
                 text.trim().is_empty()
@@ -58,15 +76,38 @@ impl Exchange {
         }
     }
 
-    pub fn encode(&self, tokenizer: &Tokenizer, seq: usize) -> Result<ChatRows> {
+    pub fn is_templated(&self) -> bool {
         match self {
-            Self::Chat(chat) => tokenizer.encode_chat_rows(chat, seq),
-            Self::Rendered(text) => tokenizer.encode_rendered_chat(text, seq),
-            Self::Completion { prompt, completion } => {
-                tokenizer.encode_completion(prompt, completion, seq)
-            }
+            Self::Former(_, today) => today.as_ref().is_none_or(|it| it.is_templated()),
+            other => matches!(other, Self::Chat(_)),
         }
     }
+
+    pub fn encode(&self, tokenizer: &Tokenizer, seq: usize) -> Result<Encoded> {
+        let mut about = match self {
+            Self::Chat(chat) => tokenizer.encode_chat_rows(chat, seq)?,
+            Self::Rendered(text) => tokenizer.encode_rendered_chat(text, seq)?,
+            Self::Completion { prompt, completion } => {
+                tokenizer.encode_completion(prompt, completion, seq)?
+            }
+            Self::Former(former, today) => {
+                let today = today.as_ref().and_then(|it| it.encode(tokenizer, seq).ok());
+                return Ok(in_place_of(former.tokens(tokenizer, seq), today));
+            }
+        };
+        let tokens = stored(&std::mem::take(&mut about.rows));
+        Ok(Encoded { tokens, was_cut: about.is_cut, about, former: None })
+    }
+}
+
+/// A run of version 1 has just the rows that it had, since its order and its split go by their numbers.
+fn in_place_of(former: Vec<u32>, today: Option<Encoded>) -> Encoded {
+    let mut encoded =
+        today.unwrap_or_else(|| Encoded { tokens: former.clone(), ..Encoded::default() });
+    if former.is_empty() || encoded.tokens.is_empty() {
+        encoded.tokens = former.iter().take(2).map(|token| token & !SCORED).collect();
+    }
+    Encoded { former: Some(former), ..encoded }
 }
 
 impl Layout {
@@ -99,7 +140,7 @@ impl Layout {
 }
 
 /// The rows of an exchange one after another, as a store holds them.
-pub(super) fn stored(rows: &[ChatTokens]) -> Vec<u32> {
+fn stored(rows: &[ChatTokens]) -> Vec<u32> {
     let mut tokens = Vec::new();
     for row in rows {
         let start = tokens.len();

@@ -89,6 +89,9 @@ impl DataFile {
         let is_text = !matches!(file.format, Format::Parquet | Format::Workbook);
         let (mut reader, mut checksum, mut check) =
             (file.unpacked()?, Xxh3::new(), Check::new(file.encoding));
+        // `--encoding` is for the files that are not UTF-8, and would garble those that are.
+        let may_be_either = file.encoding != UTF_8 && file.encoding.is_ascii_compatible();
+        let mut as_utf_8 = may_be_either.then(|| Check::new(UTF_8));
         let mut block = Vec::with_capacity(BLOCK_BYTES);
         loop {
             block.clear();
@@ -96,6 +99,7 @@ impl DataFile {
             read.map_err(|error| file.unreadable(error))?;
             if is_text {
                 check.add(&block);
+                as_utf_8.iter_mut().for_each(|check| check.add(&block));
             }
             if block.is_empty() {
                 break;
@@ -111,6 +115,7 @@ impl DataFile {
             checksum.update(&block);
             file.bytes += block.len() as u64;
         }
+        let check = as_utf_8.filter(|check| check.first_bad_line.is_none()).unwrap_or(check);
         (file.checksum, file.line_ends) = (checksum.digest128(), check.line_ends);
         file.encoding = match check.first_bad_line {
             None => check.encoding(),

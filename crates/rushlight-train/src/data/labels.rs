@@ -1,7 +1,7 @@
 //! A classifier's labels, spelled one way whatever the file's format.
 
 use std::cmp::Ordering;
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::path::Path;
 
 use rushlight::Result;
@@ -12,8 +12,8 @@ use super::{Reading, Task};
 use crate::errors::invalid;
 
 /// What pandas, databases and spreadsheets write where a value is missing.
-const PLACEHOLDERS: [&str; 13] = [
-    "nan", "<na>", "n/a", "null", "\\n", "#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!",
+const PLACEHOLDERS: [&str; 12] = [
+    "nan", "<na>", "null", "\\n", "#n/a", "#div/0!", "#name?", "#null!", "#num!", "#ref!",
     "#value!", "(null)",
 ];
 
@@ -152,6 +152,7 @@ fn check_are_classes(labels: &[Label]) -> Result<()> {
     // Spreadsheets in many languages write a comma for the point.
     let value = |label: &Label| number(&label.name.replacen(',', ".", 1));
     let numbers = labels.iter().filter(|label| value(label).is_some()).count();
+    let all = HashSet::<_>::from_iter(labels.iter().map(|label| &*label.name));
     let mut letters = HashMap::new();
     for label in labels {
         let name = visible(&label.name);
@@ -160,8 +161,16 @@ fn check_are_classes(labels: &[Label]) -> Result<()> {
             return refuse(label, problem);
         }
         let is_odd_one = numbers >= 2 && numbers + 1 == labels.len();
-        if name == "NA" || (is_odd_one && ["None", "none", "na", "?", "-"].contains(&&*name)) {
+        let may_be_missing = ["NA", "N/A", "n/a"].contains(&&*name)
+            || (is_odd_one && ["None", "none", "na", "?", "-"].contains(&&*name));
+        // A file that names its classes has settled that.
+        if may_be_missing && label.number.is_none() {
             return refuse(label, "may stand for a missing value; empty its cells");
+        }
+        let is_list = name.starts_with("['") || name.starts_with("[\"");
+        let parts = Vec::from_iter(name.split([',', ';', '|']).map(str::trim));
+        if is_list || (parts.len() > 1 && parts.iter().all(|part| all.contains(part))) {
+            return refuse(label, "lists several labels, and a text can have only one; choose one");
         }
         if name.chars().count() == 1
             && let Some(other) = letters.insert(essence(&name), name.clone())

@@ -20,7 +20,9 @@ const DESCRIPTIONS: [&str; 11] = [
     "sample_submission",
 ];
 /// The last words in the names of JSON files that do so.
-const JSON_DESCRIPTIONS: [&str; 13] = [
+const JSON_DESCRIPTIONS: [&str; 15] = [
+    "categories",
+    "classes",
     "config",
     "croissant",
     "datapackage",
@@ -55,6 +57,7 @@ pub(super) struct SetWord {
     pub word: String,
     /// As in `wiki.test`, and unlike in `test-plan`.
     pub is_last: bool,
+    pub is_first: bool,
     /// As in `test-00001-of-00002`.
     pub is_alone: bool,
 }
@@ -66,7 +69,13 @@ impl SetWord {
         let found = words.iter().enumerate().filter_map(|(at, word)| {
             let word = FILLERS.iter().find_map(|end| word.strip_suffix(end)).unwrap_or(word);
             let (is_last, is_alone) = (at + 1 == words.len(), words.len() == 1);
-            Some(Self { set: set_named(word)?, word: word.to_owned(), is_last, is_alone })
+            Some(Self {
+                set: set_named(word)?,
+                word: word.to_owned(),
+                is_last,
+                is_first: at == 0,
+                is_alone,
+            })
         });
         // A file such as `train_val.csv` is meant to be trained on.
         found.min_by_key(|found| (found.set != Set::Training, !found.is_last))
@@ -76,37 +85,58 @@ impl SetWord {
         // The set may stand where an extension would, as in `corpus.valid`.
         match set_named(&extension(path)) {
             Some(_) => Self::of(&format!("{}.{}", stem(path), extension(path))),
-            None => Self::of(&stem(path)),
+            None => Self::of(&spelled_stem(path)),
         }
     }
 
     /// Whether the word is seldom a topic, as `dev` and `testing` often are.
     pub fn is_plain(&self) -> bool {
-        !["dev", "evaluation", "testing", "training"].contains(&self.word.as_str())
+        !["dev", "evals", "evaluation", "testing", "tests", "training", "validate"]
+            .contains(&self.word.as_str())
     }
 }
 
 fn set_named(word: &str) -> Option<Set> {
     match word {
         "train" | "training" | "trainval" => Some(Set::Training),
-        "val" | "valid" | "validation" | "dev" | "eval" | "evaluation" => Some(Set::Validation),
-        "test" | "testing" | "holdout" | "heldout" => Some(Set::Test),
+        "val" | "valid" | "validation" | "dev" | "eval" | "evals" | "evaluation" | "validate" => {
+            Some(Set::Validation)
+        }
+        "test" | "tests" | "testa" | "testb" | "testing" | "holdout" | "heldout" => Some(Set::Test),
         _ => None,
     }
 }
 
+/// The words of `ticketsTest` or `held-out_2`, in lower case.
 fn words(name: &str) -> Vec<String> {
-    let words = name.split(|c: char| !c.is_alphabetic()).filter(|word| !word.is_empty());
-    words.map(str::to_lowercase).collect()
+    let mut spaced = String::new();
+    for c in name.chars() {
+        if !c.is_alphabetic() || (c.is_uppercase() && spaced.ends_with(char::is_lowercase)) {
+            spaced.push(' ');
+        }
+        spaced.extend(c.is_alphabetic().then_some(c));
+    }
+    let spaced =
+        spaced.to_lowercase().replace("hold out", "holdout").replace("held out", "heldout");
+    spaced.split_whitespace().map(str::to_owned).collect()
 }
 
 /// The name in lower case, without its extension and that of a compression.
 pub(super) fn stem(path: &Path) -> String {
+    spelled_stem(path).to_lowercase()
+}
+
+fn spelled_stem(path: &Path) -> String {
     let last = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
     if COMPRESSIONS.contains(&last.as_str()) {
-        return stem(&path.with_extension(""));
+        return spelled_stem(&path.with_extension(""));
     }
-    path.file_stem().unwrap_or_default().to_string_lossy().to_lowercase()
+    path.file_stem().unwrap_or_default().to_string_lossy().into_owned()
+}
+
+/// Whether a cell such as `test` puts its row in a set that is not for training.
+pub(super) fn is_held_out(name: &str) -> bool {
+    SetWord::of(name).is_some_and(|word| word.set != Set::Training)
 }
 
 pub(super) fn is_description(path: &Path) -> bool {

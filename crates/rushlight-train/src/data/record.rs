@@ -20,10 +20,15 @@ fn cell<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
 }
 
 pub(super) fn text(row: &Row, column: &str) -> Result<String> {
-    match cell(row, column)? {
-        Value::String(text) => Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
-        value @ (Value::Number(_) | Value::Bool(_)) => Ok(value.to_string()),
-        _ => Err(format!("{column:?} holds a list or an object, not text")),
+    plain(cell(row, column)?)
+        .ok_or_else(|| format!("{column:?} holds a list or an object, not text"))
+}
+
+pub(super) fn plain(value: &Value) -> Option<String> {
+    match value {
+        Value::String(text) => Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
+        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
+        _ => None,
     }
 }
 
@@ -71,8 +76,15 @@ pub(super) fn chat(row: &Row, turns: &Turns, beside: &[(&str, String)]) -> Resul
         Turns::Listed(column) => list(row, column)?,
         Turns::Pair { history, prompt, context, reasoning, response } => {
             let mut messages = earlier_turns(row, history)?;
-            messages.extend(asking(row, prompt, context)?);
-            messages.extend(answering(row, response, reasoning)?);
+            let (asked, answer) =
+                (asking(row, prompt, context)?, answering(row, response, reasoning)?);
+            // The messages of a preferred answer often start with the prompt again.
+            let is_same = |(one, other): (&Value, &Value)| {
+                ["role", "content"].iter().all(|key| one[key].is_string() && one[key] == other[key])
+            };
+            let repeats = answer.len() > asked.len() && asked.iter().zip(&answer).all(is_same);
+            let repeated = if repeats { asked.len() } else { 0 };
+            messages.extend(asked.into_iter().chain(answer.into_iter().skip(repeated)));
             messages
         }
     };

@@ -66,7 +66,12 @@ impl Summary {
             on_event(Event::Remark { path, remark: &remark });
         }
         for (Tally { count, first }, what) in [
-            (&self.cut, &*format!("are longer than --seq and were cut to {seq} tokens")),
+            (
+                &self.cut,
+                &*format!(
+                    "are longer than --seq, or the model's context, and were cut to {seq} tokens"
+                ),
+            ),
             (&self.unscored, &format!("{nothing}, and were left out")),
             (&self.unanswered, "go on after their last answer, with messages that teach nothing"),
             (&self.empty, "have an empty text or message, and are used as they are"),

@@ -223,6 +223,7 @@ struct Folder {
     has_train: bool,
     /// Whether each child is named for a set, and one for training.
     all_are_named: bool,
+    has_unnamed_table: bool,
 }
 
 impl Folder {
@@ -237,6 +238,9 @@ impl Folder {
             has_training,
             has_train: training.any(SetWord::is_plain),
             all_are_named: has_training && children.iter().all(is_named),
+            has_unnamed_table: children
+                .iter()
+                .any(|it| it.word.is_none() && it.holds == Some(Holds::Tables)),
         }
     }
 
@@ -251,7 +255,10 @@ impl Folder {
         let Some(holds) = child.holds else { return self.has_training.then_some(Set::Test) };
         let is_set = match (child.is_folder, holds) {
             (false, Holds::Tables) => {
-                self.has_training || word.is_alone || (word.is_last && word.is_plain())
+                self.has_training
+                    || word.is_alone
+                    || (word.is_plain()
+                        && (word.is_last || (word.is_first && self.has_unnamed_table)))
             }
             (true, Holds::Tables) => self.has_training || (word.is_alone && word.is_plain()),
             (false, Holds::PlainText) => {

@@ -77,7 +77,7 @@ impl Source {
         }
     }
 
-    /// Takes a language model's texts for chats, if the first has been through a chat template.
+    /// Takes a language model's texts for chats, if one of the first has been through a chat template.
     pub fn notice_rendered(&mut self, tokenizer: &Tokenizer) -> Result<()> {
         let are_tables = self.parts.iter().all(|part| part.layout.is_some());
         let Part { file, layout: Some(layout @ Layout::Text { .. }), .. } = &self.parts[0] else {
@@ -85,9 +85,12 @@ impl Source {
         };
         let (wanted, mut is_rendered) =
             (Wanted { likely: &self.likely, needed: &layout.columns(), spare: &[] }, false);
+        let mut rows = 0;
         table::read(file, wanted, &mut |row| {
+            rows += 1;
             is_rendered = layout.as_rendered(&row, &self.reading, tokenizer).is_some();
-            Ok(ControlFlow::Break(()))
+            let reads_on = !is_rendered && rows < SAMPLED_ROWS;
+            Ok(if reads_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
         })?;
         for part in self.parts.iter_mut().filter(|_| is_rendered && are_tables) {
             if let Some(Layout::Text { text }) = part.layout.take() {

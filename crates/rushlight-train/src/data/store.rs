@@ -54,8 +54,8 @@ pub(crate) struct Summary {
     pub found_rendered: usize,
     /// Whether any row went through the chat template here.
     pub is_templated: bool,
-    /// For a run of version 1, whether that version may have given these chats other tokens.
-    pub may_be_mended: bool,
+    /// For a run of version 1 on chats, the checksum that that version took.
+    pub former_checksum: Option<u64>,
     /// What a table to label calls its rows, up to the last that it calls anything.
     pub ids: Vec<serde_json::Value>,
 }
@@ -150,13 +150,14 @@ fn damaged() -> io::Error {
 }
 
 pub(super) struct Writer<'a> {
-    out: BufWriter<Summing<&'a mut dyn Write>>,
+    out: BufWriter<Summing<Box<dyn Write + 'a>>>,
     rows: BufWriter<SpooledTempFile>,
     pub summary: Summary,
 }
 
 impl<'a> Writer<'a> {
-    pub fn new(out: &'a mut dyn Write) -> io::Result<Self> {
+    pub fn new(out: impl Write + 'a) -> io::Result<Self> {
+        let out: Box<dyn Write> = Box::new(out);
         let mut out = BufWriter::with_capacity(1 << 18, Summing::new(out));
         out.write_all(MAGIC)?;
         out.write_all(&VERSION.to_le_bytes())?;
@@ -178,16 +179,25 @@ impl<'a> Writer<'a> {
         self.rows.write_all(&value.to_le_bytes())
     }
 
-    pub fn finish(self) -> io::Result<()> {
+    /// Adds a chat, whose value is its number of scored tokens.
+    pub fn add_chat(&mut self, tokens: &[u32]) -> io::Result<()> {
+        self.add_tokens(tokens)?;
+        self.end_row(tokens.iter().filter(|&token| token & SCORED != 0).count() as u32)
+    }
+
+    /// Returns the checksum of the tokens and the rows.
+    pub fn finish(self) -> io::Result<u64> {
         let Self { out, mut rows, mut summary } = self;
         let mut out = out.into_inner().map_err(io::IntoInnerError::into_error)?;
         rows.rewind()?;
         io::copy(rows.get_mut(), &mut out)?;
-        summary.checksum = out.checksum.digest();
+        let checksum = out.checksum.digest();
+        summary.checksum = checksum;
         let summary = serde_json::to_vec(&summary)?;
         out.write_all(&summary)?;
         out.write_all(&(summary.len() as u64).to_le_bytes())?;
-        out.inner.write_all(&out.checksum.digest().to_le_bytes())
+        out.inner.write_all(&out.checksum.digest().to_le_bytes())?;
+        Ok(checksum)
     }
 }
 

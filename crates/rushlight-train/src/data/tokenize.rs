@@ -13,13 +13,13 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::columns::{Layout, Purpose, Suspicion};
 use super::documents::{self, Piece};
-use super::exchange::{self, Exchange};
+use super::exchange::Exchange;
 use super::file::{DataFile, Format};
 use super::labels::{self, Label, canonical};
 use super::source::{Part, Source};
-use super::store::{self, SCORED, Store, Tally, Writer};
+use super::store::{self, Store, Tally, Writer};
 use super::table::{self, Row, Wanted, same_name, text_bytes};
-use super::{Reading, cache, limits, record, version_1};
+use super::{Reading, cache, limits, record};
 use crate::Event;
 use crate::errors::invalid;
 
@@ -85,15 +85,19 @@ struct Item<'a> {
 }
 
 #[derive(Default)]
-struct Encoded {
-    tokens: Vec<u32>,
-    was_cut: bool,
+pub(super) struct Encoded {
+    pub tokens: Vec<u32>,
+    pub was_cut: bool,
     /// What else there is to say of an exchange.
-    exchange: ChatRows,
+    pub about: ChatRows,
+    /// For a run of version 1, the tokens that that version gave the exchange.
+    pub former: Option<Vec<u32>>,
 }
 
 struct Pipeline<'a> {
     writer: Writer<'a>,
+    /// Takes the checksum of [`Encoded::former`].
+    former: Writer<'a>,
     source: &'a Source,
     tokenizer: &'a Tokenizer,
     encoding: Encoding,
@@ -105,6 +109,8 @@ struct Pipeline<'a> {
     class_numbers: HashMap<PathBuf, HashMap<String, usize>>,
     /// What the name of each unused column of the current file says of it.
     suspicions: HashMap<String, Suspicion>,
+    /// How many columns that file has.
+    columns: usize,
     has_text: bool,
 }
 
@@ -120,6 +126,7 @@ impl<'a> Pipeline<'a> {
             (Writer::new(out).map_err(unwritable)?, Vec::new(), HashMap::new());
         Ok(Self {
             writer,
+            former: Writer::new(io::sink()).map_err(unwritable)?,
             source,
             tokenizer,
             encoding,
@@ -129,6 +136,7 @@ impl<'a> Pipeline<'a> {
             labels,
             class_numbers: HashMap::new(),
             suspicions: HashMap::new(),
+            columns: 0,
             has_text: false,
         })
     }
@@ -147,6 +155,7 @@ impl<'a> Pipeline<'a> {
             let mut needed = layout.columns();
             needed.extend(is_input.then_some(ID));
             self.suspicions.clear();
+            self.columns = names.len();
             let mut spare = Vec::from_iter(names.iter().map(String::as_str));
             spare.retain(|name| self.suspect(name, layout, &needed) != Suspicion::Aside);
             let wanted = Wanted { likely: &source.likely, needed: &needed, spare: &spare };
@@ -164,7 +173,10 @@ impl<'a> Pipeline<'a> {
         if !self.has_text && self.writer.summary.unlabelled.count == 0 {
             return Err(source.empty());
         }
-        self.writer.finish().map_err(unwritable)
+        if self.former.summary.rows > 0 {
+            self.writer.summary.former_checksum = Some(self.former.finish().map_err(unwritable)?);
+        }
+        self.writer.finish().map(drop).map_err(unwritable)
     }
 
     /// What the name of a column says of it. One that is not `needed` is noted as unused.
@@ -176,7 +188,8 @@ impl<'a> Pipeline<'a> {
         let is_needed = needed.iter().any(|it| same_name(it, name));
         if !is_needed && self.suspicions.len() < limits::COLUMNS {
             self.writer.summary.unused.add_column(name);
-            suspicion = layout.suspicion(name, &self.source.reading, self.source.purpose);
+            suspicion =
+                layout.suspicion(name, self.columns, &self.source.reading, self.source.purpose);
         }
         self.suspicions.insert(name.to_owned(), suspicion);
         suspicion
@@ -189,7 +202,13 @@ impl<'a> Pipeline<'a> {
             if suspicion != Suspicion::Aside {
                 let (spare, place) =
                     (layout.spare(suspicion, value, row), || file.place(row.number));
-                self.writer.summary.unused.add_cell(name, spare, layout, place);
+                self.writer.summary.unused.add_cell(
+                    name,
+                    spare,
+                    layout,
+                    self.source.purpose,
+                    place,
+                );
             }
         }
     }
@@ -248,7 +267,10 @@ impl<'a> Pipeline<'a> {
                     None if file.format != Format::Delimited => String::new(),
                     _ => record::text(row, label).map_err(malformed)?,
                 };
-                if name.trim().is_empty() || (labels::is_missing(&name) && !file.is_version_1) {
+                let is_placeholder = labels::is_missing(&name)
+                    && !file.is_version_1
+                    && self.class_number(&canonical(&name), label, file).is_none();
+                if name.trim().is_empty() || is_placeholder {
                     self.writer.summary.unlabelled.add(|| file.place(number));
                     return Ok(());
                 }
@@ -260,11 +282,10 @@ impl<'a> Pipeline<'a> {
                 let (reading, summary) = (&self.source.reading, &mut self.writer.summary);
                 let exchange =
                     Exchange::of(row, layout, reading, self.tokenizer).map_err(malformed)?;
-                let is_templated = matches!(exchange, Exchange::Chat(_));
+                let is_templated = exchange.is_templated();
                 summary.is_templated |= is_templated;
                 summary.found_rendered +=
                     usize::from(!is_templated && matches!(layout, Layout::Chat { .. }));
-                summary.may_be_mended |= reading.is_version_1 && !version_1::is_plain(row, layout);
                 let bytes = row.cells.iter().map(|(_, value)| text_bytes(value)).sum();
                 Content::Exchange { exchange, bytes }
             }
@@ -285,13 +306,19 @@ impl<'a> Pipeline<'a> {
                 "{column:?} holds over {classes} labels, or one of over {bytes} bytes; name the right column with --label-column"
             )));
         }
-        let numbers = self.class_numbers.entry(file.path.clone()).or_insert_with(|| {
-            table::class_names(file, column).iter().map(|name| canonical(name)).zip(0..).collect()
-        });
-        let (index, number) = (labels.len() as u32, numbers.get(&name).copied());
+        let (index, number) = (labels.len() as u32, self.class_number(&name, column, file));
+        let labels = &mut self.writer.summary.labels;
         labels.push(Label { name: name.clone(), place: file.place(row), examples: 1, number });
         self.labels.insert(name, index);
         Ok(index)
+    }
+
+    /// What `file` stores for the class `name`, if it names its classes.
+    fn class_number(&mut self, name: &str, column: &str, file: &DataFile) -> Option<usize> {
+        let numbers = self.class_numbers.entry(file.path.clone()).or_insert_with(|| {
+            table::class_names(file, column).iter().map(|name| canonical(name)).zip(0..).collect()
+        });
+        numbers.get(name).copied()
     }
 
     fn add(&mut self, item: Item<'a>) -> Result<()> {
@@ -324,27 +351,29 @@ impl<'a> Pipeline<'a> {
         let encoded: Vec<_> =
             items.par_iter().map(|item| item.encode(tokenizer, encoding)).collect();
         for (item, encoded) in items.iter().zip(encoded) {
-            let Encoded { tokens, was_cut, exchange } =
+            let Encoded { tokens, was_cut, about, former } =
                 encoded.map_err(|error| item.file.at(item.number, error))?;
             let writer = &mut self.writer;
             item.count_if(was_cut, &mut writer.summary.cut);
-            item.count_if(exchange.unanswered > 0, &mut writer.summary.unanswered);
-            for unused in &exchange.unused {
+            item.count_if(about.unanswered > 0, &mut writer.summary.unanswered);
+            for unused in &about.unused {
                 writer.summary.unused.add_field(unused, || item.file.place(item.number));
             }
-            let value = match item.content {
-                Content::Piece(_) => None,
-                Content::Text { label, .. } => Some(label),
+            if let Some(former) = former.filter(|former| !former.is_empty()) {
+                self.former.add_chat(&former).map_err(unwritable)?;
+            }
+            let written = match item.content {
+                Content::Piece(_) => writer.add_tokens(&tokens),
+                Content::Text { label, .. } => {
+                    writer.add_tokens(&tokens).and_then(|()| writer.end_row(label))
+                }
                 Content::Exchange { .. } if tokens.is_empty() => {
                     item.count_if(true, &mut writer.summary.unscored);
                     continue;
                 }
-                Content::Exchange { .. } => {
-                    Some(tokens.iter().filter(|&token| token & SCORED != 0).count() as u32)
-                }
+                Content::Exchange { .. } => writer.add_chat(&tokens),
             };
-            writer.add_tokens(&tokens).map_err(unwritable)?;
-            value.map_or(Ok(()), |value| writer.end_row(value)).map_err(unwritable)?;
+            written.map_err(unwritable)?;
         }
         Ok(())
     }
@@ -380,9 +409,7 @@ impl Item<'_> {
             }
             (Content::Exchange { exchange, bytes }, Encoding::Rows { seq, .. }) => {
                 documents::require_memory((*bytes).min(seq.saturating_mul(BYTES_PER_TOKEN)))?;
-                let mut exchange = exchange.encode(tokenizer, seq)?;
-                let tokens = exchange::stored(&std::mem::take(&mut exchange.rows));
-                Ok(Encoded { tokens, was_cut: exchange.is_cut, exchange })
+                exchange.encode(tokenizer, seq)
             }
             _ => unreachable!("the encoding suits the layout"),
         }

@@ -4,7 +4,7 @@ use rushlight::Result;
 use rushlight_models::Unused;
 use serde::{Deserialize, Serialize};
 
-use super::columns::{Layout, Spare, listed};
+use super::columns::{Layout, Purpose, Spare, listed};
 use super::store::Tally;
 use super::{Reading, limits};
 use crate::errors::invalid;
@@ -12,7 +12,7 @@ use crate::errors::invalid;
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct UnusedParts(Vec<Entry>);
 
-#[derive(Deserialize, Serialize)]
+#[derive(Default, Deserialize, Serialize)]
 struct Entry {
     name: String,
     is_column: bool,
@@ -20,8 +20,27 @@ struct Entry {
     part: Tally,
     /// Those in which it is prose under a name that says nothing.
     prose: Tally,
+    /// Those that it puts in a set that is not for training.
+    held_out: Tally,
+    /// How often it repeats what is used. A column that mostly does so is a copy with slips.
+    copies: usize,
     /// Why it cannot be used, and what to do about that.
     problem: String,
+}
+
+impl Entry {
+    /// Those of the first `rows` that it makes a difference to, if that is a reason to refuse them.
+    fn loss(&self, rows: usize) -> Option<&Tally> {
+        if self.part.count > self.copies {
+            Some(&self.part)
+        } else if self.prose.count * 2 > rows {
+            Some(&self.prose)
+        } else if (1..rows).contains(&self.held_out.count) {
+            Some(&self.held_out)
+        } else {
+            None
+        }
+    }
 }
 
 impl UnusedParts {
@@ -34,16 +53,19 @@ impl UnusedParts {
         name: &str,
         spare: Spare,
         layout: &Layout,
+        purpose: Purpose,
         place: impl FnOnce() -> String,
     ) {
         let Some(entry) = self.entry(name, true) else { return };
         let tally = match spare {
             Spare::Aside => return,
+            Spare::Copy => return entry.copies += 1,
+            Spare::HeldOut => &mut entry.held_out,
             Spare::Prose => &mut entry.prose,
             Spare::Part | Spare::Veto => &mut entry.part,
         };
         if tally.count == 0 {
-            entry.problem = column_problem(name, spare, layout);
+            entry.problem = column_problem(name, spare, layout, purpose);
         }
         tally.add(place);
     }
@@ -62,8 +84,7 @@ impl UnusedParts {
     fn entry(&mut self, name: &str, is_column: bool) -> Option<&mut Entry> {
         let known = self.0.iter().position(|it| it.name == name && it.is_column == is_column);
         if known.is_none() && self.0.len() < limits::COLUMNS {
-            let (name, part, prose) = (name.to_owned(), Tally::default(), Tally::default());
-            self.0.push(Entry { name, is_column, part, prose, problem: String::new() });
+            self.0.push(Entry { name: name.to_owned(), is_column, ..Entry::default() });
             return self.0.last_mut();
         }
         self.0.get_mut(known?)
@@ -76,16 +97,15 @@ impl UnusedParts {
             return Ok(());
         }
         let lost = self.0.iter().filter(|it| !reading.ignores(&it.name));
-        let lost = Vec::from_iter(lost.filter(|it| it.part.count > 0 || it.prose.count * 2 > rows));
+        let lost = Vec::from_iter(lost.filter_map(|it| Some((it, it.loss(rows)?))));
         if lost.is_empty() {
             return Ok(());
         }
         let of = if is_complete { "of" } else { "of the first" };
-        let lines = lost.iter().map(|Entry { name, part, prose, problem, .. }| {
-            let Tally { count, first } = if part.count > 0 { part } else { prose };
+        let lines = lost.iter().map(|(Entry { name, problem, .. }, Tally { count, first })| {
             format!("{first}: {name:?} would go unused in {count} {of} {rows} rows: {problem}\n")
         });
-        let names = Vec::from_iter(lost.iter().map(|it| &*it.name)).join(",");
+        let names = Vec::from_iter(lost.iter().map(|(it, _)| &*it.name)).join(",");
         let names = if names.contains(' ') { format!("{names:?}") } else { names };
         let them = if lost.len() > 1 { "them" } else { "it" };
         Err(invalid(format_args!(
@@ -108,15 +128,18 @@ impl UnusedParts {
     }
 }
 
-fn column_problem(name: &str, spare: Spare, layout: &Layout) -> String {
+fn column_problem(name: &str, spare: Spare, layout: &Layout, purpose: Purpose) -> String {
     let choices = match layout {
         _ if spare == Spare::Veto => {
             return "it marks bad answers, which would be learned like good ones. Remove those rows.".into();
         }
+        _ if spare == Spare::HeldOut => {
+            return "it sets these rows apart for validation or tests, and they would be mixed with the others. Give each set a file of its own.".into();
+        }
         _ if ["chosen", "rejected"].contains(&name) => {
             return "it holds a preference, which cannot be learned. To learn the better answers alone, name them with --response-column.".into();
         }
-        Layout::Labelled { .. } => {
+        _ if purpose != Purpose::Language => {
             "A classifier reads one text: join the two, or choose with --text-column"
         }
         Layout::Text { .. } | Layout::Rendered { .. } => {

@@ -1,35 +1,72 @@
-//! Tells the chats to which version 1 of the trainer certainly gave today's tokens. If a stored run
-//! has only such chats and its tokens differ all the same, then its data has changed.
+//! The tokens that version 1 of the trainer made of a chat's row. By them a stored run of that
+//! version tells whether its data is the same, and which rows it has.
 
-use serde_json::Value;
+use rushlight_models::Tokenizer;
+use serde_json::{Value, json};
 
 use super::columns::{Layout, Turns};
 use super::record;
-use super::table::Row;
+use super::store::SCORED;
+use super::table::{Row, same_name};
 
-/// Whether `row` is a chat of nothing but texts, which `Tokenizer::has_plain_chat_template` needs too.
-pub(super) fn is_plain(row: &Row, layout: &Layout) -> bool {
-    let Layout::Chat { turns, beside } = layout else { return false };
-    let is_lone_text = |column: &String| row.get(column).is_some_and(Value::is_string);
-    if let Turns::Pair { prompt, response, .. } = turns {
-        let mut columns = layout.columns().into_iter().filter(|it| it != prompt && it != response);
-        let is_json = |column| record::text(row, column).is_ok_and(|it| it.starts_with('['));
-        if columns.any(|it| record::is_filled(row, it))
-            || [prompt, response].iter().any(|it| !is_lone_text(it) || is_json(it))
-        {
-            return false;
-        }
-    }
-    let Ok(Value::Object(chat)) = record::chat(row, turns, beside) else { return false };
-    let messages = chat["messages"].as_array();
-    chat.len() == 1 && messages.is_some_and(|messages| messages.iter().all(is_plain_message))
+/// A chat as version 1 gave it to the template.
+pub(super) struct FormerChat {
+    messages: Vec<Value>,
+    tools: Option<Value>,
 }
 
-fn is_plain_message(message: &Value) -> bool {
-    let has_two_fields = message.as_object().is_some_and(|fields| fields.len() == 2);
-    let has_usual_role =
-        ["system", "user", "assistant"].iter().any(|role| message["role"] == *role);
-    // Tags may be reasoning or a template's tokens, and a leading space may merge with the prompt.
-    let is_prose = |text: &str| !text.contains(['<', '[']) && text.trim() == text;
-    has_two_fields && has_usual_role && message["content"].as_str().is_some_and(is_prose)
+impl FormerChat {
+    /// There is none for a row that version 1 refused.
+    pub fn of(row: &Row, layout: &Layout) -> Option<Self> {
+        let Layout::Chat { mut turns, mut beside } = layout.clone() else { return None };
+        if let Turns::Pair { history, prompt, context, .. } = &mut turns {
+            history.take_if(|_| !same_name(prompt, "instruction"));
+            context.truncate(1);
+        }
+        let is_known =
+            |name: &str| ["system", "system_prompt", "tools"].iter().any(|it| same_name(name, it));
+        beside.retain(|(_, name)| is_known(name));
+        let chat = record::chat(row, &turns, &beside).ok()?;
+        let mut messages: Vec<_> =
+            chat["messages"].as_array()?.iter().map(message).collect::<Option<_>>()?;
+        if let Some(system) = chat.get("system")
+            && messages.first().is_none_or(|first| first["role"] != "system")
+        {
+            messages.insert(0, json!({"role": "system", "content": system}));
+        }
+        Some(Self { messages, tools: chat.get("tools").cloned() })
+    }
+
+    /// As a store holds them. A row that version 1 left out has none.
+    pub fn tokens(&self, tokenizer: &Tokenizer, seq: usize) -> Vec<u32> {
+        let Ok(chat) = tokenizer.encode_chat_as_version_1(&self.messages, self.tools.as_ref())
+        else {
+            return Vec::new();
+        };
+        let is_scored = |at: usize| at > 0 && chat.scored[at];
+        let kept =
+            (0..seq.min(chat.ids.len())).rfind(|&at| is_scored(at)).map_or(0, |last| last + 1);
+        (0..kept).map(|at| chat.ids[at] | if is_scored(at) { SCORED } else { 0 }).collect()
+    }
+}
+
+fn message(turn: &Value) -> Option<Value> {
+    let mut turn = turn.as_object()?.clone();
+    turn.retain(|_, value| !value.is_null());
+    let role = record::plain(&turn.remove("role").or_else(|| turn.remove("from"))?)?;
+    let role = match &*role.trim().to_lowercase() {
+        "human" => "user".to_owned(),
+        "gpt" | "chatgpt" | "bot" | "model" | "ai" | "function_call" => "assistant".into(),
+        "observation" | "function" => "tool".into(),
+        role => role.into(),
+    };
+    let content = match turn.remove("content").or_else(|| turn.remove("value")) {
+        None => String::new(),
+        Some(Value::Array(parts)) => {
+            parts.iter().map(|part| record::plain(&part["text"])).collect::<Option<_>>()?
+        }
+        Some(content) => record::plain(&content)?,
+    };
+    turn.extend([("role".into(), role.into()), ("content".into(), content.into())]);
+    Some(turn.into())
 }

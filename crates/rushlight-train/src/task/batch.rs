@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use rushlight::{Device, IGNORED_LABEL, Result, Stream, Tensor};
 use rushlight_models::TextBatch;
-use xxhash_rust::xxh3::xxh3_64;
+use xxhash_rust::xxh3::Xxh3;
 
 /// The rows of a data set, numbered from 0.
 pub(crate) trait Examples: Send + Sync {
@@ -25,13 +25,20 @@ pub(crate) trait Examples: Send + Sync {
 
     fn content(&self, row: usize) -> Content;
 
-    /// The same for rows that give the model the same input, or also the same answers.
-    fn input(&self, row: usize, with_answers: bool) -> u64 {
-        let Content::Tokens(tokens) = self.content(row) else { return row as u64 };
+    /// A checksum of what the model is given before each of the row's answers, and so of at least one
+    /// input. With `with_answers`, the only one is of the whole row.
+    fn inputs(&self, row: usize, with_answers: bool) -> Vec<u64> {
+        let Content::Tokens(tokens) = self.content(row) else { return vec![row as u64] };
         // A row that is scored from its start has no input but itself.
         let is_all = with_answers || tokens.iter().skip(1).all(|&(_, is_scored)| is_scored);
-        let input = tokens.iter().filter(|(_, is_scored)| is_all || !is_scored);
-        xxh3_64(&Vec::from_iter(input.flat_map(|(id, _)| id.to_le_bytes())))
+        let (mut checksum, mut inputs) = (Xxh3::new(), Vec::new());
+        for run in tokens.chunk_by(|one, other| is_all || one.1 == other.1) {
+            if is_all || !run[0].1 {
+                checksum.update(&Vec::from_iter(run.iter().flat_map(|(id, _)| id.to_le_bytes())));
+                inputs.push(checksum.digest());
+            }
+        }
+        inputs
     }
 
     /// What the table to label calls `row`, if it has a column for that.
@@ -60,9 +67,9 @@ pub(crate) trait Examples: Send + Sync {
         (0..self.count()).map(|row| self.scored_in(row)).sum()
     }
 
-    /// Whether version 1 of the trainer may have given the same data other tokens.
-    fn may_be_mended(&self) -> bool {
-        false
+    /// The checksum that version 1 of the trainer put in the fingerprint, where it may have been another.
+    fn former_checksum(&self) -> Option<u64> {
+        None
     }
 
     /// Rows of equal length keep their order.

@@ -83,8 +83,8 @@ impl Examples for Chats {
         json!({"rows": self.count(), "checksum": self.store.summary.checksum})
     }
 
-    fn may_be_mended(&self) -> bool {
-        self.store.summary.may_be_mended
+    fn former_checksum(&self) -> Option<u64> {
+        self.store.summary.former_checksum
     }
 }
 

@@ -38,8 +38,8 @@ impl Examples for Images {
         Content::Image(self.files[row].path.clone())
     }
 
-    fn input(&self, row: usize, _: bool) -> u64 {
-        self.checksums[row]
+    fn inputs(&self, row: usize, _: bool) -> Vec<u64> {
+        vec![self.checksums[row]]
     }
 
     fn path(&self, row: usize) -> Option<PathBuf> {

@@ -165,8 +165,7 @@ impl<'a> Reader<'a> {
                 ));
             }
         };
-        let mut store = tokenize(&source, tokenizer, encoding, on_event)?;
-        store.summary.may_be_mended |= self.is_version_1() && !tokenizer.has_plain_chat_template();
+        let store = tokenize(&source, tokenizer, encoding, on_event)?;
         self.is_templated |= store.summary.is_templated;
         self.config.check_tokens(&[store.summary.largest_id])?;
         Ok(if is_chats {

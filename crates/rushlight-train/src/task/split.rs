@@ -114,12 +114,11 @@ fn hold_out(data: Data, fraction: Option<f64>, reader: &Reader<'_>, path: &Path)
             (Box::new(training) as _, validation)
         }
         Data::Chats(all) | Data::Labelled(all) => {
-            let keys = if reader.is_version_1() {
-                Vec::from_iter(0..all.count() as u64)
+            let validation = if reader.is_version_1() {
+                groups::rows(&*all, &Vec::from_iter(0..all.count() as u64), wanted)
             } else {
-                inputs(&*all, has_one_input(&*all))
+                rows_to_hold_out(&*all, wanted)
             };
-            let validation = groups::rows(&*all, &keys, wanted);
             if validation.is_empty() {
                 (all, None)
             } else {
@@ -141,22 +140,42 @@ fn hold_out(data: Data, fraction: Option<f64>, reader: &Reader<'_>, path: &Path)
     Ok(parts)
 }
 
-/// Where every chat has the same prompt, only their answers tell them apart.
+/// Chats that start alike stay together, unless too many do, as when all open with a greeting.
+fn rows_to_hold_out(all: &dyn Examples, wanted: usize) -> Vec<usize> {
+    let with_answers = has_one_input(all);
+    let ends = (0..all.count()).map(|row| all.inputs(row, with_answers));
+    let (first, last): (Vec<_>, Vec<_>) = ends.map(|it| (it[0], it[it.len() - 1])).unzip();
+    let rows = groups::rows(all, &first, wanted);
+    if rows.len() * 2 >= wanted { rows } else { groups::rows(all, &last, wanted) }
+}
+
+/// Where every chat has the same prompts, only their answers tell them apart.
 fn has_one_input(rows: &dyn Examples) -> bool {
-    let first = rows.input(0, false);
-    (1..rows.count()).all(|row| rows.input(row, false) == first)
+    let first = rows.inputs(0, false);
+    (1..rows.count()).all(|row| rows.inputs(row, false) == first)
 }
 
-fn inputs(rows: &dyn Examples, with_answers: bool) -> Vec<u64> {
-    (0..rows.count()).map(|row| rows.input(row, with_answers)).collect()
+/// The rows of `all` that are neither one of `other`, nor the start of one, nor one carried on.
+fn rows_apart_from(all: &dyn Examples, other: &dyn Examples) -> Vec<usize> {
+    let with_answers = has_one_input(all);
+    let (mut starts, mut wholes) = (HashSet::new(), HashSet::new());
+    for inputs in (0..other.count()).map(|row| other.inputs(row, with_answers)) {
+        wholes.extend(inputs.last().copied());
+        starts.extend(inputs);
+    }
+    let is_apart = |&row: &usize| {
+        let inputs = all.inputs(row, with_answers);
+        !starts.contains(&inputs[inputs.len() - 1]) && !inputs.iter().any(|it| wholes.contains(it))
+    };
+    (0..all.count()).filter(is_apart).collect()
 }
 
-/// `data` without the inputs that `validation` has too. If that is most of them, the user means to
+/// `data` without the inputs that `validation` has too. If that is all of them, the user means to
 /// measure on the training data.
 fn without(data: Data, validation: &Data, path: &Path) -> Box<dyn Examples> {
     let leaves_out = |shared: usize, all: usize, unit: &str| {
-        let (path, are_few) = (path.display(), shared * 2 <= all);
-        if shared > 0 && are_few {
+        let (path, is_part) = (path.display(), shared < all);
+        if shared > 0 && is_part {
             log::warn!(
                 "{shared} of the {all} {unit} of {path} are in the validation data too, and are not trained on"
             );
@@ -165,20 +184,19 @@ fn without(data: Data, validation: &Data, path: &Path) -> Box<dyn Examples> {
                 "{shared} of the {all} {unit} of {path} are in the validation data too, which therefore measures what was trained on"
             );
         }
-        shared > 0 && are_few
+        shared > 0 && is_part
     };
     match (data, validation) {
         (Data::Text(windows), Data::Text(other)) => {
             let shared = shared_documents(&windows, other);
             let count = shared.iter().map(|tokens| tokens.len()).sum();
-            let is_cut = leaves_out(count, windows.scored() + 1, "tokens");
+            let all =
+                windows.documents().iter().map(|it| it.tokens.len()).filter(|&it| it > 1).sum();
+            let is_cut = leaves_out(count, all, "tokens");
             Box::new(if is_cut { windows.without(&shared) } else { windows })
         }
         (Data::Chats(all), Data::Chats(other)) | (Data::Labelled(all), Data::Labelled(other)) => {
-            let with_answers = has_one_input(&*all);
-            let held_out = HashSet::<_>::from_iter(inputs(&**other, with_answers));
-            let is_own = |&row: &usize| !held_out.contains(&all.input(row, with_answers));
-            let rows = Vec::from_iter((0..all.count()).filter(is_own));
+            let rows = rows_apart_from(&*all, &**other);
             if leaves_out(all.count() - rows.len(), all.count(), "rows") {
                 Box::new(Subset { all: all.into(), rows })
             } else {
@@ -244,8 +262,8 @@ impl Examples for Subset {
         self.all.batches(&Vec::from_iter(rows.iter().map(|&row| self.rows[row])), capacity, device)
     }
 
-    fn may_be_mended(&self) -> bool {
-        self.all.may_be_mended()
+    fn former_checksum(&self) -> Option<u64> {
+        self.all.former_checksum()
     }
 
     fn fingerprint(&self) -> Value {

@@ -18,15 +18,36 @@ impl Job<'_> {
         let (mut now, mut differences) = (self.describe(), Differences::default());
         self.respell(&mut now.shaping, stored)?;
         differences.refuse("settings", &json!(stored.shaping), &json!(now.shaping));
-        let validation = self.validation.iter();
-        let may_be_mended = validation.chain([&self.training]).any(|it| it.may_be_mended());
-        compare_data(stored, &now, may_be_mended, &mut differences);
+        self.compare_data(stored, &now, &mut differences);
         let [before, after] = [stored, &now].map(|run| {
             let Conditions { steps, batch, ranks, dtype, .. } = &run.conditions;
             json!({"steps": steps, "batch": batch, "ranks": ranks, "dtype": dtype})
         });
         differences.tolerate("conditions", &before, &after);
         Ok(differences)
+    }
+
+    /// The same rows are the same data, however they were read and split. Where they differ, the
+    /// settings that may have caused it are named too.
+    fn compare_data(&self, stored: &Description, now: &Description, differences: &mut Differences) {
+        if stored.fingerprint == now.fingerprint {
+            return;
+        }
+        let mut former = now.fingerprint.clone();
+        for (name, examples) in
+            [("training", Some(&self.training)), ("validation", self.validation.as_ref())]
+        {
+            if let Some(checksum) = examples.and_then(|examples| examples.former_checksum()) {
+                former[name]["checksum"] = checksum.into();
+            }
+        }
+        if stored.fingerprint == former {
+            let [before, after] =
+                ["as version 1 rendered them", "as at inference"].map(Value::from);
+            return differences.tolerate("the chats' text", &before, &after);
+        }
+        differences.refuse("settings", &data_settings(&stored.inputs), &data_settings(&now.inputs));
+        differences.refuse("data fingerprint", &stored.fingerprint, &now.fingerprint);
     }
 
     /// Gives `now` the stored spelling of each setting that comes to the same.
@@ -65,31 +86,10 @@ fn dropout_rates(config: &Value, all: Option<f64>) -> Vec<f64> {
     rates.filter_map(|(_, rate)| rate.as_f64()).map(|own| all.unwrap_or(own)).collect()
 }
 
-/// The same rows are the same data, however they were read and split. Where they differ, the
-/// settings that may have caused it are named too.
-fn compare_data(
-    stored: &Description,
-    now: &Description,
-    may_be_mended: bool,
-    differences: &mut Differences,
-) {
-    if stored.fingerprint == now.fingerprint {
-        return;
-    }
-    // Version 1 stored a checksum of tokens that it got wrong, so only its rows can be compared.
-    let rows = |run: &Description| {
-        ["training", "validation"].map(|it| run.fingerprint[it]["rows"].clone())
-    };
-    if may_be_mended && stored.is_of_version_1 && rows(stored) == rows(now) {
-        let [before, after] = ["as version 1 rendered them", "as at inference"].map(|it| json!(it));
-        return differences.tolerate("the chats' text", &before, &after);
-    }
-    differences.refuse("settings", &data_settings(&stored.inputs), &data_settings(&now.inputs));
-    differences.refuse("data fingerprint", &stored.fingerprint, &now.fingerprint);
-}
-
 fn data_settings(inputs: &Inputs) -> Value {
     let mut settings = json!(inputs.reading);
+    // A resume always takes the run's own.
+    settings["date"] = Value::Null;
     settings["val_fraction"] = match inputs.validation {
         Some(Validation::Auto) => json!("default"),
         Some(Validation::Fraction(fraction)) => json!(fraction),

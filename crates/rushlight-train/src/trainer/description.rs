@@ -25,9 +25,6 @@ pub(super) struct Description {
     pub fingerprint: Value,
     pub conditions: Conditions,
     pub habits: Habits,
-    /// Whether it was migrated just now, so that version 1 took its fingerprint.
-    #[serde(default)]
-    pub is_of_version_1: bool,
 }
 
 /// Where the model and the data were, and how the data was read. Only what comes of these is
@@ -140,7 +137,6 @@ impl Job<'_> {
         let is_dtype_given = settings.dtype.is_some() || settings.fp8;
         Description {
             version: VERSION,
-            is_of_version_1: false,
             inputs: Inputs {
                 model: Some(lasting(self.files.name())),
                 data: Some(lasting(&settings.data)),

@@ -42,7 +42,6 @@ pub(super) fn migrate(saved: &Saved) -> serde_json::Result<Description> {
     let ranks = ranks.unwrap_or(1);
     Ok(Description {
         version: VERSION,
-        is_of_version_1: true,
         inputs: Inputs { model: None, data: None, validation, reading },
         shaping: Shaping::deserialize(shaping)?,
         fingerprint: saved.fingerprint.clone(),

@@ -95,6 +95,8 @@ impl Header<'_> {
         // The values decide, since any name may hold chats, and a chat's name may hold prose.
         let is_chats = match first(&text) {
             None | Some(Value::Null) => is_one_of(&text, CHAT),
+            // Version 1 learned such text under any other name as it stood.
+            Some(Value::String(_)) if self.reading.is_version_1 && !is_one_of(&text, CHAT) => false,
             Some(value) => is_list_of_objects(value),
         };
         match (is_chats, task) {
@@ -113,7 +115,9 @@ impl Header<'_> {
         let mut prompt = prompt.or_else(|| self.first_of(PROMPT, &[&response]));
         let mut response = response.or_else(|| self.first_of(RESPONSE, &[&prompt]));
         if is_given {
-            prompt = prompt.or_else(|| self.only_other(&response));
+            prompt = prompt.or_else(|| {
+                self.first_of(CHAT, &[&response]).or_else(|| self.only_other(&response))
+            });
             response = response.or_else(|| self.only_other(&prompt));
         }
         // A run of version 1 learned such a table's text alone, and goes on with that.
@@ -125,13 +129,20 @@ impl Header<'_> {
     }
 
     fn pair(&self, prompt: String, response: String) -> Turns {
-        // A named column is taken as it is, unless it is Alpaca's, which means little alone.
         let is_instruction = same_name(&prompt, "instruction");
-        let is_alone = self.reading.columns.prompt.is_some() && !is_instruction;
         // A run of version 1 goes on without the columns that it began without.
         let takes_all = !self.reading.is_version_1;
-        let subjects = if is_instruction && takes_all { SUBJECT } else { &[] };
-        let following = subjects.iter().chain(CONTEXT).filter_map(|name| self.find(name));
+        let is_usual = takes_all && self.first_of(PROMPT, &[]).as_ref() == Some(&prompt);
+        // A column that the user chose over the usual one is taken as it is.
+        let is_alone = self.reading.columns.prompt.is_some() && !is_instruction && !is_usual;
+        let mut following = CONTEXT.to_vec();
+        if is_instruction && takes_all {
+            following.splice(..0, SUBJECT.iter().copied());
+        }
+        if takes_all && response.to_lowercase().starts_with("target") {
+            following.extend(ORIGINAL);
+        }
+        let following = following.iter().filter_map(|name| self.find(name));
         let following = following.filter(|name| !is_alone && *name != prompt && *name != response);
         let context = following.collect();
         let taken = [&Some(prompt.clone()), &Some(response.clone())];

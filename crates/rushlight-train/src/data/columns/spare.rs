@@ -1,16 +1,18 @@
 //! Judges the cells that a layout does not use.
 
+use std::borrow::Cow;
+
 use serde_json::Value;
 
 use super::usual::{
     BESIDE_MESSAGES, CHAT, CLASS, CONTEXT, DERIVED, HEADINGS, HISTORY, INDEX, LABEL, OTHER_PARTS,
-    PROMPT, PROVENANCE, REASONING, RESPONSE, TEXT, VERDICT, is_one_of,
+    PROMPT, PROVENANCE, REASONING, RESPONSE, SPLIT, TEXT, VERDICT, is_one_of,
 };
-use super::{Layout, Purpose};
+use super::{Layout, Purpose, Turns};
 use crate::data::table::{Row, same_name};
-use crate::data::{Reading, Task};
+use crate::data::{Reading, Task, names};
 
-const BAD: [&str; 11] = [
+const BAD: [&str; 12] = [
     "false",
     "0",
     "0.0",
@@ -20,6 +22,7 @@ const BAD: [&str; 11] = [
     "bad",
     "wrong",
     "incorrect",
+    "negative",
     "rejected",
     "undesirable",
 ];
@@ -27,14 +30,18 @@ const BAD: [&str; 11] = [
 /// What an unused cell is to its row.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Spare {
-    /// Such as an id, a date or a copy of what is used.
+    /// Such as an id or a date.
     Aside,
+    /// It repeats what is used.
+    Copy,
     /// Text under a name that says nothing. A column with that in most rows is part of the example.
     Prose,
     /// Plainly part of the example.
     Part,
     /// It says that the row's answer is a bad one.
     Veto,
+    /// It says that the row is for validation or tests.
+    HeldOut,
 }
 
 /// What the name of an unused column says of its cells.
@@ -43,88 +50,144 @@ pub(crate) enum Suspicion {
     Aside,
     Unknown,
     Part,
+    /// A part that is no copy just because the question holds it too.
+    Answer,
     Verdict,
+    Split,
     /// A label beside a language model's text, which may be one of its words too.
     Class,
 }
 
 impl Layout {
-    pub fn suspicion(&self, name: &str, reading: &Reading, purpose: Purpose) -> Suspicion {
-        let is_language = purpose == Purpose::Language;
+    /// What `name` says of a column, in a table that has `columns` of them.
+    pub fn suspicion(
+        &self,
+        name: &str,
+        columns: usize,
+        reading: &Reading,
+        purpose: Purpose,
+    ) -> Suspicion {
         let has_answers = matches!(self, Self::Chat { .. } | Self::Completion { .. });
-        if reading.ignores(name) {
-            return Suspicion::Aside;
-        }
-        if has_answers && is_one_of(name, VERDICT) {
-            return Suspicion::Verdict;
-        }
         // Who names the input's column has chosen among them.
         let given = &reading.columns;
         let is_chosen = given.text.is_some()
             || given.prompt.is_some()
             || reading.task == Some(Task::Text)
             || (given.response.is_some() && same_name(name, "rejected"));
-        let is_label = is_one_of(name, LABEL) || given.label.iter().any(|it| same_name(name, it));
-        // Such as `sentence2`.
-        let stem = name.trim_end_matches(|c: char| c.is_ascii_digit());
-        let parts =
-            [TEXT, CHAT, PROMPT, RESPONSE, DERIVED, CONTEXT, HISTORY, REASONING, OTHER_PARTS];
-        let is_answer = purpose == Purpose::Predict && is_one_of(name, RESPONSE);
-        if is_chosen || is_answer || (is_label && !is_language) {
+        if reading.ignores(name) {
             Suspicion::Aside
-        } else if parts.iter().chain(&BESIDE_MESSAGES).any(|names| is_one_of(stem, names)) {
-            Suspicion::Part
-        } else if is_language && !has_answers && is_one_of(name, CLASS) {
-            Suspicion::Class
-        } else if is_one_of(name, HEADINGS) {
-            if is_language { Suspicion::Aside } else { Suspicion::Part }
-        } else if is_one_of(name, INDEX) || is_one_of(name, PROVENANCE) {
+        } else if has_answers && is_one_of(name, VERDICT) {
+            Suspicion::Verdict
+        } else if purpose != Purpose::Predict && is_one_of(name, SPLIT) {
+            Suspicion::Split
+        } else if is_chosen || is_one_of(name, INDEX) || name.to_lowercase().starts_with("original")
+        {
             Suspicion::Aside
+        } else if purpose == Purpose::Language {
+            beside_language(name, has_answers, columns)
         } else {
-            Suspicion::Unknown
+            beside_text_to_classify(name, reading, purpose)
         }
     }
 
     /// What the cell `value` of an unused column is to `row`.
     pub fn spare(&self, suspicion: Suspicion, value: &Value, row: &Row) -> Spare {
-        let mut own = Vec::new();
-        add_texts(value, &mut own);
+        let own = texts([value]);
         let is_copy = || {
-            let mut used = Vec::new();
-            self.columns()
-                .iter()
-                .filter_map(|it| row.get(it))
-                .for_each(|it| add_texts(it, &mut used));
-            is_within(&own, &used) || (used.len() > 1 && is_within(&used, &own))
-        };
-        let is_filled = match value {
-            Value::Array(items) => !items.is_empty(),
-            Value::Number(_) | Value::Bool(_) => true,
-            _ => !own.is_empty(),
+            let used = match suspicion {
+                Suspicion::Answer => texts(self.last_answer(row)),
+                _ => texts(self.columns().iter().filter_map(|column| row.get(column))),
+            };
+            // A list of numbers, such as choices, repeats nothing by sharing digits.
+            let is_text = !value.as_array().is_some_and(|items| items.iter().all(Value::is_number));
+            is_text && (is_within(&own, &used) || (used.len() > 1 && is_within(&used, &own)))
         };
         match suspicion {
             Suspicion::Verdict if is_bad(value) => Spare::Veto,
-            Suspicion::Class if is_filled => Spare::Part,
-            Suspicion::Part if is_filled && (own.is_empty() || !is_copy()) => Spare::Part,
-            Suspicion::Unknown if own.iter().any(|text| is_prose(text)) && !is_copy() => {
-                Spare::Prose
-            }
+            Suspicion::Split if value.as_str().is_some_and(names::is_held_out) => Spare::HeldOut,
+            _ if own.is_empty() => Spare::Aside,
+            Suspicion::Class => Spare::Part,
+            Suspicion::Part | Suspicion::Answer if is_copy() => Spare::Copy,
+            Suspicion::Part | Suspicion::Answer => Spare::Part,
+            Suspicion::Unknown if own.iter().any(|it| is_prose(it)) && !is_copy() => Spare::Prose,
             _ => Spare::Aside,
+        }
+    }
+
+    fn last_answer<'a>(&self, row: &'a Row) -> Option<&'a Value> {
+        match self {
+            Self::Completion { completion: answer, .. }
+            | Self::Chat { turns: Turns::Pair { response: answer, .. }, .. } => row.get(answer),
+            Self::Chat { turns: Turns::Listed(turns), .. } => {
+                let is_question = |turn: &Value| turn["role"] == "user" || turn["from"] == "human";
+                match row.get(turns)? {
+                    Value::Array(turns) => turns.last().filter(|turn| !is_question(turn)),
+                    written => Some(written),
+                }
+            }
+            _ => None,
         }
     }
 }
 
-fn add_texts<'a>(value: &'a Value, texts: &mut Vec<&'a str>) {
-    match value {
-        Value::String(text) if !text.trim().is_empty() => texts.push(text.trim()),
-        Value::Array(values) => values.iter().for_each(|value| add_texts(value, texts)),
-        Value::Object(values) => values.values().for_each(|value| add_texts(value, texts)),
-        _ => {}
+fn beside_language(name: &str, has_answers: bool, columns: usize) -> Suspicion {
+    let is_class = is_one_of(name, CLASS) || (columns == 2 && is_one_of(name, LABEL));
+    if has_answers && (is_one_of(name, RESPONSE) || is_one_of(name, DERIVED)) {
+        Suspicion::Answer
+    } else if is_part(name) {
+        Suspicion::Part
+    } else if is_class && !has_answers {
+        Suspicion::Class
+    } else if is_one_of(name, HEADINGS) || is_one_of(name, PROVENANCE) {
+        Suspicion::Aside
+    } else {
+        Suspicion::Unknown
     }
 }
 
-fn is_within(parts: &[&str], wholes: &[&str]) -> bool {
-    parts.iter().all(|part| wholes.iter().any(|whole| whole.contains(part)))
+fn beside_text_to_classify(name: &str, reading: &Reading, purpose: Purpose) -> Suspicion {
+    let is_label =
+        is_one_of(name, LABEL) || reading.columns.label.iter().any(|it| same_name(name, it));
+    // Such as `product_title`.
+    let noun = name.rsplit(['_', ' ', '-']).next().unwrap_or(name);
+    match purpose {
+        Purpose::Predict if is_label || is_one_of(name, RESPONSE) => Suspicion::Aside,
+        _ if is_one_of(name, PROVENANCE) => Suspicion::Aside,
+        // Beside a label, a `target` is what the text takes a stance on.
+        _ if is_part(name) || is_one_of(noun, HEADINGS) => Suspicion::Part,
+        // The model has learned from one text, so notes beside it are nothing to it.
+        Purpose::Predict => Suspicion::Aside,
+        _ if is_label => Suspicion::Aside,
+        _ => Suspicion::Unknown,
+    }
+}
+
+/// Whether `name` is a usual one for a part of an example, or one such as `sentence2` or `option_a`.
+fn is_part(name: &str) -> bool {
+    let unnumbered = name.trim_end_matches(|c: char| c.is_ascii_digit());
+    let unlettered =
+        name.rsplit_once('_').filter(|(_, letter)| letter.len() == 1).map_or(name, |it| it.0);
+    let parts = [TEXT, CHAT, PROMPT, RESPONSE, DERIVED, CONTEXT, HISTORY, REASONING, OTHER_PARTS];
+    let mut parts = parts.iter().chain(&BESIDE_MESSAGES);
+    parts.any(|names| is_one_of(unnumbered, names) || is_one_of(unlettered, names))
+}
+
+fn texts<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<Cow<'a, str>> {
+    let (mut waiting, mut texts) = (Vec::from_iter(values), Vec::new());
+    while let Some(value) = waiting.pop() {
+        match value {
+            Value::String(text) if !text.trim().is_empty() => texts.push(text.trim().into()),
+            Value::Number(_) | Value::Bool(_) => texts.push(value.to_string().into()),
+            Value::Array(values) => waiting.extend(values),
+            Value::Object(values) => waiting.extend(values.values()),
+            _ => {}
+        }
+    }
+    texts
+}
+
+fn is_within(parts: &[Cow<'_, str>], wholes: &[Cow<'_, str>]) -> bool {
+    parts.iter().all(|part| wholes.iter().any(|whole| whole.contains(&**part)))
 }
 
 fn is_bad(verdict: &Value) -> bool {
@@ -138,6 +201,9 @@ fn is_prose(text: &str) -> bool {
     let ordinary = words().filter(|word| word.starts_with(char::is_lowercase)).count();
     // Many scripts have no capitals, and some have no spaces.
     let is_caseless = |c: &char| c.is_alphabetic() && !c.is_lowercase() && !c.is_uppercase();
-    (words().count() >= 3 && ordinary >= 2)
-        || text.chars().take(200).filter(is_caseless).count() >= 8
+    match words().count() {
+        10.. => true,
+        3.. if ordinary >= 2 => true,
+        _ => text.chars().take(200).filter(is_caseless).count() >= 8,
+    }
 }

@@ -83,6 +83,16 @@ pub(super) const OTHER_PARTS: Names = &[
     "paragraph",
     "choices",
     "options",
+    "option",
+    "choice",
+    "a",
+    "b",
+    "c",
+    "d",
+    "code",
+    "schema",
+    "table",
+    "evidence",
     "answers",
     "explanation",
     "chosen",
@@ -95,10 +105,23 @@ pub(super) const OTHER_PARTS: Names = &[
 /// These are part of a text to classify, but only describe a document or a chat.
 pub(super) const HEADINGS: Names = &["title", "headline", "subject", "description", "aspect"];
 /// Beside an answer, these say whether it is a good one.
-pub(super) const VERDICT: Names =
-    &["label", "labels", "kto_tag", "desirable", "correct", "is_correct", "accepted", "is_good"];
+pub(super) const VERDICT: Names = &[
+    "label",
+    "labels",
+    "kto_tag",
+    "desirable",
+    "correct",
+    "is_correct",
+    "accepted",
+    "is_good",
+    "weight",
+    "loss_weight",
+    "train",
+];
 /// Beside a text, these show that a classifier was meant.
-pub(super) const CLASS: Names = &["label", "labels", "class", "intent", "sentiment", "category"];
+pub(super) const CLASS: Names = &["label", "labels", "class", "intent", "sentiment"];
+/// What says which set a row is in.
+pub(super) const SPLIT: Names = &["split", "set", "partition"];
 
 /// What numbers the rows.
 pub(super) const INDEX: Names = &["id", "idx", "index", "Unnamed: 0", "__index_level_0__"];
@@ -116,7 +139,6 @@ pub(super) const PROVENANCE: Names = &[
     "date",
     "timestamp",
     "dataset",
-    "split",
     "meta",
     "metadata",
     "category",
