@@ -8,21 +8,19 @@ check_models.py target/release/examples/probe
 import argparse
 import itertools
 import json
-import re
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
 from typing import Any
 
-import jinja2
 import peft
 import safetensors.torch
 import tokenizers
 import torch
 import transformers
 
-from model_cases import CHATS, DECODERS, ENCODERS, PEFT_VARIANTS, TEXTS
+from model_cases import CHAT, DECODERS, ENCODERS, PEFT_VARIANTS, TEXTS
 
 # These build their classes at run time, where a type checker cannot follow.
 tf: Any = transformers
@@ -289,14 +287,9 @@ def check_sentence_pieces(checks: Checks) -> None:
 
 def check_chat(checks: Checks, what: str, model: str | Path, chat: Any, generate: int = 0) -> Any:
     tokenizer, expected = tf.AutoTokenizer.from_pretrained(model), []
-    try:
-        for flag in [False, True]:
-            output = tokenizer.apply_chat_template(
-                chat["messages"], chat.get("tools"), add_generation_prompt=flag
-            )
-            expected.append(output["input_ids"])
-    except (jinja2.TemplateError, TypeError) as error:
-        return print(f"{'':6} {what:66} transformers refuses it: {error}")
+    for flag in [False, True]:
+        output = tokenizer.apply_chat_template(chat["messages"], add_generation_prompt=flag)
+        expected.append(output["input_ids"])
     try:
         [found] = checks.ask(model, chats=[chat], generate=generate)["chats"]
     except RuntimeError as error:
@@ -308,7 +301,7 @@ def check_chat(checks: Checks, what: str, model: str | Path, chat: Any, generate
 
 
 def check_chats(checks: Checks) -> None:
-    check_chat(checks, "chat", INSTRUCT, CHATS["plain"])
+    check_chat(checks, "chat", INSTRUCT, CHAT)
     model = load(INSTRUCT, True)
     for question in ["What is the capital of France?", "Name three uses of a candle."]:
         chat = {"messages": [{"role": "user", "content": question}]}
@@ -321,21 +314,6 @@ def check_chats(checks: Checks) -> None:
         checks.report("greedy reply", found["reply"] == reply, f"{len(reply)} tokens")
 
 
-def check_template(checks: Checks, template: Path) -> None:
-    """Tries a template with a tokenizer of bytes and of the `<|tokens|>` that it names."""
-    source, folder = template.read_text(), checks.folder()
-    alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
-    inner = tokenizers.ByteLevelBPETokenizer({byte: id for id, byte in enumerate(alphabet)}, [])
-    inner.add_special_tokens(sorted(set(re.findall(r"<[|｜][^<>\s]+[|｜]>", source))))
-    ends = {"bos_token": "<s>", "eos_token": "</s>"}
-    tokenizer = tf.PreTrainedTokenizerFast(
-        tokenizer_object=inner._tokenizer, chat_template=source, **ends
-    )
-    tokenizer.save_pretrained(folder)
-    for name, chat in CHATS.items():
-        check_chat(checks, f"{template.name}: {name}", folder, chat)
-
-
 def main() -> None:
     parts = ["architectures", "adapters", "pretrained", "chats"]
     parser = argparse.ArgumentParser(description=__doc__)
@@ -343,7 +321,6 @@ def main() -> None:
     parser.add_argument("--device", default="cpu", help="Rushlight's; PyTorch uses the CPU")
     parser.add_argument("--only", nargs="*", choices=parts, default=parts)
     parser.add_argument("--pretrained", nargs="+", default=[BASE, ENCODER])
-    parser.add_argument("--templates", nargs="+", type=Path, default=[], help="more .jinja files")
     args = parser.parse_args()
 
     torch.manual_seed(0)
@@ -363,8 +340,6 @@ def main() -> None:
         if "chats" in args.only:
             check_sentence_pieces(checks)
             check_chats(checks)
-        for template in args.templates:
-            check_template(checks, template)
     sys.exit(f"{checks.failures} checks failed" if checks.failures else 0)
 
 

@@ -26,6 +26,7 @@ from typing import Any
 import jinja2
 import tokenizers
 import transformers
+
 from template_chats import CHATS
 
 Json = dict[str, Any]
@@ -54,7 +55,9 @@ def spellings(messages: list[Json]) -> Iterator[list[Json]]:
     as_text, as_parts = copy.deepcopy(messages), copy.deepcopy(messages)
     for message in as_text:
         for call in message.get("tool_calls", []):
-            call["function"]["arguments"] = json.dumps(call["function"]["arguments"])
+            call["function"]["arguments"] = json.dumps(
+                call["function"]["arguments"], ensure_ascii=False
+            )
     yield as_text
     for message in as_parts:
         message["content"] = [{"type": "text", "text": message["content"]}]
@@ -135,6 +138,16 @@ def is_shown_whole(tokenizer: Any, chat: Json) -> bool:
     return all(word in shown for word in words(chat))
 
 
+def rendered_faults(tokenizer: Any, chat: Json, text: str, rows: list[Json]) -> Iterator[str]:
+    """Of a chat that was rendered beforehand, either just the answers are scored, or everything."""
+    scored = " ".join(tokenizer.decode(ids) for _, ids in scored_runs(rows))
+    answers = words([message for message in chat["messages"] if message["role"] == "assistant"])
+    # A call's name also stands among the tools.
+    shown = set(WORD.findall(text)).difference(words(chat.get("tools")))
+    if shown.intersection(WORD.findall(scored)) not in (shown, shown.intersection(answers)):
+        yield f"rendered beforehand, it is scored as {scored!r}"
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("program", help="the example chat_rows")
@@ -151,9 +164,14 @@ def main() -> None:
     for template in args.templates:
         with tempfile.TemporaryDirectory() as folder:
             tokenizer = make_tokenizer(template.read_text(), folder)
-            job = json.dumps({"model": folder, "chats": list(CHATS.values())})
-            output = subprocess.check_output([args.program], input=job, text=True)
-        for (name, chat), found in zip(CHATS.items(), json.loads(output), strict=True):
+            texts = [
+                next(renderings(tokenizer, chat, len(chat["messages"]), False), "")
+                for chat in CHATS.values()
+            ]
+            job = json.dumps({"model": folder, "chats": [*CHATS.values(), *texts]})
+            output = json.loads(subprocess.check_output([args.program], input=job, text=True))
+        results = zip(CHATS.items(), output, texts, output[len(CHATS) :], strict=False)
+        for (name, chat), found, text, of_text in results:
             refusal = found.get("error") or ", ".join(found["refused"])
             if not refusal:
                 problems = list(faults(tokenizer, chat, found["rows"]))
@@ -161,6 +179,7 @@ def main() -> None:
                 problems = [f"no part is named: {refusal}"]
             else:
                 problems = [f"refused for {refusal}"] if is_shown_whole(tokenizer, chat) else []
+            problems += rendered_faults(tokenizer, chat, text, of_text["rows"])
             counts["wrong" if problems else "refused by name" if refusal else "right"] += 1
             for problem in problems:
                 print(f"{template.stem}, {name}: {problem}")

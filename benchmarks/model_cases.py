@@ -109,37 +109,12 @@ TEXTS = [
     "ok",
 ]
 
-WEATHER = {
-    "name": "weather",
-    "description": "Today's weather in °C",
-    "parameters": {
-        "type": "object",
-        "properties": {"town": {"type": "string", "description": "Where <you> are"}},
-        "required": ["town"],
-    },
-}
-CALL = {"name": "weather", "arguments": {"town": "Köln", "days": 1.5, "exact": True}}
-CHATS: dict[str, dict[str, Any]] = {
-    "plain": {
-        "messages": [
-            {"role": "system", "content": "Be brief."},
-            {"role": "user", "content": "Say yes. "},
-            {"role": "assistant", "content": "yes"},
-            {"role": "user", "content": "Now in French"},
-            {"role": "assistant", "content": " Oui, voilà.\n"},
-        ]
-    },
-    "tools": {
-        "tools": [{"type": "function", "function": WEATHER}],
-        "messages": [
-            {"role": "user", "content": "Is it warm?"},
-            {
-                "role": "assistant",
-                "content": "",
-                "tool_calls": [{"type": "function", "function": CALL}],
-            },
-            {"role": "tool", "name": "weather", "content": "4"},
-            {"role": "assistant", "content": "No.", "reasoning_content": "4 is cold"},
-        ],
-    },
+CHAT = {
+    "messages": [
+        {"role": "system", "content": "Be brief."},
+        {"role": "user", "content": "Say yes. "},
+        {"role": "assistant", "content": "yes"},
+        {"role": "user", "content": "Now in French"},
+        {"role": "assistant", "content": " Oui, voilà.\n"},
+    ]
 }

@@ -23,7 +23,8 @@ def inline(number: int) -> Json:
 
 def calls(*numbers: int, **fields: Any) -> Json:
     def call(number: int) -> Json:
-        function = {"name": f"tide{number}_", "arguments": {"port": f"Hull{number}_"}}
+        arguments = {"port": f"Hull{number}_ Köln", "days": 1.5, "exact": True}
+        function = {"name": f"tide{number}_", "arguments": arguments}
         return {"id": f"{number:09}", "type": "function", "function": function}
 
     return {"role": "assistant", "content": "", "tool_calls": list(map(call, numbers)), **fields}
@@ -36,7 +37,7 @@ def result(number: int) -> Json:
 
 def tools(*numbers: int) -> list[Json]:
     def tool(number: int) -> Json:
-        port = {"type": "string", "description": "A port"}
+        port = {"type": "string", "description": "Where <you> are, in °"}
         parameters = {"type": "object", "properties": {"port": port}, "required": ["port"]}
         described = {"name": f"tide{number}_", "description": f"Tides{number}_"}
         return {"type": "function", "function": {**described, "parameters": parameters}}
