@@ -37,8 +37,8 @@ fn cached_tokens_are_not_used_for_another_encoding() {
 #[cfg(target_os = "linux")]
 fn a_long_row_gives_a_result_or_an_error_in_little_memory() {
     let sandbox = crate::labels::with_bert();
-    let run = |model: &str, text: &str| {
-        sandbox.write("a.csv", format!("text,label\n{text},0\nb,1\n"));
+    let run = |model: &str, header: &str, text: &str| {
+        sandbox.write("a.csv", format!("{header}\n{text},0\nb,1\n"));
         let script =
             format!("ulimit -v 2000000; exec \"$0\" train --model {model} --data a.csv --dry-run");
         let mut command = std::process::Command::new("sh");
@@ -47,7 +47,8 @@ fn a_long_row_gives_a_result_or_an_error_in_little_memory() {
             .current_dir(sandbox.path(""));
         crate::Ran::from(command.env("RUSHLIGHT_CACHE", "cache").env("RAYON_NUM_THREADS", "2"))
     };
-    let ran = run("bert", &"a b c ".repeat((15 << 20) / 6)).succeeds();
+    let ran = run("bert", "text,label", &"a b c ".repeat((15 << 20) / 6)).succeeds();
     assert!(ran.stderr.contains("1 of 2 rows are longer"), "{ran:?}");
-    run("tiny", &"a".repeat(15 << 20)).fails(&["a.csv, line 2", "too little memory"]);
+    run("tiny", "text,id", &"a".repeat(15 << 20)).fails(&["a.csv, line 2", "too little memory"]);
+    run("tiny", "prompt,response", &"a b c ".repeat((15 << 20) / 6)).fails(&["a.csv, line 2"]);
 }

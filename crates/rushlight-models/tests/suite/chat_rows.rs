@@ -159,7 +159,10 @@ fn a_long_chat_has_the_rows_of_its_answers_taken_one_by_one() {
     let numbered = |count| chat((0..count).map(|at| format!("t{at}")).collect());
     let turn = |at| format!("u:t{at}$ a:[t{}$]", at + 1);
     let expected = Vec::from_iter((0..1000).step_by(2).map(turn)).join(" ");
-    assert_eq!(learned(&plain(), numbered(1000)), expected);
+    // Rendering the chat anew up to each answer would take quadratic time, and this refuses it.
+    let guard = "{{ raise_exception('quadratic') if 9 < messages | length < 999 }}";
+    let guarded = tokenizer(&[guard, &template("{{ m.content }}", OPEN)].concat());
+    assert_eq!(learned(&guarded, numbered(1000)), expected);
 
     // A short chat cannot show what this template does.
     let counting = tokenizer(&template("{{ loop.index0 // 10 }}{{ m.content }}", OPEN));

@@ -4,9 +4,9 @@ use rushlight::Result;
 use rushlight_models::{Chat, ChatTokens, Tokenizer};
 
 use super::columns::{Layout, Turns};
+use super::item::Encoded;
 use super::store::{SCORED, STARTS};
 use super::table::Row;
-use super::tokenize::Encoded;
 use super::version_1::FormerChat;
 use super::{Reading, Task, record};
 

@@ -7,27 +7,26 @@ use std::path::PathBuf;
 
 use rayon::prelude::*;
 use rushlight::{Error, ErrorKind, Result};
-use rushlight_models::{ChatRows, Tokenizer};
+use rushlight_models::Tokenizer;
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
-use super::columns::{Layout, Purpose, Suspicion};
+use super::columns::{Layout, Purpose};
 use super::documents::{self, Piece};
 use super::exchange::Exchange;
 use super::file::{DataFile, Format};
+use super::item::{Content, Encoded, Item};
 use super::labels::{self, Label, canonical};
+use super::other_columns::OtherColumns;
 use super::source::{Part, Source};
-use super::store::{self, Store, Tally, Writer};
+use super::store::{self, Store, Writer};
 use super::table::{self, Row, Wanted, same_name, text_bytes};
 use super::{Reading, cache, limits, record};
 use crate::Event;
-use crate::errors::invalid;
 
 /// This much text waits for the tokenizer, counting each row as at least `LEAST_ROW_BYTES`.
 const BYTES_AT_ONCE: usize = 2 << 20;
 const LEAST_ROW_BYTES: usize = 128;
-/// About as much of a long chat is tokenized, for each token that is kept.
-const BYTES_PER_TOKEN: usize = 8;
 const ID: &str = "id";
 
 /// How text becomes tokens.
@@ -71,29 +70,6 @@ pub(crate) fn tokenize(
     Ok(store)
 }
 
-enum Content {
-    Piece(Piece),
-    Exchange { exchange: Exchange, bytes: usize },
-    Text { text: String, label: u32 },
-}
-
-struct Item<'a> {
-    file: &'a DataFile,
-    /// Its row's, or 0 for a file that is one document.
-    number: usize,
-    content: Content,
-}
-
-#[derive(Default)]
-pub(super) struct Encoded {
-    pub tokens: Vec<u32>,
-    pub was_cut: bool,
-    /// What else there is to say of an exchange.
-    pub about: ChatRows,
-    /// For a run of version 1, the tokens that that version gave the exchange.
-    pub former: Option<Vec<u32>>,
-}
-
 struct Pipeline<'a> {
     writer: Writer<'a>,
     /// Takes the checksum of [`Encoded::former`].
@@ -107,10 +83,6 @@ struct Pipeline<'a> {
     labels: HashMap<String, u32>,
     /// For each file, what it stores for the names of its classes.
     class_numbers: HashMap<PathBuf, HashMap<String, usize>>,
-    /// What the name of each unused column of the current file says of it.
-    suspicions: HashMap<String, Suspicion>,
-    /// How many columns that file has.
-    columns: usize,
     has_text: bool,
 }
 
@@ -135,8 +107,6 @@ impl<'a> Pipeline<'a> {
             waiting_bytes: 0,
             labels,
             class_numbers: HashMap::new(),
-            suspicions: HashMap::new(),
-            columns: 0,
             has_text: false,
         })
     }
@@ -144,7 +114,7 @@ impl<'a> Pipeline<'a> {
     fn run(mut self) -> Result<()> {
         let source = self.source;
         let is_input = source.purpose == Purpose::Predict;
-        for Part { file, layout, class, names } in &source.parts {
+        for part @ Part { file, layout, class, .. } in &source.parts {
             let Some(layout) = layout else {
                 match class {
                     Some(class) => self.add_file(file, (!is_input).then_some(class))?,
@@ -154,13 +124,12 @@ impl<'a> Pipeline<'a> {
             };
             let mut needed = layout.columns();
             needed.extend(is_input.then_some(ID));
-            self.suspicions.clear();
-            self.columns = names.len();
-            let mut spare = Vec::from_iter(names.iter().map(String::as_str));
-            spare.retain(|name| self.suspect(name, layout, &needed) != Suspicion::Aside);
+            let mut others = OtherColumns::new(source, part, layout, &needed);
+            let spare = others.worth_reading(&mut self.writer.summary.unused);
             let wanted = Wanted { likely: &source.likely, needed: &needed, spare: &spare };
             table::read(file, wanted, &mut |row| {
-                self.count_unused(&row, file, layout, &needed);
+                self.writer.summary.read += 1;
+                others.count(&row, &mut self.writer.summary.unused);
                 match layout {
                     Layout::Text { text } if is_input => self.add_input(&row, file, text)?,
                     _ => self.add_row(&row, file, layout)?,
@@ -177,40 +146,6 @@ impl<'a> Pipeline<'a> {
             self.writer.summary.former_checksum = Some(self.former.finish().map_err(unwritable)?);
         }
         self.writer.finish().map(drop).map_err(unwritable)
-    }
-
-    /// What the name of a column says of it. One that is not `needed` is noted as unused.
-    fn suspect(&mut self, name: &str, layout: &Layout, needed: &[&str]) -> Suspicion {
-        if let Some(&known) = self.suspicions.get(name) {
-            return known;
-        }
-        let mut suspicion = Suspicion::Aside;
-        let is_needed = needed.iter().any(|it| same_name(it, name));
-        if !is_needed && self.suspicions.len() < limits::COLUMNS {
-            self.writer.summary.unused.add_column(name);
-            suspicion =
-                layout.suspicion(name, self.columns, &self.source.reading, self.source.purpose);
-        }
-        self.suspicions.insert(name.to_owned(), suspicion);
-        suspicion
-    }
-
-    fn count_unused(&mut self, row: &Row, file: &DataFile, layout: &Layout, needed: &[&str]) {
-        self.writer.summary.read += 1;
-        for (name, value) in &row.cells {
-            let suspicion = self.suspect(name, layout, needed);
-            if suspicion != Suspicion::Aside {
-                let (spare, place) =
-                    (layout.spare(suspicion, value, row), || file.place(row.number));
-                self.writer.summary.unused.add_cell(
-                    name,
-                    spare,
-                    layout,
-                    self.source.purpose,
-                    place,
-                );
-            }
-        }
     }
 
     /// Adds a file that is one text for a classifier.
@@ -376,43 +311,6 @@ impl<'a> Pipeline<'a> {
             written.map_err(unwritable)?;
         }
         Ok(())
-    }
-}
-
-impl Item<'_> {
-    fn count_if(&self, counts: bool, tally: &mut Tally) {
-        if counts {
-            tally.add(|| self.file.place(self.number));
-        }
-    }
-
-    fn encode(&self, tokenizer: &Tokenizer, encoding: Encoding) -> Result<Encoded> {
-        match (&self.content, encoding) {
-            (Content::Piece(piece), Encoding::Documents { end }) => {
-                documents::require_memory(piece.text.len())?;
-                let mut tokens = tokenizer.encode_part(&piece.text, piece.starts)?;
-                if piece.ends {
-                    // Version 1 added the end token to a text that had one.
-                    let has_end = !self.file.is_version_1
-                        && piece.text.trim_end().ends_with(&tokenizer.decode(&[end])?);
-                    tokens.extend(tokenizer.closing_ids());
-                    tokens.extend((!has_end).then_some(end));
-                }
-                Ok(Encoded { tokens, ..Encoded::default() })
-            }
-            (Content::Text { text, .. }, Encoding::Rows { seq, .. }) => {
-                let (tokens, was_cut) = documents::encode_start(text, seq, tokenizer)?;
-                if tokens.is_empty() {
-                    return Err(invalid("the model's tokenizer finds no tokens in the text"));
-                }
-                Ok(Encoded { tokens, was_cut, ..Encoded::default() })
-            }
-            (Content::Exchange { exchange, bytes }, Encoding::Rows { seq, .. }) => {
-                documents::require_memory((*bytes).min(seq.saturating_mul(BYTES_PER_TOKEN)))?;
-                exchange.encode(tokenizer, seq)
-            }
-            _ => unreachable!("the encoding suits the layout"),
-        }
     }
 }
 

@@ -1,12 +1,19 @@
 //! Reads the chats of OpenAI, Anthropic, TRL, ShareGPT, LLaMA-Factory and Axolotl.
 
+mod calls;
+mod values;
+mod weights;
+
 use rushlight::{Error, ErrorKind, Result};
 use serde::{Deserialize, Deserializer, de};
 use serde_json::{Map, Value, json};
 
+use self::calls::{add_written_calls, call, tool};
+use self::values::{listed, object, take, text};
+use self::weights::{is_learned, remove_zero_weights};
 use super::json::python_json;
 use super::message::{ASSISTANT, CALLS, REASONING, SYSTEM, TOOL, TOOLS, USER};
-use super::message::{Call, Chat, Message, Reasoning};
+use super::message::{Chat, Message, Reasoning};
 
 type Object = Map<String, Value>;
 /// The error goes on from "message 3".
@@ -14,24 +21,7 @@ type Read<T> = std::result::Result<T, String>;
 
 const REASONING_FIELDS: [&str; 3] = [REASONING, "thinking", "reasoning"];
 const CALL_FIELDS: [&str; 2] = [CALLS, "function_call"];
-const CALL_BOOKKEEPING: [&str; 6] = ["id", "call_id", "type", "index", "status", "cache_control"];
 const TOOL_FIELDS: [&str; 2] = [TOOLS, "functions"];
-/// Each is 0 or false on a turn that is not to be learned.
-const WEIGHT_FIELDS: [&str; 9] = [
-    "weight",
-    "learn",
-    "loss_weight",
-    "train",
-    "training",
-    "trainable",
-    "loss",
-    "loss_mask",
-    "step_loss_mask",
-];
-/// This is true on such a turn.
-const MASKED: &str = "masked";
-/// Axolotl's weights for stretches of a turn.
-const PARTIAL_WEIGHT_FIELDS: [&str; 2] = ["train_detail", "training_detail"];
 const VARIABLES: &str = "chat_template_kwargs";
 
 impl Chat {
@@ -96,29 +86,6 @@ fn usual_name(name: &str) -> &str {
     groups.iter().find(|names| names.contains(&name)).map_or(name, |names| names[0])
 }
 
-/// A tool's description in OpenAI's form, which the templates are written for.
-fn tool(tool: Value) -> Option<Value> {
-    let Value::Object(mut tool) = decoded(tool) else { return None };
-    if !tool.contains_key("function") && tool.contains_key("name") {
-        tool.shift_remove("type");
-        if let Some(schema) = tool.shift_remove("input_schema") {
-            tool.insert("parameters".into(), schema);
-        }
-        tool = Object::from_iter([
-            ("type".into(), "function".into()),
-            ("function".into(), tool.into()),
-        ]);
-    }
-    // A table with a fixed schema holds these as JSON text.
-    if let Some(function) = tool.get_mut("function") {
-        *function = decoded(function.take());
-        if let Some(parameters) = function.get_mut("parameters") {
-            *parameters = decoded(parameters.take());
-        }
-    }
-    Some(tool.into())
-}
-
 fn add_turn(turn: Value, ignored: &[String], messages: &mut Vec<Message>) -> Read<()> {
     let mut turn =
         object(turn).ok_or(r#"is not an object such as {"role": "user", "content": "…"}"#)?;
@@ -140,8 +107,7 @@ fn add_turn(turn: Value, ignored: &[String], messages: &mut Vec<Message>) -> Rea
     if message.role == ASSISTANT {
         message.is_scored = is_learned(&mut turn)?;
     } else {
-        turn.shift_remove(MASKED);
-        turn.retain(|name, value| !WEIGHT_FIELDS.contains(&&**name) || weight(value) != Some(0.0));
+        remove_zero_weights(&mut turn);
     }
 
     let count = messages.len();
@@ -176,41 +142,6 @@ fn usual_role(role: &str) -> Read<&str> {
         SYSTEM | "developer" | USER | ASSISTANT | TOOL | "ipython" | "environment" => role,
         _ => return Err(format!("has the role {role:?}; use system, user, assistant or tool")),
     })
-}
-
-/// Takes the weights out of an assistant's turn, and says whether it is to be learned.
-fn is_learned(turn: &mut Object) -> Read<bool> {
-    let advice = |field| {
-        format!("a turn is learned whole or not at all, so mend it or add --ignore {field}")
-    };
-    for field in PARTIAL_WEIGHT_FIELDS {
-        if turn.shift_remove(field).is_some_and(|details| details != json!([])) {
-            return Err(format!("has {field:?}; {}", advice(field)));
-        }
-    }
-    let mut is_learned = turn.shift_remove(MASKED).as_ref().and_then(weight) != Some(1.0);
-    // A label of another type may be a topic.
-    if let Some(&Value::Bool(is_good)) = turn.get("label") {
-        turn.shift_remove("label");
-        is_learned &= is_good;
-    }
-    for field in WEIGHT_FIELDS {
-        let Some(value) = turn.shift_remove(field) else { continue };
-        match weight(&value) {
-            Some(0.0) => is_learned = false,
-            Some(1.0) => {}
-            _ => return Err(format!("has a {field:?} of {value}; {}", advice(field))),
-        }
-    }
-    Ok(is_learned)
-}
-
-fn weight(value: &Value) -> Option<f64> {
-    match value {
-        Value::Bool(is_on) => Some(u8::from(*is_on).into()),
-        Value::String(text) => weight(&text.to_lowercase().parse().ok()?),
-        other => other.as_f64(),
-    }
 }
 
 fn add_reasoning(message: &mut Message, field: &'static str, text: String) {
@@ -292,96 +223,4 @@ fn set_result(message: &mut Message, result: Value, ignored: &[String]) -> Read<
         other => message.content = text(&other).unwrap_or_default(),
     }
     Ok(())
-}
-
-/// Reads ShareGPT's turn of calls: their JSON, perhaps after reasoning and inside tags.
-fn add_written_calls(message: &mut Message, written: Value, ignored: &[String]) -> Read<()> {
-    let mut calls = vec![written];
-    if let Some(whole) = calls[0].as_str() {
-        let thought = whole.trim_start().strip_prefix("<think>");
-        let (reasoning, rest) =
-            thought.and_then(|it| it.split_once("</think>")).unwrap_or(("", whole));
-        add_reasoning(message, REASONING, reasoning.trim().to_owned());
-        let pieces = rest.split("</tool_call>").map(str::trim).filter(|piece| !piece.is_empty());
-        calls = pieces.map(|piece| piece.trim_start_matches("<tool_call>").into()).collect();
-    }
-    for given in calls.into_iter().flat_map(listed) {
-        message.calls.push(call(given, ignored)?);
-    }
-    Ok(())
-}
-
-fn call(given: Value, ignored: &[String]) -> Read<Call> {
-    let malformed = r#"has a call that is not JSON such as {"name": "…", "arguments": {…}}"#;
-    let mut call = object(decoded(given)).ok_or(malformed)?;
-    let id = take(&mut call, &["id", "call_id"]).as_ref().and_then(text);
-    if let Some(function) = call.shift_remove("function") {
-        match object(function.clone()) {
-            Some(fields) => call.extend(fields),
-            None => drop(call.insert("name".into(), function)),
-        }
-    }
-    let name = call.shift_remove("name").as_ref().and_then(text).ok_or(malformed)?;
-    let arguments = match take(&mut call, &["arguments", "parameters", "params", "input", "args"]) {
-        None => Object::new(),
-        Some(blank) if blank == "" => Object::new(),
-        Some(arguments) => match decoded(arguments) {
-            Value::Object(arguments) => arguments,
-            _ => {
-                return Err(format!(
-                    "calls {name:?} with \"arguments\" that are not a JSON object"
-                ));
-            }
-        },
-    };
-    let is_lost =
-        |key: &&String| !CALL_BOOKKEEPING.contains(&key.as_str()) && !ignored.contains(key);
-    match call.keys().find(is_lost) {
-        None => Ok(Call { id, name, arguments }),
-        Some(key) => Err(format!(
-            "has {key:?} in its call of {name:?}; move it into \"arguments\", or add --ignore {key}"
-        )),
-    }
-}
-
-/// What a text of JSON stands for, however often it was encoded. Other values stay as they are.
-fn decoded(mut value: Value) -> Value {
-    while let Some(inner) = value.as_str().and_then(|text| text.parse().ok()) {
-        value = inner;
-    }
-    value
-}
-
-/// The items of a list, or the one value that stands in place of a list.
-fn listed(value: Value) -> Vec<Value> {
-    match decoded(value) {
-        Value::Array(items) => items,
-        Value::Null => Vec::new(),
-        blank if blank == "" => Vec::new(),
-        only => vec![only],
-    }
-}
-
-/// Without its nulls, which Parquet gives each message for the keys of all others.
-fn object(value: Value) -> Option<Object> {
-    let Value::Object(mut object) = decoded(value) else { return None };
-    object.retain(|_, value| !value.is_null());
-    Some(object)
-}
-
-/// Removes the first of `names` that holds anything, or else the first that is there.
-fn take(object: &mut Object, names: &[&str]) -> Option<Value> {
-    let is_filled =
-        |name: &&&str| object.get(**name).is_some_and(|it| it != "" && *it != json!([]));
-    let name =
-        names.iter().find(is_filled).or(names.iter().find(|it| object.contains_key(**it)))?;
-    object.shift_remove(*name)
-}
-
-fn text(value: &Value) -> Option<String> {
-    match value {
-        Value::String(text) => Some(text.trim_start_matches('\u{feff}').replace("\r\n", "\n")),
-        Value::Number(_) | Value::Bool(_) => Some(value.to_string()),
-        _ => None,
-    }
 }
