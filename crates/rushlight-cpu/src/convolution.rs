@@ -5,7 +5,8 @@
 
 use std::ops::Range;
 
-use rushlight_ir::convolution::{Convolution, ConvolutionProblem, Role};
+use rushlight_ir::convolution::{ConvolutionProblem, Role};
+use rushlight_ir::library::Call;
 use rushlight_ir::{DType, Result};
 
 use crate::isa::Isa;
@@ -22,7 +23,8 @@ const STRIP: usize = 12;
 
 /// A pass, cut into tasks that each write a part of one group's result.
 struct Pass {
-    action: Convolution,
+    problem: ConvolutionProblem,
+    call: Call,
     /// A task's share of [`Pass::whole`]. No sum's order depends on it.
     share: usize,
     stops: [usize; 2],
@@ -31,13 +33,12 @@ struct Pass {
     filters: usize,
 }
 
-pub fn prepare(action: Convolution, workers: &Workers) -> Result<Launch> {
-    let problem = action.problem;
+pub fn prepare(problem: ConvolutionProblem, call: Call, workers: &Workers) -> Result<Launch> {
     let ConvolutionProblem { channels, filters, groups, .. } = problem;
     let products = (problem.all_stops() * filters).saturating_mul(problem.filter_len());
     let cycles = products / PRODUCTS_PER_CYCLE;
     let (stops, channels, filters) = (problem.stops(), channels / groups, filters / groups);
-    let mut pass = Pass { action, share: 0, stops, channels, filters };
+    let mut pass = Pass { problem, call, share: 0, stops, channels, filters };
     let each = pass.whole().div_ceil(workers.threads_for(cycles).div_ceil(groups));
     pass.share = match problem.result {
         Role::Output => each.next_multiple_of(STRIP).min(ROWS),
@@ -79,7 +80,7 @@ struct Task<'a> {
 impl Pass {
     /// What the tasks of a group divide: stops, a filter's weights, or images.
     fn whole(&self) -> usize {
-        let problem = &self.action.problem;
+        let problem = &self.problem;
         match problem.result {
             Role::Output => problem.all_stops(),
             Role::Weight => problem.filter_len(),
@@ -88,22 +89,22 @@ impl Pass {
     }
 
     fn pixels(&self) -> usize {
-        self.action.problem.image[0] * self.action.problem.image[1]
+        self.problem.image[0] * self.problem.image[1]
     }
 
     /// The floats for a part of the unfolded image, and for a task's result before it is rounded.
     fn scratch_parts(&self) -> [usize; 2] {
-        let is_input = self.action.problem.result == Role::Input;
+        let is_input = self.problem.result == Role::Input;
         let sums = if is_input { self.pixels() * self.channels } else { self.filters };
         [ROWS * COLS, self.share * sums]
     }
 
     fn run(&self, run: &Run<'_>, number: usize, scratch: &mut [f32]) {
-        let Convolution { problem, places } = &self.action;
+        let problem = &self.problem;
         let (group, start) = (number % problem.groups, number / problem.groups * self.share);
         let share = start..self.whole().min(start + self.share);
         let view = |role: Role, pitch| {
-            let address = run.address(places[role as usize]);
+            let address = run.address(self.call.place(role.into()));
             View { address, dtype: problem.dtype, transposed: false, pitch }
         };
         let ([unfolded, sums], scratch) = carve(scratch, self.scratch_parts());
@@ -153,7 +154,7 @@ impl Pass {
         let (m, n) = (cols.len(), self.filters);
         // SAFETY: the caller's promise.
         unsafe {
-            for stops in parts(0..self.action.problem.all_stops(), ROWS) {
+            for stops in parts(0..self.problem.all_stops(), ROWS) {
                 let a =
                     self.unfold(task.isa, task.input, [&stops, &cols], task.unfolded).transpose();
                 let (b, c) = (task.output.at(stops.start, 0), View::of(task.sums, n));
@@ -243,7 +244,7 @@ impl Pass {
         mut visit: impl FnMut(Range<usize>, Option<(usize, usize)>),
     ) {
         let ConvolutionProblem { image: [height, width], groups, window: [down, across], .. } =
-            self.action.problem;
+            self.problem;
         let row_len = across.size * self.channels;
         // At these stops of a line, a whole row of taps is one run.
         let joined = match groups == 1 && across.dilation == 1 {

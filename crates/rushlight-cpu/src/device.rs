@@ -4,7 +4,8 @@ use std::sync::{Arc, Mutex};
 
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, IndexFault, Limits, MemoryUse, Program};
 use rushlight_ir::convolution::ConvolutionProblem;
-use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::library::AttentionProblem;
+use rushlight_ir::plan::Action;
 use rushlight_ir::{Backend, Error, Graph, Result, Target};
 
 use crate::buffers::{Buffers, address_of};

@@ -1,6 +1,7 @@
 //! The steps that do little but move memory.
 
-use rushlight_ir::plan::{IndexAdd, Place};
+use rushlight_ir::library::{Call, IndexAdd, Role};
+use rushlight_ir::plan::Place;
 
 use crate::program::{Launch, Run};
 use crate::workers::{Job, Workers};
@@ -34,15 +35,16 @@ fn write_in_parts(
 }
 
 /// Each task owns some rows of the target, and adds to them in the order of the indices.
-pub fn index_add(action: IndexAdd, workers: &Workers) -> Launch {
+pub fn index_add(action: IndexAdd, call: Call, workers: &Workers) -> Launch {
     let row_bytes = action.width * size_of::<f32>();
     let cycles = action.count * row_bytes / BYTES_PER_CYCLE;
     // Every task reads every index, which pays only if rows are long.
     let tasks = workers.threads_for(cycles).min(action.width.div_ceil(16));
     Launch::of_tasks(Job { tasks, cycles }, move |run, task, _| {
-        let (target, values) = (run.address(action.target), run.address(action.values));
+        let [target, indices, values] =
+            [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call.place(role)));
         // SAFETY: the plan's promise.
-        let indices: &[i64] = unsafe { run.address(action.indices).slice(action.count) };
+        let indices: &[i64] = unsafe { indices.slice(action.count) };
         let rows = indices.iter().map(|&index| index as usize).enumerate();
         for (position, row) in rows.filter(|(_, row)| row % tasks == task) {
             assert!(row < action.rows, "the indices of an IndexAdd are checked before it");

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, IndexFault, Program};
+use rushlight_ir::library::{Call, Library};
 use rushlight_ir::plan::{Action, Place, Region};
 use rushlight_ir::streams::{HostMarker, Span};
 use rushlight_ir::{Error, Plan, Result};
@@ -44,6 +45,17 @@ impl Launch {
             run.workers.run(job, &|number, scratch| task(run, number, scratch));
             None
         })
+    }
+
+    fn of_library(call: Call, workers: &Workers) -> Result<Launch> {
+        match call.op {
+            Library::Attention(problem) => attention::prepare_forward(problem, call, workers),
+            Library::AttentionGrad(problem) => attention::prepare_backward(problem, call, workers),
+            Library::Convolution(problem) => convolution::prepare(problem, call, workers),
+            Library::IndexAdd(add) => Ok(moves::index_add(add, call, workers)),
+            Library::Sort(sort) => sort::prepare(sort, call, workers),
+            Library::Custom(_) => unreachable!("a kernel's fallback is recorded for the CPU"),
+        }
     }
 
     /// Only tests plan twins for a CPU. In this order, two that depend on each other go wrong.
@@ -98,12 +110,7 @@ impl CpuProgram {
             Action::Matmul(action) => matmul::prepare(action, workers),
             Action::Narrow(_) => unreachable!("the CPU takes no 8-bit factors"),
             Action::FusedMatmul(_) => unreachable!("the CPU fuses nothing into a matmul"),
-            Action::Convolution(action) => convolution::prepare(*action, workers),
-            Action::Attention(action) => attention::prepare_forward(*action, workers),
-            Action::AttentionGrad(action) => attention::prepare_backward(*action, workers),
-            Action::IndexAdd(action) => Ok(moves::index_add(action, workers)),
-            Action::Sort(action) => sort::prepare(action, workers),
-            Action::Custom { .. } => unreachable!("a kernel's fallback is recorded for the CPU"),
+            Action::Library(call) => Launch::of_library(*call, workers),
             Action::Copy { from, to, bytes } => Ok(moves::copy(from, to, bytes)),
             Action::Fill { to, bytes, byte } => Ok(moves::fill(to, bytes, byte)),
         });

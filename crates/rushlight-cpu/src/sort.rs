@@ -1,6 +1,6 @@
 //! Sorting rows.
 
-use rushlight_ir::plan::Sort;
+use rushlight_ir::library::{Call, Role, Sort};
 use rushlight_ir::{DType, Result};
 
 use crate::program::Launch;
@@ -11,14 +11,14 @@ const CYCLES_PER_KEY: usize = 40;
 /// A key and its position, which breaks ties.
 type Entry = [i64; 2];
 
-pub fn prepare(action: Sort, workers: &Workers) -> Result<Launch> {
-    let Sort { rows, cols, kept, dtype, descending, .. } = action;
+pub fn prepare(sort: Sort, call: Call, workers: &Workers) -> Result<Launch> {
+    let Sort { rows, cols, kept, dtype, descending } = sort;
     let job = Job { tasks: rows, cycles: rows * cols * CYCLES_PER_KEY };
     let floats = cols * size_of::<Entry>() / size_of::<f32>();
     workers.reserve(job, floats)?;
     Ok(Launch::of_tasks(job, move |run, row, scratch| {
         let entries: &mut [Entry] = bytemuck::cast_slice_mut(&mut scratch[..floats]);
-        let keys = run.address(action.keys).plus(row * cols * dtype.size());
+        let keys = run.address(call.place(Role::Keys)).plus(row * cols * dtype.size());
         let inversion = if descending { !0 } else { 0 };
         for (position, entry) in entries.iter_mut().enumerate() {
             // SAFETY: the plan's promise.
@@ -35,7 +35,7 @@ pub fn prepare(action: Sort, workers: &Workers) -> Result<Launch> {
             entries.select_nth_unstable_by_key(kept, order);
         }
         entries[..kept].sort_unstable_by_key(order);
-        let positions = run.address(action.positions).plus(row * kept * size_of::<i64>());
+        let positions = run.address(call.place(Role::Indices)).plus(row * kept * size_of::<i64>());
         // SAFETY: the plan's promise, and each task has a row of its own.
         let positions: &mut [i64] = unsafe { positions.slice_mut(kept) };
         positions.iter_mut().zip(entries).for_each(|(position, entry)| *position = entry[1]);

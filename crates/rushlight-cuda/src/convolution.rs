@@ -15,6 +15,7 @@ use cudarc::cudnn::sys::{
 };
 use lru::LruCache;
 use rushlight_ir::convolution::{ConvolutionProblem, Role};
+use rushlight_ir::library::LibraryOp;
 use rushlight_ir::{DType, Error, Result};
 
 use crate::cudnn::{Cudnn, Descriptor, ExecutionPlan, attribute, link};
@@ -68,7 +69,7 @@ impl Convolutions {
         let cudnn = self.cudnn()?;
         let (operation, _parts) = describe(cudnn, problem)?;
         let graph = cudnn.graph(&[operation.raw.0])?;
-        let (banned, room) = (banned_notes(problem.dtype), problem.bytes().iter().sum());
+        let (banned, room) = (banned_notes(problem.dtype), problem.bytes() as usize);
         for mode in [CUDNN_HEUR_MODE_A, CUDNN_HEUR_MODE_FALLBACK] {
             for engine in cudnn.engines(&graph, mode, LISTED_ENGINES).unwrap_or_default() {
                 if cudnn.has_any_note(&engine, &banned).unwrap_or(true) {

@@ -5,19 +5,22 @@ use std::sync::{Arc, Mutex};
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::kernel::Kernel;
-use rushlight_ir::plan::{Action, AttentionProblem, FusedMatmul, Matmul};
+use rushlight_ir::library::{AttentionProblem, Library};
+use rushlight_ir::plan::{Action, FusedMatmul, Matmul};
 use rushlight_ir::streams::{Marker, Streams};
 use rushlight_ir::{Backend, DType, Error, Graph, Plan, Result, Target};
 
-use crate::attention::{Attentions, goes_to_cudnn};
+use crate::attention::Attentions;
 use crate::convolution::Convolutions;
 use crate::driver::{self, Card, Context};
+use crate::kernels::Gpu;
 use crate::matmul::{Cublas, CublasLibrary, FIRST_WITH_FP8, LibraryMatmul, Tuner};
 use crate::memory::{self, Allocation, Queue};
 use crate::modules::Modules;
 use crate::nvrtc::Nvrtc;
 use crate::ordering::{Access, Point, in_order};
 use crate::program::CudaProgram;
+use crate::provider::{Site, choose};
 use crate::threads::{join, lock};
 use crate::transfer::Transfers;
 use crate::{kernels, launch, libraries};
@@ -53,6 +56,28 @@ impl Shared {
         }));
         opened.push(shared);
         Ok(shared)
+    }
+}
+
+impl Site for Shared {
+    fn gpu(&self) -> Gpu {
+        self.context.card.gpu
+    }
+
+    fn memory_bytes(&self) -> usize {
+        self.context.card.memory_bytes
+    }
+
+    fn cudnn_declines_attention(
+        &self,
+        problem: &AttentionProblem,
+        with_gradient: bool,
+    ) -> Option<String> {
+        self.attention.decline(problem, with_gradient)
+    }
+
+    fn cudnn_declines_convolution(&self, problem: &ConvolutionProblem) -> Option<String> {
+        self.convolution.plan(problem).err().map(|error| error.to_string())
     }
 }
 
@@ -117,11 +142,11 @@ impl Target for Device {
     }
 
     fn decline_attention(&self, problem: &AttentionProblem) -> Option<String> {
-        self.shared.attention.decline(problem)
+        choose(&Library::Attention(*problem), self.shared).err()
     }
 
     fn decline_convolution(&self, problem: &ConvolutionProblem) -> Option<String> {
-        self.shared.convolution.plan(problem).err().map(|error| error.to_string())
+        choose(&Library::Convolution(*problem), self.shared).err()
     }
 
     fn takes_fp8(&self, matmul: &Matmul) -> bool {
@@ -147,16 +172,7 @@ impl Target for Device {
     }
 
     fn workspace_bytes(&self, action: &Action) -> Result<usize> {
-        let gpu = &self.shared.context.card.gpu;
-        match action {
-            _ if goes_to_cudnn(action, gpu) => {
-                Ok(self.shared.attention.plan(action)?.workspace_bytes())
-            }
-            Action::Convolution(pass) => {
-                Ok(self.shared.convolution.plan(&pass.problem)?.workspace_bytes())
-            }
-            _ => Ok(launch::workspace_bytes(action, gpu)),
-        }
+        launch::workspace_bytes(action, self.shared, Some(self.shared))
     }
 }
 

@@ -3,16 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use rushlight_ir::convolution::Role;
+use rushlight_ir::library::Call;
 use rushlight_ir::plan::{Action, Narrowing, Place, Step};
-use rushlight_ir::{Plan, Result};
+use rushlight_ir::{Error, Plan, Result};
 
-use crate::attention::{self, AttentionPlan};
+use crate::attention::AttentionPlan;
 use crate::convolution::ConvolutionPlan;
 use crate::device::Shared;
 use crate::driver::{Address, Stream};
-use crate::kernels::{self, Gpu, Source};
+use crate::kernels::{self, Source};
 use crate::matmul::{self, Bench, LibraryMatmul};
 use crate::modules::Function;
+use crate::provider::{self, OwnKernels, Provider, Run, Site};
 use crate::threads::join;
 
 /// The address of a place in the current run.
@@ -23,7 +26,8 @@ pub(crate) enum Launch {
     /// Our own kernels. A copy or a fill has none.
     Kernels(Vec<Function>),
     Matmul(LibraryMatmul),
-    Attention(Arc<AttentionPlan>),
+    Own(Box<dyn OwnKernels>, Vec<Function>, Box<Call>),
+    Attention(Arc<AttentionPlan>, Box<Call>),
     Convolution(Arc<ConvolutionPlan>, [Place; 3]),
 }
 
@@ -45,12 +49,17 @@ fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>>
                     Launch::Kernels(shared.modules.load(&[source])?)
                 }
             },
-            action if attention::goes_to_cudnn(action, &shared.context.card.gpu) => {
-                Launch::Attention(shared.attention.plan(action)?)
-            }
-            Action::Convolution(pass) => {
-                Launch::Convolution(shared.convolution.plan(&pass.problem)?, pass.places)
-            }
+            Action::Library(call) => match provider_of(call, shared)? {
+                Provider::CudnnAttention(problem) => {
+                    Launch::Attention(shared.attention.plan(problem, call)?, call.clone())
+                }
+                Provider::CudnnConvolution(problem) => {
+                    let roles = [Role::Input, Role::Weight, Role::Output];
+                    let places = roles.map(|role| call.place(role.into()));
+                    Launch::Convolution(shared.convolution.plan(&problem)?, places)
+                }
+                Provider::Own(_) => return Ok(None),
+            },
             _ => return Ok(None),
         }))
     };
@@ -58,44 +67,65 @@ fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>>
 }
 
 fn own_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Launch>> {
-    let gpu = &shared.context.card.gpu;
-    let sources: Vec<_> = plan.steps.iter().map(|step| generated(&step.action, gpu)).collect();
+    let sources = plan.steps.iter().map(|step| generated(&step.action, shared));
+    let sources: Vec<Vec<Source>> = sources.collect::<Result<_>>()?;
     let counts: Vec<_> = sources.iter().map(Vec::len).collect();
     let sources: Vec<_> = sources.into_iter().flatten().collect();
     let mut functions = shared.modules.load(&sources)?.into_iter();
-    let launch = |count| Launch::Kernels(functions.by_ref().take(count).collect());
-    Ok(counts.into_iter().map(launch).collect())
+    let launch = |(step, count): (&Step, usize)| {
+        let functions = functions.by_ref().take(count).collect();
+        if let Action::Library(call) = &step.action
+            && let Provider::Own(own) = provider_of(call, shared)?
+        {
+            return Ok(Launch::Own(own, functions, call.clone()));
+        }
+        Ok(Launch::Kernels(functions))
+    };
+    plan.steps.iter().zip(counts).map(launch).collect()
+}
+
+/// Only a plan that was not compiled for this site can hold an op that has no provider.
+fn provider_of(call: &Call, site: &dyn Site) -> Result<Provider> {
+    provider::choose(&call.op, site).map_err(Error::Unsupported)
 }
 
 /// The kernels of an action that no library runs.
-pub(crate) fn generated(action: &Action, gpu: &Gpu) -> Vec<Source> {
-    match action {
+pub(crate) fn generated(action: &Action, site: &dyn Site) -> Result<Vec<Source>> {
+    let gpu = &site.gpu();
+    Ok(match action {
         Action::Kernel { kernel, .. } => vec![kernels::fused(kernel, gpu)],
         Action::Twins { kernel, places } => vec![kernels::twins(kernel, places.len(), gpu)],
         Action::FusedMatmul(fused) => vec![kernels::fused_matmul(fused, gpu)],
-        Action::AttentionGrad(grad) if !attention::goes_to_cudnn(action, gpu) => {
-            kernels::attention_grad(grad, gpu)
-        }
-        Action::IndexAdd(add) => kernels::index_add(add, gpu),
         Action::Narrow(narrowing) => kernels::narrow(narrowing),
-        Action::Sort(sort) => kernels::sort(sort),
-        Action::Custom { kernel, .. } => vec![kernels::custom(kernel)],
-        _ => Vec::new(),
-    }
+        Action::Library(call) => match provider_of(call, site)? {
+            Provider::Own(own) => own.sources(call, gpu),
+            Provider::CudnnAttention(_) | Provider::CudnnConvolution(_) => Vec::new(),
+        },
+        Action::Matmul(_) | Action::Copy { .. } | Action::Fill { .. } => Vec::new(),
+    })
 }
 
-/// The scratch memory of any action but those that have to ask cuDNN.
-pub(crate) fn workspace_bytes(action: &Action, gpu: &Gpu) -> usize {
-    match action {
-        Action::Matmul(matmul) => matmul::workspace_bytes(matmul),
-        Action::AttentionGrad(grad) => {
-            kernels::attention_grad_workspace(&grad.forward.problem, gpu)
-        }
-        Action::IndexAdd(add) => kernels::index_add_workspace(add),
+/// The scratch memory of an action. Without a GPU's `libraries`, what they would run gets none.
+pub(crate) fn workspace_bytes(
+    action: &Action,
+    site: &dyn Site,
+    libraries: Option<&Shared>,
+) -> Result<usize> {
+    Ok(match action {
+        Action::Matmul(matmul) if libraries.is_some() => matmul::workspace_bytes(matmul),
         Action::Narrow(_) => kernels::NARROW_WORKSPACE,
-        Action::Sort(sort) => kernels::sort_workspace(sort),
+        Action::Library(call) => match (provider_of(call, site)?, libraries) {
+            (Provider::Own(own), _) => own.workspace_bytes(&site.gpu()),
+            (Provider::CudnnAttention(problem), Some(shared)) => {
+                shared.attention.plan(problem, call)?.workspace_bytes()
+            }
+            (Provider::CudnnConvolution(problem), Some(shared)) => {
+                shared.convolution.plan(&problem)?.workspace_bytes()
+            }
+            (_, None) => 0,
+        },
         _ => 0,
-    }
+    })
 }
 
 /// Times the matmuls' algorithms, which overwrites `memory`. A failure only leaves them slower.
@@ -128,6 +158,7 @@ impl Launch {
         stream: &Stream,
     ) -> Result<()> {
         let workspace = step.workspace.map_or(0, |workspace| resolve(workspace.place));
+        let run = Run { resolve, workspace, stream };
         // SAFETY: each kernel gets the parameters that its generator documents, and the caller
         // vouches for the memory.
         unsafe {
@@ -137,9 +168,8 @@ impl Launch {
                 Launch::Convolution(plan, places) => {
                     return plan.queue(places.map(resolve), workspace, stream);
                 }
-                Launch::Attention(plan) => {
-                    return plan.queue(&step.action, resolve, workspace, stream);
-                }
+                Launch::Attention(plan, call) => return plan.queue(call, &run),
+                Launch::Own(own, functions, call) => return own.queue(functions, call, &run),
             };
             let arguments = match step.action {
                 Action::Copy { from, to, bytes } => {
@@ -148,9 +178,6 @@ impl Launch {
                 Action::Fill { to, bytes, byte } => return stream.fill(resolve(to), bytes, byte),
                 Action::FusedMatmul(ref fused) => {
                     return matmul::queue_fused(&functions[0], fused, resolve, fault, stream);
-                }
-                Action::AttentionGrad(ref grad) => {
-                    return attention::queue_own_grad(functions, grad, resolve, workspace, stream);
                 }
                 Action::Twins { ref places, .. } => {
                     let table: Vec<Address> =
@@ -161,17 +188,12 @@ impl Launch {
                 Action::Kernel { ref places, .. } => {
                     places.iter().copied().map(resolve).chain([fault]).collect()
                 }
-                Action::IndexAdd(ref add) => {
-                    vec![resolve(add.target), resolve(add.indices), resolve(add.values), workspace]
-                }
                 Action::Narrow(Narrowing { from, scale, copies, .. }) => {
                     let [straight, turned] = copies.map(|copy| copy.map_or(0, resolve));
                     vec![resolve(from), workspace, resolve(scale), straight, turned]
                 }
-                Action::Sort(sort) => vec![resolve(sort.keys), resolve(sort.positions), workspace],
-                Action::Custom { ref places, .. } => places.iter().copied().map(resolve).collect(),
                 Action::Matmul(ref matmul) => matmul::addresses(matmul, resolve).to_vec(),
-                Action::Attention(_) | Action::Convolution(_) => Vec::new(),
+                Action::Library(_) => unreachable!("a library op is launched by its provider"),
             };
             functions.iter().try_for_each(|function| function.launch(&arguments, stream))
         }

@@ -22,6 +22,7 @@ mod nvrtc;
 mod offline;
 mod ordering;
 mod program;
+mod provider;
 mod replay;
 mod streams;
 mod tensor_map;
@@ -35,7 +36,7 @@ use std::path::Path;
 use rushlight_ir::backend::DeviceInfo;
 use rushlight_ir::{Backend, Result};
 
-pub use offline::check_compiles;
+pub use offline::{OFFLINE_H100, Offline, check_compiles};
 
 /// Opens the GPU with this number. Each call gives a device with its own queue and memory pool.
 pub fn open(ordinal: usize) -> Result<Box<dyn Backend>> {

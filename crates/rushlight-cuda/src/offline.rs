@@ -1,4 +1,4 @@
-//! Checking, on a machine with no GPU, that a graph's kernels compile.
+//! Planning for a GPU that is not there, and checking that a graph's kernels compile.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -6,20 +6,47 @@ use std::sync::Mutex;
 use rushlight_ir::backend::Limits;
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::kernel::Kernel;
-use rushlight_ir::plan::{Action, AttentionProblem, FusedMatmul, Matmul};
+use rushlight_ir::library::{AttentionProblem, Library};
+use rushlight_ir::plan::{Action, FusedMatmul, Matmul};
 use rushlight_ir::{DType, Graph, Result, Target};
 
 use crate::kernels::{self, Gpu};
+use crate::launch;
+use crate::matmul::FIRST_WITH_FP8;
 use crate::modules::cache_key;
 use crate::nvrtc::Nvrtc;
+use crate::provider::{Site, choose};
 use crate::threads::{lock, parallel_map};
-use crate::{attention, launch};
 
 pub(crate) const H100: Gpu =
     Gpu { compute_capability: (9, 0), multiprocessors: 132, max_shared_bytes: 227 << 10 };
-const H100_MEMORY_BYTES: usize = 80 << 30;
+/// What the driver reports of an H100.
+const MEMORY_BYTES: usize = 85_000_000_000;
 
-struct Offline;
+/// A GPU that answers the compiler by the real one's rules. Where that would ask one of NVIDIA's
+/// libraries, the answer is taken to be yes, with no scratch memory.
+pub struct Offline(pub(crate) Gpu);
+
+/// An H100 that is not there.
+pub static OFFLINE_H100: Offline = Offline(H100);
+
+impl Site for Offline {
+    fn gpu(&self) -> Gpu {
+        self.0
+    }
+
+    fn memory_bytes(&self) -> usize {
+        MEMORY_BYTES
+    }
+
+    fn cudnn_declines_attention(&self, _: &AttentionProblem, _: bool) -> Option<String> {
+        None
+    }
+
+    fn cudnn_declines_convolution(&self, _: &ConvolutionProblem) -> Option<String> {
+        None
+    }
+}
 
 impl Target for Offline {
     fn limits(&self) -> Limits {
@@ -27,11 +54,11 @@ impl Target for Offline {
     }
 
     fn decline_attention(&self, problem: &AttentionProblem) -> Option<String> {
-        attention::outside_rules(problem, &H100, H100_MEMORY_BYTES)
+        choose(&Library::Attention(*problem), self).err()
     }
 
-    fn decline_convolution(&self, _: &ConvolutionProblem) -> Option<String> {
-        None
+    fn decline_convolution(&self, problem: &ConvolutionProblem) -> Option<String> {
+        choose(&Library::Convolution(*problem), self).err()
     }
 
     fn full_speed_channels(&self, dtype: DType) -> Option<usize> {
@@ -39,7 +66,7 @@ impl Target for Offline {
     }
 
     fn takes_fp8(&self, _: &Matmul) -> bool {
-        true
+        self.0.compute_capability >= FIRST_WITH_FP8
     }
 
     fn most_twins(&self, kernel: &Kernel) -> usize {
@@ -47,11 +74,15 @@ impl Target for Offline {
     }
 
     fn fuses_into_matmul(&self, fused: &FusedMatmul) -> bool {
-        kernels::suits_fused_matmul(fused, &H100)
+        kernels::suits_fused_matmul(fused, &self.0)
     }
 
     fn workspace_bytes(&self, action: &Action) -> Result<usize> {
-        Ok(launch::workspace_bytes(action, &H100))
+        launch::workspace_bytes(action, self, None)
+    }
+
+    fn memory_bytes(&self) -> Option<usize> {
+        Some(MEMORY_BYTES)
     }
 }
 
@@ -61,9 +92,9 @@ impl Target for Offline {
 pub fn check_compiles(graph: &Graph) -> Result<()> {
     static CHECKED: Mutex<BTreeSet<u128>> = Mutex::new(BTreeSet::new());
     let nvrtc = Nvrtc::newest()?;
-    let plan = rushlight_ir::compile(graph, &Offline)?;
-    let sources = plan.steps.iter().flat_map(|step| launch::generated(&step.action, &H100));
-    let unchecked: BTreeMap<_, _> = sources
+    let plan = rushlight_ir::compile(graph, &OFFLINE_H100)?;
+    let sources = plan.steps.iter().map(|step| launch::generated(&step.action, &OFFLINE_H100));
+    let unchecked: BTreeMap<_, _> = (sources.collect::<Result<Vec<_>>>()?.into_iter().flatten())
         .map(|source| (cache_key(&source, H100.compute_capability, nvrtc), source))
         .filter(|(key, _)| !lock(&CHECKED).contains(key))
         .collect();

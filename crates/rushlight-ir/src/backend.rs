@@ -6,7 +6,8 @@ use std::task::Waker;
 
 use crate::convolution::ConvolutionProblem;
 use crate::kernel::Kernel;
-use crate::plan::{Action, AttentionProblem, FusedMatmul, Matmul, SCALAR_SLOT_BYTES};
+use crate::library::AttentionProblem;
+use crate::plan::{Action, FusedMatmul, Matmul, SCALAR_SLOT_BYTES};
 use crate::streams::{HostMarker, Marker, Span, Streams, host_nanos};
 use crate::{DType, Graph, Plan};
 
@@ -46,7 +47,7 @@ pub struct Limits {
     pub column_blocks: usize,
     /// Rows of awkward length that a matmul touches are padded to a multiple of this many bytes.
     pub pitch_alignment: usize,
-    /// See [`crate::plan::Heads`].
+    /// See [`crate::library::Heads`].
     pub attention_alignment: usize,
 }
 

@@ -7,7 +7,7 @@ use std::fmt;
 
 use crate::DType;
 use crate::graph::Node;
-use crate::plan::Place;
+use crate::library::{self, Form, LibraryOp, Operand, product};
 
 /// How a window moves along one axis. Only the padding may be 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -153,20 +153,30 @@ impl ConvolutionProblem {
             [batch, self.stops()[0], self.stops()[1], filters],
         ]
     }
+}
 
-    /// The size of each tensor in memory, in the order of the roles.
-    pub fn bytes(&self) -> [usize; 3] {
-        self.shapes().map(|shape| shape.iter().product::<usize>() * self.dtype.size())
+impl LibraryOp for ConvolutionProblem {
+    fn operands(&self) -> Vec<Operand> {
+        let operand = |role: Role| {
+            Operand::read(role.into(), &self.shapes()[role as usize], self.dtype, Form::Aligned)
+        };
+        let [first, second] = self.result.others().map(operand);
+        vec![first, second, operand(self.result).written()]
+    }
+
+    fn flops(&self) -> u64 {
+        product(&[2, self.all_stops(), self.filters, self.filter_len()])
     }
 }
 
-/// One pass of a convolution.
-#[derive(Clone, Debug)]
-pub struct Convolution {
-    /// What it computes.
-    pub problem: ConvolutionProblem,
-    /// The dense tensors in the order of the roles, each at a multiple of 16 bytes.
-    pub places: [Place; 3],
+impl From<Role> for library::Role {
+    fn from(role: Role) -> library::Role {
+        match role {
+            Role::Input => library::Role::Input,
+            Role::Weight => library::Role::Weight,
+            Role::Output => library::Role::Output,
+        }
+    }
 }
 
 impl fmt::Display for ConvolutionProblem {

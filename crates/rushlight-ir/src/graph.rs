@@ -10,6 +10,7 @@ use smallvec::SmallVec;
 use crate::convolution::{Pooling, Role, Window};
 use crate::custom::CustomKernel;
 use crate::layout::Shape;
+pub use crate::library::AttentionOptions;
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
 use crate::{DType, Literal};
 
@@ -172,11 +173,11 @@ pub enum Op {
     Convolution(Role, Box<Window>),
     /// Over `[batch, height, width, channels]`, with the stops that the shapes have.
     Pool(Pooling, Box<Window>),
-    /// `(q [b, h, sq, d], k [b, g, sk, d], v, scale, dropout key?, mask or lengths?)` gives the
-    /// output as `[b, sq, h, d]` and the log-sum-exp of the scores as f32 `[b, h, sq, 1]`.
+    /// [`AttentionOptions::arguments`] give the output as `[b, sq, h, d]`, and the natural
+    /// log-sum-exp of the scores as f32 `[b, h, sq, 1]`.
     Attention(AttentionOptions),
-    /// The arguments of `Attention`, then `(output, log-sum-exp, output's gradient)`, give the
-    /// gradients of q, k and v, each with positions before heads.
+    /// [`AttentionOptions::gradient_arguments`] give the gradients of q, k and v, each with
+    /// positions before heads.
     AttentionGrad(AttentionOptions),
 }
 
@@ -216,23 +217,3 @@ pub const GELU_CUBIC: f64 = 0.044715;
 
 /// The label of a row that cross-entropy leaves out.
 pub const IGNORED_LABEL: i64 = -100;
-
-/// The settings of attention that select a kernel.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct AttentionOptions {
-    /// Query `i` sees the keys `0..=i` only.
-    pub causal: bool,
-    /// Whether a boolean mask (true where a key is seen) is among the arguments.
-    pub masked: bool,
-    /// Whether each batch entry's number of keys is among them instead: `i32` `[b, 1, 1, 1]`, in `1..=sk`.
-    pub padded: bool,
-    /// The bits of the `f32` dropout rate, which vendor kernels have built in.
-    pub dropout_bits: u32,
-}
-
-impl AttentionOptions {
-    /// The dropout rate, in `[0, 1)`.
-    pub fn dropout(self) -> f32 {
-        f32::from_bits(self.dropout_bits)
-    }
-}

@@ -13,6 +13,7 @@ pub mod dtype;
 pub mod graph;
 pub mod kernel;
 pub mod layout;
+pub mod library;
 pub mod ops;
 #[cfg(feature = "testing")]
 pub mod oracle;

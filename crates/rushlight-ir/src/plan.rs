@@ -3,10 +3,9 @@
 use std::sync::Arc;
 
 use crate::DType;
-use crate::convolution::Convolution;
-use crate::custom::CustomKernel;
 use crate::graph::{Input, NodeId, Source};
 use crate::kernel::Kernel;
+use crate::library::Call;
 
 /// The bytes from one scalar slot to the next: enough for any library's alignment rule.
 pub const SCALAR_SLOT_BYTES: usize = 16;
@@ -89,15 +88,7 @@ impl Step {
             Action::Narrow(Narrowing { from, scale, copies, .. }) => {
                 copies.iter_mut().flatten().chain([from, scale]).collect()
             }
-            Action::Attention(attention) => attention.places_mut().collect(),
-            Action::AttentionGrad(grad) => {
-                let AttentionGrad { forward, d_output, dq, dk, dv } = &mut **grad;
-                forward.places_mut().chain([d_output, dq, dk, dv].map(|h| &mut h.place)).collect()
-            }
-            Action::Convolution(convolution) => convolution.places.iter_mut().collect(),
-            Action::IndexAdd(add) => vec![&mut add.indices, &mut add.values, &mut add.target],
-            Action::Sort(sort) => vec![&mut sort.keys, &mut sort.positions],
-            Action::Custom { places, .. } => places.iter_mut().collect(),
+            Action::Library(call) => call.places_mut().collect(),
             Action::Copy { from, to, .. } => vec![from, to],
             Action::Fill { to, .. } => vec![to],
         };
@@ -149,16 +140,7 @@ pub enum Action {
     Matmul(Matmul),
     FusedMatmul(Box<FusedMatmul>),
     Narrow(Narrowing),
-    Convolution(Box<Convolution>),
-    Attention(Box<Attention>),
-    AttentionGrad(Box<AttentionGrad>),
-    IndexAdd(IndexAdd),
-    Sort(Sort),
-    /// A user's kernel, with the address of each input and then each output.
-    Custom {
-        kernel: Arc<CustomKernel>,
-        places: Vec<Place>,
-    },
+    Library(Box<Call>),
     /// Copies between ranges that do not overlap.
     Copy {
         from: Place,
@@ -171,6 +153,12 @@ pub enum Action {
         bytes: usize,
         byte: u8,
     },
+}
+
+impl From<Call> for Action {
+    fn from(call: Call) -> Action {
+        Action::Library(Box::new(call))
+    }
 }
 
 impl Action {
@@ -279,111 +267,4 @@ pub struct Matrix {
     pub pitch: usize,
     /// From one matrix to the next. It is 0 where an input is shared by the batch.
     pub batch_stride: usize,
-}
-
-/// The sizes and settings of an attention without an explicit mask. No size is 0.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct AttentionProblem {
-    pub batch: usize,
-    pub heads: usize,
-    /// Divides `heads`. Query head `h` uses key and value head `h / (heads / kv_heads)`.
-    pub kv_heads: usize,
-    pub queries: usize,
-    pub keys: usize,
-    pub head_size: usize,
-    pub dtype: DType,
-    /// Query `i` sees the keys `0..=i` only.
-    pub causal: bool,
-    /// Whether there are [`Attention::lengths`].
-    pub padded: bool,
-    /// The bits of the `f32` dropout rate, in `[0, 1)`.
-    pub dropout_bits: u32,
-}
-
-/// Vectors of `head_size` consecutive elements, by batch entry, head and position.
-///
-/// Strides are in elements and never 0. In bytes, they and the address are multiples of
-/// [`crate::backend::Limits::attention_alignment`].
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Heads {
-    pub place: Place,
-    pub batch_stride: usize,
-    pub head_stride: usize,
-    pub position_stride: usize,
-}
-
-/// `output = dropout(softmax(scale * q kᵀ)) v`.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct Attention {
-    pub problem: AttentionProblem,
-    pub q: Heads,
-    pub k: Heads,
-    pub v: Heads,
-    /// An `f32` in a scalar slot.
-    pub scale: Place,
-    /// An `i64` in a scalar slot, if the rate is above 0. A weight is kept where
-    /// [`crate::random::uniform`] of its index in `[batch, heads, queries, keys]` is at least the
-    /// rate. A vendor's kernel may draw its own mask from the key.
-    pub dropout_key: Option<Place>,
-    /// Dense `i32` `[batch]`, in `1..=keys`: the keys from there on are unseen, and their gradients 0.
-    pub lengths: Option<Place>,
-    pub output: Heads,
-    /// Dense f32 `[batch, heads, queries]`: the natural log-sum-exp of the scaled scores.
-    pub log_sum_exp: Place,
-}
-
-impl Attention {
-    fn places_mut(&mut self) -> impl Iterator<Item = &mut Place> {
-        let Attention { q, k, v, scale, dropout_key, lengths, output, log_sum_exp, .. } = self;
-        let operands = [&mut q.place, &mut k.place, &mut v.place, scale].into_iter();
-        operands.chain(dropout_key).chain(lengths).chain([&mut output.place, log_sum_exp])
-    }
-}
-
-/// The gradients of an [`Attention`], whose results it reads.
-#[derive(Clone, Debug)]
-#[allow(missing_docs)]
-pub struct AttentionGrad {
-    pub forward: Attention,
-    /// Has the strides of the forward output.
-    pub d_output: Heads,
-    pub dq: Heads,
-    pub dk: Heads,
-    pub dv: Heads,
-}
-
-/// The first `kept` positions of each row in the order of [`crate::graph::Op::ArgSort`].
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Sort {
-    pub rows: usize,
-    pub cols: usize,
-    pub kept: usize,
-    pub descending: bool,
-    /// `f32` or `i64`.
-    pub dtype: DType,
-    /// Dense `[rows, cols]`.
-    pub keys: Place,
-    /// Dense `i64` `[rows, kept]`.
-    pub positions: Place,
-}
-
-/// `target[indices[i]] += values[i]` for each `i`, in place, with the same bits on every run.
-#[derive(Clone, Debug)]
-pub struct IndexAdd {
-    /// The rows of `target`.
-    pub rows: usize,
-    /// The elements in a row.
-    pub width: usize,
-    /// The number of indices.
-    pub count: usize,
-    /// Dense f32 `[rows, width]`.
-    pub target: Place,
-    /// Dense `i64` `[count]`, all in range.
-    pub indices: Place,
-    /// Dense f32 `[count, width]`.
-    pub values: Place,
 }

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter};
 
 use crate::kernel::{Access, Instr, Kernel, StoreKind};
 use crate::layout::Axis;
-use crate::plan::{Action, AttentionProblem, Matmul, Place, Plan, Region, SCALAR_SLOT_BYTES};
+use crate::plan::{Action, Matmul, Place, Plan, Region, SCALAR_SLOT_BYTES};
 
 /// Each step with its addresses, and each kernel's body. Debug and release builds print alike.
 impl Display for Plan {
@@ -34,7 +34,6 @@ impl Display for Action {
                 write!(f, "{}, into ", fused.matmul)?;
                 summarize(&fused.kernel, f)
             }
-            Action::Convolution(convolution) => convolution.problem.fmt(f),
             Action::Narrow(narrowing) => {
                 write!(
                     f,
@@ -42,15 +41,7 @@ impl Display for Action {
                     narrowing.lines, narrowing.length, narrowing.format
                 )
             }
-            Action::Attention(attention) => write!(f, "attention {}", attention.problem),
-            Action::AttentionGrad(grad) => write!(f, "attention gradient {}", grad.forward.problem),
-            Action::IndexAdd(add) => {
-                write!(f, "index-add {} rows to {}x{}", add.count, add.rows, add.width)
-            }
-            Action::Sort(sort) => {
-                write!(f, "sort {} {}x{}, keeping {}", sort.dtype, sort.rows, sort.cols, sort.kept)
-            }
-            Action::Custom { kernel, .. } => write!(f, "custom {}", kernel.name),
+            Action::Library(call) => call.op.fmt(f),
             Action::Copy { bytes, .. } => write!(f, "copy {bytes} bytes"),
             Action::Fill { bytes, byte, .. } => write!(f, "fill {bytes} bytes with {byte}"),
         }
@@ -91,19 +82,6 @@ impl Display for Matmul {
         f.write_str(if self.bias.is_some() { " + bias" } else { "" })?;
         f.write_str(if self.addend.is_some() { " + addend" } else { "" })?;
         write!(f, " -> {}, pitches {} {} {}", self.output_dtype, a.pitch, b.pitch, output.pitch)
-    }
-}
-
-impl Display for AttentionProblem {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let AttentionProblem { dtype, batch, heads, kv_heads, queries, keys, head_size, .. } = self;
-        write!(f, "{batch} of {dtype} {heads}/{kv_heads} heads of {head_size}, {queries}x{keys}")?;
-        f.write_str(if self.causal { ", causal" } else { "" })?;
-        f.write_str(if self.padded { ", with lengths" } else { "" })?;
-        match f32::from_bits(self.dropout_bits) {
-            0.0 => Ok(()),
-            rate => write!(f, ", dropout {rate}"),
-        }
     }
 }
 

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
-use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::library::AttentionProblem;
+use rushlight_ir::plan::Action;
 use rushlight_ir::streams::Marker;
 use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
 

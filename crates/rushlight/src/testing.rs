@@ -9,6 +9,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Once};
 
 use rushlight_ir::backend::{self, Bindings, Buffer, Download, MemoryUse, Program};
+use rushlight_ir::library::Library;
 use rushlight_ir::plan::Action;
 use rushlight_ir::{self as ir, Backend, Graph, Plan};
 
@@ -28,7 +29,7 @@ pub fn oracle() -> Device {
 
 /// A device that plans as an H100 would and counts memory, but runs nothing. Reads give zeros.
 pub fn dry_run() -> Device {
-    Device::from_backend(ir::dry::open(), Vec::new())
+    Device::from_backend(ir::dry::open(&rushlight_cuda::OFFLINE_H100), Vec::new())
 }
 
 /// A CPU that plans under very low limits, and declines most attention as a GPU would.
@@ -112,7 +113,7 @@ fn unless_missing(
 /// A [`dry_run`] that also compiles each step's CUDA kernels, if NVRTC is found.
 pub fn dry_run_with_nvrtc() -> Option<Device> {
     static SKIPPED: Once = Once::new();
-    unless_missing("nvrtc", &SKIPPED, with_nvrtc(ir::dry::open()))
+    unless_missing("nvrtc", &SKIPPED, with_nvrtc(ir::dry::open(&rushlight_cuda::OFFLINE_H100)))
 }
 
 fn with_nvrtc(inner: Box<dyn Backend>) -> ir::Result<Device> {
@@ -299,16 +300,18 @@ pub fn last_plan(device: &Device) -> PlanReport {
     };
     for step in plan.steps.iter().filter(|step| !step.action.is_poison()) {
         report.steps += 1;
-        *match step.action {
+        *match &step.action {
             Action::Kernel { .. } | Action::Twins { .. } => &mut report.kernels,
             Action::Matmul(_) | Action::FusedMatmul(_) => &mut report.matmuls,
             Action::Narrow(_) => &mut report.narrowings,
-            Action::Convolution(_) => &mut report.convolutions,
-            Action::Attention(_) => &mut report.attentions,
-            Action::AttentionGrad(_) => &mut report.attention_grads,
-            Action::IndexAdd(_) => &mut report.index_adds,
-            Action::Sort(_) => &mut report.sorts,
-            Action::Custom { .. } => &mut report.customs,
+            Action::Library(call) => match call.op {
+                Library::Convolution(_) => &mut report.convolutions,
+                Library::Attention(_) => &mut report.attentions,
+                Library::AttentionGrad(_) => &mut report.attention_grads,
+                Library::IndexAdd(_) => &mut report.index_adds,
+                Library::Sort(_) => &mut report.sorts,
+                Library::Custom(_) => &mut report.customs,
+            },
             Action::Copy { .. } => &mut report.copies,
             Action::Fill { .. } => &mut report.fills,
         } += 1;

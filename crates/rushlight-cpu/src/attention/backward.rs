@@ -5,7 +5,7 @@
 use std::ops::Range;
 
 use rushlight_ir::Result;
-use rushlight_ir::plan::{AttentionGrad, AttentionProblem};
+use rushlight_ir::library::{AttentionProblem, Call, Role};
 
 use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
 use crate::matmul::{Product, View};
@@ -13,14 +13,17 @@ use crate::program::Launch;
 use crate::reduce::dots;
 use crate::workers::{Job, Workers, carve, carved};
 
-pub fn prepare_backward(action: AttentionGrad, workers: &Workers) -> Result<Launch> {
-    let problem = action.forward.problem;
+pub fn prepare_backward(
+    problem: AttentionProblem,
+    call: Call,
+    workers: &Workers,
+) -> Result<Launch> {
     let job = Job { tasks: problem.batch * problem.kv_heads, cycles: cycles(&problem, 5) };
     let key_parts = [problem.keys * problem.head_size; 2];
     let floats = carved(key_parts) + carved(block_parts(&problem));
     workers.reserve(job, floats + product_scratch(workers.isa, &problem))?;
     Ok(Launch::of_tasks(job, move |run, task, scratch| {
-        let context = Context::new(run, &action.forward);
+        let context = Context::new(run, problem, &call);
         let group = problem.heads / problem.kv_heads;
         let first = Head { entry: task / problem.kv_heads, index: task % problem.kv_heads * group };
         let (mut sums, scratch) = carve(scratch, key_parts);
@@ -28,19 +31,12 @@ pub fn prepare_backward(action: AttentionGrad, workers: &Workers) -> Result<Laun
         for index in first.index..first.index + group {
             for start in (0..problem.queries).step_by(QUERIES) {
                 let queries = start..problem.queries.min(start + QUERIES);
-                differentiate(
-                    &context,
-                    &action,
-                    Head { index, ..first },
-                    queries,
-                    &mut sums,
-                    scratch,
-                );
+                differentiate(&context, Head { index, ..first }, queries, &mut sums, scratch);
             }
         }
-        for (heads, sums) in [action.dk, action.dv].into_iter().zip(sums) {
+        for (role, sums) in [Role::KeysGrad, Role::ValuesGrad].into_iter().zip(sums) {
             // SAFETY: the plan's promise, and no other task has this head.
-            unsafe { context.of_keys(heads, first).write(context.isa, sums, problem.head_size) };
+            unsafe { context.of_keys(role, first).write(context.isa, sums, problem.head_size) };
         }
     }))
 }
@@ -54,18 +50,18 @@ fn block_parts(problem: &AttentionProblem) -> [usize; 5] {
 /// Writes the gradient of `queries`, and adds their part to those of the keys and values.
 fn differentiate(
     context: &Context<'_>,
-    action: &AttentionGrad,
     head: Head,
     queries: Range<usize>,
     [dk, dv]: &mut [&mut [f32]; 2],
     scratch: &mut [f32],
 ) {
-    let Context { isa, action: forward, scale, dropout, .. } = *context;
+    let Context { isa, scale, dropout, .. } = *context;
     let (m, size) = (queries.len(), context.problem.head_size);
     let ([weights, slopes, dq, left, right], scratch) =
         carve(scratch, block_parts(&context.problem));
-    let [q, output, d_output, dq_target] = [forward.q, forward.output, action.d_output, action.dq]
-        .map(|heads| context.of_queries(heads, head).at(queries.start, 0));
+    let [q, output, d_output, dq_target] =
+        [Role::Queries, Role::Output, Role::OutputGrad, Role::QueriesGrad]
+            .map(|role| context.of_queries(role, head).at(queries.start, 0));
 
     // The softmax's gradient subtracts the weighted mean of a row's slopes, which equals this.
     let mut means = [0.0; QUERIES];
@@ -83,7 +79,7 @@ fn differentiate(
     for keys in context.key_blocks(head, &queries) {
         let n = keys.len();
         let [k, v] =
-            [forward.k, forward.v].map(|heads| context.of_keys(heads, head).at(keys.start, 0));
+            [Role::Keys, Role::Values].map(|role| context.of_keys(role, head).at(keys.start, 0));
         for (a, b, c) in [(q, k, &mut *weights), (d_output, v, &mut *slopes)] {
             let (b, c) = (b.transpose(), View::of(c, KEYS));
             // SAFETY: the plan's promise for the inputs; the result is scratch of this size.

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use rushlight_ir::Result;
-use rushlight_ir::plan::{Attention, AttentionProblem};
+use rushlight_ir::library::{AttentionProblem, Call, Role};
 
 use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
 use crate::math::Math;
@@ -12,14 +12,13 @@ use crate::program::Launch;
 use crate::reduce::{fold, larger};
 use crate::workers::{Job, Workers, carve, carved};
 
-pub fn prepare_forward(action: Attention, workers: &Workers) -> Result<Launch> {
-    let problem = action.problem;
+pub fn prepare_forward(problem: AttentionProblem, call: Call, workers: &Workers) -> Result<Launch> {
     let blocks = problem.queries.div_ceil(QUERIES);
     let job = Job { tasks: problem.batch * problem.heads * blocks, cycles: cycles(&problem, 2) };
     workers
         .reserve(job, carved(scratch_parts(&problem)) + product_scratch(workers.isa, &problem))?;
     Ok(Launch::of_tasks(job, move |run, task, scratch| {
-        let context = Context::new(run, &action);
+        let context = Context::new(run, problem, &call);
         let (head, first) = (task / blocks, task % blocks * QUERIES);
         let head = Head { entry: head / problem.heads, index: head % problem.heads };
         attend(&context, head, first..problem.queries.min(first + QUERIES), scratch);
@@ -56,16 +55,16 @@ impl Softmax {
 }
 
 fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mut [f32]) {
-    let Context { isa, action, scale, dropout, .. } = *context;
+    let Context { isa, scale, dropout, .. } = *context;
     let (m, size) = (queries.len(), context.problem.head_size);
     let ([scores, outputs], scratch) = carve(scratch, scratch_parts(&context.problem));
     let outputs = &mut outputs[..m * size];
     outputs.fill(0.0);
     let mut softmaxes = [Softmax { highest: f32::NEG_INFINITY, sum: 0.0 }; QUERIES];
-    let q = context.of_queries(action.q, head).at(queries.start, 0);
+    let q = context.of_queries(Role::Queries, head).at(queries.start, 0);
     for keys in context.key_blocks(head, &queries) {
         let [k, v] =
-            [action.k, action.v].map(|heads| context.of_keys(heads, head).at(keys.start, 0));
+            [Role::Keys, Role::Values].map(|role| context.of_keys(role, head).at(keys.start, 0));
         let (n, c) = (keys.len(), View::of(scores, KEYS));
         // SAFETY: the plan's promise for the inputs; the result is scratch of this size.
         unsafe {
@@ -109,6 +108,6 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
     }
     // SAFETY: as above.
     unsafe {
-        context.of_queries(action.output, head).at(queries.start, 0).write(isa, outputs, size)
+        context.of_queries(Role::Output, head).at(queries.start, 0).write(isa, outputs, size)
     };
 }

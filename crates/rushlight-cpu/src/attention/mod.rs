@@ -5,7 +5,7 @@ mod forward;
 
 use std::ops::Range;
 
-use rushlight_ir::plan::{Attention, AttentionProblem, Heads};
+use rushlight_ir::library::{AttentionProblem, Call, Role};
 use rushlight_ir::random::uniform;
 
 use crate::isa::Isa;
@@ -23,7 +23,7 @@ const KEYS: usize = 256;
 struct Context<'a> {
     run: &'a Run<'a>,
     isa: Isa,
-    action: &'a Attention,
+    call: &'a Call,
     problem: AttentionProblem,
     scale: f32,
     dropout: Option<Dropout>,
@@ -51,29 +51,29 @@ impl Dropout {
 }
 
 impl<'a> Context<'a> {
-    fn new(run: &'a Run<'a>, action: &'a Attention) -> Context<'a> {
-        let rate = f32::from_bits(action.problem.dropout_bits);
+    fn new(run: &'a Run<'a>, problem: AttentionProblem, call: &'a Call) -> Context<'a> {
+        let rate = problem.dropout();
         // SAFETY: the plan's promise.
         let (scale, key) = unsafe {
-            let key = action.dropout_key.map(|place| run.address(place).slice(1)[0]);
-            (run.address(action.scale).slice(1)[0], key)
+            let key = call.optional(Role::DropoutKey).map(|place| run.address(place).slice(1)[0]);
+            (run.address(call.place(Role::Scale)).slice(1)[0], key)
         };
         let dropout = key.map(|key| Dropout { key, rate });
-        Context { run, isa: run.workers.isa, action, problem: action.problem, scale, dropout }
+        Context { run, isa: run.workers.isa, call, problem, scale, dropout }
     }
 
     /// The `[positions, head_size]` matrix of a head of queries, or of something laid out like them.
-    fn of_queries(&self, heads: Heads, head: Head) -> View {
-        let dtype = self.problem.dtype;
+    fn of_queries(&self, role: Role, head: Head) -> View {
+        let (heads, dtype) = (self.call.heads(role), self.problem.dtype);
         let offset = head.entry * heads.batch_stride + head.index * heads.head_stride;
         let address = self.run.address(heads.place).plus(offset * dtype.size());
         View { address, dtype, transposed: false, pitch: heads.position_stride }
     }
 
     /// The matrix of the keys or values that a query head uses.
-    fn of_keys(&self, heads: Heads, head: Head) -> View {
+    fn of_keys(&self, role: Role, head: Head) -> View {
         let index = head.index / (self.problem.heads / self.problem.kv_heads);
-        self.of_queries(heads, Head { index, ..head })
+        self.of_queries(role, Head { index, ..head })
     }
 
     /// The position of a query in `[batch, heads, queries]`.
@@ -82,7 +82,9 @@ impl<'a> Context<'a> {
     }
 
     fn log_sum_exp(&self, head: Head, query: usize) -> Address {
-        self.run.address(self.action.log_sum_exp).plus(self.row(head, query) * size_of::<f32>())
+        self.run
+            .address(self.call.place(Role::LogSumExp))
+            .plus(self.row(head, query) * size_of::<f32>())
     }
 
     /// The index of a weight in `[batch, heads, queries, keys]`.
@@ -92,7 +94,7 @@ impl<'a> Context<'a> {
 
     /// The blocks of keys that any of `queries` sees.
     fn key_blocks(&self, head: Head, queries: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let length = self.action.lengths.map_or(self.problem.keys, |lengths| {
+        let length = self.call.optional(Role::Lengths).map_or(self.problem.keys, |lengths| {
             // SAFETY: the plan's promise.
             let lengths: &[u32] = unsafe { self.run.address(lengths).slice(self.problem.batch) };
             self.problem.keys.min(lengths[head.entry] as usize)

@@ -1,5 +1,5 @@
 use rushlight_ir::DType::{self, BF16, F32, I64};
-use rushlight_ir::plan::{Action, Attention, AttentionGrad, AttentionProblem, Heads};
+use rushlight_ir::library::{AttentionProblem, Call, Heads, Library, Location, Role};
 use rushlight_ir::random::uniform;
 
 use super::{Arena, Expected};
@@ -14,44 +14,40 @@ fn add_scaled(sums: &mut [f64], factor: f64, terms: &[f64]) {
     sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += factor * term);
 }
 
-/// Both passes, with random operands whose heads are interleaved.
-fn operands(problem: AttentionProblem, scale: f64, arena: &mut Arena) -> AttentionGrad {
-    let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, dtype, .. } = problem;
-    let mut tensor = |heads: usize, positions: usize| {
-        let position_stride = heads * head_size + 1;
-        let place = arena.random(dtype, batch * positions * position_stride);
-        let batch_stride = positions * position_stride;
-        Heads { place, batch_stride, head_stride: head_size, position_stride }
-    };
-    let [q, output, d_output, dq] = [(); 4].map(|()| tensor(heads, queries));
-    let [k, v, dk, dv] = [(); 4].map(|()| tensor(kv_heads, keys));
-    let scale = arena.push(F32, [scale]);
-    let dropout_key = (problem.dropout_bits != 0).then(|| arena.push(I64, [KEY as f64]));
-    let log_sum_exp = arena.random(F32, batch * heads * queries);
-    let forward =
-        Attention { problem, q, k, v, scale, dropout_key, lengths: None, output, log_sum_exp };
-    AttentionGrad { forward, d_output, dq, dk, dv }
+/// The gradient, with random operands whose heads are interleaved.
+fn gradient(problem: AttentionProblem, scale: f64, arena: &mut Arena) -> Call {
+    Call::new(Library::AttentionGrad(problem), |operand| match (operand.role, &operand.shape[..]) {
+        (Role::Scale, _) => Location::Dense(arena.push(F32, [scale])),
+        (Role::DropoutKey, _) => Location::Dense(arena.push(I64, [KEY as f64])),
+        (_, &[batch, heads, positions, head_size]) => {
+            let position_stride = heads * head_size + 1;
+            let batch_stride = positions * position_stride;
+            let place = arena.random(operand.dtype, batch * batch_stride);
+            Location::Heads(Heads { place, batch_stride, head_stride: head_size, position_stride })
+        }
+        _ => Location::Dense(arena.random(operand.dtype, operand.numel())),
+    })
 }
 
-fn naive(action: &AttentionGrad, scale: f64, arena: &Arena) -> Expected {
-    let forward = &action.forward;
-    let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, dtype, .. } =
-        forward.problem;
-    let rate = f32::from_bits(forward.problem.dropout_bits);
+fn naive(problem: AttentionProblem, call: &Call, scale: f64, arena: &Arena) -> Expected {
+    let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, dtype, .. } = problem;
+    let rate = problem.dropout();
     let mut expected = Expected::default();
     for (entry, kv_head) in (0..batch * kv_heads).map(|i| (i / kv_heads, i % kv_heads)) {
         let span = |of: Heads, head: usize, position: usize| {
             let start = entry * of.batch_stride + head * of.head_stride;
             (start + position * of.position_stride..).take(head_size)
         };
-        let read = |of: Heads, head, position| -> Vec<f64> {
+        let read = |role, head, position| -> Vec<f64> {
+            let of = call.heads(role);
             span(of, head, position).map(|i| arena.get(of.place, dtype, i)).collect()
         };
-        let write = |expected: &mut Expected, of: Heads, head, position, values: &[f64]| {
+        let write = |expected: &mut Expected, role, head, position, values: &[f64]| {
+            let of = call.heads(role);
             let elements = span(of, head, position).zip(values);
             elements.for_each(|(i, &value)| expected.set(of.place, dtype, i, value));
         };
-        let [k, v] = [forward.k, forward.v]
+        let [k, v] = [Role::Keys, Role::Values]
             .map(|of| (0..keys).map(|key| read(of, kv_head, key)).collect::<Vec<_>>());
         let [mut dk, mut dv] = [(); 2].map(|()| vec![vec![0.0; head_size]; keys]);
         let group = heads / kv_heads;
@@ -59,8 +55,8 @@ fn naive(action: &AttentionGrad, scale: f64, arena: &Arena) -> Expected {
             (0..group * queries).map(|i| (kv_head * group + i / queries, i % queries))
         {
             let row = (entry * heads + head) * queries + query;
-            let [q, d_output] = [forward.q, action.d_output].map(|of| read(of, head, query));
-            let seen = if forward.problem.causal { keys.min(query + 1) } else { keys };
+            let [q, d_output] = [Role::Queries, Role::OutputGrad].map(|of| read(of, head, query));
+            let seen = if problem.causal { keys.min(query + 1) } else { keys };
             let scores: Vec<f64> = k[..seen].iter().map(|k| scale * dot(&q, k)).collect();
             let log = scores.iter().map(|score| score.exp()).sum::<f64>().ln();
             let weight = |key: usize| (scores[key] - log).exp();
@@ -76,13 +72,13 @@ fn naive(action: &AttentionGrad, scale: f64, arena: &Arena) -> Expected {
                 add_scaled(&mut dk[key], slope, &q);
                 add_scaled(&mut dv[key], weight(key) * kept(key), &d_output);
             }
-            expected.set(forward.log_sum_exp, F32, row, log);
-            write(&mut expected, forward.output, head, query, &output);
-            write(&mut expected, action.dq, head, query, &dq);
+            expected.set(call.place(Role::LogSumExp), F32, row, log);
+            write(&mut expected, Role::Output, head, query, &output);
+            write(&mut expected, Role::QueriesGrad, head, query, &dq);
         }
         for key in 0..keys {
-            write(&mut expected, action.dk, kv_head, key, &dk[key]);
-            write(&mut expected, action.dv, kv_head, key, &dv[key]);
+            write(&mut expected, Role::KeysGrad, kv_head, key, &dk[key]);
+            write(&mut expected, Role::ValuesGrad, kv_head, key, &dv[key]);
         }
     }
     expected
@@ -104,12 +100,10 @@ fn check(sizes: [usize; 6], dtype: DType, causal: bool, rate: f32, scale: f64, t
         dropout_bits,
     };
     let mut arena = Arena::default();
-    let action = operands(problem, scale, &mut arena);
-    let actions = [
-        Action::Attention(Box::new(action.forward.clone())),
-        Action::AttentionGrad(Box::new(action.clone())),
-    ];
-    naive(&action, scale, &arena).check(&arena, &actions, tolerance);
+    let backward = gradient(problem, scale, &mut arena);
+    let forward = Call::new(Library::Attention(problem), |it| backward.location(it.role).unwrap());
+    let expected = naive(problem, &backward, scale, &arena);
+    expected.check(&arena, &[forward.into(), backward.into()], tolerance);
 }
 
 #[test]

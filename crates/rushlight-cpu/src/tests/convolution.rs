@@ -1,6 +1,6 @@
 use rushlight_ir::DType;
-use rushlight_ir::convolution::{Convolution, ConvolutionProblem, Role, Slide};
-use rushlight_ir::plan::Action;
+use rushlight_ir::convolution::{ConvolutionProblem, Role, Slide};
+use rushlight_ir::library::{Call, Library, Location};
 
 use super::Arena;
 
@@ -22,9 +22,10 @@ fn threads_change_no_bit_of_a_convolution() {
                 window,
             };
             let mut arena = Arena::default();
-            let places = problem.shapes().map(|shape| arena.random(dtype, shape.iter().product()));
-            let action = Action::Convolution(Box::new(Convolution { problem, places }));
-            assert!(arena.run(&[action]).iter().all(|(after, _)| *after != arena));
+            let call = Call::new(Library::Convolution(problem), |operand| {
+                Location::Dense(arena.random(dtype, operand.numel()))
+            });
+            assert!(arena.run(&[call.into()]).iter().all(|(after, _)| *after != arena));
         }
     }
 }

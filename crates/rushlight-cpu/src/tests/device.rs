@@ -3,7 +3,8 @@ use std::sync::Arc;
 use rushlight_ir::DType::{F32, I64, U8};
 use rushlight_ir::backend::IndexFault;
 use rushlight_ir::kernel::{Access, Instr, Kernel, Operand, Store, StoreKind};
-use rushlight_ir::plan::{Action, BUFFER_ALIGNMENT, IndexAdd, Place};
+use rushlight_ir::library::{Call, IndexAdd, Library, Role};
+use rushlight_ir::plan::{Action, BUFFER_ALIGNMENT, Place};
 use rushlight_ir::{Backend, Class, Error, Literal};
 
 use super::{Arena, Expected};
@@ -25,8 +26,9 @@ fn index_add_sums_repeated_indices() {
             let sum: f64 = terms.map(|i| arena.get(values, F32, i * width + element % width)).sum();
             expected.set(target, F32, element, arena.get(target, F32, element) + sum);
         }
-        let action = IndexAdd { rows, width, count, target, indices, values };
-        expected.check(&arena, &[Action::IndexAdd(action)], 1e-5);
+        let places = [(Role::Target, target), (Role::Indices, indices), (Role::Values, values)];
+        let call = Call::dense(Library::IndexAdd(IndexAdd { rows, width, count }), &places);
+        expected.check(&arena, &[call.into()], 1e-5);
     }
 }
 

@@ -11,6 +11,7 @@ use cudarc::cudnn::sys::{
     cudnnReduceTensorOp_t, cudnnRngDistribution_t,
 };
 use rushlight_ir::Result;
+use rushlight_ir::library::Role;
 
 use crate::cudnn::{Attribute, Cudnn, Descriptor, ExecutionPlan, attribute, link};
 
@@ -20,12 +21,17 @@ pub(super) type Dims = [usize; 4];
 /// Where the data of a tensor that is not virtual comes from.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Binding {
-    /// The place at this position of the action's list.
-    Place(usize),
+    Operand(Role),
     /// This many bytes into the step's workspace.
     Scratch(usize),
     /// A number passed by value.
     Constant(f32),
+}
+
+impl From<Role> for Binding {
+    fn from(role: Role) -> Binding {
+        Binding::Operand(role)
+    }
 }
 
 /// A tensor yet to be described to cuDNN.
@@ -108,7 +114,7 @@ impl Builder {
                 attribute(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, &dims),
                 attribute(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, &strides),
                 attribute(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, &[id]),
-                attribute(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, &[super::ALIGNMENT]),
+                attribute(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, &[super::vendor::ALIGNMENT]),
                 attribute(
                     CUDNN_ATTR_TENSOR_IS_VIRTUAL,
                     CUDNN_TYPE_BOOLEAN,

@@ -8,11 +8,12 @@ use cudarc::cudnn::sys::{
     cudnnPointwiseMode_t::*,
     cudnnReduceTensorOp_t::*,
 };
-use rushlight_ir::plan::{AttentionProblem, BUFFER_ALIGNMENT};
+use rushlight_ir::library::{AttentionProblem, Role};
+use rushlight_ir::plan::BUFFER_ALIGNMENT;
 use rushlight_ir::{DType, Result};
 
 use super::builder::{Binding, Builder, Dims, Spec, Tensor};
-use super::{Operand, Signature};
+use super::vendor::{Signature, vector_sizes};
 
 /// The side of cuDNN's largest tiles.
 pub(super) const TILE: usize = 128;
@@ -57,11 +58,11 @@ pub(super) fn write(
         let spec = Spec::dense([batch, 1, 1, 1], CUDNN_DATA_INT32);
         let mut all = |length: usize| scratch.reserve(batch, Some(length as u32));
         query_length = Some(graph.tensor(spec.bound(all(queries)))?);
-        let lengths = if problem.padded { Operand::Lengths.into() } else { all(keys) };
+        let lengths = if problem.padded { Role::Lengths.into() } else { all(keys) };
         key_length = Some(graph.tensor(spec.bound(lengths))?);
     }
     let mut pass = Pass {
-        scale: graph.scalar(CUDNN_DATA_FLOAT, Operand::Scale.into())?,
+        scale: graph.scalar(CUDNN_DATA_FLOAT, Role::Scale.into())?,
         graph,
         signature,
         problem,
@@ -72,7 +73,7 @@ pub(super) fn write(
         query_length,
         key_length,
     };
-    if signature.is_backward() { pass.backward() } else { pass.forward() }?;
+    if signature.is_backward { pass.backward() } else { pass.forward() }?;
     Ok(pass.scratch)
 }
 
@@ -92,13 +93,13 @@ struct Pass<'a> {
 
 impl Pass<'_> {
     fn forward(&mut self) -> Result<()> {
-        let q = self.graph.tensor(self.heads(Operand::Q))?;
-        let k_transposed = self.graph.tensor(self.heads(Operand::K).transposed())?;
-        let v = self.graph.tensor(self.heads(Operand::V))?;
+        let q = self.graph.tensor(self.heads(Role::Queries))?;
+        let k_transposed = self.graph.tensor(self.heads(Role::Keys).transposed())?;
+        let v = self.graph.tensor(self.heads(Role::Values))?;
         let scores = self.scores(q, k_transposed)?;
         let scores = self.hide_future(scores)?;
         let dropout = self.dropout()?;
-        let (output, per_query) = (self.heads(Operand::Output), self.per_query);
+        let (output, per_query) = (self.heads(Role::Output), self.per_query);
 
         let graph = &mut *self.graph;
         let largest = graph.reduce(CUDNN_REDUCE_TENSOR_MAX, scores, per_query)?;
@@ -106,7 +107,7 @@ impl Pass<'_> {
         let exponentials = graph.map(CUDNN_POINTWISE_EXP, &[shifted])?;
         let sum = graph.reduce(CUDNN_REDUCE_TENSOR_ADD, exponentials, per_query)?;
         let log = graph.map(CUDNN_POINTWISE_LOG, &[sum])?;
-        let log_sum_exp = per_query.bound(Operand::LogSumExp.into());
+        let log_sum_exp = per_query.bound(Role::LogSumExp.into());
         graph.map_into(CUDNN_POINTWISE_ADD, &[largest, log], log_sum_exp)?;
         let narrow = Spec::dense(self.square, self.dtype);
         let weights = match dropout {
@@ -122,11 +123,11 @@ impl Pass<'_> {
     }
 
     fn backward(&mut self) -> Result<()> {
-        let q = self.graph.tensor(self.heads(Operand::Q))?;
-        let k_transposed = self.graph.tensor(self.heads(Operand::K).transposed())?;
-        let v_transposed = self.graph.tensor(self.heads(Operand::V).transposed())?;
-        let d_output = self.graph.tensor(self.heads(Operand::DOutput))?;
-        let log_sum_exp = self.graph.tensor(self.per_query.bound(Operand::LogSumExp.into()))?;
+        let q = self.graph.tensor(self.heads(Role::Queries))?;
+        let k_transposed = self.graph.tensor(self.heads(Role::Keys).transposed())?;
+        let v_transposed = self.graph.tensor(self.heads(Role::Values).transposed())?;
+        let d_output = self.graph.tensor(self.heads(Role::OutputGrad))?;
+        let log_sum_exp = self.graph.tensor(self.per_query.bound(Role::LogSumExp.into()))?;
         let delta = self.delta(d_output)?;
 
         let scores = self.scores(q, k_transposed)?;
@@ -136,7 +137,7 @@ impl Pass<'_> {
         let (mask, boost) = self.dropout()?.unzip();
         let kept = self.times(weights, mask)?;
         let kept = self.times(kept, boost)?;
-        self.gradient_by_key(kept, d_output, Operand::Dv)?;
+        self.gradient_by_key(kept, d_output, Role::ValuesGrad)?;
 
         let (extents, square) =
             ([self.query_length, self.key_length, None], Spec::float(self.square));
@@ -146,17 +147,18 @@ impl Pass<'_> {
         let d_scores = self.graph.map(CUDNN_POINTWISE_MUL, &[centered, weights])?;
         let d_scores = self.times(d_scores, boost)?;
         let d_product = self.graph.map(CUDNN_POINTWISE_MUL, &[d_scores, self.scale])?;
-        self.gradient_by_key(d_product, q, Operand::Dk)?;
+        self.gradient_by_key(d_product, q, Role::KeysGrad)?;
 
         // Writing dq directly, not through an f32 buffer, selects the engine that has no atomics.
-        let (k, dq) = (self.graph.transpose(k_transposed, self.dtype)?, self.heads(Operand::Dq));
+        let (k, dq) =
+            (self.graph.transpose(k_transposed, self.dtype)?, self.heads(Role::QueriesGrad));
         self.graph.matmul([d_product, k], [self.query_length, None, self.key_length], dq)?;
         Ok(())
     }
 
-    fn heads(&self, operand: Operand) -> Spec {
-        let dims = super::vector_sizes(&self.problem)[operand as usize];
-        let strides = self.signature.strides[operand as usize];
+    fn heads(&self, operand: Role) -> Spec {
+        let dims = vector_sizes(&self.problem, operand);
+        let strides = self.signature.strides(operand);
         Spec { dims, strides, dtype: self.dtype, binding: Some(operand.into()) }
     }
 
@@ -195,17 +197,17 @@ impl Pass<'_> {
     }
 
     fn keep_rate(&self) -> f64 {
-        1.0 - f64::from(f32::from_bits(self.problem.dropout_bits))
+        1.0 - f64::from(self.problem.dropout())
     }
 
     /// The mask, and the factor for the weights that it keeps.
     fn dropout(&mut self) -> Result<Option<(Tensor, Tensor)>> {
-        if !super::has_dropout(&self.problem) {
+        if self.problem.dropout_bits == 0 {
             return Ok(None);
         }
         let keep = self.keep_rate();
         // Each use has a key of its own, so the generator's offset is always 0.
-        let seed = self.graph.scalar(CUDNN_DATA_INT64, Operand::DropoutKey.into())?;
+        let seed = self.graph.scalar(CUDNN_DATA_INT64, Role::DropoutKey.into())?;
         let offset = self.graph.scalar(CUDNN_DATA_INT64, self.scratch.reserve(2, Some(0)))?;
         let mask = self.graph.bernoulli(keep, [seed, offset], self.square)?;
         Ok(Some((mask, self.graph.constant(keep.recip() as f32)?)))
@@ -213,7 +215,7 @@ impl Pass<'_> {
 
     /// For each query, the keep rate times the dot product of the output and its gradient.
     fn delta(&mut self, d_output: Tensor) -> Result<Tensor> {
-        let output = self.graph.tensor(self.heads(Operand::Output))?;
+        let output = self.graph.tensor(self.heads(Role::Output))?;
         let products = self.graph.map(CUDNN_POINTWISE_MUL, &[d_output, output])?;
         let sums = self.graph.reduce(CUDNN_REDUCE_TENSOR_ADD, products, self.per_query)?;
         // Without this product, even by 1, cuDNN reports success and never computes delta.
@@ -223,7 +225,7 @@ impl Pass<'_> {
     }
 
     /// Writes `squareᵀ by_query`, summed over the query heads that share a key head.
-    fn gradient_by_key(&mut self, square: Tensor, by_query: Tensor, result: Operand) -> Result<()> {
+    fn gradient_by_key(&mut self, square: Tensor, by_query: Tensor, result: Role) -> Result<()> {
         let AttentionProblem { batch, heads, kv_heads, keys, head_size, .. } = self.problem;
         let factors = [self.graph.transpose(square, self.dtype)?, by_query];
         let (extents, result) = ([self.key_length, None, self.query_length], self.heads(result));

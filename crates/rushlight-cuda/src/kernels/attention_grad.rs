@@ -1,7 +1,7 @@
 //! The source of attention's gradient, for Hopper GPUs.
 
 use rushlight_ir::DType;
-use rushlight_ir::plan::{AttentionGrad, AttentionProblem, Heads};
+use rushlight_ir::library::{AttentionProblem, Call, Heads, Role};
 
 use super::{Gpu, HOPPER, MACHINE, SCALAR, Source, constants};
 
@@ -70,11 +70,11 @@ pub(crate) fn attention_grad_workspace(problem: &AttentionProblem, gpu: &Gpu) ->
 ///
 /// The parameters of the first two are the tensor maps of three own and two swept operands, the
 /// scale, the log-sum-exp, the workspace and two results. The third takes the last three of those.
-pub(crate) fn attention_grad(grad: &AttentionGrad, gpu: &Gpu) -> Vec<Source> {
-    let (problem, by_key) = (&grad.forward.problem, [grad.dk, grad.dv]);
+pub(crate) fn attention_grad(problem: &AttentionProblem, call: &Call, gpu: &Gpu) -> Vec<Source> {
+    let by_query = [call.heads(Role::QueriesGrad); 2];
+    let by_key = [Role::KeysGrad, Role::ValuesGrad].map(|role| call.heads(role));
     let parts = parts(problem, gpu);
-    let mut sources =
-        vec![sweep(problem, false, [grad.dq; 2], gpu), sweep(problem, true, by_key, gpu)];
+    let mut sources = vec![sweep(problem, false, by_query, gpu), sweep(problem, true, by_key, gpu)];
     sources.extend((parts > 1).then(|| sum_of_parts(problem, parts, by_key)));
     sources
 }

@@ -1,6 +1,7 @@
 //! The launches of an [`IndexAdd`], and the layout of their workspace. `index_add.cu` has the method.
 
-use rushlight_ir::plan::{BUFFER_ALIGNMENT, IndexAdd};
+use rushlight_ir::library::{Call, IndexAdd, Role};
+use rushlight_ir::plan::BUFFER_ALIGNMENT;
 
 use super::addressing::{WIDEST_ACCESS, counter_type};
 use super::{MACHINE, Source, constants};
@@ -47,10 +48,11 @@ pub(crate) fn index_add_workspace(step: &IndexAdd) -> usize {
 }
 
 /// The kernels to launch in order, each with the parameters `(target, indices, values, workspace)`.
-pub(crate) fn index_add(step: &IndexAdd, _gpu: &super::Gpu) -> Vec<Source> {
+pub(crate) fn index_add(step: &IndexAdd, call: &Call) -> Vec<Source> {
     let workspace = Workspace::of(step);
     let tiles = step.count.div_ceil(THREADS);
-    let steps = [step.target.offset, step.values.offset, step.width * size_of::<f32>()];
+    let [target, values] = [Role::Target, Role::Values].map(|role| call.place(role));
+    let steps = [target.offset, values.offset, step.width * size_of::<f32>()];
     let lanes = if steps.iter().all(|bytes| bytes.is_multiple_of(WIDEST_ACCESS)) { 4 } else { 1 };
     let launch = |stage: &str, blocks: usize, sorted_digits: usize, round: usize| {
         let spacing = CHUNK.pow(round as u32);

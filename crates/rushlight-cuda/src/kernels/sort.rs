@@ -1,7 +1,8 @@
 //! The launches of a [`Sort`]. `sort.cu` has the method.
 
 use rushlight_ir::DType;
-use rushlight_ir::plan::{BUFFER_ALIGNMENT, Sort};
+use rushlight_ir::library::Sort;
+use rushlight_ir::plan::BUFFER_ALIGNMENT;
 
 use super::addressing::counter_type;
 use super::{MACHINE, Source, constants};

@@ -2,14 +2,13 @@
 
 use rushlight_ir::DType::{BF16, F16, F32, I64};
 use rushlight_ir::Error;
-use rushlight_ir::plan::{Attention, AttentionGrad, AttentionProblem, Heads};
+use rushlight_ir::library::{AttentionProblem, Call, Heads, Library, Location, Role};
 
 use super::*;
-use crate::attention::outside_rules;
 use crate::kernels::Source;
 use crate::launch::generated;
 use crate::nvrtc::Nvrtc;
-use crate::offline::H100;
+use crate::offline::{H100, OFFLINE_H100};
 use crate::threads::parallel_map;
 
 const BASE: AttentionProblem = AttentionProblem {
@@ -29,7 +28,41 @@ const SCALE: f64 = 0.5;
 /// Both passes over q, k and v that are packed as `[batch, position, q k v heads, head_size]`.
 struct Passes {
     case: Case,
-    steps: AttentionGrad,
+    steps: Operands,
+}
+
+struct Operands {
+    problem: AttentionProblem,
+    q: Heads,
+    k: Heads,
+    v: Heads,
+    scale: Place,
+    dropout_key: Option<Place>,
+    output: Heads,
+    log_sum_exp: Place,
+    d_output: Heads,
+    dq: Heads,
+    dk: Heads,
+    dv: Heads,
+}
+
+impl Operands {
+    fn action(&self, pass: fn(AttentionProblem) -> Library) -> Action {
+        Action::from(Call::new(pass(self.problem), |operand| match operand.role {
+            Role::Queries => Location::Heads(self.q),
+            Role::Keys => Location::Heads(self.k),
+            Role::Values => Location::Heads(self.v),
+            Role::Output => Location::Heads(self.output),
+            Role::OutputGrad => Location::Heads(self.d_output),
+            Role::QueriesGrad => Location::Heads(self.dq),
+            Role::KeysGrad => Location::Heads(self.dk),
+            Role::ValuesGrad => Location::Heads(self.dv),
+            Role::Scale => Location::Dense(self.scale),
+            Role::DropoutKey => Location::Dense(self.dropout_key.unwrap()),
+            Role::LogSumExp => Location::Dense(self.log_sum_exp),
+            other => panic!("these tests give no {other:?}"),
+        }))
+    }
 }
 
 impl Passes {
@@ -67,27 +100,39 @@ impl Passes {
         let scale = case.scalar(SCALE, F32);
         let dropout_key = (problem.dropout_bits != 0).then(|| case.scalar(key, I64));
         let log_sum_exp = case.result(batch * heads * queries, F32);
-        let forward =
-            Attention { problem, q, k, v, scale, dropout_key, lengths: None, output, log_sum_exp };
-        Passes { case, steps: AttentionGrad { forward, d_output, dq, dk, dv } }
+        let steps = Operands {
+            problem,
+            q,
+            k,
+            v,
+            scale,
+            dropout_key,
+            output,
+            log_sum_exp,
+            d_output,
+            dq,
+            dk,
+            dv,
+        };
+        Passes { case, steps }
     }
 
     fn run(&mut self, device: &Device) -> Outcome {
-        let forward = Action::Attention(self.steps.forward.clone().into());
-        self.case.actions = vec![forward, Action::AttentionGrad(self.steps.clone().into())];
+        self.case.actions =
+            vec![self.steps.action(Library::Attention), self.steps.action(Library::AttentionGrad)];
         self.case.run(device)
     }
 
     /// Where the vector of a batch entry, head and position starts in its variable.
     fn start(&self, of: Heads, [entry, head, position]: [usize; 3]) -> usize {
-        let first = of.place.offset / self.steps.forward.problem.dtype.size();
+        let first = of.place.offset / self.steps.problem.dtype.size();
         first + entry * of.batch_stride + head * of.head_stride + position * of.position_stride
     }
 
     /// Compares all results with plain arithmetic. `is_kept` tells the mask by query and key.
     fn check(&self, outcome: &Outcome, is_kept: impl Fn([usize; 3], usize) -> bool) {
-        let AttentionGrad { ref forward, d_output, dq, dk, dv } = self.steps;
-        let Attention { problem, q, k, v, output, .. } = *forward;
+        let Operands { problem, q, k, v, output, log_sum_exp, d_output, dq, dk, dv, .. } =
+            self.steps;
         let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = problem;
         let (packed, upstream) = (outcome.values(q.place), outcome.values(d_output.place));
         let (mut outputs, mut gradients) = (vec![0.0; upstream.len()], vec![0.0; packed.len()]);
@@ -123,7 +168,7 @@ impl Passes {
             }
         }
         for (name, place, expected, dtype) in [
-            ("log-sum-exp", forward.log_sum_exp, log_sums, F32),
+            ("log-sum-exp", log_sum_exp, log_sums, F32),
             ("output", output.place, outputs, problem.dtype),
             ("gradients", dq.place, gradients, problem.dtype),
         ] {
@@ -225,7 +270,7 @@ fn key_heads_are_cut_into_parts_only_to_fill_the_gpu() {
 
 fn own_sources(problem: AttentionProblem) -> Vec<Source> {
     let steps = Passes::new(problem, 0.0, |_, _, _| None).steps;
-    generated(&Action::AttentionGrad(steps.into()), &H100)
+    generated(&steps.action(Library::AttentionGrad), &OFFLINE_H100).unwrap()
 }
 
 #[test]
@@ -266,10 +311,10 @@ fn each_operand_may_have_its_own_layout() {
             of.head_stride = if heads == 1 { 8 } else { by_head };
             of.position_stride = by_position;
         };
-        let AttentionGrad { forward, d_output, dq, dk, dv } = &mut passes.steps;
-        dense(&mut forward.q, heads, true, 0);
-        dense(&mut forward.k, kv_heads, true, heads);
-        dense(&mut forward.output, heads, true, 0);
+        let Operands { q, k, output, d_output, dq, dk, dv, .. } = &mut passes.steps;
+        dense(q, heads, true, 0);
+        dense(k, kv_heads, true, heads);
+        dense(output, heads, true, 0);
         dense(d_output, heads, true, 0);
         dense(dq, heads, false, 0);
         dense(dk, kv_heads, false, heads);
@@ -287,7 +332,7 @@ fn very_negative_scores_in_a_partial_tile_give_finite_gradients() {
         let Some(device) = gpu_for(&problem) else { return };
         let mut passes = Passes::new(problem, 0.0, |part, _, _| Some([2.0, -2.0, 1.0][part]));
         let outcome = passes.run(&device);
-        let output = outcome.values(passes.steps.forward.output.place);
+        let output = outcome.values(passes.steps.output.place);
         assert!(output.iter().all(|&value| value == 1.0));
         assert!(outcome.values(passes.steps.dq.place).iter().all(|value| value.is_finite()));
     }
@@ -304,7 +349,7 @@ fn dropout_follows_its_key_and_both_passes_share_the_mask() {
         let identity = |part, position, lane| (part == 2).then_some(f64::from(position == lane));
         let masks = [7.0, 8.0, 7.0 + (1u64 << 40) as f64].map(|key| {
             let mut passes = Passes::new(problem, key, identity);
-            let (outcome, output) = (passes.run(&device), passes.steps.forward.output);
+            let (outcome, output) = (passes.run(&device), passes.steps.output);
             let mask: Vec<bool> = outcome.values(output.place).iter().map(|&x| x != 0.0).collect();
             passes.check(&outcome, |at, key| mask[passes.start(output, at) + key]);
             let seen = mask.len() as f64 * if causal { 65.0 / 128.0 } else { 1.0 };
@@ -318,8 +363,8 @@ fn dropout_follows_its_key_and_both_passes_share_the_mask() {
 
 #[test]
 fn what_cudnn_cannot_do_is_declined_with_a_reason() {
-    let reason = |problem| outside_rules(&problem, &H100, 1 << 30);
-    let long = AttentionProblem { queries: 1 << 16, keys: 1 << 16, ..BASE };
+    let reason = |problem| OFFLINE_H100.decline_attention(&problem);
+    let long = AttentionProblem { queries: 1 << 18, keys: 1 << 18, ..BASE };
     assert_eq!([reason(BASE), reason(long)], [None, None]);
     for (problem, part) in [
         (AttentionProblem { dtype: F32, ..BASE }, "f32"),

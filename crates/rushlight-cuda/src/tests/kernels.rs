@@ -1,13 +1,14 @@
 //! The generated kernels.
 
 use rushlight_ir::DType::{BF16, Bool, F16, F32, I32, I64, U8, U32};
-use rushlight_ir::plan::IndexAdd;
+use rushlight_ir::library::{Call, IndexAdd, Library, Location, Role};
 
 use super::sample_kernels as sample;
 use super::*;
 use crate::kernels::Gpu;
 use crate::launch::generated;
 use crate::nvrtc::Nvrtc;
+use crate::offline::Offline;
 use crate::threads::parallel_map;
 
 #[test]
@@ -26,22 +27,15 @@ fn every_template_compiles_for_old_and_new_gpus() {
     ];
     sketches.extend([F32, BF16, F16, I64, I32, U32, U8, Bool].map(sample::every_operation));
     let mut actions: Vec<_> = sketches.into_iter().map(|sketch| sketch.at(&[])).collect();
-    let [target, indices, values] = [start_of(Region::Scalars); 3];
-    actions.push(Action::IndexAdd(IndexAdd {
-        rows: 9,
-        width: 8,
-        count: 20,
-        target,
-        indices,
-        values,
-    }));
+    let add = Library::IndexAdd(IndexAdd { rows: 9, width: 8, count: 20 });
+    actions.push(Call::new(add, |_| Location::Dense(start_of(Region::Scalars))).into());
 
     let oldest = if nvrtc.version.0 == 12 { (6, 0) } else { (7, 5) };
     let newest = if nvrtc.version >= (12, 8) { (12, 0) } else { (9, 0) };
     for (compute_capability, max_shared_bytes) in [(oldest, 48 << 10), (newest, 227 << 10)] {
         let gpu = Gpu { compute_capability, multiprocessors: 40, max_shared_bytes };
         let mut sources: Vec<_> =
-            actions.iter().flat_map(|action| generated(action, &gpu)).collect();
+            actions.iter().flat_map(|action| generated(action, &Offline(gpu)).unwrap()).collect();
         sources.extend([F32, BF16, F16].map(super::matmul::plain_kernel));
         parallel_map(&sources, |source| match nvrtc.compile(&source.code, compute_capability) {
             Ok(cubin) => assert!(cubin.starts_with(b"\x7fELF"), "{}", source.name),
@@ -163,14 +157,9 @@ fn index_add_sums_repeated_rows() {
         let mut case = Case::default();
         let (target, values) = (case.variable(&expected, F32), case.variable(&added, F32));
         let indices = case.variable(&chosen, I64);
-        case.actions.push(Action::IndexAdd(IndexAdd {
-            rows,
-            width,
-            count,
-            target,
-            indices,
-            values,
-        }));
+        let add = Library::IndexAdd(IndexAdd { rows, width, count });
+        let places = [(Role::Target, target), (Role::Indices, indices), (Role::Values, values)];
+        case.actions.push(Call::dense(add, &places).into());
         for (index, value) in added.iter().enumerate() {
             expected[chosen[index / width] as usize * width + index % width] += value;
         }

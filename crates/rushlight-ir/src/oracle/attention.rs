@@ -6,11 +6,12 @@ use std::ops::Range;
 use super::array::Array;
 use super::formulas::log_sum_exp;
 use crate::graph::AttentionOptions;
+use crate::library::Role;
 use crate::random;
 
 pub(super) fn forward(options: AttentionOptions, args: &[&Array]) -> Vec<Array> {
     let problem = Problem::new(options, args);
-    let (q, v) = (args[0], args[2].floats());
+    let (q, v) = (problem.q, options.argument(Role::Values, args).floats());
     let mut output = vec![0.0; q.len()];
     let mut totals = Vec::new();
     for query in problem.queries() {
@@ -26,12 +27,14 @@ pub(super) fn forward(options: AttentionOptions, args: &[&Array]) -> Vec<Array> 
 /// Works from the arguments alone, without the forward pass's results.
 pub(super) fn backward(options: AttentionOptions, args: &[&Array]) -> Vec<Array> {
     let problem = Problem::new(options, args);
-    let [q, k, v] = [0, 1, 2].map(|arg| args[arg].floats());
+    let arrays = [Role::Queries, Role::Keys, Role::Values].map(|role| options.argument(role, args));
+    let [q, k, v] = arrays.map(|array| array.floats());
+    let d_outputs = options.argument(Role::OutputGrad, args).floats();
     let [mut dq, mut dk, mut dv] = [q, k, v].map(|arg| vec![0.0; arg.len()]);
     for query in problem.queries() {
         let (_, weights) = problem.weights(&query);
         let Vector { argument, result } = query.vector;
-        let d_output = &args[args.len() - 1].floats()[result.clone()];
+        let d_output = &d_outputs[result.clone()];
         let d_probability = |w: &Weight| w.kept * dot(d_output, &v[w.key.argument.clone()]);
         let mean: f64 = weights.iter().map(|w| w.probability * d_probability(w)).sum();
         for weight in weights {
@@ -42,7 +45,7 @@ pub(super) fn backward(options: AttentionOptions, args: &[&Array]) -> Vec<Array>
             add(&mut dv[key.result], probability * kept, d_output);
         }
     }
-    zip(args, [dq, dk, dv]).map(|(arg, gradient)| positions_first(arg, gradient)).collect()
+    zip(arrays, [dq, dk, dv]).map(|(arg, gradient)| positions_first(arg, gradient)).collect()
 }
 
 struct Problem<'a> {
@@ -78,13 +81,19 @@ struct Weight {
 
 impl<'a> Problem<'a> {
     fn new(options: AttentionOptions, args: &[&'a Array]) -> Problem<'a> {
-        let (q, k) = (args[0], args[1]);
-        let dropout_key = (options.dropout() > 0.0).then(|| args[4].ints()[0] as u64);
+        let [q, k, scale] =
+            [Role::Queries, Role::Keys, Role::Scale].map(|role| *options.argument(role, args));
+        let optional = |role| options.optional(role, args).copied();
         let scores = [q.shape[0], q.shape[1], q.shape[2], k.shape[2]];
-        let mask_position = 4 + usize::from(dropout_key.is_some());
-        let mask = options.masked.then(|| args[mask_position].broadcast(&scores));
-        let lengths = options.padded.then(|| args[mask_position]);
-        Problem { options, q, k, scale: args[3].floats()[0], dropout_key, mask, lengths }
+        Problem {
+            options,
+            q,
+            k,
+            scale: scale.floats()[0],
+            dropout_key: optional(Role::DropoutKey).map(|key| key.ints()[0] as u64),
+            mask: optional(Role::Mask).map(|mask| mask.broadcast(&scores)),
+            lengths: optional(Role::Lengths),
+        }
     }
 
     fn queries(&self) -> impl Iterator<Item = Query> {

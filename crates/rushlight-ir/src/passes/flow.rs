@@ -3,16 +3,13 @@
 //! Views and shapes are gone. A value is `len` elements, and each of its reads says which element
 //! of an earlier value goes with each of them.
 
-use std::sync::Arc;
-
 use smallvec::SmallVec;
 
-use crate::convolution::ConvolutionProblem;
-use crate::custom::CustomKernel;
 use crate::graph::Source;
 use crate::layout::Layout;
+use crate::library::Library;
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
-use crate::plan::{AttentionProblem, Fp8};
+use crate::plan::Fp8;
 use crate::{DType, Literal};
 
 pub(super) type ValueId = usize;
@@ -57,24 +54,10 @@ pub(super) enum Work {
     },
     /// Reads the factors, then the bias and the addend if it has them.
     Matmul(Product),
-    /// Reads as [`crate::graph::Op::Convolution`] does, each tensor densely from its start.
-    Convolution(Box<ConvolutionProblem>),
-    /// Reads as [`crate::graph::Op::Attention`] does. Its two parts follow it.
-    Attention(AttentionProblem),
-    /// Reads as [`crate::graph::Op::AttentionGrad`] does. Its three parts follow it.
-    AttentionGrad(AttentionProblem),
+    /// Reads its arguments, of which one that it updates lives [`Home::Within`] it. Its parts, if
+    /// it has any, follow it.
+    Library(Box<Library>),
     Part,
-    /// Reads its base, which lives [`Home::Within`] it, the indices and the values.
-    IndexAdd {
-        width: usize,
-    },
-    /// Reads dense rows of `cols` keys.
-    Sort {
-        cols: usize,
-        descending: bool,
-    },
-    /// Reads dense inputs. A part for each output follows it.
-    Custom(Arc<CustomKernel>),
     /// Does nothing: all that it reads lives [`Home::Within`] it.
     Concat,
 }
@@ -165,10 +148,8 @@ impl Value {
     }
 
     pub fn parts(&self) -> usize {
-        match self.work {
-            Work::Attention(_) => 2,
-            Work::AttentionGrad(_) => 3,
-            Work::Custom(ref kernel) => kernel.outputs.len(),
+        match &self.work {
+            Work::Library(op) if self.len == 0 => op.results().count(),
             _ => 0,
         }
     }

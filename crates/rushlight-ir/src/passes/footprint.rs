@@ -1,20 +1,17 @@
 //! The memory that steps touch, and which of them may therefore change places.
 
-use std::iter::zip;
 use std::ops::Range;
 
 use crate::DType;
 use crate::kernel::{Instr, Kernel};
 use crate::layout::reach;
-use crate::plan::{
-    Action, Attention, AttentionProblem, Heads, Matmul, Matrix, Narrowing, Place, Region,
-};
+use crate::library::Use;
+use crate::plan::{Action, Matmul, Matrix, Narrowing, Place, Region};
 
 /// The ranges of memory that a step may read or write.
 #[derive(Clone, Debug)]
 pub(super) struct Footprint {
-    /// `None` for a step that counts as writing everything.
-    touches: Option<Vec<Touch>>,
+    touches: Vec<Touch>,
 }
 
 #[derive(Clone, Debug)]
@@ -26,7 +23,7 @@ struct Touch {
 
 impl Footprint {
     pub fn empty() -> Footprint {
-        Footprint { touches: Some(Vec::new()) }
+        Footprint { touches: Vec::new() }
     }
 
     /// That of `action`, without its workspace.
@@ -47,33 +44,16 @@ impl Footprint {
                 own.add(*scale, DType::F32.size(), true);
                 copies.iter().flatten().for_each(|&copy| own.add(copy, lines * length, true));
             }
-            Action::Attention(attention) => own.attention(attention, true),
-            Action::AttentionGrad(grad) => {
-                let problem = &grad.forward.problem;
-                own.attention(&grad.forward, false);
-                own.heads(grad.d_output, problem.shapes()[0], problem, false);
-                for (gradient, shape) in
-                    [grad.dq, grad.dk, grad.dv].into_iter().zip(problem.shapes())
-                {
-                    own.heads(gradient, shape, problem, true);
+            Action::Library(call) => {
+                for (operand, location) in call.operands() {
+                    own.add(location.place(), operand.reach(*location), operand.usage != Use::Read);
                 }
-            }
-            Action::IndexAdd(add) => {
-                own.add(add.target, add.rows * add.width * DType::F32.size(), true);
-                own.add(add.indices, add.count * DType::I64.size(), false);
-                own.add(add.values, add.count * add.width * DType::F32.size(), false);
             }
             &Action::Copy { from, to, bytes } => {
                 own.add(from, bytes, false);
                 own.add(to, bytes, true);
             }
             &Action::Fill { to, bytes, .. } => own.add(to, bytes, true),
-            Action::Convolution(pass) => {
-                for (role, (place, bytes)) in zip(pass.places, pass.problem.bytes()).enumerate() {
-                    own.add(place, bytes, role == pass.problem.result as usize);
-                }
-            }
-            Action::Sort(_) | Action::Custom { .. } => own.touches = None,
         }
         own
     }
@@ -86,21 +66,18 @@ impl Footprint {
 
     /// Adds `bytes` from `place` on.
     fn add(&mut self, Place { region, offset }: Place, bytes: usize, is_written: bool) {
-        if let Some(touches) = self.touches.as_mut().filter(|_| region != Region::Scalars) {
-            touches.push(Touch { region, bytes: offset..offset + bytes, is_written });
+        if region != Region::Scalars {
+            self.touches.push(Touch { region, bytes: offset..offset + bytes, is_written });
         }
     }
 
     pub fn extend(&mut self, other: Footprint) {
-        match (&mut self.touches, other.touches) {
-            (Some(own), Some(others)) => own.extend(others),
-            _ => self.touches = None,
-        }
+        self.touches.extend(other.touches);
     }
 
     /// The whole size of each temporary that is read, or each that is written.
     pub fn arena_bytes(&self, temporaries: &[usize], is_written: bool) -> usize {
-        let touches = self.touches.iter().flatten().filter(|touch| touch.is_written == is_written);
+        let touches = self.touches.iter().filter(|touch| touch.is_written == is_written);
         let bytes = |touch: &Touch| match touch.region {
             Region::Arena(temporary) => temporaries[temporary],
             _ => 0,
@@ -115,7 +92,6 @@ impl Footprint {
 
     /// Whether the order of the two steps matters to memory outside the `ignored` regions.
     pub fn conflicts_outside(&self, other: &Footprint, ignored: &[Region]) -> bool {
-        let (Some(own), Some(others)) = (&self.touches, &other.touches) else { return true };
         let clash = |a: &Touch, b: &Touch| {
             (a.is_written || b.is_written)
                 && a.bytes.start < b.bytes.end
@@ -123,7 +99,7 @@ impl Footprint {
                 && a.region == b.region
                 && !ignored.contains(&a.region)
         };
-        own.iter().any(|a| others.iter().any(|b| clash(a, b)))
+        self.touches.iter().any(|a| other.touches.iter().any(|b| clash(a, b)))
     }
 
     fn kernel(&mut self, kernel: &Kernel, places: &[Place]) {
@@ -152,30 +128,5 @@ impl Footprint {
         matmul.addend.into_iter().for_each(|addend| add(addend, m, n, output_dtype, false));
         matmul.bias.into_iter().for_each(|bias| self.add(bias, n * output_dtype.size(), false));
         matmul.scales.iter().flatten().for_each(|&scale| self.add(scale, DType::F32.size(), false));
-    }
-
-    fn attention(&mut self, attention: &Attention, writes_results: bool) {
-        let (problem, shapes) = (&attention.problem, attention.problem.shapes());
-        for (heads, shape) in [attention.q, attention.k, attention.v].into_iter().zip(shapes) {
-            self.heads(heads, shape, problem, false);
-        }
-        self.heads(attention.output, shapes[0], problem, writes_results);
-        let queries = problem.batch * problem.heads * problem.queries;
-        self.add(attention.log_sum_exp, queries * DType::F32.size(), writes_results);
-        if let Some(lengths) = attention.lengths {
-            self.add(lengths, problem.batch * DType::I32.size(), false);
-        }
-    }
-
-    fn heads(
-        &mut self,
-        of: Heads,
-        shape: [usize; 4],
-        problem: &AttentionProblem,
-        is_written: bool,
-    ) {
-        let strides = [of.batch_stride, of.head_stride, of.position_stride, 1];
-        let last: usize = shape.iter().zip(strides).map(|(size, stride)| (size - 1) * stride).sum();
-        self.add(of.place, (last + 1) * problem.dtype.size(), is_written);
     }
 }

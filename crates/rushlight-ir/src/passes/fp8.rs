@@ -111,8 +111,30 @@ impl Pass<'_> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::backend::Limits;
     use crate::graph::Source;
+    use crate::library::AttentionProblem;
     use crate::plan::Fp8;
+
+    struct TakesFp8;
+
+    impl Target for TakesFp8 {
+        fn limits(&self) -> Limits {
+            unreachable!("the pass asks only about fp8")
+        }
+
+        fn decline_attention(&self, _: &AttentionProblem) -> Option<String> {
+            None
+        }
+
+        fn workspace_bytes(&self, _: &Action) -> crate::Result<usize> {
+            Ok(0)
+        }
+
+        fn takes_fp8(&self, _: &Matmul) -> bool {
+            true
+        }
+    }
 
     #[test]
     fn a_matrix_is_narrowed_once_for_both_directions_and_again_when_it_has_changed() {
@@ -140,7 +162,7 @@ mod tests {
         let change = Action::Fill { to: matrix(0, false).place, bytes: 2, byte: 0 };
         let actions = [product(false), product(true), change, product(true)];
         let mut entries = actions.map(|it| (Step::new(it, Source::caller()), Vec::new())).into();
-        narrow_factors(&mut entries, &mut Vec::new(), &crate::dry::Dry::new());
+        narrow_factors(&mut entries, &mut Vec::new(), &TakesFp8);
 
         let narrowings = entries.iter().filter_map(|(step, _)| match step.action {
             Action::Narrow(it) => Some((it.from.region, it.copies.map(|copy| copy.is_some()))),

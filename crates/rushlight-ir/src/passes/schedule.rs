@@ -70,7 +70,11 @@ fn hazards(flow: &mut Flow, groups: &Groups) -> Vec<(ValueId, GroupId)> {
         let Some(&old) = old_values.get(&input) else { continue };
         let (own, others): (Vec<_>, Vec<_>) = (groups.readers[old].iter().copied())
             .partition(|&(reader, _)| groups.group_of[reader] == groups.group_of[write]);
-        let is_one_step = !matches!(flow.values[write].work, Work::Concat | Work::IndexAdd { .. });
+        let is_one_step = match &flow.values[write].work {
+            Work::Concat => false,
+            Work::Library(op) => !op.updates_in_place(),
+            _ => true,
+        };
         if is_one_step && own.iter().all(|&read| reads_where_it_writes(flow, groups, write, read)) {
             hazards.extend(others.iter().map(|&(reader, _)| (write, groups.group_of[reader])));
         } else {

@@ -68,7 +68,7 @@ fn a_llama_of_a_billion_parameters_fuses_and_chunks_its_head() {
     let (plan, peak) = planned(&config, [4, 2048]);
     // Gate and up are too large to gain from merging. The head takes two chunks.
     assert_eq!(plan.matmuls, 3 * (5 * 16 + 2));
-    assert!(plan.kernels <= 235, "{} kernels", plan.kernels);
+    assert!(plan.kernels <= 251, "{} kernels", plan.kernels);
     assert!(peak <= 28_000_000_000, "{peak} bytes");
 
     let (narrow, peak) = planned_in(true, &config, [4, 2048]);

@@ -1,7 +1,8 @@
 //! Fused attention: one kernel forward, and two backward so that no sum crosses workgroups.
 
 use rushlight_ir::DType;
-use rushlight_ir::plan::{Attention, AttentionGrad, AttentionProblem, Heads, Place};
+use rushlight_ir::library::{AttentionProblem, Call, Heads, Role};
+use rushlight_ir::plan::Place;
 
 use super::job::{Arg, Args, Job, Operand, axis};
 use super::template::Template;
@@ -33,25 +34,25 @@ pub(super) fn workspace_bytes(problem: &AttentionProblem) -> usize {
     problem.batch * problem.heads * problem.queries * size_of::<f32>()
 }
 
-pub(super) fn forward(attention: &Attention) -> Job {
-    let mut pass = Pass::new(attention, Side::Queries);
-    pass.heads("output", attention.output, Side::Queries, true);
-    pass.per_query("log_sum_exp", attention.log_sum_exp, true);
+pub(super) fn forward(problem: AttentionProblem, call: &Call) -> Job {
+    let mut pass = Pass::new(problem, call, Side::Queries);
+    pass.heads("output", call.heads(Role::Output), Side::Queries, true);
+    pass.per_query("log_sum_exp", call.place(Role::LogSumExp), true);
     pass.job("attention", include_str!("wgsl/attention_forward.wgsl"), 2)
 }
 
-pub(super) fn backward(grad: &AttentionGrad, workspace: Place) -> [Job; 2] {
+pub(super) fn backward(problem: AttentionProblem, call: &Call, workspace: Place) -> [Job; 2] {
     let [mut queries, mut keys] = [Side::Queries, Side::Keys].map(|side| {
-        let mut pass = Pass::new(&grad.forward, side);
-        pass.heads("d_output", grad.d_output, Side::Queries, false);
-        pass.per_query("log_sum_exp", grad.forward.log_sum_exp, false);
+        let mut pass = Pass::new(problem, call, side);
+        pass.heads("d_output", call.heads(Role::OutputGrad), Side::Queries, false);
+        pass.per_query("log_sum_exp", call.place(Role::LogSumExp), false);
         pass.per_query("means", workspace, side == Side::Queries);
         pass
     });
-    queries.heads("output", grad.forward.output, Side::Queries, false);
-    queries.heads("dq", grad.dq, Side::Queries, true);
-    keys.heads("dk", grad.dk, Side::Keys, true);
-    keys.heads("dv", grad.dv, Side::Keys, true);
+    queries.heads("output", call.heads(Role::Output), Side::Queries, false);
+    queries.heads("dq", call.heads(Role::QueriesGrad), Side::Queries, true);
+    keys.heads("dk", call.heads(Role::KeysGrad), Side::Keys, true);
+    keys.heads("dv", call.heads(Role::ValuesGrad), Side::Keys, true);
     [
         queries.job("attention's query gradient", include_str!("wgsl/attention_queries.wgsl"), 3),
         keys.job("attention's key gradient", include_str!("wgsl/attention_keys.wgsl"), 4),
@@ -75,8 +76,7 @@ struct Pass {
 }
 
 impl Pass {
-    fn new(attention: &Attention, side: Side) -> Pass {
-        let problem = attention.problem;
+    fn new(problem: AttentionProblem, call: &Call, side: Side) -> Pass {
         let mut args = Args::default();
         args.sizes([
             ("heads", problem.heads),
@@ -86,21 +86,21 @@ impl Pass {
             ("head_size", problem.head_size),
             ("causal", problem.causal.into()),
         ]);
-        args.add("scale", Arg::Scalar(attention.scale.offset));
-        if let Some(key) = attention.dropout_key {
-            let kept_scale = 1.0 / (1.0 - f32::from_bits(problem.dropout_bits));
+        args.add("scale", Arg::Scalar(call.place(Role::Scale).offset));
+        if let Some(key) = call.optional(Role::DropoutKey) {
+            let kept_scale = 1.0 / (1.0 - problem.dropout());
             args.add("dropout_key_low", Arg::Scalar(key.offset));
             args.add("dropout_key_high", Arg::Scalar(key.offset + 4));
             args.add("rate", Arg::Bits(problem.dropout_bits));
             args.add("kept_scale", Arg::Bits(kept_scale.to_bits()));
         }
-        let has_dropout = attention.dropout_key.is_some();
+        let has_dropout = call.optional(Role::DropoutKey).is_some();
         let mut pass =
             Pass { problem, side, has_dropout, args, operands: Vec::new(), heads: Vec::new() };
-        pass.heads("q", attention.q, Side::Queries, false);
-        pass.heads("k", attention.k, Side::Keys, false);
-        pass.heads("v", attention.v, Side::Keys, false);
-        if let Some(lengths) = attention.lengths {
+        pass.heads("q", call.heads(Role::Queries), Side::Queries, false);
+        pass.heads("k", call.heads(Role::Keys), Side::Keys, false);
+        pass.heads("v", call.heads(Role::Values), Side::Keys, false);
+        if let Some(lengths) = call.optional(Role::Lengths) {
             pass.add(Operand::new("lengths", lengths, DType::I32), Side::Keys, [0, 1], false);
         }
         pass

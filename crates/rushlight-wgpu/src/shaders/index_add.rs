@@ -1,7 +1,8 @@
 //! Index-add without atomics: a sort of the entries by index, and then a sum for each run.
 
 use rushlight_ir::DType;
-use rushlight_ir::plan::{IndexAdd, Place, Sort};
+use rushlight_ir::library::{Call, IndexAdd, Role, Sort};
+use rushlight_ir::plan::Place;
 
 use super::job::{Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
 use super::sort::{self, dense};
@@ -22,23 +23,28 @@ fn chunks(add: &IndexAdd) -> usize {
     add.count.div_ceil(chunk(add))
 }
 
-pub(super) fn jobs(add: &IndexAdd, workspace: Place, device: &Capabilities) -> Vec<Job> {
-    let IndexAdd { rows, width, count, .. } = *add;
-    let (keys, positions, dtype) = (add.indices, workspace, DType::I64);
-    let by_index =
-        Sort { rows: 1, cols: count, kept: count, descending: false, dtype, keys, positions };
-    let mut jobs = sort::jobs(&by_index, workspace, false);
+pub(super) fn jobs(
+    add: &IndexAdd,
+    call: &Call,
+    workspace: Place,
+    device: &Capabilities,
+) -> Vec<Job> {
+    let IndexAdd { rows, width, count } = *add;
+    let [target, indices, values] =
+        [Role::Target, Role::Indices, Role::Values].map(|role| call.place(role));
+    let by_index = Sort { rows: 1, cols: count, kept: count, descending: false, dtype: DType::I64 };
+    let mut jobs = sort::jobs(&by_index, indices, None, workspace);
 
     let read = [
-        dense("indices", add.indices, DType::I64, count),
+        dense("indices", indices, DType::I64, count),
         sort::list("order", workspace, count, jobs.len()),
-        dense("values", add.values, DType::F32, count * width),
+        dense("values", values, DType::F32, count * width),
     ];
     let behind_sort =
         Place { offset: workspace.offset + sort::workspace_bytes(count), ..workspace };
     let starts = dense("starts", behind_sort, DType::F32, chunks(add) * width);
     let band = (device.page_bytes / size_of::<f32>() / width).clamp(1, rows);
-    let totals = Operand::new("totals", add.target, DType::F32)
+    let totals = Operand::new("totals", target, DType::F32)
         .walking(1, band, &[axis(rows, width)])
         .spanning(&[axis(width, 1)]);
     for (of_chunks, own) in

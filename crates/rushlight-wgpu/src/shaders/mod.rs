@@ -15,6 +15,7 @@ mod values;
 mod windows;
 
 use rushlight_ir::Result;
+use rushlight_ir::library::{Library, Role};
 use rushlight_ir::plan::{Action, Place, Region, Step};
 
 pub(crate) use self::attention::decline as decline_attention;
@@ -59,9 +60,12 @@ pub(crate) fn sample(device: &Capabilities) -> Result<Dispatch> {
 pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
     match action {
         Action::Matmul(product) => matmul::workspace_bytes(product, device),
-        Action::AttentionGrad(grad) => attention::workspace_bytes(&grad.forward.problem),
-        Action::IndexAdd(add) => index_add::workspace_bytes(add),
-        Action::Sort(sort) => sort::workspace_bytes(sort.rows * sort.cols),
+        Action::Library(call) => match &call.op {
+            Library::AttentionGrad(problem) => attention::workspace_bytes(problem),
+            Library::IndexAdd(add) => index_add::workspace_bytes(add),
+            Library::Sort(sort) => sort::workspace_bytes(sort.rows * sort.cols),
+            Library::Attention(_) | Library::Convolution(_) | Library::Custom(_) => 0,
+        },
         _ => 0,
     }
 }
@@ -72,15 +76,22 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
     let jobs = match &step.action {
         Action::Kernel { kernel, places } => vec![fused::job(kernel, places, device)],
         Action::Matmul(product) => matmul::jobs(product, workspace, device),
-        Action::Attention(forward) => vec![attention::forward(forward)],
-        Action::AttentionGrad(grad) => attention::backward(grad, workspace()).into(),
         Action::Twins { .. } => unreachable!("the device takes one list of operands at a time"),
         Action::Narrow(_) => unreachable!("the device takes no 8-bit factors"),
         Action::FusedMatmul(_) => unreachable!("the device fuses nothing into a matmul"),
-        Action::Convolution(_) => unreachable!("the device declines every convolution"),
-        Action::IndexAdd(add) => index_add::jobs(add, workspace(), device),
-        Action::Sort(sort) => sort::jobs(sort, workspace(), true),
-        Action::Custom { kernel, places } => vec![custom::job(kernel, places)],
+        Action::Library(call) => match &call.op {
+            Library::Attention(problem) => vec![attention::forward(*problem, call)],
+            Library::AttentionGrad(problem) => {
+                attention::backward(*problem, call, workspace()).into()
+            }
+            Library::Convolution(_) => unreachable!("the device declines every convolution"),
+            Library::IndexAdd(add) => index_add::jobs(add, call, workspace(), device),
+            Library::Sort(sort) => {
+                let [keys, positions] = [Role::Keys, Role::Indices].map(|role| call.place(role));
+                sort::jobs(sort, keys, Some(positions), workspace())
+            }
+            Library::Custom(kernel) => vec![custom::job(kernel, &Vec::from_iter(call.places()))],
+        },
         &Action::Copy { from, to, bytes } => vec![moves::copy(from, to, bytes, device)],
         &Action::Fill { to, bytes, byte } => vec![moves::fill(to, bytes, byte, device)],
     };

@@ -1,7 +1,8 @@
 //! The rounds of a merge sort. `sort.wgsl` has the method.
 
 use rushlight_ir::DType;
-use rushlight_ir::plan::{BUFFER_ALIGNMENT, Place, Sort};
+use rushlight_ir::library::Sort;
+use rushlight_ir::plan::{BUFFER_ALIGNMENT, Place};
 
 use super::job::{Arg, Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
 use super::template::Template;
@@ -24,19 +25,24 @@ pub(super) fn list(name: &str, workspace: Place, keys: usize, round: usize) -> O
     dense(name, Place { offset, ..workspace }, DType::I32, keys)
 }
 
-/// Unless `gives_result`, the order stays in the [`list`] of the round after the last.
-pub(super) fn jobs(sort: &Sort, workspace: Place, gives_result: bool) -> Vec<Job> {
+/// Without `positions`, the order stays in the [`list`] of the round after the last.
+pub(super) fn jobs(
+    sort: &Sort,
+    keys: Place,
+    positions: Option<Place>,
+    workspace: Place,
+) -> Vec<Job> {
     let Sort { rows, cols, kept, .. } = *sort;
     let elements = rows * cols;
     let job = |(round, run): (usize, usize)| {
-        let gives_result = gives_result && run.saturating_mul(WAYS) >= cols;
+        let result = positions.filter(|_| run.saturating_mul(WAYS) >= cols);
         let mut args = Args::default();
         args.sizes([("elements", elements), ("cols", cols), ("kept", kept)]);
         args.sizes([("run", run), ("runs", cols.div_ceil(run))]);
         args.add("inversion", Arg::Bits(if sort.descending { !0 } else { 0 }));
-        let sorted = match gives_result {
-            true => dense("sorted", sort.positions, DType::I64, rows * kept),
-            false => list("sorted", workspace, elements, round + 1),
+        let sorted = match result {
+            Some(positions) => dense("sorted", positions, DType::I64, rows * kept),
+            None => list("sorted", workspace, elements, round + 1),
         };
         let rounds = WAYS * (run.ilog2() as usize + 3);
         Job {
@@ -46,11 +52,11 @@ pub(super) fn jobs(sort: &Sort, workspace: Place, gives_result: bool) -> Vec<Job
                 .set("THREADS", THREADS)
                 .set("FLOATS", sort.dtype == DType::F32)
                 .set("FIRST_ROUND", round == 0)
-                .set("GIVES_RESULT", gives_result)
+                .set("GIVES_RESULT", result.is_some())
                 .expand(include_str!("wgsl/sort.wgsl")),
             args,
             operands: vec![
-                dense("keys", sort.keys, sort.dtype, elements),
+                dense("keys", keys, sort.dtype, elements),
                 list("order", workspace, elements, round),
                 sorted.written(),
             ],

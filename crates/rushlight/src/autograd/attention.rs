@@ -1,6 +1,6 @@
 //! Attention's gradient in plain ops, which unlike the fused kernel can be differentiated again.
 
-use rushlight_ir::graph::AttentionOptions;
+use rushlight_ir::library::{AttentionOptions, Role};
 
 use crate::{DType, Tensor};
 
@@ -10,10 +10,11 @@ pub(super) fn differentiable_gradients(
     args: &[Tensor],
     g: &Tensor,
 ) -> Vec<Option<Tensor>> {
-    let (kv_heads, scale) = (args[1].size(1), &args[3]);
-    let group = args[0].size(1) / kv_heads;
-    let [q, g] = [args[0].to(DType::F32), g.transpose(1, 2).to(DType::F32)];
-    let [k, v] = [1, 2].map(|arg| args[arg].to(DType::F32).repeat_interleave(group, 1));
+    let [q, k, v, scale] = [Role::Queries, Role::Keys, Role::Values, Role::Scale]
+        .map(|role| options.argument(role, args));
+    let (kv_heads, group) = (k.size(1), q.size(1) / k.size(1));
+    let [q, g] = [q.to(DType::F32), g.transpose(1, 2).to(DType::F32)];
+    let [k, v] = [k, v].map(|by_key| by_key.to(DType::F32).repeat_interleave(group, 1));
 
     let scores = q.matmul(&k.t()) * scale;
     let keys = scores.positions_along(3);
@@ -21,11 +22,11 @@ pub(super) fn differentiable_gradients(
     if options.causal {
         is_seen = is_seen & keys.le(scores.positions_along(2));
     }
-    if options.masked {
-        is_seen = is_seen & &args[4];
+    if let Some(mask) = options.optional(Role::Mask, args) {
+        is_seen = is_seen & mask;
     }
-    if options.padded {
-        is_seen = is_seen & keys.lt(args[4].to(DType::I64));
+    if let Some(lengths) = options.optional(Role::Lengths, args) {
+        is_seen = is_seen & keys.lt(lengths.to(DType::I64));
     }
     // Not an infinity, which would give NaN for a query that sees no key.
     let weights = is_seen.select(&scores, q.constant(f32::MIN.into())).softmax(3);

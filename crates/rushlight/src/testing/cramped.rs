@@ -3,7 +3,8 @@
 use rushlight_ir::backend::Limits;
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::kernel::Kernel;
-use rushlight_ir::plan::{Action, AttentionProblem};
+use rushlight_ir::library::AttentionProblem;
+use rushlight_ir::plan::Action;
 use rushlight_ir::{DType, Result, Target};
 
 pub(super) struct Cramped;

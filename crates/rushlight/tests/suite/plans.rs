@@ -192,7 +192,7 @@ fn attention_reads_and_writes_packed_heads_in_place() {
         attention 2 of bf16 4/4 heads of 64, 128x128, causal
         kernel 1x65536, 3 instructions -> bf16
         attention gradient 2 of bf16 4/4 heads of 64, 128x128, causal
-        arena: 266240 bytes
+        arena: 274432 bytes
     "#]],
     );
 }
@@ -203,7 +203,7 @@ fn attention_that_the_device_declines_is_expanded_and_says_why() {
     assert_eq!((plan.attentions, plan.attention_grads), (0, 0));
     expect![[r#"
         [
-            "attention computes the whole matrix of scores: fused attention needs bf16 or f16, and a head size of 8, 16 .. 128",
+            "attention computes the whole matrix of scores: cuDNN has no attention gradient in f32",
         ]
     "#]].assert_debug_eq(&plan.fallbacks);
 }

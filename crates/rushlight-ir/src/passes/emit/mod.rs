@@ -26,12 +26,7 @@ pub(super) fn steps(
                 kernel::action(flow, groups, group, storage)
             }
             Work::Matmul(product) => library::matmul(flow, id, product, storage),
-            Work::Attention(problem) => library::attention(flow, id, problem, storage),
-            Work::AttentionGrad(problem) => library::attention_grad(flow, id, problem, storage),
-            Work::Convolution(ref problem) => library::convolution(flow, id, **problem, storage),
-            Work::IndexAdd { width } => library::index_add(flow, id, width, storage),
-            Work::Sort { cols, descending } => library::sort(flow, id, cols, descending, storage),
-            Work::Custom(ref kernel) => library::custom(flow, id, kernel, storage),
+            Work::Library(ref op) => library::call(flow, id, op, storage),
         };
         steps.push(Step::new(action, flow.values[members[members.len() - 1]].source));
         origins.push(members.iter().map(|&id| flow.values[id].source.node as NodeId).collect());

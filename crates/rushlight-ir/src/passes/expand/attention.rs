@@ -2,8 +2,8 @@
 
 use super::builder::Builder;
 use crate::graph::{AttentionOptions, Node, NodeId, Op};
+use crate::library::{AttentionProblem, Role};
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
-use crate::passes::operands::attention_problem;
 use crate::{DType, Target};
 
 pub(super) fn why_expanded(
@@ -12,8 +12,8 @@ pub(super) fn why_expanded(
     options: AttentionOptions,
     target: &dyn Target,
 ) -> Option<String> {
-    let (q, k) = (&nodes[args[0]], &nodes[args[1]]);
-    let problem = attention_problem(q, k, options);
+    let [q, k] = [Role::Queries, Role::Keys].map(|role| &nodes[*options.argument(role, args)]);
+    let problem = AttentionProblem::of(q, k, options);
     let head_bytes = problem.head_size * q.dtype.size();
     let cause = if options.masked {
         "it has a mask".to_owned()
@@ -47,9 +47,8 @@ pub(super) fn forward(b: &mut Builder, args: &[NodeId], options: AttentionOption
 
 /// The gradients of the queries, keys and values.
 pub(super) fn backward(b: &mut Builder, args: &[NodeId], options: AttentionOptions) -> Vec<NodeId> {
-    let &[.., output, log_sum_exp, d_output] = args else {
-        unreachable!("the gradient's arguments end in the forward results");
-    };
+    let [output, log_sum_exp, d_output] =
+        [Role::Output, Role::LogSumExp, Role::OutputGrad].map(|role| *options.argument(role, args));
     let operands = Operands::new(b, args, options);
     let (output, d_output) = (b.transpose(output, 1, 2), b.transpose(d_output, 1, 2));
     let scores = operands.scores(b);
@@ -88,20 +87,22 @@ struct Operands {
 
 impl Operands {
     fn new(b: &Builder, args: &[NodeId], options: AttentionOptions) -> Operands {
-        let (q, k) = (b.shape(args[0]), b.shape(args[1]));
-        let drops = options.dropout() > 0.0;
+        let [q, k, v, scale] = [Role::Queries, Role::Keys, Role::Values, Role::Scale]
+            .map(|role| *options.argument(role, args));
+        let optional = |role| options.optional(role, args).copied();
+        let (by_query, by_key) = (b.shape(q), b.shape(k));
         Operands {
-            q: args[0],
-            k: args[1],
-            v: args[2],
-            scale: args[3],
-            dropout_key: drops.then(|| args[4]),
-            mask: options.masked.then(|| args[4 + usize::from(drops)]),
-            lengths: options.padded.then(|| args[4 + usize::from(drops)]),
+            q,
+            k,
+            v,
+            scale,
+            dropout_key: optional(Role::DropoutKey),
+            mask: optional(Role::Mask),
+            lengths: optional(Role::Lengths),
             options,
-            dtype: b.dtype(args[0]),
-            scores: [q[0], q[1], q[2], k[2]],
-            kv_heads: k[1],
+            dtype: b.dtype(q),
+            scores: [by_query[0], by_query[1], by_query[2], by_key[2]],
+            kv_heads: by_key[1],
         }
     }
 

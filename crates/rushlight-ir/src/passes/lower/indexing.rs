@@ -3,6 +3,7 @@
 use super::{Lowering, View};
 use crate::graph::{Node, NodeId, Op};
 use crate::layout::{Axis, Layout};
+use crate::library::{IndexAdd, Library};
 use crate::passes::flow::{Home, Map, Read, Value, Work};
 
 impl Lowering<'_> {
@@ -20,15 +21,13 @@ impl Lowering<'_> {
 
     /// The index-add `node`, onto `base`.
     pub(super) fn index_add(&mut self, base: NodeId, node: &Node) -> View {
-        let dense = Layout::dense(&node.shape);
-        if self.graph.nodes[node.args[1]].numel() == 0 {
-            return self.view(base, &dense);
+        let (indices, values) = (node.args[1], node.args[2]);
+        let count = self.graph.nodes[indices].numel();
+        if count == 0 {
+            return self.view(base, &Layout::dense(&node.shape));
         }
-        let base = self.place_within(base, dense);
-        let [indices, values] =
-            [1, 2].map(|arg| self.read_as(node.args[arg], Layout::is_contiguous));
-        let work = Work::IndexAdd { width: node.shape[1] };
-        self.value(work, [base, indices, values], node.numel(), node.dtype)
+        let add = IndexAdd { rows: node.shape[0], width: node.shape[1], count };
+        self.library_on(Library::IndexAdd(add), &[base, indices, values], node)
     }
 
     /// Folds `sum + other` into an index-add onto zeros, as a tied embedding's gradient is.
@@ -88,12 +87,12 @@ impl Lowering<'_> {
     }
 
     /// Has `node` written to `layout` of the value that is being made: directly if possible.
-    fn place_within(&mut self, node: NodeId, layout: Layout) -> Read {
+    pub(super) fn place_within(&mut self, node: NodeId, layout: Layout) -> Read {
         let layout = layout.coalesced();
         let is_direct = self.owned(node).is_some_and(|id| match self.flow.values[id].work {
             Work::Map(_) => true,
             Work::Matmul(_) => layout.is_contiguous() && layout.offset == 0,
-            _ => self.attention_writes_through(id, &layout),
+            _ => self.library_writes_through(id, &layout),
         });
         let read = if is_direct { self.read(node) } else { self.copy(self.read(node)) };
         self.flow.values[read.value].home = Home::Within(layout);

@@ -1,9 +1,7 @@
 //! Turns a graph of primitives into a flow, folding views into the layouts of reads.
 
-mod attention;
-mod convolution;
-mod dense;
 mod indexing;
+mod library;
 mod matmul;
 mod reduce;
 
@@ -12,8 +10,10 @@ use smallvec::SmallVec;
 
 use super::flow::{Flow, Home, Map, Read, Value, ValueId, Work};
 use crate::backend::Limits;
+use crate::convolution::ConvolutionProblem;
 use crate::graph::{Node, NodeId, Op, Source};
 use crate::layout::Layout;
+use crate::library::Library;
 use crate::ops::BinaryOp;
 use crate::{DType, Graph, Literal};
 
@@ -107,11 +107,20 @@ impl Lowering<'_> {
             Op::Concat(axis) => self.concat(*axis, node),
             Op::Gather(axis) => self.gather(*axis, node),
             Op::IndexAdd => self.index_add(node.args[0], node),
-            Op::ArgSort { descending } => self.argsort(*descending, node),
-            Op::Custom(kernel) => self.custom(kernel, node),
+            Op::ArgSort { descending } => self.sort(*descending, node),
+            Op::Custom(kernel) => self.library(Library::Custom(kernel.clone()), node),
             Op::Matmul => self.matmul(node),
-            Op::Convolution(result, window) => self.convolution(*result, **window, node),
-            Op::Attention(options) | Op::AttentionGrad(options) => self.attention(*options, node),
+            Op::Convolution(result, window) => {
+                let args = [0, 1].map(|arg| &graph.nodes[node.args[arg]]);
+                let problem = ConvolutionProblem::of(*result, **window, node, args);
+                self.library(Library::Convolution(problem), node)
+            }
+            Op::Attention(options) => {
+                self.library(Library::Attention(self.attention_problem(*options, node)), node)
+            }
+            Op::AttentionGrad(options) => {
+                self.library(Library::AttentionGrad(self.attention_problem(*options, node)), node)
+            }
             Op::Part(position) => {
                 let part = self.read(node.args[0]).value + 1 + position;
                 View { read: Read::whole(part, node.numel()), is_only_path: true }

@@ -1,0 +1,238 @@
+//! Attention through cuDNN: which problems it can take, and its plans.
+
+use std::collections::HashMap;
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use lru::LruCache;
+use rushlight_ir::library::{AttentionProblem, Call, Heads, Library, Role};
+use rushlight_ir::{DType, Error, Result};
+
+use super::builder::{Binding, Builder, Dims};
+use super::graphs::{self, Scratch, TILE};
+use crate::cudnn::{Cudnn, ExecutionPlan};
+use crate::driver::{Address, Context, call};
+use crate::provider::Run;
+use crate::threads::{join, lock};
+
+/// What divides every address. cuDNN does not check, and would read from the multiple below.
+pub(super) const ALIGNMENT: u64 = 16;
+const KEPT_PLANS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
+/// Where the graphs have been checked against a reference. Their patterns differ elsewhere.
+const CHECKED_COMPUTE_CAPABILITY: (u32, u32) = (9, 0);
+const OLDEST_CHECKED_VERSION: (usize, usize) = (9, 14);
+
+const FORWARD_VECTORS: &[Role] = &[Role::Queries, Role::Keys, Role::Values, Role::Output];
+const GRADIENT_VECTORS: &[Role] =
+    &[Role::OutputGrad, Role::QueriesGrad, Role::KeysGrad, Role::ValuesGrad];
+
+/// All that a plan depends on, so equal layers share one.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Signature {
+    pub problem: AttentionProblem,
+    pub is_backward: bool,
+    strides: Vec<(Role, Dims)>,
+}
+
+impl Signature {
+    fn new(
+        problem: AttentionProblem,
+        is_backward: bool,
+        strides: impl Fn(Role, Dims) -> Dims,
+    ) -> Signature {
+        let roles = FORWARD_VECTORS.iter().chain(if is_backward { GRADIENT_VECTORS } else { &[] });
+        let strides = roles.map(|&role| (role, strides(role, vector_sizes(&problem, role))));
+        Signature { problem, is_backward, strides: strides.collect() }
+    }
+
+    fn of(problem: AttentionProblem, call: &Call) -> Signature {
+        let is_backward = matches!(call.op, Library::AttentionGrad(_));
+        Signature::new(problem, is_backward, |role, sizes| strides(call.heads(role), sizes))
+    }
+
+    /// A pass whose vectors are each stored densely, with positions before heads.
+    fn dense(problem: AttentionProblem, is_backward: bool) -> Signature {
+        Signature::new(problem, is_backward, |_, [_, heads, positions, size]| {
+            [positions * heads * size, size, heads * size, 1]
+        })
+    }
+
+    pub fn strides(&self, role: Role) -> Dims {
+        self.strides.iter().find(|(own, _)| *own == role).expect("the pass has these vectors").1
+    }
+}
+
+pub(super) fn vector_sizes(problem: &AttentionProblem, role: Role) -> Dims {
+    let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = *problem;
+    match role {
+        Role::Keys | Role::Values | Role::KeysGrad | Role::ValuesGrad => {
+            [batch, kv_heads, keys, head_size]
+        }
+        _ => [batch, heads, queries, head_size],
+    }
+}
+
+/// A plan may give a dimension of size 1 any stride, but cuDNN reads the layout from all of them.
+pub(super) fn strides(of: Heads, [batch, heads, positions, size]: Dims) -> Dims {
+    let head_stride = if heads == 1 { size } else { of.head_stride };
+    let whole = (heads * head_stride).max(positions * of.position_stride);
+    [if batch == 1 { whole } else { of.batch_stride }, head_stride, of.position_stride, 1]
+}
+
+/// Why cuDNN is not even asked about `problem`, on a GPU with this much memory.
+pub(crate) fn outside_rules(
+    problem: &AttentionProblem,
+    with_gradient: bool,
+    memory_bytes: usize,
+) -> Option<String> {
+    let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = *problem;
+    let product = |sizes: [usize; 4]| sizes.into_iter().fold(1, usize::saturating_mul);
+    let tiled = |length: usize| length.next_multiple_of(TILE);
+    let workspace = product([2 * batch, heads, tiled(queries), tiled(keys)]);
+    let elements = product([batch, heads + 2 * kv_heads, queries.max(keys), head_size]);
+    let reason = if !matches!(problem.dtype, DType::BF16 | DType::F16) {
+        format!("cuDNN has no attention gradient in {}", problem.dtype)
+    } else if !head_size.is_multiple_of(8) || (head_size > 128 && head_size != 256) {
+        format!("the head size {head_size} is neither a multiple of 8 up to 128 nor 256")
+    } else if batch.max(heads) > 65535 {
+        "cuDNN takes at most 65535 batch entries and heads".into()
+    } else if queries == 1 || keys == 1 {
+        "cuDNN has no attention gradient for a single position".into()
+    } else if problem.causal && queries != keys {
+        "causal attention goes to cuDNN only with as many keys as queries".into()
+    } else if elements > i32::MAX as usize {
+        "attention goes to cuDNN only with fewer than 2^31 elements in q, k and v".into()
+    } else if workspace > memory_bytes && with_gradient {
+        format!("cuDNN's repeatable gradient would need {workspace} bytes of scratch memory")
+    } else {
+        return None;
+    };
+    Some(reason)
+}
+
+/// Attention on one GPU.
+pub(crate) struct Attentions {
+    context: Context,
+    cuda_major: u32,
+    /// Loaded when first needed.
+    cudnn: OnceLock<Result<&'static Cudnn>>,
+    /// Never forgotten, so that no answer changes. An entry is far smaller than a plan.
+    answers: Mutex<HashMap<(AttentionProblem, bool), Option<String>>>,
+    plans: Mutex<LruCache<Signature, Arc<AttentionPlan>>>,
+}
+
+impl Attentions {
+    pub fn new(context: Context, cuda_major: u32) -> Attentions {
+        let plans = Mutex::new(LruCache::new(KEPT_PLANS));
+        Attentions { context, cuda_major, cudnn: OnceLock::new(), answers: Mutex::default(), plans }
+    }
+
+    fn cudnn(&self) -> Result<&'static Cudnn> {
+        let load = || {
+            let cudnn = self.load().inspect_err(|reason| {
+                log::warn!("attention will be slower and take more memory without cuDNN: {reason}");
+            })?;
+            Ok(&*Box::leak(Box::new(cudnn)))
+        };
+        self.cudnn.get_or_init(load).clone()
+    }
+
+    fn load(&self) -> Result<Cudnn> {
+        let insist = std::env::var("RUSHLIGHT_CUDNN").as_deref() == Ok("1");
+        let unchecked = |what: &str| {
+            Err(Error::Unavailable(format!(
+                "Rushlight's use of cuDNN is untested with {what}; RUSHLIGHT_CUDNN=1 tries it anyway"
+            )))
+        };
+        let card = self.context.card;
+        if card.gpu.compute_capability != CHECKED_COMPUTE_CAPABILITY && !insist {
+            return unchecked(&card.info.name);
+        }
+        let cudnn = Cudnn::open(self.cuda_major)?;
+        if cudnn.version < OLDEST_CHECKED_VERSION && !insist {
+            return unchecked(&format!("cuDNN {}.{}", cudnn.version.0, cudnn.version.1));
+        }
+        Ok(cudnn)
+    }
+
+    /// Why cuDNN has no engine for `problem`. To find out, the passes are built side by side,
+    /// which leaves their kernels in CUDA's cache for the layout that the plan settles on.
+    pub fn decline(&self, problem: &AttentionProblem, with_gradient: bool) -> Option<String> {
+        let question = (*problem, with_gradient);
+        if let Some(answer) = lock(&self.answers).get(&question) {
+            return answer.clone();
+        }
+        let build = |is_backward| self.build(Signature::dense(*problem, is_backward));
+        let built = if with_gradient {
+            let (forward, backward) = join(|| build(false), || build(true));
+            forward.and(backward)
+        } else {
+            build(false)
+        };
+        let answer = built.err().map(|error| error.to_string());
+        lock(&self.answers).entry(question).or_insert(answer).clone()
+    }
+
+    /// The plan of an attention or its gradient.
+    pub fn plan(&self, problem: AttentionProblem, call: &Call) -> Result<Arc<AttentionPlan>> {
+        self.build(Signature::of(problem, call)).map_err(|error| {
+            Error::Unsupported(format!("{error}. Set RUSHLIGHT_CUDNN=0 to do without cuDNN."))
+        })
+    }
+
+    fn build(&self, signature: Signature) -> Result<Arc<AttentionPlan>> {
+        self.context.bind()?;
+        if let Some(plan) = lock(&self.plans).get(&signature) {
+            return Ok(plan.clone());
+        }
+        let cudnn = self.cudnn()?;
+        let mut graph = Builder::new(cudnn);
+        let scratch = graphs::write(&mut graph, &signature, cudnn.version)?;
+        let (execution, tensors) = graph.finish()?;
+        let (ids, bindings) = tensors.into_iter().unzip();
+        let plan = Arc::new(AttentionPlan { execution, ids, bindings, scratch });
+        lock(&self.plans).put(signature, plan.clone());
+        Ok(plan)
+    }
+}
+
+/// One pass of attention, compiled.
+pub(crate) struct AttentionPlan {
+    execution: ExecutionPlan,
+    ids: Vec<i64>,
+    bindings: Vec<Binding>,
+    scratch: Scratch,
+}
+
+impl AttentionPlan {
+    pub fn workspace_bytes(&self) -> usize {
+        self.scratch.bytes + self.execution.workspace_bytes
+    }
+
+    /// # Safety
+    /// This must be the plan of `call`, whose memory must be allocated until it has run.
+    pub unsafe fn queue(&self, call: &Call, run: &Run<'_>) -> Result<()> {
+        let Run { resolve, workspace, stream } = *run;
+        let address = |binding: &Binding| match binding {
+            Binding::Operand(role) => call
+                .optional(*role)
+                .map(resolve)
+                .filter(|address| address.is_multiple_of(ALIGNMENT))
+                .ok_or_else(|| Error::Failed("an operand of attention is misplaced".into())),
+            Binding::Scratch(offset) => Ok(workspace + *offset as u64),
+            Binding::Constant(value) => {
+                Ok(std::ptr::from_ref(value).expose_provenance() as Address)
+            }
+        };
+        let addresses = self.bindings.iter().map(address).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the workspace has the size that we asked for, the constants live in `self`, and
+        // the caller vouches for the rest.
+        unsafe {
+            for &(offset, words, value) in &self.scratch.fills {
+                call!(cuMemsetD32Async(workspace + offset as u64, value, words, stream.raw()))?;
+            }
+            let library_part = workspace + self.scratch.bytes as u64;
+            self.execution.execute(&self.ids, &addresses, library_part, stream)
+        }
+    }
+}

@@ -1,0 +1,152 @@
+//! The one place that decides what runs a library op, on a real GPU and in plans without one.
+
+use std::sync::Arc;
+
+use rushlight_ir::Result;
+use rushlight_ir::convolution::ConvolutionProblem;
+use rushlight_ir::custom::CustomKernel;
+use rushlight_ir::library::{AttentionProblem, Call, IndexAdd, Library, Role, Sort};
+
+use crate::attention::{self, HopperGradient};
+use crate::driver::{Address, Stream};
+use crate::kernels::{self, Gpu, Source};
+use crate::launch::Resolve;
+use crate::modules::Function;
+
+/// All that a choice may depend on. No answer ever changes.
+pub(crate) trait Site {
+    fn gpu(&self) -> Gpu;
+
+    fn memory_bytes(&self) -> usize;
+
+    /// Why cuDNN cannot run the forward pass, or the gradient too if that is wanted.
+    fn cudnn_declines_attention(&self, _: &AttentionProblem, with_gradient: bool)
+    -> Option<String>;
+
+    fn cudnn_declines_convolution(&self, _: &ConvolutionProblem) -> Option<String>;
+}
+
+/// What runs a library op.
+pub(crate) enum Provider {
+    Own(Box<dyn OwnKernels>),
+    CudnnAttention(AttentionProblem),
+    CudnnConvolution(ConvolutionProblem),
+}
+
+/// Kernels of our own for one library op.
+pub(crate) trait OwnKernels: Send {
+    fn sources(&self, call: &Call, gpu: &Gpu) -> Vec<Source>;
+
+    fn workspace_bytes(&self, _: &Gpu) -> usize {
+        0
+    }
+
+    /// # Safety
+    /// `functions` must be those of [`OwnKernels::sources`] for `call`, whose memory and workspace
+    /// must be allocated until they have run.
+    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()>;
+}
+
+/// Where and on what a step runs.
+pub(crate) struct Run<'a> {
+    pub resolve: Resolve<'a>,
+    pub workspace: Address,
+    pub stream: &'a Stream,
+}
+
+/// The provider of `op`, or why it has none and must be expanded.
+pub(crate) fn choose(op: &Library, site: &dyn Site) -> std::result::Result<Provider, String> {
+    Ok(match op {
+        Library::Attention(problem) => attention_passes(problem, site)?.forward,
+        Library::AttentionGrad(problem) => attention_passes(problem, site)?.gradient,
+        Library::Convolution(problem) => match site.cudnn_declines_convolution(problem) {
+            Some(reason) => return Err(reason),
+            None => Provider::CudnnConvolution(*problem),
+        },
+        Library::IndexAdd(add) => Provider::Own(Box::new(*add)),
+        Library::Sort(sort) => Provider::Own(Box::new(*sort)),
+        Library::Custom(kernel) => Provider::Own(Box::new(kernel.clone())),
+    })
+}
+
+/// Chosen together, since they must draw the same dropout mask.
+struct Passes {
+    forward: Provider,
+    gradient: Provider,
+}
+
+fn attention_passes(
+    problem: &AttentionProblem,
+    site: &dyn Site,
+) -> std::result::Result<Passes, String> {
+    let has_own_gradient = kernels::suits_attention_grad(problem, &site.gpu());
+    let declined = attention::outside_rules(problem, !has_own_gradient, site.memory_bytes())
+        .or_else(|| site.cudnn_declines_attention(problem, !has_own_gradient));
+    if let Some(reason) = declined {
+        return Err(reason);
+    }
+    let gradient = if has_own_gradient {
+        Provider::Own(Box::new(HopperGradient(*problem)))
+    } else {
+        Provider::CudnnAttention(*problem)
+    };
+    Ok(Passes { forward: Provider::CudnnAttention(*problem), gradient })
+}
+
+impl Run<'_> {
+    pub fn address(&self, call: &Call, role: Role) -> Address {
+        (self.resolve)(call.place(role))
+    }
+
+    /// # Safety
+    /// `arguments` must be the parameters of each function, with memory that outlasts its launch.
+    unsafe fn launch_each(&self, functions: &[Function], arguments: &[Address]) -> Result<()> {
+        // SAFETY: the caller's promise.
+        functions.iter().try_for_each(|one| unsafe { one.launch(arguments, self.stream) })
+    }
+}
+
+impl OwnKernels for IndexAdd {
+    fn sources(&self, call: &Call, _: &Gpu) -> Vec<Source> {
+        kernels::index_add(self, call)
+    }
+
+    fn workspace_bytes(&self, _: &Gpu) -> usize {
+        kernels::index_add_workspace(self)
+    }
+
+    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
+        let [target, indices, values] =
+            [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call, role));
+        // SAFETY: these are the kernels' parameters, and the caller vouches for the memory.
+        unsafe { run.launch_each(functions, &[target, indices, values, run.workspace]) }
+    }
+}
+
+impl OwnKernels for Sort {
+    fn sources(&self, _: &Call, _: &Gpu) -> Vec<Source> {
+        kernels::sort(self)
+    }
+
+    fn workspace_bytes(&self, _: &Gpu) -> usize {
+        kernels::sort_workspace(self)
+    }
+
+    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
+        let [keys, positions] = [Role::Keys, Role::Indices].map(|role| run.address(call, role));
+        // SAFETY: these are the kernels' parameters, and the caller vouches for the memory.
+        unsafe { run.launch_each(functions, &[keys, positions, run.workspace]) }
+    }
+}
+
+impl OwnKernels for Arc<CustomKernel> {
+    fn sources(&self, _: &Call, _: &Gpu) -> Vec<Source> {
+        vec![kernels::custom(self)]
+    }
+
+    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
+        let arrays = Vec::from_iter(call.places().map(run.resolve));
+        // SAFETY: the kernel takes its arrays in this order, and the caller vouches for the memory.
+        unsafe { run.launch_each(functions, &arrays) }
+    }
+}

@@ -1,0 +1,70 @@
+//! Library ops, each by what it says about its operands.
+
+use super::{Lowering, View};
+use crate::graph::{AttentionOptions, Node, NodeId};
+use crate::layout::Layout;
+use crate::library::{AttentionProblem, Form, Library, Role, Sort, Use};
+use crate::passes::flow::{Read, ValueId, Work};
+
+impl Lowering<'_> {
+    pub(super) fn library(&mut self, op: Library, node: &Node) -> View {
+        self.library_on(op, &node.args, node)
+    }
+
+    /// `op` on `args`, each of which is first copied if its layout does not suit.
+    pub(super) fn library_on(&mut self, op: Library, args: &[NodeId], node: &Node) -> View {
+        let alignment = self.limits.attention_alignment;
+        let (results, arguments): (Vec<_>, Vec<_>) =
+            op.operands().into_iter().partition(|operand| operand.usage == Use::Written);
+        assert_eq!(arguments.len(), args.len(), "{op} lists other arguments than its node has");
+        let mut reads = Vec::with_capacity(args.len());
+        for (operand, &arg) in arguments.iter().zip(args) {
+            let given = &self.graph.nodes[arg];
+            debug_assert_eq!(
+                (given.numel(), given.dtype),
+                (operand.numel(), operand.dtype),
+                "{op}"
+            );
+            reads.push(match operand.usage {
+                Use::Updated => self.place_within(arg, Layout::dense(&operand.shape)),
+                _ => self.read_as(arg, |layout| operand.suits(layout, alignment)),
+            });
+        }
+        let has_parts = op.describe(|op| op.has_parts());
+        let work = Work::Library(Box::new(op));
+        if !has_parts {
+            return self.value(work, reads, node.numel(), node.dtype);
+        }
+        let view = self.value(work, reads, 0, node.dtype);
+        for result in results {
+            self.value(Work::Part, [view.read.clone()], result.numel(), result.dtype);
+        }
+        view
+    }
+
+    /// Whether `value` is a result that its op can write through the strides of `layout`.
+    pub(super) fn library_writes_through(&self, value: ValueId, layout: &Layout) -> bool {
+        let Work::Part = self.flow.values[value].work else { return false };
+        let Read { value: whole, .. } = self.flow.values[value].reads[0];
+        let Work::Library(op) = &self.flow.values[whole].work else { return false };
+        let result = op.results().nth(value - whole - 1).expect("each part is a result");
+        matches!(result.form, Form::Heads(_))
+            && result.suits(layout, self.limits.attention_alignment)
+    }
+
+    pub(super) fn attention_problem(
+        &self,
+        options: AttentionOptions,
+        node: &Node,
+    ) -> AttentionProblem {
+        let [q, k] = [Role::Queries, Role::Keys].map(|role| *options.argument(role, &node.args));
+        AttentionProblem::of(&self.graph.nodes[q], &self.graph.nodes[k], options)
+    }
+
+    pub(super) fn sort(&mut self, descending: bool, node: &Node) -> View {
+        let (keys, last) = (&self.graph.nodes[node.args[0]], node.shape.len() - 1);
+        let (cols, kept) = (keys.shape[last], node.shape[last]);
+        let sort = Sort { rows: keys.numel() / cols, cols, kept, descending, dtype: keys.dtype };
+        self.library(Library::Sort(sort), node)
+    }
+}
