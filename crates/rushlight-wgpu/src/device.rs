@@ -120,7 +120,7 @@ impl Target for Planner<'_> {
     }
 
     fn decline_attention(&self, problem: &AttentionProblem) -> Option<String> {
-        shaders::decline_attention(problem, self.device)
+        shaders::decline_attention(problem)
     }
 
     fn workspace_bytes(&self, action: &Action) -> Result<usize> {

@@ -7,7 +7,7 @@ use std::ops::Range;
 use rushlight_ir::Result;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
 
-use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
+use super::{Context, Head, KEYS, QUERIES, cycles, fill_unseen, product_scratch, whole_vectors};
 use crate::matmul::{Product, View};
 use crate::program::Launch;
 use crate::reduce::dots;
@@ -55,7 +55,7 @@ fn differentiate(
     [dk, dv]: &mut [&mut [f32]; 2],
     scratch: &mut [f32],
 ) {
-    let Context { isa, scale, dropout, .. } = *context;
+    let Context { isa, scale, cap, dropout, .. } = *context;
     let (m, size) = (queries.len(), context.problem.head_size);
     let ([weights, slopes, dq, left, right], scratch) =
         carve(scratch, block_parts(&context.problem));
@@ -76,6 +76,7 @@ fn differentiate(
     // SAFETY: the plan's promise.
     let logs: &[f32] = unsafe { context.log_sum_exp(head, queries.start).slice(m) };
 
+    dq.fill(0.0);
     for keys in context.key_blocks(head, &queries) {
         let n = keys.len();
         let [k, v] =
@@ -90,13 +91,24 @@ fn differentiate(
             queries.clone().zip(logs.iter().zip(means)).zip(rows)
         {
             let (seen, first_index) =
-                (context.seen(query, &keys), context.weight_index(head, query, keys.start));
+                (context.seen(head, query, &keys), context.weight_index(head, query, keys.start));
             isa.run(
                 #[inline(always)]
                 move |math| {
-                    let padded = whole_vectors(seen);
-                    let pairs = weights[..padded].iter_mut().zip(&mut slopes[..padded]);
-                    if let Some(dropout) = dropout {
+                    let part = whole_vectors(&seen);
+                    let first_index = first_index.wrapping_add(part.start as u64);
+                    let pairs = weights[part.clone()].iter_mut().zip(&mut slopes[part]);
+                    if let Some(cap) = cap {
+                        for (key, (weight, slope)) in pairs.enumerate() {
+                            let index = first_index.wrapping_add(key as u64);
+                            let kept = dropout.map_or(1.0, |dropout| dropout.factor(index));
+                            let tanh = math.tanh(*weight * (scale / cap));
+                            let probability = math.exp(cap * tanh - log);
+                            let steepness = scale * (1.0 - tanh * tanh);
+                            *weight = probability * kept;
+                            *slope = probability * (*slope * kept - mean) * steepness;
+                        }
+                    } else if let Some(dropout) = dropout {
                         for (key, (weight, slope)) in pairs.enumerate() {
                             let kept = dropout.factor(first_index.wrapping_add(key as u64));
                             let probability = math.exp(*weight * scale - log);
@@ -109,8 +121,8 @@ fn differentiate(
                             *slope = *weight * (*slope - mean) * scale;
                         }
                     }
-                    weights[seen..n].fill(0.0);
-                    slopes[seen..n].fill(0.0);
+                    fill_unseen(weights, &(0..n), &seen, 0.0);
+                    fill_unseen(slopes, &(0..n), &seen, 0.0);
                 },
             );
         }
@@ -120,9 +132,9 @@ fn differentiate(
             // SAFETY: as above.
             unsafe { Product { m: n, n: size, k: m, a, b, c, add: true }.run(isa, scratch) };
         }
-        let (c, add) = (View::of(dq, size), keys.start > 0);
+        let c = View::of(dq, size);
         // SAFETY: as above.
-        unsafe { Product { m, n: size, k: n, a: slopes, b: k, c, add }.run(isa, scratch) };
+        unsafe { Product { m, n: size, k: n, a: slopes, b: k, c, add: true }.run(isa, scratch) };
     }
     // SAFETY: the plan's promise, and no other task has this head.
     unsafe { dq_target.write(isa, &dq[..m * size], size) };

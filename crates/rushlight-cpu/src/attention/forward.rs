@@ -5,7 +5,7 @@ use std::ops::Range;
 use rushlight_ir::Result;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
 
-use super::{Context, Head, KEYS, QUERIES, cycles, product_scratch, whole_vectors};
+use super::{Context, Head, KEYS, QUERIES, cycles, fill_unseen, product_scratch, whole_vectors};
 use crate::math::Math;
 use crate::matmul::{Product, View};
 use crate::program::Launch;
@@ -55,7 +55,7 @@ impl Softmax {
 }
 
 fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mut [f32]) {
-    let Context { isa, scale, dropout, .. } = *context;
+    let Context { isa, scale, cap, dropout, .. } = *context;
     let (m, size) = (queries.len(), context.problem.head_size);
     let ([scores, outputs], scratch) = carve(scratch, scratch_parts(&context.problem));
     let outputs = &mut outputs[..m * size];
@@ -73,26 +73,31 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
         let rows = scores.chunks_exact_mut(KEYS).zip(outputs.chunks_exact_mut(size));
         for ((query, softmax), (row, output)) in queries.clone().zip(&mut softmaxes).zip(rows) {
             let (seen, first_index) =
-                (context.seen(query, &keys), context.weight_index(head, query, keys.start));
+                (context.seen(head, query, &keys), context.weight_index(head, query, keys.start));
             isa.run(
                 #[inline(always)]
                 move |math| {
                     // Whole vectors are faster than a ragged end, so the row is padded with -∞.
-                    let padded = &mut row[..whole_vectors(seen)];
-                    for score in padded.iter_mut() {
-                        *score *= scale;
+                    let part = whole_vectors(&seen);
+                    match cap {
+                        Some(cap) => row[part.clone()]
+                            .iter_mut()
+                            .for_each(|score| *score = cap * math.tanh(*score * (scale / cap))),
+                        None => row[part.clone()].iter_mut().for_each(|score| *score *= scale),
                     }
-                    padded[seen..].fill(f32::NEG_INFINITY);
+                    fill_unseen(row, &part, &seen, f32::NEG_INFINITY);
+                    let padded = &mut row[part.clone()];
                     let correction = softmax.absorb(math, padded);
                     for value in output {
                         *value *= correction;
                     }
                     if let Some(dropout) = dropout {
                         for (key, weight) in padded.iter_mut().enumerate() {
-                            *weight *= dropout.factor(first_index.wrapping_add(key as u64));
+                            *weight *=
+                                dropout.factor(first_index.wrapping_add((part.start + key) as u64));
                         }
                     }
-                    row[seen..n].fill(0.0);
+                    fill_unseen(row, &(0..n), &seen, 0.0);
                 },
             );
         }
@@ -102,8 +107,13 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
     }
     // SAFETY: the plan's promise, and no other task has these queries.
     let logs: &mut [f32] = unsafe { context.log_sum_exp(head, queries.start).slice_mut(m) };
-    for ((output, softmax), log) in outputs.chunks_exact_mut(size).zip(softmaxes).zip(logs) {
-        output.iter_mut().for_each(|value| *value /= softmax.sum);
+    let sink = context.sink(head);
+    for ((output, mut softmax), log) in outputs.chunks_exact_mut(size).zip(softmaxes).zip(logs) {
+        let correction = sink.map_or(1.0, |sink| isa.run(|math| softmax.absorb(math, &mut [sink])));
+        // A query that sees no key keeps its zeros.
+        if softmax.sum != 0.0 {
+            output.iter_mut().for_each(|value| *value = *value * correction / softmax.sum);
+        }
         *log = softmax.highest + softmax.sum.ln();
     }
     // SAFETY: as above.

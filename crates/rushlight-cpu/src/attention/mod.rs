@@ -26,6 +26,9 @@ struct Context<'a> {
     call: &'a Call,
     problem: AttentionProblem,
     scale: f32,
+    cap: Option<f32>,
+    /// The start and the end of each query's keys, by batch entry.
+    ranges: Option<&'a [[u32; 2]]>,
     dropout: Option<Dropout>,
 }
 
@@ -52,14 +55,24 @@ impl Dropout {
 
 impl<'a> Context<'a> {
     fn new(run: &'a Run<'a>, problem: AttentionProblem, call: &'a Call) -> Context<'a> {
-        let rate = problem.dropout();
+        let optional = |role| call.optional(role).map(|place| run.address(place));
         // SAFETY: the plan's promise.
-        let (scale, key) = unsafe {
-            let key = call.optional(Role::DropoutKey).map(|place| run.address(place).slice(1)[0]);
-            (run.address(call.place(Role::Scale)).slice(1)[0], key)
+        let (scale, cap, key, ranges) = unsafe {
+            (
+                run.address(call.place(Role::Scale)).slice(1)[0],
+                optional(Role::Cap).map(|cap| cap.slice(1)[0]),
+                optional(Role::DropoutKey).map(|key| key.slice(1)[0]),
+                optional(Role::Ranges).map(|ranges| ranges.slice(problem.batch * problem.queries)),
+            )
         };
-        let dropout = key.map(|key| Dropout { key, rate });
-        Context { run, isa: run.workers.isa, call, problem, scale, dropout }
+        let dropout = key.map(|key| Dropout { key, rate: problem.dropout() });
+        Context { run, isa: run.workers.isa, call, problem, scale, cap, ranges, dropout }
+    }
+
+    fn sink(&self, head: Head) -> Option<f32> {
+        let sinks = self.run.address(self.call.optional(Role::Sinks)?);
+        // SAFETY: the plan's promise.
+        Some(unsafe { sinks.slice(self.problem.heads) }[head.index])
     }
 
     /// The `[positions, head_size]` matrix of a head of queries, or of something laid out like them.
@@ -92,24 +105,31 @@ impl<'a> Context<'a> {
         self.row(head, query) as u64 * self.problem.keys as u64 + key as u64
     }
 
-    /// The blocks of keys that any of `queries` sees.
-    fn key_blocks(&self, head: Head, queries: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
-        let length = self.call.optional(Role::Lengths).map_or(self.problem.keys, |lengths| {
-            // SAFETY: the plan's promise.
-            let lengths: &[u32] = unsafe { self.run.address(lengths).slice(self.problem.batch) };
-            self.problem.keys.min(lengths[head.entry] as usize)
-        });
-        let end = self.seen(queries.end - 1, &(0..length));
-        (0..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
+    /// The keys that a query sees. Neither end of the range decreases from query to query.
+    fn range(&self, head: Head, query: usize) -> Range<usize> {
+        let AttentionProblem { queries, keys, causal, .. } = self.problem;
+        match self.ranges {
+            Some(ranges) => {
+                let [start, end] = ranges[head.entry * queries + query];
+                start as usize..keys.min(end as usize)
+            }
+            None if causal => 0..keys.min(query + 1),
+            None => 0..keys,
+        }
     }
 
-    /// How many of `keys` a query sees. They are the first ones.
-    fn seen(&self, query: usize, keys: &Range<usize>) -> usize {
-        if self.problem.causal {
-            (query + 1).saturating_sub(keys.start).min(keys.len())
-        } else {
-            keys.len()
-        }
+    /// The blocks of keys that any of `queries` sees.
+    fn key_blocks(&self, head: Head, queries: &Range<usize>) -> impl Iterator<Item = Range<usize>> {
+        let (first, end) =
+            (self.range(head, queries.start).start, self.range(head, queries.end - 1).end);
+        (first..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
+    }
+
+    /// Which of a block's `keys` a query sees, counted from the block's first.
+    fn seen(&self, head: Head, query: usize, keys: &Range<usize>) -> Range<usize> {
+        let Range { start, end } = self.range(head, query);
+        let (start, end) = (start.max(keys.start), end.min(keys.end));
+        if start < end { start - keys.start..end - keys.start } else { 0..0 }
     }
 }
 
@@ -127,7 +147,14 @@ fn product_scratch(isa: Isa, problem: &AttentionProblem) -> usize {
     matmul::scratch_floats(isa, KEYS, longest, longest)
 }
 
-/// The length to which a row of a block is padded, so that loops over it have no ragged end.
-fn whole_vectors(len: usize) -> usize {
-    len.next_multiple_of(32)
+/// A part of a block's row, widened so that loops over it have no ragged end.
+fn whole_vectors(part: &Range<usize>) -> Range<usize> {
+    part.start / 32 * 32..part.end.next_multiple_of(32)
+}
+
+/// Sets the values of `row[within]` that lie outside `seen`.
+#[inline(always)]
+fn fill_unseen(row: &mut [f32], within: &Range<usize>, seen: &Range<usize>, value: f32) {
+    row[within.start..seen.start].fill(value);
+    row[seen.end..within.end].fill(value);
 }

@@ -96,7 +96,9 @@ fn check(sizes: [usize; 6], dtype: DType, causal: bool, rate: f32, scale: f64, t
         head_size,
         dtype,
         causal,
-        padded: false,
+        ranged: false,
+        capped: false,
+        has_sinks: false,
         dropout_bits,
     };
     let mut arena = Arena::default();

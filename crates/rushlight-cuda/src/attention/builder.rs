@@ -114,7 +114,11 @@ impl Builder {
                 attribute(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, &dims),
                 attribute(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, &strides),
                 attribute(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, &[id]),
-                attribute(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, &[super::vendor::ALIGNMENT]),
+                attribute(
+                    CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT,
+                    CUDNN_TYPE_INT64,
+                    &[super::vendor::ALIGNMENT],
+                ),
                 attribute(
                     CUDNN_ATTR_TENSOR_IS_VIRTUAL,
                     CUDNN_TYPE_BOOLEAN,

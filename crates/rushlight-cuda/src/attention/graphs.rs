@@ -41,7 +41,7 @@ impl Scratch {
 /// unless a mask hides it. A causal mask does; otherwise the lengths are given as one.
 pub(crate) fn needs_lengths(problem: &AttentionProblem, version: (usize, usize)) -> bool {
     let partial_tiles = !problem.queries.is_multiple_of(TILE) || !problem.keys.is_multiple_of(TILE);
-    problem.padded || (partial_tiles && (!problem.causal || version < FIRST_SAFE_WITHOUT_LENGTHS))
+    partial_tiles && (!problem.causal || version < FIRST_SAFE_WITHOUT_LENGTHS)
 }
 
 /// Writes the pass that `signature` describes, for this version of cuDNN.
@@ -58,8 +58,7 @@ pub(super) fn write(
         let spec = Spec::dense([batch, 1, 1, 1], CUDNN_DATA_INT32);
         let mut all = |length: usize| scratch.reserve(batch, Some(length as u32));
         query_length = Some(graph.tensor(spec.bound(all(queries)))?);
-        let lengths = if problem.padded { Role::Lengths.into() } else { all(keys) };
-        key_length = Some(graph.tensor(spec.bound(lengths))?);
+        key_length = Some(graph.tensor(spec.bound(all(keys)))?);
     }
     let mut pass = Pass {
         scale: graph.scalar(CUDNN_DATA_FLOAT, Role::Scale.into())?,

@@ -94,6 +94,8 @@ pub(crate) fn outside_rules(
         format!("cuDNN has no attention gradient in {}", problem.dtype)
     } else if !head_size.is_multiple_of(8) || (head_size > 128 && head_size != 256) {
         format!("the head size {head_size} is neither a multiple of 8 up to 128 nor 256")
+    } else if problem.ranged || problem.capped || problem.has_sinks {
+        "cuDNN is given no ranges, caps or sinks".into()
     } else if batch.max(heads) > 65535 {
         "cuDNN takes at most 65535 batch entries and heads".into()
     } else if queries == 1 || keys == 1 {

@@ -25,7 +25,8 @@ pub(crate) fn suits_attention_grad(problem: &AttentionProblem, gpu: &Gpu) -> boo
         && problem.dtype == DType::BF16
         && matches!(problem.head_size, 64 | 128)
         && (!problem.causal || problem.queries == problem.keys)
-        && !problem.padded
+        && !problem.ranged
+        && !problem.capped
         && problem.dropout_bits == 0
 }
 

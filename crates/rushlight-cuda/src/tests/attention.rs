@@ -20,7 +20,9 @@ const BASE: AttentionProblem = AttentionProblem {
     head_size: 64,
     dtype: BF16,
     causal: true,
-    padded: false,
+    ranged: false,
+    capped: false,
+    has_sinks: false,
     dropout_bits: 0,
 };
 const SCALE: f64 = 0.5;
@@ -372,7 +374,7 @@ fn what_cudnn_cannot_do_is_declined_with_a_reason() {
         (AttentionProblem { batch: 65536, ..BASE }, "65535"),
         (AttentionProblem { queries: 1, causal: false, ..BASE }, "single position"),
         (AttentionProblem { keys: 66, ..BASE }, "as many keys"),
-        (AttentionProblem { padded: true, ..long }, "scratch memory"),
+        (AttentionProblem { dtype: F16, ..long }, "scratch memory"),
     ] {
         assert!(reason(problem).is_some_and(|reason| reason.contains(part)), "{problem:?}");
     }

@@ -13,8 +13,12 @@ pub struct AttentionOptions {
     pub causal: bool,
     /// Whether there is a [`Role::Mask`].
     pub masked: bool,
-    /// Whether there are [`Role::Lengths`].
-    pub padded: bool,
+    /// Whether there are [`Role::Ranges`]. It is then not `causal`, since they can say that too.
+    pub ranged: bool,
+    /// Whether there is a [`Role::Cap`].
+    pub capped: bool,
+    /// Whether there are [`Role::Sinks`].
+    pub has_sinks: bool,
     /// The bits of the `f32` dropout rate, which vendor kernels have built in.
     pub dropout_bits: u32,
 }
@@ -34,12 +38,18 @@ impl AttentionOptions {
     /// | `Scale` | An `f32` in a scalar slot. |
     /// | `DropoutKey` | An `i64` in a scalar slot. A weight is kept where [`crate::random::uniform`] of its index in `[batch, heads, queries, keys]` is at least the rate. A vendor's kernel may draw its own mask from the key. |
     /// | `Mask` | Booleans that broadcast to the scores: true where a key is seen. |
-    /// | `Lengths` | `i32` `[batch, 1, 1, 1]`, in `1..=keys`: the keys from there on are unseen. |
+    /// | `Ranges` | `i32` `[batch, 1, queries, 2]`, in `0..=keys`: each query sees the keys from the first number up to the second, or none. Neither decreases from query to query; if one does, a kernel may give wrong numbers but stays in its memory. |
+    /// | `Cap` | A positive `f32` in a scalar slot. Each scaled score `s` becomes `cap * tanh(s / cap)`. |
+    /// | `Sinks` | `f32` `[heads, 1, 1]`: one more score in each softmax, whose value is zero. The log-sum-exp includes it, so the gradient's kernels need not know of it. |
+    ///
+    /// A query that sees no key gives zeros, and without a sink its log-sum-exp may be anything.
     pub fn arguments(self) -> Vec<Role> {
         let optional = [
             (Role::DropoutKey, self.dropout_bits != 0),
             (Role::Mask, self.masked),
-            (Role::Lengths, self.padded),
+            (Role::Ranges, self.ranged),
+            (Role::Cap, self.capped),
+            (Role::Sinks, self.has_sinks),
         ];
         let mut roles = vec![Role::Queries, Role::Keys, Role::Values, Role::Scale];
         roles.extend(optional.iter().filter(|(_, is_given)| *is_given).map(|(role, _)| role));
@@ -80,15 +90,20 @@ pub struct AttentionProblem {
     pub dtype: DType,
     /// Query `i` sees the keys `0..=i` only.
     pub causal: bool,
-    /// Whether there are [`Role::Lengths`].
-    pub padded: bool,
+    /// Whether there are [`Role::Ranges`]. It is then not `causal`, since they can say that too.
+    pub ranged: bool,
+    /// Whether there is a [`Role::Cap`].
+    pub capped: bool,
+    /// Whether there are [`Role::Sinks`].
+    pub has_sinks: bool,
     /// The bits of the `f32` dropout rate, in `[0, 1)`.
     pub dropout_bits: u32,
 }
 
 impl AttentionProblem {
     pub(crate) fn of(q: &Node, k: &Node, options: AttentionOptions) -> AttentionProblem {
-        let AttentionOptions { causal, masked: _, padded, dropout_bits } = options;
+        let AttentionOptions { causal, masked: _, ranged, capped, has_sinks, dropout_bits } =
+            options;
         AttentionProblem {
             batch: q.shape[0],
             heads: q.shape[1],
@@ -98,14 +113,16 @@ impl AttentionProblem {
             head_size: q.shape[3],
             dtype: q.dtype,
             causal,
-            padded,
+            ranged,
+            capped,
+            has_sinks,
             dropout_bits,
         }
     }
 
     fn options(&self) -> AttentionOptions {
-        let AttentionProblem { causal, padded, dropout_bits, .. } = *self;
-        AttentionOptions { causal, masked: false, padded, dropout_bits }
+        let AttentionProblem { causal, ranged, capped, has_sinks, dropout_bits, .. } = *self;
+        AttentionOptions { causal, masked: false, ranged, capped, has_sinks, dropout_bits }
     }
 
     /// The dropout rate.
@@ -127,9 +144,10 @@ impl AttentionProblem {
             Role::Output | Role::OutputGrad => (&by_query, dtype, Form::DenseHeads),
             Role::QueriesGrad => (&by_query, dtype, result),
             Role::KeysGrad | Role::ValuesGrad => (&by_key, dtype, result),
-            Role::Scale => (&[], DType::F32, Form::Aligned),
+            Role::Scale | Role::Cap => (&[], DType::F32, Form::Aligned),
             Role::DropoutKey => (&[], DType::I64, Form::Aligned),
-            Role::Lengths => (&[batch], DType::I32, Form::Aligned),
+            Role::Ranges => (&[batch, queries, 2], DType::I32, Form::Aligned),
+            Role::Sinks => (&[heads], DType::F32, Form::Dense),
             Role::LogSumExp => (&[batch, heads, queries], DType::F32, Form::Aligned),
             _ => unreachable!("a fused attention has no {role:?}"),
         };
@@ -141,8 +159,12 @@ impl AttentionProblem {
         arguments.into_iter().map(|role| self.operand(role)).chain(results).collect()
     }
 
-    /// That of this many products of the size of `q kᵀ`, or of its visible half if causal.
+    /// That of this many products of the size of `q kᵀ`, or of its visible half if causal. A plan
+    /// does not know what ranges leave visible, so with those nothing is counted.
     fn flops(&self, products: usize) -> u64 {
+        if self.ranged {
+            return 0;
+        }
         let keys = if self.causal { self.keys.div_ceil(2) } else { self.keys };
         product(&[2, products, self.batch, self.heads, self.queries, keys, self.head_size])
     }
@@ -198,7 +220,9 @@ impl fmt::Display for AttentionProblem {
         let AttentionProblem { dtype, batch, heads, kv_heads, queries, keys, head_size, .. } = self;
         write!(f, "{batch} of {dtype} {heads}/{kv_heads} heads of {head_size}, {queries}x{keys}")?;
         f.write_str(if self.causal { ", causal" } else { "" })?;
-        f.write_str(if self.padded { ", with lengths" } else { "" })?;
+        f.write_str(if self.ranged { ", in ranges" } else { "" })?;
+        f.write_str(if self.capped { ", capped" } else { "" })?;
+        f.write_str(if self.has_sinks { ", with sinks" } else { "" })?;
         match self.dropout() {
             0.0 => Ok(()),
             rate => write!(f, ", dropout {rate}"),

@@ -16,7 +16,7 @@ pub(super) fn forward(options: AttentionOptions, args: &[&Array]) -> Vec<Array> 
     let mut totals = Vec::new();
     for query in problem.queries() {
         let (total, weights) = problem.weights(&query);
-        for Weight { key, probability, kept } in weights {
+        for Weight { key, probability, kept, .. } in weights {
             add(&mut output[query.vector.result.clone()], probability * kept, &v[key.argument]);
         }
         totals.push(total);
@@ -38,8 +38,8 @@ pub(super) fn backward(options: AttentionOptions, args: &[&Array]) -> Vec<Array>
         let d_probability = |w: &Weight| w.kept * dot(d_output, &v[w.key.argument.clone()]);
         let mean: f64 = weights.iter().map(|w| w.probability * d_probability(w)).sum();
         for weight in weights {
-            let d_score = problem.scale * weight.probability * (d_probability(&weight) - mean);
-            let Weight { key, probability, kept } = weight;
+            let d_score = weight.steepness * weight.probability * (d_probability(&weight) - mean);
+            let Weight { key, probability, kept, .. } = weight;
             add(&mut dq[result.clone()], d_score, &k[key.argument]);
             add(&mut dk[key.result.clone()], d_score, &q[argument.clone()]);
             add(&mut dv[key.result], probability * kept, d_output);
@@ -55,7 +55,9 @@ struct Problem<'a> {
     scale: f64,
     dropout_key: Option<u64>,
     mask: Option<Array>,
-    lengths: Option<&'a Array>,
+    ranges: Option<&'a Array>,
+    cap: Option<f64>,
+    sinks: Option<&'a Array>,
 }
 
 struct Query {
@@ -77,6 +79,8 @@ struct Weight {
     probability: f64,
     /// Dropout's factor.
     kept: f64,
+    /// The slope of the score by the product of the query and the key.
+    steepness: f64,
 }
 
 impl<'a> Problem<'a> {
@@ -92,7 +96,9 @@ impl<'a> Problem<'a> {
             scale: scale.floats()[0],
             dropout_key: optional(Role::DropoutKey).map(|key| key.ints()[0] as u64),
             mask: optional(Role::Mask).map(|mask| mask.broadcast(&scores)),
-            lengths: optional(Role::Lengths),
+            ranges: optional(Role::Ranges),
+            cap: optional(Role::Cap).map(|cap| cap.floats()[0]),
+            sinks: optional(Role::Sinks),
         }
     }
 
@@ -108,23 +114,30 @@ impl<'a> Problem<'a> {
     fn weights(&self, query: &Query) -> (f64, Vec<Weight>) {
         let [entry, head, position] = query.coordinates;
         let (kv_head, keys) = (head / (self.q.shape[1] / self.k.shape[1]), self.k.shape[2]);
+        let range = self.ranges.map_or(0..keys as i64, |ranges| {
+            let at = 2 * (entry * self.q.shape[2] + position);
+            ranges.ints()[at]..ranges.ints()[at + 1]
+        });
         let is_seen = |&key: &usize| {
             (!self.options.causal || key <= position)
-                && self.lengths.is_none_or(|lengths| (key as i64) < lengths.ints()[entry])
+                && range.contains(&(key as i64))
                 && self.mask.as_ref().is_none_or(|mask| mask.ints()[query.row * keys + key] != 0)
         };
         let seen: Vec<usize> = (0..keys).filter(is_seen).collect();
         let key_vector = |key| vector(self.k, [entry, kv_head, key]);
         let q = &self.q.floats()[query.vector.argument.clone()];
         let score = |&key: &usize| self.scale * dot(q, &self.k.floats()[key_vector(key).argument]);
-        let scores: Vec<f64> = seen.iter().map(score).collect();
+        let capped = |score: f64| self.cap.map_or(score, |cap| cap * (score / cap).tanh());
+        let mut scores: Vec<f64> = seen.iter().map(score).map(capped).collect();
+        scores.extend(self.sinks.map(|sinks| sinks.floats()[head]));
         let total = log_sum_exp(&scores);
         let rate = self.options.dropout();
         let weights = zip(seen, scores).map(|(key, score)| {
             let draw = |dropout_key| random::uniform(dropout_key, (query.row * keys + key) as u64);
             let is_kept = self.dropout_key.is_none_or(|dropout_key| draw(dropout_key) >= rate);
             let kept = if is_kept { 1.0 / (1.0 - f64::from(rate)) } else { 0.0 };
-            Weight { key: key_vector(key), probability: (score - total).exp(), kept }
+            let steepness = self.scale * self.cap.map_or(1.0, |cap| 1.0 - (score / cap).powi(2));
+            Weight { key: key_vector(key), probability: (score - total).exp(), kept, steepness }
         });
         (total, weights.collect())
     }

@@ -1,4 +1,5 @@
-//! Fused attention: one kernel forward, and two backward so that no sum crosses workgroups.
+//! Fused attention: one kernel forward, and backward one for each side, so that no sum crosses
+//! workgroups. None binds more than the eight buffers that WebGPU promises.
 
 use rushlight_ir::DType;
 use rushlight_ir::library::{AttentionProblem, Call, Heads, Role};
@@ -6,7 +7,6 @@ use rushlight_ir::plan::Place;
 
 use super::job::{Arg, Args, Job, Operand, axis};
 use super::template::Template;
-use crate::capabilities::Capabilities;
 
 /// The positions of a workgroup, and the dimensions of a head that it stages at once.
 const TILE: usize = 32;
@@ -14,14 +14,10 @@ const TILE: usize = 32;
 const LARGEST_HEAD: usize = 256;
 /// With fewer scores than this in a head, nearly all of a tile would be padding.
 const FEWEST_SCORES: usize = 64;
-/// What each backward kernel binds, without the lengths.
-const OPERANDS: usize = 8;
+/// The most rounds that finding the queries of a tile of keys takes.
+const SEARCH_ROUNDS: usize = 32;
 
-pub(crate) fn decline(problem: &AttentionProblem, device: &Capabilities) -> Option<String> {
-    let operands = OPERANDS + usize::from(problem.padded);
-    if operands > device.storage_buffers {
-        return Some(format!("fused attention with lengths needs {operands} storage buffers"));
-    }
+pub(crate) fn decline(problem: &AttentionProblem) -> Option<String> {
     if problem.head_size > LARGEST_HEAD {
         return Some(format!("fused attention needs a head size of at most {LARGEST_HEAD}"));
     }
@@ -29,31 +25,38 @@ pub(crate) fn decline(problem: &AttentionProblem, device: &Capabilities) -> Opti
         .then(|| format!("fused attention does not pay below {FEWEST_SCORES} scores in a head"))
 }
 
-/// One f32 for each query.
+/// The two terms of each query.
 pub(super) fn workspace_bytes(problem: &AttentionProblem) -> usize {
-    problem.batch * problem.heads * problem.queries * size_of::<f32>()
+    2 * problem.batch * problem.heads * problem.queries * size_of::<f32>()
 }
 
 pub(super) fn forward(problem: AttentionProblem, call: &Call) -> Job {
-    let mut pass = Pass::new(problem, call, Side::Queries);
+    let mut pass = Pass::over_scores(problem, call, Side::Queries);
     pass.heads("output", call.heads(Role::Output), Side::Queries, true);
-    pass.per_query("log_sum_exp", call.place(Role::LogSumExp), true);
+    pass.per_query("log_sum_exp", call.place(Role::LogSumExp), 1, true);
+    if let Some(sinks) = call.optional(Role::Sinks) {
+        pass.add(Operand::new("sinks", sinks, DType::F32), Side::Queries, [1, 0], false);
+    }
     pass.job("attention", include_str!("wgsl/attention_forward.wgsl"), 2)
 }
 
-pub(super) fn backward(problem: AttentionProblem, call: &Call, workspace: Place) -> [Job; 2] {
+pub(super) fn backward(problem: AttentionProblem, call: &Call, workspace: Place) -> [Job; 3] {
+    let mut terms = Pass::new(problem, call, Side::Queries);
+    terms.heads("output", call.heads(Role::Output), Side::Queries, false);
+    terms.heads("d_output", call.heads(Role::OutputGrad), Side::Queries, false);
+    terms.per_query("log_sum_exp", call.place(Role::LogSumExp), 1, false);
+    terms.per_query("terms", workspace, 2, true);
     let [mut queries, mut keys] = [Side::Queries, Side::Keys].map(|side| {
-        let mut pass = Pass::new(problem, call, side);
+        let mut pass = Pass::over_scores(problem, call, side);
         pass.heads("d_output", call.heads(Role::OutputGrad), Side::Queries, false);
-        pass.per_query("log_sum_exp", call.place(Role::LogSumExp), false);
-        pass.per_query("means", workspace, side == Side::Queries);
+        pass.per_query("terms", workspace, 2, false);
         pass
     });
-    queries.heads("output", call.heads(Role::Output), Side::Queries, false);
     queries.heads("dq", call.heads(Role::QueriesGrad), Side::Queries, true);
     keys.heads("dk", call.heads(Role::KeysGrad), Side::Keys, true);
     keys.heads("dv", call.heads(Role::ValuesGrad), Side::Keys, true);
     [
+        terms.job("attention's terms", include_str!("wgsl/attention_terms.wgsl"), 0),
         queries.job("attention's query gradient", include_str!("wgsl/attention_queries.wgsl"), 3),
         keys.job("attention's key gradient", include_str!("wgsl/attention_keys.wgsl"), 4),
     ]
@@ -69,7 +72,6 @@ enum Side {
 struct Pass {
     problem: AttentionProblem,
     side: Side,
-    has_dropout: bool,
     args: Args,
     operands: Vec<Operand>,
     heads: Vec<&'static str>,
@@ -94,14 +96,22 @@ impl Pass {
             args.add("rate", Arg::Bits(problem.dropout_bits));
             args.add("kept_scale", Arg::Bits(kept_scale.to_bits()));
         }
-        let has_dropout = call.optional(Role::DropoutKey).is_some();
-        let mut pass =
-            Pass { problem, side, has_dropout, args, operands: Vec::new(), heads: Vec::new() };
+        if let Some(cap) = call.optional(Role::Cap) {
+            args.add("cap", Arg::Scalar(cap.offset));
+        }
+        Pass { problem, side, args, operands: Vec::new(), heads: Vec::new() }
+    }
+
+    /// A kernel that reads the queries, keys and values.
+    fn over_scores(problem: AttentionProblem, call: &Call, side: Side) -> Pass {
+        let mut pass = Pass::new(problem, call, side);
         pass.heads("q", call.heads(Role::Queries), Side::Queries, false);
         pass.heads("k", call.heads(Role::Keys), Side::Keys, false);
         pass.heads("v", call.heads(Role::Values), Side::Keys, false);
-        if let Some(lengths) = call.optional(Role::Lengths) {
-            pass.add(Operand::new("lengths", lengths, DType::I32), Side::Keys, [0, 1], false);
+        if let Some(ranges) = call.optional(Role::Ranges) {
+            let bounds = 2 * problem.queries;
+            let operand = Operand::new("ranges", ranges, DType::I32).spanning(&[axis(bounds, 1)]);
+            pass.add(operand, Side::Keys, [0, bounds], false);
         }
         pass
     }
@@ -126,10 +136,10 @@ impl Pass {
         self.heads.push(name);
     }
 
-    fn per_query(&mut self, name: &str, place: Place, is_written: bool) {
-        let AttentionProblem { heads, queries, .. } = self.problem;
-        let operand = Operand::new(name, place, DType::F32).spanning(&[axis(queries, 1)]);
-        self.add(operand, Side::Queries, [queries, heads * queries], is_written);
+    fn per_query(&mut self, name: &str, place: Place, floats: usize, is_written: bool) {
+        let of_head = floats * self.problem.queries;
+        let operand = Operand::new(name, place, DType::F32).spanning(&[axis(of_head, 1)]);
+        self.add(operand, Side::Queries, [of_head, self.problem.heads * of_head], is_written);
     }
 
     fn add(&mut self, operand: Operand, side: Side, strides: [usize; 2], is_written: bool) {
@@ -155,8 +165,10 @@ impl Pass {
         };
         let mut template = Template::default()
             .set("CHUNKS", chunks)
-            .set("DROPOUT", self.has_dropout)
-            .set("PADDED", problem.padded)
+            .set("DROPOUT", problem.dropout_bits != 0)
+            .set("RANGED", problem.ranged)
+            .set("CAPPED", problem.capped)
+            .set("SINKS", problem.has_sinks)
             .list("HEADS", &self.heads);
         Job {
             name: name.into(),
@@ -166,8 +178,8 @@ impl Pass {
             checks_indices: false,
             groups: [heads, problem.batch, positions.div_ceil(TILE)],
             // Staging takes about as long as multiplying.
-            work: (other_tiles * chunks * products) as u64 * 4 * TILE.pow(3) as u64,
-            rounds: (other_tiles + 1) * (chunks * products + 1) * (TILE / 4 + 2),
+            work: ((other_tiles * products + 1) * chunks) as u64 * 4 * TILE.pow(3) as u64,
+            rounds: (other_tiles + 1) * (chunks * products + 1) * (TILE / 4 + 2) + SEARCH_ROUNDS,
         }
     }
 }

@@ -2,13 +2,12 @@
 
 use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 
-use rushlight_ir::graph::{AttentionOptions, Composite, GELU_CUBIC, GELU_SCALE, Op};
+use rushlight_ir::graph::{Composite, GELU_CUBIC, GELU_SCALE, Op};
 use rushlight_ir::layout::Shape;
 use rushlight_ir::ops::{BinaryOp, ReduceOp, UnaryOp};
 use smallvec::smallvec;
 
-use super::images;
-use crate::scope::Scope;
+use super::{attention, images};
 use crate::{DType, Tensor};
 
 type Results = Vec<Option<Tensor>>;
@@ -50,7 +49,7 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         Op::Matmul => both([x, &args[1]], || g.matmul(&args[1].t()), || x.t().matmul(g)),
         Op::Convolution(result, window) => images::convolution(*result, window, args, g),
         Op::Pool(kind, window) => only(images::pool(*kind, window, args, y, g)),
-        Op::Attention(options) => attention(*options, args, y, g),
+        Op::Attention(options) => attention::gradients(*options, args, y, g),
         Op::Composite(composite) => formula(*composite, args, y, &wide(g))?,
         // The backward pass collects the gradients of slices itself.
         Op::Slice { .. } => return None,
@@ -126,24 +125,6 @@ fn binary(op: BinaryOp, a: &Tensor, b: &Tensor, y: &Tensor, g: &Tensor) -> Optio
         BinaryOp::Eq | BinaryOp::Ne | BinaryOp::Lt | BinaryOp::Le => return None,
         BinaryOp::And | BinaryOp::Or => return None,
     })
-}
-
-fn attention(options: AttentionOptions, args: &[Tensor], results: &Tensor, g: &Tensor) -> Results {
-    // A vendor's kernel draws a dropout mask of its own, which plain ops could not repeat.
-    if Scope::current().tracks_gradients && options.dropout() == 0.0 {
-        return super::attention::differentiable_gradients(options, args, g);
-    }
-    let (q, dtype) = (&args[0], results.dtype());
-    let output = results.part(0, results.shape(), dtype);
-    let log_sum_exp = results.part(1, &q.shape_with(3, 1), DType::F32);
-    let all: Vec<&Tensor> = args.iter().chain([&output, &log_sum_exp, g]).collect();
-    let gradients = Tensor::record_only(Op::AttentionGrad(options), &all, g.own_shape(), dtype);
-    let of = |position: usize| {
-        let mut shape = args[position].own_shape();
-        shape.swap(1, 2);
-        Some(gradients.part(position, &shape, dtype).transpose(1, 2))
-    };
-    (0..3).map(of).collect()
 }
 
 /// These recompute from the inputs rather than keep the forward pass's intermediates: the

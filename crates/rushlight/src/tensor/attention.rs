@@ -1,7 +1,8 @@
 //! Scaled dot-product attention.
 
 use rushlight_ir::Literal;
-use rushlight_ir::graph::{self, Op};
+use rushlight_ir::graph::Op;
+use rushlight_ir::library::{self, Role};
 use smallvec::smallvec;
 
 use crate::{DType, Tensor};
@@ -15,6 +16,9 @@ pub struct AttentionOptions {
     mask: Option<Tensor>,
     lengths: Option<Tensor>,
     window: Option<usize>,
+    ranges: Option<[Tensor; 2]>,
+    soft_cap: Option<f64>,
+    sinks: Option<Tensor>,
 }
 
 impl AttentionOptions {
@@ -56,23 +60,95 @@ impl AttentionOptions {
         AttentionOptions { lengths: Some(lengths.clone()), ..self }
     }
 
-    /// Query `i` sees no key before `i + 1 - window`. A window shorter than the queries acts as a mask.
+    /// Query `i` sees no key before `i + 1 - window`. The keys outside it cost nothing.
     #[must_use]
     pub fn window(self, window: usize) -> AttentionOptions {
         AttentionOptions { window: Some(window), ..self }
     }
 
-    /// The one mask that also holds the window and the lengths, unless a fused kernel can do without.
-    #[track_caller]
-    fn whole_mask(&self, q: &Tensor, keys: usize, lengths: Option<&Tensor>) -> Option<Tensor> {
-        let positions = |count| Tensor::arange(count, q.device());
-        let near = self.window.filter(|&window| window < q.size(2)).map(|window| {
-            let distances = positions(q.size(2)).unsqueeze(1) - positions(keys);
-            distances.lt(window as i64)
-        });
-        let mask = self.mask.clone().into_iter().chain(near).reduce(|a, b| a & b)?;
-        Some(lengths.map_or(mask.clone(), |lengths| mask & positions(keys).lt(lengths)))
+    /// Each query sees only the keys from its start up to its end, or none if that is no further.
+    /// This keeps rows that are packed end to end apart, and the keys outside a range cost nothing.
+    ///
+    /// Both are integers that broadcast to `[batch, queries]`. Neither may decrease from one query
+    /// to the next: a step down fails the next read, as an index out of range does. Keys and values
+    /// must be finite even where they are not seen.
+    ///
+    /// ```
+    /// # use rushlight::prelude::*;
+    /// # let device = Device::cpu()?;
+    /// // A row of three tokens and one of two, each causal.
+    /// let starts = Tensor::from_vec(vec![0, 0, 0, 3, 3], [5], &device);
+    /// let ends = Tensor::arange(5, &device) + 1;
+    /// let x = Tensor::randn([1, 4, 5, 16], &device);
+    /// let mixed = x.attention(&x, &x, &AttentionOptions::new().ranges(&starts, &ends));
+    /// # assert_eq!(mixed.to_vec::<f32>()?.len(), x.numel());
+    /// # Ok::<(), rushlight::Error>(())
+    /// ```
+    #[must_use]
+    pub fn ranges(self, starts: &Tensor, ends: &Tensor) -> AttentionOptions {
+        AttentionOptions { ranges: Some([starts.clone(), ends.clone()]), ..self }
     }
+
+    /// Bounds the scaled scores: each `s` becomes `cap * tanh(s / cap)`. The cap must be positive.
+    #[must_use]
+    pub fn soft_cap(self, cap: f64) -> AttentionOptions {
+        AttentionOptions { soft_cap: Some(cap), ..self }
+    }
+
+    /// Floats `[heads]`: one more score in each of a head's softmaxes, which takes its share of the
+    /// weight and adds nothing to the output. It is neither scaled nor capped, and has a gradient.
+    #[must_use]
+    pub fn sinks(self, sinks: &Tensor) -> AttentionOptions {
+        AttentionOptions { sinks: Some(sinks.clone()), ..self }
+    }
+
+    /// The keys of each query as one operand, unless it sees all of them or just a causal mask's.
+    #[track_caller]
+    fn key_ranges(&self, q: &Tensor, keys: usize) -> Option<Tensor> {
+        let (batch, queries, device) = (q.size(0), q.size(2), q.device());
+        let window = self.window.filter(|&window| window < queries);
+        if window.is_none() && self.lengths.is_none() && self.ranges.is_none() {
+            return None;
+        }
+        let positions = Tensor::arange(queries, device);
+        let [none, all] = [0, keys].map(|bound| positions.constant(bound as f64));
+        let (mut starts, mut ends) = (none.clone(), all.clone());
+        if let Some(ranges) = &self.ranges {
+            [starts, ends] = ranges.each_ref().map(|bounds| rising(bounds, [batch, queries]));
+        }
+        if let Some(window) = window {
+            starts = starts.maximum(&positions + (1 - window as i64));
+        }
+        if self.causal {
+            ends = ends.minimum(&positions + positions.constant(1.0));
+        }
+        if let Some(lengths) = &self.lengths {
+            let fits = lengths.dtype().is_integer() && lengths.shape() == [batch];
+            assert!(fits, "attention: the lengths must be {batch} integers, not {lengths:?}");
+            ends = ends.minimum(lengths.to(DType::I64).unsqueeze(1));
+        }
+        let [starts, ends] =
+            [starts, ends].map(|it| it.expand([batch, queries]).reshape([batch, 1, queries, 1]));
+        let bounds = Tensor::arange(2, device).eq(&none).select(starts, ends);
+        Some(bounds.maximum(none).minimum(all).to(DType::I32))
+    }
+}
+
+/// `bounds` as `i64` of this shape. One that is below the one before it fails the next read.
+#[track_caller]
+fn rising(bounds: &Tensor, shape: [usize; 2]) -> Tensor {
+    let fits = bounds.dtype().is_integer() && bounds.expands_to(&shape);
+    assert!(
+        fits,
+        "attention: a range's bounds must be integers that fit {shape:?}, not {bounds:?}"
+    );
+    let bounds = bounds.expand(shape);
+    let positions = bounds.positions_along(1);
+    let [zero, one] = [0.0, 1.0].map(|value| positions.constant(value));
+    let before = bounds.pick(1, &(positions - one).maximum(&zero)).to(DType::I64);
+    let bounds = bounds.to(DType::I64);
+    // Adding the checked zeros keeps the check from being dropped as unused.
+    (&bounds - before).minimum(zero).checked_below(1) + bounds
 }
 
 impl Tensor {
@@ -97,41 +173,47 @@ impl Tensor {
         let rate = options.dropout as f32;
         assert!((0.0..1.0).contains(&rate), "attention: the dropout rate {rate} is not in 0..1");
         let scale = options.scale.unwrap_or(1.0 / (size as f64).sqrt());
-        let mut args = vec![q, k, v, Tensor::slot(Literal::float(scale as f32), self.device())];
-        if rate > 0.0 {
-            args.push(self.device().next_random_key());
-        }
         if let Some(mask) = &options.mask {
-            let scores = [batch, heads, queries, keys.size(2)];
+            let scores = [batch, heads, queries, k.size(2)];
             let fits = mask.dtype() == DType::Bool && mask.expands_to(&scores);
             assert!(fits, "attention: the mask must be bool and fit {scores:?}, not {mask:?}");
         }
-        let lengths = options.lengths.as_ref().map(|lengths| {
-            let fits = lengths.dtype().is_integer() && lengths.shape() == [batch];
-            assert!(fits, "attention: the lengths must be {batch} integers, not {lengths:?}");
-            lengths.to(DType::I64).reshape([batch, 1, 1, 1])
+        let slot = |value: f64| Tensor::slot(Literal::float(value as f32), self.device());
+        let cap = options.soft_cap.map(|cap| {
+            let fits = cap > 0.0 && (cap as f32).is_normal();
+            assert!(fits, "attention: the soft cap {cap} is not positive and finite");
+            slot(cap)
         });
-        let mask = options.whole_mask(&args[0], keys.size(2), lengths.as_ref());
-        let lengths = lengths.filter(|_| mask.is_none());
-        args.extend(mask.clone());
-        // The kernels need at least one key, so an entry without any is cleared afterwards.
-        args.extend(lengths.as_ref().map(|lengths| {
-            let [least, most] = [1, keys.size(2)].map(|bound| lengths.constant(bound as f64));
-            lengths.clamp(least, most).to(DType::I32)
-        }));
-        let op = Op::Attention(graph::AttentionOptions {
-            causal: options.causal,
-            masked: mask.is_some(),
-            padded: lengths.is_some(),
+        let sinks = options.sinks.as_ref().map(|sinks| {
+            let fits = sinks.dtype().is_float() && sinks.shape() == [heads];
+            assert!(fits, "attention: the sinks must be {heads} floats, not {sinks:?}");
+            sinks.to(DType::F32).reshape([heads, 1, 1])
+        });
+        let ranges = options.key_ranges(&q, k.size(2));
+        let settings = library::AttentionOptions {
+            causal: options.causal && ranges.is_none(),
+            masked: options.mask.is_some(),
+            ranged: ranges.is_some(),
+            capped: cap.is_some(),
+            has_sinks: sinks.is_some(),
             dropout_bits: rate.abs().to_bits(),
-        });
-        let (shape, dtype) = (smallvec![batch, queries, heads, size], args[0].dtype());
-        let results = Tensor::record_only(op, &args.iter().collect::<Vec<_>>(), shape, dtype);
-        let mut output = results.part(0, results.shape(), dtype);
-        if let Some(lengths) = lengths {
-            output = lengths.gt(lengths.constant(0.0)).select(&output, output.constant(0.0));
-        }
-        output.transpose(1, 2)
+        };
+        let argument = |role| match role {
+            Role::Queries => Some(q.clone()),
+            Role::Keys => Some(k.clone()),
+            Role::Values => Some(v.clone()),
+            Role::Scale => Some(slot(scale)),
+            Role::DropoutKey => Some(self.device().next_random_key()),
+            Role::Mask => options.mask.clone(),
+            Role::Ranges => ranges.clone(),
+            Role::Cap => cap.clone(),
+            Role::Sinks => sinks.clone(),
+            _ => unreachable!("attention takes no {role:?}"),
+        };
+        let args = Vec::from_iter(settings.arguments().into_iter().filter_map(argument));
+        let (op, shape) = (Op::Attention(settings), smallvec![batch, queries, heads, size]);
+        let results = Tensor::record_only(op, &Vec::from_iter(&args), shape, q.dtype());
+        results.part(0, results.shape(), q.dtype()).transpose(1, 2)
     }
 
     /// Rotary positions: turns each pair of elements `i` and `i + size / 2` of the last dimension by

@@ -205,5 +205,6 @@ fn attention_that_the_device_declines_is_expanded_and_says_why() {
         [
             "attention computes the whole matrix of scores: cuDNN has no attention gradient in f32",
         ]
-    "#]].assert_debug_eq(&plan.fallbacks);
+    "#]]
+    .assert_debug_eq(&plan.fallbacks);
 }

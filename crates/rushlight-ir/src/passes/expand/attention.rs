@@ -30,13 +30,21 @@ pub(super) fn why_expanded(
 /// The output and the log-sum-exp. A query that sees no key gives zeros.
 pub(super) fn forward(b: &mut Builder, args: &[NodeId], options: AttentionOptions) -> Vec<NodeId> {
     let operands = Operands::new(b, args, options);
-    let scores = operands.scores(b);
-    let max = b.reduce(ReduceOp::Max, scores, 3);
+    let (scores, _) = operands.scores(b);
+    let mut max = b.reduce(ReduceOp::Max, scores, 3);
+    if let Some(sinks) = operands.sinks {
+        max = b.binary(BinaryOp::Max, max, sinks);
+    }
     let sees_a_key = b.with_constant(BinaryOp::Ne, max, f64::NEG_INFINITY);
     let max = b.keep(sees_a_key, max, 0.0);
     let shifted = b.sub(scores, max);
     let exponentials = b.unary(UnaryOp::Exp, shifted);
-    let sum = b.reduce(ReduceOp::Sum, exponentials, 3);
+    let mut sum = b.reduce(ReduceOp::Sum, exponentials, 3);
+    if let Some(sinks) = operands.sinks {
+        let shifted = b.sub(sinks, max);
+        let share = b.unary(UnaryOp::Exp, shifted);
+        sum = b.add(sum, share);
+    }
     let sum = b.keep(sees_a_key, sum, 1.0);
     let weights = b.div(exponentials, sum);
     let weights = operands.dropped(b, weights);
@@ -51,7 +59,7 @@ pub(super) fn backward(b: &mut Builder, args: &[NodeId], options: AttentionOptio
         [Role::Output, Role::LogSumExp, Role::OutputGrad].map(|role| *options.argument(role, args));
     let operands = Operands::new(b, args, options);
     let (output, d_output) = (b.transpose(output, 1, 2), b.transpose(d_output, 1, 2));
-    let scores = operands.scores(b);
+    let (scores, squashed) = operands.scores(b);
     let shifted = b.sub(scores, log_sum_exp);
     let weights = b.unary(UnaryOp::Exp, shifted);
     let dropped = operands.dropped(b, weights);
@@ -63,7 +71,12 @@ pub(super) fn backward(b: &mut Builder, args: &[NodeId], options: AttentionOptio
     let d_weights = operands.pair_up(b, d_output, operands.v);
     let d_weights = operands.dropped(b, d_weights);
     let centered = b.sub(d_weights, mean);
-    let d_scores = b.mul(weights, centered);
+    let mut d_scores = b.mul(weights, centered);
+    if let Some(squashed) = squashed {
+        let (one, square) = (b.constant(1.0, DType::F32), b.mul(squashed, squashed));
+        let slope = b.sub(one, square);
+        d_scores = b.mul(d_scores, slope);
+    }
     let d_scores = b.mul(d_scores, operands.scale);
     let d_scores = b.cast(d_scores, operands.dtype);
     let dq = operands.mix_keys(b, d_scores, operands.k);
@@ -77,7 +90,9 @@ struct Operands {
     scale: NodeId,
     dropout_key: Option<NodeId>,
     mask: Option<NodeId>,
-    lengths: Option<NodeId>,
+    ranges: Option<NodeId>,
+    cap: Option<NodeId>,
+    sinks: Option<NodeId>,
     options: AttentionOptions,
     dtype: DType,
     /// `[batch, heads, queries, keys]`.
@@ -98,7 +113,9 @@ impl Operands {
             scale,
             dropout_key: optional(Role::DropoutKey),
             mask: optional(Role::Mask),
-            lengths: optional(Role::Lengths),
+            ranges: optional(Role::Ranges),
+            cap: optional(Role::Cap),
+            sinks: optional(Role::Sinks),
             options,
             dtype: b.dtype(q),
             scores: [by_query[0], by_query[1], by_query[2], by_key[2]],
@@ -106,22 +123,36 @@ impl Operands {
         }
     }
 
-    /// Scaled, and minus infinity where a key is not seen.
-    fn scores(&self, b: &mut Builder) -> NodeId {
+    /// Scaled, capped, and minus infinity where a key is not seen. Under a cap, also their `tanh`.
+    fn scores(&self, b: &mut Builder) -> (NodeId, Option<NodeId>) {
         let products = self.pair_up(b, self.q, self.k);
         let mut scores = b.mul(products, self.scale);
+        let mut squashed = None;
+        if let Some(cap) = self.cap {
+            let ratio = b.div(scores, cap);
+            let tanh = b.unary(UnaryOp::Tanh, ratio);
+            (scores, squashed) = (b.mul(tanh, cap), Some(tanh));
+        }
         if self.options.causal {
             let query = b.node(Op::Iota, &[], &[self.scores[2], 1], DType::I32);
             let key = b.node(Op::Iota, &[], &[self.scores[3]], DType::I32);
             let seen = b.binary(BinaryOp::Le, key, query);
             scores = b.keep(seen, scores, f64::NEG_INFINITY);
         }
-        if let Some(lengths) = self.lengths {
+        if let Some(ranges) = self.ranges {
+            let shape = [self.scores[0], 1, self.scores[2], 1];
+            let [start, end] = [0, 1]
+                .map(|start| b.node(Op::Slice { axis: 3, start }, &[ranges], &shape, DType::I32));
             let key = b.node(Op::Iota, &[], &[self.scores[3]], DType::I32);
-            let seen = b.binary(BinaryOp::Lt, key, lengths);
+            let (from, before) =
+                (b.binary(BinaryOp::Le, start, key), b.binary(BinaryOp::Lt, key, end));
+            let seen = b.binary(BinaryOp::And, from, before);
             scores = b.keep(seen, scores, f64::NEG_INFINITY);
         }
-        self.mask.map_or(scores, |mask| b.keep(mask, scores, f64::NEG_INFINITY))
+        if let Some(mask) = self.mask {
+            scores = b.keep(mask, scores, f64::NEG_INFINITY);
+        }
+        (scores, squashed)
     }
 
     fn dropped(&self, b: &mut Builder, weights: NodeId) -> NodeId {

@@ -16,7 +16,9 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 #each CHUNK in $CHUNKS
     var sums_$CHUNK = mat4x4f();
 #end
-    for (var first_key = 0u; first_key < end_of_keys(first); first_key += TILE) {
+    let ranges = ranges_of(query);
+    let span = keys_seen_by(first);
+    for (var first_key = span.x; first_key < span.y; first_key += TILE) {
         let key = first_key + across + SPREAD;
         var weights = mat4x4f();
         for (var chunk = 0u; chunk < CHUNKS; chunk++) {
@@ -24,8 +26,8 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
         }
         var own_greatest: vec4f;
 #each I in 4
-        let seen_$I = sees(vec4u(query[$I]), key);
-        let scores_$I = select(vec4f(LOWEST), weights[$I] * score_scale(), seen_$I);
+        let seen_$I = within(key, vec4u(ranges.start[$I]), vec4u(ranges.end[$I]));
+        let scores_$I = select(vec4f(LOWEST), scores_of(weights[$I]).value, seen_$I);
         own_greatest[$I] = max(max(scores_$I.x, scores_$I.y), max(scores_$I.z, scores_$I.w));
 #end
         let raised = max(greatest, across_rows(own_greatest).greatest);
@@ -44,10 +46,20 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 #end
     }
 
-    let total = across_rows(own_total).sum;
+    var total = across_rows(own_total).sum;
+    var share_of_keys = vec4f(1.0);
+#if $SINKS
+    let sink = vec4f(load_sinks(head));
+    let with_sink = max(greatest, sink);
+    share_of_keys = exponentials(greatest - with_sink);
+    total = total * share_of_keys + exponentials(sink - with_sink);
+    greatest = with_sink;
+#end
+    // A query that sees no key keeps its zeros.
+    total = select(total, vec4f(1.0), total == vec4f());
 #each I in 4
 #each CHUNK in $CHUNKS
-    sums_$CHUNK[$I] /= total[$I];
+    sums_$CHUNK[$I] = sums_$CHUNK[$I] * share_of_keys[$I] / total[$I];
 #end
     if across == 0u && query[$I] < args.queries { store_log_sum_exp(row[$I], greatest[$I] + log_f32(total[$I])); }
 #end

@@ -12,8 +12,9 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
     var key_sums_$CHUNK = mat4x4f();
     var value_sums_$CHUNK = mat4x4f();
 #end
+    let span = queries_that_see(first);
     for (var head = kv_head * args.heads_per_key; head < (kv_head + 1u) * args.heads_per_key; head++) {
-        for (var first_query = first * args.causal; first_query < args.queries; first_query += TILE) {
+        for (var first_query = span.x; first_query < span.y; first_query += TILE) {
             let query = first_query + across + SPREAD;
             let row = row_of(head, query);
             var weights = mat4x4f();
@@ -22,18 +23,20 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
                 weights = add_products(weights, fetch_k(kv_head, first, chunk), fetch_q(head, first_query, chunk));
                 slopes = add_products(slopes, fetch_v(kv_head, first, chunk), fetch_d_output(head, first_query, chunk));
             }
+            let ranges = ranges_of(query);
             var log_total: vec4f;
             var mean: vec4f;
 #each J in 4
-            log_total[$J] = load_log_sum_exp(row[$J]);
-            mean[$J] = load_means(row[$J]);
+            log_total[$J] = load_terms(2u * row[$J]);
+            mean[$J] = load_terms(2u * row[$J] + 1u);
 #end
 #each I in 4
-            let seen_$I = sees(query, vec4u(key[$I]));
-            let whole_$I = exponentials(weights[$I] * score_scale() - log_total);
+            let seen_$I = within(vec4u(key[$I]), ranges.start, ranges.end);
+            let scores_$I = scores_of(weights[$I]);
+            let whole_$I = exponentials(scores_$I.value - log_total);
             let kept_$I = after_dropout(vec4f(1.0), row, vec4u(key[$I]));
             weights[$I] = select(vec4f(), whole_$I * kept_$I, seen_$I);
-            slopes[$I] = select(vec4f(), whole_$I * (slopes[$I] * kept_$I - mean) * score_scale(), seen_$I);
+            slopes[$I] = select(vec4f(), whole_$I * (slopes[$I] * kept_$I - mean) * scores_$I.steepness, seen_$I);
 #end
 #each CHUNK in $CHUNKS
             value_sums_$CHUNK = add_weighted(value_sums_$CHUNK, weights, fetch_d_output(head, first_query, $CHUNKu));

@@ -155,11 +155,12 @@ fn fused_attention_of_grouped_heads_of_an_odd_size_with_dropout() {
 #[test]
 fn attention_with_lengths_under_a_limit_of_eight_buffers() {
     let Some(device) = testing::wgpu("wgpu-default") else { return };
-    check(&[device], "attention", |inputs| {
+    check(std::slice::from_ref(&device), "attention", |inputs| {
         inputs.tolerate(Tolerance::OfLargest(1e-5));
         let [q, k, v] = [(); 3].map(|()| inputs.float(&[2, 2, 9, 4], F32));
         q.attention(&k, &v, &AttentionOptions::new().lengths(&inputs.integer(&[2], I64, 1..9)))
     });
+    assert_eq!(testing::last_plan(&device).attention_grads, 1);
 }
 
 #[test]

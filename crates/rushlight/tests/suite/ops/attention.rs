@@ -5,9 +5,14 @@ use rushlight::testing::{devices, oracle};
 use crate::support::{Inputs, Tolerance, Values, check, gradients_of};
 
 /// Batch, heads, key heads, queries, keys and head size.
-type Sizes = [usize; 6];
+pub(super) type Sizes = [usize; 6];
 
-fn attend(inputs: &mut Inputs, sizes: Sizes, dtype: DType, options: &AttentionOptions) -> Tensor {
+pub(super) fn attend(
+    inputs: &mut Inputs,
+    sizes: Sizes,
+    dtype: DType,
+    options: &AttentionOptions,
+) -> Tensor {
     let [batch, heads, kv_heads, queries, keys, size] = sizes;
     prepare(inputs, dtype);
     let q = inputs.float(&[batch, heads, queries, size], dtype);

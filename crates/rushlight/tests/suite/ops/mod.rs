@@ -6,6 +6,7 @@
 mod activations;
 mod arranging;
 mod attention;
+mod attention_ranges;
 mod elementwise;
 mod functions;
 mod images;
