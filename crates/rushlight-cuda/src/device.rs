@@ -12,7 +12,7 @@ use rushlight_ir::{Backend, DType, Error, Graph, Plan, Result, Target};
 
 use crate::attention::Attentions;
 use crate::convolution::Convolutions;
-use crate::driver::{self, Card, Context};
+use crate::driver::{Card, Context};
 use crate::kernels::Gpu;
 use crate::matmul::{Cublas, CublasLibrary, FIRST_WITH_FP8, LibraryMatmul, Tuner};
 use crate::memory::{self, Allocation, Queue};
@@ -105,7 +105,7 @@ pub(crate) struct Device {
 
 impl Device {
     pub fn open(ordinal: usize) -> Result<Device> {
-        let cards = driver::cards()?;
+        let cards = crate::target::cards()?;
         let card = cards.get(ordinal).ok_or_else(|| {
             let ids: Vec<_> = cards.iter().map(|card| card.info.id.as_str()).collect();
             Error::Unavailable(format!("there is no cuda:{ordinal}; use {}", ids.join(" or ")))

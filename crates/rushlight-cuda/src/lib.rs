@@ -25,6 +25,7 @@ mod program;
 mod provider;
 mod replay;
 mod streams;
+mod target;
 mod tensor_map;
 #[cfg(test)]
 mod tests;
@@ -45,7 +46,7 @@ pub fn open(ordinal: usize) -> Result<Box<dyn Backend>> {
 
 /// The GPUs that the driver shows. This loads no other library and creates no context.
 pub fn list() -> Result<Vec<DeviceInfo>> {
-    Ok(driver::cards()?.iter().map(|card| card.info.clone()).collect())
+    Ok(target::cards()?.iter().map(|card| card.info.clone()).collect())
 }
 
 /// Whether this machine has an NVIDIA GPU or driver at all, usable or not.

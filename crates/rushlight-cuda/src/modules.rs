@@ -17,6 +17,7 @@ use crate::disk_cache::DiskCache;
 use crate::driver::{Address, Context, Raw, Stream, call};
 use crate::kernels::Source;
 use crate::nvrtc::Nvrtc;
+use crate::target::Target;
 use crate::threads::{lock, parallel_map};
 
 /// How many kernels stay loaded, besides those that a live program holds.
@@ -128,8 +129,10 @@ impl Modules {
     /// The function of each source. Those that no cache has are compiled in parallel.
     pub fn load(&self, sources: &[Source]) -> Result<Vec<Function>> {
         let architecture = self.context.card.gpu.compute_capability;
+        // The machine code of another GPU would not load on this one.
+        let ptx = Target::chosen()?.is_some();
         let keys: Vec<u128> =
-            sources.iter().map(|source| cache_key(source, architecture, self.nvrtc)).collect();
+            sources.iter().map(|source| cache_key(source, architecture, ptx, self.nvrtc)).collect();
         let (mut modules, mut missing) = (HashMap::new(), HashMap::new());
         for (&key, source) in keys.iter().zip(sources) {
             if let Some(module) = lock(&self.loaded).get(&key) {
@@ -143,7 +146,7 @@ impl Modules {
             let cubin = match self.disk.as_ref().and_then(|disk| disk.read(key)) {
                 Some(cubin) => cubin,
                 None => {
-                    let cubin = self.nvrtc.compile(&source.code, architecture)?;
+                    let cubin = self.nvrtc.compile_as(&source.code, architecture, ptx)?;
                     self.disk.iter().for_each(|disk| disk.write(key, &cubin));
                     wrote.store(true, Ordering::Relaxed);
                     cubin
@@ -190,9 +193,14 @@ impl Modules {
 }
 
 /// What identifies a kernel's machine code.
-pub(crate) fn cache_key(source: &Source, architecture: (u32, u32), nvrtc: &Nvrtc) -> u128 {
+pub(crate) fn cache_key(
+    source: &Source,
+    architecture: (u32, u32),
+    ptx: bool,
+    nvrtc: &Nvrtc,
+) -> u128 {
     let mut hash = Xxh3::new();
-    hash.update(format!("{architecture:?} {:?} {}\n", nvrtc.version, source.name).as_bytes());
+    hash.update(format!("{architecture:?} {ptx} {:?} {}\n", nvrtc.version, source.name).as_bytes());
     hash.update(source.code.as_bytes());
     hash.digest128()
 }

@@ -20,6 +20,8 @@ api! { Functions, Nvrtc:
     fn nvrtcCompileProgram(nvrtcProgram, c_int, *const *const c_char) -> u32;
     fn nvrtcGetProgramLogSize(nvrtcProgram, *mut usize) -> u32;
     fn nvrtcGetProgramLog(nvrtcProgram, *mut c_char) -> u32;
+    fn nvrtcGetPTXSize(nvrtcProgram, *mut usize) -> u32;
+    fn nvrtcGetPTX(nvrtcProgram, *mut c_char) -> u32;
     fn nvrtcGetCUBINSize(nvrtcProgram, *mut usize) -> u32;
     fn nvrtcGetCUBIN(nvrtcProgram, *mut c_char) -> u32;
 }
@@ -53,11 +55,17 @@ impl Nvrtc {
     }
 
     /// The cubin of `code`. Unlike PTX, it also loads in a driver of an older minor version.
-    pub fn compile(&self, code: &str, (major, minor): (u32, u32)) -> Result<Vec<u8>> {
+    pub fn compile(&self, code: &str, architecture: (u32, u32)) -> Result<Vec<u8>> {
+        self.compile_as(code, architecture, false)
+    }
+
+    /// The cubin of `code`, or its PTX, which the driver can finish for any later GPU.
+    pub fn compile_as(&self, code: &str, (major, minor): (u32, u32), ptx: bool) -> Result<Vec<u8>> {
         let c_string = |text: &str| CString::new(text).map_err(|e| Error::Failed(e.to_string()));
         // Hopper's tensor core instructions are not promised to later GPUs, and must be asked for.
         let suffix = if (major, minor) == (9, 0) { "a" } else { "" };
-        let option = c_string(&format!("-arch=sm_{major}{minor}{suffix}"))?;
+        let kind = if ptx { "compute" } else { "sm" };
+        let option = c_string(&format!("-arch={kind}_{major}{minor}{suffix}"))?;
         let code = c_string(code)?;
         let failed = |status, log: &[u8]| {
             // SAFETY: the library returns a static C string for any status.
@@ -81,6 +89,7 @@ impl Nvrtc {
             }
             let status = (api.nvrtcCompileProgram)(program, 1, &option.as_ptr());
             let (get_size, get) = match status {
+                0 if ptx => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
                 0 => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),
                 _ => (api.nvrtcGetProgramLogSize, api.nvrtcGetProgramLog),
             };

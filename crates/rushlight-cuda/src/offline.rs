@@ -95,7 +95,7 @@ pub fn check_compiles(graph: &Graph) -> Result<()> {
     let plan = rushlight_ir::compile(graph, &OFFLINE_H100)?;
     let sources = plan.steps.iter().map(|step| launch::generated(&step.action, &OFFLINE_H100));
     let unchecked: BTreeMap<_, _> = (sources.collect::<Result<Vec<_>>>()?.into_iter().flatten())
-        .map(|source| (cache_key(&source, H100.compute_capability, nvrtc), source))
+        .map(|source| (cache_key(&source, H100.compute_capability, false, nvrtc), source))
         .filter(|(key, _)| !lock(&CHECKED).contains(key))
         .collect();
     let results = parallel_map(&Vec::from_iter(unchecked), |(key, source)| {

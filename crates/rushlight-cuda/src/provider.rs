@@ -7,11 +7,14 @@ use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::custom::CustomKernel;
 use rushlight_ir::library::{AttentionProblem, Call, IndexAdd, Library, Role, Sort};
 
-use crate::attention::{self, HopperGradient};
+use crate::attention::{HopperGradient, MmaForward, MmaGradient, cudnn_scratch_bytes, suits_cudnn};
 use crate::driver::{Address, Stream};
-use crate::kernels::{self, Gpu, Source};
+use crate::kernels::{self, Gpu, Source, mma_attention};
 use crate::launch::Resolve;
 use crate::modules::Function;
+
+/// cuDNN's gradient may take one part in this many of the GPU's memory as scratch.
+const CUDNN_SCRATCH_SHARE: usize = 16;
 
 /// All that a choice may depend on. No answer ever changes.
 pub(crate) trait Site {
@@ -75,22 +78,38 @@ struct Passes {
     gradient: Provider,
 }
 
+/// The `mma.sync` kernels take all that anything takes, and give way where another is faster.
 fn attention_passes(
     problem: &AttentionProblem,
     site: &dyn Site,
 ) -> std::result::Result<Passes, String> {
-    let has_own_gradient = kernels::suits_attention_grad(problem, &site.gpu());
-    let declined = attention::outside_rules(problem, !has_own_gradient, site.memory_bytes())
-        .or_else(|| site.cudnn_declines_attention(problem, !has_own_gradient));
-    if let Some(reason) = declined {
+    let gpu = site.gpu();
+    if let Some(reason) = mma_attention::decline(problem, &gpu) {
         return Err(reason);
     }
-    let gradient = if has_own_gradient {
+    let on_hopper = kernels::suits_attention_grad(problem, &gpu);
+    let drops = problem.dropout_bits != 0;
+    // Ours keeps up with cuDNN's gradient on short rows of small heads, but not under dropout.
+    let is_small = problem.head_size <= 64 && problem.keys <= 1024;
+    let with_gradient = (drops || !(on_hopper || is_small))
+        && cudnn_scratch_bytes(problem) <= site.memory_bytes() / CUDNN_SCRATCH_SHARE;
+    // Only cuDNN knows the mask that it has drawn, so under dropout it takes both passes or neither.
+    let by_cudnn = (with_gradient || !drops)
+        && suits_cudnn(problem, &gpu)
+        && site.cudnn_declines_attention(problem, with_gradient).is_none();
+    let forward = if by_cudnn {
+        Provider::CudnnAttention(*problem)
+    } else {
+        Provider::Own(Box::new(MmaForward(*problem)))
+    };
+    let gradient = if by_cudnn && with_gradient {
+        Provider::CudnnAttention(*problem)
+    } else if on_hopper {
         Provider::Own(Box::new(HopperGradient(*problem)))
     } else {
-        Provider::CudnnAttention(*problem)
+        Provider::Own(Box::new(MmaGradient::new(*problem, &gpu)))
     };
-    Ok(Passes { forward: Provider::CudnnAttention(*problem), gradient })
+    Ok(Passes { forward, gradient })
 }
 
 impl Run<'_> {

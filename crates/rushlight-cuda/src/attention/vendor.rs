@@ -6,12 +6,13 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use lru::LruCache;
 use rushlight_ir::library::{AttentionProblem, Call, Heads, Library, Role};
-use rushlight_ir::{DType, Error, Result};
+use rushlight_ir::{Error, Result};
 
 use super::builder::{Binding, Builder, Dims};
 use super::graphs::{self, Scratch, TILE};
 use crate::cudnn::{Cudnn, ExecutionPlan};
 use crate::driver::{Address, Context, call};
+use crate::kernels::Gpu;
 use crate::provider::Run;
 use crate::threads::{join, lock};
 
@@ -79,37 +80,31 @@ pub(super) fn strides(of: Heads, [batch, heads, positions, size]: Dims) -> Dims 
     [if batch == 1 { whole } else { of.batch_stride }, head_stride, of.position_stride, 1]
 }
 
-/// Why cuDNN is not even asked about `problem`, on a GPU with this much memory.
-pub(crate) fn outside_rules(
-    problem: &AttentionProblem,
-    with_gradient: bool,
-    memory_bytes: usize,
-) -> Option<String> {
+fn is_insisted_on() -> bool {
+    std::env::var("RUSHLIGHT_CUDNN").as_deref() == Ok("1")
+}
+
+fn product(sizes: [usize; 4]) -> usize {
+    sizes.into_iter().fold(1, usize::saturating_mul)
+}
+
+/// cuDNN's repeatable gradient keeps two bytes for each score while it runs.
+pub(crate) fn cudnn_scratch_bytes(problem: &AttentionProblem) -> usize {
+    let [queries, keys] = [problem.queries, problem.keys].map(|it| it.next_multiple_of(TILE));
+    product([2 * problem.batch, problem.heads, queries, keys])
+}
+
+/// Whether cuDNN is to be asked about `problem`, which is one that our own kernels take.
+pub(crate) fn suits_cudnn(problem: &AttentionProblem, gpu: &Gpu) -> bool {
     let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = *problem;
-    let product = |sizes: [usize; 4]| sizes.into_iter().fold(1, usize::saturating_mul);
-    let tiled = |length: usize| length.next_multiple_of(TILE);
-    let workspace = product([2 * batch, heads, tiled(queries), tiled(keys)]);
     let elements = product([batch, heads + 2 * kv_heads, queries.max(keys), head_size]);
-    let reason = if !matches!(problem.dtype, DType::BF16 | DType::F16) {
-        format!("cuDNN has no attention gradient in {}", problem.dtype)
-    } else if !head_size.is_multiple_of(8) || (head_size > 128 && head_size != 256) {
-        format!("the head size {head_size} is neither a multiple of 8 up to 128 nor 256")
-    } else if problem.ranged || problem.capped || problem.has_sinks {
-        "cuDNN is given no ranges, caps or sinks".into()
-    } else if batch.max(heads) > 65535 {
-        "cuDNN takes at most 65535 batch entries and heads".into()
-    } else if queries == 1 || keys == 1 {
-        "cuDNN has no attention gradient for a single position".into()
-    } else if problem.causal && queries != keys {
-        "causal attention goes to cuDNN only with as many keys as queries".into()
-    } else if elements > i32::MAX as usize {
-        "attention goes to cuDNN only with fewer than 2^31 elements in q, k and v".into()
-    } else if workspace > memory_bytes && with_gradient {
-        format!("cuDNN's repeatable gradient would need {workspace} bytes of scratch memory")
-    } else {
-        return None;
-    };
-    Some(reason)
+    (gpu.compute_capability == CHECKED_COMPUTE_CAPABILITY || is_insisted_on())
+        && !(problem.ranged || problem.capped || problem.has_sinks)
+        && (head_size <= 128 || head_size == 256)
+        && (!problem.causal || queries == keys)
+        && queries.min(keys) > 1
+        && batch.max(heads) <= 65535
+        && elements <= i32::MAX as usize
 }
 
 /// Attention on one GPU.
@@ -131,30 +126,16 @@ impl Attentions {
 
     fn cudnn(&self) -> Result<&'static Cudnn> {
         let load = || {
-            let cudnn = self.load().inspect_err(|reason| {
-                log::warn!("attention will be slower and take more memory without cuDNN: {reason}");
-            })?;
+            let cudnn = Cudnn::open(self.cuda_major)?;
+            let (major, minor) = cudnn.version;
+            if cudnn.version < OLDEST_CHECKED_VERSION && !is_insisted_on() {
+                return Err(Error::Unavailable(format!(
+                    "Rushlight's use of cuDNN {major}.{minor} is untested; RUSHLIGHT_CUDNN=1 tries it anyway"
+                )));
+            }
             Ok(&*Box::leak(Box::new(cudnn)))
         };
         self.cudnn.get_or_init(load).clone()
-    }
-
-    fn load(&self) -> Result<Cudnn> {
-        let insist = std::env::var("RUSHLIGHT_CUDNN").as_deref() == Ok("1");
-        let unchecked = |what: &str| {
-            Err(Error::Unavailable(format!(
-                "Rushlight's use of cuDNN is untested with {what}; RUSHLIGHT_CUDNN=1 tries it anyway"
-            )))
-        };
-        let card = self.context.card;
-        if card.gpu.compute_capability != CHECKED_COMPUTE_CAPABILITY && !insist {
-            return unchecked(&card.info.name);
-        }
-        let cudnn = Cudnn::open(self.cuda_major)?;
-        if cudnn.version < OLDEST_CHECKED_VERSION && !insist {
-            return unchecked(&format!("cuDNN {}.{}", cudnn.version.0, cudnn.version.1));
-        }
-        Ok(cudnn)
     }
 
     /// Why cuDNN has no engine for `problem`. To find out, the passes are built side by side,
@@ -172,6 +153,9 @@ impl Attentions {
             build(false)
         };
         let answer = built.err().map(|error| error.to_string());
+        if let Some(reason) = &answer {
+            log::info!("attention of {problem} goes without cuDNN: {reason}");
+        }
         lock(&self.answers).entry(question).or_insert(answer).clone()
     }
 

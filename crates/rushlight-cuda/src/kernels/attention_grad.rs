@@ -19,12 +19,14 @@ const MOST_STAGES: usize = 4;
 const PART_COST: usize = 3;
 const SUMMING_THREADS: usize = 256;
 
-/// Whether [`attention_grad`] can do this work. With dropout, only cuDNN knows the forward mask.
+/// Whether [`attention_grad`] can do this work.
 pub(crate) fn suits_attention_grad(problem: &AttentionProblem, gpu: &Gpu) -> bool {
     gpu.compute_capability == (9, 0)
         && problem.dtype == DType::BF16
         && matches!(problem.head_size, 64 | 128)
         && (!problem.causal || problem.queries == problem.keys)
+        && problem.queries.min(problem.keys) > 1
+        && problem.batch * problem.heads * problem.queries.max(problem.keys) < 1 << 31
         && !problem.ranged
         && !problem.capped
         && problem.dropout_bits == 0

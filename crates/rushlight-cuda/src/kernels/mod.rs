@@ -1,6 +1,6 @@
 //! CUDA source for the steps that no library runs. Nothing here calls the driver.
 //!
-//! Sizes and strides are constants in the source, which needs no header and no compiler flag but
+//! Most sizes and strides are constants in the source, which needs no header and no compiler flag but
 //! the architecture.
 
 mod addressing;
@@ -10,6 +10,7 @@ mod fused;
 mod fused_matmul;
 mod geometry;
 mod index_add;
+pub(crate) mod mma_attention;
 mod narrow;
 mod passes;
 mod precision;

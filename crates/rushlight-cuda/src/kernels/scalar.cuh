@@ -78,12 +78,14 @@ INLINE u32 mix(u32 x) {
     return x ^ x >> 15;
 }
 
-// Bit for bit `rushlight_ir::random::uniform`.
-INLINE float uniform(u64 key, u64 index) {
+// The 24 bits that `uniform` is made of.
+INLINE u32 random_bits(u64 key, u64 index) {
     const u32 high = (u32)(index >> 32) * 0x9e3779b9u;
-    const u32 bits = mix(mix((u32)index + (u32)key) ^ (u32)(key >> 32) ^ high);
-    return (float)(i32)(bits >> 8) * (1.0f / 16777216);
+    return mix(mix((u32)index + (u32)key) ^ (u32)(key >> 32) ^ high) >> 8;
 }
+
+// Bit for bit `rushlight_ir::random::uniform`.
+INLINE float uniform(u64 key, u64 index) { return (float)(i32)random_bits(key, index) * (1.0f / 16777216); }
 
 // Threads past the edge of the grid hold made-up values, which are not `real` and never fault.
 template <class T> INLINE T check_index(T index, u64 limit, bool real, u64* fault) {

@@ -1,7 +1,6 @@
-//! Attention through cuDNN, and its gradient through that or our own kernels.
+//! Attention by whichever kernels the GPU, or `RUSHLIGHT_CUDA_TARGET`, gives it.
 
 use rushlight_ir::DType::{BF16, F16, F32, I64};
-use rushlight_ir::Error;
 use rushlight_ir::library::{AttentionProblem, Call, Heads, Library, Location, Role};
 
 use super::*;
@@ -11,7 +10,7 @@ use crate::nvrtc::Nvrtc;
 use crate::offline::{H100, OFFLINE_H100};
 use crate::threads::parallel_map;
 
-const BASE: AttentionProblem = AttentionProblem {
+pub(super) const BASE: AttentionProblem = AttentionProblem {
     batch: 2,
     heads: 2,
     kv_heads: 2,
@@ -150,7 +149,7 @@ impl Passes {
             let by_key = |of, key| self.start(of, [entry, head / (heads / kv_heads), key]);
             let (q_row, d_row) =
                 (&packed[self.start(q, at)..], &upstream[self.start(d_output, at)..]);
-            let seen = 0..if problem.causal { query + 1 } else { keys };
+            let seen = 0..if problem.causal { keys.min(query + 1) } else { keys };
             let scores: Vec<_> =
                 seen.clone().map(|key| SCALE * dot(q_row, &packed[by_key(k, key)..])).collect();
             let log_sum = scores.iter().map(|score| score.exp()).sum::<f64>().ln();
@@ -180,14 +179,18 @@ impl Passes {
     }
 }
 
-fn gpu_for(problem: &AttentionProblem) -> Option<Device> {
+/// `problem` in f16 if the GPU's tensor cores have no bf16.
+fn gpu_for(mut problem: AttentionProblem) -> Option<(Device, AttentionProblem)> {
     let device = gpu()?;
-    let declined = device.decline_attention(problem).map(Error::Unsupported);
-    or_skip("cuda", declined.map_or(Ok(device), Err))
+    if !device.info().fast_bf16 {
+        problem.dtype = F16;
+    }
+    let declined = device.decline_attention(&problem).map(rushlight_ir::Error::Unsupported);
+    or_skip("cuda", declined.map_or(Ok((device, problem)), Err))
 }
 
 fn check(problem: AttentionProblem, fill: impl Fn(usize, usize, usize) -> Option<f64>) {
-    let Some(device) = gpu_for(&problem) else { return };
+    let Some((device, problem)) = gpu_for(problem) else { return };
     let mut passes = Passes::new(problem, 0.0, fill);
     let outcome = passes.run(&device);
     passes.check(&outcome, |_, _| true);
@@ -290,9 +293,34 @@ fn our_own_gradient_compiles_and_fits_a_multiprocessor() {
 }
 
 #[test]
-fn cudnn_takes_the_gradient_of_other_heads_and_types() {
-    check(AttentionProblem { heads: 6, head_size: 32, ..BASE }, |_, _, _| None);
-    check(AttentionProblem { keys: 150, causal: false, dtype: F16, ..BASE }, |_, _, _| None);
+fn other_heads_and_types_are_right() {
+    let long = AttentionProblem { batch: 1, heads: 4, queries: 150, keys: 150, ..BASE };
+    let mut problems = Vec::from_iter(
+        [24, 32, 72, 96, 136, 192, 256].map(|head_size| AttentionProblem { head_size, ..long }),
+    );
+    problems.push(AttentionProblem { keys: 150, causal: false, dtype: F16, ..BASE });
+    parallel_map(&problems, |&problem| check(problem, |_, _, _| None));
+}
+
+#[test]
+fn single_positions_and_causal_masks_of_unequal_lengths_are_right() {
+    for (queries, keys, causal) in
+        [(1, 70, false), (70, 1, false), (40, 200, true), (200, 40, true)]
+    {
+        check(AttentionProblem { queries, keys, causal, ..BASE }, |_, _, _| None);
+    }
+}
+
+/// Each key outscores all before it, so the softmax is corrected again and again.
+#[test]
+fn scores_that_keep_rising_are_right() {
+    let problem =
+        AttentionProblem { queries: 20, keys: 256, head_size: 136, causal: false, ..BASE };
+    check(problem, |part, position, lane| match (part, lane) {
+        (0, 0) => Some(1.0),
+        (1, 0) => Some(position as f64 / 2.0 - 128.0),
+        _ => None,
+    });
 }
 
 #[test]
@@ -302,7 +330,7 @@ fn each_operand_may_have_its_own_layout() {
         shapes.into_iter().flat_map(|one| [(one, BF16), (one, F16)])
     {
         let problem = AttentionProblem { batch, heads, kv_heads, dtype, ..BASE };
-        let Some(device) = gpu_for(&problem) else { return };
+        let Some((device, problem)) = gpu_for(problem) else { return };
         let mut passes = Passes::new(problem, 0.0, |_, _, _| None);
         let (size, head) = (problem.head_size, problem.queries * problem.head_size);
         let dense = |of: &mut Heads, heads: usize, heads_first: bool, heads_before: usize| {
@@ -331,7 +359,7 @@ fn very_negative_scores_in_a_partial_tile_give_finite_gradients() {
     for (length, head_size) in [(64, 64), (70, 64), (64, 80)] {
         let problem =
             AttentionProblem { queries: length, keys: length, head_size, causal: false, ..BASE };
-        let Some(device) = gpu_for(&problem) else { return };
+        let Some((device, problem)) = gpu_for(problem) else { return };
         let mut passes = Passes::new(problem, 0.0, |part, _, _| Some([2.0, -2.0, 1.0][part]));
         let outcome = passes.run(&device);
         let output = outcome.values(passes.steps.output.place);
@@ -346,7 +374,7 @@ fn dropout_follows_its_key_and_both_passes_share_the_mask() {
         let dropout_bits = 0.25f32.to_bits();
         let problem =
             AttentionProblem { queries: 64, keys: 64, kv_heads, causal, dropout_bits, ..BASE };
-        let Some(device) = gpu_for(&problem) else { return };
+        let Some((device, problem)) = gpu_for(problem) else { return };
         // With the identity for v, the output is the weights that were kept.
         let identity = |part, position, lane| (part == 2).then_some(f64::from(position == lane));
         let masks = [7.0, 8.0, 7.0 + (1u64 << 40) as f64].map(|key| {
@@ -360,23 +388,6 @@ fn dropout_follows_its_key_and_both_passes_share_the_mask() {
             mask
         });
         assert!(masks[0] != masks[1] && masks[0] != masks[2], "the key is ignored");
-    }
-}
-
-#[test]
-fn what_cudnn_cannot_do_is_declined_with_a_reason() {
-    let reason = |problem| OFFLINE_H100.decline_attention(&problem);
-    let long = AttentionProblem { queries: 1 << 18, keys: 1 << 18, ..BASE };
-    assert_eq!([reason(BASE), reason(long)], [None, None]);
-    for (problem, part) in [
-        (AttentionProblem { dtype: F32, ..BASE }, "f32"),
-        (AttentionProblem { head_size: 36, ..BASE }, "36"),
-        (AttentionProblem { batch: 65536, ..BASE }, "65535"),
-        (AttentionProblem { queries: 1, causal: false, ..BASE }, "single position"),
-        (AttentionProblem { keys: 66, ..BASE }, "as many keys"),
-        (AttentionProblem { dtype: F16, ..long }, "scratch memory"),
-    ] {
-        assert!(reason(problem).is_some_and(|reason| reason.contains(part)), "{problem:?}");
     }
 }
 

@@ -3,6 +3,7 @@
 mod attention;
 mod kernels;
 mod matmul;
+mod providers;
 mod runtime;
 mod sample_kernels;
 mod streams;

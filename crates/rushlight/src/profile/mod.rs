@@ -158,6 +158,14 @@ impl Profile {
         self.kernels().map(Slice::duration).sum()
     }
 
+    /// The sum of the times of the kernels whose names in the printed table start with `prefix`.
+    pub fn time_of(&self, prefix: &str) -> Duration {
+        self.kernels()
+            .filter(|kernel| kernel.what.name.starts_with(prefix))
+            .map(Slice::duration)
+            .sum()
+    }
+
     fn kernels(&self) -> impl Iterator<Item = &Slice<Arc<Label>>> {
         self.launches.iter().filter(|launch| launch.what.phase != Phase::Copy)
     }

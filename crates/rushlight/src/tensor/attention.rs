@@ -113,8 +113,8 @@ impl AttentionOptions {
         let positions = Tensor::arange(queries, device);
         let [none, all] = [0, keys].map(|bound| positions.constant(bound as f64));
         let (mut starts, mut ends) = (none.clone(), all.clone());
-        if let Some(ranges) = &self.ranges {
-            [starts, ends] = ranges.each_ref().map(|bounds| rising(bounds, [batch, queries]));
+        if let Some([first, last]) = &self.ranges {
+            (starts, ends) = (rising(first, [batch, queries]), rising(last, [batch, queries]));
         }
         if let Some(window) = window {
             starts = starts.maximum(&positions + (1 - window as i64));
@@ -178,26 +178,24 @@ impl Tensor {
             let fits = mask.dtype() == DType::Bool && mask.expands_to(&scores);
             assert!(fits, "attention: the mask must be bool and fit {scores:?}, not {mask:?}");
         }
-        let slot = |value: f64| Tensor::slot(Literal::float(value as f32), self.device());
-        let cap = options.soft_cap.map(|cap| {
+        if let Some(cap) = options.soft_cap {
             let fits = cap > 0.0 && (cap as f32).is_normal();
             assert!(fits, "attention: the soft cap {cap} is not positive and finite");
-            slot(cap)
-        });
-        let sinks = options.sinks.as_ref().map(|sinks| {
+        }
+        if let Some(sinks) = &options.sinks {
             let fits = sinks.dtype().is_float() && sinks.shape() == [heads];
             assert!(fits, "attention: the sinks must be {heads} floats, not {sinks:?}");
-            sinks.to(DType::F32).reshape([heads, 1, 1])
-        });
+        }
         let ranges = options.key_ranges(&q, k.size(2));
         let settings = library::AttentionOptions {
             causal: options.causal && ranges.is_none(),
             masked: options.mask.is_some(),
             ranged: ranges.is_some(),
-            capped: cap.is_some(),
-            has_sinks: sinks.is_some(),
+            capped: options.soft_cap.is_some(),
+            has_sinks: options.sinks.is_some(),
             dropout_bits: rate.abs().to_bits(),
         };
+        let slot = |value: f64| Tensor::slot(Literal::float(value as f32), self.device());
         let argument = |role| match role {
             Role::Queries => Some(q.clone()),
             Role::Keys => Some(k.clone()),
@@ -206,8 +204,10 @@ impl Tensor {
             Role::DropoutKey => Some(self.device().next_random_key()),
             Role::Mask => options.mask.clone(),
             Role::Ranges => ranges.clone(),
-            Role::Cap => cap.clone(),
-            Role::Sinks => sinks.clone(),
+            Role::Cap => options.soft_cap.map(slot),
+            Role::Sinks => {
+                options.sinks.as_ref().map(|it| it.to(DType::F32).reshape([heads, 1, 1]))
+            }
             _ => unreachable!("attention takes no {role:?}"),
         };
         let args = Vec::from_iter(settings.arguments().into_iter().filter_map(argument));

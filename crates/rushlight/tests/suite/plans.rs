@@ -203,7 +203,7 @@ fn attention_that_the_device_declines_is_expanded_and_says_why() {
     assert_eq!((plan.attentions, plan.attention_grads), (0, 0));
     expect![[r#"
         [
-            "attention computes the whole matrix of scores: cuDNN has no attention gradient in f32",
+            "attention computes the whole matrix of scores: fused attention on CUDA needs bf16 or f16, not f32",
         ]
     "#]]
     .assert_debug_eq(&plan.fallbacks);

@@ -1,9 +1,11 @@
 //! Attention over a range of keys for each query, under soft caps, and with sinks.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use rushlight::DType::{BF16, F16, F32};
 use rushlight::ErrorKind;
 use rushlight::prelude::*;
-use rushlight::testing::{devices, last_plan, oracle};
+use rushlight::testing::{devices, dry_run, last_plan, oracle};
 
 use super::attention::{Sizes, attend};
 use crate::support::{
@@ -210,4 +212,36 @@ fn new_ranges_and_caps_need_no_new_plan_and_store_no_scores() {
     let plan = last_plan(&device);
     assert_eq!((plan.attentions, plan.attention_grads), (1, 1));
     assert!(plan.arena_bytes < 512 * 512, "{} bytes", plan.arena_bytes);
+}
+
+#[test]
+fn a_window_on_a_gpu_takes_about_the_memory_of_a_causal_mask() {
+    let device = dry_run();
+    let x = Parameter::new(&Tensor::zeros([1, 16, 8192, 128], BF16, &device)).unwrap();
+    let causal = AttentionOptions::new().causal(true);
+    let [whole, windowed] = [causal.clone(), causal.window(1024)].map(|options| {
+        let attend = || x.tensor().attention(&x.tensor(), &x.tensor(), &options);
+        device.step(|| gradients_of(&attend(), [&x])).unwrap();
+        last_plan(&device).arena_bytes
+    });
+    assert!(windowed < whole + whole / 10, "{windowed} bytes against {whole}");
+}
+
+#[test]
+fn options_that_do_not_fit_are_refused_where_they_are_recorded() {
+    let device = oracle();
+    let x = Tensor::zeros([1, 2, 3, 4], F32, &device);
+    let (three, four) = (Tensor::arange(3, &device), Tensor::arange(4, &device));
+    let plain = AttentionOptions::new;
+    for (options, part) in [
+        (plain().ranges(&three, &four), "integers that fit [1, 3]"),
+        (plain().ranges(&three.to(F32), &three), "integers that fit [1, 3]"),
+        (plain().soft_cap(0.0), "not positive and finite"),
+        (plain().soft_cap(f64::INFINITY), "not positive and finite"),
+        (plain().sinks(&three.to(F32)), "2 floats"),
+    ] {
+        let panic = catch_unwind(AssertUnwindSafe(|| x.attention(&x, &x, &options))).unwrap_err();
+        let message = panic.downcast_ref::<String>().unwrap();
+        assert!(message.contains(part), "{message}");
+    }
 }

@@ -1,0 +1,112 @@
+// Matrix products of one warp, which every GPU since Turing has, and the tiles in shared memory that feed them.
+//
+// Of a 16 x 8 block of sums, a thread holds the rows `lane / 4` and 8 below, and in each the two columns from
+// `lane % 4 * 2`. Its sum `i` is in the lower row if `i / 2` is 1. Two such blocks side by side, rounded to pairs, are
+// exactly a 16 x 16 left factor, so a product feeds the next one without leaving the registers.
+
+INLINE u32 lane() { return threadIdx.x % WARP; }
+
+INLINE u32 pair_of(float low, float high) {
+    if (IS_BF16) return bf16_pair(low, high);
+#if __CUDA_ARCH__ >= 800
+    u32 pair;
+    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
+    return pair;
+#else
+    return f16_bits(low) | (u32)f16_bits(high) << 16;
+#endif
+}
+
+INLINE float half_of(u32 pair, u32 high) { return IS_BF16 ? BF16::widen(pair >> 16 * high) : F16::widen(pair >> 16 * high); }
+
+#define SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
+#define PRODUCT(type) \
+    asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+        : SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+
+// Adds 16 x 16 by 16 x 8.
+INLINE void add_product(float (&sums)[4], const u32* a, const u32* b) {
+#if __CUDA_ARCH__ >= 800
+    if constexpr (IS_BF16) PRODUCT("bf16"); else PRODUCT("f16");
+#else
+    // Turing takes only f16, and half as many terms at a time.
+    EACH(i, 2) {
+        asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+            : SUMS : "r"(a[2 * i]), "r"(a[2 * i + 1]), "r"(b[i]));
+    }
+#endif
+}
+
+// Starts copying 16 or 8 bytes to shared memory, or zeros unless `is_real`. `finish_copies` waits for a thread's own.
+template <int BYTES> INLINE void copy_or_clear(u32 to, const void* from, bool is_real) {
+#if __CUDA_ARCH__ >= 800
+    // Tiles pass by the L1 cache (cg), since a block reads each once. Narrower copies can only go through it (ca).
+    if constexpr (BYTES == 16) {
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
+                     ::"r"(to), "l"(from), "r"((u32)is_real) : "memory");
+    } else {
+        asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.ca.shared.global [%0], [%1], 8, p; }"
+                     ::"r"(to), "l"(from), "r"((u32)is_real) : "memory");
+    }
+#else
+    *(Words<BYTES>*)__cvta_shared_to_generic(to) = is_real ? *(const Words<BYTES>*)from : Words<BYTES>{};
+#endif
+}
+
+template <class T> INLINE T& shared_at(u32 address) { return *(T*)__cvta_shared_to_generic(address); }
+
+// A head, filled up with zeros to whole factors of 16.
+constexpr u32 STEPS = (HEAD_SIZE + 15) / 16;
+// The bytes of a tile's row: whole lines of 128, each of which spans all 32 banks.
+constexpr u32 PITCH = (HEAD_SIZE + 63) / 64 * 128;
+
+// Vectors of a head in shared memory, one to a row, from an address that 128 divides.
+//
+// `ldmatrix` reads the same chunk of 16 bytes from eight rows at once, and stored plainly those would all lie in the
+// same four banks. So chunk `c` of row `r` lies at chunk `c ^ r % 8`: the eight reads then cover every bank, and a line
+// is still a line, which keeps the copies from global memory free of conflicts too.
+struct Tile {
+    u32 start;
+
+    INLINE u32 chunk(u32 row, u32 number) const { return start + row * PITCH + (number ^ row % 8) * 16; }
+    // `rows` is a multiple of 8, which leaves the swizzle as it is.
+    INLINE Tile below(u32 rows) const { return {start + rows * PITCH}; }
+
+    // Starts copying HEIGHT vectors, of which those from `count` on become zeros. Eight threads take one line.
+    template <u32 HEIGHT> INLINE void fetch(const u16* from, u64 stride, u32 count) const {
+        constexpr u32 AT_ONCE = THREADS / 8;
+        const u32 row = threadIdx.x / 8, number = threadIdx.x % 8, to = chunk(row, number);
+        from += row * stride + 8 * number;
+        EACH(i, (HEIGHT + AT_ONCE - 1) / AT_ONCE) EACH(line, PITCH / 128) {
+            const u32 element = 64 * line + 8 * number;
+            const bool is_needed = (HEIGHT % AT_ONCE == 0 || i * AT_ONCE + row < HEIGHT) && (STEPS % 4 == 0 || element < 16 * STEPS);
+            const bool is_real = i * AT_ONCE + row < count && (HEAD_SIZE % 16 == 0 || element < HEAD_SIZE);
+            if (is_needed) copy_or_clear<16>(to + i * AT_ONCE * PITCH + 128 * line, from + i * AT_ONCE * stride + 64 * line, is_real);
+        }
+    }
+
+    // Each lane names one row of one of the four 8 x 8 quarters of the 16 x 16 square at `block` and `step`. A step moves
+    // on by two chunks, and the swizzle is an exclusive or, so four addresses and constant offsets reach all squares.
+    INLINE u32 in_square(u32 row, u32 number, u32 block, u32 step) const {
+        return (chunk(row, number) ^ step % 4 * 32) + step / 4 * 128 + 16 * block * PITCH;
+    }
+
+    // A left factor, whose rows are the tile's.
+    INLINE void load_rows(u32 (&a)[4], u32 block, u32 step) const { load(a, in_square(lane() % 16, lane() / 16, block, step)); }
+
+    // Two right factors, whose columns are the tile's rows.
+    INLINE void load_columns(u32 (&b)[4], u32 block, u32 step) const {
+        load(b, in_square(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2, block, step));
+    }
+
+    // Two right factors, whose rows are the tile's.
+    INLINE void load_terms(u32 (&b)[4], u32 block, u32 step) const {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(in_square(lane() % 16, lane() / 16, block, step)) : "memory");
+    }
+
+    static INLINE void load(u32 (&to)[4], u32 address) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+    }
+};

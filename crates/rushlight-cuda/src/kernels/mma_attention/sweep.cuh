@@ -1,0 +1,233 @@
+// What the forward kernel and the gradient's kernels share. A thread block owns some rows of one head, and sweeps over
+// the columns that they see. The rows are queries and the columns keys, or the other way round (BY_KEY). Each warp
+// alone sums what it writes, in a fixed order, so every run gives the same bits and no score reaches memory.
+//
+// Shared memory holds the block's OWN_TILES, and STAGES of two swept tiles of COLS columns, with their terms if BY_KEY.
+// A warp has BLOCKS times 16 rows, and takes a stage SPAN columns at a time. Each of the TEAMS has a warp on every row.
+constexpr u32 TEAM_WARPS = THREADS / WARP / TEAMS, WARP_ROWS = 16 * BLOCKS, ROWS = TEAM_WARPS * WARP_ROWS;
+constexpr u32 STAGE_BYTES = COLS * (2 * PITCH + (BY_KEY ? sizeof(Terms) : 0));
+#define INFINITE __uint_as_float(0x7f800000u)
+
+// A warp's scores with one span, and its sums of vectors.
+typedef float Scores[BLOCKS][SPAN / 8][4];
+typedef float Vectors[BLOCKS][2 * STEPS][4];
+
+// Each row that a thread has a share in, and each of its scores, whose row is then `i / 2`.
+#define EACH_ROW(block, lower) EACH(block, BLOCKS) EACH(lower, 2)
+#define EACH_SCORE(block, eighth, i) EACH(block, BLOCKS) EACH(eighth, SPAN / 8) EACH(i, 4)
+
+// For a lambda that is called twice, and whose arrays must stay in registers.
+#define INLINED __attribute__((always_inline))
+
+INLINE u32 shared_start() {
+    extern __shared__ __align__(128) u8 dynamic[];
+    return (u32)__cvta_generic_to_shared(dynamic);
+}
+
+// The four threads that share a row combine their values, and all get the same bits.
+template <class Combine> INLINE float across_row(float value, Combine combine) {
+    EACH(i, 2) value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, 1 << i));
+    return value;
+}
+
+INLINE float row_sum(float value) { return across_row(value, [](float a, float b) { return a + b; }); }
+
+// A value that all lanes already have. The shuffle tells the compiler so, which can then keep it, and all that follows
+// from it, in the registers that a warp shares.
+INLINE i32 same_in_warp(i32 value) { return __shfl_sync(WHOLE_WARP, value, 0); }
+INLINE Range same_in_warp(Range range) { return {same_in_warp(range.start), same_in_warp(range.end)}; }
+
+// The part of a stage that a warp works on at once.
+struct Span {
+    // The keys and the values, or if BY_KEY the queries and the output's gradient.
+    Tile tiles[2];
+    u32 terms;
+    // The query head, and the first column.
+    u32 head, first;
+    INLINE u32 col(u32 eighth, u32 i) const { return first + 8 * eighth + lane() % 4 * 2 + i % 2; }
+};
+
+// Where a thread block works.
+struct Place {
+    const Arguments& args;
+    u32 rows, cols;
+    // `head` counts key heads times their parts if BY_KEY.
+    u32 entry, head, top;
+    // `warp` counts within its team.
+    u32 team, warp;
+
+    // Blocks start in the order of their numbers. The longest sweeps of a causal mask go first, so that the last blocks
+    // to end are short ones. But all heads at once would not stay in the L2 cache between the blocks that read them, so
+    // that order holds within sections of a few heads, each of which fills the GPU a few times over.
+    INLINE Place(const Arguments& args) : args(args) {
+        rows = BY_KEY ? args.keys : args.queries, cols = BY_KEY ? args.queries : args.keys;
+        const u32 own_heads = BY_KEY ? args.kv_heads * args.parts : args.heads, all_heads = args.batch * own_heads;
+        const u32 tiles = (rows + ROWS - 1) / ROWS, sections = max(gridDim.x / SECTION_BLOCKS, 1u);
+        const u32 most_heads = (all_heads + sections - 1) / sections;
+        const u32 first_head = blockIdx.x / (most_heads * tiles) * most_heads, number = blockIdx.x - first_head * tiles;
+        const u32 heads_here = min(most_heads, all_heads - first_head), own = first_head + number % heads_here;
+        entry = own / own_heads, head = own % own_heads;
+        team = TEAMS == 1 ? 0 : same_in_warp(threadIdx.x / WARP / TEAM_WARPS), warp = same_in_warp(threadIdx.x / WARP % TEAM_WARPS);
+        top = (BY_KEY ? number / heads_here : tiles - 1 - number / heads_here) * ROWS;
+    }
+
+    INLINE u32 kv_head() const { return BY_KEY ? head / args.parts : head / (args.heads / args.kv_heads); }
+    INLINE u32 warp_top() const { return top + warp * WARP_ROWS; }
+    INLINE u32 row(u32 block, u32 lower) const { return warp_top() + 16 * block + 8 * lower + lane() / 4; }
+    // A query's number in [batch, heads, queries].
+    INLINE u64 query_number(u32 query_head, u32 query) const { return (u64)(entry * args.heads + query_head) * args.queries + query; }
+
+    // The columns that a row sees. Neither bound decreases from row to row. A row past the end is never written, and
+    // passes for the last.
+    INLINE Range seen_by(u32 row) const {
+        row = min(row, rows - 1);
+        if (RANGED) return global(BY_KEY ? args.seers : args.ranges)[(u64)entry * rows + row];
+        if (CAUSAL) return BY_KEY ? Range{(i32)row, (i32)cols} : Range{0, (i32)min(row + 1, cols)};
+        return {0, (i32)cols};
+    }
+
+    INLINE Tile own_tile(u32 number) const { return Tile{shared_start()}.below(number * ROWS); }
+    INLINE Tile warp_tile(u32 number) const { return own_tile(number).below(warp * WARP_ROWS); }
+
+    INLINE void fetch_own(u32 number, const Heads& from) const {
+        own_tile(number).fetch<ROWS>(from.at(entry, BY_KEY ? kv_head() : head, top), from.position_stride, rows - top);
+    }
+
+    // Calls `begin` once the own tiles are in, and then `work` on each span that a row of the warp sees. The flag that it
+    // gets tells whether the span also has columns that some row does not see, so that all others pay for no mask.
+    template <class Begin, class Work> INLINE void sweep(Begin begin, Work work) const {
+        const i32 start = same_in_warp(seen_by(top).start), end = same_in_warp(seen_by(top + ROWS - 1).end);
+        // Teams meet at a barrier within `work`, so there the block's rows decide for all its warps.
+        const u32 first_row = TEAMS == 1 ? warp_top() : top, last_row = first_row + (TEAMS == 1 ? WARP_ROWS : ROWS) - 1;
+        const Range highest = same_in_warp(seen_by(first_row)), lowest = same_in_warp(seen_by(last_row));
+        const u32 swept_heads = BY_KEY ? args.heads / (args.kv_heads * args.parts) : 1;
+        const u32 first_head = head * swept_heads, end_head = start < end ? first_head + swept_heads : first_head;
+        const Heads &first = BY_KEY ? args.q : args.k, &second = BY_KEY ? args.d_output : args.v;
+        const u32 stages = own_tile(OWN_TILES).start, shared_head = kv_head();
+
+        // Columns from `end` on become zeros, whatever the tensors hold there.
+        const auto fetch = [&](u32 stage, u32 query_head, i32 col) INLINED {
+            const Tile tile = {stages + stage * STAGE_BYTES};
+            const u32 from_head = BY_KEY ? query_head : shared_head;
+            tile.fetch<COLS>(first.at(entry, from_head, 0) + col * FIRST_STRIDE, FIRST_STRIDE, end - col);
+            tile.below(COLS).fetch<COLS>(second.at(entry, from_head, 0) + col * SECOND_STRIDE, SECOND_STRIDE, end - col);
+            if (BY_KEY && threadIdx.x < COLS) {
+                const u32 query = col + threadIdx.x, to = tile.below(2 * COLS).start + threadIdx.x * sizeof(Terms);
+                copy_or_clear<sizeof(Terms)>(to, global(args.terms) + query_number(query_head, query), query < end);
+            }
+        };
+        u32 stage = 0, query_head = first_head;
+        i32 col = start;
+        if (query_head < end_head) fetch(0, query_head, col);
+        // A thread waits only for its own copies, so the barrier behind that is what makes a tile whole.
+        finish_copies();
+        __syncthreads();
+        begin();
+        while (query_head < end_head) {
+            const bool ends_head = col + (i32)COLS >= end;
+            const u32 next_head = query_head + ends_head;
+            const i32 next_col = ends_head ? start : col + COLS;
+            // No warp still reads the other stage: all have passed the barrier since they worked on it.
+            if (STAGES == 2 && next_head < end_head) fetch(stage ^ 1, next_head, next_col);
+            _Pragma("unroll 1") for (u32 offset = 0; offset < COLS; offset += SPAN) {
+                const i32 left = col + offset, right = left + SPAN;
+                if (right <= highest.start || left >= lowest.end || first_row >= rows) continue;
+                const Tile tile = {stages + stage * STAGE_BYTES};
+                const u32 terms = tile.below(2 * COLS).start + offset * sizeof(Terms);
+                const Span span = {{tile.below(offset), tile.below(COLS + offset)}, terms, query_head, (u32)left};
+                if (left >= lowest.start && right <= highest.end) work(span, false); else work(span, true);
+            }
+            if (STAGES == 1 && next_head < end_head) {
+                // The slowest warp must be done with the one stage before it is overwritten.
+                __syncthreads();
+                fetch(0, next_head, next_col);
+            }
+            finish_copies();
+            __syncthreads();
+            stage ^= STAGES - 1, query_head = next_head, col = next_col;
+        }
+    }
+
+    // Replaces the values of the columns that their rows do not see.
+    INLINE void hide_unseen(Scores& values, const Span& span, float hidden) const {
+        EACH_ROW(block, lower) {
+            const Range seen = seen_by(row(block, lower));
+            const i32 start = seen.start - span.col(0, 0), end = seen.end - span.col(0, 0);
+            EACH(eighth, SPAN / 8) EACH(i, 2) {
+                const bool is_early = (RANGED || (CAUSAL && BY_KEY)) && 8 * eighth + i < start;
+                if (is_early || 8 * eighth + i >= end) values[block][eighth][2 * lower + i] = hidden;
+            }
+        }
+    }
+
+    // Whether dropout keeps a weight, by the same draw as on every other device.
+    INLINE bool keeps(u64 dropout_key, const Span& span, u32 block, u32 eighth, u32 i) const {
+        const u32 own = row(block, i / 2), swept = span.col(eighth, i);
+        const ScoreCount index = (ScoreCount)query_number(span.head, BY_KEY ? swept : own) * args.keys + (BY_KEY ? own : swept);
+        return random_bits(dropout_key, index) >= LEAST_KEPT_BITS;
+    }
+
+    // Rounds the warp's sums and writes them. A thread holds only four bytes in a row, so they go by way of the warp's
+    // part of its team's own tile, which no other warp reads, and leave as whole lines.
+    INLINE void write(const Vectors& sums, const Heads& to) const {
+        const Tile tile = warp_tile(team);
+        __syncwarp();
+        EACH_ROW(block, lower) EACH(number, HEAD_SIZE / 8) {
+            const float* two = sums[block][number] + 2 * lower;
+            shared_at<u32>(tile.below(16 * block + 8 * lower).chunk(lane() / 4, number) + lane() % 4 * 4) = pair_of(two[0], two[1]);
+        }
+        __syncwarp();
+        u16* const vectors = to.at(entry, BY_KEY ? kv_head() : head, warp_top());
+        EACH(i, WARP_ROWS / 4) EACH(line, PITCH / 128) {
+            const u32 row = 4 * i + lane() / 8, number = 8 * line + lane() % 8;
+            if (warp_top() + row < rows && 8 * number < HEAD_SIZE) {
+                *(Words<16>*)(vectors + row * to.position_stride + 8 * number) = shared_at<Words<16>>(tile.chunk(row, number));
+            }
+        }
+    }
+};
+
+// A warp's rows of an own tile. If they are HELD in registers, they are read from shared memory only once.
+template <bool HELD> struct OwnRows {
+    Tile tile;
+    u32 held[HELD ? STEPS : 1][BLOCKS][4];
+
+    INLINE void hold() {
+        if (HELD) EACH(step, STEPS) EACH(block, BLOCKS) tile.load_rows(held[step][block], block, step);
+    }
+
+    // The dot product of each row with each of the span's vectors. One load of those serves all of the warp's blocks,
+    // which matters because shared memory, not the tensor cores, limits a warp of 16 rows.
+    INLINE void pair_up(Scores& scores, Tile swept) const {
+        EACH_SCORE(block, eighth, i) scores[block][eighth][i] = 0.0f;
+        EACH(step, STEPS) {
+            u32 loaded[BLOCKS][4], b[4];
+            if (!HELD) EACH(block, BLOCKS) tile.load_rows(loaded[block], block, step);
+            EACH(sixteen, SPAN / 16) {
+                swept.load_columns(b, sixteen, step);
+                EACH(block, BLOCKS) EACH(i, 2) {
+                    add_product(scores[block][2 * sixteen + i], HELD ? held[HELD ? step : 0][block] : loaded[block], b + 2 * i);
+                }
+            }
+        }
+    }
+};
+
+// Adds the span's vectors to each row's sum, under these weights.
+INLINE void add_weighted(Vectors& sums, const Scores& weights, Tile swept) {
+    EACH(sixteen, SPAN / 16) {
+        u32 a[BLOCKS][4], b[4];
+        EACH(block, BLOCKS) EACH(i, 4) {
+            const float* two = weights[block][2 * sixteen + i / 2] + i % 2 * 2;
+            a[block][i] = pair_of(two[0], two[1]);
+        }
+        EACH(step, STEPS) {
+            swept.load_terms(b, sixteen, step);
+            EACH(block, BLOCKS) EACH(i, 2) add_product(sums[block][2 * step + i], a[block], b + 2 * i);
+        }
+    }
+}
+
+INLINE void scale_row(Vectors& sums, u32 block, u32 lower, float factor) {
+    EACH(number, 2 * STEPS) EACH(i, 2) sums[block][number][2 * lower + i] *= factor;
+}
