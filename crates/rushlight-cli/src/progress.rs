@@ -89,8 +89,14 @@ pub fn data(event: Event<'_>) {
             show(done as u64, total as u64, format_args!("checking images: {done}/{total}"), false)
         }
         Event::Evaluating { done, total, .. } => {
-            show(done as u64, total as u64, format_args!("evaluating: batch {done}/{total}"), false)
+            show(done as u64, total as u64, format_args!("evaluating: row {done}/{total}"), false)
         }
+        Event::Compiling { done, total, .. } => show(
+            done as u64,
+            total as u64,
+            format_args!("compiling: size {}/{total}", done + 1),
+            false,
+        ),
         _ => {}
     }
 }

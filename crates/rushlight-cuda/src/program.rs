@@ -51,6 +51,8 @@ pub(crate) struct CudaProgram {
     releases: Vec<Release>,
     /// The graphs of the steps after the last release.
     pub replays: Replays,
+    has_run: bool,
+    is_tuned: bool,
     shared: &'static Shared,
     transfers: Arc<Transfers>,
 }
@@ -77,7 +79,18 @@ impl CudaProgram {
         let slots = inputs.chain(outputs).chain(arenas).map(slot).collect();
         let own = transfers.queue.allocate(end)?;
         let (releases, replays) = (Vec::new(), Replays::new());
-        Ok(CudaProgram { plan, launches, slots, own, releases, replays, shared, transfers })
+        Ok(CudaProgram {
+            plan,
+            launches,
+            slots,
+            own,
+            releases,
+            replays,
+            has_run: false,
+            is_tuned: false,
+            shared,
+            transfers,
+        })
     }
 
     /// Lets other streams take each of these variables as soon as a run is done with it.
@@ -114,6 +127,10 @@ impl CudaProgram {
         let stream = &self.transfers.queue.stream();
         stream.context.bind()?;
         let mut uses = self.uses(bindings)?;
+        // Only a plan that comes back repays tuning.
+        if std::mem::replace(&mut self.has_run, true) {
+            self.tune(bindings.arenas)?;
+        }
         let bound: Vec<Address> = uses.iter().map(|(buffer, _)| buffer.address).collect();
         uses.extend([(&self.own, Access::Write), (&self.transfers.fault, Access::Read)]);
         let (plan, own, slots) = (&self.plan, self.own.address, &self.slots);
@@ -138,16 +155,6 @@ impl CudaProgram {
             [] => &[0; SCALAR_SLOT_BYTES],
             scalars => scalars.as_flattened(),
         };
-        // Only a plan that comes back repays tuning. Between runs, its arena holds nothing.
-        let earlier_replays = self.releases.iter().map(|release| &release.replays);
-        let comes_back = earlier_replays.chain([&self.replays]).any(|one| one.will_capture(&used));
-        if let Some(&bytes) = plan.arenas.first().filter(|_| comes_back) {
-            let arena = used[first_arena]..used[first_arena] + bytes as u64;
-            in_order(stream, &uses, || {
-                launch::tune(&mut self.launches, arena, self.shared, stream);
-                Ok(())
-            })?;
-        }
         let fault = self.transfers.fault.address;
         let launch = |number: usize, stream: &Stream| {
             let step = &plan.steps[number];
@@ -203,6 +210,25 @@ impl Program for CudaProgram {
 
     fn run(&mut self, bindings: &Bindings<'_>) -> Result<()> {
         self.queue(bindings, None)
+    }
+
+    /// Between runs, an arena holds nothing.
+    fn tune(&mut self, arenas: &[Buffer]) -> Result<()> {
+        let Some((arena, &bytes)) = arenas.first().zip(self.plan.arenas.first()) else {
+            return Ok(());
+        };
+        if std::mem::replace(&mut self.is_tuned, true) {
+            return Ok(());
+        }
+        let stream = &self.transfers.queue.stream();
+        stream.context.bind()?;
+        let arena = Allocation::of(arena, bytes, &self.transfers.queue)?;
+        in_order(stream, &[(arena, Access::Write)], || {
+            let memory = arena.address..arena.address + bytes as u64;
+            launch::tune(&mut self.launches, memory, self.shared, stream);
+            Ok(())
+        })
+        .map(drop)
     }
 
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {

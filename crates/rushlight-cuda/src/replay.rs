@@ -25,11 +25,6 @@ impl Replays {
         Replays(LruCache::new(KEPT_KEYS))
     }
 
-    /// Whether the next run with `key` makes a graph.
-    pub fn will_capture(&self, key: &[Address]) -> bool {
-        matches!(self.0.peek(key), Some(State::SeenOnce))
-    }
-
     /// Queues what `launch` would, which must depend on `key` alone. A capture costs more than the
     /// launches, so it waits until a key comes back.
     pub fn run(

@@ -231,6 +231,12 @@ pub trait Program: Send {
     /// Queues one run. After [`Error::OutOfMemory`], no buffer has changed.
     fn run(&mut self, bindings: &Bindings<'_>) -> Result<()>;
 
+    /// Does now whatever timing would otherwise wait until the plan comes back. It may overwrite the
+    /// plan's `arenas`, and changes no result.
+    fn tune(&mut self, _arenas: &[Buffer]) -> Result<()> {
+        Ok(())
+    }
+
     /// Like [`Program::run`], to the bit, with a span for each step of the plan, or for none.
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {
         self.run(bindings).map(|()| Vec::new())

@@ -3,22 +3,21 @@
 use rushlight::nn::{Lora, Module};
 use rushlight::{Result, Tensor};
 
-use crate::architecture::Network;
-use crate::token_table::{Rows, Table};
-use crate::weights::round_unbiased;
+use crate::formats::weights::round_unbiased;
+use crate::heads::LanguageHead;
+use crate::layers::token_table::{Rows, Table};
 use crate::{Model, untrained};
 
 impl Model {
     pub(crate) fn adapt(&self, lora: Option<&Lora>) -> Result<()> {
         let Some(lora) = lora else { return Ok(()) };
         lora.apply(self)?;
-        self.config().architecture.storage().head.iter().try_for_each(|head| self.unfreeze(head))
+        self.config().architecture.weight_map().head.iter().try_for_each(|head| self.unfreeze(head))
     }
 
     /// A language model's embedding, and then its head unless that is tied.
     pub(crate) fn tables(&self) -> impl Iterator<Item = Table<'_>> {
-        let Network::Decoder(decoder) = &self.network else { return None.into_iter().flatten() };
-        Some(decoder.tables().each()).into_iter().flatten()
+        self.language_head().into_iter().flat_map(LanguageHead::tables)
     }
 
     /// Writes an adapter's rows into the tables.
@@ -35,7 +34,7 @@ impl Model {
     /// Trains an adapter's rows on, and with them those of the data's tokens that are untrained.
     /// Returns the ids of each table's rows.
     pub(crate) fn train_rows(&self, stored: [Option<Rows>; 2]) -> Result<[Vec<u32>; 2]> {
-        let Some([_, head]) = self.config().architecture.storage().tables else {
+        let Some([_, head]) = self.config().architecture.weight_map().tables else {
             return Ok(Default::default());
         };
         let mut trained: [Vec<u32>; 2] = Default::default();

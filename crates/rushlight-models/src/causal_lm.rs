@@ -2,11 +2,11 @@
 
 use rushlight::{DType, Device, Result, Tensor};
 
-use crate::architecture::{Decoder, Network};
+use crate::heads::LanguageHead;
 use crate::model::wraps_model;
-use crate::{KvCache, Model, ModelConfig, ModelFiles, ModelKind};
+use crate::{KvCache, Model, ModelConfig, ModelFiles, ModelKind, Tokens};
 
-/// A model that predicts each next token: GPT-2, Llama, Mistral, Qwen2 or Qwen3.
+/// A model that predicts each next token, such as GPT-2, Llama, Mistral, Qwen2 or Qwen3.
 pub struct CausalLm {
     model: Model,
 }
@@ -30,16 +30,27 @@ impl CausalLm {
     /// The logits `[batch, positions, vocabulary]` of the token after each of `ids`, which is
     /// `[batch, positions]`. Rows may be padded on the right with any id.
     pub fn forward(&self, ids: &Tensor) -> Tensor {
-        self.compute(|| self.decoder().tables().logits(&self.decoder().states(ids, None)))
+        let logits = self.logits(&Tokens::even(ids, None));
+        logits.reshape([ids.size(0), ids.size(1), logits.size(1)])
     }
 
-    /// The logits `[count, vocabulary]` at `places`, which counts through the rows of `ids` one
-    /// after another. The head is not computed for the other tokens.
-    pub fn forward_at(&self, ids: &Tensor, places: &Tensor) -> Tensor {
-        self.compute(|| {
-            let states = self.decoder().states(ids, None).flatten(0, 1);
-            self.decoder().tables().logits(&states.index_select(0, places))
-        })
+    /// The logits `[scored, vocabulary]` of the token after each scored one.
+    #[track_caller]
+    pub fn logits(&self, tokens: &Tokens) -> Tensor {
+        self.through_head(tokens, |head, states| head.logits(states))
+    }
+
+    /// `[scored]`: the log-probability of each target, or 0 where there is none. Any loss can be
+    /// made of these without the logits ever existing whole.
+    #[track_caller]
+    pub fn token_log_probs(&self, tokens: &Tokens) -> Tensor {
+        self.through_head(tokens, |head, states| head.token_log_probs(states, &tokens.targets()))
+    }
+
+    /// Minus the sum of [`token_log_probs`](Self::token_log_probs), which is faster to train on.
+    #[track_caller]
+    pub fn summed_loss(&self, tokens: &Tokens) -> Tensor {
+        self.through_head(tokens, |head, states| head.summed_loss(states, &tokens.targets()))
     }
 
     /// An empty cache in `dtype`, for one sequence of up to `capacity` tokens.
@@ -56,15 +67,22 @@ impl CausalLm {
     #[track_caller]
     pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor {
         let count = ids.size(1);
-        let cache = cache.advance(count, self.device());
-        self.compute(|| {
-            let states = self.decoder().states(ids, Some(&cache));
-            self.decoder().tables().logits(&states.narrow(1, count - 1, 1).squeeze(1))
-        })
+        let cache = cache.advance(count);
+        let states = self.states(&Tokens::continuing(ids, cache.start), Some(cache));
+        self.compute(|| self.head().logits(&states.narrow(0, count - 1, 1)))
     }
 
-    fn decoder(&self) -> &dyn Decoder {
-        let Network::Decoder(decoder) = &self.network else { unreachable!("its kind was checked") };
-        &**decoder
+    #[track_caller]
+    fn through_head(
+        &self,
+        tokens: &Tokens,
+        finish: impl FnOnce(LanguageHead<'_>, &Tensor) -> Tensor,
+    ) -> Tensor {
+        let states = self.states(tokens, None);
+        self.compute(|| finish(self.head(), &states))
+    }
+
+    fn head(&self) -> LanguageHead<'_> {
+        self.language_head().expect("its kind was checked")
     }
 }

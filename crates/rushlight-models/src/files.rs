@@ -9,11 +9,13 @@ use rushlight::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
 use serde_json::error::Category;
 
-use crate::adapter::{self, AdapterConfig};
+use crate::Architecture;
 use crate::chat::TEMPLATE_FILE;
 use crate::errors::{cannot_read, damaged, invalid, unsupported};
+use crate::families::Family;
+use crate::formats::adapter::{self, AdapterConfig};
+use crate::formats::weights::{INDEX, WEIGHTS};
 use crate::hub::{self, Download, HubRepo, OnDownload};
-use crate::weights::{INDEX, WEIGHTS};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
@@ -45,6 +47,8 @@ pub struct ModelFiles {
     base: Source,
     /// Its files come before those of the base.
     adapter: Option<(Source, AdapterConfig)>,
+    /// The user's own.
+    pub(crate) families: Vec<Family<'static>>,
 }
 
 struct Source {
@@ -71,7 +75,11 @@ impl ModelFiles {
     }
 
     fn find(name: &Path, on_download: Option<OnDownload>) -> Result<Self> {
-        let given = Self { base: Source::open(name, on_download.clone())?, adapter: None };
+        let given = Self {
+            base: Source::open(name, on_download.clone())?,
+            adapter: None,
+            families: Vec::new(),
+        };
         if !given.base.is_adapter() {
             return Ok(given);
         }
@@ -101,7 +109,23 @@ impl ModelFiles {
                 return Err(unsupported(&file.path, problem));
             }
         }
-        Ok(Self { base, adapter: Some((given.base, config)) })
+        Ok(Self { base, adapter: Some((given.base, config)), families: Vec::new() })
+    }
+
+    /// Has a config of `model_type` read into an architecture of your own, in place of any that is
+    /// built in. Everything that takes these files then works on it, the trainer included.
+    #[must_use]
+    pub fn with_family<A: Architecture + DeserializeOwned + 'static>(
+        mut self,
+        model_type: &'static str,
+    ) -> Self {
+        self.families.insert(0, (model_type, |file| Ok(Arc::new(file.json::<A>()?))));
+        self
+    }
+
+    /// Opens another folder with the same [families](Self::with_family).
+    pub fn related(&self, folder: impl AsRef<Path>) -> Result<Self> {
+        Ok(Self { families: self.families.clone(), ..Self::folder(folder)? })
     }
 
     /// The folder's path or the repository's id.

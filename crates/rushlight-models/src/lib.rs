@@ -16,48 +16,44 @@
 //! # Ok::<(), rushlight::Error>(())
 //! ```
 
-mod adapter;
 mod adapting;
 mod architecture;
-mod attention;
-mod bert;
+mod backbone;
 mod causal_lm;
 mod chat;
 mod config;
 mod errors;
+mod families;
 mod files;
+mod formats;
 mod generate;
-mod gpt2;
+pub mod heads;
 mod hub;
-mod kv_cache;
-mod layers;
-mod llama;
+pub mod layers;
 mod model;
-mod paths;
 #[doc(hidden)]
 pub mod random;
-mod sampling;
 mod saving;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
-mod text_batch;
 mod text_classifier;
-mod token_table;
 mod tokenizer;
+mod tokens;
 mod untrained;
 mod vision;
-mod weights;
 
+pub use architecture::{Architecture, Network, Sizes};
+pub use backbone::{Backbone, Pass};
 pub use causal_lm::CausalLm;
 pub use chat::{Chat, ChatRows, ChatTokens, Message, Unused};
 pub use config::{ModelConfig, ModelKind};
 pub use files::ModelFiles;
-pub use generate::{GenerateSettings, Generated, Stop};
+pub use formats::WeightMap;
+pub use generate::{GenerateSettings, Generated, KvCache, Stop};
 pub use hub::Download;
-pub use kv_cache::KvCache;
 pub use model::Model;
-pub use text_batch::TextBatch;
-pub use text_classifier::TextClassifier;
+pub use text_classifier::{TextBatch, TextClassifier};
 pub use tokenizer::{TextStream, Tokenizer};
-pub use vision::{ImageClassifier, ImagePreprocessor};
+pub use tokens::{Room, Row, Tokens};
+pub use vision::{ImageClassifier, ImageNetwork, ImagePreprocessor};

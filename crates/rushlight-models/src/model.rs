@@ -3,11 +3,13 @@
 use rushlight::nn::{Module, Visitor};
 use rushlight::{DType, Device, Parameter, Result, Tensor, autocast, no_grad};
 
-use crate::architecture::Network;
+use crate::formats::adapter;
+use crate::formats::weights::{self, Origin, Weights};
+use crate::generate::CacheView;
+use crate::heads::{Head, LanguageHead};
 use crate::layers::Layers;
-use crate::paths::Paths;
-use crate::weights::{self, Origin, Weights};
-use crate::{ModelConfig, ModelFiles, ModelKind, adapter};
+use crate::layers::paths::Paths;
+use crate::{ModelConfig, ModelFiles, ModelKind, Network, Pass, Tokens};
 
 /// The part of a model that does not depend on its task. [`CausalLm`](crate::CausalLm) and
 /// [`TextClassifier`](crate::TextClassifier) dereference to it.
@@ -62,7 +64,7 @@ impl Model {
         device: &Device,
     ) -> Result<Self> {
         config.require(kind)?;
-        let storage = config.architecture.storage();
+        let map = config.architecture.weight_map();
         let mut weights = Weights::open(files, config)?;
         weights.check_shapes(config.architecture.defining_shapes())?;
         let mut model = Self::build(config, device)?;
@@ -73,11 +75,11 @@ impl Model {
 
         let mut drawn = model.named_parameters()?;
         drawn.retain(|(name, _)| {
-            let is_replaced = config.labels.are_new && storage.is_in_output(name);
-            let is_absent = storage.is_in_head(name) && !weights.contains(name);
+            let is_replaced = config.labels.are_new && map.is_in_output(name);
+            let is_absent = map.is_in_head(name) && !weights.contains(name);
             is_replaced || (is_absent && config.labels.are_chosen)
         });
-        if drawn.iter().any(|(name, _)| storage.is_in_output(name) && weights.contains(name)) {
+        if drawn.iter().any(|(name, _)| map.is_in_output(name) && weights.contains(name)) {
             log::warn!("the model was trained for other labels, so its last layer starts anew");
         }
         drawn.iter().for_each(|(name, _)| weights.discard(name));
@@ -109,15 +111,22 @@ impl Model {
             labels: config.labels.names.len(),
             recompute: config.recompute,
         })?;
-        let storage = config.architecture.storage();
+        let map = config.architecture.weight_map();
         for (name, parameter) in network.named_parameters()? {
-            let is_trained_whole = config.lora.is_some() && storage.is_in_head(&name);
+            let is_trained_whole = config.lora.is_some() && map.is_in_head(&name);
             let dtype = if is_trained_whole { DType::F32 } else { config.weights_dtype };
             if parameter.dtype() != dtype {
                 parameter.replace(&parameter.tensor().detach().to(dtype))?;
             }
         }
-        Ok(Self { network, config: config.clone(), device: device.clone(), origin: None })
+        let model = Self { network, config: config.clone(), device: device.clone(), origin: None };
+        let kind = match model.network_head() {
+            Some(Head::Language(_)) => ModelKind::CausalLm,
+            Some(Head::Sequence(_)) => ModelKind::TextClassifier,
+            None => ModelKind::ImageClassifier,
+        };
+        assert!(kind == config.kind(), "the architecture of {} has built {kind}", config.kind());
+        Ok(model)
     }
 
     /// Gives the matrices among `parameters` random values. One plan draws them all in place, so
@@ -150,6 +159,34 @@ impl Model {
     pub fn inference<T>(&self, dtype: DType, work: impl FnOnce() -> T) -> T {
         let _mode = self.scoped_eval();
         no_grad(|| autocast(dtype, work))
+    }
+
+    /// The states of the scored tokens.
+    #[track_caller]
+    pub(crate) fn states(&self, tokens: &Tokens, cache: Option<CacheView<'_>>) -> Tensor {
+        let Network::Tokens(backbone) = &self.network else { unreachable!("its kind was checked") };
+        let mut pass = Pass { recompute: self.config.recompute, cache };
+        let states = self.compute(|| backbone.states(tokens, &mut pass));
+        let scored = tokens.scored_count();
+        assert!(
+            states.rank() == 2 && states.size(0) == scored,
+            "a backbone must give a state for each of the {scored} scored tokens, not {states:?}; end it with `tokens.scored`"
+        );
+        states
+    }
+
+    pub(crate) fn network_head(&self) -> Option<Head<'_>> {
+        match &self.network {
+            Network::Tokens(backbone) => Some(backbone.head()),
+            Network::Images(_) => None,
+        }
+    }
+
+    pub(crate) fn language_head(&self) -> Option<LanguageHead<'_>> {
+        match self.network_head()? {
+            Head::Language(head) => Some(head),
+            Head::Sequence(_) => None,
+        }
     }
 
     /// Runs a forward pass. Narrow weights decide the type of its products.

@@ -10,10 +10,11 @@ use rushlight::{Error, ErrorKind, Result};
 
 use crate::adapting::with_rows;
 use crate::errors::cannot_write;
+use crate::formats::adapter;
+use crate::formats::weights::{self, Entry};
+use crate::layers::token_table::ROWS;
 use crate::model::SavedFiles;
-use crate::token_table::ROWS;
-use crate::weights::{self, Entry};
-use crate::{Model, Tokenizer, adapter};
+use crate::{Model, Tokenizer};
 
 impl Model {
     /// Writes a new Hugging Face folder, which `transformers` loads unchanged. The folder appears
@@ -30,7 +31,7 @@ impl Model {
 
     /// Writes the weights beside `files`.
     pub(crate) fn save_with(&self, files: SavedFiles, folder: &Path) -> Result<()> {
-        let (storage, dtype) = (self.config().architecture.storage(), self.config().weights_dtype);
+        let (map, dtype) = (self.config().architecture.weight_map(), self.config().weights_dtype);
         let names: HashSet<_> = self.named_parameters()?.into_iter().map(|it| it.0).collect();
         let mut rows: Vec<_> = self.tables().map(|table| table.trained_rows()).collect();
         let mut entries = Vec::new();
@@ -42,11 +43,11 @@ impl Model {
             if !layer.is_some_and(|layer| names.contains(&format!("{layer}.lora_A.weight"))) {
                 value = value.to(dtype);
             }
-            let table = storage.tables.iter().flatten().position(|&table| Some(table) == layer);
+            let table = map.tables.iter().flatten().position(|&table| Some(table) == layer);
             if let Some(rows) = table.and_then(|table| rows[table].take()) {
                 value = with_rows(&value, rows)?;
             }
-            let value = if storage.is_transposed(&name) { value.t() } else { value };
+            let value = if map.is_transposed(&name) { value.t() } else { value };
             entries.push(Entry { name, value, dtype });
         }
         let statistics = weights::statistics(&self.tree()?, self.device());
@@ -69,11 +70,11 @@ impl Model {
             let message = "the model has no adapter to save; build it from a config with LoRA";
             return Err(Error::new(ErrorKind::Invalid, message));
         };
-        let (storage, mut trained) =
-            (self.config().architecture.storage(), self.trainable()?.named_parameters()?);
-        trained.iter_mut().for_each(|(name, _)| *name = storage.newer_name(name));
+        let (map, mut trained) =
+            (self.config().architecture.weight_map(), self.trainable()?.named_parameters()?);
+        trained.iter_mut().for_each(|(name, _)| *name = map.newer_name(name));
         let mut lora = lora.clone();
-        if !storage.renamed.is_empty() {
+        if !map.renamed.is_empty() {
             let layers = trained.iter().filter_map(|(name, _)| name.strip_suffix(".lora_A.weight"));
             lora = lora.targets(layers);
         }
@@ -81,7 +82,7 @@ impl Model {
         trained.retain(|(name, _)| !name.ends_with(ROWS));
         let mut tensors: Vec<_> =
             trained.into_iter().map(|(name, it)| (name, it.tensor().detach())).collect();
-        for (path, table) in storage.tables.into_iter().flatten().zip(self.tables()) {
+        for (path, table) in map.tables.into_iter().flatten().zip(self.tables()) {
             tensors
                 .extend(table.trained_rows().map(|rows| (format!("{path}.{ROWS}"), rows.values)));
         }

@@ -8,7 +8,7 @@ use rushlight_models::ModelFiles;
 
 use crate::errors::invalid;
 use crate::step::InFlight;
-use crate::task::{Batch, Examples, Model, Role, Test};
+use crate::task::{Batch, Bounds, Examples, Model, Packer, Pass, Role, Test, groups};
 use crate::{Event, Reading};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
@@ -19,7 +19,7 @@ pub struct EvalSettings {
     pub data: PathBuf,
     /// How the data is read.
     pub reading: Reading,
-    /// Rows in one forward pass, which does not change the result. The default is as in training.
+    /// The rows whose tokens bound a pass, which changes only rounding. The default is as in training.
     pub batch: Option<usize>,
     /// Tokens in a row, with the same default as in training.
     pub seq: Option<usize>,
@@ -63,7 +63,9 @@ pub fn evaluate(
     let Test { model, examples, batch, dtype } =
         Test::load(Role::Evaluation, model, settings, device, &mut on_event)?;
     let rows = Vec::from_iter(0..examples.count());
-    let evaluation = score(&model, &*examples, &rows, batch, dtype, &mut on_event)?.mean(&model);
+    let mut report = |done| on_event(Event::Evaluating { done, total: rows.len() });
+    let scorer = Scorer::new(&model, &*examples, &rows, batch, dtype);
+    let evaluation = scorer.score(&rows, &mut report)?.mean(&model);
     if !evaluation.loss.is_finite() {
         return Err(invalid(
             "the loss is not finite; the model's weights are damaged, or its training diverged",
@@ -93,59 +95,96 @@ impl Totals {
     }
 }
 
-/// Scores `rows` of `examples`, `batch` at a time.
-pub(crate) fn score(
-    model: &Model,
-    examples: &dyn Examples,
-    rows: &[usize],
+/// Takes rows through a model in eval mode.
+pub(crate) struct Scorer<'a> {
+    model: &'a Model,
+    examples: &'a dyn Examples,
+    packer: Packer,
     batch: usize,
     dtype: DType,
-    on_event: &mut dyn FnMut(Event<'_>),
-) -> Result<Totals> {
-    let scored = rows.iter().map(|&row| examples.scored_in(row)).sum();
-    let mut totals = Totals { scored, ..Totals::default() };
-    let record = |batch: &Batch| {
-        let logits = model.logits(batch);
-        let mut sums = vec![logits.cross_entropy_per_label(&batch.labels).sum()];
-        if model.classes().is_some() {
-            sums.push(logits.argmax(1, false).eq(&batch.labels).to(DType::F32).sum());
-        }
-        Tensor::stack(&sums, 0)
-    };
-    infer(model, examples, rows, batch, dtype, record, on_event, |_, sums| {
-        totals.loss += f64::from(sums[0]);
-        totals.correct += sums.get(1).map_or(0, |&correct| correct as usize);
-    })?;
-    Ok(totals)
 }
 
-/// Runs `record` in eval mode on batches of `rows`, the longest first. `take` gets each batch's
-/// rows and the values of its result. A group of chats may need several batches, each with all its rows.
-#[expect(clippy::too_many_arguments)]
-pub(crate) fn infer(
-    model: &Model,
-    examples: &dyn Examples,
-    rows: &[usize],
-    capacity: usize,
-    dtype: DType,
-    record: impl Fn(&Batch) -> Tensor,
-    on_event: &mut dyn FnMut(Event<'_>),
-    mut take: impl FnMut(&[usize], &[f32]),
-) -> Result<()> {
-    let rows = examples.longest_first(rows);
-    let groups = rows.chunks(capacity);
-    let (_mode, device, total) = (model.scoped_eval(), model.device(), groups.len());
-    let mut in_flight = InFlight::new();
-    for (rows, number) in groups.zip(1..) {
-        let batches = examples.batches(rows, capacity, device)?;
-        for (batch, left) in batches.iter().zip((0..batches.len()).rev()) {
-            let result = device.step(|| no_grad(|| autocast(dtype, || record(batch))))?;
-            in_flight.push(result.read()?, (rows, number));
-            while let Some((result, (rows, done))) = in_flight.pop(number == total && left == 0) {
-                take(rows, &result.to_vec::<f32>()?);
-                on_event(Event::Evaluating { done, total });
-            }
+impl<'a> Scorer<'a> {
+    /// For any of `rows`, in passes that are no larger than `batch` of them.
+    pub fn new(
+        model: &'a Model,
+        examples: &'a dyn Examples,
+        rows: &[usize],
+        batch: usize,
+        dtype: DType,
+    ) -> Self {
+        let bounds = Bounds { batch, width: model.config().hidden_size() };
+        Self {
+            model,
+            examples,
+            packer: Packer::for_inference(examples, rows, bounds),
+            batch,
+            dtype,
         }
     }
-    Ok(())
+
+    /// Compiles each size of pass that [`score`](Self::score) may have.
+    pub fn rehearse(&self) -> Result<()> {
+        let device = self.model.device();
+        self.packer.sizes().iter().rev().try_for_each(|&room| {
+            let batch = self.examples.batch(&Pass::empty(room), device)?;
+            device.rehearse(|| self.in_eval_mode(|| self.sums(&batch)))
+        })
+    }
+
+    /// `report` is told how many of the rows are done.
+    pub fn score(&self, rows: &[usize], report: &mut dyn FnMut(usize)) -> Result<Totals> {
+        let scored = rows.iter().map(|&row| self.examples.scored_in(row)).sum();
+        let mut totals = Totals { scored, ..Totals::default() };
+        self.infer(
+            rows,
+            |batch| self.sums(batch),
+            report,
+            |_, sums| {
+                totals.loss += f64::from(sums[0]);
+                totals.correct += sums.get(1).map_or(0, |&correct| correct as usize);
+            },
+        )?;
+        Ok(totals)
+    }
+
+    /// The loss, and for a classifier the number of right answers.
+    fn sums(&self, batch: &Batch) -> Tensor {
+        if self.model.classes().is_none() {
+            return self.model.summed_loss(batch).unsqueeze(0);
+        }
+        let (logits, labels) = (self.model.logits(batch), batch.labels());
+        let correct = logits.argmax(1, false).eq(&labels).to(DType::F32).sum();
+        Tensor::stack(&[logits.cross_entropy_per_label(&labels).sum(), correct], 0)
+    }
+
+    /// Runs `record` on each pass of `rows`. `take` gets the pass and the values of its result.
+    pub fn infer(
+        &self,
+        rows: &[usize],
+        record: impl Fn(&Batch) -> Tensor,
+        report: &mut dyn FnMut(usize),
+        mut take: impl FnMut(&Pass, &[f32]),
+    ) -> Result<()> {
+        let (device, mut in_flight, mut done) = (self.model.device(), InFlight::new(), 0);
+        let passes =
+            groups(rows, self.batch).flat_map(|rows| self.packer.split(self.examples, rows));
+        let mut passes = passes.peekable();
+        while let Some(pass) = passes.next() {
+            let batch = self.examples.batch(&pass, device)?;
+            let result = device.step(|| self.in_eval_mode(|| record(&batch)))?;
+            in_flight.push(result.read()?, pass);
+            while let Some((result, pass)) = in_flight.pop(passes.peek().is_none()) {
+                take(&pass, &result.to_vec::<f32>()?);
+                done += pass.pieces.iter().filter(|piece| piece.part == 0).count();
+                report(done);
+            }
+        }
+        Ok(())
+    }
+
+    fn in_eval_mode(&self, record: impl FnOnce() -> Tensor) -> Tensor {
+        let _mode = self.model.scoped_eval();
+        no_grad(|| autocast(self.dtype, record))
+    }
 }

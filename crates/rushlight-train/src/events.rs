@@ -65,6 +65,14 @@ pub enum Event<'a> {
         /// The most tokens in a row. Images have none.
         seq: Option<usize>,
     },
+    /// Before the first step, the sizes of the run's passes are compiled.
+    #[non_exhaustive]
+    Compiling {
+        /// Sizes so far.
+        done: usize,
+        /// Sizes in all.
+        total: usize,
+    },
     /// A step has ended. Steps are reported in order, while the device works on later ones.
     #[non_exhaustive]
     Step {
@@ -76,9 +84,9 @@ pub enum Event<'a> {
     /// An evaluation or a prediction has come this far.
     #[non_exhaustive]
     Evaluating {
-        /// Batches finished.
+        /// Rows finished.
         done: usize,
-        /// Batches in all.
+        /// Rows in all.
         total: usize,
     },
     /// The steps of [`TrainSettings::profile`](crate::TrainSettings::profile) have ended.

@@ -6,7 +6,7 @@ use rushlight::{DType, Device, Result, Tensor};
 use rushlight_models::ModelFiles;
 
 use crate::errors::invalid;
-use crate::evaluate::infer;
+use crate::evaluate::Scorer;
 use crate::task::{Batch, Role, Test};
 use crate::{EvalSettings, Event};
 
@@ -52,8 +52,10 @@ pub fn predict(
     };
     let mut best = vec![[0.0; 2]; examples.count()];
     let rows = Vec::from_iter(0..examples.count());
-    infer(&model, &*examples, &rows, batch, dtype, record, &mut on_event, |rows, values| {
-        rows.iter().zip(values.as_chunks().0).for_each(|(&row, pair)| best[row] = *pair);
+    let mut report = |done| on_event(Event::Evaluating { done, total: rows.len() });
+    let scorer = Scorer::new(&model, &*examples, &rows, batch, dtype);
+    scorer.infer(&rows, record, &mut report, |pass, values| {
+        pass.rows().zip(values.as_chunks().0).for_each(|(row, pair)| best[row] = *pair);
     })?;
     if best.iter().any(|[_, score]| !score.is_finite()) {
         return Err(invalid(

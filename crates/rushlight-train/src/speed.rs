@@ -19,10 +19,10 @@ pub struct Speed {
     /// The mean time of a step by the device's own clock, if it has timestamps. What
     /// [`step_time`](Self::step_time) has on top, the device spent waiting between steps.
     pub device_time: Option<Duration>,
-    /// Token positions, or images, computed each second, which is what the benchmark counts.
+    /// The data's tokens, or images, that are trained on each second.
     pub items_per_second: f64,
-    /// The same without padding.
-    pub unpadded_items_per_second: f64,
+    /// The share of what was computed that only filled a pass up to its size.
+    pub filler: f64,
     /// The most memory that the device has held.
     pub peak_bytes: u64,
 }
@@ -32,14 +32,13 @@ pub(crate) struct Stopwatch {
     device: Device,
     timer: Timer,
     steps: usize,
-    items: usize,
-    unpadded: usize,
+    work: Work,
 }
 
 impl Stopwatch {
     pub fn start(device: &Device) -> Self {
         let (device, timer) = (device.clone(), Timer::new(&Stream::main(device)));
-        Self { start: Instant::now(), device, timer, steps: 0, items: 0, unpadded: 0 }
+        Self { start: Instant::now(), device, timer, steps: 0, work: Work::default() }
     }
 
     /// Has the device time what `submit` gives it, without waiting for that.
@@ -57,14 +56,14 @@ impl Stopwatch {
     /// Counts a step that has ended.
     pub fn lap(&mut self, work: Work) -> Speed {
         self.steps += 1;
-        self.items += work.all;
-        self.unpadded += work.unpadded;
+        self.work.all += work.all;
+        self.work.real += work.real;
         let elapsed = self.start.elapsed();
         Speed {
             step_time: elapsed.div_f64(self.steps as f64),
             device_time: self.device_time(),
-            items_per_second: self.items as f64 / elapsed.as_secs_f64(),
-            unpadded_items_per_second: self.unpadded as f64 / elapsed.as_secs_f64(),
+            items_per_second: self.work.real as f64 / elapsed.as_secs_f64(),
+            filler: 1.0 - self.work.real as f64 / self.work.all.max(1) as f64,
             peak_bytes: self.device.stats().peak_bytes(),
         }
     }

@@ -19,6 +19,8 @@ pub(crate) struct Stepper<'a> {
     accumulator: Accumulator,
     dtype: DType,
     is_fp8: bool,
+    /// Whether the update is a plan of its own, and not part of the last pass.
+    pub updates_apart: bool,
     parallel: Option<DataParallel>,
 }
 
@@ -67,6 +69,7 @@ impl<'a> Stepper<'a> {
             accumulator: Accumulator::new(model)?,
             dtype,
             is_fp8: false,
+            updates_apart: false,
             parallel,
         })
     }
@@ -75,12 +78,13 @@ impl<'a> Stepper<'a> {
         Self { is_fp8, ..self }
     }
 
-    /// Records the summed loss of a batch, in the step's precision.
-    fn forward(&self) -> impl Fn(Batch) -> Tensor + use<'a> {
+    /// Records the gradients of a batch's summed loss times `weight`, in the step's precision.
+    fn gradients(&self, weight: f64) -> impl Fn(Batch) -> Gradients + use<'a> {
         let (model, dtype, is_fp8) = (self.model, self.dtype, self.is_fp8);
         move |batch| {
-            let record = || model.summed_loss(batch);
-            if is_fp8 { autocast_fp8(record) } else { autocast(dtype, record) }
+            let record = || model.summed_loss(&batch);
+            let loss = if is_fp8 { autocast_fp8(record) } else { autocast(dtype, record) };
+            (loss * weight).backward()
         }
     }
 
@@ -89,42 +93,58 @@ impl<'a> Stepper<'a> {
         [("model", self.model.changing()), ("optimizer", &self.optimizer)]
     }
 
-    /// Whether the device has the memory to accumulate over batches like those of `batch`. Nothing runs.
-    pub fn rehearse(mut self, batch: impl Fn() -> Result<Batch>) -> Result<()> {
-        let (forward, device) = (self.forward(), self.model.device());
-        let gradients = |batch| forward(batch).backward();
-        let (first, last) = (batch()?, batch()?);
+    /// Compiles and tunes a pass like `batch`, and finds the memory for it. Nothing runs.
+    pub fn rehearse(&mut self, batch: Batch) -> Result<()> {
+        let (gradients, device) = (self.gradients(1.0), self.model.device());
+        if !self.updates_apart {
+            return device.rehearse(|| update(&mut self.optimizer, gradients(batch)));
+        }
+        let rehearsed = device.rehearse(|| self.accumulator.add(gradients(batch)));
+        self.accumulator.clear();
+        rehearsed
+    }
+
+    /// Whether the device has the memory to accumulate over passes like those of `batch`. Nothing runs.
+    pub fn rehearse_accumulating(mut self, batch: impl Fn() -> Result<Batch>) -> Result<()> {
+        let (gradients, device) = (self.gradients(1.0), self.model.device());
+        let (first, last) = (batch()?, (!self.updates_apart).then(batch).transpose()?);
         device.rehearse(|| self.accumulator.add(gradients(first)))?;
-        device.rehearse(|| drop(self.optimizer.step(self.accumulator.finish(gradients(last)))))
+        let all = || self.accumulator.finish(last.map_or_else(Gradients::new, gradients));
+        device.rehearse(|| update(&mut self.optimizer, all()))
     }
 
     /// Starts a step on the mean loss of its scored items, and does not wait for it.
     pub fn step(&mut self, input: StepInput, lr: f64) -> Result<Tensor> {
-        let (forward, device) = (self.forward(), self.model.device());
         let StepInput { mut batches, scored } = input;
         // Ranks divide by their joint count once their gradients are summed.
         let weight = if self.parallel.is_some() { 1.0 } else { 1.0 / scored.max(1) as f64 };
-        let gradients = |batch| (forward(batch) * weight).backward();
+        let (gradients, device) = (self.gradients(weight), self.model.device());
 
-        let last = batches.pop().expect("a step has at least one batch");
+        let last = batches.pop_if(|_| !self.updates_apart);
         for batch in batches {
             device.step(|| self.accumulator.add(gradients(batch)))?;
         }
         self.optimizer.set_lr(lr);
-        let backward = || self.accumulator.finish(gradients(last));
-        let loss_of = |it: &Gradients| it.loss().expect("backward records its loss").clone();
-        let result = |loss, report: StepReport| {
-            Tensor::stack(&[loss, report.grad_norm().clone(), report.applied().to(DType::F32)], 0)
-        };
+        let all = || self.accumulator.finish(last.map_or_else(Gradients::new, gradients));
         let Some(parallel) = &mut self.parallel else {
-            return device.step(|| {
-                let gradients = backward();
-                result(loss_of(&gradients), self.optimizer.step(gradients))
-            });
+            return device.step(|| update(&mut self.optimizer, all()));
         };
-        let gradients = parallel.gradients(scored, backward)?.0;
-        Ok(result(loss_of(&gradients), parallel.update(&mut self.optimizer, gradients)?))
+        let gradients = parallel.gradients(scored, all)?.0;
+        Ok(outcome(loss_of(&gradients), parallel.update(&mut self.optimizer, gradients)?))
     }
+}
+
+fn update(optimizer: &mut AdamW, gradients: Gradients) -> Tensor {
+    outcome(loss_of(&gradients), optimizer.step(gradients))
+}
+
+fn loss_of(gradients: &Gradients) -> Tensor {
+    gradients.loss().expect("backward records its loss").clone()
+}
+
+/// What [`Outcome::wait`] reads.
+fn outcome(loss: Tensor, report: StepReport) -> Tensor {
+    Tensor::stack(&[loss, report.grad_norm().clone(), report.applied().to(DType::F32)], 0)
 }
 
 /// Results on their way from the device, oldest first, each with a note from the host.
@@ -156,7 +176,7 @@ mod tests {
     use std::iter::repeat_n;
 
     use rushlight::testing::{dry_run, last_plan};
-    use rushlight_models::ModelConfig;
+    use rushlight_models::{ModelConfig, Row};
 
     use super::*;
 
@@ -166,11 +186,8 @@ mod tests {
         let model = Model::new(&ModelConfig::preset("gpt2")?.dropout(0.0), None, &device)?;
         let mut stepper = Stepper::new(&model, 0.1, 1.0, DType::BF16)?;
         let mut step = |rows: usize, lr| {
-            let batches = vec![Batch::of_tokens(
-                repeat_n(repeat_n((1, true), 1025), rows),
-                [32, 1024],
-                &device,
-            )];
+            let row = Row::next_tokens(repeat_n((1, true), 1025));
+            let batches = vec![Batch::even(&vec![row; rows], [32, 1024], &device)];
             stepper.step(StepInput { batches, scored: rows * 1024 }, lr).map(drop)
         };
         step(32, 0.0)?;

@@ -168,11 +168,9 @@ fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: &str) 
         text += &format!("; skipped {skipped_steps} that were not finite");
     }
     if let Some(speed) = speed {
-        let [all, scored] =
-            [speed.items_per_second, speed.unpadded_items_per_second].map(|rate| rate as u64);
-        text += &format!(".\nSteady speed: {} {unit}/s", HumanCount(all));
-        if scored != all {
-            text += &format!(" ({} without padding)", HumanCount(scored));
+        text += &format!(".\nSteady speed: {} {unit}/s", HumanCount(speed.items_per_second as u64));
+        if speed.filler >= 0.005 {
+            text += &format!(" (besides {:.0}% of filler)", 100.0 * speed.filler);
         }
         text += &format!(", {} a step", millis(speed.step_time));
         if let Some(time) = speed.device_time {

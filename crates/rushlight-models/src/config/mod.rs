@@ -16,16 +16,13 @@ use serde_json::{Map, Value, json};
 use self::checks::refuse_settings;
 use self::generation::GenerationDefaults;
 use self::labels::Labels;
-use crate::architecture::Architecture;
-use crate::bert::{self, BertConfig};
-use crate::errors::{invalid, unsupported};
+use crate::errors::invalid;
+use crate::families::{self, Family};
 use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
-use crate::gpt2::Gpt2Config;
+use crate::formats::{adapter, weights};
 use crate::layers::Recompute;
-use crate::llama::{self, LlamaConfig};
 use crate::model::SavedFiles;
-use crate::vision::{ResNetConfig, VitConfig};
-use crate::{Tokenizer, adapter, weights};
+use crate::{Architecture, Tokenizer};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 const DTYPE_NAMES: [(DType, &str); 3] =
@@ -90,39 +87,19 @@ struct Common {
     add_cross_attention: Option<bool>,
 }
 
-fn parse_architecture(file: &SmallFile, model_type: &str) -> Result<Arc<dyn Architecture>> {
-    Ok(match model_type {
-        "gpt2" => Arc::new(Gpt2Config::parse(file)?),
-        "llama" => Arc::new(LlamaConfig::parse(file, llama::Family::Llama)?),
-        "mistral" => Arc::new(LlamaConfig::parse(file, llama::Family::Mistral)?),
-        "qwen2" => Arc::new(LlamaConfig::parse(file, llama::Family::Qwen2)?),
-        "qwen3" => Arc::new(LlamaConfig::parse(file, llama::Family::Qwen3)?),
-        "bert" => Arc::new(BertConfig::parse(file, bert::Family::Bert)?),
-        "roberta" => Arc::new(BertConfig::parse(file, bert::Family::Roberta)?),
-        "distilbert" => Arc::new(BertConfig::parse(file, bert::Family::DistilBert)?),
-        "resnet" => Arc::new(ResNetConfig::parse(file)?),
-        "vit" => Arc::new(VitConfig::parse(file)?),
-        other => {
-            let problem = format_args!(
-                "the architecture \"{other}\" is not supported; use a model whose model_type is \
-                 gpt2, llama, mistral, qwen2, qwen3, bert, roberta, distilbert, resnet or vit"
-            );
-            return Err(unsupported(&file.path, problem));
-        }
-    })
-}
-
 impl ModelConfig {
     /// Reads a model's config. An architecture that Rushlight lacks is refused, and so is a
     /// setting that it lacks and that would change the result.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let mut config = Self::parse(&files.read(CONFIG)?)?.with_tables_of_adapter(files)?;
+        let mut config =
+            Self::parse(&files.read(CONFIG)?, &files.families)?.with_tables_of_adapter(files)?;
         if let Some(file) = files.read_optional(GENERATION_CONFIG)? {
             config.generation.update(config.generation_json.insert(file.json()?));
         }
         if let Some(names) = adapter::labels(files)? {
             config.labels.names = names;
-        } else if let Some(count) = weights::adapter_outputs(files, &config.architecture.storage())?
+        } else if let Some(count) =
+            weights::adapter_outputs(files, &config.architecture.weight_map())?
             && count > 1
             && count != config.labels.names.len()
         {
@@ -134,8 +111,8 @@ impl ModelConfig {
 
     /// An adapter may resize a language model's tables, or untie them.
     fn with_tables_of_adapter(mut self, files: &ModelFiles) -> Result<Self> {
-        let storage = self.architecture.storage();
-        let changes = adapter::TableChanges::read(files, &storage, storage.is_tied)?;
+        let map = self.architecture.weight_map();
+        let changes = adapter::TableChanges::read(files, &map, map.is_tied)?;
         if changes.vocabulary.is_none() && !changes.unties {
             return Ok(self);
         }
@@ -146,7 +123,7 @@ impl ModelConfig {
             self.json.insert("tie_word_embeddings".into(), false.into());
         }
         let file = SmallFile { name: CONFIG, path: self.path, bytes: pretty(&self.json.into()) };
-        Ok(Self { is_untied_by_adapter: changes.unties, ..Self::parse(&file)? })
+        Ok(Self { is_untied_by_adapter: changes.unties, ..Self::parse(&file, &files.families)? })
     }
 
     /// The config of a well-known model, with no download: `gpt2` (GPT-2 124M), `smollm2-135m` or
@@ -171,16 +148,19 @@ impl ModelConfig {
                 return Err(Error::new(ErrorKind::Unsupported, message));
             }
         };
-        Self::parse(&SmallFile { name: CONFIG, path: name.into(), bytes: json.to_string().into() })
+        Self::parse(
+            &SmallFile { name: CONFIG, path: name.into(), bytes: json.to_string().into() },
+            &[],
+        )
     }
 
-    fn parse(file: &SmallFile) -> Result<Self> {
+    fn parse(file: &SmallFile, own: &[Family<'_>]) -> Result<Self> {
         let json: Map<String, Value> = file.json()?;
         let common: Common = file.json()?;
         let Some(model_type) = &common.model_type else {
             return Err(invalid(&file.path, "model_type is missing; is this a model's config?"));
         };
-        let architecture = parse_architecture(file, model_type)?;
+        let architecture = families::parse(file, model_type, own)?;
         let is_decoder = architecture.kind() == ModelKind::CausalLm;
         let has_entries = |map: Option<Map<_, _>>| map.is_some_and(|map| !map.is_empty());
         refuse_settings(
@@ -198,7 +178,7 @@ impl ModelConfig {
         let declared = DTYPE_NAMES.iter().find(|(_, name)| declared.as_deref() == Some(name));
         let mut generation = GenerationDefaults::default();
         generation.update(&json);
-        let class = architecture.storage().class;
+        let class = architecture.weight_map().class;
         Ok(Self {
             architecture,
             dropout: None,
@@ -241,12 +221,12 @@ impl ModelConfig {
     /// and targets; asking for others is an error. Without this call, the adapter is added into the weights as they load.
     #[must_use]
     pub fn lora(mut self, mut lora: Lora) -> Self {
-        let storage = self.architecture.storage();
+        let map = self.architecture.weight_map();
         self.has_chosen_targets = !lora.targets.is_empty();
         if lora.targets.is_empty() {
-            lora = lora.targets(storage.lora_targets.iter().copied());
+            lora = lora.targets(map.lora_targets.iter().copied());
         }
-        lora.excluded.extend(storage.head.iter().map(|&module| module.to_owned()));
+        lora.excluded.extend(map.head.iter().map(|&module| module.to_owned()));
         self.lora = Some(lora);
         self
     }
@@ -354,7 +334,7 @@ impl ModelConfig {
 
     /// The ids of the trained rows under the names of their tables, if there are any.
     pub(crate) fn rows_by_table(&self) -> Option<Value> {
-        let names = self.architecture.storage().tables?.map(|path| path.rsplit('.').next());
+        let names = self.architecture.weight_map().tables?.map(|path| path.rsplit('.').next());
         let tables = names.into_iter().flatten().zip(self.trained_rows.clone());
         let tables: Vec<_> = tables.filter(|(_, ids)| !ids.is_empty()).collect();
         (!tables.is_empty()).then(|| tables.into_iter().collect())
@@ -400,7 +380,7 @@ impl ModelConfig {
     /// The config files of a saved model, which also stops at `stop_token`.
     pub(crate) fn saved_files(&self, stop_token: Option<u32>) -> SavedFiles {
         let mut config = self.json.clone();
-        config.insert("architectures".into(), json!([self.architecture.storage().class]));
+        config.insert("architectures".into(), json!([self.architecture.weight_map().class]));
         let named = DTYPE_NAMES.iter().find(|(dtype, _)| *dtype == self.weights_dtype);
         let dtype = json!(named.map(|(_, name)| name));
         if let Some(older_name) = config.get_mut("torch_dtype") {

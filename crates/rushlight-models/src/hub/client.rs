@@ -83,7 +83,7 @@ impl Client {
 
     fn head(&self, revision: &str, file: &str, pauses: &[u64]) -> Result<RemoteFile, Failure> {
         let url = self.url(&format!("{}/resolve/{revision}/{file}", self.repository));
-        // A redirect to the hub's storage carries the answer itself, and the storage has other ETags.
+        // A redirect to the hub's map carries the answer itself, and the map has other ETags.
         let mut linked_etag = None;
         let response = self.follow(Ask::Description, url.clone(), pauses, |redirect| {
             linked_etag = linked_etag.take().or(redirect.header("x-linked-etag").map(String::from));

@@ -7,8 +7,8 @@ use rushlight::{Error, ErrorKind, Result};
 
 use super::client::{Client, Listing};
 use super::{OnDownload, environment};
-use crate::adapter;
 use crate::files::CONFIG;
+use crate::formats::adapter;
 
 pub(crate) struct HubRepo {
     pub(super) id: String,

@@ -11,7 +11,7 @@ use crate::model::wraps_model;
 use crate::{ImagePreprocessor, Model, ModelConfig, ModelFiles, ModelKind};
 
 /// The network of an [`ImageClassifier`].
-pub(crate) trait ImageNetwork: Module + Send + Sync {
+pub trait ImageNetwork: Module + Send + Sync {
     /// The logits `[images, labels]`.
     fn logits(&self, images: &Tensor) -> Tensor;
 }

@@ -53,7 +53,7 @@ fn a_batchs_gradient_is_the_sum_of_its_rows_on_every_device() {
 #[test]
 fn batches_fall_into_few_sizes_with_little_filler() {
     let device = cpu();
-    let positions = |total: usize| TextBatch::new(&[vec![1; total]], &device).positions();
+    let positions = |total: usize| TextBatch::new(&[vec![1; total]], &device).count();
     assert!(BTreeSet::from_iter((400..700).map(positions)).len() <= 5);
     assert!((400..700).all(|total| (total..total * 7 / 6).contains(&positions(total))));
 }

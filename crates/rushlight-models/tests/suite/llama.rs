@@ -46,9 +46,6 @@ fn the_cache_and_chosen_places_agree_with_a_full_pass() {
         let next = model.next_logits(&row(&IDS[span.clone()], &model), &mut cache);
         assert!(largest_difference(&next.to_vec().unwrap(), full[span.end - 1]) < 1e-5, "{span:?}");
     }
-    let places = Tensor::from_vec(vec![4i64, 1], [2], model.device());
-    let chosen = model.forward_at(&row(&IDS, &model), &places).to_vec().unwrap();
-    assert!(largest_difference(&chosen, &[full[4], full[1]].concat()) < 1e-5);
 }
 
 #[test]

@@ -2,7 +2,7 @@
 
 use rushlight::{Device, Result};
 use rushlight_models::random::random;
-use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind};
+use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind, Room, Row};
 
 use super::{BenchSettings, is_cpu};
 use crate::task::{
@@ -14,11 +14,11 @@ use crate::trace_file;
 #[derive(Clone, Copy)]
 pub(super) struct BatchShape {
     pub rows: usize,
-    row: Row,
+    row: Kind,
 }
 
 #[derive(Clone, Copy)]
-enum Row {
+enum Kind {
     Tokens(usize),
     Image([usize; 2]),
 }
@@ -33,9 +33,9 @@ pub(super) fn random_model(
     let rows = settings.batch.unwrap_or(rows);
     let row = if config.kind() == ModelKind::ImageClassifier {
         check_rows(rows, 1)?;
-        Row::Image(ImagePreprocessor::of(config)?.size())
+        Kind::Image(ImagePreprocessor::of(config)?.size())
     } else {
-        Row::Tokens(check_shape(rows, settings.seq, seq, config)?)
+        Kind::Tokens(check_shape(rows, settings.seq, seq, config)?)
     };
     let shape = BatchShape { rows, row };
     let mut config = config.clone().dropout(0.0);
@@ -54,7 +54,7 @@ pub(super) fn random_model(
 
 impl BatchShape {
     pub fn seq(self) -> Option<usize> {
-        if let Row::Tokens(seq) = self.row { Some(seq) } else { None }
+        if let Kind::Tokens(seq) = self.row { Some(seq) } else { None }
     }
 
     pub fn random_input(self, config: &ModelConfig, step: u64, device: &Device) -> StepInput {
@@ -66,16 +66,17 @@ impl BatchShape {
         };
         let class = |seed| Some((seed % config.label_names().len() as u64) as usize);
         let (batch, scored) = match (row, config.kind()) {
-            (Row::Image(size), _) => {
+            (Kind::Image(size), _) => {
                 (Batch::of_noise(size, &Vec::from_iter(seeds.map(class)), device), rows)
             }
-            (Row::Tokens(seq), ModelKind::CausalLm) => {
-                let tokens = seeds.map(|seed| ids(seed, seq + 1).map(|id| (id, true)));
-                (Batch::of_tokens(tokens, [rows, seq], device), rows * seq)
+            (Kind::Tokens(seq), ModelKind::CausalLm) => {
+                let row = |seed| Row::next_tokens(ids(seed, seq + 1).map(|id| (id, true)));
+                (Batch::even(&Vec::from_iter(seeds.map(row)), [rows, seq], device), rows * seq)
             }
-            (Row::Tokens(seq), _) => {
-                let texts = seeds.map(|seed| (ids(seed, seq).collect(), class(seed)));
-                (Batch::of_texts(texts, rows, device), rows)
+            (Kind::Tokens(seq), _) => {
+                let row = |seed| Row::labelled(ids(seed, seq).collect(), class(seed));
+                let texts = Vec::from_iter(seeds.map(row));
+                (Batch::packed(&texts, Room::of(&texts), device), rows)
             }
         };
         StepInput { batches: vec![batch], scored }

@@ -3,8 +3,10 @@
 use std::path::PathBuf;
 
 use rushlight::{Device, IGNORED_LABEL, Result, Stream, Tensor};
-use rushlight_models::TextBatch;
+use rushlight_models::{Room, Row, Tokens};
 use xxhash_rust::xxh3::Xxh3;
+
+use super::Pass;
 
 /// The rows of a data set, numbered from 0.
 pub(crate) trait Examples: Send + Sync {
@@ -13,9 +15,14 @@ pub(crate) trait Examples: Send + Sync {
     /// How many items of `row` enter the loss: its scored tokens, or 1 for a labelled example.
     fn scored_in(&self, row: usize) -> usize;
 
-    /// The positions that `row` needs, where a batch is as long as its longest row.
-    fn length(&self, _row: usize) -> usize {
-        0
+    /// The room that every row takes, if all take the same. An image counts as one token.
+    fn even_need(&self) -> Option<Room> {
+        None
+    }
+
+    /// The room that each of the row's [parts](Self::parts) takes.
+    fn needs(&self, _row: usize) -> Vec<Room> {
+        Vec::from_iter(self.even_need())
     }
 
     /// What a classifier should say of `row`, if that is known.
@@ -56,9 +63,8 @@ pub(crate) trait Examples: Send + Sync {
         vec![self.content(row)]
     }
 
-    /// `rows` in batches with room for at most `capacity` each, and in one if there are none. Room
-    /// that is left is not scored, so any share of a step has the same shape, or one of a few.
-    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>>;
+    /// The model's input. Room that is left is not scored, so a pass has the shape of its size.
+    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch>;
 
     /// What tells these rows from others.
     fn fingerprint(&self) -> serde_json::Value;
@@ -70,26 +76,6 @@ pub(crate) trait Examples: Send + Sync {
     /// The checksum that version 1 of the trainer put in the fingerprint, where it may have been another.
     fn former_checksum(&self) -> Option<u64> {
         None
-    }
-
-    /// Rows of equal length keep their order.
-    fn longest_first(&self, rows: &[usize]) -> Vec<usize> {
-        let mut rows = rows.to_vec();
-        rows.sort_by_key(|&row| std::cmp::Reverse(self.length(row)));
-        rows
-    }
-}
-
-/// `rows` in as few batches as hold them, and in one if there are none.
-pub(super) fn in_batches(
-    rows: &[usize],
-    capacity: usize,
-    batch: impl Fn(&[usize]) -> Result<Batch>,
-) -> Result<Vec<Batch>> {
-    if rows.is_empty() {
-        Ok(vec![batch(rows)?])
-    } else {
-        rows.chunks(capacity).map(batch).collect()
     }
 }
 
@@ -103,62 +89,44 @@ pub(crate) enum Content {
 /// The input of one forward pass.
 pub(crate) struct Batch {
     pub(super) input: Input,
-    /// What the model should predict, or `IGNORED_LABEL`.
-    pub labels: Tensor,
     pub work: Work,
 }
 
 pub(super) enum Input {
-    Tensor(Tensor),
-    Texts(TextBatch),
-    /// Images of this shape, which the step draws on the device.
+    Tokens(Tokens),
+    /// With each one's class, or `IGNORED_LABEL`.
+    Images(Images, Tensor),
+}
+
+pub(super) enum Images {
+    Given(Tensor),
+    /// Of this shape, which the step draws on the device.
     Noise([usize; 4]),
 }
 
 impl Batch {
-    /// For a language model, which reads each token of a row but the last, and predicts those that
-    /// are marked.
-    pub fn of_tokens(
-        rows: impl Iterator<Item = impl Iterator<Item = (u32, bool)>>,
-        shape @ [capacity, seq]: [usize; 2],
-        device: &Device,
-    ) -> Self {
-        let mut work = Work { all: capacity * seq, unpadded: 0 };
-        let (mut ids, mut labels) = (vec![0; work.all], vec![IGNORED_LABEL; work.all]);
-        for (row, mut tokens) in rows.enumerate() {
-            let Some((mut last, _)) = tokens.next() else { continue };
-            for (at, (id, is_scored)) in (row * seq..).zip(tokens) {
-                ids[at] = i64::from(std::mem::replace(&mut last, id));
-                labels[at] = if is_scored { id.into() } else { IGNORED_LABEL };
-                work.unpadded += 1;
-            }
-        }
-        let [ids, labels] = [ids, labels].map(|values| Tensor::from_vec(values, shape, device));
-        Self { input: Input::Tensor(ids), labels, work }
+    pub fn packed(rows: &[Row], room: Room, device: &Device) -> Self {
+        let work = Work { all: room.tokens, real: Room::of(rows).tokens };
+        Self { input: Input::Tokens(Tokens::pack(rows, room, device)), work }
     }
 
-    /// For a text classifier: each row's ids and class.
-    pub fn of_texts(
-        rows: impl Iterator<Item = (Vec<u32>, Option<usize>)>,
-        capacity: usize,
-        device: &Device,
-    ) -> Self {
-        let (mut texts, classes): (Vec<_>, Vec<_>) = rows.unzip();
-        let unpadded = texts.iter().map(Vec::len).sum();
-        texts.resize(capacity, vec![0]);
-        let texts = TextBatch::new(&texts, device);
-        let work = Work { all: texts.positions(), unpadded };
-        Self { input: Input::Texts(texts), labels: labels(&classes, capacity, device), work }
+    /// For windows of text, which all have the length `seq` but for the text's last.
+    pub fn even(rows: &[Row], shape @ [capacity, seq]: [usize; 2], device: &Device) -> Self {
+        let work = Work { all: capacity * seq, real: Room::of(rows).tokens };
+        let (mut ids, mut targets) = (vec![0; work.all], vec![IGNORED_LABEL; work.all]);
+        for (row, start) in rows.iter().zip((0..).step_by(seq)) {
+            row.ids.iter().zip(&mut ids[start..]).for_each(|(&id, to)| *to = i64::from(id));
+            row.scored.iter().for_each(|&(position, target)| targets[start + position] = target);
+        }
+        let [ids, targets] = [ids, targets].map(|values| Tensor::from_vec(values, shape, device));
+        Self { input: Input::Tokens(Tokens::even(&ids, Some(&targets))), work }
     }
 
     /// For an image classifier. The images after the last of `classes` are not scored.
     pub fn of_images(images: Tensor, classes: &[Option<usize>]) -> Self {
-        let work = Work { all: images.size(0), unpadded: classes.len() };
-        Self {
-            labels: labels(classes, work.all, images.device()),
-            input: Input::Tensor(images),
-            work,
-        }
+        let work = Work { all: images.size(0), real: classes.len() };
+        let labels = labels(classes, work.all, images.device());
+        Self { input: Input::Images(Images::Given(images), labels), work }
     }
 
     /// For a benchmark of an image classifier.
@@ -167,22 +135,29 @@ impl Batch {
         classes: &[Option<usize>],
         device: &Device,
     ) -> Self {
-        let (rows, work) = (classes.len(), Work { all: classes.len(), unpadded: classes.len() });
-        Self {
-            input: Input::Noise([rows, 3, height, width]),
-            labels: labels(classes, rows, device),
-            work,
+        let rows = classes.len();
+        let (images, labels) =
+            (Images::Noise([rows, 3, height, width]), labels(classes, rows, device));
+        Self { input: Input::Images(images, labels), work: Work { all: rows, real: rows } }
+    }
+
+    /// What the model should predict at each scored place, or `IGNORED_LABEL`.
+    pub fn labels(&self) -> Tensor {
+        match &self.input {
+            Input::Tokens(tokens) => tokens.targets(),
+            Input::Images(_, labels) => labels.clone(),
         }
     }
 
     /// Starts copying the batch to its device.
     pub fn upload(&self, stream: &Stream) -> Result<()> {
         match &self.input {
-            Input::Tensor(input) => stream.upload(input)?,
-            Input::Texts(texts) => texts.upload(stream)?,
-            Input::Noise(_) => {}
+            Input::Tokens(tokens) => tokens.upload(stream),
+            Input::Images(Images::Given(images), labels) => {
+                stream.upload(images).and_then(|()| stream.upload(labels))
+            }
+            Input::Images(Images::Noise(_), labels) => stream.upload(labels),
         }
-        stream.upload(&self.labels)
     }
 }
 
@@ -197,7 +172,8 @@ fn labels(classes: &[Option<usize>], capacity: usize, device: &Device) -> Tensor
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Work {
     pub all: usize,
-    pub unpadded: usize,
+    /// Those that are not filler.
+    pub real: usize,
 }
 
 /// The input of one optimizer step.
@@ -212,7 +188,7 @@ impl StepInput {
     pub fn work(&self) -> Work {
         self.batches.iter().fold(Work::default(), |sum, batch| Work {
             all: sum.all + batch.work.all,
-            unpadded: sum.unpadded + batch.work.unpadded,
+            real: sum.real + batch.work.real,
         })
     }
 }

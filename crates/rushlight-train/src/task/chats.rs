@@ -3,22 +3,17 @@
 //! Each is one row of the data, and mostly one sequence of tokens. Where the chat template rewrites
 //! earlier turns it is several, which stay together in a step and on one side of the split.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
 use rushlight::{Device, Result};
+use rushlight_models::{Room, Row};
 use serde_json::{Value, json};
 
-use super::{Batch, Content, Examples};
+use super::{Batch, Content, Examples, Pass};
 use crate::data::{SCORED, STARTS, Store};
-
-const SHORTEST_BUCKET: usize = 64;
 
 pub(super) struct Chats {
     pub store: Store,
-    pub seq: usize,
-    /// A pass has room for its rows at this length, and for fewer if they are longer.
-    pub usual_seq: usize,
 }
 
 impl Chats {
@@ -35,13 +30,6 @@ impl Chats {
     }
 }
 
-/// The next of 64, 96, 128, 192, 256 and so on. Each length needs a plan, and at most a third of
-/// the longest row's positions is padding.
-fn bucket(length: usize) -> usize {
-    let power = length.next_power_of_two();
-    SHORTEST_BUCKET.max(if length <= power / 4 * 3 { power / 4 * 3 } else { power })
-}
-
 impl Examples for Chats {
     fn count(&self) -> usize {
         self.store.summary.rows
@@ -51,8 +39,12 @@ impl Examples for Chats {
         self.store.row(row).1
     }
 
-    fn length(&self, row: usize) -> usize {
-        self.store.row(row).0.len() - 1
+    fn needs(&self, row: usize) -> Vec<Room> {
+        let need = |sequence: Range<usize>| Room {
+            tokens: sequence.len() - 1,
+            scored: self.tokens(sequence).skip(1).filter(|&(_, is_scored)| is_scored).count(),
+        };
+        self.sequences(row).into_iter().map(need).collect()
     }
 
     fn content(&self, row: usize) -> Content {
@@ -64,19 +56,10 @@ impl Examples for Chats {
         self.sequences(row).into_iter().map(content).collect()
     }
 
-    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
-        let mut sequences = Vec::from_iter(rows.iter().flat_map(|&row| self.sequences(row)));
-        sequences.sort_by_key(|sequence| Reverse(sequence.len()));
-        let (mut batches, mut rest) = (Vec::new(), &sequences[..]);
-        while !rest.is_empty() || batches.is_empty() {
-            let seq = bucket(rest.first().map_or(0, |longest| longest.len() - 1)).min(self.seq);
-            let room = (capacity * self.usual_seq / seq).clamp(1, capacity);
-            let (taken, later) = rest.split_at(room.min(rest.len()));
-            let tokens = taken.iter().map(|sequence| self.tokens(sequence.clone()));
-            batches.push(Batch::of_tokens(tokens, [room, seq], device));
-            rest = later;
-        }
-        Ok(batches)
+    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+        let sequences = pass.pieces.iter().map(|it| self.sequences(it.row).swap_remove(it.part));
+        let rows = Vec::from_iter(sequences.map(|range| Row::next_tokens(self.tokens(range))));
+        Ok(Batch::packed(&rows, pass.room, device))
     }
 
     fn fingerprint(&self) -> Value {
@@ -93,38 +76,18 @@ mod tests {
     use rushlight::IGNORED_LABEL as NO;
 
     use super::*;
-
-    fn batches(rows: &[&[u32]], seq: usize, usual_seq: usize, capacity: usize) -> Vec<Batch> {
-        let chats = Chats { store: Store::of_rows(rows), seq, usual_seq };
-        chats.batches(&Vec::from_iter(0..rows.len()), capacity, &Device::cpu().unwrap()).unwrap()
-    }
+    use crate::task::{Bounds, Packer};
 
     #[test]
-    fn padding_is_masked_by_position_so_an_end_token_with_its_id_is_still_learned() {
-        // Rows are padded with 0, which here is also the end token.
+    fn filler_is_known_by_its_place_so_an_end_token_with_its_id_is_still_learned() {
+        // Filler has the id 0, which here is also the end token.
         let rows =
             [&[2, SCORED, 2 | STARTS, 4, 5 | SCORED][..], &[2, 3 | SCORED, 3 | SCORED, SCORED]];
-        let [batch] = &batches(&rows, 3, 3, 4)[..] else { panic!("one batch holds them") };
-        assert_eq!(
-            batch.labels.to_vec::<i64>().unwrap(),
-            [3, 3, 0, NO, 5, NO, 0, NO, NO, NO, NO, NO]
-        );
-        assert_eq!((batch.work.all, batch.work.unpadded), (12, 6));
-    }
-
-    #[test]
-    fn long_rows_go_fewer_to_a_pass() {
-        let rows = [60, 500, 120, 60, 100].map(|length| vec![SCORED; length]);
-        let batches = batches(&rows.each_ref().map(|row| &row[..]), 1000, 64, 4);
-        let shapes = batches.iter().map(|batch| [batch.labels.size(0), batch.labels.size(1)]);
-        assert_eq!(Vec::from_iter(shapes), [[1, 512], [2, 128], [4, 64]]);
-    }
-
-    #[test]
-    fn lengths_fall_into_few_buckets() {
-        let mut buckets = Vec::from_iter((0..=1024).map(bucket));
-        assert!((0..=1024).all(|length| buckets[length] >= length));
-        buckets.dedup();
-        assert_eq!(buckets, [64, 96, 128, 192, 256, 384, 512, 768, 1024]);
+        let chats = Chats { store: Store::of_rows(&rows) };
+        let packer = Packer::for_inference(&chats, &[0, 1], Bounds { batch: 2, width: 8 });
+        let [pass] = &packer.split(&chats, &[0, 1])[..] else { panic!("one pass holds them") };
+        let batch = chats.batch(pass, &Device::cpu().unwrap()).unwrap();
+        assert_eq!(batch.labels().to_vec::<i64>().unwrap(), [3, 3, 0, 5, 0, NO, NO, NO]);
+        assert_eq!((batch.work.all, batch.work.real), (8, 6));
     }
 }

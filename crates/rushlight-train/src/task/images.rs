@@ -4,12 +4,11 @@ use std::path::PathBuf;
 
 use rayon::prelude::*;
 use rushlight::{Device, Result, Tensor};
-use rushlight_models::ImagePreprocessor;
+use rushlight_models::{ImagePreprocessor, Room};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::batch::in_batches;
-use super::{Batch, Content, Examples};
+use super::{Batch, Content, Examples, Pass};
 use crate::data::Entry;
 
 pub(super) struct Images {
@@ -46,24 +45,26 @@ impl Examples for Images {
         Some(self.files[row].path.clone())
     }
 
+    fn even_need(&self) -> Option<Room> {
+        Some(Room { tokens: 1, scored: 1 })
+    }
+
     /// Filler would enter batch norm's statistics, so a short batch stays short. Batch norm needs
     /// two rows, though: a lone image is doubled, which leaves its statistics as they are, and an
     /// empty share takes two images of the data.
-    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
-        in_batches(rows, capacity, |rows| {
-            let shown = match rows {
-                [] => &[0, self.count() - 1],
-                &[only] => &[only; 2][..],
-                _ => rows,
-            };
-            let images =
-                shown.par_iter().map(|&row| self.preprocessor.read(&self.files[row].stored));
-            let pixels = images.collect::<Result<Vec<_>>>()?.concat();
-            let classes: Vec<_> = rows.iter().map(|&row| self.class(row)).collect();
-            let [height, width] = self.preprocessor.size();
-            let images = Tensor::from_vec(pixels, [shown.len(), 3, height, width], device);
-            Ok(Batch::of_images(images, &classes))
-        })
+    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+        let rows = &Vec::from_iter(pass.rows())[..];
+        let shown = match rows {
+            [] => &[0, self.count() - 1],
+            &[only] => &[only; 2][..],
+            _ => rows,
+        };
+        let images = shown.par_iter().map(|&row| self.preprocessor.read(&self.files[row].stored));
+        let pixels = images.collect::<Result<Vec<_>>>()?.concat();
+        let classes: Vec<_> = rows.iter().map(|&row| self.class(row)).collect();
+        let [height, width] = self.preprocessor.size();
+        let images = Tensor::from_vec(pixels, [shown.len(), 3, height, width], device);
+        Ok(Batch::of_images(images, &classes))
     }
 
     fn fingerprint(&self) -> Value {

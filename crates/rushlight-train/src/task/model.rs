@@ -7,7 +7,7 @@ use rushlight_models::{
 };
 use serde_json::{Value, json};
 
-use super::batch::Input;
+use super::batch::{Images, Input};
 use super::{Batch, Content, Preprocessor};
 use crate::run_folder::RunFolder;
 
@@ -113,10 +113,12 @@ impl Model {
     /// The logits of each of the batch's labels.
     pub fn logits(&self, batch: &Batch) -> Tensor {
         match (&self.network, &batch.input) {
-            (Network::Language(model), Input::Tensor(ids)) => model.forward(ids),
-            (Network::Texts(model), Input::Texts(texts)) => model.forward(texts),
-            (Network::Images(model), Input::Tensor(images)) => model.forward(images),
-            (Network::Images(model), Input::Noise(shape)) => {
+            (Network::Language(model), Input::Tokens(tokens)) => model.logits(tokens),
+            (Network::Texts(model), Input::Tokens(tokens)) => model.forward(tokens),
+            (Network::Images(model), Input::Images(Images::Given(images), _)) => {
+                model.forward(images)
+            }
+            (Network::Images(model), Input::Images(Images::Noise(shape), _)) => {
                 model.forward(&Tensor::randn(shape, self.device()))
             }
             _ => unreachable!("the data was read for this model"),
@@ -124,8 +126,11 @@ impl Model {
     }
 
     /// The sum of the losses of a batch's scored items.
-    pub fn summed_loss(&self, batch: Batch) -> Tensor {
-        self.logits(&batch).cross_entropy_per_label(&batch.labels).sum()
+    pub fn summed_loss(&self, batch: &Batch) -> Tensor {
+        match (&self.network, &batch.input) {
+            (Network::Language(model), Input::Tokens(tokens)) => model.summed_loss(tokens),
+            _ => self.logits(batch).cross_entropy_per_label(&batch.labels()).sum(),
+        }
     }
 
     /// A classifier's labels.
@@ -169,8 +174,8 @@ impl Model {
     }
 
     /// Takes the weights that [`save`](Self::save) wrote.
-    pub fn reload(&mut self, folder: &RunFolder, dtype: DType) -> Result<()> {
-        let files = ModelFiles::folder(folder.model())?;
+    pub fn reload(&mut self, start: &ModelFiles, folder: &RunFolder, dtype: DType) -> Result<()> {
+        let files = start.related(folder.model())?;
         let config = ModelConfig::load(&files)?.weights_dtype(dtype);
         self.network = Network::new(&config, Some(&files), self.device())?;
         Ok(())

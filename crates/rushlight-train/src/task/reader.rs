@@ -150,10 +150,7 @@ impl<'a> Reader<'a> {
         let default_seq =
             if task == Task::Text { recipe::WINDOW_SEQ.min(context) } else { context };
         let seq = *self.seq.get_or_insert(default_seq);
-        // Whether the context is spelled out as `--seq` must not change the passes.
-        let is_bounded = task == Task::Text || seq < context || self.is_version_1();
-        let usual_seq = if is_bounded { seq } else { seq.min(recipe::USUAL_ROW_SEQ) };
-        check_rows(self.batch, usual_seq)?;
+        check_rows(self.batch, if task == Task::Text { seq } else { 1 })?;
         // A classifier gives every text a label, if only from its start.
         let may_cut = self.is_seq_given || seq < context || !is_chats;
         let encoding = match tokenizer.eos_token() {
@@ -169,7 +166,7 @@ impl<'a> Reader<'a> {
         self.is_templated |= store.summary.is_templated;
         self.config.check_tokens(&[store.summary.largest_id])?;
         Ok(if is_chats {
-            Data::Chats(Box::new(Chats { store, seq, usual_seq }))
+            Data::Chats(Box::new(Chats { store }))
         } else if let Encoding::Documents { end } = encoding {
             if store.summary.tokens < 2 {
                 let path = path.display();

@@ -10,8 +10,6 @@ use crate::{Length, TrainSettings};
 
 /// Long enough for a few paragraphs, and short enough for quick steps on a CPU.
 pub(super) const WINDOW_SEQ: usize = 256;
-/// Where rows may be as long as the model's context, a pass has room for `batch` of this length.
-pub(super) const USUAL_ROW_SEQ: usize = 1024;
 /// Past this, even the ids would strain the host before the device could refuse their logits.
 const MOST_TOKENS_IN_A_BATCH: usize = 1 << 26;
 /// With LoRA, larger models' activations outgrow the weights.
@@ -22,7 +20,7 @@ const CLASSIFIER_EPOCHS: (usize, usize) = (3, 20);
 
 /// A run's settings with the defaults filled in.
 pub(crate) struct Recipe {
-    /// Rows in one forward pass.
+    /// The rows whose tokens bound a pass.
     pub batch: usize,
     /// Rows in one step.
     pub rows: usize,

@@ -5,11 +5,12 @@ use std::path::Path;
 use std::sync::Arc;
 
 use rushlight::{Device, Result};
+use rushlight_models::Room;
 use serde_json::Value;
 
 use super::reader::{Data, Reader, Role};
 use super::windows::Windows;
-use super::{Batch, Content, Examples, groups};
+use super::{Batch, Content, Examples, Pass, groups};
 use crate::data::Sets;
 use crate::errors::invalid;
 use crate::{Event, TrainSettings, Validation};
@@ -246,8 +247,12 @@ impl Examples for Subset {
         self.all.scored_in(self.rows[row])
     }
 
-    fn length(&self, row: usize) -> usize {
-        self.all.length(self.rows[row])
+    fn even_need(&self) -> Option<Room> {
+        self.all.even_need()
+    }
+
+    fn needs(&self, row: usize) -> Vec<Room> {
+        self.all.needs(self.rows[row])
     }
 
     fn class(&self, row: usize) -> Option<usize> {
@@ -258,8 +263,10 @@ impl Examples for Subset {
         self.all.content(self.rows[row])
     }
 
-    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
-        self.all.batches(&Vec::from_iter(rows.iter().map(|&row| self.rows[row])), capacity, device)
+    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+        let mut pass = pass.clone();
+        pass.pieces.iter_mut().for_each(|piece| piece.row = self.rows[piece.row]);
+        self.all.batch(&pass, device)
     }
 
     fn former_checksum(&self) -> Option<u64> {

@@ -12,7 +12,7 @@ use crate::{EvalSettings, Event};
 pub(crate) struct Test {
     pub model: Model,
     pub examples: Box<dyn Examples>,
-    /// Rows in one forward pass.
+    /// The rows whose tokens bound a pass.
     pub batch: usize,
     pub dtype: DType,
 }

@@ -3,10 +3,10 @@
 use std::path::PathBuf;
 
 use rushlight::{Device, Result};
+use rushlight_models::{Room, Row};
 use serde_json::{Value, json};
 
-use super::batch::in_batches;
-use super::{Batch, Content, Examples};
+use super::{Batch, Content, Examples, Pass};
 use crate::data::Store;
 
 pub(super) struct Texts {
@@ -32,6 +32,10 @@ impl Examples for Texts {
         1
     }
 
+    fn needs(&self, row: usize) -> Vec<Room> {
+        vec![Room { tokens: self.store.row(row).0.len(), scored: 1 }]
+    }
+
     fn class(&self, row: usize) -> Option<usize> {
         self.classes.get(self.store.row(row).1).copied()
     }
@@ -49,11 +53,9 @@ impl Examples for Texts {
         self.files.get(row).cloned()
     }
 
-    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
-        in_batches(rows, capacity, |rows| {
-            let texts = rows.iter().map(|&row| (self.row(row).collect(), self.class(row)));
-            Ok(Batch::of_texts(texts, capacity, device))
-        })
+    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+        let rows = pass.rows().map(|row| Row::labelled(self.row(row).collect(), self.class(row)));
+        Ok(Batch::packed(&Vec::from_iter(rows), pass.room, device))
     }
 
     fn fingerprint(&self) -> Value {

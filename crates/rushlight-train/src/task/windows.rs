@@ -4,12 +4,12 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rushlight::{Device, Result};
+use rushlight_models::{Room, Row};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::batch::in_batches;
 use super::groups::Document;
-use super::{Batch, Content, Examples};
+use super::{Batch, Content, Examples, Pass};
 use crate::data::Store;
 
 /// Window `i` reads the tokens `[i·seq, (i+1)·seq)` and predicts the next of each.
@@ -96,14 +96,13 @@ impl Examples for Windows {
         Content::Tokens(self.row(row).collect())
     }
 
-    fn batches(&self, rows: &[usize], capacity: usize, device: &Device) -> Result<Vec<Batch>> {
-        in_batches(rows, capacity, |rows| {
-            Ok(Batch::of_tokens(
-                rows.iter().map(|&row| self.row(row)),
-                [capacity, self.seq],
-                device,
-            ))
-        })
+    fn even_need(&self) -> Option<Room> {
+        Some(Room { tokens: self.seq, scored: self.seq })
+    }
+
+    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+        let rows = Vec::from_iter(pass.rows().map(|row| Row::next_tokens(self.row(row))));
+        Ok(Batch::even(&rows, [pass.room.tokens / self.seq, self.seq], device))
     }
 
     fn fingerprint(&self) -> Value {

@@ -24,6 +24,10 @@ impl Job<'_> {
             json!({"steps": steps, "batch": batch, "ranks": ranks, "dtype": dtype})
         });
         differences.tolerate("conditions", &before, &after);
+        if stored.conditions.had_padded_passes && self.training.even_need().is_none() {
+            // Sums are rounded in another order, and dropout falls on other elements.
+            differences.tolerate("the rows of a pass", &json!("padded"), &json!("packed"));
+        }
         Ok(differences)
     }
 

@@ -69,6 +69,9 @@ pub(super) struct Conditions {
     pub dtype: String,
     /// The device that the dtype was left to, unless it was asked for.
     pub dtype_left_to: Option<String>,
+    /// True of a checkpoint of version 1.
+    #[serde(skip)]
+    pub had_padded_passes: bool,
 }
 
 /// What may change freely.
@@ -168,6 +171,7 @@ impl Job<'_> {
                 ranks: self.ranks.size(),
                 dtype: self.precision(),
                 dtype_left_to: (!is_dtype_given).then(|| device_name(self.model.device())),
+                had_padded_passes: false,
             },
             habits: Habits {
                 eval_every: settings.eval_every,

@@ -4,6 +4,7 @@ use rushlight::{Error, ErrorKind, Result};
 
 use super::Job;
 use crate::step::Stepper;
+use crate::task::Pass;
 
 impl Job<'_> {
     /// `error`, with what to change if it is a lack of memory.
@@ -11,12 +12,11 @@ impl Job<'_> {
         if error.kind() != ErrorKind::OutOfMemory || self.ranks.size() > 1 {
             return error;
         }
-        let rows = self.training.longest_first(&Vec::from_iter(0..self.training.count()));
         // Each try compiles, so the batch is at least halved.
         let smaller =
             |&batch: &usize| (1..=batch / 2).rfind(|&it| self.recipe.rows.is_multiple_of(it));
         for batch in std::iter::successors(smaller(&self.recipe.batch), smaller) {
-            match self.rehearse(&rows[..batch.min(rows.len())], batch) {
+            match self.rehearse(batch) {
                 Ok(()) => {
                     let accumulate = self.recipe.rows / batch;
                     let advice = format!("--batch {batch} --accumulate {accumulate} would fit");
@@ -29,10 +29,15 @@ impl Job<'_> {
         Error::new(error.kind(), format!("{error}; not even --batch 1 would fit"))
     }
 
-    fn rehearse(&self, rows: &[usize], capacity: usize) -> Result<()> {
-        let (settings, device) = (self.settings, self.model.device());
+    fn rehearse(&self, batch: usize) -> Result<()> {
+        let (settings, examples, packer) = (self.settings, &*self.training, self.packer(batch));
         let stepper = Stepper::new(&self.model, settings.weight_decay, settings.clip, self.dtype)?;
-        let longest = || Ok(self.training.batches(rows, capacity, device)?.swap_remove(0));
-        stepper.fp8(settings.fp8).rehearse(longest)
+        let mut stepper = stepper.fp8(settings.fp8);
+        stepper.updates_apart = self.updates_apart(&packer);
+        // Images have no filler, so their pass needs its rows.
+        let first =
+            packer.split(examples, &Vec::from_iter(0..batch.min(examples.count()))).remove(0);
+        let largest = Pass { room: *packer.sizes().last().expect("there is a size"), ..first };
+        stepper.rehearse_accumulating(|| examples.batch(&largest, self.model.device()))
     }
 }

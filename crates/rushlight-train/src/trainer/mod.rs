@@ -4,6 +4,7 @@ mod comparison;
 mod description;
 mod divergence;
 mod memory;
+mod passes;
 mod profiling;
 mod ranks;
 mod reporting;
@@ -32,7 +33,7 @@ use crate::errors::invalid;
 use crate::order::Order;
 use crate::report::Report;
 use crate::run_folder::RunFolder;
-use crate::task::{Examples, Model, Recipe, Setup, StepInput};
+use crate::task::{Examples, Model, Recipe, Setup};
 use crate::{Event, Length, Metrics, Speed, TrainSettings, trace_file};
 
 const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
@@ -259,7 +260,7 @@ impl<'a> Job<'a> {
         if !changes.is_empty() {
             log::warn!("the run is finished, so this changes nothing: {}", changes.join("; "));
         }
-        self.model.reload(folder, self.dtype)?;
+        self.model.reload(self.files, folder, self.dtype)?;
         on_event(self.started(self.steps)?);
         Ok(Some(Progress { first: None, last, skipped_steps }))
     }
@@ -281,27 +282,6 @@ impl<'a> Job<'a> {
     fn order(&self) -> Order {
         let seed = self.settings.shuffle.then_some(self.settings.seed);
         Order::new(self.training.count(), self.recipe.rows, seed)
-    }
-
-    /// This rank's input of each step after the first `done`.
-    fn inputs_after(&self, done: usize) -> impl Iterator<Item = Result<StepInput>> + Send {
-        let (settings, recipe) = (self.settings, &self.recipe);
-        let (examples, device) = (&*self.training, self.model.device());
-        let (ranks, capacity) = (self.ranks, self.ranks.capacity(recipe.batch));
-        let mut order = self.order();
-        // A lone batch at an epoch's end would need a plan of its own. Images get no filler, which
-        // would enter batch norm's statistics.
-        let is_text = recipe.seq.is_some();
-        let adds_filler = is_text && settings.accumulate > 1 && order.steps_per_epoch() > 1;
-        (done..self.steps).map(move |step| {
-            let rows = ranks.share(order.rows(step).iter().copied());
-            let scored = rows.iter().map(|&row| examples.scored_in(row)).sum();
-            let mut batches = examples.batches(&rows, capacity, device)?;
-            if batches.len() == 1 && adds_filler {
-                batches.extend(examples.batches(&[], capacity, device)?);
-            }
-            Ok(StepInput { batches, scored })
-        })
     }
 
     /// The rows to evaluate on after `step`, if that is due.

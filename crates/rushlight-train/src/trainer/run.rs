@@ -22,7 +22,7 @@ use crate::feed::Feed;
 use crate::run_folder::RunFolder;
 use crate::speed::Stopwatch;
 use crate::step::{InFlight, Outcome, Stepper};
-use crate::task::Work;
+use crate::task::{Packer, Work};
 use crate::{Evaluation, Event, Metrics, Speed, TrainSettings};
 
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
@@ -107,8 +107,11 @@ impl<'a> Run<'a> {
     /// Trains to the last step or an interrupt, and saves.
     pub fn complete(mut self) -> Result<Completed> {
         let resumed_at = self.done();
-        let trained =
-            if resumed_at < self.job.steps { self.train() } else { self.evaluate_finished() };
+        let trained = if resumed_at < self.job.steps {
+            self.train(&self.job.packer(self.job.recipe.batch))
+        } else {
+            self.evaluate_finished()
+        };
         if self.job.ranks.size() > 1 {
             // The other ranks may have no part in a save any more.
             trained.clone()?;
@@ -139,14 +142,16 @@ impl<'a> Run<'a> {
         self.progress.as_ref().map_or(0, |progress| progress.last.step)
     }
 
-    fn train(&mut self) -> Result<()> {
+    fn train(&mut self, packer: &Packer) -> Result<()> {
         let (job, done) = (self.job, self.done());
+        self.stepper.updates_apart = job.updates_apart(packer);
+        job.compile_ahead(done, packer, &mut self.stepper, self.on_event)?;
         let trace = job.settings.profile.as_deref().filter(|_| job.ranks.is_first());
         let mut window = ProfileWindow::new(trace, done + 1..=job.steps);
         // A profile of the whole run also has the first batches' copies.
         window.before(done + 1, &job.model)?;
         thread::scope(|scope| {
-            let feed = Feed::start(scope, job.model.device(), job.inputs_after(done))?;
+            let feed = Feed::start(scope, job.model.device(), job.inputs_after(done, packer))?;
             self.take_steps(&feed, &mut window)
         })?;
         window.finish(self.done(), self.on_event)

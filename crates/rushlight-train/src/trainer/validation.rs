@@ -3,7 +3,7 @@
 use rushlight::Result;
 
 use super::Job;
-use crate::evaluate::{Totals, score};
+use crate::evaluate::{Scorer, Totals};
 use crate::task::Examples;
 use crate::{Evaluation, Event};
 
@@ -11,6 +11,13 @@ use crate::{Evaluation, Event};
 const PASSES_IN_A_STEP: usize = 3;
 
 impl Job<'_> {
+    /// For this rank's share of `rows`.
+    pub(super) fn scorer<'a>(&'a self, examples: &'a dyn Examples, rows: &[usize]) -> Scorer<'a> {
+        let own = self.ranks.share(rows.iter().copied());
+        let batch = self.bounds(self.recipe.batch).batch;
+        Scorer::new(&self.model, examples, &own, batch, self.dtype)
+    }
+
     pub(super) fn evaluate(
         &self,
         examples: &dyn Examples,
@@ -25,25 +32,20 @@ impl Job<'_> {
         rows: &[usize],
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
-        let (ranks, batch) = (self.ranks, self.ranks.capacity(self.recipe.batch));
-        let rows = examples.longest_first(rows);
-        let total = rows.len().div_ceil(batch * ranks.size());
+        let (ranks, total, scorer) = (self.ranks, rows.len(), self.scorer(examples, rows));
         // Ranks meet as often as in training, so that a quick one never takes a slow one for stuck.
-        let passes = match ranks.size() {
+        let round = match ranks.size() {
             1 => total,
-            _ => total.min(PASSES_IN_A_STEP.saturating_mul(self.settings.accumulate)),
+            size => ranks.capacity(self.recipe.rows.min(total) * PASSES_IN_A_STEP) * size,
         };
         ranks.share_buffers(&self.model)?;
         let mut totals = Totals::default();
-        for (round, rows) in rows.chunks(passes * batch * ranks.size()).enumerate() {
-            let mut report = |event: Event<'_>| match event {
-                Event::Evaluating { done, .. } => {
-                    on_event(Event::Evaluating { done: round * passes + done, total });
-                }
-                other => on_event(other),
-            };
+        for (rows, before) in rows.chunks(round).zip((0..).step_by(round)) {
             let own = ranks.share(rows.iter().copied());
-            let own = score(&self.model, examples, &own, batch, self.dtype, &mut report)?;
+            let own = scorer.score(&own, &mut |done| {
+                let done = total.min(before + done * ranks.size());
+                on_event(Event::Evaluating { done, total });
+            })?;
             totals = totals.plus(ranks.add_up(own)?);
         }
         Ok(totals.mean(&self.model))

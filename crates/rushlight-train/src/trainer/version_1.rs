@@ -45,7 +45,15 @@ pub(super) fn migrate(saved: &Saved) -> serde_json::Result<Description> {
         inputs: Inputs { model: None, data: None, validation, reading },
         shaping: Shaping::deserialize(shaping)?,
         fingerprint: saved.fingerprint.clone(),
-        conditions: Conditions { steps, length: None, batch, ranks, dtype, dtype_left_to },
+        conditions: Conditions {
+            steps,
+            length: None,
+            batch,
+            ranks,
+            dtype,
+            dtype_left_to,
+            had_padded_passes: true,
+        },
         habits: Habits::default(),
     })
 }

@@ -15,7 +15,7 @@ pub(super) struct Ballot {
 impl Ballot {
     pub fn cast(self, comm: &Communicator) -> Result<Handle<Tensor>> {
         let Ballot { stops, saves, work } = self;
-        let own = [stops.into(), saves.into(), work.all, work.unpadded].map(|it| it as f32);
+        let own = [stops.into(), saves.into(), work.all, work.real].map(|it| it as f32);
         comm.all_reduce(&Tensor::from_vec(own.to_vec(), [4], comm.device()), ReduceOp::Sum)
     }
 }
@@ -31,9 +31,9 @@ pub(super) struct Decisions {
 impl Decisions {
     /// Takes in the sums of the ballots of `step`, if there are any, and returns all ranks' work.
     pub fn count(&mut self, step: usize, sums: &[f32]) -> Option<Work> {
-        let &[stops, saves, all, unpadded] = sums else { return None };
+        let &[stops, saves, all, real] = sums else { return None };
         self.stop_after = self.stop_after.or((stops > 0.0).then_some(step + 1));
         self.save_after = (saves > 0.0).then_some(step + 1).or(self.save_after);
-        Some(Work { all: all as usize, unpadded: unpadded as usize })
+        Some(Work { all: all as usize, real: real as usize })
     }
 }

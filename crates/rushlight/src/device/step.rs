@@ -54,15 +54,18 @@ impl Device {
         Ok(output)
     }
 
-    /// Does all that [`Device::step`] does but run the plan, to learn whether the step fits in memory.
-    /// The assignments of `record` are dropped and its random draws undone.
-    pub fn rehearse(&self, record: impl FnOnce()) -> Result<()> {
+    /// Does all that [`Device::step`] does but run the plan: to learn whether the step fits in memory,
+    /// or to have it compiled and tuned ahead. The assignments of `record` are dropped and its random
+    /// draws undone.
+    pub fn rehearse<T: StepOutput>(&self, record: impl FnOnce() -> T) -> Result<()> {
         self.flush()?;
         let _undo = Undo { device: self, random: Some(self.random_state()) };
         let guard = Scope { in_step: true, ..Scope::current() }.enter();
-        record();
+        let output = record();
         drop(guard);
-        self.engine().rehearse(&PendingWrite::drain(self))
+        let mut roots = Vec::new();
+        output.tensors(&mut roots);
+        self.engine().rehearse(&roots, &PendingWrite::drain(self))
     }
 
     /// Submits the assignments recorded so far, without waiting for them.

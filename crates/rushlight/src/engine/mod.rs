@@ -70,11 +70,12 @@ impl Engine {
         self.run(capture, writes)
     }
 
-    /// Compiles `writes` and allocates their scratch memory, and abandons them.
-    pub fn rehearse(&mut self, writes: &[PendingWrite]) -> Result<()> {
-        let result = self.capture(&[], writes).and_then(|capture| {
+    /// Compiles and tunes a flush and allocates its scratch memory, and abandons its writes.
+    pub fn rehearse(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
+        let result = self.capture(roots, writes).and_then(|capture| {
             self.select(capture.graph).map_err(|error| self.error(error))?;
-            self.grow_arenas().map(drop)
+            let arenas = self.grow_arenas()?;
+            self.plans.selected().tune(&arenas).map_err(|error| self.error(error))
         });
         writes.iter().for_each(PendingWrite::abandon);
         result

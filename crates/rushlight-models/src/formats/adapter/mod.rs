@@ -1,0 +1,237 @@
+//! The files of a LoRA adapter, as `peft` reads and writes them.
+
+mod tables;
+
+use std::path::PathBuf;
+
+use rushlight::Result;
+use rushlight::nn::{Lora, Module};
+use serde::Deserialize;
+use serde::de::DeserializeOwned;
+use serde_json::{Map, Value, json};
+
+pub(crate) use self::tables::TableChanges;
+use self::tables::TokenIndices;
+use crate::config::checks::refuse_settings;
+use crate::errors::{invalid, unsupported};
+use crate::files::{SmallFile, pretty};
+use crate::formats::weights::Origin;
+use crate::model::SavedFiles;
+use crate::{Model, ModelConfig, ModelFiles, ModelKind};
+
+pub(crate) const CONFIG: &str = "adapter_config.json";
+pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
+/// What `peft` puts before each parameter's name.
+pub(crate) const PREFIX: &str = "base_model.model.";
+/// `peft` has no place for a classifier's labels, and a `config.json` would make `transformers`
+/// take the folder for a whole model.
+const LABELS: &str = "labels.json";
+/// What the base model was like. `peft` would warn of an entry of ours in its config.
+const BASE: &str = "base_model.json";
+/// Of both these files.
+const VERSION: u32 = 1;
+
+/// Settings that change what an adapter computes, when they are on.
+const LACKING: [&str; 12] = [
+    "use_dora",
+    "use_qalora",
+    "lora_bias",
+    "rank_pattern",
+    "alpha_pattern",
+    "layer_replication",
+    "target_parameters",
+    "alora_invocation_tokens",
+    "arrow_config",
+    "use_bdlora",
+    "kasa_config",
+    "monteclora_config",
+];
+
+/// What `adapter_config.json` says. The adapted layers are those that the weights have factors for.
+pub(crate) struct AdapterConfig {
+    pub base: String,
+    /// Of a base on the hub, unless it is `main`.
+    pub revision: Option<String>,
+    path: PathBuf,
+    pub lora: Lora,
+    /// The ends of the paths of modules that were copied and trained whole.
+    copied_modules: Vec<String>,
+    keeps_ties: bool,
+    token_indices: Option<TokenIndices>,
+}
+
+#[derive(Deserialize)]
+struct Stored {
+    base_model_name_or_path: Option<String>,
+    r: usize,
+    lora_alpha: f64,
+    #[serde(default)]
+    use_rslora: bool,
+    revision: Option<String>,
+    modules_to_save: Option<Vec<String>>,
+    ensure_weight_tying: Option<bool>,
+    trainable_token_indices: Option<TokenIndices>,
+}
+
+#[derive(Deserialize)]
+struct Labels {
+    labels: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Base {
+    weights_checksum: u32,
+}
+
+impl AdapterConfig {
+    pub fn parse(file: &SmallFile) -> Result<Self> {
+        let all: Map<String, Value> = file.json()?;
+        let is_on = |key: &str| match all.get(key) {
+            None | Some(Value::Null | Value::Bool(false)) => false,
+            Some(Value::Object(entries)) => !entries.is_empty(),
+            Some(_) => true,
+        };
+        let text = |key: &str| all.get(key).and_then(Value::as_str);
+        let (method, start) = (text("peft_type").unwrap_or("LORA"), text("init_lora_weights"));
+        let changes_the_base =
+            start.is_some_and(|start| !["gaussian", "eva", "orthogonal"].contains(&start));
+        refuse_settings(
+            file,
+            &[
+                (&format!("peft_type: {method}"), method != "LORA"),
+                (&format!("init_lora_weights: {}", start.unwrap_or_default()), changes_the_base),
+            ],
+        )?;
+        refuse_settings(file, &LACKING.map(|key| (key, is_on(key))))?;
+
+        let stored: Stored = file.json()?;
+        let Some(base) = stored.base_model_name_or_path.filter(|base| !base.is_empty()) else {
+            let problem =
+                "it names no base model; set base_model_name_or_path to a folder or a hub id";
+            return Err(invalid(&file.path, problem));
+        };
+        let (rank, alpha) = (stored.r, stored.lora_alpha);
+        if rank == 0 {
+            return Err(invalid(&file.path, "r is 0, but must be at least 1"));
+        }
+        let alpha = if stored.use_rslora { alpha * (rank as f64).sqrt() } else { alpha };
+        Ok(Self {
+            base,
+            revision: stored.revision.filter(|revision| revision != "main"),
+            path: file.path.clone(),
+            lora: Lora::new(rank).alpha(alpha),
+            copied_modules: stored.modules_to_save.unwrap_or_default(),
+            keeps_ties: stored.ensure_weight_tying == Some(true),
+            token_indices: stored.trainable_token_indices,
+        })
+    }
+
+    /// The settings with which this adapter trains on, given the `layers` that it has factors for.
+    /// Fails if the config of `model` asks for others.
+    pub fn continued(&self, model: &Model, layers: Vec<String>) -> Result<Lora> {
+        let config = model.config();
+        let (own, asked) = (&self.lora, config.lora.as_ref().expect("LoRA was asked for"));
+        // rsLoRA's alpha is irrational, and may come back from JSON a digit off.
+        let differs = |alpha: &f64| (alpha / own.alpha - 1.0).abs() > 1e-9;
+        let difference = if asked.rank != own.rank {
+            format!("the rank {}, not {}; continue it with that rank", own.rank, asked.rank)
+        } else if let Some(alpha) = asked.chosen_alpha().filter(differs) {
+            format!("the alpha {}, not {alpha}; continue it without setting one", own.alpha)
+        } else if config.has_chosen_targets && !selects(&asked.targets, model, &layers)? {
+            let targets = asked.targets.join(",");
+            format!("other targets than {targets}; continue it without setting any")
+        } else {
+            return Ok(own.clone().dropout(asked.dropout).targets(layers));
+        };
+        let problem =
+            format_args!("the adapter has {difference}, or start a new one from the merged model");
+        Err(invalid(&self.path, problem))
+    }
+}
+
+/// Whether `targets` name all of `layers` and no other layer of `model`.
+fn selects(targets: &[String], model: &Model, layers: &[String]) -> Result<bool> {
+    let map = model.config().architecture.weight_map();
+    let is_named =
+        |path: &str| targets.iter().any(|it| format!(".{path}").ends_with(&format!(".{it}")));
+    let parameters = model.named_parameters()?;
+    let paths = parameters.iter().filter_map(|(name, _)| name.strip_suffix(".weight"));
+    let named = paths.filter(|path| is_named(path) && !map.is_in_head(&format!("{path}.")));
+    Ok(layers.iter().all(|layer| is_named(layer)) && named.count() == layers.len())
+}
+
+/// A file that Rushlight adds to those of `peft`.
+fn read_own<T: DeserializeOwned>(files: &ModelFiles, name: &'static str) -> Result<Option<T>> {
+    #[derive(Deserialize)]
+    struct Versioned {
+        version: u32,
+    }
+
+    if !files.adapter_contains(name) {
+        return Ok(None);
+    }
+    let file = files.read(name)?;
+    match file.json()? {
+        Versioned { version: VERSION } => file.json().map(Some),
+        Versioned { version } => Err(unsupported(
+            &file.path,
+            format_args!("its version is {version}, not {VERSION}; use a newer Rushlight"),
+        )),
+    }
+}
+
+/// The labels that an adapter's head was trained for.
+pub(crate) fn labels(files: &ModelFiles) -> Result<Option<Vec<String>>> {
+    Ok(read_own(files, LABELS)?.map(|Labels { labels }| labels))
+}
+
+/// Fails if an adapter records that it was trained on other weights than were loaded.
+pub(crate) fn check_base(files: &ModelFiles, origin: &Origin) -> Result<()> {
+    match read_own(files, BASE)? {
+        Some(Base { weights_checksum }) if weights_checksum != origin.base_checksum => {
+            let problem = format_args!(
+                "its base model {} has other weights than the adapter was trained on; set \
+                 base_model_name_or_path in {CONFIG} to a copy of those, or use the merged model. \
+                 To put the adapter on other weights on purpose, delete its {BASE}",
+                origin.base
+            );
+            Err(invalid(files.name(), problem))
+        }
+        _ => Ok(()),
+    }
+}
+
+pub(crate) fn saved_files(
+    config: &ModelConfig,
+    lora: &Lora,
+    origin: Option<&Origin>,
+) -> SavedFiles {
+    let map = config.architecture.weight_map();
+    let task = [(ModelKind::CausalLm, "CAUSAL_LM"), (ModelKind::TextClassifier, "SEQ_CLS")];
+    let head: Vec<_> = map.head.iter().filter_map(|path| path.rsplit('.').next()).collect();
+    let is_whole = lora.alpha.fract() == 0.0;
+    let mut settings = json!({
+        "peft_type": "LORA",
+        "task_type": task.iter().find(|(kind, _)| *kind == config.kind()).map(|(_, name)| name),
+        "base_model_name_or_path": origin.map(|origin| &origin.base),
+        "r": lora.rank,
+        "lora_alpha": if is_whole { json!(lora.alpha as u64) } else { json!(lora.alpha) },
+        "lora_dropout": lora.dropout,
+        "target_modules": lora.targets,
+        "modules_to_save": (!head.is_empty()).then_some(head),
+        "fan_in_fan_out": !map.transposed.is_empty(),
+        "bias": "none",
+        "inference_mode": true,
+    });
+    if let Some(rows) = config.rows_by_table() {
+        settings["trainable_token_indices"] = rows;
+    }
+    let mut files = vec![(CONFIG, settings)];
+    if let Some(origin) = origin {
+        files.push((BASE, json!({"version": VERSION, "weights_checksum": origin.base_checksum})));
+    }
+    if config.kind() != ModelKind::CausalLm {
+        files.push((LABELS, json!({"version": VERSION, "labels": config.label_names()})));
+    }
+    files.into_iter().map(|(name, contents)| (name.to_owned(), pretty(&contents))).collect()
+}

@@ -1,0 +1,146 @@
+//! Lays an adapter's tensors over those of its base.
+
+use std::collections::BTreeSet;
+
+use rushlight::{DType, Device, Result, Tensor, autocast};
+
+use super::read::{Stored, Weights, only_a_pickle};
+use super::{Shard, round_unbiased};
+use crate::WeightMap;
+use crate::errors::{invalid, unsupported};
+use crate::formats::adapter::{self, TableChanges};
+use crate::layers::token_table::{ROWS, Rows};
+use crate::{ModelConfig, ModelFiles};
+
+const PICKLE: &str = "adapter_model.bin";
+
+impl Weights {
+    pub(super) fn lay_adapter_over(
+        &mut self,
+        files: &ModelFiles,
+        config: &ModelConfig,
+    ) -> Result<()> {
+        if !files.contains(adapter::WEIGHTS) && files.contains(PICKLE) {
+            return Err(only_a_pickle(files, "peft"));
+        }
+        self.changes = TableChanges::read(files, &self.map, self.base_is_tied)?;
+        if self.changes.unties != config.is_untied_by_adapter {
+            return Err(invalid(&self.model, "the config was not read from this adapter's folder"));
+        }
+        let mut tensors = self.headers([files.path(adapter::WEIGHTS)?], true)?;
+        // With resized tables, `peft` also saves what its wrappers hold.
+        let names: BTreeSet<_> = tensors.keys().cloned().collect();
+        tensors.retain(|key, _| {
+            let repeats = |part| key.contains(part) && names.contains(&key.replace(part, "."));
+            !repeats(".original_module.") && !repeats(".modules_to_save.")
+        });
+        let Some(tables) = self.map.tables.filter(|_| self.base_is_tied) else {
+            self.tensors.extend(tensors);
+            return Ok(());
+        };
+
+        let keys = tables.map(|table| self.map.key(&format!("{table}.weight")));
+        let copied = keys.iter().zip(self.changes.are_copies).filter(|(_, is_copy)| *is_copy);
+        let copies: Vec<_> = copied.filter_map(|(key, _)| tensors.remove_entry(key)).collect();
+        self.tensors.extend(tensors);
+        self.merge_tied()?;
+        if !self.changes.unties {
+            self.discard(&format!("{}.{ROWS}", tables[1]));
+        } else if let Some(tied) = self.tensors.get(&keys[0]).cloned() {
+            self.tensors.insert(keys[1].clone(), tied);
+        }
+        self.tensors.extend(copies);
+        Ok(())
+    }
+
+    /// The paths of the layers that the adapter has factors for, in order to train them on.
+    pub fn adapted_layers(&self) -> Result<Vec<String>> {
+        let refused = |what: &str| {
+            let problem = format_args!(
+                "the adapter {what}, so it cannot be continued; train all weights, or merge it first"
+            );
+            Err(unsupported(&self.model, problem))
+        };
+        let mut layers = Vec::new();
+        for Stored { name, .. } in self.tensors.values().filter(|it| it.is_from_adapter) {
+            let trains_on = name.ends_with(".lora_B.weight")
+                || name.ends_with(ROWS)
+                || self.map.is_in_head(name);
+            if let Some(layer) = name.strip_suffix(".lora_A.weight") {
+                layers.push(self.map.older_name(layer));
+            } else if !trains_on {
+                return refused(&format!("holds {name}"));
+            }
+        }
+        if self.changes.unties {
+            return refused("unties the head from the embedding");
+        }
+        Ok(layers)
+    }
+
+    /// The rows that the adapter replaces in the embedding and in the head.
+    pub fn take_rows(
+        &mut self,
+        config: &ModelConfig,
+        device: &Device,
+    ) -> Result<[Option<Rows>; 2]> {
+        let mut taken = [None, None];
+        for (number, table) in self.map.tables.into_iter().flatten().enumerate() {
+            let ids = self.changes.rows[number].clone();
+            if ids.is_empty() {
+                continue;
+            }
+            let (size, mut seen) = (config.vocabulary_size(), BTreeSet::new());
+            if let Some(id) = ids.iter().find(|&&id| id as usize >= size || !seen.insert(id)) {
+                let problem = format_args!(
+                    "trainable_token_indices must hold distinct ids below {size}, but has {id}"
+                );
+                return Err(invalid(&self.model.join(adapter::CONFIG), problem));
+            }
+            let name = format!("{table}.{ROWS}");
+            self.check_shapes([(name.clone(), vec![ids.len(), config.hidden_size()])])?;
+            taken[number] = Some(Rows { ids, values: self.take(&name, device)?.to(DType::F32) });
+        }
+        Ok(taken)
+    }
+
+    /// The matrix `name`, as it is stored, with the adapter's change to it added in.
+    pub(super) fn add_factors(&mut self, name: &str, weight: Tensor) -> Result<Tensor> {
+        let layer = name.strip_suffix(".weight").unwrap_or(name);
+        let of_linear = ["B", "A"].map(|factor| format!("{layer}.lora_{factor}.weight"));
+        let of_embedding = ["B", "A"].map(|factor| format!("{layer}.lora_embedding_{factor}"));
+        let (factors, is_input_first) = if self.contains(&of_linear[1]) {
+            (of_linear, self.map.is_transposed(name))
+        } else if self.contains(&of_embedding[1]) {
+            (of_embedding, true)
+        } else {
+            return Ok(weight);
+        };
+        let turned = |matrix: Tensor| if is_input_first { matrix.t() } else { matrix };
+        let wide = turned(weight.to(DType::F32));
+        let change = self.take_product(factors, &wide)?;
+        round_unbiased(&turned(wide + change), weight.dtype(), name)
+    }
+
+    /// The change that an adapter makes to `weight`, which is `[outputs, inputs]`, in f32.
+    fn take_product(&mut self, [up, down]: [String; 2], weight: &Tensor) -> Result<Tensor> {
+        let (rank, scale) = self.adapter;
+        self.check_shapes([
+            (up.clone(), vec![weight.size(0), rank]),
+            (down.clone(), vec![rank, weight.size(1)]),
+        ])?;
+        let up = self.take(&up, weight.device())?.to(DType::F32) * scale;
+        let down = self.take(&down, weight.device())?.to(DType::F32);
+        Ok(autocast(DType::F32, || up.matmul(&down)))
+    }
+}
+
+/// The number of labels in the head that an adapter holds, which `peft` writes down nowhere else.
+pub(crate) fn adapter_outputs(files: &ModelFiles, map: &WeightMap) -> Result<Option<usize>> {
+    if files.adapter().is_none() || map.output.is_empty() || !files.contains(adapter::WEIGHTS) {
+        return Ok(None);
+    }
+    let shard = Shard::open(files.path(adapter::WEIGHTS)?)?;
+    let info = shard.header.info(&format!("{}{}.weight", adapter::PREFIX, map.output));
+    Ok(info.and_then(|info| info.shape.first().copied()))
+}

@@ -1,0 +1,301 @@
+//! Matches the tensors of a model's files to its parameters.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use rushlight::nn::Tree;
+use rushlight::{DType, Device, Parameter, Result, Tensor};
+use safetensors::Dtype;
+use safetensors::tensor::TensorInfo;
+use serde::Deserialize;
+
+use super::checksums::Checksums;
+use super::{DTYPES, INDEX, Shard, WEIGHTS, saved_buffers};
+use crate::WeightMap;
+use crate::errors::{invalid, unsupported};
+use crate::files::is_plain_file_name;
+use crate::formats::adapter::{self, TableChanges};
+use crate::{ModelConfig, ModelFiles};
+
+const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
+
+/// The headers of a model's weight files, with those of its adapter laid over them.
+pub(crate) struct Weights {
+    pub(super) model: PathBuf,
+    base: String,
+    pub(super) map: WeightMap,
+    pub(super) base_is_tied: bool,
+    /// By [`WeightMap::key`].
+    pub(super) tensors: BTreeMap<String, Stored>,
+    /// The rank of the adapter, and the factor on the product of its matrices.
+    pub(super) adapter: (usize, f64),
+    pub(super) changes: TableChanges,
+    checksums: Checksums,
+}
+
+#[derive(Clone)]
+pub(super) struct Stored {
+    pub name: String,
+    shard: Rc<Shard>,
+    info: TensorInfo,
+    pub is_from_adapter: bool,
+}
+
+/// What the files that filled a model were like.
+pub(crate) struct Origin {
+    /// The type that the first parameter was stored in.
+    pub dtype: DType,
+    pub checksum: u32,
+    /// The model's name, for an adapter to find it by.
+    pub base: String,
+    /// For an adapter to recognize it by. It leaves out a classifier's head.
+    pub base_checksum: u32,
+}
+
+impl Weights {
+    pub fn open(files: &ModelFiles, config: &ModelConfig) -> Result<Self> {
+        let map = config.architecture.weight_map();
+        let mut weights = Self {
+            model: files.name().to_owned(),
+            base: files.lasting_name(),
+            base_is_tied: map.is_tied || config.is_untied_by_adapter,
+            map,
+            tensors: BTreeMap::new(),
+            adapter: files
+                .adapter()
+                .map_or((0, 0.0), |it| (it.lora.rank, it.lora.alpha / it.lora.rank as f64)),
+            changes: TableChanges::default(),
+            checksums: Checksums::default(),
+        };
+        let shards = shard_names(files)?.into_iter().map(|file| files.path(&file));
+        weights.tensors = weights.headers(shards.collect::<Result<Vec<_>>>()?, false)?;
+        weights.merge_tied()?;
+        if files.adapter().is_some() {
+            weights.lay_adapter_over(files, config)?;
+        }
+        Ok(weights)
+    }
+
+    pub(super) fn headers(
+        &self,
+        paths: impl IntoIterator<Item = PathBuf>,
+        is_from_adapter: bool,
+    ) -> Result<BTreeMap<String, Stored>> {
+        let mut tensors = BTreeMap::new();
+        for path in paths {
+            let shard = Rc::new(Shard::open(path)?);
+            for (name, info) in shard.header.tensors() {
+                let name = name.strip_prefix(adapter::PREFIX).unwrap_or(&name).to_owned();
+                let key = self.map.key(&name);
+                if self.map.is_unwanted(&key) {
+                    continue;
+                }
+                let stored =
+                    Stored { name, shard: Rc::clone(&shard), info: info.clone(), is_from_adapter };
+                if let Some(Stored { name, .. }) = tensors.insert(key, stored) {
+                    let problem = format_args!("{name} is stored twice; save the model again");
+                    return Err(invalid(&shard.path, problem));
+                }
+            }
+        }
+        Ok(tensors)
+    }
+
+    /// Files keep a tied parameter under either of its names, or under both.
+    pub(super) fn merge_tied(&mut self) -> Result<()> {
+        let Some(tables) = self.map.tables.filter(|_| self.base_is_tied) else { return Ok(()) };
+        let [name, alias] = tables.map(|table| format!("{table}.weight"));
+        let Some(copy) = self.tensors.remove(&self.map.key(&alias)) else { return Ok(()) };
+        match self.get(&name).filter(|first| first.is_from_adapter == copy.is_from_adapter) {
+            None => drop(self.tensors.insert(self.map.key(&name), copy)),
+            Some(first) if first.shard.read(&first.info)? == copy.shard.read(&copy.info)? => {}
+            Some(_) => {
+                let problem = format_args!(
+                    "config.json ties {alias} to {name}, but the weights differ; set \
+                     tie_word_embeddings to false there"
+                );
+                return Err(invalid(&self.model, problem));
+            }
+        }
+        Ok(())
+    }
+
+    fn get(&self, name: &str) -> Option<&Stored> {
+        self.tensors.get(&self.map.key(name))
+    }
+
+    pub fn contains(&self, name: &str) -> bool {
+        self.get(name).is_some()
+    }
+
+    /// Passes over a stored tensor that the model has another value for.
+    pub fn discard(&mut self, name: &str) {
+        self.tensors.remove(&self.map.key(name));
+    }
+
+    /// Fails unless each name is stored with its shape.
+    pub fn check_shapes(
+        &self,
+        shapes: impl IntoIterator<Item = (String, Vec<usize>)>,
+    ) -> Result<()> {
+        let mismatch = |(name, shape): (String, Vec<usize>)| match self.get(&name) {
+            None => Some(format!("{name} is missing")),
+            Some(Stored { info, .. }) if info.shape != shape => {
+                Some(format!("{name} has the shape {:?} instead of {shape:?}", info.shape))
+            }
+            Some(_) => None,
+        };
+        let problems: Vec<_> = shapes.into_iter().filter_map(mismatch).collect();
+        if problems.is_empty() {
+            return Ok(());
+        }
+        let problem = format_args!(
+            "the weights do not fit config.json ({}); use the config that was saved with them",
+            summarize(&problems)
+        );
+        Err(invalid(&self.model, problem))
+    }
+
+    /// Fills the buffers and counters. Older files lack the counts, on which no result depends.
+    pub fn load_statistics(&mut self, tree: &Tree<'_>) -> Result<()> {
+        self.check_shapes(
+            saved_buffers(tree).map(|(name, it)| (name, it.tensor().shape().to_vec())),
+        )?;
+        for (name, buffer) in saved_buffers(tree) {
+            let old = buffer.tensor();
+            let value = self.take(&name, old.device())?.to(old.dtype());
+            drop(old);
+            buffer.replace(&value)?;
+        }
+        for (name, counter) in tree.counters() {
+            let stored = self.tensors.remove(&self.map.key(&name));
+            let Some(Stored { shard, info, .. }) = stored else { continue };
+            if let (Dtype::I64, Ok(bytes)) = (info.dtype, shard.read(&info)?.try_into()) {
+                counter.set(i64::from_le_bytes(bytes));
+            }
+        }
+        Ok(())
+    }
+
+    /// Fills every parameter. An adapter's factors are added into the weight that they belong to,
+    /// unless they are parameters themselves.
+    pub fn load_into(mut self, parameters: &[(String, Parameter)]) -> Result<Origin> {
+        self.check_shapes(
+            parameters
+                .iter()
+                .map(|(name, parameter)| (name.clone(), self.map.stored_shape(name, parameter))),
+        )?;
+        let names: BTreeSet<_> = parameters.iter().map(|(name, _)| name).collect();
+        let mut first_dtype = None;
+        for (name, parameter) in parameters {
+            let stored = self.take(name, &parameter.device())?;
+            first_dtype.get_or_insert(stored.dtype());
+            let mut value = stored.to(parameter.dtype());
+            let factor = name.replace(".weight", ".lora_A.weight");
+            if value.rank() == 2 && !names.contains(&factor) {
+                value = self.add_factors(name, value)?;
+            }
+            parameter.load(&if self.map.is_transposed(name) { value.t() } else { value })?;
+        }
+        self.check_the_rest(names)?;
+        Ok(Origin {
+            dtype: first_dtype.unwrap_or(DType::F32),
+            checksum: self.checksums.of_loaded(),
+            base: self.base,
+            base_checksum: self.checksums.of_frozen(),
+        })
+    }
+
+    /// Only the head of another task may be left over. Any other tensor took part in the results
+    /// of the model that was saved.
+    fn check_the_rest(&self, parameters: BTreeSet<&String>) -> Result<()> {
+        if let Some(Stored { name, shard, .. }) =
+            self.tensors.values().find(|it| it.is_from_adapter)
+        {
+            let problem = format_args!("the base model has no place for the adapter's {name}");
+            return Err(invalid(&shard.path, problem));
+        }
+        let module_of = |name: &str| self.map.key(name).split('.').next().map(str::to_owned);
+        let body = parameters.into_iter().filter(|name| !self.map.is_in_head(name));
+        let body = body.map(String::as_str).chain(self.map.tables.into_iter().flatten());
+        let body: BTreeSet<_> = body.map(module_of).collect();
+        let names = self.tensors.values().map(|stored| stored.name.clone());
+        let (in_body, others): (Vec<_>, Vec<_>) =
+            names.partition(|name| body.contains(&module_of(name)));
+        if !in_body.is_empty() {
+            let problem = format_args!(
+                "config.json has no use for the weights {}; use the config that was saved with \
+                 them, or save the model again without them",
+                summarize(&in_body)
+            );
+            return Err(invalid(&self.model, problem));
+        }
+        if !others.is_empty() {
+            let model = self.model.display();
+            log::warn!("{model}: the head of another task is left out: {}", summarize(&others));
+        }
+        Ok(())
+    }
+
+    /// Reads a tensor whose shape has been checked.
+    pub(super) fn take(&mut self, name: &str, device: &Device) -> Result<Tensor> {
+        let key = self.map.key(name);
+        let Stored { shard, info, is_from_adapter, .. } =
+            self.tensors.remove(&key).expect("checked");
+        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == info.dtype) else {
+            let problem = format_args!(
+                "{name} has the type {}; save the model in f32, bf16 or f16",
+                info.dtype
+            );
+            return Err(unsupported(&shard.path, problem));
+        };
+        let bytes = shard.read(&info)?;
+        let is_frozen = !is_from_adapter && !self.map.is_in_head(name);
+        self.checksums.add(&bytes, dtype, is_frozen.then_some(key));
+        Ok(Tensor::from_bytes(bytes, &info.shape, dtype, device))
+    }
+}
+
+pub(super) fn only_a_pickle(files: &ModelFiles, library: &str) -> rushlight::Error {
+    let problem = format_args!(
+        "the weights are only in a pickle, which can run code and is never opened; load the model \
+         in {library} and save it with save_pretrained"
+    );
+    unsupported(files.name(), problem)
+}
+
+fn shard_names(files: &ModelFiles) -> Result<BTreeSet<String>> {
+    #[derive(Deserialize)]
+    struct Index {
+        weight_map: BTreeMap<String, String>,
+    }
+
+    if files.contains(WEIGHTS) {
+        return Ok([WEIGHTS.to_owned()].into());
+    }
+    let Some(index) = files.read_optional(INDEX)? else {
+        if PICKLES.iter().any(|file| files.contains(file)) {
+            return Err(only_a_pickle(files, "transformers"));
+        }
+        return Err(files.missing(WEIGHTS));
+    };
+    let names: BTreeSet<_> = index.json::<Index>()?.weight_map.into_values().collect();
+    match names.iter().find(|name| !is_plain_file_name(name)) {
+        Some(name) => Err(invalid(
+            &index.path,
+            format_args!("the shard {name:?} is not a file of the model's own folder"),
+        )),
+        None => Ok(names),
+    }
+}
+
+fn summarize(items: &[String]) -> String {
+    const SHOWN: usize = 4;
+    match items.split_at_checked(SHOWN) {
+        Some((shown, rest)) if !rest.is_empty() => {
+            format!("{} and {} more", shown.join(", "), rest.len())
+        }
+        _ => items.join(", "),
+    }
+}

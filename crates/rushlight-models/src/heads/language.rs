@@ -1,0 +1,61 @@
+//! The head that predicts tokens, whose logits are too large to exist whole.
+
+use rushlight::nn::{Embedding, Linear};
+use rushlight::{Tensor, recompute};
+
+use crate::layers::TokenTable;
+use crate::layers::token_table::Table;
+
+/// The logits of one chunk, which take 256 MiB in 16 bits.
+const CHUNK_ELEMENTS: usize = 1 << 27;
+/// Multiples of this many rows keep a GPU's tiles full.
+const TILE_ROWS: usize = 128;
+
+/// A language model's output layer, or its embedding in that role.
+#[derive(Clone, Copy)]
+pub struct LanguageHead<'a> {
+    /// The table that the model reads its tokens from.
+    pub embedding: &'a TokenTable<Embedding>,
+    /// Absent when the head is tied to the embedding.
+    pub output: Option<&'a TokenTable<Linear>>,
+}
+
+impl<'a> LanguageHead<'a> {
+    /// Maps states `[.., width]` to the logits `[.., vocabulary]` of each next token.
+    pub fn logits(self, states: &Tensor) -> Tensor {
+        match self.output {
+            Some(output) => output.logits(states),
+            None => self.embedding.logits(states),
+        }
+    }
+
+    /// `[scored]` in f32: the log-probability of each of `targets` after states `[scored, width]`, or
+    /// 0 for `IGNORED_LABEL`.
+    ///
+    /// Whatever loss is made of them, only one chunk of logits exists at a time. The backward pass
+    /// computes each chunk again.
+    pub fn token_log_probs(self, states: &Tensor, targets: &Tensor) -> Tensor {
+        let vocabulary = self.embedding.table().weight.shape()[0];
+        let rows = (CHUNK_ELEMENTS / vocabulary / TILE_ROWS).max(1) * TILE_ROWS;
+        let count = states.size(0);
+        let sizes = Vec::from_iter((0..count.max(1)).step_by(rows).map(|at| rows.min(count - at)));
+        let chunks = states.split(&sizes, 0).into_iter().zip(targets.split(&sizes, 0));
+        let of_chunk = |(states, targets): (Tensor, Tensor)| {
+            recompute(|| self.logits(&states).cross_entropy_per_label(&targets))
+        };
+        -Tensor::cat(&Vec::from_iter(chunks.map(of_chunk)), 0)
+    }
+
+    /// Minus the sum of [`token_log_probs`](Self::token_log_probs), in one product less.
+    ///
+    /// The gradient of a sum is known beforehand, so the compiler takes each chunk of logits to its
+    /// loss and its gradient at once.
+    pub fn summed_loss(self, states: &Tensor, targets: &Tensor) -> Tensor {
+        self.logits(states).cross_entropy_per_label(targets).sum()
+    }
+
+    /// The embedding, and then the output unless it is tied.
+    pub(crate) fn tables(self) -> impl Iterator<Item = Table<'a>> {
+        [self.embedding.table()].into_iter().chain(self.output.map(TokenTable::<Linear>::table))
+    }
+}

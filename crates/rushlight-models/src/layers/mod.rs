@@ -1,0 +1,88 @@
+//! The layers that architectures share, and what makes them for a network that is about to be filled.
+
+pub(crate) mod attention;
+mod gated_mlp;
+pub(crate) mod paths;
+mod rope;
+mod rope_settings;
+pub(crate) mod token_table;
+
+use rushlight::nn::{Dropout, Embedding, LayerNorm, Linear, RmsNorm};
+use rushlight::{DType, Device, Parameter, Result, Tensor};
+
+pub use self::attention::{Attention, AttentionSettings};
+pub use self::gated_mlp::GatedMlp;
+pub use self::rope::{Angles, Rope};
+pub(crate) use self::rope_settings::RopeSettings;
+pub use self::token_table::TokenTable;
+
+/// Makes layers as a config's user has chosen. Matrices start as zeros in their final type, so that
+/// no wider copy of the model ever exists.
+pub struct Layers<'a> {
+    pub(crate) device: &'a Device,
+    pub(crate) dtype: DType,
+    /// Overrides every rate.
+    pub(crate) dropout: Option<f64>,
+    pub(crate) labels: usize,
+    pub(crate) recompute: Recompute,
+}
+
+impl Layers<'_> {
+    /// A linear layer, which LoRA can adapt.
+    pub fn linear(&self, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
+        let bias = bias.then(|| self.zeros(&[outputs])).transpose()?;
+        Linear::from_parameters(self.zeros(&[outputs, inputs])?, bias)
+    }
+
+    /// A table of `count` vectors.
+    pub fn embedding(&self, count: usize, width: usize) -> Result<Embedding> {
+        Embedding::from_parameter(self.zeros(&[count, width])?)
+    }
+
+    /// A layer norm with a weight and a bias.
+    pub fn layer_norm(&self, width: usize, eps: f64) -> Result<LayerNorm> {
+        Ok(LayerNorm::new(width, self.device)?.eps(eps))
+    }
+
+    /// An RMS norm with a weight.
+    pub fn rms_norm(&self, width: usize, eps: f64) -> Result<RmsNorm> {
+        Ok(RmsNorm::new(width, self.device)?.eps(eps))
+    }
+
+    /// The rate that is `configured`, unless the user has overridden all rates.
+    pub fn dropout_rate(&self, configured: f64) -> f64 {
+        self.dropout.unwrap_or(configured)
+    }
+
+    /// Dropout at that [rate](Self::dropout_rate).
+    pub fn dropout(&self, configured: f64) -> Dropout {
+        Dropout::new(self.dropout_rate(configured))
+    }
+
+    /// Any other parameter.
+    pub fn zeros(&self, shape: &[usize]) -> Result<Parameter> {
+        Parameter::new(&Tensor::zeros(shape, self.dtype, self.device))
+    }
+}
+
+/// Whether the backward pass computes each block's activations again.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Recompute(pub bool);
+
+impl Recompute {
+    pub fn block(self, forward: impl FnOnce() -> Tensor) -> Tensor {
+        if self.0 { rushlight::recompute(forward) } else { forward() }
+    }
+}
+
+/// The f32 vectors of `ids`. As in PyTorch, that of the `padding` id gets no gradient from here.
+pub(crate) fn embed(table: &Embedding, ids: &Tensor, padding: Option<i64>) -> Tensor {
+    detach_padding(table.forward(ids).to(DType::F32), ids, padding)
+}
+
+pub(crate) fn detach_padding(vectors: Tensor, ids: &Tensor, padding: Option<i64>) -> Tensor {
+    match padding {
+        Some(padding) => ids.eq(padding).unsqueeze(-1).select(vectors.detach(), &vectors),
+        None => vectors,
+    }
+}

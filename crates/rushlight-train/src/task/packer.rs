@@ -1,0 +1,326 @@
+//! Splits a step's rows into passes by their tokens, in a few sizes that can be compiled ahead.
+
+use std::cmp::Reverse;
+
+use rushlight_models::Room;
+
+use super::Examples;
+use super::pass_sizes::{self, joined, sum};
+
+/// Passes of more tokens buy little speed, unless the model is narrow.
+const MOST_TOKENS: usize = 4096;
+const MOST_STATES: usize = 1 << 22;
+/// A pass's launches take about as long as this many elements of its states.
+const STATES_LIKE_A_PASS: usize = 1 << 19;
+/// The fullest batch in so many is split, so that it does not decide the memory.
+const RARE_BATCHES: usize = 20;
+/// Each size is compiled and tuned, which only training runs long enough to repay many times.
+const TRAINING_SIZES: usize = 12;
+const INFERENCE_SIZES: usize = 3;
+/// The sizes are chosen from the first steps: at most this many, and about this many rows.
+pub(crate) const SAMPLED_STEPS: usize = 256;
+const SAMPLED_ROWS: usize = 1 << 15;
+/// Inference packs the rows of this many batches together, so that its passes are full.
+const BATCHES_IN_A_GROUP: usize = 32;
+
+/// One of the sequences of a row.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Piece {
+    pub row: usize,
+    pub part: usize,
+    pub need: Room,
+}
+
+/// What goes through the model at once. The room that its pieces leave is filler.
+#[derive(Clone, Debug)]
+pub(crate) struct Pass {
+    pub pieces: Vec<Piece>,
+    pub room: Room,
+}
+
+impl Pass {
+    pub fn empty(room: Room) -> Self {
+        Pass { pieces: Vec::new(), room }
+    }
+
+    pub fn rows(&self) -> impl Iterator<Item = usize> {
+        self.pieces.iter().map(|piece| piece.row)
+    }
+
+    fn need(&self) -> Room {
+        sum(self.pieces.iter().map(|piece| piece.need))
+    }
+}
+
+/// What bounds the passes of a run.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    /// No pass is larger than so many rows make it.
+    pub batch: usize,
+    /// Of the model's states.
+    pub width: usize,
+}
+
+pub(crate) struct Packer {
+    /// Each holds the one before it, and the last holds any piece.
+    sizes: Vec<Room>,
+    /// Larger sizes serve only pieces that need them.
+    most_tokens: usize,
+    /// The tokens that cost as much as one more pass.
+    overhead: usize,
+    /// Whether every step is one pass.
+    keeps_steps_whole: bool,
+}
+
+impl Packer {
+    /// For a run whose steps have these rows. If it `prefers_whole_steps`, as when sums of its gradients
+    /// would be large, a step that has just a batch is not split unless some step is too large.
+    pub fn for_training(
+        examples: &dyn Examples,
+        steps: impl Iterator<Item = Vec<usize>>,
+        bounds: Bounds,
+        prefers_whole_steps: bool,
+    ) -> Self {
+        let mut packer = Packer::unfitted(examples, bounds);
+        if examples.even_need().is_some() {
+            return packer;
+        }
+        let rows = 0..examples.count();
+        let mut largest = largest_piece(examples, rows.clone());
+        if prefers_whole_steps {
+            let step = largest_step(examples, bounds.batch);
+            packer.keeps_steps_whole = step.tokens <= packer.most_tokens;
+            if packer.keeps_steps_whole {
+                largest = step;
+            }
+        }
+        packer.fitted(examples, steps, bounds.batch, largest, TRAINING_SIZES)
+    }
+
+    /// For the [`groups`] of `rows`.
+    pub fn for_inference(examples: &dyn Examples, rows: &[usize], bounds: Bounds) -> Self {
+        let packer = Packer::unfitted(examples, bounds);
+        if examples.even_need().is_some() {
+            return packer;
+        }
+        let largest = largest_piece(examples, rows.iter().copied());
+        let groups = groups(rows, bounds.batch).map(<[_]>::to_vec);
+        packer.fitted(examples, groups, bounds.batch, largest, INFERENCE_SIZES)
+    }
+
+    /// Even rows go a batch at a time.
+    fn unfitted(examples: &dyn Examples, Bounds { batch, width }: Bounds) -> Self {
+        let even = examples.even_need();
+        let size = even.map(|it| Room { tokens: batch * it.tokens, scored: batch * it.scored });
+        Packer {
+            sizes: Vec::from_iter(size),
+            most_tokens: MOST_TOKENS.max(MOST_STATES / width.max(1)),
+            overhead: STATES_LIKE_A_PASS / width.max(1),
+            keeps_steps_whole: false,
+        }
+    }
+
+    fn fitted(
+        mut self,
+        examples: &dyn Examples,
+        steps: impl Iterator<Item = Vec<usize>>,
+        batch: usize,
+        largest: Room,
+        most_sizes: usize,
+    ) -> Self {
+        let (mut sample, mut totals, mut sampled_rows) = (Vec::new(), Vec::new(), 0);
+        for rows in steps.take(SAMPLED_STEPS) {
+            let batches = Vec::from_iter(rows.chunks(batch).map(|rows| pieces(examples, rows)));
+            totals.extend(batches.iter().map(|it| sum(it.iter().map(|piece| piece.need)).tokens));
+            sample.push(batches.concat());
+            sampled_rows += rows.len();
+            if sampled_rows >= SAMPLED_ROWS {
+                break;
+            }
+        }
+        totals.sort_unstable_by_key(|&total| Reverse(total));
+        let passed_over = if self.keeps_steps_whole { 0 } else { totals.len() / RARE_BATCHES };
+        let usual_batch = totals.get(passed_over).copied().unwrap_or(0);
+        self.most_tokens = pass_sizes::rounded(usual_batch.min(self.most_tokens));
+        let room_for = |piece: Room| {
+            let tokens = pass_sizes::rounded(piece.tokens).max(self.most_tokens);
+            Room { tokens, scored: tokens }
+        };
+        let passes = sample.iter().flat_map(|pieces| first_fit(pieces, room_for));
+        self.sizes = pass_sizes::choose(passes.map(|pass| pass.need()), largest, most_sizes);
+        self
+    }
+
+    /// Every size that a pass may have, the smallest first.
+    pub fn sizes(&self) -> &[Room] {
+        &self.sizes
+    }
+
+    pub fn keeps_steps_whole(&self) -> bool {
+        self.keeps_steps_whole
+    }
+
+    /// The passes of a step, of which there is one even if it has no rows.
+    pub fn split(&self, examples: &dyn Examples, rows: &[usize]) -> Vec<Pass> {
+        let pieces = pieces(examples, rows);
+        if let Some(need) = examples.even_need().filter(|_| !rows.is_empty()) {
+            let room = self.sizes[0];
+            let batches = pieces.chunks(room.tokens / need.tokens);
+            return batches.map(|pieces| Pass { pieces: pieces.to_vec(), room }).collect();
+        }
+        if self.keeps_steps_whole || rows.is_empty() {
+            return vec![self.shrunk(Pass { pieces, room: Room::default() })];
+        }
+        // Two passes that are full may cost less than one that is not.
+        let usual = self.sizes.iter().filter(|size| size.tokens <= self.most_tokens).count();
+        let ways = self.sizes[..usual.max(1)].iter().rev().map(|&size| {
+            let passes = first_fit(&pieces, |piece| self.smallest_for(joined(piece, size)));
+            Vec::from_iter(passes.into_iter().map(|pass| self.shrunk(pass)))
+        });
+        let cost = |passes: &Vec<Pass>| -> usize {
+            passes.iter().map(|pass| pass.room.tokens + self.overhead).sum()
+        };
+        ways.min_by_key(cost).expect("there is a size")
+    }
+
+    fn smallest_for(&self, need: Room) -> Room {
+        *self.sizes.iter().find(|size| size.holds(need)).expect("the last size holds any piece")
+    }
+
+    fn shrunk(&self, pass: Pass) -> Pass {
+        Pass { room: self.smallest_for(pass.need()), ..pass }
+    }
+}
+
+/// The runs of `rows` that inference splits into passes.
+pub(crate) fn groups(rows: &[usize], batch: usize) -> impl Iterator<Item = &[usize]> {
+    rows.chunks(batch.saturating_mul(BATCHES_IN_A_GROUP))
+}
+
+fn pieces(examples: &dyn Examples, rows: &[usize]) -> Vec<Piece> {
+    let of_row = |&row: &usize| {
+        examples.needs(row).into_iter().enumerate().map(move |(part, need)| Piece {
+            row,
+            part,
+            need,
+        })
+    };
+    rows.iter().flat_map(of_row).collect()
+}
+
+/// Puts each piece, the longest first, into the first pass that has room. `room_for` gives the room of
+/// a pass that a piece opens.
+fn first_fit(pieces: &[Piece], room_for: impl Fn(Room) -> Room) -> Vec<Pass> {
+    let mut pieces = pieces.to_vec();
+    pieces.sort_by_key(|piece| Reverse(piece.need));
+    let mut passes: Vec<(Pass, Room)> = Vec::new();
+    for piece in pieces {
+        match passes.iter_mut().find(|(pass, used)| pass.room.holds(sum([*used, piece.need]))) {
+            Some((pass, used)) => {
+                pass.pieces.push(piece);
+                *used = sum([*used, piece.need]);
+            }
+            None => {
+                passes.push((Pass { pieces: vec![piece], room: room_for(piece.need) }, piece.need))
+            }
+        }
+    }
+    passes.into_iter().map(|(pass, _)| pass).collect()
+}
+
+fn largest_piece(examples: &dyn Examples, rows: impl Iterator<Item = usize>) -> Room {
+    rows.flat_map(|row| examples.needs(row)).fold(Room::default(), joined)
+}
+
+/// What holds any `count` rows.
+fn largest_step(examples: &dyn Examples, count: usize) -> Room {
+    let mut rows = Vec::from_iter((0..examples.count()).map(|row| sum(examples.needs(row))));
+    let mut most = |size: fn(&Room) -> usize| {
+        rows.sort_unstable_by_key(|row| Reverse(size(row)));
+        rows.iter().take(count).map(size).sum()
+    };
+    Room { tokens: most(|row| row.tokens), scored: most(|row| row.scored) }
+}
+
+#[cfg(test)]
+mod tests {
+    use rushlight_models::random::random;
+
+    use super::*;
+    use crate::data::{SCORED, Store};
+    use crate::order::Order;
+    use crate::task::chats::Chats;
+
+    /// Chats of 1 to 16 turns of about 200 tokens, mostly few, of which the answers are a half.
+    fn chats(count: u64) -> Chats {
+        let rows = Vec::from_iter((0..count).map(|row| {
+            let turns =
+                1 + (random(1, row) % 16) * (random(2, row) % 16) * (random(3, row) % 16) / 220;
+            let part = |key, flag| std::iter::repeat_n(flag, 40 + random(row, key) as usize % 120);
+            Vec::from_iter(
+                (0..turns).flat_map(|it| part(2 * it, 0).chain(part(2 * it + 1, SCORED))),
+            )
+        }));
+        Chats { store: Store::of_rows(&Vec::from_iter(rows.iter().map(Vec::as_slice))) }
+    }
+
+    fn steps(count: usize, rows: usize, seed: u64) -> impl Iterator<Item = Vec<usize>> {
+        let mut order = Order::new(count, rows, Some(seed));
+        (0..).map(move |step| order.rows(step).to_vec())
+    }
+
+    #[test]
+    fn every_row_goes_once_into_a_pass_that_holds_it_with_little_filler() {
+        let chats = chats(2000);
+        for (batch, accumulate) in [(1, 1), (1, 8), (4, 1), (16, 1), (8, 4)] {
+            let (rows, bounds) = (batch * accumulate, Bounds { batch, width: 4096 });
+            let packer = Packer::for_training(&chats, steps(2000, rows, 0), bounds, false);
+            assert!(packer.sizes().len() <= TRAINING_SIZES + 1);
+            let (mut real, mut all) = (0, 0);
+            // Other steps than those that it was fitted to.
+            for mut rows in steps(2000, rows, 1).take(300) {
+                let passes = packer.split(&chats, &rows);
+                for pass in &passes {
+                    assert!(pass.room.holds(pass.need()) && packer.sizes().contains(&pass.room));
+                    assert!(pass.room.tokens <= MOST_TOKENS);
+                    (real, all) = (real + pass.need().tokens, all + pass.room.tokens);
+                }
+                let mut found = Vec::from_iter(passes.iter().flat_map(Pass::rows));
+                found.sort_unstable();
+                rows.sort_unstable();
+                assert_eq!(found, rows);
+            }
+            let most_filler = if rows == 1 { 0.25 } else { 0.1 };
+            assert!((all as f64) < real as f64 * (1.0 + most_filler), "{batch}: {real} in {all}");
+        }
+    }
+
+    #[test]
+    fn a_smaller_batch_has_smaller_passes() {
+        let short = Vec::from_iter((0..64).map(|row| vec![SCORED; 100 + row]));
+        let chats =
+            Chats { store: Store::of_rows(&Vec::from_iter(short.iter().map(Vec::as_slice))) };
+        let largest = |batch| {
+            let bounds = Bounds { batch, width: 64 };
+            Packer::for_training(&chats, steps(64, 16, 0), bounds, false)
+                .sizes
+                .pop()
+                .unwrap()
+                .tokens
+        };
+        assert!(largest(16) > 2000 && largest(4) < 700 && largest(1) < 200);
+    }
+
+    #[test]
+    fn steps_stay_whole_only_if_all_of_them_fit() {
+        let chats = chats(200);
+        let packer = |batch, width| {
+            Packer::for_training(&chats, steps(200, batch, 0), Bounds { batch, width }, true)
+        };
+        assert!(!packer(8, 4096).keeps_steps_whole());
+        let whole = packer(8, 64);
+        let mut longest = Vec::from_iter(0..200);
+        longest.sort_by_key(|&row| Reverse(chats.needs(row)[0].tokens));
+        assert!(whole.keeps_steps_whole() && whole.split(&chats, &longest[..8]).len() == 1);
+    }
+}

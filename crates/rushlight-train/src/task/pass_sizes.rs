@@ -1,0 +1,55 @@
+//! Chooses the few sizes that a run's passes come in.
+
+use std::collections::BTreeMap;
+
+use rushlight_models::Room;
+
+/// A size stays only if doing without it would add more than one part in so many to the work.
+const WORTH_A_SIZE: usize = 300;
+
+pub(super) fn sum(rooms: impl IntoIterator<Item = Room>) -> Room {
+    rooms.into_iter().fold(Room::default(), |sum, room| Room {
+        tokens: sum.tokens + room.tokens,
+        scored: sum.scored + room.scored,
+    })
+}
+
+/// The least that holds each of the two.
+pub(super) fn joined(one: Room, other: Room) -> Room {
+    Room { tokens: one.tokens.max(other.tokens), scored: one.scored.max(other.scored) }
+}
+
+/// Rounds up by at most about an eighth, to a multiple of a GPU's tile where there are many.
+pub(super) fn rounded(count: usize) -> usize {
+    count.max(1).next_multiple_of((count / 16).next_power_of_two().clamp(8, 128))
+}
+
+/// At most `most` sizes that hold `passes` with little filler, and one more if none of them holds
+/// `largest`. Each holds the one before it.
+pub(super) fn choose(passes: impl Iterator<Item = Room>, largest: Room, most: usize) -> Vec<Room> {
+    let round = |room: Room| Room { tokens: rounded(room.tokens), scored: rounded(room.scored) };
+    let mut by_tokens: BTreeMap<usize, (Room, usize)> = BTreeMap::new();
+    for pass in passes.map(round) {
+        let (size, uses) = by_tokens.entry(pass.tokens).or_default();
+        (*size, *uses) = (joined(*size, pass), *uses + 1);
+    }
+    let mut used = Vec::from_iter(by_tokens.into_values());
+    let work: usize = used.iter().map(|(size, uses)| size.tokens * uses).sum();
+    // The size whose passes would lose least in the next one goes first.
+    loop {
+        let losses = used.windows(2).map(|it| (it[1].0.tokens - it[0].0.tokens) * it[0].1);
+        let Some((loss, cheapest)) = losses.zip(0..).min() else { break };
+        if used.len() <= most && loss * WORTH_A_SIZE > work {
+            break;
+        }
+        let (size, uses) = used.remove(cheapest);
+        used[cheapest] = (joined(used[cheapest].0, size), used[cheapest].1 + uses);
+    }
+    let mut sizes: Vec<Room> = Vec::new();
+    for size in used.into_iter().map(|(size, _)| size).chain([round(largest)]) {
+        let size = joined(size, sizes.last().copied().unwrap_or_default());
+        sizes.pop_if(|last| last.tokens == size.tokens);
+        sizes.push(size);
+    }
+    sizes
+}
