@@ -33,6 +33,8 @@ pub struct Plan {
     pub state_copies: usize,
     /// Why each library op that the target declined was expanded.
     pub fallbacks: Vec<String>,
+    /// What to tell the user of each huge product that could not go by chunks.
+    pub kept_whole: Vec<String>,
     /// For each step but the fills with [`POISON`], the nodes of the graph that it computes.
     pub origins: Vec<Vec<NodeId>>,
     /// What lies in the arenas.

@@ -271,6 +271,8 @@ pub struct PlanReport {
     pub arena_bytes: usize,
     /// Why each library op that the device declined was expanded.
     pub fallbacks: Vec<String>,
+    /// The warning about each huge product that could not go by chunks.
+    pub kept_whole: Vec<String>,
 }
 
 /// The plan that `device` ran last. Reading a tensor that a step returned runs none.
@@ -296,6 +298,7 @@ pub fn last_plan(device: &Device) -> PlanReport {
         state_copies: plan.state_copies,
         arena_bytes: plan.arenas.iter().sum(),
         fallbacks: plan.fallbacks.clone(),
+        kept_whole: plan.kept_whole.clone(),
         ..PlanReport::default()
     };
     for step in plan.steps.iter().filter(|step| !step.action.is_poison()) {

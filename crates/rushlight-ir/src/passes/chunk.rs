@@ -16,6 +16,8 @@ use crate::slice::Dimension;
 
 /// A product is huge if it takes more than one part in so many of the device's memory.
 const SHARE_OF_MEMORY: usize = 128;
+/// One that stays whole is reported if it is this many times as large.
+const WORTH_REPORTING: usize = 8;
 const MOST_CHUNKS: usize = 32;
 /// Multiples of this many rows keep every address aligned.
 pub(super) const FEWEST_ROWS: usize = 16;
@@ -25,13 +27,14 @@ pub(super) fn largest_product(memory_bytes: Option<usize>) -> usize {
     memory_bytes.map_or(usize::MAX, |bytes| bytes / SHARE_OF_MEMORY)
 }
 
-/// `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes.
+/// `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes. Returns a sentence on each
+/// forward product that takes much of the memory and could not be split.
 pub(super) fn split_huge_products(
     entries: &mut Vec<Entry>,
     temporaries: &mut Vec<usize>,
     largest: usize,
-) {
-    let mut first = 0;
+) -> Vec<String> {
+    let (mut first, mut kept_whole) = (0, Vec::new());
     while first < entries.len() {
         match Chain::starting_at(first, entries, temporaries, largest) {
             Some(chain) => {
@@ -40,9 +43,29 @@ pub(super) fn split_huge_products(
                 entries.splice(first..end, steps);
                 first += count;
             }
-            None => first += 1,
+            None => {
+                kept_whole.extend(report(&entries[first].0, largest));
+                first += 1;
+            }
         }
     }
+    kept_whole
+}
+
+fn report(step: &Step, largest: usize) -> Option<String> {
+    let Action::Matmul(Matmul { batch: 1, m, n, output, output_dtype, .. }) = step.action else {
+        return None;
+    };
+    let bytes = m * n * output_dtype.size();
+    let is_temporary = matches!(output.place.region, Region::Arena(_));
+    (is_temporary && !step.source.backward && bytes / WORTH_REPORTING > largest).then(|| {
+        format!(
+            "the {m}x{n} product of {} exists whole and takes {:.1} GB, because what follows it cannot \
+             go a few rows at a time; compute it in parts, each under `recompute`",
+            step.source,
+            bytes as f64 / 1e9
+        )
+    })
 }
 
 #[derive(Clone, Copy, PartialEq)]

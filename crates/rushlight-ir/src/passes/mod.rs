@@ -31,6 +31,12 @@ use crate::{Graph, Plan, Result, Target};
 /// A step with its origins.
 type Entry = (Step, Vec<NodeId>);
 
+/// Whether a product of `terms` terms is slight beside one of `other`, as an adapter's is beside its
+/// layer's. The larger one then has the time to read the slight one's result, and adds it.
+fn is_slight_sum(terms: usize, other: usize) -> bool {
+    4 * terms <= other
+}
+
 /// Compiles `graph` for `target`.
 pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     let limits = target.limits();
@@ -58,7 +64,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     let (steps, origins, state_copies) = emit::steps(&flow, &groups, &order, &storage);
     let mut temporaries = storage.into_temporaries();
     let mut entries = steps.into_iter().zip(origins).collect();
-    chunk::split_huge_products(&mut entries, &mut temporaries, largest_product);
+    let kept_whole = chunk::split_huge_products(&mut entries, &mut temporaries, largest_product);
     fp8::narrow_factors(&mut entries, &mut temporaries, target);
     epilogue::attach(&mut entries, &mut temporaries, target);
     let entries = twins::gather(entries, &temporaries, &graph.awaited, target);
@@ -74,6 +80,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
         scalars: graph.scalars,
         state_copies,
         fallbacks,
+        kept_whole,
         origins,
         temporaries,
     };

@@ -44,11 +44,13 @@ impl PlanCache {
         self.misses += 1;
         self.warn_of_repeated_misses(&graph);
         let program = backend.compile(&graph)?;
-        for reason in &program.plan().fallbacks {
+        let fallbacks = program.plan().fallbacks.iter().map(|reason| (reason, log::Level::Info));
+        let kept_whole = program.plan().kept_whole.first().map(|reason| (reason, log::Level::Warn));
+        for (reason, level) in fallbacks.chain(kept_whole) {
             if self.reported_fallbacks.len() < CAPACITY
                 && self.reported_fallbacks.insert(reason.clone())
             {
-                log::info!("{}: {reason}", backend.info().id);
+                log::log!(level, "{}: {reason}", backend.info().id);
             }
         }
         if program.plan().leaves_fp8_unused() && self.reported_fallbacks.insert(FP8_UNUSED.into()) {

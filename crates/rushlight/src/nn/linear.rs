@@ -57,9 +57,11 @@ impl Linear {
     #[track_caller]
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let bias = self.bias.as_ref().map(|bias| bias.tensor());
+        // Rounded once, so that the two gradients meet inside a product.
+        let x = x.autocast();
         let y = x.linear(&self.weight.tensor(), bias.as_ref());
         match self.adapter.get() {
-            Some(adapter) => y + adapter.forward(x, self.mode.is_training()),
+            Some(adapter) => y + adapter.forward(&x, self.mode.is_training()),
             None => y,
         }
     }

@@ -222,9 +222,9 @@ impl Adapter {
     #[track_caller]
     pub fn forward(&self, x: &Tensor, is_training: bool) -> Tensor {
         let x = if is_training && self.dropout > 0.0 { x.dropout(self.dropout) } else { x.clone() };
-        // The narrow middle is the cheapest place to scale.
-        let middle = x.linear(&self.down.weight.tensor().to(x.dtype()), None) * self.scale;
-        middle.linear(&self.up.weight.tensor().to(x.dtype()), None)
+        // Scaling rides on the rounding of a factor, and leaves nothing between the two products.
+        let down = (self.down.weight.tensor() * self.scale).to(x.dtype());
+        x.linear(&down, None).linear(&self.up.weight.tensor().autocast().to(x.dtype()), None)
     }
 
     fn change(&self) -> Tensor {

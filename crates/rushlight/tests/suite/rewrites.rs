@@ -33,6 +33,42 @@ fn sibling_projections_become_one_product_in_each_role() {
     }
 }
 
+/// Three layers on one input, each with an adapter of rank 8.
+fn adapted_layers(inputs: &mut Inputs, rows: usize, dtype: DType, has_bias: bool) -> Tensor {
+    inputs.tolerate(Tolerance::OfLargest(if dtype == F32 { 1e-5 } else { 1.0 / 32.0 }));
+    let x = inputs.float(&[2, rows / 2, 128], dtype).tanh();
+    let [a, b, c] = [32, 16, 16].map(|width| {
+        let [weight, down, up] = [[width, 128], [8, 128], [width, 8]]
+            .map(|shape| inputs.float_in(&shape, dtype, -0.2..0.2));
+        let bias = has_bias.then(|| inputs.float(&[width], dtype));
+        x.linear(&weight, bias.as_ref()) + x.linear(&(down * 1.5), None).linear(&up, None)
+    });
+    Tensor::cat(&[a.sin(), b.silu() * c], 2)
+}
+
+#[test]
+fn adapters_merge_and_are_added_inside_their_layers_products() {
+    for (dtype, has_bias) in [(F32, false), (BF16, true)] {
+        // With few rows the large weights are not worth joining.
+        for rows in [50, 130] {
+            let label = format!("{rows} rows in {dtype}");
+            checked_plan(&label, |inputs| adapted_layers(inputs, rows, dtype, has_bias));
+        }
+    }
+}
+
+#[test]
+fn biased_projections_become_one_product_too() {
+    let device = Device::cpu().unwrap();
+    let layers = [(); 3].map(|()| Linear::new(16, 8, &device).unwrap());
+    let x = device.step(|| Tensor::randn([64, 16], &device)).unwrap();
+    let forward = || layers.each_ref().map(|layer| layer.forward(&x));
+    let together = device.step(|| forward().into_iter().reduce(|a, b| a * b)).unwrap().unwrap();
+    assert_eq!(last_plan(&device).matmuls, 1);
+    let apart = forward().map(|y| device.step(|| y).unwrap()).into_iter().reduce(|a, b| a * b);
+    assert!((together - apart.unwrap()).abs().max().item::<f32>().unwrap() < 1e-5);
+}
+
 #[test]
 fn rotated_heads_and_their_gradients_stay_packed() {
     checked_plan("an attention block", |inputs| {

@@ -4,7 +4,11 @@ use super::{Lowering, View};
 use crate::graph::{Node, NodeId, Op};
 use crate::layout::{Axis, Layout};
 use crate::library::{IndexAdd, Library};
-use crate::passes::flow::{Home, Map, Read, Value, Work};
+use crate::passes::flow::{Home, Map, Product, Read, Value, Work};
+use crate::passes::operands::MatrixStrides;
+
+/// Rows that start at multiples of this many elements keep a matmul fast.
+const ALIGNMENT: usize = 8;
 
 impl Lowering<'_> {
     pub(super) fn gather(&mut self, axis: usize, node: &Node) -> View {
@@ -91,11 +95,21 @@ impl Lowering<'_> {
         let layout = layout.coalesced();
         let is_direct = self.owned(node).is_some_and(|id| match self.flow.values[id].work {
             Work::Map(_) => true,
-            Work::Matmul(_) => layout.is_contiguous() && layout.offset == 0,
+            Work::Matmul(product) => writes_through(product, &layout),
             _ => self.library_writes_through(id, &layout),
         });
         let read = if is_direct { self.read(node) } else { self.copy(self.read(node)) };
         self.flow.values[read.value].home = Home::Within(layout);
         read
     }
+}
+
+/// Whether a matmul can write its result to `layout`.
+fn writes_through(product: Product, layout: &Layout) -> bool {
+    let is_aligned = |strides: MatrixStrides| {
+        !strides.transposed && (layout.offset | strides.pitch).is_multiple_of(ALIGNMENT)
+    };
+    (layout.is_contiguous() && layout.offset == 0)
+        || (product.batch == 1
+            && MatrixStrides::of(layout, product.shapes()[2]).is_some_and(is_aligned))
 }

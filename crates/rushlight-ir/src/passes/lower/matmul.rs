@@ -8,7 +8,8 @@ use crate::DType;
 use crate::graph::{Node, NodeId, Op};
 use crate::layout::{Axis, Layout};
 use crate::passes::chunk::FEWEST_ROWS;
-use crate::passes::flow::{Product, Read, ValueId, Work};
+use crate::passes::flow::{Product, Read, Value, ValueId, Work};
+use crate::passes::is_slight_sum;
 use crate::passes::operands::MatrixStrides;
 use crate::plan::Fp8;
 
@@ -86,7 +87,8 @@ impl Lowering<'_> {
         widens.then(|| self.value(Work::Matmul(product), factors, len, DType::F32))
     }
 
-    /// Folds `sum + other` into the matmul that `sum` is, if `other` is a bias or a variable.
+    /// Folds `sum + other` into the matmul that `sum` is, if `other` is a bias, a variable or an
+    /// adapter's product.
     ///
     /// Other addends stay apart: the kernel that uses the sum adds them at no cost.
     pub(super) fn add_to_matmul(
@@ -111,7 +113,15 @@ impl Lowering<'_> {
         );
         let rows = Axis { size: product.batch * product.m, stride: 0 };
         let bias = Layout { offset: 0, axes: smallvec![rows, Axis { size: product.n, stride: 1 }] };
-        if is_variable && self.flow.is_whole(&read) && (rows.size > 1 || product.has_bias) {
+        // A huge product goes by chunks, which an addend of its own length would prevent.
+        let largest_side = product.m * product.n.max(product.k) * node.dtype.size();
+        let is_adapter = !is_widened
+            && largest_side <= self.largest_product
+            && self.owned(other).is_some_and(|id| self.is_slight_beside(id, product));
+        if (is_variable || is_adapter)
+            && self.flow.is_whole(&read)
+            && (rows.size > 1 || product.has_bias)
+        {
             product.has_addend = true;
         } else if read.layout == bias.coalesced() && !product.has_bias && !is_widened {
             product.has_bias = true;
@@ -125,6 +135,15 @@ impl Lowering<'_> {
         }
         let reads = earlier.into_iter().chain([read]);
         Some(self.value(Work::Matmul(product), reads, node.numel(), node.dtype))
+    }
+
+    /// Whether a value is a product that is slight beside `large`, or several of those side by side.
+    fn is_slight_beside(&self, id: ValueId, large: Product) -> bool {
+        let is_slight = |id: ValueId| matches!(self.flow.values[id].work, Work::Matmul(own) if is_slight_sum(own.k, large.k));
+        match &self.flow.values[id] {
+            Value { work: Work::Concat, reads, .. } => reads.iter().all(|it| is_slight(it.value)),
+            _ => is_slight(id),
+        }
     }
 
     fn owned_matmul(&self, node: NodeId) -> Option<(ValueId, Product)> {

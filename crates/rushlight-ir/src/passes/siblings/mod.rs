@@ -1,6 +1,12 @@
 //! Merges sibling products, such as those of q, k and v, into one forward and two backward.
+//!
+//! `xw₁` and `xw₂` become parts of `x[w₁ w₂]`. The thin products of adapters merge among themselves,
+//! which pays even where the large weights are not worth copying.
 
+mod addends;
 mod tidy;
+
+use std::hash::Hash;
 
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -14,19 +20,25 @@ use crate::ops::BinaryOp;
 const UNIT: usize = 8;
 /// Products that were recorded further apart stay apart, or one's result would be kept for long.
 const DISTANCE: usize = 1024;
+/// A weight is thin if one of its sides is this many times the other.
+const THINNESS: usize = 16;
 /// The user of an output or of a variable's new value.
 const OUTSIDE: NodeId = NodeId::MAX;
 
 pub(super) fn merge(graph: &mut Graph) {
     tidy::share_factors(&mut graph.nodes);
-    let mut merger =
-        Merger { nodes: graph.nodes.clone(), users: users(graph), joined: FxHashMap::default() };
-    for group in merger.groups(|merger, id| merger.is_summable(id).then(|| merger.sum_of(id))) {
+    let (nodes, joined) = (graph.nodes.clone(), FxHashMap::default());
+    let mut merger = Merger { users: users(graph), is_weight: weights(&nodes), nodes, joined };
+    let sum = |merger: &Merger, id| {
+        merger.is_summable(id).then(|| (merger.sum_of(id), merger.is_thin(id, 0)))
+    };
+    for group in merger.groups(sum) {
         merger.merge_sum(group);
     }
     let left_factor = |merger: &Merger, id: NodeId| {
         let node = &merger.nodes[id];
-        (node.shape[1].is_multiple_of(unit(node)) && !merger.has_bias(id)).then(|| node.args[0])
+        let kind = (node.args[0], merger.is_thin(id, 1), merger.has_bias(id));
+        node.shape[1].is_multiple_of(unit(node)).then_some(kind)
     };
     for group in merger.groups(left_factor) {
         merger.merge_projections(&group);
@@ -53,18 +65,35 @@ fn users(graph: &Graph) -> Vec<SmallVec<[NodeId; 2]>> {
     users
 }
 
+/// For each node, whether it is an input or follows from inputs element by element, as a scaled or
+/// rounded weight does.
+fn weights(nodes: &[Node]) -> Vec<bool> {
+    let mut is_weight = Vec::with_capacity(nodes.len());
+    for node in nodes {
+        is_weight.push(match node.op {
+            Op::Input(_) | Op::Scalar(_) | Op::Const(_) => true,
+            Op::Cast | Op::Reshape | Op::Permute(_) | Op::Binary(BinaryOp::Mul) => {
+                node.args.iter().all(|&arg| is_weight[arg])
+            }
+            _ => false,
+        });
+    }
+    is_weight
+}
+
 struct Merger {
     /// A merged node is appended, so arguments may come after their uses.
     nodes: Vec<Node>,
     /// Of the nodes that are not yet merged.
     users: Vec<SmallVec<[NodeId; 2]>>,
+    is_weight: Vec<bool>,
     /// Each concatenation of weights, which both passes share.
     joined: FxHashMap<(usize, Vec<NodeId>), NodeId>,
 }
 
 impl Merger {
     /// Sets of neighbouring products by a weight that have one key and one type, in the weights' order.
-    fn groups(&self, key: impl Fn(&Merger, NodeId) -> Option<NodeId>) -> Vec<Vec<NodeId>> {
+    fn groups<K: Eq + Hash>(&self, key: impl Fn(&Merger, NodeId) -> Option<K>) -> Vec<Vec<NodeId>> {
         let mut groups: Vec<Vec<NodeId>> = Vec::new();
         let mut latest = FxHashMap::default();
         for id in (0..self.users.len()).filter(|&id| self.is_projection(id)) {
@@ -94,7 +123,13 @@ impl Merger {
             && node.shape.len() == 2
             && node.numel() > 0
             && self.nodes[node.args[0]].numel() > 0
-            && matches!(self.nodes[self.untransposed(node.args[1])].op, Op::Input(_))
+            && self.is_weight.get(node.args[1]) == Some(&true)
+    }
+
+    /// Whether a product's weight is short along `axis`.
+    fn is_thin(&self, product: NodeId, axis: usize) -> bool {
+        let shape = &self.nodes[self.nodes[product].args[1]].shape;
+        shape[axis] * THINNESS <= shape[1 - axis]
     }
 
     fn untransposed(&self, matrix: NodeId) -> NodeId {
@@ -109,14 +144,6 @@ impl Merger {
             [user] if user != OUTSIDE => Some(user),
             _ => None,
         }
-    }
-
-    /// A bias is free in a product of its own, and would cost a kernel after a merged one.
-    fn has_bias(&self, product: NodeId) -> bool {
-        let mut users = std::iter::successors(self.only_user(product), |&id| self.only_user(id));
-        users
-            .find(|&id| self.nodes[id].op != Op::Reshape)
-            .is_some_and(|id| self.nodes[id].op == Op::Binary(BinaryOp::Add) && !self.only_sums(id))
     }
 
     /// Whether each element of a node is the sum of the same elements of its arguments.
@@ -149,7 +176,11 @@ impl Merger {
         }
         self.nodes[left].shape[1].is_multiple_of(unit(&self.nodes[product]))
             && self.users[left].len() == 1 + usize::from(self.weight_gradient(product).is_some())
-            && !matches!(self.nodes[origin].op, Op::Matmul | Op::Input(_) | Op::Slice { .. })
+            && match self.nodes[origin].op {
+                Op::Matmul => self.is_thin(product, 0),
+                Op::Input(_) | Op::Slice { .. } => false,
+                _ => true,
+            }
     }
 
     /// The product whose right factor is the left one of `product`.
@@ -185,7 +216,7 @@ impl Merger {
         }
         self.nodes[group[0]].args = [joined, weights][..].into();
         if !gradients.is_empty() {
-            self.replace_with_parts(&gradients, joined, true);
+            self.split_gradients(&gradients, joined);
         }
         group.iter().for_each(|&id| self.users[id].clear());
     }
@@ -200,9 +231,21 @@ impl Merger {
     }
 
     fn merge_projections(&mut self, group: &[NodeId]) {
-        if self.pays(group, 1) {
-            let weights = self.joined_weights(group, 1);
-            self.replace_with_parts(group, weights, false);
+        let addends = self.addends(group);
+        // A bias is free in a product of its own, and would cost a kernel after a merged one.
+        if !self.pays(group, 1) || addends.sums.iter().any(|&sum| self.has_bias(sum)) {
+            return;
+        }
+        let weights = self.joined_weights(group, 1);
+        let whole = self.product_like(group[0], weights);
+        let whole = self.add_joined(whole, &addends);
+        let mut start = 0;
+        for (&product, &sum) in group.iter().zip(&addends.sums) {
+            let Node { shape, dtype, .. } = self.nodes[product].clone();
+            let part =
+                self.builder(sum).node(Op::Slice { axis: 1, start }, &[whole], &shape, dtype);
+            (self.nodes[sum].op, self.nodes[sum].args) = (Op::Reshape, [part][..].into());
+            start += shape[1];
         }
     }
 
@@ -223,27 +266,26 @@ impl Merger {
         if is_transposed { self.builder(group[0]).transpose(joined, 0, 1) } else { joined }
     }
 
-    /// Turns products with one left factor into runs of columns of its product with `right`, which
-    /// is stored `by_column` where the parts are wanted transposed.
-    fn replace_with_parts(&mut self, group: &[NodeId], right: NodeId, by_column: bool) {
-        let (left, dtype) = (self.nodes[group[0]].args[0], self.nodes[group[0]].dtype);
-        let mut whole = self.builder(group[0]).matmul(left, right, dtype);
-        if by_column {
-            whole = self.builder(group[0]).transpose(whole, 0, 1);
-        }
+    /// Turns weights' gradients with one left factor into parts of its product with `right`. That is
+    /// stored transposed, as the parts are wanted.
+    fn split_gradients(&mut self, group: &[NodeId], right: NodeId) {
+        let whole = self.product_like(group[0], right);
+        let whole = self.builder(group[0]).transpose(whole, 0, 1);
         let mut start = 0;
         for &id in group {
-            let (rows, cols) = (self.nodes[id].shape[0], self.nodes[id].shape[1]);
-            let (op, arg) = if by_column {
-                let slice = Op::Slice { axis: 0, start };
-                let part = self.builder(id).node(slice, &[whole], &[cols, rows], dtype);
-                (Op::Permute([1, 0][..].into()), part)
-            } else {
-                (Op::Slice { axis: 1, start }, whole)
-            };
-            (self.nodes[id].op, self.nodes[id].args) = (op, [arg][..].into());
-            start += cols;
+            let Node { shape, dtype, .. } = self.nodes[id].clone();
+            let slice = Op::Slice { axis: 0, start };
+            let part = self.builder(id).node(slice, &[whole], &[shape[1], shape[0]], dtype);
+            self.nodes[id].op = Op::Permute([1, 0][..].into());
+            self.nodes[id].args = [part][..].into();
+            start += shape[1];
         }
+    }
+
+    /// The left factor of `product` times `right`.
+    fn product_like(&mut self, product: NodeId, right: NodeId) -> NodeId {
+        let (left, dtype) = (self.nodes[product].args[0], self.nodes[product].dtype);
+        self.builder(product).matmul(left, right, dtype)
     }
 
     fn builder(&mut self, on_behalf_of: NodeId) -> Builder<'_> {
