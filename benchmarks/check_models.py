@@ -112,7 +112,12 @@ def tiny_rows(is_decoder: bool) -> list[list[int]]:
 def check_gradients(
     checks: Checks, what: str, model: Any, folder: Path, rows: list[list[int]], **job: Any
 ) -> None:
-    logits = logits_of(model, rows)
+    if job.get("packed"):
+        # The shortest goes first, since dynamic rotary positions remember the longest row so far.
+        alone = {len(row): logits_of(model, [row]) for row in sorted(rows, key=len)}
+        logits = torch.cat([alone[len(row)][::2] for row in rows])
+    else:
+        logits = logits_of(model, rows)
     targets = torch.randint(logits.shape[1], [len(logits)])
     model.zero_grad()
     torch.autograd.backward(torch.nn.functional.cross_entropy(logits, targets))
@@ -138,6 +143,11 @@ def check_architectures(checks: Checks) -> None:
         folder, rows = save_tiny(checks, settings, is_decoder), tiny_rows(is_decoder)
         model = load(folder, is_decoder)
         check_gradients(checks, name, model, folder, rows, recompute=number % 2 == 1)
+        if is_decoder:
+            uneven = [rows[0][:9], rows[1], rows[0][:1], rows[0][3:17]]
+            check_gradients(
+                checks, f"{name}, packed", load(folder, True), folder, uneven, packed=True
+            )
 
         (folder / "as_saved.json").replace(folder / "config.json")
         answer = checks.ask(folder, rows=rows, cached=is_decoder)
@@ -164,6 +174,9 @@ def check_adapters(checks: Checks) -> None:
             expected = {"logits": logits_of(loaded, rows)}
             checks.close(f"{name} with LoRA: {reader}", 1e-4, answer, expected)
         check_gradients(checks, f"{name} with LoRA", model, adapter, rows, lora=4)
+        if is_decoder:
+            uneven, what = [rows[0][:9], rows[1]], f"{name} with LoRA, packed"
+            check_gradients(checks, what, model, adapter, uneven, lora=4, packed=True)
 
         config = peft.LoraConfig(
             r=3,

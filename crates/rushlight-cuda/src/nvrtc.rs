@@ -87,7 +87,9 @@ impl Nvrtc {
                 0 => {}
                 status => return Err(failed(status, &[])),
             }
-            let status = (api.nvrtcCompileProgram)(program, 1, &option.as_ptr());
+            // Without the second option, a generic lambda counts as the host's.
+            let options = [option.as_ptr(), c"-default-device".as_ptr()];
+            let status = (api.nvrtcCompileProgram)(program, 2, options.as_ptr());
             let (get_size, get) = match status {
                 0 if ptx => (api.nvrtcGetPTXSize, api.nvrtcGetPTX),
                 0 => (api.nvrtcGetCUBINSize, api.nvrtcGetCUBIN),

@@ -7,9 +7,10 @@ use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::custom::CustomKernel;
 use rushlight_ir::library::{AttentionProblem, Call, IndexAdd, Library, Role, Sort};
 
-use crate::attention::{HopperGradient, MmaForward, MmaGradient, cudnn_scratch_bytes, suits_cudnn};
+use crate::attention::{Family, OwnAttention, cudnn_scratch_bytes, suits_cudnn};
 use crate::driver::{Address, Stream};
-use crate::kernels::{self, Gpu, Source, mma_attention};
+use crate::kernels::attention::{hopper, mma};
+use crate::kernels::{self, Gpu, Source};
 use crate::launch::Resolve;
 use crate::modules::Function;
 
@@ -84,32 +85,26 @@ fn attention_passes(
     site: &dyn Site,
 ) -> std::result::Result<Passes, String> {
     let gpu = site.gpu();
-    if let Some(reason) = mma_attention::decline(problem, &gpu) {
+    if let Some(reason) = mma::decline(problem, &gpu) {
         return Err(reason);
     }
-    let on_hopper = kernels::suits_attention_grad(problem, &gpu);
-    let drops = problem.dropout_bits != 0;
-    // Ours keeps up with cuDNN's gradient on short rows of small heads, but not under dropout.
-    let is_small = problem.head_size <= 64 && problem.keys <= 1024;
-    let with_gradient = (drops || !(on_hopper || is_small))
-        && cudnn_scratch_bytes(problem) <= site.memory_bytes() / CUDNN_SCRATCH_SHARE;
+    let family = if hopper::suits(problem, &gpu) { Family::Hopper } else { Family::Mma };
     // Only cuDNN knows the mask that it has drawn, so under dropout it takes both passes or neither.
+    let drops = problem.dropout_bits != 0;
+    let is_slower = problem.head_size > 128 || (family == Family::Mma && problem.keys > 1024);
+    let with_gradient = (drops || is_slower)
+        && cudnn_scratch_bytes(problem) <= site.memory_bytes() / CUDNN_SCRATCH_SHARE;
     let by_cudnn = (with_gradient || !drops)
         && suits_cudnn(problem, &gpu)
         && site.cudnn_declines_attention(problem, with_gradient).is_none();
-    let forward = if by_cudnn {
-        Provider::CudnnAttention(*problem)
-    } else {
-        Provider::Own(Box::new(MmaForward(*problem)))
+    let provider = |by_cudnn, is_gradient| match by_cudnn {
+        true => Provider::CudnnAttention(*problem),
+        false => Provider::Own(Box::new(OwnAttention::new(family, *problem, is_gradient, &gpu))),
     };
-    let gradient = if by_cudnn && with_gradient {
-        Provider::CudnnAttention(*problem)
-    } else if on_hopper {
-        Provider::Own(Box::new(HopperGradient(*problem)))
-    } else {
-        Provider::Own(Box::new(MmaGradient::new(*problem, &gpu)))
-    };
-    Ok(Passes { forward, gradient })
+    Ok(Passes {
+        forward: provider(by_cudnn, false),
+        gradient: provider(by_cudnn && with_gradient, true),
+    })
 }
 
 impl Run<'_> {

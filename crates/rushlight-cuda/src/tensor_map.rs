@@ -1,4 +1,4 @@
-//! How Hopper's copy engine cuts tiles from a bf16 tensor.
+//! How Hopper's copy engine cuts tiles from a tensor of 16-bit floats, whose bits it only moves.
 
 use cudarc::driver::sys::{
     CUtensorMap, CUtensorMapDataType::*, CUtensorMapFloatOOBfill::*, CUtensorMapInterleave::*,

@@ -10,8 +10,8 @@ use std::path::PathBuf;
 use rushlight::nn::{Lora, Module};
 use rushlight::{DType, Device, Tensor};
 use rushlight_models::{
-    CausalLm, Chat, GenerateSettings, Model, ModelConfig, ModelFiles, ModelKind, TextBatch,
-    TextClassifier, Tokenizer,
+    CausalLm, Chat, GenerateSettings, Model, ModelConfig, ModelFiles, ModelKind, Room, Row,
+    TextBatch, TextClassifier, Tokenizer, Tokens,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -23,13 +23,15 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 struct Job {
     model: PathBuf,
     out: PathBuf,
-    /// Ids to compute logits for. A language model's rows have one length.
+    /// Ids to compute logits for. A language model's rows have one length, unless they are packed.
     rows: Vec<Vec<u32>>,
     /// The class of each logit row. With them, every gradient is written too.
     targets: Vec<i64>,
     labels: Option<Vec<String>>,
     lora: Option<usize>,
     recompute: bool,
+    /// Packs rows of any lengths, and computes logits only at the even positions of each.
+    packed: bool,
     /// Also reads the first row through the cache: two tokens, and then one at a time.
     cached: bool,
     /// Moves every trainable weight at random, and then saves.
@@ -71,6 +73,15 @@ impl Job {
                 .numbers(&model, &files, || model.forward(&TextBatch::new(&self.rows, device)));
         }
         let model = CausalLm::load(&config, &files, device)?;
+        if self.packed {
+            let rows = Vec::from_iter(self.rows.iter().map(|ids| {
+                let scored = (0..ids.len()).step_by(2).map(|position| (position, 0));
+                Row { ids: ids.clone(), scored: scored.collect() }
+            }));
+            let Room { tokens, scored } = Room::of(&rows);
+            let tokens = Tokens::pack(&rows, Room { tokens: tokens + 7, scored }, device);
+            return self.numbers(&model, &files, || model.logits(&tokens));
+        }
         let ids = |ids: &[u32], rows: usize| {
             let wide = ids.iter().map(|&id| i64::from(id)).collect();
             Tensor::from_vec(wide, [rows, ids.len() / rows], device)

@@ -55,10 +55,21 @@ fn assert_ends_as_unbroken(sandbox: &Sandbox, name: &str) {
 #[test]
 fn a_stored_run_ends_as_it_would_have_unbroken() {
     let sandbox = with_stored_runs();
-    for name in ["text", "lora", "labels"] {
-        resume(&sandbox, name);
+    for name in ["text", "lora", "undropped-labels"] {
+        let warnings = resume(&sandbox, name).stderr;
+        assert_eq!(warnings.contains("no longer bit-exact"), name != "text", "{warnings}");
         assert_ends_as_unbroken(&sandbox, name);
     }
+}
+
+#[test]
+fn a_stored_run_whose_rows_were_padded_draws_other_dropout_and_says_so() {
+    let sandbox = with_stored_runs();
+    let warnings = resume(&sandbox, "labels").stderr;
+    assert!(warnings.contains("no longer bit-exact") && warnings.contains("padded"), "{warnings}");
+    let [resumed, unbroken] = ["labels/metrics.jsonl", "labels-unbroken.jsonl"]
+        .map(|file| Vec::from_iter(lines(&sandbox, file).iter().map(|line| line["lr"].clone())));
+    assert_eq!(resumed, unbroken);
 }
 
 #[test]

@@ -1,16 +1,14 @@
 //! CUDA source for the steps that no library runs. Nothing here calls the driver.
 //!
-//! Most sizes and strides are constants in the source, which needs no header and no compiler flag but
-//! the architecture.
+//! Most sizes and strides are constants in the source, which needs no header.
 
 mod addressing;
-mod attention_grad;
+pub(crate) mod attention;
 mod custom;
 mod fused;
 mod fused_matmul;
 mod geometry;
 mod index_add;
-pub(crate) mod mma_attention;
 mod narrow;
 mod passes;
 mod precision;
@@ -20,9 +18,6 @@ mod values;
 
 use rushlight_ir::backend::Limits;
 
-pub(crate) use attention_grad::{
-    ATTENTION_TILE, attention_grad, attention_grad_workspace, suits_attention_grad,
-};
 pub(crate) use custom::custom;
 pub(crate) use fused::{fused, most_twins, twins};
 pub(crate) use fused_matmul::{fused_matmul, suits_fused_matmul};

@@ -1,13 +1,19 @@
-// Hopper's matrix products in bf16, which a warpgroup starts and later waits for.
+// Hopper's matrix products in bf16 or other FACTORS, which a warpgroup starts and later waits for.
 //
 // Of the 64 rows of sums, a thread holds the rows `16 * warp + lane / 4` and 8 below. Its sum `i` is in the lower one if
 // `i / 2` is odd, and in the column `i / 4 * 8 + lane % 4 * 2 + i % 2`.
 
 constexpr u32 LINE = 128;
 
-// A factor in swizzled lines: 1024 bytes to the next eight lines, and 8192 to the next 64 elements along one. Adding 1
-// moves it by 16 bytes.
-INLINE u64 factor_at(u32 address) { return (address & 0x3ffff) >> 4 | 8192ull >> 4 << 16 | 1024ull >> 4 << 32 | 1ull << 62; }
+// A factor in swizzled lines: 1024 bytes to the next eight lines, and `box_bytes` to the next 64 elements along one.
+// Adding 1 moves it by 16 bytes.
+INLINE u64 factor_at(u32 address, u64 box_bytes = 64 * LINE) {
+    return (address & 0x3ffff) >> 4 | box_bytes >> 4 << 16 | 1024ull >> 4 << 32 | 1ull << 62;
+}
+
+#ifndef FACTORS
+#define FACTORS "bf16.bf16"
+#endif
 
 #define FOUR(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
 #define THIRTY_TWO(i) FOUR(i), FOUR(i + 4), FOUR(i + 8), FOUR(i + 12), FOUR(i + 16), FOUR(i + 20), FOUR(i + 24), FOUR(i + 28)
@@ -15,8 +21,8 @@ INLINE u64 factor_at(u32 address) { return (address & 0x3ffff) >> 4 | 8192ull >>
                    "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LATER_SUMS "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
                    "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define PRODUCT_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FIRST_SUMS "}, "
-#define PRODUCT_128 "wgmma.mma_async.sync.aligned.m64n128k16.f32.bf16.bf16 {" FIRST_SUMS ", " LATER_SUMS "}, "
+#define PRODUCT_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32." FACTORS " {" FIRST_SUMS "}, "
+#define PRODUCT_128 "wgmma.mma_async.sync.aligned.m64n128k16.f32." FACTORS " {" FIRST_SUMS ", " LATER_SUMS "}, "
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 

@@ -48,19 +48,25 @@ fn names(problem: AttentionProblem, gpu: Gpu) -> String {
 fn each_pass_gets_the_fastest_kernels_that_can_run_it() {
     let dropping = AttentionProblem { dropout_bits: 0.1f32.to_bits(), ..BASE };
     for (problem, expected) in [
-        (BASE, "grad_by_query grad_by_key"),
-        (AttentionProblem { has_sinks: true, ..BASE }, "output grad_by_query grad_by_key"),
-        (AttentionProblem { dtype: F16, ..BASE }, "dq dk_dv"),
+        (BASE, "hopper_dq hopper_dk_dv"),
+        (AttentionProblem { has_sinks: true, ..BASE }, "hopper_output hopper_dq hopper_dk_dv"),
+        (AttentionProblem { head_size: 32, ..BASE }, "dq dk_dv"),
         (AttentionProblem { head_size: 256, ..BASE }, ""),
         (
             AttentionProblem { head_size: 256, queries: 1 << 15, keys: 1 << 15, ..BASE },
-            "dq dk_dv_in_pairs",
+            "hopper_dq hopper_dk hopper_dv",
         ),
-        (AttentionProblem { capped: true, ..BASE }, "output dq dk_dv"),
         (AttentionProblem { queries: 1, causal: false, ..BASE }, "output dq dk_dv"),
-        (AttentionProblem { heads: 6, ..RANGED }, "output dq seers dk_dv parts"),
+        (AttentionProblem { heads: 6, head_size: 32, ..RANGED }, "output dq seers dk_dv parts"),
+        (
+            AttentionProblem { heads: 6, queries: 900, keys: 900, dtype: F16, ..RANGED },
+            "schedule hopper_output schedule hopper_dq hopper_dk_dv parts",
+        ),
         (dropping, ""),
-        (AttentionProblem { queries: 1 << 15, keys: 1 << 15, ..dropping }, "output dq dk_dv"),
+        (
+            AttentionProblem { queries: 1 << 15, keys: 1 << 15, ..dropping },
+            "hopper_output hopper_dq hopper_dk_dv",
+        ),
     ] {
         assert_eq!(names(problem, H100), expected, "{problem}");
     }
@@ -100,13 +106,16 @@ fn every_head_size_fits_every_gpus_shared_memory() {
 #[test]
 fn a_new_length_needs_no_new_kernel_and_no_memory_for_scores() {
     let of_length = |length| AttentionProblem { queries: length, keys: length, ..RANGED };
-    let code =
-        |length| Vec::from_iter(sources(of_length(length), H100).into_iter().map(|it| it.code));
-    assert!(code(1000) == code(70_001));
-    let [forward, gradient] = passes(of_length(1 << 16))
-        .map(|pass| workspace_bytes(&pass, &Offline(H100), None).unwrap());
-    // Two floats for each query of each head, and two bounds for each key.
-    assert_eq!([forward, gradient], [0, (BASE.batch * (BASE.heads + 1) * 8) << 16]);
+    for gpu in [H100, older_gpus()[3]] {
+        let code =
+            |length| Vec::from_iter(sources(of_length(length), gpu).into_iter().map(|it| it.code));
+        assert!(code(1000) == code(70_001));
+        let [forward, gradient] = passes(of_length(1 << 16))
+            .map(|pass| workspace_bytes(&pass, &Offline(gpu), None).unwrap());
+        // A little over two numbers for each query of each head, and for each query and each key.
+        let pairs = (BASE.batch * 9) << 16;
+        assert!(forward <= pairs && gradient <= (BASE.heads + 2) * pairs, "{forward} {gradient}");
+    }
 }
 
 #[test]
@@ -124,9 +133,12 @@ fn the_kernels_compile_for_the_oldest_and_the_newest_gpus() {
         dropout_bits: 0.1f32.to_bits(),
         ..RANGED
     };
-    for (problem, gpu) in
-        [(every_option, turing), (AttentionProblem { head_size: 256, ..BASE }, newest)]
-    {
+    for (problem, gpu) in [
+        (every_option, turing),
+        (AttentionProblem { head_size: 256, ..BASE }, newest),
+        (every_option, H100),
+        (AttentionProblem { head_size: 200, ..RANGED }, H100),
+    ] {
         parallel_map(&sources(problem, gpu), |source| {
             match nvrtc.compile(&source.code, gpu.compute_capability) {
                 Ok(cubin) => assert!(cubin.starts_with(b"\x7fELF"), "{}", source.name),

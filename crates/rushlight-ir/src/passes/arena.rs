@@ -3,7 +3,9 @@
 use std::cmp::Reverse;
 
 use crate::kernel::{Instr, Kernel, StoreKind};
-use crate::plan::{Action, BUFFER_ALIGNMENT, POISON, Place, Region, Step, Temporary, Workspace};
+use crate::plan::{
+    Action, BUFFER_ALIGNMENT, Matmul, Matrix, POISON, Place, Region, Step, Temporary, Workspace,
+};
 use crate::{Result, Target};
 
 /// Memory that is in use from the step `first` to the step `last`.
@@ -34,8 +36,12 @@ pub(super) fn place(
     }
     let mut blocks = lifetimes(steps, &temporaries);
     for (position, step) in steps.iter().enumerate() {
-        if let Action::Kernel { kernel, places } = &step.action {
-            overwrite_dying_operands(&mut blocks, position, kernel, places);
+        match &step.action {
+            Action::Kernel { kernel, places } => {
+                overwrite_dying_operands(&mut blocks, position, kernel, places);
+            }
+            Action::Matmul(matmul) => overwrite_dying_addend(&mut blocks, position, matmul),
+            _ => {}
         }
     }
     let size = pack(&mut blocks, target.page_bytes());
@@ -104,6 +110,28 @@ fn overwrite_dying_operands(blocks: &mut [Block], step: usize, kernel: &Kernel, 
             blocks[new].owner = old;
             blocks[old].last = blocks[new].last;
         }
+    }
+}
+
+/// Has a matmul add in place to an addend that nothing else needs.
+fn overwrite_dying_addend(blocks: &mut [Block], step: usize, matmul: &Matmul) {
+    let Matmul { a, b, bias, addend: Some(addend), output, .. } = *matmul else { return };
+    let (Region::Arena(old), Region::Arena(new)) = (addend.place.region, output.place.region)
+    else {
+        return;
+    };
+    let old = blocks[old].owner;
+    let place = Place { region: output.place.region, ..addend.place };
+    let coincides = Matrix { place, ..addend } == output && blocks[old].bytes == blocks[new].bytes;
+    let is_factor = [a.place, b.place]
+        .into_iter()
+        .chain(bias)
+        .any(|place| matches!(place.region, Region::Arena(block) if blocks[block].owner == old));
+    let takes_over =
+        blocks[old].last == step && blocks[new].first == step && blocks[new].last > step;
+    if coincides && takes_over && !is_factor {
+        blocks[new].owner = old;
+        blocks[old].last = blocks[new].last;
     }
 }
 

@@ -16,7 +16,7 @@ use crate::slice::Dimension;
 
 /// A product is huge if it takes more than one part in so many of the device's memory.
 const SHARE_OF_MEMORY: usize = 128;
-/// One that stays whole is reported if it is this many times as large.
+/// One that stays whole is reported if it is this many times as large as that, and as its left factor.
 const WORTH_REPORTING: usize = 8;
 const MOST_CHUNKS: usize = 32;
 /// Multiples of this many rows keep every address aligned.
@@ -28,7 +28,7 @@ pub(super) fn largest_product(memory_bytes: Option<usize>) -> usize {
 }
 
 /// `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes. Returns a sentence on each
-/// forward product that takes much of the memory and could not be split.
+/// forward product that takes much of the memory and stays whole, itself or in what is made of it.
 pub(super) fn split_huge_products(
     entries: &mut Vec<Entry>,
     temporaries: &mut Vec<usize>,
@@ -36,15 +36,17 @@ pub(super) fn split_huge_products(
 ) -> Vec<String> {
     let (mut first, mut kept_whole) = (0, Vec::new());
     while first < entries.len() {
+        let product = &entries[first].0;
         match Chain::starting_at(first, entries, temporaries, largest) {
             Some(chain) => {
                 let steps = chain.rewritten(&entries[first..], temporaries);
+                kept_whole.extend(report(product, &steps, temporaries, largest));
                 let (count, end) = (steps.len(), first + chain.roles.len());
                 entries.splice(first..end, steps);
                 first += count;
             }
             None => {
-                kept_whole.extend(report(&entries[first].0, largest));
+                kept_whole.extend(report(product, &entries[first..=first], temporaries, largest));
                 first += 1;
             }
         }
@@ -52,17 +54,22 @@ pub(super) fn split_huge_products(
     kept_whole
 }
 
-fn report(step: &Step, largest: usize) -> Option<String> {
-    let Action::Matmul(Matmul { batch: 1, m, n, output, output_dtype, .. }) = step.action else {
-        return None;
-    };
-    let bytes = m * n * output_dtype.size();
-    let is_temporary = matches!(output.place.region, Region::Arena(_));
-    (is_temporary && !step.source.backward && bytes / WORTH_REPORTING > largest).then(|| {
+/// `steps` are the product, or its chunks with what follows each.
+fn report(
+    product: &Step,
+    steps: &[Entry],
+    temporaries: &[usize],
+    largest: usize,
+) -> Option<String> {
+    let Action::Matmul(Matmul { batch: 1, m, n, k, .. }) = product.action else { return None };
+    let written =
+        steps.iter().map(|(step, _)| Footprint::of(&step.action).arena_bytes(temporaries, true));
+    let bytes = written.max()?;
+    (!product.source.backward && bytes / WORTH_REPORTING > largest && n / WORTH_REPORTING >= k).then(|| {
         format!(
-            "the {m}x{n} product of {} exists whole and takes {:.1} GB, because what follows it cannot \
-             go a few rows at a time; compute it in parts, each under `recompute`",
-            step.source,
+            "the {m}x{n} product of {}, or what is made of it, exists whole and takes {:.1} GB; \
+             compute it in parts of its rows, each under `recompute`",
+            product.source,
             bytes as f64 / 1e9
         )
     })

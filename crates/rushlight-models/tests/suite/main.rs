@@ -10,6 +10,7 @@ mod generation;
 mod llama;
 mod lora;
 mod network;
+mod packing;
 mod peft;
 mod plans;
 mod saved_files;

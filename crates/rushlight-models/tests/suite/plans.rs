@@ -4,7 +4,7 @@ use rushlight::autocast_fp8;
 use rushlight::nn::Lora;
 use rushlight::prelude::*;
 use rushlight::testing::{PlanReport, dry_run, last_plan};
-use rushlight_models::{CausalLm, ModelConfig, ModelFiles};
+use rushlight_models::{CausalLm, ModelConfig, ModelFiles, Room, Tokens};
 
 /// The plan of a bf16 step, and the most bytes that the device held.
 fn planned(config: &ModelConfig, shape: [usize; 2]) -> (PlanReport, u64) {
@@ -57,14 +57,18 @@ fn a_small_batch_of_gpt2_takes_few_launches() {
     assert!(peak <= 2_400_000_000, "{peak} bytes");
 }
 
-#[test]
-fn a_llama_of_a_billion_parameters_fuses_and_chunks_its_head() {
+fn llama_1b() -> ModelConfig {
     let folder = tempfile::tempdir().unwrap();
     let config = r#"{"model_type": "llama", "vocab_size": 128256, "hidden_size": 2048,
         "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
         "num_key_value_heads": 8, "tie_word_embeddings": true}"#;
     std::fs::write(folder.path().join("config.json"), config).unwrap();
-    let config = ModelConfig::load(&ModelFiles::folder(folder.path()).unwrap()).unwrap();
+    ModelConfig::load(&ModelFiles::folder(folder.path()).unwrap()).unwrap()
+}
+
+#[test]
+fn a_llama_of_a_billion_parameters_fuses_and_chunks_its_head() {
+    let config = llama_1b();
     let (plan, peak) = planned(&config, [4, 2048]);
     // Gate and up are too large to gain from merging. The head takes two chunks.
     assert_eq!(plan.matmuls, 3 * (5 * 16 + 2));
@@ -84,4 +88,55 @@ fn a_llama_of_a_billion_parameters_fuses_and_chunks_its_head() {
     let (narrow, _) = planned_in(true, &adapted, [4, 2048]);
     // An adapter's narrow product must not spoil the size of the one beside it.
     assert_eq!(narrow.text.matches("E4M3/E4M3").count(), 5 * 16 + 4);
+}
+
+/// The plan of a loss and its gradients over packed rows.
+fn planned_packed(
+    config: &ModelConfig,
+    room: Room,
+    loss: fn(&CausalLm, &Tokens) -> Tensor,
+) -> PlanReport {
+    let device = dry_run();
+    let (model, tokens) =
+        (CausalLm::new(config, &device).unwrap(), Tokens::pack(&[], room, &device));
+    let mut sums = Accumulator::new(&model).unwrap();
+    device.step(|| sums.add(autocast(DType::BF16, || loss(&model, &tokens)).backward())).unwrap();
+    last_plan(&device)
+}
+
+#[test]
+fn adapters_add_few_launches_and_no_pass_over_their_layers_results() {
+    let adapted = llama_1b().lora(Lora::new(16)).weights_dtype(DType::BF16);
+    let plan = planned_packed(&adapted, Room { tokens: 4096, scored: 2432 }, CausalLm::summed_loss);
+    assert_eq!((plan.attentions, plan.attention_grads, plan.fallbacks.len()), (16, 16, 0));
+    // Each layer's product takes its adapter's forward, and each input's gradient backward.
+    assert_eq!(plan.text.matches("+ addend").count(), 16 * (7 + 4) - 1);
+    assert!(plan.matmuls <= 16 * 47 + 2 && plan.kernels <= 200, "{}", plan.text);
+    assert!(plan.text.contains("2432x2048 * 2048x128256"), "the head sees only scored tokens");
+    assert!(plan.arena_bytes <= 6_200_000_000, "{} bytes", plan.arena_bytes);
+}
+
+#[test]
+fn the_head_goes_by_chunks_under_any_loss_and_whole_logits_are_reported() {
+    let config = ModelConfig::preset("gpt2").unwrap().dropout(0.0);
+    let room = Room { tokens: 1 << 16, scored: 1 << 16 };
+    let summed = planned_packed(&config, room, CausalLm::summed_loss);
+    let contrasted = planned_packed(&config, room, |model, tokens| {
+        let halves = model.token_log_probs(tokens).chunk(2, 0);
+        (halves[0].sum() - halves[1].sum()).softplus()
+    });
+    assert!(summed.kept_whole.is_empty() && contrasted.kept_whole.is_empty());
+    // All logits would take 6.6 GB.
+    assert!(
+        contrasted.arena_bytes < summed.arena_bytes + 500_000_000,
+        "{}",
+        contrasted.arena_bytes
+    );
+
+    let by_hand = planned_packed(&config, room, |model, tokens| {
+        let all = model.logits(tokens).log_softmax(1);
+        all.gather(1, &tokens.targets().unsqueeze(1)).sum().softplus()
+    });
+    let [warning] = &by_hand.kept_whole[..] else { panic!("{:?}", by_hand.kept_whole) };
+    assert!(warning.contains("65536x50257") && warning.contains(" GB"), "{warning}");
 }

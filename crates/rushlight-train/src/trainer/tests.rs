@@ -12,13 +12,14 @@ const TEXT: &str = "abcdefgh-abcdefgh-abcdefgh-ijklmnop-ijklmnop-ijklmnop-qrstuv
 struct Finished {
     metrics: Vec<Metrics>,
     weights: Vec<f32>,
-    plans: u64,
+    /// How many had been compiled when the first step and the last ended.
+    plans: [u64; 2],
 }
 
 fn run(adjust: impl FnOnce(&mut TrainSettings)) -> Finished {
     let folder = tempfile::tempdir().unwrap();
     let [model, data, out] = ["model", "data.txt", "run"].map(|name| folder.path().join(name));
-    save_tiny_gpt2(&model, json!({}));
+    save_tiny_gpt2(&model, json!({"n_positions": 96}));
     fs::write(&data, TEXT).unwrap();
     let mut settings = TrainSettings::new(data, out);
     (settings.seq, settings.batch, settings.lr) = (Some(8), Some(4), Some(1e-2));
@@ -26,11 +27,11 @@ fn run(adjust: impl FnOnce(&mut TrainSettings)) -> Finished {
     adjust(&mut settings);
 
     let device = Device::cpu().unwrap();
-    let (mut all, mut plans) = (Vec::new(), 0);
+    let (mut all, mut plans) = (Vec::new(), [0; 2]);
     let ended = train(&ModelFiles::folder(model).unwrap(), &settings, &device, |event| {
         if let Event::Step { metrics, .. } = event {
             all.push(metrics.clone());
-            plans = device.stats().plan_misses();
+            plans[usize::from(all.len() > 1)..].fill(device.stats().plan_misses());
         }
     });
     let Ended::Finished(trained) = ended.unwrap() else { panic!("interrupted") };
@@ -64,7 +65,7 @@ fn short_batches_and_new_rates_need_no_new_plan() {
             run(|settings| {
                 (settings.length, settings.accumulate) = (Some(Length::Steps(steps)), accumulate)
             })
-            .plans
+            .plans[1]
         };
         assert_eq!(plans(9), plans(1), "accumulating {accumulate}");
     }
@@ -95,5 +96,47 @@ fn training_lowers_the_validation_loss_which_is_taken_after_each_epoch() {
         let (steps, losses): (Vec<_>, Vec<_>) = evaluated.unzip();
         assert_eq!(steps, [4, 8, 12, 16, 20]);
         assert!(losses[4] < losses[0] - 0.3, "{losses:?}");
+    }
+}
+
+/// Has the run train on 40 completions of many lengths.
+fn on_uneven_rows(settings: &mut TrainSettings) {
+    let row = |row: usize| {
+        let (prompt, completion) =
+            (&TEXT[row..][..2 + row * 7 % 13], &TEXT[40..][..1 + row * 5 % 14]);
+        json!({"prompt": prompt, "completion": completion}).to_string() + "\n"
+    };
+    settings.data.set_extension("jsonl");
+    fs::write(&settings.data, String::from_iter((0..40).map(row))).unwrap();
+    (settings.seq, settings.dropout) = (None, Some(0.0));
+}
+
+#[test]
+fn uneven_rows_give_the_same_losses_however_they_are_split_into_passes() {
+    let [whole, halves, rows] = [(6, 1), (3, 2), (1, 6)].map(|(batch, accumulate)| {
+        run(|settings| {
+            on_uneven_rows(settings);
+            (settings.batch, settings.accumulate) = (Some(batch), accumulate);
+        })
+    });
+    for parts in [halves, rows] {
+        assert_eq!(parts.metrics.len(), 14);
+        for (part, whole) in parts.metrics.iter().zip(&whole.metrics) {
+            assert!((part.loss - whole.loss).abs() < 1e-4, "{part:?} {whole:?}");
+            assert!((part.grad_norm / whole.grad_norm - 1.0).abs() < 1e-4, "{part:?} {whole:?}");
+        }
+    }
+}
+
+#[test]
+fn nothing_is_compiled_after_the_first_step_on_uneven_rows() {
+    for (lora, accumulate) in [(None, 1), (None, 3), (Some(rushlight::nn::Lora::new(2)), 1)] {
+        let finished = run(|settings| {
+            on_uneven_rows(settings);
+            (settings.lora, settings.accumulate, settings.dropout) = (lora, accumulate, None);
+            settings.validation = Validation::Fraction(0.2);
+        });
+        let [first, last] = finished.plans;
+        assert!(first == last && last < 25, "{first} plans and then {last}");
     }
 }

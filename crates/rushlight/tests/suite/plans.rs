@@ -189,11 +189,11 @@ fn attention_reads_and_writes_packed_heads_in_place() {
     assert_outline(
         &packed_attention(BF16),
         expect![[r#"
-        attention 2 of bf16 4/4 heads of 64, 128x128, causal
-        kernel 1x65536, 3 instructions -> bf16
-        attention gradient 2 of bf16 4/4 heads of 64, 128x128, causal
-        arena: 274432 bytes
-    "#]],
+            attention 2 of bf16 4/4 heads of 64, 128x128, causal
+            kernel 1x65536, 3 instructions -> bf16
+            attention gradient 2 of bf16 4/4 heads of 64, 128x128, causal
+            arena: 278528 bytes
+        "#]],
     );
 }
 

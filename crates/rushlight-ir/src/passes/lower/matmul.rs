@@ -8,7 +8,7 @@ use crate::DType;
 use crate::graph::{Node, NodeId, Op};
 use crate::layout::{Axis, Layout};
 use crate::passes::chunk::FEWEST_ROWS;
-use crate::passes::flow::{Product, Read, Value, ValueId, Work};
+use crate::passes::flow::{Map, Product, Read, Value, ValueId, Work};
 use crate::passes::is_slight_sum;
 use crate::passes::operands::MatrixStrides;
 use crate::plan::Fp8;
@@ -87,8 +87,8 @@ impl Lowering<'_> {
         widens.then(|| self.value(Work::Matmul(product), factors, len, DType::F32))
     }
 
-    /// Folds `sum + other` into the matmul that `sum` is, if `other` is a bias, a variable or an
-    /// adapter's product.
+    /// Folds `sum + other` into the matmul that `sum` is, if `other` is a bias, a variable, an
+    /// adapter's product, or the earlier terms of a weight's gradient.
     ///
     /// Other addends stay apart: the kernel that uses the sum adds them at no cost.
     pub(super) fn add_to_matmul(
@@ -118,7 +118,10 @@ impl Lowering<'_> {
         let is_adapter = !is_widened
             && largest_side <= self.largest_product
             && self.owned(other).is_some_and(|id| self.is_slight_beside(id, product));
-        if (is_variable || is_adapter)
+        let is_term = is_widened
+            && self.sums_over_rows(id)
+            && self.owned(other).is_some_and(|id| self.sums_over_rows(id));
+        if (is_variable || is_adapter || is_term)
             && self.flow.is_whole(&read)
             && (rows.size > 1 || product.has_bias)
         {
@@ -144,6 +147,18 @@ impl Lowering<'_> {
             Value { work: Work::Concat, reads, .. } => reads.iter().all(|it| is_slight(it.value)),
             _ => is_slight(id),
         }
+    }
+
+    /// Whether a value is a product over the rows of both its factors, as a weight's gradient is, or
+    /// the cast of one. Those of a weight with many uses would otherwise all wait for one kernel.
+    fn sums_over_rows(&self, id: ValueId) -> bool {
+        let mut value = &self.flow.values[id];
+        if matches!(value.work, Work::Map(Map::Cast)) {
+            value = &self.flow.values[value.reads[0].value];
+        }
+        let Work::Matmul(product) = value.work else { return false };
+        MatrixStrides::of(&value.reads[0].layout, product.shapes()[0])
+            .is_some_and(|it| it.transposed)
     }
 
     fn owned_matmul(&self, node: NodeId) -> Option<(ValueId, Product)> {

@@ -134,6 +134,61 @@ fn large_heads() {
     }
 }
 
+/// Too large for the oracle, so the CPU is the reference. A GPU's blocks each take several pieces of
+/// these, some of which see nothing.
+#[test]
+fn many_packed_rows_on_cuda() {
+    let rows = [1, 300, 64, 5, 129, 700, 63, 2, 200];
+    let tokens = rows.iter().sum::<i64>() as usize;
+    let results = |[batch, heads, kv_heads, size]: [usize; 4], dtype, kind, device: &Device| {
+        device.set_random_state(rushlight::RandomState::new(1, 0, 0));
+        let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| {
+            Parameter::new(&(Tensor::rand([batch, tokens, heads, size], device) * 4 - 2).to(dtype))
+                .unwrap()
+        });
+        let step = || {
+            let options = match kind {
+                "causal" => packed(&rows, true, device),
+                "whole" => packed(&rows, false, device).dropout(0.25),
+                "sinks" => {
+                    AttentionOptions::new().causal(true).sinks(&Tensor::rand([heads], device))
+                }
+                _ => {
+                    let lengths = Tensor::arange(batch, device) * 500 + 400;
+                    packed(&rows, true, device).window(150).lengths(&lengths).soft_cap(3.0)
+                }
+            };
+            let [queries, keys, values] = [&q, &k, &v].map(|it| it.tensor().transpose(1, 2));
+            let output = queries.attention(&keys, &values, &options);
+            let gradients = output.to(F32).square().sum().backward();
+            (output, [&q, &k, &v].map(|it| gradients.get(it).unwrap().clone()))
+        };
+        let (output, gradients) = device.step(step).unwrap();
+        Vec::from_iter([output].iter().chain(&gradients).map(Values::read))
+    };
+    for device in devices().into_iter().filter(|device| device.info().backend() == "cuda") {
+        let usual = if device.info().preferred_dtype() == BF16 { BF16 } else { F16 };
+        for (sizes, dtype, kind) in [
+            ([1, 24, 12, 64], usual, "causal"),
+            ([1, 12, 2, 128], usual, "causal"),
+            ([2, 8, 8, 64], F16, "whole"),
+            ([1, 4, 2, 128], usual, "whole"),
+            ([3, 6, 3, 72], F16, "windowed"),
+            ([2, 4, 1, 256], usual, "windowed"),
+            ([2, 12, 4, 128], usual, "sinks"),
+            ([1, 4, 4, 184], F16, "sinks"),
+        ] {
+            let actual = results(sizes, dtype, kind, &device);
+            assert!(actual == results(sizes, dtype, kind, &device), "{sizes:?} {kind} varies");
+            let expected = results(sizes, dtype, kind, &Device::cpu().unwrap());
+            for (number, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
+                let difference = actual.difference(expected, Tolerance::OfLargest(1.0 / 64.0));
+                assert_eq!(difference, None, "result {number} of {sizes:?}, {kind}");
+            }
+        }
+    }
+}
+
 #[test]
 fn the_gradient_has_a_gradient() {
     check(&[oracle()], "under ranges, a cap and sinks", |inputs| {
@@ -160,12 +215,14 @@ fn known_weights_under_a_cap_and_beside_a_sink() {
 #[test]
 fn a_packed_row_is_the_row_alone_whatever_lies_beside_it() {
     for device in devices() {
+        // On Hopper, only larger heads get its own instructions.
+        let size = if device.info().backend() == "cuda" { 64 } else { 16 };
         for (dtype, tolerance) in [(F32, 1e-5), (BF16, 1.0 / 64.0)] {
-            let row = Parameter::new(&Tensor::randn([1, 2, 50, 16], &device).to(dtype)).unwrap();
+            let row = Parameter::new(&Tensor::randn([1, 2, 50, size], &device).to(dtype)).unwrap();
             let run = |before: usize, after: usize, spread: f64| {
                 let options = packed(&[before as i64, 50, after as i64], true, &device);
                 let other =
-                    |length| (Tensor::randn([1, 2, length, 16], &device) * spread).to(dtype);
+                    |length| (Tensor::randn([1, 2, length, size], &device) * spread).to(dtype);
                 let step = || {
                     let x = Tensor::cat(&[other(before), row.tensor(), other(after)], 2);
                     let all = x.attention(&x, &x, &options);

@@ -1,5 +1,4 @@
-// The one parameter of every kernel of the family, as `Arguments` in attention/mma.rs lays it out. Lengths are not
-// constants here, so a new length compiles nothing.
+// The first parameter of every kernel of both families, as `Arguments` in attention/own.rs lays it out.
 
 struct Heads {
     u16* start;
@@ -24,7 +23,7 @@ struct Arguments {
     float* log_sum_exp;
     // These three lie in the workspace.
     Terms* terms;
-    // The queries that see each key.
+    // The queries that see each key, or on Hopper the records of the blocks.
     Range* seers;
     // [dk or dv, entry, key head, part, key, element]
     float* part_sums;

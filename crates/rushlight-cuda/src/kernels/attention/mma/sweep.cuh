@@ -6,7 +6,6 @@
 // A warp has BLOCKS times 16 rows, and takes a stage SPAN columns at a time. Each of the TEAMS has a warp on every row.
 constexpr u32 TEAM_WARPS = THREADS / WARP / TEAMS, WARP_ROWS = 16 * BLOCKS, ROWS = TEAM_WARPS * WARP_ROWS;
 constexpr u32 STAGE_BYTES = COLS * (2 * PITCH + (BY_KEY ? sizeof(Terms) : 0));
-#define INFINITE __uint_as_float(0x7f800000u)
 
 // A warp's scores with one span, and its sums of vectors.
 typedef float Scores[BLOCKS][SPAN / 8][4];
@@ -15,27 +14,6 @@ typedef float Vectors[BLOCKS][2 * STEPS][4];
 // Each row that a thread has a share in, and each of its scores, whose row is then `i / 2`.
 #define EACH_ROW(block, lower) EACH(block, BLOCKS) EACH(lower, 2)
 #define EACH_SCORE(block, eighth, i) EACH(block, BLOCKS) EACH(eighth, SPAN / 8) EACH(i, 4)
-
-// For a lambda that is called twice, and whose arrays must stay in registers.
-#define INLINED __attribute__((always_inline))
-
-INLINE u32 shared_start() {
-    extern __shared__ __align__(128) u8 dynamic[];
-    return (u32)__cvta_generic_to_shared(dynamic);
-}
-
-// The four threads that share a row combine their values, and all get the same bits.
-template <class Combine> INLINE float across_row(float value, Combine combine) {
-    EACH(i, 2) value = combine(value, __shfl_xor_sync(WHOLE_WARP, value, 1 << i));
-    return value;
-}
-
-INLINE float row_sum(float value) { return across_row(value, [](float a, float b) { return a + b; }); }
-
-// A value that all lanes already have. The shuffle tells the compiler so, which can then keep it, and all that follows
-// from it, in the registers that a warp shares.
-INLINE i32 same_in_warp(i32 value) { return __shfl_sync(WHOLE_WARP, value, 0); }
-INLINE Range same_in_warp(Range range) { return {same_in_warp(range.start), same_in_warp(range.end)}; }
 
 // The part of a stage that a warp works on at once.
 struct Span {
@@ -74,16 +52,13 @@ struct Place {
     INLINE u32 kv_head() const { return BY_KEY ? head / args.parts : head / (args.heads / args.kv_heads); }
     INLINE u32 warp_top() const { return top + warp * WARP_ROWS; }
     INLINE u32 row(u32 block, u32 lower) const { return warp_top() + 16 * block + 8 * lower + lane() / 4; }
-    // A query's number in [batch, heads, queries].
-    INLINE u64 query_number(u32 query_head, u32 query) const { return (u64)(entry * args.heads + query_head) * args.queries + query; }
+    INLINE u64 query_number(u32 query_head, u32 query) const { return ::query_number(args, entry, query_head, query); }
 
     // The columns that a row sees. Neither bound decreases from row to row. A row past the end is never written, and
     // passes for the last.
     INLINE Range seen_by(u32 row) const {
         row = min(row, rows - 1);
-        if (RANGED) return global(BY_KEY ? args.seers : args.ranges)[(u64)entry * rows + row];
-        if (CAUSAL) return BY_KEY ? Range{(i32)row, (i32)cols} : Range{0, (i32)min(row + 1, cols)};
-        return {0, (i32)cols};
+        return RANGED ? global(BY_KEY ? args.seers : args.ranges)[(u64)entry * rows + row] : plainly_seen_by(row, cols);
     }
 
     INLINE Tile own_tile(u32 number) const { return Tile{shared_start()}.below(number * ROWS); }
@@ -160,11 +135,8 @@ struct Place {
         }
     }
 
-    // Whether dropout keeps a weight, by the same draw as on every other device.
     INLINE bool keeps(u64 dropout_key, const Span& span, u32 block, u32 eighth, u32 i) const {
-        const u32 own = row(block, i / 2), swept = span.col(eighth, i);
-        const ScoreCount index = (ScoreCount)query_number(span.head, BY_KEY ? swept : own) * args.keys + (BY_KEY ? own : swept);
-        return random_bits(dropout_key, index) >= LEAST_KEPT_BITS;
+        return is_kept(args, dropout_key, entry, span.head, row(block, i / 2), span.col(eighth, i));
     }
 
     // Rounds the warp's sums and writes them. A thread holds only four bytes in a row, so they go by way of the warp's

@@ -46,7 +46,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
         }
         // A row that does not rise is multiplied by exactly 1, so its bits do not depend on the rows beside it.
         if (__any_sync(WHOLE_WARP, any_rises)) EACH_ROW(block, lower) {
-            const float raised = across_row(highest[block][lower], [](float a, float b) { return fmaxf(a, b); });
+            const float raised = row_max(highest[block][lower]);
             const bool rises = raised > shifts[block][lower] + SLACK;
             const float fading = rises ? quick_exp2(shifts[block][lower] - raised) : 1.0f;
             if (rises) shifts[block][lower] = raised;
@@ -66,13 +66,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
 
     const float sink = SINKS ? args.sinks[place.head] * LOG2_E : -INFINITE;
     EACH_ROW(block, lower) {
-        const float highest = fmaxf(shifts[block][lower], sink), shift = highest == -INFINITE ? 0.0f : highest;
-        const float fading = quick_exp2(shifts[block][lower] - shift);
-        const float total = fmaf(row_sum(totals[block][lower]), fading, quick_exp2(sink - shift));
-        scale_row(sums, block, lower, total == 0.0f ? 0.0f : quick_divide(fading * BOOST, total));
+        const Softmax softmax(shifts[block][lower], row_sum(totals[block][lower]), sink);
+        scale_row(sums, block, lower, softmax.factor);
         const u32 query = place.row(block, lower);
         if (lane() % 4 == 0 && query < args.queries) {
-            args.log_sum_exp[place.query_number(place.head, query)] = (shift + log2f(total)) * (1.0f / LOG2_E);
+            args.log_sum_exp[place.query_number(place.head, query)] = softmax.log_sum;
         }
     }
     place.write(sums, args.output);

@@ -5,11 +5,10 @@ mod tiling;
 
 use rushlight_ir::DType;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
-use rushlight_ir::plan::BUFFER_ALIGNMENT;
 
 use self::tiling::{Pass, Tiling};
-use super::addressing::counter_type;
-use super::{Gpu, MACHINE, SCALAR, Source, constants};
+use super::{SOFTMAX, Workspace, code, plain, settings, sum_of_parts};
+use crate::kernels::{Gpu, Source, constants};
 
 const TURING: (u32, u32) = (7, 5);
 const AMPERE: (u32, u32) = (8, 0);
@@ -17,8 +16,6 @@ const AMPERE: (u32, u32) = (8, 0);
 const LARGEST_HEAD: usize = 256;
 /// Positions, and the blocks of a launch, are counted in 32 bits with room to step past the end.
 const LARGEST_COUNT: usize = 1 << 30;
-/// The threads in a block of the kernels that have no tiles.
-const PLAIN_THREADS: usize = 256;
 
 const BACKWARD: &str = concat!(include_str!("gradient.cuh"), include_str!("backward.cu"));
 const PAIRED: &str = concat!(include_str!("gradient.cuh"), include_str!("paired.cu"));
@@ -44,35 +41,14 @@ pub(crate) fn decline(problem: &AttentionProblem, gpu: &Gpu) -> Option<String> {
     Some(reason)
 }
 
-/// What the gradient's kernels leave for each other, at offsets into the step's workspace.
-pub(crate) struct Workspace {
-    /// Into how many parts the query heads of a key head are cut.
-    pub parts: usize,
-    pub terms: usize,
-    pub seers: usize,
-    pub part_sums: usize,
-    pub bytes: usize,
-}
-
-impl Workspace {
-    pub fn of(problem: &AttentionProblem, gpu: &Gpu) -> Workspace {
-        let AttentionProblem { batch, heads, queries, keys, ranged, .. } = *problem;
-        let parts = parts(problem, gpu);
-        let mut end = 0;
-        let mut take = |pairs: usize| {
-            let start = end;
-            end += (pairs * 2 * size_of::<f32>()).next_multiple_of(BUFFER_ALIGNMENT);
-            start
-        };
-        let terms = take(batch * heads * queries);
-        let seers = take(if ranged { batch * keys } else { 0 });
-        let part_sums = take(if parts > 1 { parts * key_elements(problem) } else { 0 });
-        Workspace { parts, terms, seers, part_sums, bytes: end }
+pub(crate) fn workspace(problem: &AttentionProblem, is_gradient: bool, gpu: &Gpu) -> Workspace {
+    if !is_gradient {
+        return Workspace::new(problem, 1, 0, 0);
     }
-}
-
-fn key_elements(problem: &AttentionProblem) -> usize {
-    problem.batch * problem.kv_heads * problem.keys * problem.head_size
+    let AttentionProblem { batch, heads, queries, keys, ranged, .. } = *problem;
+    let pairs = [batch * heads * queries, if ranged { batch * keys } else { 0 }];
+    let [terms, seers] = pairs.map(|count| 2 * count * size_of::<f32>());
+    Workspace::new(problem, parts(problem, gpu), terms, seers)
 }
 
 /// The fewest parts with which the blocks by key nearly fill the GPU, since each part costs a round
@@ -86,13 +62,17 @@ fn parts(problem: &AttentionProblem, gpu: &Gpu) -> usize {
     divisors.find(|parts| 4 * blocks * parts >= 3 * wanted).unwrap_or(group)
 }
 
-/// Like all of these kernels, it takes the `Arguments` of `arguments.cuh`.
-pub(crate) fn forward(problem: &AttentionProblem, call: &Call, gpu: &Gpu) -> Source {
-    sweep(Pass::Output, problem, problem.heads, call, gpu)
-}
-
-/// The gradient's kernels, in the order in which they run.
-pub(crate) fn gradient(problem: &AttentionProblem, call: &Call, gpu: &Gpu) -> Vec<Source> {
+/// The kernels of either pass, in the order in which they run. Each takes the `Arguments` of
+/// `arguments.cuh`.
+pub(crate) fn sources(
+    problem: &AttentionProblem,
+    is_gradient: bool,
+    call: &Call,
+    gpu: &Gpu,
+) -> Vec<Source> {
+    if !is_gradient {
+        return vec![sweep(Pass::Output, problem, problem.heads, call, gpu)];
+    }
     let parts = parts(problem, gpu);
     let mut sources = vec![sweep(Pass::Dq, problem, problem.heads, call, gpu)];
     if problem.ranged {
@@ -101,32 +81,8 @@ pub(crate) fn gradient(problem: &AttentionProblem, call: &Call, gpu: &Gpu) -> Ve
     }
     let by_key = Pass::by_key(problem.head_size);
     sources.push(sweep(by_key, problem, problem.kv_heads * parts, call, gpu));
-    if parts > 1 {
-        let quads = key_elements(problem) / 4;
-        sources.push(plain("attention_parts", include_str!("parts.cu"), quads, problem));
-    }
+    sources.extend((parts > 1).then(|| sum_of_parts(problem)));
     sources
-}
-
-/// A whole source, which ends in `body`.
-fn code(name: &str, threads: usize, problem: &AttentionProblem, body: &[&str]) -> String {
-    let common = constants(&[
-        ("u32 THREADS", threads),
-        ("u32 HEAD_SIZE", problem.head_size),
-        ("u32 IS_BF16", (problem.dtype == DType::BF16).into()),
-    ]);
-    let head = [MACHINE, SCALAR, &common, include_str!("mma.cuh"), include_str!("arguments.cuh")];
-    [&head, body].concat().join("\n").replace("$name", name)
-}
-
-fn plain(name: &str, entry: &str, threads: usize, problem: &AttentionProblem) -> Source {
-    Source {
-        name: name.into(),
-        code: code(name, PLAIN_THREADS, problem, &[entry]),
-        grid: [threads.div_ceil(PLAIN_THREADS) as u32, 1, 1],
-        block: [PLAIN_THREADS as u32, 1, 1],
-        shared_bytes: 0,
-    }
 }
 
 fn sweep(
@@ -162,7 +118,14 @@ fn sweep(
         Pass::DkAndDv => ("attention_dk_dv", BACKWARD),
         Pass::DkAndDvInPairs => ("attention_dk_dv_in_pairs", PAIRED),
     };
-    let body = [&shape, &settings(problem), include_str!("sweep.cuh"), entry];
+    let body = [
+        &shape,
+        &settings(problem),
+        SOFTMAX,
+        include_str!("mma.cuh"),
+        include_str!("sweep.cuh"),
+        entry,
+    ];
     Source {
         name: name.into(),
         code: code(name, tiling.threads(), problem, &body),
@@ -170,24 +133,4 @@ fn sweep(
         block: [tiling.threads() as u32, 1, 1],
         shared_bytes: tiling.shared_bytes(problem.head_size, gpu) as u32,
     }
-}
-
-fn settings(problem: &AttentionProblem) -> String {
-    let AttentionProblem { batch, heads, queries, keys, .. } = *problem;
-    let rate = problem.dropout();
-    let flags = constants(&[
-        ("u32 CAUSAL", problem.causal.into()),
-        ("u32 RANGED", problem.ranged.into()),
-        ("u32 CAPPED", problem.capped.into()),
-        ("u32 SINKS", problem.has_sinks.into()),
-        ("u32 DROPS", (rate > 0.0).into()),
-        // A uniform number is its 24 bits over 2²⁴, so comparing those saves converting them.
-        ("u32 LEAST_KEPT_BITS", (rate * (1 << 24) as f32).ceil() as usize),
-    ]);
-    let drawn = if rate > 0.0 { (batch * heads * queries).saturating_mul(keys) } else { 0 };
-    let boost = 1.0 / (1.0 - rate);
-    format!(
-        "{flags}constexpr float BOOST = {boost:?}f;\ntypedef {} ScoreCount;",
-        counter_type(drawn)
-    )
 }

@@ -4,21 +4,6 @@
 // `lane % 4 * 2`. Its sum `i` is in the lower row if `i / 2` is 1. Two such blocks side by side, rounded to pairs, are
 // exactly a 16 x 16 left factor, so a product feeds the next one without leaving the registers.
 
-INLINE u32 lane() { return threadIdx.x % WARP; }
-
-INLINE u32 pair_of(float low, float high) {
-    if (IS_BF16) return bf16_pair(low, high);
-#if __CUDA_ARCH__ >= 800
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-#else
-    return f16_bits(low) | (u32)f16_bits(high) << 16;
-#endif
-}
-
-INLINE float half_of(u32 pair, u32 high) { return IS_BF16 ? BF16::widen(pair >> 16 * high) : F16::widen(pair >> 16 * high); }
-
 #define SUMS "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])
 #define PRODUCT(type) \
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
@@ -52,8 +37,6 @@ template <int BYTES> INLINE void copy_or_clear(u32 to, const void* from, bool is
     *(Words<BYTES>*)__cvta_shared_to_generic(to) = is_real ? *(const Words<BYTES>*)from : Words<BYTES>{};
 #endif
 }
-
-template <class T> INLINE T& shared_at(u32 address) { return *(T*)__cvta_shared_to_generic(address); }
 
 // A head, filled up with zeros to whole factors of 16.
 constexpr u32 STEPS = (HEAD_SIZE + 15) / 16;

@@ -1,0 +1,133 @@
+// Attention's gradient, from weights that are computed again from the log-sum-exp. Whichever side the rows are,
+//     scores = own[0] swept[0]ᵀ, from q and k         d_weights = own[1] swept[1]ᵀ, from d_output and v
+//     by_slopes += d_scores swept[0]                  by_weights += weights swept[1]
+// The kernel by query runs first, and gives dq from the slopes. The one by key gives dk from the slopes and dv from the
+// weights. For large heads the registers hold only one of those, so it runs once for each.
+
+// Where a query's term lies among 64. A thread by key holds the columns 2t and 2t + 1 of every eight, so of each sixteen
+// queries its four are put side by side, and one load gets them.
+INLINE u32 place_of_term(u32 query) {
+    const u32 sixteen = query % 64 / 16, eighth = query / 8 % 2, thread = query % 8 / 2;
+    return 16 * sixteen + 4 * thread + 2 * eighth + query % 2;
+}
+
+// A row past the end gets an infinite one, and so no weights.
+INLINE void load_log_sums(float (&log_sums)[2], const Block& block, u32 top) {
+    const Arguments& args = block.args;
+    EACH(lower, 2) {
+        const u32 query = top + Worker::line(lower);
+        const bool exists = block.exists() && query < args.queries;
+        log_sums[lower] = exists ? global(args.log_sum_exp)[query_number(args, block.entry(), block.head(), query)] : INFINITE;
+    }
+}
+
+// `d_output · output` of a row. Both tiles are swizzled alike, so the dot product may take their vectors in any order;
+// in this one, neighbouring rows start in different halves of the banks.
+INLINE float mean_d_weight(const Worker& worker, u32 lower) {
+    const u32 line = Worker::line(lower);
+    float sum = 0.0f;
+    EACH(i, 2 * BOXES) {
+        const u32 at = worker.own(1) + i / 2 * BOX_BYTES + line * LINE + ((i ^ line) % 2 * 4 + lane() % 4) * 16;
+        u32 a[4], b[4];
+        load_shared(a, at), load_shared(b, at + TILE_BYTES);
+        EACH(word, 4) EACH(high, 2) sum = fmaf(half_of(a[word], high), half_of(b[word], high), sum);
+    }
+    return row_sum(sum);
+}
+
+// Writes a result, or leaves it in f32 if it is one of several parts. `which` is 0 for dk and 1 for dv.
+INLINE void finish(const Vectors& sums, float factor, const Worker& worker, const Heads& to, u32 which) {
+    const Arguments& args = worker.block.args;
+    if (!BY_KEY || args.parts == 1) return worker.write(sums, {factor, factor}, to);
+    const u64 part = (u64)(which * args.batch + worker.block.entry()) * worker.block.own_heads() + worker.block.head();
+    EACH(lower, 2) {
+        float2* const vector = (float2*)(global(args.part_sums) + (part * args.keys + worker.row(lower)) * HEAD_SIZE) + lane() % 4;
+        if (worker.row(lower) < args.keys) EACH(i, HEAD_SIZE / 8) {
+            vector[4 * i] = make_float2(factor * sums[4 * i + 2 * lower], factor * sums[4 * i + 2 * lower + 1]);
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
+    float scale, steepness, factor;
+    // Without ranges the next block is known, so they are loaded a block ahead and nobody waits for them.
+    float log_sums[2];
+    const auto begin = [&](Worker& worker) INLINED {
+        scale = *args.scale, steepness = CAPPED ? scale / *args.cap : 0.0f, factor = (CAPPED ? *args.cap : scale) * LOG2_E;
+        if (!BY_KEY && !RANGED) load_log_sums(log_sums, worker.block, worker.block.plain_top() + 64 * worker.group);
+    };
+    run(args, maps, begin, [&](Worker& worker) INLINED {
+        // The log-sums and the means of the thread's rows, if those are queries.
+        float own_terms[2][2];
+        if (!BY_KEY) {
+            if (RANGED) load_log_sums(log_sums, worker.block, worker.top);
+            EACH(lower, 2) own_terms[1][lower] = mean_d_weight(worker, lower);
+            EACH(lower, 2) own_terms[0][lower] = log_sums[lower] * LOG2_E;
+            if (lane() % 4 == 0 && worker.top < args.queries) {
+                float* const terms = terms_at(args, worker.block.entry(), worker.block.head(), worker.top);
+                EACH(which, 2) EACH(lower, 2) terms[64 * which + place_of_term(Worker::line(lower))] = own_terms[which][lower];
+            }
+            Block next = worker.block;
+            next.advance();
+            if (!RANGED) load_log_sums(log_sums, next, next.plain_top() + 64 * worker.group);
+        }
+
+        Vectors by_slopes = {}, by_weights = {};
+        worker.sweep([&](auto span) INLINED {
+            constexpr int WIDTH = decltype(span)::WIDTH;
+            // Calls `use` with the index of each score and the term `which` of its query.
+            const auto with_terms = [&](u32 which, auto use) INLINED {
+                EACH(sixteen, WIDTH / 16) {
+                    u32 words[4];
+                    if (BY_KEY) load_shared(words, span.terms + (sixteen / 4 * 2 + which) * 256 + sixteen % 4 * 64 + lane() % 4 * 16);
+                    EACH(i, 8) use(8 * sixteen + i, BY_KEY ? __uint_as_float(words[i / 4 * 2 + i % 2]) : own_terms[which][i / 2 % 2]);
+                }
+            };
+            float weights[WIDTH / 2], slopes[WIDTH / 2];
+            begin_products();
+            worker.pair_up(weights, 0, span);
+            if (WITH_SLOPES) worker.pair_up(slopes, 1, span);
+            const Kept<WIDTH> kept(worker, span);
+            const auto center_slopes = [&]() INLINED {
+                wait_for_products<0>();
+                settle(slopes);
+                with_terms(1, [&](int i, float mean) { slopes[i] = kept.of(i, slopes[i] * BOOST) - mean; });
+            };
+            worker.take_turn();
+            wait_for_products<WITH_SLOPES>();
+            settle(weights);
+            // A cap's own slope needs the scores, which the weights are about to replace.
+            if (CAPPED) EACH(i, WIDTH / 2) weights[i] = quick_tanh(weights[i] * steepness);
+            if (CAPPED && WITH_SLOPES) {
+                center_slopes();
+                EACH(i, WIDTH / 2) slopes[i] *= fmaf(-weights[i], weights[i], 1.0f);
+            }
+            with_terms(0, [&](int i, float log_sum) { weights[i] = quick_exp2(fmaf(weights[i], factor, -log_sum)); });
+            settle(weights);
+            worker.pass_turn();
+            // This also replaces the infinite weights of a query that sees no key.
+            worker.hide_unseen(weights, span, 0.0f);
+            if (!CAPPED && WITH_SLOPES) center_slopes();
+
+            u32 slope_pairs[WIDTH / 4], weight_pairs[WIDTH / 4];
+            EACH(i, WIDTH / 4) {
+                const float low = weights[2 * i], high = weights[2 * i + 1];
+                if (WITH_SLOPES) slope_pairs[i] = pair_of(low * slopes[2 * i], high * slopes[2 * i + 1]);
+                if (WITH_WEIGHTS) weight_pairs[i] = pair_of(kept.of(2 * i, low), kept.of(2 * i + 1, high));
+            }
+            const auto settle_all = [&]() INLINED {
+                if (WITH_SLOPES) settle(slope_pairs), settle(by_slopes);
+                if (WITH_WEIGHTS) settle(weight_pairs), settle(by_weights);
+            };
+            settle_all();
+            begin_products();
+            if (WITH_SLOPES) add_weighted(by_slopes, slope_pairs, 0, span);
+            if (WITH_WEIGHTS) add_weighted(by_weights, weight_pairs, 1, span);
+            end_products();
+            wait_for_products<0>();
+            settle_all();
+        });
+        if (WITH_SLOPES) finish(by_slopes, scale, worker, BY_KEY ? args.dk : args.dq, 0);
+        if (WITH_WEIGHTS) finish(by_weights, BOOST, worker, args.dv, 1);
+    });
+}

@@ -1,0 +1,290 @@
+// What the forward kernel and the gradient's kernels share on Hopper.
+//
+// A warpgroup owns 64 rows of one head, and sweeps over the columns that they see, SPAN at a time. The rows are queries
+// and the columns keys, or the other way round (BY_KEY). Each warpgroup alone sums what it writes, so every run gives
+// the same bits and no score reaches memory. A thread block has GROUPS of them, which share the swept tiles, and one
+// more that fetches. It stays on its multiprocessor and works through many blocks of rows.
+//
+// The copy engine cuts a head into boxes of 64 elements, and fills what lies past the head or the tensor with zeros.
+constexpr u32 BOXES = (HEAD_SIZE + 63) / 64, BOX_BYTES = 64 * LINE, TILE_BYTES = BOXES * BOX_BYTES;
+constexpr u32 SWEPT_BOX_BYTES = SPAN * LINE, SWEPT_BYTES = BOXES * SWEPT_BOX_BYTES;
+constexpr u32 SLOT_BYTES = GROUPS * OWN_TILES * TILE_BYTES, RECORD_BYTES = RANGED ? sizeof(Record) : 0;
+constexpr u32 TERMS_BYTES = BY_KEY ? SPAN * sizeof(Terms) : 0;
+
+// A thread's share of a vector for each of its warpgroup's rows.
+typedef float Vectors[32 * BOXES];
+
+struct Maps {
+    TensorMap q, k, v, output, d_output;
+    INLINE const TensorMap& own(u32 tile) const { return BY_KEY ? (tile ? v : k) : tile == 0 ? q : tile == 1 ? d_output : output; }
+    INLINE const TensorMap& swept(u32 tile) const { return BY_KEY ? (tile ? d_output : q) : tile ? v : k; }
+};
+
+// A ring of SLOTS for the own tiles and their record, and one of STAGES for two swept tiles and their terms.
+struct Memory {
+    u32 start = (shared_start() + 1023) & ~1023u;
+    INLINE u32 own(u32 slot, u32 group, u32 tile) const { return start + slot * SLOT_BYTES + (group * OWN_TILES + tile) * TILE_BYTES; }
+    INLINE u32 swept(u32 stage, u32 tile) const { return own(SLOTS, 0, 0) + (2 * stage + tile) * SWEPT_BYTES; }
+    INLINE u32 terms(u32 stage) const { return swept(STAGES, 0) + stage * TERMS_BYTES; }
+    INLINE u32 record(u32 slot) const { return terms(STAGES) + slot * RECORD_BYTES; }
+    INLINE u32 filled(u32 stage) const { return record(SLOTS) + 8 * stage; }
+    INLINE u32 slot_filled(u32 slot) const { return filled(STAGES + slot); }
+    INLINE u32 emptied(u32 stage) const { return slot_filled(SLOTS + stage); }
+    INLINE u32 slot_emptied(u32 slot) const { return emptied(STAGES + slot); }
+};
+
+// A block of rows, as one of those that this thread block works through.
+//
+// Under ranges, the thread blocks take the sorted records in rounds, forwards and backwards in turn, which evens out
+// their work. A causal sweep grows with its row, so there a piece of work is two blocks from opposite ends.
+struct Block {
+    const Arguments& args;
+    u32 piece = blockIdx.x;
+    bool is_second = false;
+
+    INLINE u32 rows() const { return BY_KEY ? args.keys : args.queries; }
+    INLINE u32 cols() const { return BY_KEY ? args.queries : args.keys; }
+    // With several parts, each sweeps some of the query heads of a key head.
+    INLINE u32 own_heads() const { return BY_KEY ? args.kv_heads * args.parts : args.heads; }
+    INLINE u32 swept_heads() const { return BY_KEY ? args.heads / own_heads() : 1; }
+    INLINE u32 pieces_of_head() const { return CAUSAL ? (blocks_of(rows()) + 1) / 2 : blocks_of(rows()); }
+
+    INLINE bool exists() const { return piece < args.batch * own_heads() * pieces_of_head(); }
+    INLINE void advance() {
+        if (RANGED) {
+            piece += 2 * (gridDim.x - piece % gridDim.x) - 1;
+        } else {
+            is_second = CAUSAL && !is_second && 2 * (piece % pieces_of_head()) + 1 < blocks_of(rows());
+            if (!is_second) piece += gridDim.x;
+        }
+    }
+
+    INLINE u32 entry() const { return piece / (own_heads() * pieces_of_head()); }
+    INLINE u32 head() const { return (RANGED ? piece : piece / pieces_of_head()) % own_heads(); }
+    INLINE u32 kv_head() const { return head() / (BY_KEY ? args.parts : args.heads / args.kv_heads); }
+    INLINE const Record& record() const { return records(args, BY_KEY)[piece / own_heads()]; }
+    INLINE u32 plain_top() const {
+        const u32 number = piece % pieces_of_head();
+        return (is_second ? blocks_of(rows()) - 1 - number : number) * BLOCK_ROWS;
+    }
+};
+
+// The columns that a block sweeps over. They start at a multiple of 64, as the stored terms do.
+INLINE Range swept_by(Range first_row, Range last_row) {
+    return first_row.start < last_row.end ? Range{first_row.start & ~63, last_row.end} : Range{0, 0};
+}
+
+// The gradient's first kernel leaves two terms of each query for the later ones: those of 64 queries lie together, their
+// log-sums and then their means. Each head has room for one more such run, which a wide span may fetch and not use.
+INLINE float* terms_at(const Arguments& args, u32 entry, u32 head, u32 query) {
+    const u32 runs = (args.queries + 63) / 64 + 1;
+    return global((float*)args.terms) + ((u64)(entry * args.heads + head) * runs + query / 64) * 128;
+}
+
+INLINE void fetch_tile(u32 to, u32 box_bytes, const TensorMap& map, u32 position, u32 head, u32 entry, u32 barrier) {
+    EACH(box, BOXES) copy_tile(to + box * box_bytes, map, 64 * box, position, head, entry, barrier);
+}
+
+INLINE void fetch(Memory memory, const Arguments& args, const Maps& maps) {
+    Ring<SLOTS> slots;
+    Ring<STAGES> ring;
+    for (Block block = {args}; block.exists(); block.advance(), slots.advance()) {
+        const u32 entry = block.entry(), kv_head = block.kv_head(), head = block.head();
+        const u32 top = RANGED ? block.record().top : block.plain_top();
+        const auto seen_by = [&](u32 line) INLINED {
+            return RANGED ? block.record().seen[line] : plainly_seen_by(min(top + line, block.rows() - 1), block.cols());
+        };
+        const Range cols = swept_by(seen_by(0), seen_by(BLOCK_ROWS - 1));
+        // A stage comes free before the slot does, so the first span sets out ahead of the block's own tiles.
+        bool has_own = false;
+        const auto fetch_own = [&]() INLINED {
+            const u32 filled = memory.slot_filled(slots.stage);
+            wait_for(memory.slot_emptied(slots.stage), slots.parity ^ 1);
+            arrive_and_expect(filled, SLOT_BYTES + RECORD_BYTES);
+            if (RANGED) copy_bytes(memory.record(slots.stage), &block.record(), RECORD_BYTES, filled);
+            EACH(group, GROUPS) EACH(tile, OWN_TILES) {
+                const u32 to = memory.own(slots.stage, group, tile);
+                fetch_tile(to, BOX_BYTES, maps.own(tile), top + 64 * group, BY_KEY ? kv_head : head, entry, filled);
+            }
+            has_own = true;
+        };
+        const u32 end_head = (head + 1) * block.swept_heads();
+        _Pragma("unroll 1") for (u32 query_head = head * block.swept_heads(); query_head < end_head; ++query_head) {
+            _Pragma("unroll 1") for (i32 col = cols.start; col < cols.end; col += SPAN, ring.advance()) {
+                const u32 filled = memory.filled(ring.stage);
+                wait_for(memory.emptied(ring.stage), ring.parity ^ 1);
+                arrive_and_expect(filled, 2 * SWEPT_BYTES + TERMS_BYTES);
+                EACH(tile, 2) EACH(half, SPAN / 64) {
+                    const u32 to = memory.swept(ring.stage, tile) + half * BOX_BYTES;
+                    fetch_tile(to, SWEPT_BOX_BYTES, maps.swept(tile), col + 64 * half, BY_KEY ? query_head : kv_head, entry, filled);
+                }
+                if (BY_KEY) copy_bytes(memory.terms(ring.stage), terms_at(args, entry, query_head, col), TERMS_BYTES, filled);
+                if (!has_own) fetch_own();
+            }
+        }
+        if (!has_own) fetch_own();
+    }
+}
+
+// WIDTH columns of a stage.
+template <int COLUMNS> struct Span {
+    static constexpr int WIDTH = COLUMNS;
+    u32 query_head;
+    i32 first;
+    u32 tiles, terms;
+    // The column of the thread's score `i`, whose row is `i / 2 % 2`.
+    INLINE i32 col(u32 i) const { return first + i / 4 * 8 + lane() % 4 * 2 + i % 2; }
+};
+
+// A warpgroup that multiplies, on its way through the blocks.
+struct Worker {
+    Memory memory;
+    u32 group;
+    Block block;
+    Ring<SLOTS> slots;
+    Ring<STAGES> ring;
+    // Its first row.
+    u32 top;
+    // The columns that some of its rows see, and those that all do.
+    Range by_some, by_all;
+
+    // Two warpgroups take turns at the exponentials, so that the products of one run meanwhile.
+    INLINE void take_turn() const { if (GROUPS == 2) meet_at_barrier(1 + group, 2 * GROUP); }
+    INLINE void pass_turn() const { if (GROUPS == 2) arrive_at_barrier(2 - group, 2 * GROUP); }
+
+    INLINE u32 own(u32 tile) const { return memory.own(slots.stage, group, tile); }
+    // Each of the thread's two rows, among the warpgroup's and among all.
+    static INLINE u32 line(u32 lower) { return threadIdx.x % GROUP / WARP * 16 + lane() / 4 + 8 * lower; }
+    INLINE u32 row(u32 lower) const { return top + line(lower); }
+
+    // `line` may reach back into the warpgroup before.
+    INLINE Range seen_by(i32 line) const {
+        if (RANGED) return shared_at<Record>(memory.record(slots.stage)).seen[(i32)(64 * group) + line];
+        return plainly_seen_by(min(top + line, block.rows() - 1), block.cols());
+    }
+
+    INLINE void wait_for_block() {
+        wait_for(memory.slot_filled(slots.stage), slots.parity);
+        top = (RANGED ? same_in_warp(shared_at<Record>(memory.record(slots.stage)).top) : block.plain_top()) + 64 * group;
+        const Range first = same_in_warp(seen_by(0)), last = same_in_warp(seen_by(63));
+        by_some = {first.start, top < block.rows() ? last.end : 0}, by_all = {last.start, first.end};
+    }
+
+    // Calls `work` on each span that a row sees, which must take one turn. The block's own tiles are then given up.
+    template <class Work> INLINE void sweep(Work work) {
+        const i32 block_top = -64 * (i32)group;
+        const Range cols = same_in_warp(swept_by(seen_by(block_top), seen_by(block_top + BLOCK_ROWS - 1)));
+        const auto sees = [&](i32 col) { return col + 64 > by_some.start && col < by_some.end; };
+        const u32 end_head = (block.head() + 1) * block.swept_heads();
+        _Pragma("unroll 1") for (u32 query_head = block.head() * block.swept_heads(); query_head < end_head; ++query_head) {
+            _Pragma("unroll 1") for (i32 col = cols.start; col < cols.end; col += SPAN, ring.advance()) {
+                const u32 tiles = memory.swept(ring.stage, 0), terms = memory.terms(ring.stage);
+                const bool sees_first = sees(col), sees_second = SPAN > 64 && sees(col + 64);
+                wait_for(memory.filled(ring.stage), ring.parity);
+                if (sees_first && sees_second) {
+                    work(Span<SPAN>{query_head, col, tiles, terms});
+                } else if (sees_first || sees_second) {
+                    work(Span<64>{query_head, col + sees_second * 64, tiles + sees_second * BOX_BYTES, terms + sees_second * TERMS_BYTES / 2});
+                } else {
+                    take_turn(), pass_turn();
+                }
+                __syncwarp();
+                if (lane() == 0) arrive(memory.emptied(ring.stage));
+            }
+        }
+        __syncwarp();
+        if (lane() == 0) arrive(memory.slot_emptied(slots.stage));
+    }
+
+    // Starts the dot product of each row of an own tile with each vector of the swept tile of that number.
+    template <int WIDTH> INLINE void pair_up(float (&scores)[WIDTH / 2], u32 tile, const Span<WIDTH>& span) const {
+        const u64 a = factor_at(own(0)) + tile * TILE_BYTES / 16, b = factor_at(span.tiles) + tile * SWEPT_BYTES / 16;
+        EACH(i, (HEAD_SIZE + 15) / 16) {
+            start_product<WIDTH, 0>(scores, a + i / 4 * BOX_BYTES / 16 + i % 4 * 2, b + i / 4 * SWEPT_BOX_BYTES / 16 + i % 4 * 2, i > 0);
+        }
+        end_products();
+    }
+
+    // Replaces the values of the columns that their rows do not see. Without ranges the keys' side needs no end: a query
+    // past it has an infinite log-sum, and so no weight.
+    template <int WIDTH> INLINE void hide_unseen(float (&values)[WIDTH / 2], const Span<WIDTH>& span, float hidden) const {
+        constexpr bool STARTS = RANGED || (CAUSAL && BY_KEY), ENDS = RANGED || !BY_KEY;
+        if (!(STARTS && span.first < by_all.start) && !(ENDS && span.first + WIDTH > by_all.end)) return;
+        EACH(lower, 2) {
+            const Range seen = seen_by(line(lower));
+            const i32 start = seen.start - span.col(0), end = seen.end - span.col(0);
+            EACH(eighth, WIDTH / 8) EACH(i, 2) {
+                if ((STARTS && 8 * eighth + i < start) || (ENDS && 8 * eighth + i >= end)) values[4 * eighth + 2 * lower + i] = hidden;
+            }
+        }
+    }
+
+    // Writes the rows of `sums`, each times its factor. Neighbouring threads trade pairs, so that each store fills whole sectors.
+    INLINE void write(const Vectors& sums, const float (&factors)[2], const Heads& to) const {
+        const bool is_odd = lane() % 2;
+        const u32 element = is_odd * 8 + lane() % 4 / 2 * 4;
+        EACH(lower, 2) {
+            u16* const vector = to.at(block.entry(), BY_KEY ? block.kv_head() : block.head(), row(lower)) + element;
+            EACH(i, (HEAD_SIZE + 15) / 16) {
+                const float *own = sums + 8 * i + 2 * lower, factor = factors[lower];
+                const u32 left = pair_of(factor * own[0], factor * own[1]), right = pair_of(factor * own[4], factor * own[5]);
+                const u32 traded = __shfl_xor_sync(WHOLE_WARP, is_odd ? left : right, 1);
+                if (row(lower) < block.rows() && (16 * i + 16 <= HEAD_SIZE || !is_odd)) {
+                    *(uint2*)(vector + 16 * i) = is_odd ? make_uint2(traded, right) : make_uint2(left, traded);
+                }
+            }
+        }
+    }
+};
+
+// Which of a thread's weights in a span dropout keeps. They depend on no product, so they are drawn while one runs.
+template <int WIDTH> struct Kept {
+    u32 bits[WIDTH / 64] = {};
+
+    INLINE Kept(const Worker& worker, const Span<WIDTH>& span) {
+        if (!DROPS) return;
+        const Arguments& args = worker.block.args;
+        const u64 key = *args.dropout_key;
+        const u32 entry = worker.block.entry();
+        EACH(i, WIDTH / 2) bits[i / 32] |= is_kept(args, key, entry, span.query_head, worker.row(i / 2 % 2), span.col(i)) << i % 32;
+        settle(bits);
+    }
+
+    INLINE float of(u32 i, float value) const { return !DROPS || bits[i / 32] >> i % 32 & 1 ? value : 0.0f; }
+};
+
+// Starts adding the vectors of a swept tile to each row's sum, under weights that have been rounded to pairs.
+template <int WIDTH> INLINE void add_weighted(Vectors& sums, const u32 (&weights)[WIDTH / 4], u32 tile, const Span<WIDTH>& span) {
+    const u64 swept = factor_at(span.tiles, SWEPT_BOX_BYTES) + tile * SWEPT_BYTES / 16;
+    EACH(i, WIDTH / 16) {
+        // Sixteen lines further on. One instruction takes at most two boxes.
+        const u64 b = swept + i * LINE;
+        EACH(two, BOXES / 2) start_adding_product<128>(sums + 64 * two, weights + 4 * i, b + two * 2 * SWEPT_BOX_BYTES / 16);
+        if constexpr (BOXES % 2) start_adding_product<64>(sums + 32 * (BOXES - 1), weights + 4 * i, b + (BOXES - 1) * SWEPT_BOX_BYTES / 16);
+    }
+}
+
+// Runs a kernel. Each warpgroup that multiplies calls `begin` once, and then `work` on each of its blocks.
+template <class Begin, class Work> INLINE void run(const Arguments& args, const Maps& maps, Begin begin, Work work) {
+    const Memory memory;
+    if (threadIdx.x == 0) {
+        EACH(i, STAGES + SLOTS) start_barrier(memory.filled(i), 1), start_barrier(memory.emptied(i), 4 * GROUPS);
+        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+    }
+    __syncthreads();
+    const u32 group = same_in_warp(threadIdx.x / GROUP);
+    // A lone warpgroup has all the registers that a thread can name from the start.
+    if (group == GROUPS) {
+        if (GROUPS == 2) take_registers<40>();
+        if (threadIdx.x % GROUP == 0) fetch(memory, args, maps);
+    } else {
+        if (GROUPS == 2) take_registers<232>();
+        Worker worker = {memory, group, {args}};
+        begin(worker);
+        if (group == 1) worker.pass_turn();
+        for (; worker.block.exists(); worker.block.advance(), worker.slots.advance()) {
+            worker.wait_for_block();
+            work(worker);
+        }
+    }
+}
