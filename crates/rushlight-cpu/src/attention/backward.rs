@@ -1,6 +1,7 @@
 //! The backward pass, which recomputes each block of weights from the log-sum-exp.
 //!
 //! A task has one head of keys and values with all its query heads, so it sums their gradients alone.
+//! Packed rows share no keys, so there a task has only some of the rows.
 
 use std::ops::Range;
 
@@ -13,32 +14,60 @@ use crate::program::Launch;
 use crate::reduce::dots;
 use crate::workers::{Job, Workers, carve, carved};
 
+/// About how many queries a task has, where rows are packed.
+const STRETCH: usize = 128;
+
 pub fn prepare_backward(
     problem: AttentionProblem,
     call: Call,
     workers: &Workers,
 ) -> Result<Launch> {
-    let job = Job { tasks: problem.batch * problem.kv_heads, cycles: cycles(&problem, 5) };
+    let stretches = if problem.ranged { problem.queries.div_ceil(STRETCH) } else { 1 };
+    let job =
+        Job { tasks: problem.batch * problem.kv_heads * stretches, cycles: cycles(&problem, 5) };
     let key_parts = [problem.keys * problem.head_size; 2];
     let floats = carved(key_parts) + carved(block_parts(&problem));
     workers.reserve(job, floats + product_scratch(workers.isa, &problem))?;
     Ok(Launch::of_tasks(job, move |run, task, scratch| {
         let context = Context::new(run, problem, &call);
         let group = problem.heads / problem.kv_heads;
-        let first = Head { entry: task / problem.kv_heads, index: task % problem.kv_heads * group };
+        let (head, stretch) = (task / stretches, task % stretches);
+        let first = Head { entry: head / problem.kv_heads, index: head % problem.kv_heads * group };
+        let [(first_query, first_key), (end_query, end_key)] =
+            [stretch, stretch + 1].map(|number| match number {
+                0 => (0, 0),
+                _ if number == stretches => (problem.queries, problem.keys),
+                _ => cut_from(&context, first, number * STRETCH),
+            });
+        let own = first_key * problem.head_size..end_key * problem.head_size;
         let (mut sums, scratch) = carve(scratch, key_parts);
-        sums.iter_mut().for_each(|sums| sums.fill(0.0));
+        sums.iter_mut().for_each(|sums| sums[own.clone()].fill(0.0));
         for index in first.index..first.index + group {
-            for start in (0..problem.queries).step_by(QUERIES) {
-                let queries = start..problem.queries.min(start + QUERIES);
+            for start in (first_query..end_query).step_by(QUERIES) {
+                let queries = start..end_query.min(start + QUERIES);
                 differentiate(&context, Head { index, ..first }, queries, &mut sums, scratch);
             }
         }
         for (role, sums) in [Role::KeysGrad, Role::ValuesGrad].into_iter().zip(sums) {
-            // SAFETY: the plan's promise, and no other task has this head.
-            unsafe { context.of_keys(role, first).write(context.isa, sums, problem.head_size) };
+            let keys = context.of_keys(role, first).at(first_key, 0);
+            // SAFETY: the plan's promise, and no other task has these keys of this head.
+            unsafe { keys.write(context.isa, &sums[own.clone()], problem.head_size) };
         }
     }))
+}
+
+/// The first query from `query` on that shares no key with those before it, and the first key that
+/// only it and later ones see. Neither decreases as `query` grows, even if the bounds do.
+fn cut_from(context: &Context<'_>, head: Head, query: usize) -> (usize, usize) {
+    let mut reached = 0;
+    for next in 0..context.problem.queries {
+        let Range { start, end } = context.range(head, next);
+        if next >= query && start >= reached {
+            return (next, start);
+        }
+        reached = reached.max(start).max(end);
+    }
+    (context.problem.queries, context.problem.keys)
 }
 
 /// The floats for a block of weights, its gradients, those of its queries, and two widened rows.
@@ -136,6 +165,6 @@ fn differentiate(
         // SAFETY: as above.
         unsafe { Product { m, n: size, k: n, a: slopes, b: k, c, add: true }.run(isa, scratch) };
     }
-    // SAFETY: the plan's promise, and no other task has this head.
+    // SAFETY: the plan's promise, and no other task has these queries of this head.
     unsafe { dq_target.write(isa, &dq[..m * size], size) };
 }

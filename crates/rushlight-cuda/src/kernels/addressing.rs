@@ -75,10 +75,13 @@ pub(super) fn may_alias(kernel: &Kernel, operand: usize) -> bool {
     element_stores.map(|store| store.operand).any(|stored| {
         let mut loaded = (0..kernel.operands.len()).filter(|&other| !is_stored(kernel, other));
         loaded.any(|loaded| {
-            let (a, b) = (&kernel.operands[stored], &kernel.operands[loaded]);
-            (operand == stored || operand == loaded)
-                && a.access == b.access
-                && a.dtype.size() == b.dtype.size()
+            [stored, loaded].contains(&operand) && may_replace(kernel, stored, loaded)
         })
     })
+}
+
+/// Whether the two operands may lie in the same memory.
+pub(super) fn may_replace(kernel: &Kernel, stored: usize, loaded: usize) -> bool {
+    let (a, b) = (&kernel.operands[stored], &kernel.operands[loaded]);
+    a.access == b.access && a.dtype.size() == b.dtype.size()
 }

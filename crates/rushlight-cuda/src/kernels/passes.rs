@@ -4,7 +4,7 @@ use rushlight_ir::kernel::{Instr, Kernel, Store, StoreKind, Value};
 use rushlight_ir::ops::ReduceOp;
 
 use super::Gpu;
-use super::addressing::{WIDEST_ACCESS, access_bytes, position, streamed_loads};
+use super::addressing::{WIDEST_ACCESS, access_bytes, may_replace, position, streamed_loads};
 use super::geometry::Geometry;
 use super::scalar::class_type;
 use super::values::{Level, Values};
@@ -74,7 +74,8 @@ fn schedule(kernel: &Kernel, geometry: &Geometry, values: &Values<'_>) -> Vec<Pa
     // rows are under way at once, and a store that meets a load still in flight stalls them.
     let stores_last = geometry.long_rows || kernel.rows_per_block.is_some();
     for store in stores() {
-        let number = if stores_last { count - 1 } else { known_after[store.value] };
+        let waits = stores_last || may_overtake_a_load(kernel, store);
+        let number = if waits { count - 1 } else { known_after[store.value] };
         passes[number].stores.push(*store);
     }
     let mut held = vec![false; kernel.body.len()];
@@ -95,6 +96,20 @@ fn schedule(kernel: &Kernel, geometry: &Geometry, values: &Values<'_>) -> Vec<Pa
         pass.values.sort_unstable();
     }
     passes
+}
+
+/// Whether `store` may replace a load that its own value does not wait for. It would meet that load in
+/// flight, which more than doubles the time of a norm's gradient.
+fn may_overtake_a_load(kernel: &Kernel, store: &Store) -> bool {
+    let mut is_needed = vec![false; kernel.body.len()];
+    is_needed[store.value] = true;
+    for value in (0..=store.value).rev() {
+        if is_needed[value] {
+            kernel.body[value].1.args().for_each(|arg| is_needed[arg] = true);
+        }
+    }
+    streamed_loads(kernel)
+        .any(|(value, operand)| !is_needed[value] && may_replace(kernel, store.operand, operand))
 }
 
 struct Writer<'a> {

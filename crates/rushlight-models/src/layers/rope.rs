@@ -87,6 +87,9 @@ impl Angles {
     pub fn turn(&self, heads: &Tensor) -> Tensor {
         let [cos, sin] = &self.waves;
         let length = cos.size(0);
+        if length == heads.size(0) {
+            return heads.rope(cos, sin);
+        }
         let shape = [heads.size(0) / length.max(1), length, heads.size(1), heads.size(2)];
         heads.reshape(shape).rope(cos, sin).reshape(heads.shape())
     }

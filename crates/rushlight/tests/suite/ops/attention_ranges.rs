@@ -134,59 +134,69 @@ fn large_heads() {
     }
 }
 
-/// Too large for the oracle, so the CPU is the reference. A GPU's blocks each take several pieces of
-/// these, some of which see nothing.
-#[test]
-fn many_packed_rows_on_cuda() {
-    let rows = [1, 300, 64, 5, 129, 700, 63, 2, 200];
-    let tokens = rows.iter().sum::<i64>() as usize;
-    let results = |[batch, heads, kv_heads, size]: [usize; 4], dtype, kind, device: &Device| {
+/// Rows that give a GPU's blocks several pieces of work each, some of which see nothing.
+const MANY_ROWS: [i64; 9] = [1, 300, 64, 5, 129, 700, 63, 2, 200];
+
+/// Too large for the oracle, so the CPU is the reference. The sizes are those of the batch, the heads,
+/// the key heads and a head.
+fn check_on_cuda(sizes: [[usize; 4]; 2], options: fn([usize; 4], &Device) -> AttentionOptions) {
+    let tokens = MANY_ROWS.iter().sum::<i64>() as usize;
+    let results = |sizes @ [batch, heads, kv_heads, size]: [usize; 4], dtype, device: &Device| {
         device.set_random_state(rushlight::RandomState::new(1, 0, 0));
         let [q, k, v] = [heads, kv_heads, kv_heads].map(|heads| {
-            Parameter::new(&(Tensor::rand([batch, tokens, heads, size], device) * 4 - 2).to(dtype))
-                .unwrap()
+            let values = Tensor::rand([batch, tokens, heads, size], device) * 4 - 2;
+            Parameter::new(&values.to(dtype)).unwrap()
         });
         let step = || {
-            let options = match kind {
-                "causal" => packed(&rows, true, device),
-                "whole" => packed(&rows, false, device).dropout(0.25),
-                "sinks" => {
-                    AttentionOptions::new().causal(true).sinks(&Tensor::rand([heads], device))
-                }
-                _ => {
-                    let lengths = Tensor::arange(batch, device) * 500 + 400;
-                    packed(&rows, true, device).window(150).lengths(&lengths).soft_cap(3.0)
-                }
-            };
             let [queries, keys, values] = [&q, &k, &v].map(|it| it.tensor().transpose(1, 2));
-            let output = queries.attention(&keys, &values, &options);
-            let gradients = output.to(F32).square().sum().backward();
-            (output, [&q, &k, &v].map(|it| gradients.get(it).unwrap().clone()))
+            let output = queries.attention(&keys, &values, &options(sizes, device)).to(F32);
+            let gradients = output.square().sum().backward();
+            let [dq, dk, dv] = [&q, &k, &v].map(|it| gradients.get(it).unwrap().to(F32));
+            [output, dq, dk, dv]
         };
-        let (output, gradients) = device.step(step).unwrap();
-        Vec::from_iter([output].iter().chain(&gradients).map(Values::read))
+        device.step(step).unwrap().map(|result| result.to_bytes().unwrap())
     };
     for device in devices().into_iter().filter(|device| device.info().backend() == "cuda") {
         let usual = if device.info().preferred_dtype() == BF16 { BF16 } else { F16 };
-        for (sizes, dtype, kind) in [
-            ([1, 24, 12, 64], usual, "causal"),
-            ([1, 12, 2, 128], usual, "causal"),
-            ([2, 8, 8, 64], F16, "whole"),
-            ([1, 4, 2, 128], usual, "whole"),
-            ([3, 6, 3, 72], F16, "windowed"),
-            ([2, 4, 1, 256], usual, "windowed"),
-            ([2, 12, 4, 128], usual, "sinks"),
-            ([1, 4, 4, 184], F16, "sinks"),
-        ] {
-            let actual = results(sizes, dtype, kind, &device);
-            assert!(actual == results(sizes, dtype, kind, &device), "{sizes:?} {kind} varies");
-            let expected = results(sizes, dtype, kind, &Device::cpu().unwrap());
-            for (number, (actual, expected)) in actual.iter().zip(&expected).enumerate() {
-                let difference = actual.difference(expected, Tolerance::OfLargest(1.0 / 64.0));
-                assert_eq!(difference, None, "result {number} of {sizes:?}, {kind}");
+        for (sizes, dtype) in sizes.into_iter().zip([usual, F16]) {
+            let (actual, cpu) = (results(sizes, dtype, &device), Device::cpu().unwrap());
+            assert!(actual == results(sizes, dtype, &device), "{sizes:?} varies from run to run");
+            for (number, both) in actual.iter().zip(&results(sizes, dtype, &cpu)).enumerate() {
+                let [actual, expected] = [both.0, both.1]
+                    .map(|bytes| Tensor::from_bytes(bytes.clone(), [bytes.len() / 4], F32, &cpu));
+                let error = (actual - &expected).abs().max() / expected.abs().max();
+                let error = error.item::<f32>().unwrap();
+                assert!(error < 1.0 / 64.0, "result {number} of {sizes:?} is off by {error}");
             }
         }
     }
+}
+
+#[test]
+fn many_causal_rows_on_cuda() {
+    check_on_cuda([[1, 24, 12, 64], [1, 12, 2, 128]], |_, device| packed(&MANY_ROWS, true, device));
+}
+
+#[test]
+fn many_whole_rows_with_dropout_on_cuda() {
+    check_on_cuda([[1, 4, 2, 128], [2, 8, 8, 64]], |_, device| {
+        packed(&MANY_ROWS, false, device).dropout(0.25)
+    });
+}
+
+#[test]
+fn many_rows_in_windows_and_cut_short_on_cuda() {
+    check_on_cuda([[2, 4, 1, 256], [3, 6, 3, 72]], |[batch, ..], device| {
+        let lengths = Tensor::arange(batch, device) * 500 + 400;
+        packed(&MANY_ROWS, true, device).window(150).lengths(&lengths).soft_cap(3.0)
+    });
+}
+
+#[test]
+fn long_rows_with_sinks_on_cuda() {
+    check_on_cuda([[2, 12, 4, 128], [1, 4, 4, 184]], |[_, heads, ..], device| {
+        AttentionOptions::new().causal(true).sinks(&Tensor::rand([heads], device))
+    });
 }
 
 #[test]

@@ -12,12 +12,10 @@ INLINE u32 place_of_term(u32 query) {
 }
 
 // A row past the end gets an infinite one, and so no weights.
-INLINE void load_log_sums(float (&log_sums)[2], const Block& block, u32 top) {
-    const Arguments& args = block.args;
+INLINE void load_log_sums(float (&log_sums)[2], const Arguments& args, Place place) {
     EACH(lower, 2) {
-        const u32 query = top + Worker::line(lower);
-        const bool exists = block.exists() && query < args.queries;
-        log_sums[lower] = exists ? global(args.log_sum_exp)[query_number(args, block.entry(), block.head(), query)] : INFINITE;
+        const u32 query = place.top + Worker::line(lower);
+        log_sums[lower] = query < args.queries ? global(args.log_sum_exp)[query_number(args, place.entry, place.head, query)] : INFINITE;
     }
 }
 
@@ -37,9 +35,9 @@ INLINE float mean_d_weight(const Worker& worker, u32 lower) {
 
 // Writes a result, or leaves it in f32 if it is one of several parts. `which` is 0 for dk and 1 for dv.
 INLINE void finish(const Vectors& sums, float factor, const Worker& worker, const Heads& to, u32 which) {
-    const Arguments& args = worker.block.args;
+    const Arguments& args = worker.args;
     if (!BY_KEY || args.parts == 1) return worker.write(sums, {factor, factor}, to);
-    const u64 part = (u64)(which * args.batch + worker.block.entry()) * worker.block.own_heads() + worker.block.head();
+    const u64 part = (u64)(which * args.batch + worker.place.entry) * own_heads(args) + worker.place.head;
     EACH(lower, 2) {
         float2* const vector = (float2*)(global(args.part_sums) + (part * args.keys + worker.row(lower)) * HEAD_SIZE) + lane() % 4;
         if (worker.row(lower) < args.keys) EACH(i, HEAD_SIZE / 8) {
@@ -50,26 +48,27 @@ INLINE void finish(const Vectors& sums, float factor, const Worker& worker, cons
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
     float scale, steepness, factor;
-    // Without ranges the next block is known, so they are loaded a block ahead and nobody waits for them.
+    // Loaded a block ahead, so that nobody waits for them.
     float log_sums[2];
-    const auto begin = [&](Worker& worker) INLINED {
+    bool is_first = true;
+    const auto begin = [&]() INLINED {
         scale = *args.scale, steepness = CAPPED ? scale / *args.cap : 0.0f, factor = (CAPPED ? *args.cap : scale) * LOG2_E;
-        if (!BY_KEY && !RANGED) load_log_sums(log_sums, worker.block, worker.block.plain_top() + 64 * worker.group);
     };
     run(args, maps, begin, [&](Worker& worker) INLINED {
         // The log-sums and the means of the thread's rows, if those are queries.
         float own_terms[2][2];
         if (!BY_KEY) {
-            if (RANGED) load_log_sums(log_sums, worker.block, worker.top);
+            if (is_first) load_log_sums(log_sums, args, worker.place);
+            is_first = false;
             EACH(lower, 2) own_terms[1][lower] = mean_d_weight(worker, lower);
             EACH(lower, 2) own_terms[0][lower] = log_sums[lower] * LOG2_E;
-            if (lane() % 4 == 0 && worker.top < args.queries) {
-                float* const terms = terms_at(args, worker.block.entry(), worker.block.head(), worker.top);
+            if (lane() % 4 == 0 && worker.place.top < args.queries) {
+                float* const terms = terms_at(args, worker.place.entry, worker.place.head, worker.place.top);
                 EACH(which, 2) EACH(lower, 2) terms[64 * which + place_of_term(Worker::line(lower))] = own_terms[which][lower];
             }
-            Block next = worker.block;
-            next.advance();
-            if (!RANGED) load_log_sums(log_sums, next, next.plain_top() + 64 * worker.group);
+            Place next = worker.next_place();
+            next.top += 64 * worker.group;
+            if (!worker.is_last) load_log_sums(log_sums, args, next);
         }
 
         Vectors by_slopes = {}, by_weights = {};

@@ -2,7 +2,7 @@
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
     float scale, steepness, factor;
-    const auto begin = [&](Worker&) INLINED {
+    const auto begin = [&]() INLINED {
         scale = *args.scale, steepness = CAPPED ? scale / *args.cap : 0.0f;
         // A factor of 0 would turn a hidden score into NaN.
         factor = CAPPED ? *args.cap * LOG2_E : scale == 0.0f ? 1e-37f : fabsf(scale) * LOG2_E;
@@ -61,14 +61,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
             settle(weights), settle(sums);
         });
 
-        const u32 head = worker.block.head();
+        const u32 head = worker.place.head;
         const float sink = SINKS ? args.sinks[head] * LOG2_E : -INFINITE;
         float factors[2];
         EACH(lower, 2) {
             const Softmax softmax(shifts[lower], row_sum(totals[lower]), sink);
             factors[lower] = softmax.factor;
             if (lane() % 4 == 0 && worker.row(lower) < args.queries) {
-                args.log_sum_exp[query_number(args, worker.block.entry(), head, worker.row(lower))] = softmax.log_sum;
+                args.log_sum_exp[query_number(args, worker.place.entry, head, worker.row(lower))] = softmax.log_sum;
             }
         }
         worker.write(sums, factors, args.output);

@@ -9,8 +9,8 @@ use crate::kernels::{Gpu, HOPPER, Source, constants};
 /// The side of the boxes that are fetched, and the rows that a warpgroup owns.
 pub(crate) const BOX: usize = 64;
 const GROUP_THREADS: usize = 128;
-/// The barriers, and room to align the tiles.
-const SPARE_BYTES: usize = 1024 + 128;
+/// The barriers, the blocks' places, and room to align the tiles.
+const SPARE_BYTES: usize = 1024 + 192;
 const MOST_STAGES: usize = 4;
 /// Storing a part and adding it up takes about as long as sweeping over this many blocks.
 const PART_COST: usize = 3;

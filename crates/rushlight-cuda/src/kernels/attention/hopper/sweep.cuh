@@ -20,52 +20,62 @@ struct Maps {
     INLINE const TensorMap& swept(u32 tile) const { return BY_KEY ? (tile ? d_output : q) : tile ? v : k; }
 };
 
-// A ring of SLOTS for the own tiles and their record, and one of STAGES for two swept tiles and their terms.
+// Where a block of rows lies. `head` counts key heads times their parts if BY_KEY.
+struct alignas(16) Place { u32 entry, head, kv_head, top; };
+// The top of the block after the last.
+constexpr u32 NOWHERE = ~0u;
+
+INLINE u32 rows_of(const Arguments& args) { return BY_KEY ? args.keys : args.queries; }
+INLINE u32 cols_of(const Arguments& args) { return BY_KEY ? args.queries : args.keys; }
+// With several parts, each sweeps some of the query heads of a key head.
+INLINE u32 own_heads(const Arguments& args) { return BY_KEY ? args.kv_heads * args.parts : args.heads; }
+INLINE u32 swept_heads(const Arguments& args) { return BY_KEY ? args.heads / own_heads(args) : 1; }
+
+// A ring of SLOTS for the own tiles with their record and place, and one of STAGES for two swept tiles and
+// their terms.
 struct Memory {
     u32 start = (shared_start() + 1023) & ~1023u;
     INLINE u32 own(u32 slot, u32 group, u32 tile) const { return start + slot * SLOT_BYTES + (group * OWN_TILES + tile) * TILE_BYTES; }
     INLINE u32 swept(u32 stage, u32 tile) const { return own(SLOTS, 0, 0) + (2 * stage + tile) * SWEPT_BYTES; }
     INLINE u32 terms(u32 stage) const { return swept(STAGES, 0) + stage * TERMS_BYTES; }
     INLINE u32 record(u32 slot) const { return terms(STAGES) + slot * RECORD_BYTES; }
-    INLINE u32 filled(u32 stage) const { return record(SLOTS) + 8 * stage; }
+    // The slot's own place, and then that of the next block.
+    INLINE u32 place(u32 slot, bool is_next) const { return record(SLOTS) + (2 * slot + is_next) * sizeof(Place); }
+    INLINE u32 filled(u32 stage) const { return place(SLOTS, false) + 8 * stage; }
     INLINE u32 slot_filled(u32 slot) const { return filled(STAGES + slot); }
     INLINE u32 emptied(u32 stage) const { return slot_filled(SLOTS + stage); }
     INLINE u32 slot_emptied(u32 slot) const { return emptied(STAGES + slot); }
 };
 
-// A block of rows, as one of those that this thread block works through.
+// The blocks of rows that a thread block works through. Only the fetching thread follows this: it runs ahead, so its
+// divisions hold nobody up, and it leaves each place with the slot.
 //
 // Under ranges, the thread blocks take the sorted records in rounds, forwards and backwards in turn, which evens out
 // their work. A causal sweep grows with its row, so there a piece of work is two blocks from opposite ends.
-struct Block {
+struct Blocks {
     const Arguments& args;
     u32 piece = blockIdx.x;
     bool is_second = false;
 
-    INLINE u32 rows() const { return BY_KEY ? args.keys : args.queries; }
-    INLINE u32 cols() const { return BY_KEY ? args.queries : args.keys; }
-    // With several parts, each sweeps some of the query heads of a key head.
-    INLINE u32 own_heads() const { return BY_KEY ? args.kv_heads * args.parts : args.heads; }
-    INLINE u32 swept_heads() const { return BY_KEY ? args.heads / own_heads() : 1; }
-    INLINE u32 pieces_of_head() const { return CAUSAL ? (blocks_of(rows()) + 1) / 2 : blocks_of(rows()); }
+    INLINE u32 count() const { return blocks_of(rows_of(args)); }
+    INLINE u32 pieces_of_head() const { return CAUSAL ? (count() + 1) / 2 : count(); }
+    INLINE const Record* record() const { return records(args, BY_KEY) + piece / own_heads(args); }
 
-    INLINE bool exists() const { return piece < args.batch * own_heads() * pieces_of_head(); }
     INLINE void advance() {
         if (RANGED) {
             piece += 2 * (gridDim.x - piece % gridDim.x) - 1;
         } else {
-            is_second = CAUSAL && !is_second && 2 * (piece % pieces_of_head()) + 1 < blocks_of(rows());
+            is_second = CAUSAL && !is_second && 2 * (piece % pieces_of_head()) + 1 < count();
             if (!is_second) piece += gridDim.x;
         }
     }
 
-    INLINE u32 entry() const { return piece / (own_heads() * pieces_of_head()); }
-    INLINE u32 head() const { return (RANGED ? piece : piece / pieces_of_head()) % own_heads(); }
-    INLINE u32 kv_head() const { return head() / (BY_KEY ? args.parts : args.heads / args.kv_heads); }
-    INLINE const Record& record() const { return records(args, BY_KEY)[piece / own_heads()]; }
-    INLINE u32 plain_top() const {
-        const u32 number = piece % pieces_of_head();
-        return (is_second ? blocks_of(rows()) - 1 - number : number) * BLOCK_ROWS;
+    INLINE Place place() const {
+        const u32 entry = piece / (own_heads(args) * pieces_of_head()), number = piece % pieces_of_head();
+        if (entry >= args.batch) return {0, 0, 0, NOWHERE};
+        const u32 head = (RANGED ? piece : piece / pieces_of_head()) % own_heads(args);
+        const u32 top = RANGED ? record()->top : (is_second ? count() - 1 - number : number) * BLOCK_ROWS;
+        return {entry, head, head / (BY_KEY ? args.parts : args.heads / args.kv_heads), top};
     }
 };
 
@@ -88,11 +98,14 @@ INLINE void fetch_tile(u32 to, u32 box_bytes, const TensorMap& map, u32 position
 INLINE void fetch(Memory memory, const Arguments& args, const Maps& maps) {
     Ring<SLOTS> slots;
     Ring<STAGES> ring;
-    for (Block block = {args}; block.exists(); block.advance(), slots.advance()) {
-        const u32 entry = block.entry(), kv_head = block.kv_head(), head = block.head();
-        const u32 top = RANGED ? block.record().top : block.plain_top();
+    Blocks blocks = {args};
+    for (Place next = blocks.place(); next.top != NOWHERE; slots.advance()) {
+        const u32 entry = next.entry, head = next.head, kv_head = next.kv_head, top = next.top;
+        const Record* const record = blocks.record();
+        blocks.advance();
+        next = blocks.place();
         const auto seen_by = [&](u32 line) INLINED {
-            return RANGED ? block.record().seen[line] : plainly_seen_by(min(top + line, block.rows() - 1), block.cols());
+            return RANGED ? record->seen[line] : plainly_seen_by(min(top + line, rows_of(args) - 1), cols_of(args));
         };
         const Range cols = swept_by(seen_by(0), seen_by(BLOCK_ROWS - 1));
         // A stage comes free before the slot does, so the first span sets out ahead of the block's own tiles.
@@ -100,16 +113,18 @@ INLINE void fetch(Memory memory, const Arguments& args, const Maps& maps) {
         const auto fetch_own = [&]() INLINED {
             const u32 filled = memory.slot_filled(slots.stage);
             wait_for(memory.slot_emptied(slots.stage), slots.parity ^ 1);
+            shared_at<Place>(memory.place(slots.stage, false)) = {entry, head, kv_head, top};
+            shared_at<Place>(memory.place(slots.stage, true)) = next;
             arrive_and_expect(filled, SLOT_BYTES + RECORD_BYTES);
-            if (RANGED) copy_bytes(memory.record(slots.stage), &block.record(), RECORD_BYTES, filled);
+            if (RANGED) copy_bytes(memory.record(slots.stage), record, RECORD_BYTES, filled);
             EACH(group, GROUPS) EACH(tile, OWN_TILES) {
                 const u32 to = memory.own(slots.stage, group, tile);
                 fetch_tile(to, BOX_BYTES, maps.own(tile), top + 64 * group, BY_KEY ? kv_head : head, entry, filled);
             }
             has_own = true;
         };
-        const u32 end_head = (head + 1) * block.swept_heads();
-        _Pragma("unroll 1") for (u32 query_head = head * block.swept_heads(); query_head < end_head; ++query_head) {
+        const u32 end_head = (head + 1) * swept_heads(args);
+        _Pragma("unroll 1") for (u32 query_head = head * swept_heads(args); query_head < end_head; ++query_head) {
             _Pragma("unroll 1") for (i32 col = cols.start; col < cols.end; col += SPAN, ring.advance()) {
                 const u32 filled = memory.filled(ring.stage);
                 wait_for(memory.emptied(ring.stage), ring.parity ^ 1);
@@ -140,11 +155,12 @@ template <int COLUMNS> struct Span {
 struct Worker {
     Memory memory;
     u32 group;
-    Block block;
+    const Arguments& args;
     Ring<SLOTS> slots;
     Ring<STAGES> ring;
-    // Its first row.
-    u32 top;
+    // The block's, but for `top`, which is the warpgroup's own first row.
+    Place place;
+    bool is_last = false;
     // The columns that some of its rows see, and those that all do.
     Range by_some, by_all;
 
@@ -155,19 +171,25 @@ struct Worker {
     INLINE u32 own(u32 tile) const { return memory.own(slots.stage, group, tile); }
     // Each of the thread's two rows, among the warpgroup's and among all.
     static INLINE u32 line(u32 lower) { return threadIdx.x % GROUP / WARP * 16 + lane() / 4 + 8 * lower; }
-    INLINE u32 row(u32 lower) const { return top + line(lower); }
+    INLINE u32 row(u32 lower) const { return place.top + line(lower); }
 
     // `line` may reach back into the warpgroup before.
     INLINE Range seen_by(i32 line) const {
         if (RANGED) return shared_at<Record>(memory.record(slots.stage)).seen[(i32)(64 * group) + line];
-        return plainly_seen_by(min(top + line, block.rows() - 1), block.cols());
+        return plainly_seen_by(min(place.top + line, rows_of(args) - 1), cols_of(args));
     }
+
+    // Until the sweep has ended.
+    INLINE Place next_place() const { return shared_at<Place>(memory.place(slots.stage, true)); }
 
     INLINE void wait_for_block() {
         wait_for(memory.slot_filled(slots.stage), slots.parity);
-        top = (RANGED ? same_in_warp(shared_at<Record>(memory.record(slots.stage)).top) : block.plain_top()) + 64 * group;
+        const Place own = shared_at<Place>(memory.place(slots.stage, false));
+        place.entry = same_in_warp(own.entry), place.head = same_in_warp(own.head), place.kv_head = same_in_warp(own.kv_head);
+        place.top = same_in_warp(own.top) + 64 * group;
+        is_last = same_in_warp(next_place().top == NOWHERE);
         const Range first = same_in_warp(seen_by(0)), last = same_in_warp(seen_by(63));
-        by_some = {first.start, top < block.rows() ? last.end : 0}, by_all = {last.start, first.end};
+        by_some = {first.start, place.top < rows_of(args) ? last.end : 0}, by_all = {last.start, first.end};
     }
 
     // Calls `work` on each span that a row sees, which must take one turn. The block's own tiles are then given up.
@@ -175,8 +197,8 @@ struct Worker {
         const i32 block_top = -64 * (i32)group;
         const Range cols = same_in_warp(swept_by(seen_by(block_top), seen_by(block_top + BLOCK_ROWS - 1)));
         const auto sees = [&](i32 col) { return col + 64 > by_some.start && col < by_some.end; };
-        const u32 end_head = (block.head() + 1) * block.swept_heads();
-        _Pragma("unroll 1") for (u32 query_head = block.head() * block.swept_heads(); query_head < end_head; ++query_head) {
+        const u32 end_head = (place.head + 1) * swept_heads(args);
+        _Pragma("unroll 1") for (u32 query_head = place.head * swept_heads(args); query_head < end_head; ++query_head) {
             _Pragma("unroll 1") for (i32 col = cols.start; col < cols.end; col += SPAN, ring.advance()) {
                 const u32 tiles = memory.swept(ring.stage, 0), terms = memory.terms(ring.stage);
                 const bool sees_first = sees(col), sees_second = SPAN > 64 && sees(col + 64);
@@ -224,12 +246,12 @@ struct Worker {
         const bool is_odd = lane() % 2;
         const u32 element = is_odd * 8 + lane() % 4 / 2 * 4;
         EACH(lower, 2) {
-            u16* const vector = to.at(block.entry(), BY_KEY ? block.kv_head() : block.head(), row(lower)) + element;
+            u16* const vector = to.at(place.entry, BY_KEY ? place.kv_head : place.head, row(lower)) + element;
             EACH(i, (HEAD_SIZE + 15) / 16) {
                 const float *own = sums + 8 * i + 2 * lower, factor = factors[lower];
                 const u32 left = pair_of(factor * own[0], factor * own[1]), right = pair_of(factor * own[4], factor * own[5]);
                 const u32 traded = __shfl_xor_sync(WHOLE_WARP, is_odd ? left : right, 1);
-                if (row(lower) < block.rows() && (16 * i + 16 <= HEAD_SIZE || !is_odd)) {
+                if (row(lower) < rows_of(args) && (16 * i + 16 <= HEAD_SIZE || !is_odd)) {
                     *(uint2*)(vector + 16 * i) = is_odd ? make_uint2(traded, right) : make_uint2(left, traded);
                 }
             }
@@ -243,10 +265,9 @@ template <int WIDTH> struct Kept {
 
     INLINE Kept(const Worker& worker, const Span<WIDTH>& span) {
         if (!DROPS) return;
-        const Arguments& args = worker.block.args;
-        const u64 key = *args.dropout_key;
-        const u32 entry = worker.block.entry();
-        EACH(i, WIDTH / 2) bits[i / 32] |= is_kept(args, key, entry, span.query_head, worker.row(i / 2 % 2), span.col(i)) << i % 32;
+        const u64 key = *worker.args.dropout_key;
+        const u32 entry = worker.place.entry;
+        EACH(i, WIDTH / 2) bits[i / 32] |= is_kept(worker.args, key, entry, span.query_head, worker.row(i / 2 % 2), span.col(i)) << i % 32;
         settle(bits);
     }
 
@@ -279,10 +300,10 @@ template <class Begin, class Work> INLINE void run(const Arguments& args, const 
         if (threadIdx.x % GROUP == 0) fetch(memory, args, maps);
     } else {
         if (GROUPS == 2) take_registers<232>();
-        Worker worker = {memory, group, {args}};
-        begin(worker);
+        Worker worker = {memory, group, args};
+        begin();
         if (group == 1) worker.pass_turn();
-        for (; worker.block.exists(); worker.block.advance(), worker.slots.advance()) {
+        for (; !worker.is_last; worker.slots.advance()) {
             worker.wait_for_block();
             work(worker);
         }
