@@ -89,9 +89,12 @@ DATA = {
 def make_model(name: str, tokenizer: Path, work: Path) -> Path:
     folder = work / name
     if not folder.exists():
-        command = [sys.executable, "-c", DRAW_WEIGHTS, json.dumps(MODELS[name]), str(folder)]
+        partial = work / "partial"
+        shutil.rmtree(partial, ignore_errors=True)
+        command = [sys.executable, "-c", DRAW_WEIGHTS, json.dumps(MODELS[name]), str(partial)]
         subprocess.run(command, check=True, stdout=subprocess.DEVNULL)
-        shutil.copytree(tokenizer, folder, dirs_exist_ok=True)
+        shutil.copytree(tokenizer, partial, dirs_exist_ok=True)
+        partial.rename(folder)
     return folder
 
 

@@ -78,7 +78,7 @@ pub struct InputFlags {
     /// The most tokens in a row [default: the model's context, or 256 of a language model's plain text]
     #[arg(long, value_name = "N", value_parser = positive)]
     seq: Option<usize>,
-    /// Rows in one forward pass [default: 32 for a classifier, 8 for a language model]
+    /// Rows in a batch; no pass is larger than a batch [default: 32 for a classifier, 8 for a language model]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
     #[command(flatten)]

@@ -8,7 +8,7 @@ use rushlight_models::ModelFiles;
 
 use crate::errors::invalid;
 use crate::step::InFlight;
-use crate::task::{Batch, Bounds, Examples, Model, Packer, Pass, Role, Test, groups};
+use crate::task::{Batch, Bounds, Examples, Model, Packer, PassRows, Role, Test, inference_groups};
 use crate::{Event, Reading};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
@@ -105,7 +105,7 @@ pub(crate) struct Scorer<'a> {
 }
 
 impl<'a> Scorer<'a> {
-    /// For any of `rows`, in passes that are no larger than `batch` of them.
+    /// For any of `rows`, in passes with about the tokens of at most `batch` of them.
     pub fn new(
         model: &'a Model,
         examples: &'a dyn Examples,
@@ -127,7 +127,7 @@ impl<'a> Scorer<'a> {
     pub fn rehearse(&self) -> Result<()> {
         let device = self.model.device();
         self.packer.sizes().iter().rev().try_for_each(|&room| {
-            let batch = self.examples.batch(&Pass::empty(room), device)?;
+            let batch = self.examples.batch(&PassRows::empty(room), device)?;
             device.rehearse(|| self.in_eval_mode(|| self.sums(&batch)))
         })
     }
@@ -164,11 +164,11 @@ impl<'a> Scorer<'a> {
         rows: &[usize],
         record: impl Fn(&Batch) -> Tensor,
         report: &mut dyn FnMut(usize),
-        mut take: impl FnMut(&Pass, &[f32]),
+        mut take: impl FnMut(&PassRows, &[f32]),
     ) -> Result<()> {
         let (device, mut in_flight, mut done) = (self.model.device(), InFlight::new(), 0);
-        let passes =
-            groups(rows, self.batch).flat_map(|rows| self.packer.split(self.examples, rows));
+        let passes = inference_groups(rows, self.batch)
+            .flat_map(|rows| self.packer.split(self.examples, rows));
         let mut passes = passes.peekable();
         while let Some(pass) = passes.next() {
             let batch = self.examples.batch(&pass, device)?;

@@ -24,9 +24,9 @@ pub struct TrainSettings {
     pub out: PathBuf,
     /// How long to train. By default one epoch. A classifier takes three, or up to 20 to reach 200 steps.
     pub length: Option<Length>,
-    /// Rows in one forward pass, over all ranks. By default 8, or 32 for a classifier.
+    /// Rows in a batch, over all ranks. No pass is larger than a batch. By default 8, or 32 for a classifier.
     pub batch: Option<usize>,
-    /// Forward passes in one step. 1 by default.
+    /// Batches in one step. 1 by default.
     pub accumulate: usize,
     /// The most tokens in a row. By default 256 of plain text, and otherwise the model's context.
     /// A longer chat is cut only if this is set.

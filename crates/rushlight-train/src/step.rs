@@ -19,8 +19,7 @@ pub(crate) struct Stepper<'a> {
     accumulator: Accumulator,
     dtype: DType,
     is_fp8: bool,
-    /// Whether the update is a plan of its own, and not part of the last pass.
-    pub updates_apart: bool,
+    updates_apart: bool,
     parallel: Option<DataParallel>,
 }
 
@@ -76,6 +75,11 @@ impl<'a> Stepper<'a> {
 
     pub fn fp8(self, is_fp8: bool) -> Self {
         Self { is_fp8, ..self }
+    }
+
+    /// Whether the update is a plan of its own, and not part of the last pass.
+    pub fn updates_apart(self, updates_apart: bool) -> Self {
+        Self { updates_apart, ..self }
     }
 
     /// Records the gradients of a batch's summed loss times `weight`, in the step's precision.

@@ -224,6 +224,10 @@ impl Program for HookedProgram {
         self.1.reach(Stage::Launch)
     }
 
+    fn tune(&mut self, arenas: &[Buffer]) -> ir::Result<()> {
+        self.0.tune(arenas)
+    }
+
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> ir::Result<Vec<ir::streams::Span>> {
         self.1.reach(Stage::Prepare)?;
         let spans = self.0.run_timed(bindings)?;

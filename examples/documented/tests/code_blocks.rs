@@ -12,7 +12,7 @@ use rushlight::nn::{Lora, StateDict};
 use rushlight::prelude::*;
 use rushlight::profile::{Profiler, Section, Timer};
 use rushlight::{Kernel, Result, Stream, custom_gradient, wgpu};
-use rushlight_models::{CausalLm, ModelConfig, ModelFiles};
+use rushlight_models::{CausalLm, ModelConfig, ModelFiles, Room, Row, Tokens};
 
 type Outcome = Result<(), Box<dyn std::error::Error>>;
 
@@ -98,6 +98,10 @@ fn many_gpus(
 fn models(device: Device) -> Outcome {
     block!("models-1");
     Ok(())
+}
+
+fn packed_rows(model: CausalLm, chats: Vec<Vec<(u32, bool)>>, device: Device) {
+    block!("models-2");
 }
 
 fn modules(model: Model, batch: Tensor, device: Device, step: usize, steps: usize) -> Outcome {

@@ -46,10 +46,10 @@ pub struct Flags {
     /// Train for this many passes over the data [default: 1, or 3 to 20 for a classifier]
     #[arg(long, value_name = "N", value_parser = positive)]
     epochs: Option<usize>,
-    /// Rows in one forward pass, over all ranks [default: 8, or 32 for a classifier]
+    /// Rows in a batch, over all ranks; no pass is larger than a batch [default: 8, or 32 for a classifier]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
-    /// Forward passes in one step [default: 1]
+    /// Batches in one step [default: 1]
     #[arg(long, value_name = "N", value_parser = positive)]
     accumulate: Option<usize>,
     /// The most tokens in a row; a longer chat is cut only if this is given [default: the model's context, or 256 of plain text]

@@ -63,7 +63,7 @@ fn cut_from(context: &Context<'_>, head: Head, query: usize) -> (usize, usize) {
     for next in 0..context.problem.queries {
         let Range { start, end } = context.range(head, next);
         if next >= query && start >= reached {
-            return (next, start);
+            return (next, start.min(context.problem.keys));
         }
         reached = reached.max(start).max(end);
     }

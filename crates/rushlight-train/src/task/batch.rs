@@ -6,7 +6,7 @@ use rushlight::{Device, IGNORED_LABEL, Result, Stream, Tensor};
 use rushlight_models::{Room, Row, Tokens};
 use xxhash_rust::xxh3::Xxh3;
 
-use super::Pass;
+use super::PassRows;
 
 /// The rows of a data set, numbered from 0.
 pub(crate) trait Examples: Send + Sync {
@@ -64,7 +64,7 @@ pub(crate) trait Examples: Send + Sync {
     }
 
     /// The model's input. Room that is left is not scored, so a pass has the shape of its size.
-    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch>;
+    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch>;
 
     /// What tells these rows from others.
     fn fingerprint(&self) -> serde_json::Value;
@@ -95,10 +95,10 @@ pub(crate) struct Batch {
 pub(super) enum Input {
     Tokens(Tokens),
     /// With each one's class, or `IGNORED_LABEL`.
-    Images(Images, Tensor),
+    Images(Pixels, Tensor),
 }
 
-pub(super) enum Images {
+pub(super) enum Pixels {
     Given(Tensor),
     /// Of this shape, which the step draws on the device.
     Noise([usize; 4]),
@@ -126,7 +126,7 @@ impl Batch {
     pub fn of_images(images: Tensor, classes: &[Option<usize>]) -> Self {
         let work = Work { all: images.size(0), real: classes.len() };
         let labels = labels(classes, work.all, images.device());
-        Self { input: Input::Images(Images::Given(images), labels), work }
+        Self { input: Input::Images(Pixels::Given(images), labels), work }
     }
 
     /// For a benchmark of an image classifier.
@@ -137,7 +137,7 @@ impl Batch {
     ) -> Self {
         let rows = classes.len();
         let (images, labels) =
-            (Images::Noise([rows, 3, height, width]), labels(classes, rows, device));
+            (Pixels::Noise([rows, 3, height, width]), labels(classes, rows, device));
         Self { input: Input::Images(images, labels), work: Work { all: rows, real: rows } }
     }
 
@@ -153,10 +153,10 @@ impl Batch {
     pub fn upload(&self, stream: &Stream) -> Result<()> {
         match &self.input {
             Input::Tokens(tokens) => tokens.upload(stream),
-            Input::Images(Images::Given(images), labels) => {
+            Input::Images(Pixels::Given(images), labels) => {
                 stream.upload(images).and_then(|()| stream.upload(labels))
             }
-            Input::Images(Images::Noise(_), labels) => stream.upload(labels),
+            Input::Images(Pixels::Noise(_), labels) => stream.upload(labels),
         }
     }
 }

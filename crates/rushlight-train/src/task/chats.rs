@@ -9,7 +9,7 @@ use rushlight::{Device, Result};
 use rushlight_models::{Room, Row};
 use serde_json::{Value, json};
 
-use super::{Batch, Content, Examples, Pass};
+use super::{Batch, Content, Examples, PassRows};
 use crate::data::{SCORED, STARTS, Store};
 
 pub(super) struct Chats {
@@ -56,7 +56,7 @@ impl Examples for Chats {
         self.sequences(row).into_iter().map(content).collect()
     }
 
-    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
         let sequences = pass.pieces.iter().map(|it| self.sequences(it.row).swap_remove(it.part));
         let rows = Vec::from_iter(sequences.map(|range| Row::next_tokens(self.tokens(range))));
         Ok(Batch::packed(&rows, pass.room, device))

@@ -8,7 +8,7 @@ use rushlight_models::{ImagePreprocessor, Room};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{Batch, Content, Examples, Pass};
+use super::{Batch, Content, Examples, PassRows};
 use crate::data::Entry;
 
 pub(super) struct Images {
@@ -52,7 +52,7 @@ impl Examples for Images {
     /// Filler would enter batch norm's statistics, so a short batch stays short. Batch norm needs
     /// two rows, though: a lone image is doubled, which leaves its statistics as they are, and an
     /// empty share takes two images of the data.
-    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
         let rows = &Vec::from_iter(pass.rows())[..];
         let shown = match rows {
             [] => &[0, self.count() - 1],

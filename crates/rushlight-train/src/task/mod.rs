@@ -20,7 +20,7 @@ use rushlight_models::ModelFiles;
 
 pub(crate) use self::batch::{Batch, Content, Examples, StepInput, Work};
 pub(crate) use self::model::{Model, Network};
-pub(crate) use self::packer::{Bounds, Packer, Pass, SAMPLED_STEPS, groups};
+pub(crate) use self::packer::{Bounds, Packer, PassRows, inference_groups};
 pub(crate) use self::reader::{Preprocessor, Reader, Role};
 pub(crate) use self::recipe::{
     Recipe, check_fp8, check_rows, check_shape, dtype_or_default, for_training,

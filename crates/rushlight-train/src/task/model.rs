@@ -7,7 +7,7 @@ use rushlight_models::{
 };
 use serde_json::{Value, json};
 
-use super::batch::{Images, Input};
+use super::batch::{Input, Pixels};
 use super::{Batch, Content, Preprocessor};
 use crate::run_folder::RunFolder;
 
@@ -115,10 +115,10 @@ impl Model {
         match (&self.network, &batch.input) {
             (Network::Language(model), Input::Tokens(tokens)) => model.logits(tokens),
             (Network::Texts(model), Input::Tokens(tokens)) => model.forward(tokens),
-            (Network::Images(model), Input::Images(Images::Given(images), _)) => {
+            (Network::Images(model), Input::Images(Pixels::Given(images), _)) => {
                 model.forward(images)
             }
-            (Network::Images(model), Input::Images(Images::Noise(shape), _)) => {
+            (Network::Images(model), Input::Images(Pixels::Noise(shape), _)) => {
                 model.forward(&Tensor::randn(shape, self.device()))
             }
             _ => unreachable!("the data was read for this model"),

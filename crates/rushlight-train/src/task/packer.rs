@@ -17,9 +17,10 @@ const RARE_BATCHES: usize = 20;
 /// Each size is compiled and tuned, which only training runs long enough to repay many times.
 const TRAINING_SIZES: usize = 12;
 const INFERENCE_SIZES: usize = 3;
-/// The sizes are chosen from the first steps: at most this many, and about this many rows.
-pub(crate) const SAMPLED_STEPS: usize = 256;
+/// The sizes are chosen from steps all over the data: at most this many, with about this many rows.
+const SAMPLED_STEPS: usize = 256;
 const SAMPLED_ROWS: usize = 1 << 15;
+const FEWEST_SAMPLED_STEPS: usize = 8;
 /// Inference packs the rows of this many batches together, so that its passes are full.
 const BATCHES_IN_A_GROUP: usize = 32;
 
@@ -33,14 +34,14 @@ pub(crate) struct Piece {
 
 /// What goes through the model at once. The room that its pieces leave is filler.
 #[derive(Clone, Debug)]
-pub(crate) struct Pass {
+pub(crate) struct PassRows {
     pub pieces: Vec<Piece>,
     pub room: Room,
 }
 
-impl Pass {
+impl PassRows {
     pub fn empty(room: Room) -> Self {
-        Pass { pieces: Vec::new(), room }
+        PassRows { pieces: Vec::new(), room }
     }
 
     pub fn rows(&self) -> impl Iterator<Item = usize> {
@@ -55,7 +56,7 @@ impl Pass {
 /// What bounds the passes of a run.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
-    /// No pass is larger than so many rows make it.
+    /// No pass has many more tokens than this many rows usually do.
     pub batch: usize,
     /// Of the model's states.
     pub width: usize,
@@ -73,11 +74,13 @@ pub(crate) struct Packer {
 }
 
 impl Packer {
-    /// For a run whose steps have these rows. If it `prefers_whole_steps`, as when sums of its gradients
-    /// would be large, a step that has just a batch is not split unless some step is too large.
+    /// For a run with this many steps in an epoch, and the rows `of_step` in each. If it
+    /// `prefers_whole_steps`, as when sums of its gradients would be large, a step that has just a
+    /// batch is not split unless some step is too large.
     pub fn for_training(
         examples: &dyn Examples,
-        steps: impl Iterator<Item = Vec<usize>>,
+        epoch: usize,
+        mut of_step: impl FnMut(usize) -> Vec<usize>,
         bounds: Bounds,
         prefers_whole_steps: bool,
     ) -> Self {
@@ -89,22 +92,26 @@ impl Packer {
         let mut largest = largest_piece(examples, rows.clone());
         if prefers_whole_steps {
             let step = largest_step(examples, bounds.batch);
-            packer.keeps_steps_whole = step.tokens <= packer.most_tokens;
+            packer.keeps_steps_whole = step.tokens <= packer.most_tokens.max(largest.tokens);
             if packer.keeps_steps_whole {
                 largest = step;
             }
         }
+        // A short epoch is sampled several times, since each is shuffled anew.
+        let steps = sampled(epoch.max(SAMPLED_STEPS), of_step(0).len()).map(of_step);
         packer.fitted(examples, steps, bounds.batch, largest, TRAINING_SIZES)
     }
 
-    /// For the [`groups`] of `rows`.
+    /// For the [`inference_groups`] of `rows`.
     pub fn for_inference(examples: &dyn Examples, rows: &[usize], bounds: Bounds) -> Self {
         let packer = Packer::unfitted(examples, bounds);
         if examples.even_need().is_some() {
             return packer;
         }
         let largest = largest_piece(examples, rows.iter().copied());
-        let groups = groups(rows, bounds.batch).map(<[_]>::to_vec);
+        let groups = Vec::from_iter(inference_groups(rows, bounds.batch));
+        let rows_in_one = groups.first().map_or(0, |rows| rows.len());
+        let groups = sampled(groups.len(), rows_in_one).map(|number| groups[number].to_vec());
         packer.fitted(examples, groups, bounds.batch, largest, INFERENCE_SIZES)
     }
 
@@ -128,15 +135,11 @@ impl Packer {
         largest: Room,
         most_sizes: usize,
     ) -> Self {
-        let (mut sample, mut totals, mut sampled_rows) = (Vec::new(), Vec::new(), 0);
-        for rows in steps.take(SAMPLED_STEPS) {
+        let (mut sample, mut totals) = (Vec::new(), Vec::new());
+        for rows in steps {
             let batches = Vec::from_iter(rows.chunks(batch).map(|rows| pieces(examples, rows)));
             totals.extend(batches.iter().map(|it| sum(it.iter().map(|piece| piece.need)).tokens));
             sample.push(batches.concat());
-            sampled_rows += rows.len();
-            if sampled_rows >= SAMPLED_ROWS {
-                break;
-            }
         }
         totals.sort_unstable_by_key(|&total| Reverse(total));
         let passed_over = if self.keeps_steps_whole { 0 } else { totals.len() / RARE_BATCHES };
@@ -161,15 +164,15 @@ impl Packer {
     }
 
     /// The passes of a step, of which there is one even if it has no rows.
-    pub fn split(&self, examples: &dyn Examples, rows: &[usize]) -> Vec<Pass> {
+    pub fn split(&self, examples: &dyn Examples, rows: &[usize]) -> Vec<PassRows> {
         let pieces = pieces(examples, rows);
         if let Some(need) = examples.even_need().filter(|_| !rows.is_empty()) {
             let room = self.sizes[0];
             let batches = pieces.chunks(room.tokens / need.tokens);
-            return batches.map(|pieces| Pass { pieces: pieces.to_vec(), room }).collect();
+            return batches.map(|pieces| PassRows { pieces: pieces.to_vec(), room }).collect();
         }
         if self.keeps_steps_whole || rows.is_empty() {
-            return vec![self.shrunk(Pass { pieces, room: Room::default() })];
+            return vec![self.shrunk(PassRows { pieces, room: Room::default() })];
         }
         // Two passes that are full may cost less than one that is not.
         let usual = self.sizes.iter().filter(|size| size.tokens <= self.most_tokens).count();
@@ -177,7 +180,7 @@ impl Packer {
             let passes = first_fit(&pieces, |piece| self.smallest_for(joined(piece, size)));
             Vec::from_iter(passes.into_iter().map(|pass| self.shrunk(pass)))
         });
-        let cost = |passes: &Vec<Pass>| -> usize {
+        let cost = |passes: &Vec<PassRows>| -> usize {
             passes.iter().map(|pass| pass.room.tokens + self.overhead).sum()
         };
         ways.min_by_key(cost).expect("there is a size")
@@ -187,14 +190,20 @@ impl Packer {
         *self.sizes.iter().find(|size| size.holds(need)).expect("the last size holds any piece")
     }
 
-    fn shrunk(&self, pass: Pass) -> Pass {
-        Pass { room: self.smallest_for(pass.need()), ..pass }
+    fn shrunk(&self, pass: PassRows) -> PassRows {
+        PassRows { room: self.smallest_for(pass.need()), ..pass }
     }
 }
 
 /// The runs of `rows` that inference splits into passes.
-pub(crate) fn groups(rows: &[usize], batch: usize) -> impl Iterator<Item = &[usize]> {
+pub(crate) fn inference_groups(rows: &[usize], batch: usize) -> impl Iterator<Item = &[usize]> {
     rows.chunks(batch.saturating_mul(BATCHES_IN_A_GROUP))
+}
+
+/// Some of `count` steps of about this many `rows`, evenly apart, since the data may be in order.
+fn sampled(count: usize, rows: usize) -> impl Iterator<Item = usize> {
+    let wanted = (SAMPLED_ROWS / rows.max(1)).clamp(FEWEST_SAMPLED_STEPS, SAMPLED_STEPS).min(count);
+    (0..wanted).map(move |number| number * count / wanted)
 }
 
 fn pieces(examples: &dyn Examples, rows: &[usize]) -> Vec<Piece> {
@@ -210,19 +219,18 @@ fn pieces(examples: &dyn Examples, rows: &[usize]) -> Vec<Piece> {
 
 /// Puts each piece, the longest first, into the first pass that has room. `room_for` gives the room of
 /// a pass that a piece opens.
-fn first_fit(pieces: &[Piece], room_for: impl Fn(Room) -> Room) -> Vec<Pass> {
+fn first_fit(pieces: &[Piece], room_for: impl Fn(Room) -> Room) -> Vec<PassRows> {
     let mut pieces = pieces.to_vec();
     pieces.sort_by_key(|piece| Reverse(piece.need));
-    let mut passes: Vec<(Pass, Room)> = Vec::new();
+    let mut passes: Vec<(PassRows, Room)> = Vec::new();
     for piece in pieces {
         match passes.iter_mut().find(|(pass, used)| pass.room.holds(sum([*used, piece.need]))) {
             Some((pass, used)) => {
                 pass.pieces.push(piece);
                 *used = sum([*used, piece.need]);
             }
-            None => {
-                passes.push((Pass { pieces: vec![piece], room: room_for(piece.need) }, piece.need))
-            }
+            None => passes
+                .push((PassRows { pieces: vec![piece], room: room_for(piece.need) }, piece.need)),
         }
     }
     passes.into_iter().map(|(pass, _)| pass).collect()
@@ -264,9 +272,32 @@ mod tests {
         Chats { store: Store::of_rows(&Vec::from_iter(rows.iter().map(Vec::as_slice))) }
     }
 
-    fn steps(count: usize, rows: usize, seed: u64) -> impl Iterator<Item = Vec<usize>> {
-        let mut order = Order::new(count, rows, Some(seed));
-        (0..).map(move |step| order.rows(step).to_vec())
+    fn fitted(
+        chats: &Chats,
+        rows: usize,
+        seed: Option<u64>,
+        bounds: Bounds,
+        whole: bool,
+    ) -> Packer {
+        let mut order = Order::new(chats.count(), rows, seed);
+        let epoch = order.steps_per_epoch();
+        Packer::for_training(chats, epoch, |step| order.rows(step).to_vec(), bounds, whole)
+    }
+
+    fn of_lengths(lengths: impl Iterator<Item = usize>) -> Chats {
+        let rows = Vec::from_iter(lengths.map(|length| vec![SCORED; length + 1]));
+        Chats { store: Store::of_rows(&Vec::from_iter(rows.iter().map(Vec::as_slice))) }
+    }
+
+    #[test]
+    fn rows_in_order_of_length_get_little_filler_too() {
+        let (chats, bounds) =
+            (of_lengths((0..3000).map(|row| 10 + row / 10)), Bounds { batch: 2, width: 4096 });
+        let (packer, rows) = (fitted(&chats, 2, None, bounds, false), Vec::from_iter(0..3000));
+        let passes = Vec::from_iter(rows.chunks(2).flat_map(|rows| packer.split(&chats, rows)));
+        let [real, all] = [PassRows::need, |pass: &PassRows| pass.room]
+            .map(|room| sum(passes.iter().map(room)).tokens);
+        assert!(all < real + real / 6, "{real} in {all}");
     }
 
     #[test]
@@ -274,18 +305,19 @@ mod tests {
         let chats = chats(2000);
         for (batch, accumulate) in [(1, 1), (1, 8), (4, 1), (16, 1), (8, 4)] {
             let (rows, bounds) = (batch * accumulate, Bounds { batch, width: 4096 });
-            let packer = Packer::for_training(&chats, steps(2000, rows, 0), bounds, false);
+            let packer = fitted(&chats, rows, Some(0), bounds, false);
             assert!(packer.sizes().len() <= TRAINING_SIZES + 1);
             let (mut real, mut all) = (0, 0);
             // Other steps than those that it was fitted to.
-            for mut rows in steps(2000, rows, 1).take(300) {
+            let mut order = Order::new(2000, rows, Some(1));
+            for mut rows in (0..300).map(|step| order.rows(step).to_vec()) {
                 let passes = packer.split(&chats, &rows);
                 for pass in &passes {
                     assert!(pass.room.holds(pass.need()) && packer.sizes().contains(&pass.room));
                     assert!(pass.room.tokens <= MOST_TOKENS);
                     (real, all) = (real + pass.need().tokens, all + pass.room.tokens);
                 }
-                let mut found = Vec::from_iter(passes.iter().flat_map(Pass::rows));
+                let mut found = Vec::from_iter(passes.iter().flat_map(PassRows::rows));
                 found.sort_unstable();
                 rows.sort_unstable();
                 assert_eq!(found, rows);
@@ -297,12 +329,9 @@ mod tests {
 
     #[test]
     fn a_smaller_batch_has_smaller_passes() {
-        let short = Vec::from_iter((0..64).map(|row| vec![SCORED; 100 + row]));
-        let chats =
-            Chats { store: Store::of_rows(&Vec::from_iter(short.iter().map(Vec::as_slice))) };
+        let chats = of_lengths(100..164);
         let largest = |batch| {
-            let bounds = Bounds { batch, width: 64 };
-            Packer::for_training(&chats, steps(64, 16, 0), bounds, false)
+            fitted(&chats, 16, Some(0), Bounds { batch, width: 64 }, false)
                 .sizes
                 .pop()
                 .unwrap()
@@ -314,10 +343,10 @@ mod tests {
     #[test]
     fn steps_stay_whole_only_if_all_of_them_fit() {
         let chats = chats(200);
-        let packer = |batch, width| {
-            Packer::for_training(&chats, steps(200, batch, 0), Bounds { batch, width }, true)
-        };
+        let packer = |batch, width| fitted(&chats, batch, Some(0), Bounds { batch, width }, true);
         assert!(!packer(8, 4096).keeps_steps_whole());
+        let long = of_lengths([100, 5000].into_iter());
+        assert!(fitted(&long, 1, None, Bounds { batch: 1, width: 4096 }, true).keeps_steps_whole());
         let whole = packer(8, 64);
         let mut longest = Vec::from_iter(0..200);
         longest.sort_by_key(|&row| Reverse(chats.needs(row)[0].tokens));

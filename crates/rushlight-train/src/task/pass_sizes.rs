@@ -19,12 +19,13 @@ pub(super) fn joined(one: Room, other: Room) -> Room {
     Room { tokens: one.tokens.max(other.tokens), scored: one.scored.max(other.scored) }
 }
 
-/// Rounds up by at most about an eighth, to a multiple of a GPU's tile where there are many.
+/// Rounds up by at most about an eighth, to a multiple of a GPU's tile where there are many. It
+/// leaves its own results as they are.
 pub(super) fn rounded(count: usize) -> usize {
-    count.max(1).next_multiple_of((count / 16).next_power_of_two().clamp(8, 128))
+    count.max(1).next_multiple_of((count.next_power_of_two() / 16).clamp(8, 128))
 }
 
-/// At most `most` sizes that hold `passes` with little filler, and one more if none of them holds
+/// At most `most` sizes that hold `passes` with little filler, and then doubling ones up to
 /// `largest`. Each holds the one before it.
 pub(super) fn choose(passes: impl Iterator<Item = Room>, largest: Room, most: usize) -> Vec<Room> {
     let round = |room: Room| Room { tokens: rounded(room.tokens), scored: rounded(room.scored) };
@@ -45,11 +46,39 @@ pub(super) fn choose(passes: impl Iterator<Item = Room>, largest: Room, most: us
         let (size, uses) = used.remove(cheapest);
         used[cheapest] = (joined(used[cheapest].0, size), used[cheapest].1 + uses);
     }
+    let (largest, fullest) =
+        (round(largest), used.last().map_or(usize::MAX, |(size, _)| size.tokens));
+    let doubled = std::iter::successors(Some(fullest), |tokens| tokens.checked_mul(2)).skip(1);
+    let rare = doubled.map(rounded).take_while(|&tokens| tokens < largest.tokens);
+    let rare = rare.map(|tokens| Room { tokens, scored: largest.scored.min(tokens) });
     let mut sizes: Vec<Room> = Vec::new();
-    for size in used.into_iter().map(|(size, _)| size).chain([round(largest)]) {
+    for size in used.into_iter().map(|(size, _)| size).chain(rare).chain([largest]) {
         let size = joined(size, sizes.last().copied().unwrap_or_default());
         sizes.pop_if(|last| last.tokens == size.tokens);
         sizes.push(size);
     }
     sizes
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_rounded_count_stays_as_it_is() {
+        for count in 0..10_000 {
+            let size = rounded(count);
+            assert!(
+                rounded(size) == size && (count..=count + count / 8 + 8).contains(&size),
+                "{count}"
+            );
+        }
+    }
+
+    #[test]
+    fn rows_that_no_sampled_step_has_get_doubling_sizes() {
+        let room = |tokens, scored| Room { tokens, scored };
+        let sizes = choose([room(60, 30)].into_iter(), room(500, 200), 4);
+        assert_eq!(sizes, [room(64, 32), room(128, 128), room(256, 208), room(512, 208)]);
+    }
 }

@@ -63,7 +63,7 @@ pub(crate) struct Reader<'a> {
     pub config: ModelConfig,
     pub preprocessor: Preprocessor,
     reading: &'a Reading,
-    /// Rows in one forward pass.
+    /// Rows in a batch.
     pub batch: usize,
     /// The most tokens in a row. The first data that is read settles a default.
     pub seq: Option<usize>,

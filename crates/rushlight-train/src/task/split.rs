@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::reader::{Data, Reader, Role};
 use super::windows::Windows;
-use super::{Batch, Content, Examples, Pass, groups};
+use super::{Batch, Content, Examples, PassRows, groups};
 use crate::data::Sets;
 use crate::errors::invalid;
 use crate::{Event, TrainSettings, Validation};
@@ -263,7 +263,7 @@ impl Examples for Subset {
         self.all.content(self.rows[row])
     }
 
-    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
         let mut pass = pass.clone();
         pass.pieces.iter_mut().for_each(|piece| piece.row = self.rows[piece.row]);
         self.all.batch(&pass, device)

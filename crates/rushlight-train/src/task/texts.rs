@@ -6,7 +6,7 @@ use rushlight::{Device, Result};
 use rushlight_models::{Room, Row};
 use serde_json::{Value, json};
 
-use super::{Batch, Content, Examples, Pass};
+use super::{Batch, Content, Examples, PassRows};
 use crate::data::Store;
 
 pub(super) struct Texts {
@@ -53,7 +53,7 @@ impl Examples for Texts {
         self.files.get(row).cloned()
     }
 
-    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
         let rows = pass.rows().map(|row| Row::labelled(self.row(row).collect(), self.class(row)));
         Ok(Batch::packed(&Vec::from_iter(rows), pass.room, device))
     }

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::groups::Document;
-use super::{Batch, Content, Examples, Pass};
+use super::{Batch, Content, Examples, PassRows};
 use crate::data::Store;
 
 /// Window `i` reads the tokens `[i·seq, (i+1)·seq)` and predicts the next of each.
@@ -100,7 +100,7 @@ impl Examples for Windows {
         Some(Room { tokens: self.seq, scored: self.seq })
     }
 
-    fn batch(&self, pass: &Pass, device: &Device) -> Result<Batch> {
+    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
         let rows = Vec::from_iter(pass.rows().map(|row| Row::next_tokens(self.row(row))));
         Ok(Batch::even(&rows, [pass.room.tokens / self.seq, self.seq], device))
     }

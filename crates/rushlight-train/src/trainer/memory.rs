@@ -4,7 +4,7 @@ use rushlight::{Error, ErrorKind, Result};
 
 use super::Job;
 use crate::step::Stepper;
-use crate::task::Pass;
+use crate::task::PassRows;
 
 impl Job<'_> {
     /// `error`, with what to change if it is a lack of memory.
@@ -32,12 +32,12 @@ impl Job<'_> {
     fn rehearse(&self, batch: usize) -> Result<()> {
         let (settings, examples, packer) = (self.settings, &*self.training, self.packer(batch));
         let stepper = Stepper::new(&self.model, settings.weight_decay, settings.clip, self.dtype)?;
-        let mut stepper = stepper.fp8(settings.fp8);
-        stepper.updates_apart = self.updates_apart(&packer);
+        let stepper = stepper.fp8(settings.fp8).updates_apart(self.updates_apart(&packer));
         // Images have no filler, so their pass needs its rows.
         let first =
             packer.split(examples, &Vec::from_iter(0..batch.min(examples.count()))).remove(0);
-        let largest = Pass { room: *packer.sizes().last().expect("there is a size"), ..first };
-        stepper.rehearse_accumulating(|| examples.batch(&largest, self.model.device()))
+        let largest = PassRows { room: *packer.sizes().last().expect("there is a size"), ..first };
+        stepper.rehearse_accumulating(|| examples.batch(&largest, self.model.device()))?;
+        self.validation_scorer(batch).map_or(Ok(()), |scorer| scorer.rehearse())
     }
 }

@@ -130,7 +130,7 @@ fn train_as(
     })?;
     let Completed { progress, speed, divergence } = match finished {
         Some(progress) => Completed { progress, speed: None, divergence: None },
-        None => Run::start(&job, folder.as_mut(), on_event)
+        None => Run::start(&job, &job.packer(job.recipe.batch), folder.as_mut(), on_event)
             .and_then(Run::complete)
             .map_err(|error| job.explain(error))?,
     };

@@ -9,11 +9,14 @@ use rushlight_models::Room;
 use super::Job;
 use crate::Event;
 use crate::step::Stepper;
-use crate::task::{Bounds, Packer, Pass, SAMPLED_STEPS, StepInput};
+use crate::task::{Bounds, Packer, PassRows, StepInput};
+
+/// A longer run is taken to use every size.
+const FORESEEN_STEPS: usize = 1024;
 
 impl Job<'_> {
     /// What bounds this rank's passes under a `--batch`.
-    pub(super) fn bounds(&self, batch: usize) -> Bounds {
+    fn bounds(&self, batch: usize) -> Bounds {
         Bounds { batch: self.ranks.capacity(batch), width: self.model.config().hidden_size() }
     }
 
@@ -22,8 +25,16 @@ impl Job<'_> {
         // An adapter's gradients cost nothing to keep, and ranks send theirs in a plan of its own anyway.
         let prefers_whole_steps =
             self.settings.lora.is_none() && batch == self.recipe.rows && self.ranks.0.is_none();
-        let steps = self.own_rows_after(0);
-        Packer::for_training(&*self.training, steps, self.bounds(batch), prefers_whole_steps)
+        let mut order = self.order();
+        let epoch = order.steps_per_epoch();
+        let of_step = |step| self.ranks.share(order.rows(step).iter().copied());
+        Packer::for_training(
+            &*self.training,
+            epoch,
+            of_step,
+            self.bounds(batch),
+            prefers_whole_steps,
+        )
     }
 
     /// Whether each pass only adds to the gradients, so that any size can be a step's first or last.
@@ -54,7 +65,7 @@ impl Job<'_> {
             let scored = rows.iter().map(|&row| examples.scored_in(row)).sum();
             let mut passes = packer.split(examples, &rows);
             if passes.len() == 1 && adds_filler {
-                passes.push(Pass::empty(passes[0].room));
+                passes.push(PassRows::empty(passes[0].room));
             }
             let batches = passes.iter().map(|pass| examples.batch(pass, device));
             Ok(StepInput { batches: batches.collect::<Result<_>>()?, scored })
@@ -74,10 +85,7 @@ impl Job<'_> {
             return Ok(());
         }
         let sizes = self.sizes_after(done, packer);
-        let scorer = self
-            .validation
-            .as_deref()
-            .map(|examples| self.scorer(examples, &Vec::from_iter(0..examples.count())));
+        let scorer = self.validation_scorer(self.recipe.batch);
         let total = sizes.len() + usize::from(scorer.is_some());
         // The largest comes first, so that the others find their memory where it will stay.
         for (compiled, room) in sizes.into_iter().rev().enumerate() {
@@ -85,7 +93,7 @@ impl Job<'_> {
                 return Ok(());
             }
             on_event(Event::Compiling { done: compiled, total });
-            stepper.rehearse(self.training.batch(&Pass::empty(room), self.model.device())?)?;
+            stepper.rehearse(self.training.batch(&PassRows::empty(room), self.model.device())?)?;
         }
         let Some(scorer) = scorer else { return Ok(()) };
         on_event(Event::Compiling { done: total - 1, total });
@@ -93,7 +101,7 @@ impl Job<'_> {
     }
 
     fn sizes_after(&self, done: usize, packer: &Packer) -> BTreeSet<Room> {
-        if self.steps - done > SAMPLED_STEPS {
+        if self.steps - done > FORESEEN_STEPS {
             return packer.sizes().iter().copied().collect();
         }
         let steps = self.own_rows_after(done).take(self.steps - done);

@@ -56,6 +56,7 @@ struct Started {
 pub(super) struct Run<'a> {
     job: &'a Job<'a>,
     on_event: &'a mut dyn FnMut(Event<'_>),
+    packer: &'a Packer,
     stepper: Stepper<'a>,
     saving: Saving<'a>,
     decisions: Decisions,
@@ -71,6 +72,7 @@ impl<'a> Run<'a> {
     /// Takes up the run at its newest checkpoint, or at its start.
     pub fn start(
         job: &'a Job<'a>,
+        packer: &'a Packer,
         folder: Option<&'a mut RunFolder>,
         on_event: &'a mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
@@ -83,7 +85,8 @@ impl<'a> Run<'a> {
             clip,
             job.dtype,
         )?
-        .fp8(job.settings.fp8);
+        .fp8(job.settings.fp8)
+        .updates_apart(job.updates_apart(packer));
         let mut saving = Saving::new(job, folder)?;
         let progress = saving.resume(stepper.state())?;
         let done = progress.as_ref().map_or(0, |progress| progress.last.step);
@@ -93,6 +96,7 @@ impl<'a> Run<'a> {
         Ok(Self {
             job,
             on_event,
+            packer,
             stepper,
             saving,
             decisions: Decisions::default(),
@@ -107,11 +111,8 @@ impl<'a> Run<'a> {
     /// Trains to the last step or an interrupt, and saves.
     pub fn complete(mut self) -> Result<Completed> {
         let resumed_at = self.done();
-        let trained = if resumed_at < self.job.steps {
-            self.train(&self.job.packer(self.job.recipe.batch))
-        } else {
-            self.evaluate_finished()
-        };
+        let trained =
+            if resumed_at < self.job.steps { self.train() } else { self.evaluate_finished() };
         if self.job.ranks.size() > 1 {
             // The other ranks may have no part in a save any more.
             trained.clone()?;
@@ -142,9 +143,8 @@ impl<'a> Run<'a> {
         self.progress.as_ref().map_or(0, |progress| progress.last.step)
     }
 
-    fn train(&mut self, packer: &Packer) -> Result<()> {
-        let (job, done) = (self.job, self.done());
-        self.stepper.updates_apart = job.updates_apart(packer);
+    fn train(&mut self) -> Result<()> {
+        let (job, packer, done) = (self.job, self.packer, self.done());
         job.compile_ahead(done, packer, &mut self.stepper, self.on_event)?;
         let trace = job.settings.profile.as_deref().filter(|_| job.ranks.is_first());
         let mut window = ProfileWindow::new(trace, done + 1..=job.steps);

@@ -42,7 +42,7 @@ fn run(adjust: impl FnOnce(&mut TrainSettings)) -> Finished {
 
 #[test]
 fn accumulation_equals_one_large_batch_however_the_scored_tokens_fall() {
-    // The shuffle puts the short window among full ones, and an epoch ends with a batch that is all padding.
+    // The shuffle puts the short window among full ones, and an epoch ends with a batch that is all filler.
     let [whole, halves, rows] = [(4, 1), (2, 2), (1, 4)].map(|(batch, accumulate)| {
         run(|settings| {
             (settings.batch, settings.accumulate, settings.dropout) =

@@ -12,10 +12,20 @@ const PASSES_IN_A_STEP: usize = 3;
 
 impl Job<'_> {
     /// For this rank's share of `rows`.
-    pub(super) fn scorer<'a>(&'a self, examples: &'a dyn Examples, rows: &[usize]) -> Scorer<'a> {
+    fn scorer<'a>(
+        &'a self,
+        examples: &'a dyn Examples,
+        rows: &[usize],
+        batch: usize,
+    ) -> Scorer<'a> {
         let own = self.ranks.share(rows.iter().copied());
-        let batch = self.bounds(self.recipe.batch).batch;
-        Scorer::new(&self.model, examples, &own, batch, self.dtype)
+        Scorer::new(&self.model, examples, &own, self.ranks.capacity(batch), self.dtype)
+    }
+
+    /// The one that [`evaluate`](Self::evaluate) has for the validation rows under this `--batch`.
+    pub(super) fn validation_scorer(&self, batch: usize) -> Option<Scorer<'_>> {
+        let examples = self.validation.as_deref()?;
+        Some(self.scorer(examples, &Vec::from_iter(0..examples.count()), batch))
     }
 
     pub(super) fn evaluate(
@@ -32,7 +42,8 @@ impl Job<'_> {
         rows: &[usize],
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
-        let (ranks, total, scorer) = (self.ranks, rows.len(), self.scorer(examples, rows));
+        let (ranks, total, scorer) =
+            (self.ranks, rows.len(), self.scorer(examples, rows, self.recipe.batch));
         // Ranks meet as often as in training, so that a quick one never takes a slow one for stuck.
         let round = match ranks.size() {
             1 => total,

@@ -58,6 +58,18 @@ fn adapters_merge_and_are_added_inside_their_layers_products() {
 }
 
 #[test]
+fn terms_that_are_siblings_themselves_keep_what_they_were_added_to() {
+    checked_plan("sums of three products", |inputs| {
+        inputs.tolerate(Tolerance::OfLargest(1e-5));
+        let [x, shared, other, thin] = [32, 8, 8, 2].map(|width| inputs.float(&[64, width], F32));
+        let mut times = |left: &Tensor| left.matmul(&inputs.float(&[left.size(1), 8], F32));
+        let [a, b, c] = [(); 3].map(|()| times(&x));
+        let [a, b] = [a, b].map(|base| base + times(&shared) + times(&thin));
+        a * b * (c + times(&other))
+    });
+}
+
+#[test]
 fn biased_projections_become_one_product_too() {
     let device = Device::cpu().unwrap();
     let layers = [(); 3].map(|()| Linear::new(16, 8, &device).unwrap());

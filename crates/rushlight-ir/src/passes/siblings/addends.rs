@@ -61,7 +61,8 @@ impl Merger {
     /// The sum that alone uses `id`, reshaped or not, and its other term.
     fn addition_after(&self, mut id: NodeId) -> Option<(NodeId, NodeId)> {
         loop {
-            let user = self.only_user(id)?;
+            // An earlier group may have taken the sum over, which then is a part of its product.
+            let user = self.only_user(id).filter(|&user| self.nodes[user].args.contains(&id))?;
             match (&self.nodes[user].op, &self.nodes[user].args[..]) {
                 (Op::Reshape, _) => id = user,
                 (Op::Binary(BinaryOp::Add), &[a, b]) => {

@@ -133,7 +133,7 @@ fn sweep(pass: Pass, problem: &AttentionProblem, parts: usize, gpu: &Gpu) -> Sou
     let (boxes, groups) = (boxes(problem), groups(problem, pass != Pass::Output));
     let block_rows = BOX * groups;
     // The columns of one step fill the registers, and the next block's rows are fetched if they fit.
-    let is_crowded = problem.capped && problem.dropout_bits != 0;
+    let is_crowded = problem.dropout_bits != 0;
     let is_wide = if pass == Pass::Output { boxes <= 2 } else { boxes == 1 && !is_crowded };
     let span = if is_wide { 2 * BOX } else { BOX };
     let slots = if boxes == 1 { 2 } else { 1 };
