@@ -41,6 +41,27 @@ struct Release {
     replays: Replays,
 }
 
+/// Where the regions of one run lie.
+struct Addresses {
+    /// Each slot's, which are all that a graph depends on.
+    used: Vec<Address>,
+    own: Address,
+    first_output: usize,
+    first_arena: usize,
+}
+
+impl Addresses {
+    fn of(&self, Place { region, offset }: Place) -> Address {
+        let start = match region {
+            Region::Input(index) => self.used[index],
+            Region::Output(index) => self.used[self.first_output + index],
+            Region::Arena(index) => self.used[self.first_arena + index],
+            Region::Scalars => self.own,
+        };
+        start + offset as u64
+    }
+}
+
 pub(crate) struct CudaProgram {
     plan: Plan,
     launches: Vec<Launch>,
@@ -118,6 +139,37 @@ impl CudaProgram {
         inputs.iter().chain(outputs).chain(arenas).zip(&self.slots).map(used).collect()
     }
 
+    /// Between runs, an arena holds nothing.
+    fn tune(&mut self, arenas: &[Buffer]) -> Result<()> {
+        let Some((arena, &bytes)) = arenas.first().zip(self.plan.arenas.first()) else {
+            return Ok(());
+        };
+        if std::mem::replace(&mut self.is_tuned, true) {
+            return Ok(());
+        }
+        let stream = &self.transfers.queue.stream();
+        stream.context.bind()?;
+        let arena = Allocation::of(arena, bytes, &self.transfers.queue)?;
+        in_order(stream, &[(arena, Access::Write)], || {
+            let memory = arena.address..arena.address + bytes as u64;
+            launch::tune(&mut self.launches, memory, self.shared, stream);
+            Ok(())
+        })
+        .map(drop)
+    }
+
+    /// Where a run finds its regions, given where each slot's buffer lies.
+    fn addresses(&self, bound: &[Address]) -> Addresses {
+        let own = self.own.address;
+        let used = |(slot, &bound): (&Slot, _)| slot.staged_at.map_or(bound, |at| own + at as u64);
+        Addresses {
+            used: self.slots.iter().zip(bound).map(used).collect(),
+            own,
+            first_output: self.plan.inputs.len(),
+            first_arena: self.slots.len() - self.plan.arenas.len(),
+        }
+    }
+
     /// With `marks`, launches the steps one by one, with a timed marker before each and after the last.
     fn queue(
         &mut self,
@@ -133,22 +185,9 @@ impl CudaProgram {
         }
         let bound: Vec<Address> = uses.iter().map(|(buffer, _)| buffer.address).collect();
         uses.extend([(&self.own, Access::Write), (&self.transfers.fault, Access::Read)]);
-        let (plan, own, slots) = (&self.plan, self.own.address, &self.slots);
-        let used_address = |(slot, &bound): (&Slot, _)| match slot.staged_at {
-            Some(offset) => own + offset as u64,
-            None => bound,
-        };
-        let used: Vec<Address> = slots.iter().zip(&bound).map(used_address).collect();
-        let (first_output, first_arena) = (plan.inputs.len(), slots.len() - plan.arenas.len());
-        let resolve = |Place { region, offset }| {
-            let start = match region {
-                Region::Input(index) => used[index],
-                Region::Output(index) => used[first_output + index],
-                Region::Arena(index) => used[first_arena + index],
-                Region::Scalars => own,
-            };
-            start + offset as u64
-        };
+        let addresses = self.addresses(&bound);
+        let &Addresses { ref used, own, first_output, first_arena } = &addresses;
+        let (plan, slots, resolve) = (&self.plan, &self.slots, |place| addresses.of(place));
         let staged = |index: &usize| slots[*index].staged_at.is_some();
         // Even a run with no scalars takes its turn in the ring, which bounds the queue.
         let scalars = match bindings.scalars {
@@ -174,7 +213,7 @@ impl CudaProgram {
                 }
                 Ok(())
             }
-            None => replays.run(&used, stream, |stream| {
+            None => replays.run(used, stream, |stream| {
                 steps.clone().try_for_each(|number| launch(number, stream))
             }),
         };
@@ -212,23 +251,25 @@ impl Program for CudaProgram {
         self.queue(bindings, None)
     }
 
-    /// Between runs, an arena holds nothing.
-    fn tune(&mut self, arenas: &[Buffer]) -> Result<()> {
-        let Some((arena, &bytes)) = arenas.first().zip(self.plan.arenas.first()) else {
-            return Ok(());
-        };
-        if std::mem::replace(&mut self.is_tuned, true) {
-            return Ok(());
+    fn warm_up(&mut self, bindings: &Bindings<'_>) -> Result<()> {
+        self.tune(bindings.arenas)?;
+        let bound = Vec::from_iter(self.uses(bindings)?.iter().map(|(buffer, _)| buffer.address));
+        let addresses = self.addresses(&bound);
+        let (plan, fault) = (&self.plan, self.transfers.fault.address);
+        let context = self.transfers.queue.stream().context;
+        context.bind()?;
+        // Other streams wait for points within a run that has releases, and each part has its own graph.
+        if self.releases.is_empty() && !plan.steps.is_empty() {
+            self.replays.capture_ahead(&addresses.used, context, |stream| {
+                let resolve = |place| addresses.of(place);
+                let mut steps = plan.steps.iter().zip(&self.launches);
+                // SAFETY: nothing runs now, and the graph is launched only by a run with these addresses.
+                steps.try_for_each(|(step, launch)| unsafe {
+                    launch.queue(step, &resolve, fault, stream)
+                })
+            });
         }
-        let stream = &self.transfers.queue.stream();
-        stream.context.bind()?;
-        let arena = Allocation::of(arena, bytes, &self.transfers.queue)?;
-        in_order(stream, &[(arena, Access::Write)], || {
-            let memory = arena.address..arena.address + bytes as u64;
-            launch::tune(&mut self.launches, memory, self.shared, stream);
-            Ok(())
-        })
-        .map(drop)
+        Ok(())
     }
 
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {

@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use lru::LruCache;
 use rushlight_ir::Result;
 
-use crate::driver::{Address, Stream};
+use crate::driver::{Address, Context, Stream};
 use crate::graph::Graph;
 
 /// How many sets of addresses a program remembers, with or without a graph.
@@ -23,6 +23,22 @@ pub(crate) struct Replays(LruCache<Vec<Address>, State>);
 impl Replays {
     pub fn new() -> Replays {
         Replays(LruCache::new(KEPT_KEYS))
+    }
+
+    /// Makes the graph of `launch` before `key` has been seen. If that fails, its runs go as usual.
+    pub fn capture_ahead(
+        &mut self,
+        key: &[Address],
+        context: Context,
+        launch: impl Fn(&Stream) -> Result<()>,
+    ) {
+        if matches!(self.0.peek(key), Some(State::Captured(_))) {
+            return;
+        }
+        match Graph::capture(context, launch) {
+            Ok(graph) => drop(self.0.put(key.to_vec(), State::Captured(graph))),
+            Err(error) => log::debug!("a step's CUDA graph waits for its second run: {error}"),
+        }
     }
 
     /// Queues what `launch` would, which must depend on `key` alone. A capture costs more than the

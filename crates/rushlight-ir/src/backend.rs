@@ -231,9 +231,9 @@ pub trait Program: Send {
     /// Queues one run. After [`Error::OutOfMemory`], no buffer has changed.
     fn run(&mut self, bindings: &Bindings<'_>) -> Result<()>;
 
-    /// Does now whatever timing would otherwise wait until the plan comes back. It may overwrite the
-    /// plan's `arenas`, and changes no result.
-    fn tune(&mut self, _arenas: &[Buffer]) -> Result<()> {
+    /// Does now whatever would otherwise hold up the first runs with these buffers, such as tuning.
+    /// It may overwrite the arenas, but no other buffer, and changes no result.
+    fn warm_up(&mut self, _bindings: &Bindings<'_>) -> Result<()> {
         Ok(())
     }
 

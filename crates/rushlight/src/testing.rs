@@ -224,8 +224,8 @@ impl Program for HookedProgram {
         self.1.reach(Stage::Launch)
     }
 
-    fn tune(&mut self, arenas: &[Buffer]) -> ir::Result<()> {
-        self.0.tune(arenas)
+    fn warm_up(&mut self, bindings: &Bindings<'_>) -> ir::Result<()> {
+        self.0.warm_up(bindings)
     }
 
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> ir::Result<Vec<ir::streams::Span>> {

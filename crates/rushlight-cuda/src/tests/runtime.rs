@@ -53,6 +53,20 @@ fn one_graph_serves_changing_scalars_and_small_buffers() {
 }
 
 #[test]
+fn warming_up_makes_the_graph_of_the_first_run_and_writes_nothing() {
+    let Some(device) = gpu() else { return };
+    let mut program = scaling(&device, 3);
+    let [inputs, outputs] = [2.0, 7.0].map(|value| [upload(&device, &encode(&[value; 3], F32))]);
+    let scalars = [[0; SCALAR_SLOT_BYTES]];
+    program
+        .warm_up(&Bindings { inputs: &inputs, outputs: &outputs, arenas: &[], scalars: &scalars })
+        .unwrap();
+    assert_eq!((program.replays.graphs(), first_value(&device, &outputs[0])), (1, 7.0));
+    assert_eq!(first_value(&device, &scale(&device, &mut program, &inputs[0], 1.5)), 3.0);
+    assert_eq!(program.replays.graphs(), 1);
+}
+
+#[test]
 fn large_buffers_that_move_get_a_bounded_number_of_graphs() {
     let Some(device) = gpu() else { return };
     let mut program = scaling(&device, STAGED_BUFFER_BYTES);

@@ -85,19 +85,19 @@ impl Job<'_> {
             return Ok(());
         }
         let sizes = self.sizes_after(done, packer);
-        let scorer = self.validation_scorer(self.recipe.batch);
-        let total = sizes.len() + usize::from(scorer.is_some());
-        // The largest comes first, so that the others find their memory where it will stay.
+        let total = sizes.len();
+        on_event(Event::Compiling { done: 0, total });
+        // A plan's launches are prepared for where its memory lies, which moves when a later plan needs
+        // more. So training comes last, with its largest size first.
+        self.validation_scorer(self.recipe.batch).map_or(Ok(()), |scorer| scorer.rehearse())?;
         for (compiled, room) in sizes.into_iter().rev().enumerate() {
             if self.settings.interrupt.load(Ordering::Relaxed) {
-                return Ok(());
+                break;
             }
             on_event(Event::Compiling { done: compiled, total });
             stepper.rehearse(self.training.batch(&PassRows::empty(room), self.model.device())?)?;
         }
-        let Some(scorer) = scorer else { return Ok(()) };
-        on_event(Event::Compiling { done: total - 1, total });
-        scorer.rehearse()
+        Ok(())
     }
 
     fn sizes_after(&self, done: usize, packer: &Packer) -> BTreeSet<Room> {

@@ -70,12 +70,19 @@ impl Engine {
         self.run(capture, writes)
     }
 
-    /// Compiles and tunes a flush and allocates its scratch memory, and abandons its writes.
+    /// Does all of a flush but its launch, and abandons its writes.
     pub fn rehearse(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
         let result = self.capture(roots, writes).and_then(|capture| {
-            self.select(capture.graph).map_err(|error| self.error(error))?;
+            let Capture { graph, inputs, scalars, outputs } = capture;
+            let inputs = inputs.iter().map(|input| Ok(self.bind(input)?.buffer));
+            let inputs: Vec<Buffer> = inputs.collect::<Result<_>>()?;
+            let outputs = outputs.iter().map(|output| Ok(self.home_for(output)?.buffer));
+            let outputs: Vec<Buffer> = outputs.collect::<Result<_>>()?;
+            self.select(graph).map_err(|error| self.error(error))?;
             let arenas = self.grow_arenas()?;
-            self.plans.selected().tune(&arenas).map_err(|error| self.error(error))
+            let bindings =
+                Bindings { inputs: &inputs, outputs: &outputs, arenas: &arenas, scalars: &scalars };
+            self.plans.selected().warm_up(&bindings).map_err(|error| self.error(error))
         });
         writes.iter().for_each(PendingWrite::abandon);
         result
