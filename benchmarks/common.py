@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,6 +24,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--seq", type=int, default=256)
+    parser.add_argument("--bits", type=int, choices=[4], help="needs bitsandbytes")
     add_device_flags(parser)
 
 
@@ -47,13 +49,27 @@ class Logits(nn.Module):
 
 
 def load_model(args: argparse.Namespace, dropout: float | None = None) -> Logits:
-    from transformers import AutoModelForCausalLM
+    """An adapter's folder gives its base, frozen, with the adapter ready to train on."""
+    import transformers
 
+    # It builds its classes at run time, where a type checker cannot follow.
+    tf: Any = transformers
     rates = [] if dropout is None else ["resid_pdrop", "embd_pdrop", "attn_pdrop"]
-    model = AutoModelForCausalLM.from_pretrained(
-        args.model, dtype=torch.float32, **dict.fromkeys(rates, dropout)
-    )
-    return Logits(model).to(args.device)
+    settings: dict[str, Any] = dict.fromkeys(rates, dropout) | {"dtype": torch.float32}
+    if args.bits:
+        settings["device_map"] = args.device
+        settings["quantization_config"] = tf.BitsAndBytesConfig(
+            load_in_4bit=True,
+            bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=True,
+            bnb_4bit_compute_dtype=torch.bfloat16 if dtype_name(args) == "bf16" else torch.float32,
+        )
+    auto = tf.AutoModelForCausalLM
+    if (Path(args.model) / "adapter_config.json").exists():
+        import peft
+
+        auto, settings["is_trainable"] = peft.AutoPeftModelForCausalLM, True
+    return Logits(auto.from_pretrained(args.model, **settings)).to(args.device)
 
 
 def read_windows(args: argparse.Namespace) -> tuple[Tensor, Tensor]:

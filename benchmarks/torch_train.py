@@ -2,7 +2,7 @@
 """Repeats a run of `rushlight train --no-shuffle --val-fraction 0` in `transformers`.
 
 It takes the same flags, and writes OUT/metrics.jsonl for compare_metrics.py. Give both sides
-`--dropout 0`, since their random numbers differ.
+`--dropout 0`, since their random numbers differ. For LoRA, start both from one adapter's folder.
 
     torch_train.py --model openai-community/gpt2 --data book.txt --out peer --steps 200 --dropout 0
 """

@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use rushlight::DType;
 use rushlight_train::{EvalSettings, Reading, Task};
 
-use crate::flags::positive;
+use crate::flags::{ModelFlag, positive};
 
 #[derive(Args)]
 #[command(next_help_heading = "Reading the data (guessed where that is plain)")]
@@ -86,12 +86,13 @@ pub struct InputFlags {
 }
 
 impl InputFlags {
-    pub fn settings(&self, dtype: DType) -> EvalSettings {
+    pub fn settings(&self, model: &ModelFlag, dtype: DType) -> EvalSettings {
         let mut settings = EvalSettings::new(&self.data);
         settings.reading = self.reading.reading();
         settings.batch = self.batch;
         settings.seq = self.seq;
         settings.dtype = Some(dtype);
+        settings.four_bits = model.four_bits();
         settings
     }
 }

@@ -14,11 +14,24 @@ pub struct ModelFlag {
     /// A Hugging Face folder, or a hub id such as distilbert/distilgpt2
     #[arg(long, value_name = "MODEL")]
     model: PathBuf,
+    /// Round the linear layers of the model's blocks to NF4 as they load, to save memory
+    #[arg(long, value_enum)]
+    bits: Option<Bits>,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Bits {
+    #[value(name = "4")]
+    Four,
 }
 
 impl ModelFlag {
     pub fn open(&self) -> Result<ModelFiles> {
         open_model(&self.model)
+    }
+
+    pub fn four_bits(&self) -> bool {
+        self.bits.is_some()
     }
 }
 
@@ -41,6 +54,9 @@ pub struct MemoryFlags {
     /// The layers to adapt, such as q_proj,v_proj [default: all-linear, which is every linear layer but the head]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "lora")]
     lora_targets: Vec<String>,
+    /// Hold the frozen linear layers in NF4, which takes a quarter of their memory in bf16 (QLoRA)
+    #[arg(long, value_enum, requires = "lora")]
+    bits: Option<Bits>,
     /// Compute activations again in the backward pass [default: with --lora above 3 billion parameters]
     #[arg(long)]
     recompute: bool,
@@ -72,6 +88,10 @@ impl MemoryFlags {
             [all] if all.trim() == "all-linear" => lora.targets.clear(),
             names => lora.targets = names.iter().map(|name| name.trim().to_owned()).collect(),
         }
+    }
+
+    pub fn four_bits(&self) -> bool {
+        self.bits.is_some()
     }
 
     pub fn recompute(&self) -> Option<bool> {

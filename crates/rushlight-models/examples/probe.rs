@@ -38,6 +38,7 @@ struct Job {
     tune: bool,
     /// Saves `model`, and with LoRA `adapter`, in `out`.
     save: bool,
+    four_bits: bool,
     texts: Vec<String>,
     chats: Vec<Chat>,
     /// Continues each chat greedily for this many tokens.
@@ -60,6 +61,7 @@ impl Job {
             return self.tokens(&files, device);
         }
         let mut config = ModelConfig::load(&files)?.dropout(0.0).recompute(self.recompute);
+        config = config.four_bits(self.four_bits);
         if let Some(labels) = &self.labels {
             config = config.labels(labels);
         }

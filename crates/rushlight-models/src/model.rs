@@ -1,7 +1,7 @@
 //! What every kind of model does alike: starting and loading.
 
 use rushlight::nn::{Module, Visitor};
-use rushlight::{DType, Device, Parameter, Result, Tensor, autocast, no_grad};
+use rushlight::{DType, Device, FourBit, Parameter, Result, Tensor, autocast, no_grad};
 
 use crate::formats::adapter;
 use crate::formats::weights::{self, Origin, Weights};
@@ -87,6 +87,9 @@ impl Model {
 
         let base = model.named_parameters()?;
         model.adapt(model.config.lora.as_ref())?;
+        if let Some(stored) = files.adapter().filter(|_| config.lora.is_none()) {
+            model.adapt_packed_layers(&stored.lora, &weights)?;
+        }
         let mut stored = if files.adapter().is_some() { model.named_parameters()? } else { base };
         stored.retain(|(name, _)| drawn.iter().all(|(drawn, _)| drawn != name));
         weights.load_statistics(&model.tree()?)?;
@@ -107,6 +110,7 @@ impl Model {
         let network = config.architecture.build(&Layers {
             device,
             dtype: config.weights_dtype,
+            has_four_bits: config.has_four_bits(),
             dropout: config.dropout,
             labels: config.labels.names.len(),
             recompute: config.recompute,
@@ -115,7 +119,11 @@ impl Model {
         for (name, parameter) in network.named_parameters()? {
             let is_trained_whole = config.lora.is_some() && map.is_in_head(&name);
             let dtype = if is_trained_whole { DType::F32 } else { config.weights_dtype };
-            if parameter.dtype() != dtype {
+            if parameter.is_packed() && !map.is_block_matrix(&name) {
+                // A layer has no name while it is made, so every linear one starts packed.
+                parameter.replace(&Tensor::zeros(parameter.shape(), dtype, device))?;
+                parameter.set_trainable(true);
+            } else if parameter.dtype() != dtype {
                 parameter.replace(&parameter.tensor().detach().to(dtype))?;
             }
         }
@@ -134,8 +142,13 @@ impl Model {
     fn draw(&self, parameters: &[(String, Parameter)]) -> Result<()> {
         for (name, parameter) in parameters.iter().filter(|(_, one)| one.shape().len() > 1) {
             let spread = self.config.architecture.initial_spread(name);
-            let values = Tensor::randn(parameter.shape(), &self.device) * spread;
-            parameter.assign(&values.to(parameter.dtype()));
+            let values =
+                (Tensor::randn(parameter.shape(), &self.device) * spread).to(parameter.dtype());
+            if parameter.is_packed() {
+                parameter.pack(&FourBit::round(&values)?)?;
+            } else {
+                parameter.assign(&values);
+            }
         }
         self.device.flush()
     }

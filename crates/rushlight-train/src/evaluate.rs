@@ -25,12 +25,21 @@ pub struct EvalSettings {
     pub seq: Option<usize>,
     /// The type to compute in. By default, the one that the device prefers.
     pub dtype: Option<DType>,
+    /// Rounds the linear layers of the model's blocks to NF4 as they load.
+    pub four_bits: bool,
 }
 
 impl EvalSettings {
     /// The default settings for evaluating on `data`.
     pub fn new(data: impl Into<PathBuf>) -> Self {
-        Self { data: data.into(), reading: Reading::default(), batch: None, seq: None, dtype: None }
+        Self {
+            data: data.into(),
+            reading: Reading::default(),
+            batch: None,
+            seq: None,
+            dtype: None,
+            four_bits: false,
+        }
     }
 }
 

@@ -63,7 +63,7 @@ pub fn preview(
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Preview> {
     settings.check()?;
-    let mut reader = Reader::new(model, &settings.reading, settings.batch, settings.seq)?;
+    let mut reader = Reader::for_run(model, settings)?;
     let unsplit = Unsplit::read(&mut reader, settings, &mut on_event)?;
     let data = unsplit.data.examples();
     let labels =

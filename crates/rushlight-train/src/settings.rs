@@ -54,6 +54,10 @@ pub struct TrainSettings {
     /// Trains only adapters, and writes `adapter/` beside the merged `model/`. The other weights are
     /// held and saved in [`dtype`](Self::dtype).
     pub lora: Option<Lora>,
+    /// Holds the frozen weights of the blocks' linear layers in NF4. It needs [`lora`](Self::lora).
+    pub four_bits: bool,
+    /// With [`lora`](Self::lora), writes no merged `model/`, unless the run already has one.
+    pub no_merge: bool,
     /// Whether each block's activations are computed again for the backward pass, which saves memory
     /// and costs time. By default, only with LoRA on more than three billion parameters.
     pub recompute: Option<bool>,
@@ -169,6 +173,8 @@ impl TrainSettings {
             shuffle: true,
             from_scratch: false,
             lora: None,
+            four_bits: false,
+            no_merge: false,
             recompute: None,
             validation: Validation::Auto,
             eval_every: None,

@@ -36,6 +36,7 @@ mod device;
 mod dtype;
 mod engine;
 mod error;
+mod four_bit;
 mod kernel;
 pub mod nn;
 pub mod optim;
@@ -54,6 +55,7 @@ pub use device::WgpuHandles;
 pub use device::{Device, DeviceInfo, RandomState, Stats, StepOutput};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
+pub use four_bit::{BlockScales, FourBit};
 pub use kernel::Kernel;
 /// The version of wgpu that [`Device::from_wgpu`] and [`WgpuHandles`] use.
 #[cfg(feature = "wgpu")]

@@ -71,6 +71,7 @@ impl Flags {
         settings.dtype = Some(dtype);
         settings.fp8 = self.device.is_fp8();
         settings.lora = self.memory.lora();
+        settings.four_bits = self.memory.four_bits();
         settings.recompute = self.memory.recompute();
         settings.profile = self.profile.clone();
         settings

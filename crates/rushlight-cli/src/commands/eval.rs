@@ -26,8 +26,12 @@ pub struct Flags {
 
 pub fn run(flags: Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
-    let evaluation =
-        evaluate(&flags.model.open()?, &flags.input.settings(dtype), &device, progress::data)?;
+    let evaluation = evaluate(
+        &flags.model.open()?,
+        &flags.input.settings(&flags.model, dtype),
+        &device,
+        progress::data,
+    )?;
     let (Evaluation { loss, scored, accuracy, .. }, perplexity) =
         (evaluation, evaluation.perplexity());
     let count = HumanCount(scored as u64);

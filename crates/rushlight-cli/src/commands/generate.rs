@@ -82,7 +82,7 @@ impl Flags {
 pub fn run(flags: &Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
     let files = flags.model.open()?;
-    let config = ModelConfig::load(&files)?.weights_dtype(dtype);
+    let config = ModelConfig::load(&files)?.weights_dtype(dtype).four_bits(flags.model.four_bits());
     if config.kind() != ModelKind::CausalLm {
         return Err(Error::new(
             ErrorKind::Invalid,

@@ -26,8 +26,12 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
-    let predictions =
-        predict(&flags.model.open()?, &flags.input.settings(dtype), &device, progress::data)?;
+    let predictions = predict(
+        &flags.model.open()?,
+        &flags.input.settings(&flags.model, dtype),
+        &device,
+        progress::data,
+    )?;
     for (Prediction { label, score, id, path, .. }, row) in predictions.into_iter().zip(1u64..) {
         let id = id.map(|id| format!(r#","id":{id}"#));
         let path = path.map(|path| format!(r#","path":{}"#, json!(path.to_string_lossy())));

@@ -60,11 +60,9 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
         }
     };
     output::result(summary(&trained, resumed_at, started.elapsed(), unit))?;
-    if settings.lora.is_some() {
-        output::result(format_args!(
-            "Its adapter is in {}",
-            settings.out.join("adapter").display()
-        ))?;
+    let adapter = settings.out.join("adapter");
+    if settings.lora.is_some() && trained.folder != adapter {
+        output::result(format_args!("Its adapter is in {}", adapter.display()))?;
     }
     if !flags.no_sample && signals.status().is_none() {
         // The run is complete and saved, so a sample that fails does not fail it.

@@ -25,7 +25,8 @@ fn needs_rank(flag: Arg) -> Arg {
     group(ArgGroup::new(HAS_RANK).args(["lora", "resume"]).multiple(true)),
     mut_arg("lora_alpha", needs_rank),
     mut_arg("lora_dropout", needs_rank),
-    mut_arg("lora_targets", needs_rank)
+    mut_arg("lora_targets", needs_rank),
+    mut_arg("bits", needs_rank)
 )]
 pub struct Flags {
     /// A Hugging Face folder, or a hub id such as distilbert/distilgpt2
@@ -119,6 +120,9 @@ pub struct Flags {
     reading: ReadingFlags,
     #[command(flatten)]
     memory: MemoryFlags,
+    /// With --lora, write only adapter/, and no model/ with the adapter merged in
+    #[arg(long, requires = HAS_RANK)]
+    no_merge: bool,
     /// With several ranks, keep only a share of the optimizer's state on each (ZeRO stage 1)
     #[arg(long)]
     shard_optimizer: bool,
@@ -194,6 +198,8 @@ impl Flags {
         settings.eval_every = self.eval_every;
         settings.skip_bad_steps = self.skip_bad_steps;
         settings.lora = self.memory.lora();
+        settings.four_bits = self.memory.four_bits();
+        settings.no_merge = self.no_merge;
         settings.recompute = self.memory.recompute();
         settings.shard_optimizer = self.shard_optimizer;
         settings.save_every = self.save_every;

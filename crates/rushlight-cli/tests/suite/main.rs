@@ -6,6 +6,7 @@ mod columns;
 mod commands;
 mod config_file;
 mod divergence;
+mod four_bit;
 mod held_out;
 mod hub;
 mod images;

@@ -3,6 +3,7 @@
 pub(crate) mod checks;
 mod generation;
 mod labels;
+mod packing;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -16,6 +17,8 @@ use serde_json::{Map, Value, json};
 use self::checks::refuse_settings;
 use self::generation::GenerationDefaults;
 use self::labels::Labels;
+pub(crate) use self::packing::Packing;
+use self::packing::Quantization;
 use crate::errors::invalid;
 use crate::families::{self, Family};
 use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
@@ -25,7 +28,7 @@ use crate::model::SavedFiles;
 use crate::{Architecture, Tokenizer};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
-const DTYPE_NAMES: [(DType, &str); 3] =
+pub(crate) const DTYPE_NAMES: [(DType, &str); 3] =
     [(DType::F32, "float32"), (DType::BF16, "bfloat16"), (DType::F16, "float16")];
 
 /// What a model does, and so which type loads it.
@@ -64,6 +67,7 @@ pub struct ModelConfig {
     pub(crate) trained_rows: [Vec<u32>; 2],
     pub(crate) is_untied_by_adapter: bool,
     pub(crate) weights_dtype: DType,
+    pub(crate) packing: Packing,
     pub(crate) recompute: Recompute,
     pub(crate) declared_dtype: Option<DType>,
     pub(crate) generation: GenerationDefaults,
@@ -79,7 +83,7 @@ struct Common {
     model_type: Option<String>,
     dtype: Option<String>,
     torch_dtype: Option<String>,
-    quantization_config: Option<Value>,
+    quantization_config: Option<Quantization>,
     auto_map: Option<Value>,
     is_causal: Option<bool>,
     pruned_heads: Option<Map<String, Value>>,
@@ -106,7 +110,7 @@ impl ModelConfig {
             checks::check_sizes(&files.read(adapter::CONFIG)?, &[("the head's size", count)])?;
             config.labels.names = labels::numbered(count);
         }
-        Ok(config)
+        Ok(config.four_bits(adapter::has_rounded_base(files)?))
     }
 
     /// An adapter may resize a language model's tables, or untie them.
@@ -166,7 +170,10 @@ impl ModelConfig {
         refuse_settings(
             file,
             &[
-                ("quantization_config (quantized weights)", common.quantization_config.is_some()),
+                (
+                    "quantization_config (other than the 4 bits of bitsandbytes)",
+                    common.quantization_config.as_ref().is_some_and(|it| !it.is_supported()),
+                ),
                 ("auto_map (a model's own code)", common.auto_map.is_some()),
                 (&format!("is_causal: {}", !is_decoder), common.is_causal == Some(!is_decoder)),
                 ("add_cross_attention", common.add_cross_attention == Some(true)),
@@ -189,6 +196,7 @@ impl ModelConfig {
             trained_rows: Default::default(),
             is_untied_by_adapter: false,
             weights_dtype: DType::F32,
+            packing: common.quantization_config.map_or(Packing::Dense, |_| Packing::Stored),
             recompute: Recompute::default(),
             declared_dtype: declared.map(|(dtype, _)| *dtype),
             generation,
@@ -270,6 +278,24 @@ impl ModelConfig {
         self
     }
 
+    /// With `true`, the linear layers of the model's blocks are rounded to NF4 as they load. They
+    /// are frozen, so such a model trains only with [`lora`](Self::lora).
+    ///
+    /// A model that bitsandbytes stored in four bits, and the base of an adapter that was trained in
+    /// four bits, are held so without this call, and `false` changes nothing.
+    #[must_use]
+    pub fn four_bits(mut self, rounds: bool) -> Self {
+        if rounds && self.packing == Packing::Dense {
+            self.packing = Packing::Rounded;
+        }
+        self
+    }
+
+    /// Whether the linear layers of the model's blocks are held in four bits.
+    pub fn has_four_bits(&self) -> bool {
+        self.packing != Packing::Dense
+    }
+
     /// Whether each block keeps only its input, and is computed again in the backward pass.
     #[must_use]
     pub fn recompute(mut self, recompute: bool) -> Self {
@@ -326,6 +352,9 @@ impl ModelConfig {
             settings["lora"] =
                 json!({"rank": rank, "alpha": alpha, "dropout": dropout, "targets": targets});
         }
+        if self.packing == Packing::Rounded {
+            settings["bits"] = 4.into();
+        }
         if let Some(rows) = self.rows_by_table() {
             settings["lora"]["rows"] = rows;
         }
@@ -365,6 +394,8 @@ impl ModelConfig {
         self.require_kind(kind)?;
         let problem = if self.lora.as_ref().is_some_and(|lora| lora.targets.is_empty()) {
             "the model's blocks have no linear layers for LoRA; train it whole".into()
+        } else if self.has_four_bits() && self.architecture.weight_map().lora_targets.is_empty() {
+            "the model's blocks have no linear layers to hold in four bits".into()
         } else if kind == ModelKind::CausalLm || self.labels.names.len() > 1 {
             return Ok(());
         } else if self.labels.are_chosen {
@@ -380,6 +411,7 @@ impl ModelConfig {
     /// The config files of a saved model, which also stops at `stop_token`.
     pub(crate) fn saved_files(&self, stop_token: Option<u32>) -> SavedFiles {
         let mut config = self.json.clone();
+        config.remove("quantization_config");
         config.insert("architectures".into(), json!([self.architecture.weight_map().class]));
         let named = DTYPE_NAMES.iter().find(|(dtype, _)| *dtype == self.weights_dtype);
         let dtype = json!(named.map(|(_, name)| name));

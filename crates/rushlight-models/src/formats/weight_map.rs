@@ -28,13 +28,19 @@ pub struct WeightMap {
     pub head: &'static [&'static str],
     /// The module of the head whose size is the number of labels.
     pub output: &'static str,
-    /// The layers that LoRA adapts by default.
+    /// The layers that LoRA adapts by default, and that can be held in four bits.
     pub lora_targets: &'static [&'static str],
 }
 
 impl WeightMap {
     pub(crate) fn is_in_head(&self, name: &str) -> bool {
         self.head.iter().any(|module| lies_in(name, module))
+    }
+
+    /// Whether `name` is the weight of a linear layer in a block.
+    pub(crate) fn is_block_matrix(&self, name: &str) -> bool {
+        let is_target = |target: &&str| format!(".{name}").ends_with(&format!(".{target}.weight"));
+        self.lora_targets.iter().any(is_target) && !self.is_in_head(name)
     }
 
     pub(crate) fn is_in_output(&self, name: &str) -> bool {

@@ -21,6 +21,7 @@ pub use self::token_table::TokenTable;
 pub struct Layers<'a> {
     pub(crate) device: &'a Device,
     pub(crate) dtype: DType,
+    pub(crate) has_four_bits: bool,
     /// Overrides every rate.
     pub(crate) dropout: Option<f64>,
     pub(crate) labels: usize,
@@ -31,7 +32,12 @@ impl Layers<'_> {
     /// A linear layer, which LoRA can adapt.
     pub fn linear(&self, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let bias = bias.then(|| self.zeros(&[outputs])).transpose()?;
-        Linear::from_parameters(self.zeros(&[outputs, inputs])?, bias)
+        let weight = if self.has_four_bits {
+            Parameter::packed_zeros(&[outputs, inputs], self.dtype, self.device)?
+        } else {
+            self.zeros(&[outputs, inputs])?
+        };
+        Linear::from_parameters(weight, bias)
     }
 
     /// A table of `count` vectors.

@@ -6,6 +6,7 @@ mod chat_layouts;
 mod chat_rows;
 mod classifier;
 mod folders;
+mod four_bit;
 mod generation;
 mod llama;
 mod lora;

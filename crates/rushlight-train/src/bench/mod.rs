@@ -48,6 +48,8 @@ pub struct BenchSettings {
     pub fp8: bool,
     /// As [`TrainSettings::lora`](crate::TrainSettings::lora).
     pub lora: Option<Lora>,
+    /// As [`TrainSettings::four_bits`](crate::TrainSettings::four_bits).
+    pub four_bits: bool,
     /// As [`TrainSettings::recompute`](crate::TrainSettings::recompute).
     pub recompute: Option<bool>,
     /// After the timed steps, profiles as many again (at most 20) and writes the trace here.
@@ -64,6 +66,7 @@ impl Default for BenchSettings {
             dtype: None,
             fp8: false,
             lora: None,
+            four_bits: false,
             recompute: None,
             profile: None,
         }

@@ -6,7 +6,8 @@ use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind, Room, Row};
 
 use super::{BenchSettings, is_cpu};
 use crate::task::{
-    Batch, Model, StepInput, check_fp8, check_rows, check_shape, dtype_or_default, for_training,
+    Batch, Model, StepInput, check_fp8, check_rows, check_shape, check_trainable, dtype_or_default,
+    for_training,
 };
 use crate::trace_file;
 
@@ -44,6 +45,8 @@ pub(super) fn random_model(
     }
     let dtype = dtype_or_default(settings.dtype, device);
     check_fp8(settings.fp8, dtype, device)?;
+    let config = config.four_bits(settings.four_bits);
+    check_trainable(&config, settings.lora.as_ref())?;
     let config = for_training(config, settings.lora.as_ref(), settings.recompute, dtype);
     let mut model = Model::new(&config, None, device)?;
     if settings.lora.is_some() {

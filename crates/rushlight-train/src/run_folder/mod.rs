@@ -90,8 +90,18 @@ impl RunFolder {
         Ok(folder)
     }
 
-    pub fn model(&self) -> PathBuf {
+    fn model(&self) -> PathBuf {
         self.path.join(MODEL)
+    }
+
+    /// What a run writes last, and is used by: its model, or with `no_merge` its adapter. A model
+    /// that is there already is written again, or it would be left behind the adapter.
+    pub fn result(&self, no_merge: bool) -> PathBuf {
+        if self.gets_model(no_merge) { self.model() } else { self.path.join(ADAPTER) }
+    }
+
+    pub fn gets_model(&self, no_merge: bool) -> bool {
+        !no_merge || self.model().exists()
     }
 
     pub fn report(&self) -> PathBuf {
@@ -111,10 +121,10 @@ impl RunFolder {
         [MODEL, ADAPTER].iter().any(|name| self.path.join(name).symlink_metadata().is_ok())
     }
 
-    /// The last step and the number skipped of a run that left only its model, if it took `steps`.
-    pub fn finished(&self, steps: usize) -> Result<(Metrics, usize)> {
+    /// The last step and the number skipped of a run that left only its `result`, if it took `steps`.
+    pub fn finished(&self, steps: usize, result: &Path) -> Result<(Metrics, usize)> {
         let skipped = self.metrics().filter(|metrics| metrics.skipped).count();
-        let last = self.metrics().last().filter(|last| last.step == steps && self.model().exists());
+        let last = self.metrics().last().filter(|last| last.step == steps && result.exists());
         Ok((last.ok_or_else(|| self.cannot_resume())?, skipped))
     }
 

@@ -23,7 +23,7 @@ pub(crate) use self::model::{Model, Network};
 pub(crate) use self::packer::{Bounds, Packer, PassRows, inference_groups};
 pub(crate) use self::reader::{Preprocessor, Reader, Role};
 pub(crate) use self::recipe::{
-    Recipe, check_fp8, check_rows, check_shape, dtype_or_default, for_training,
+    Recipe, check_fp8, check_rows, check_shape, check_trainable, dtype_or_default, for_training,
 };
 pub(crate) use self::split::{Split, Unsplit};
 pub(crate) use self::test::Test;
@@ -48,7 +48,7 @@ impl Setup {
     ) -> Result<Self> {
         let dtype = dtype_or_default(settings.dtype, device);
         check_fp8(settings.fp8, dtype, device)?;
-        let mut reader = Reader::new(files, &settings.reading, settings.batch, settings.seq)?;
+        let mut reader = Reader::for_run(files, settings)?;
         let Split { training, validation, is_chats } =
             Split::read(&mut reader, settings, on_event)?;
         let recipe = Recipe::new(settings, &reader, training.count());

@@ -1,5 +1,7 @@
 //! What the trainer needs of a model, whatever its task.
 
+use std::path::Path;
+
 use rushlight::nn::{Module, Stateful, Visitor};
 use rushlight::{DType, Device, Result, Tensor};
 use rushlight_models::{
@@ -154,28 +156,32 @@ impl Model {
     }
 
     /// Writes the run's results. The model comes last, since it marks the run as finished.
-    pub fn save(&self, folder: &RunFolder) -> Result<()> {
-        match (&self.network, self.preprocessor.as_ref()) {
+    pub fn save(&self, folder: &RunFolder, no_merge: bool) -> Result<()> {
+        let save = |is_adapter, staging: &Path| match (&self.network, &self.preprocessor) {
+            (Network::Images(model), Some(Preprocessor::Images(preprocessor))) if is_adapter => {
+                model.save_adapter(preprocessor, staging)
+            }
             (Network::Images(model), Some(Preprocessor::Images(preprocessor))) => {
-                if self.adapter.is_some() {
-                    folder.replace_adapter(|staging| model.save_adapter(preprocessor, staging))?;
-                }
-                folder.replace_model(|staging| model.save(preprocessor, staging))
+                model.save(preprocessor, staging)
             }
-            (_, Some(Preprocessor::Tokenizer(tokenizer))) => {
-                if self.adapter.is_some() {
-                    folder
-                        .replace_adapter(|staging| self.base().save_adapter(tokenizer, staging))?;
-                }
-                folder.replace_model(|staging| self.base().save(tokenizer, staging))
+            (_, Some(Preprocessor::Tokenizer(tokenizer))) if is_adapter => {
+                self.base().save_adapter(tokenizer, staging)
             }
+            (_, Some(Preprocessor::Tokenizer(tokenizer))) => self.base().save(tokenizer, staging),
             _ => unreachable!("a run's model has its own kind of preprocessor"),
+        };
+        if self.adapter.is_some() {
+            folder.replace_adapter(|staging| save(true, staging))?;
         }
+        if folder.gets_model(no_merge) {
+            folder.replace_model(|staging| save(false, staging))?;
+        }
+        Ok(())
     }
 
-    /// Takes the weights that [`save`](Self::save) wrote.
-    pub fn reload(&mut self, start: &ModelFiles, folder: &RunFolder, dtype: DType) -> Result<()> {
-        let files = start.related(folder.model())?;
+    /// Takes the weights that [`save`](Self::save) wrote to the folder `result`.
+    pub fn reload(&mut self, start: &ModelFiles, result: &Path, dtype: DType) -> Result<()> {
+        let files = start.related(result)?;
         let config = ModelConfig::load(&files)?.weights_dtype(dtype);
         self.network = Network::new(&config, Some(&files), self.device())?;
         Ok(())

@@ -14,7 +14,7 @@ use super::windows::Windows;
 use crate::data::labels::{self, Label};
 use crate::data::{Encoding, Listing, Purpose, Source, images, tokenize};
 use crate::errors::invalid;
-use crate::{Event, Reading, Task};
+use crate::{Event, Reading, Task, TrainSettings};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
@@ -73,6 +73,17 @@ pub(crate) struct Reader<'a> {
 }
 
 impl<'a> Reader<'a> {
+    /// Fails at once if the run could not train the model.
+    pub fn for_run(files: &ModelFiles, settings: &'a TrainSettings) -> Result<Self> {
+        let mut reader = Self::new(files, &settings.reading, settings.batch, settings.seq)?;
+        reader.config = reader.config.four_bits(settings.four_bits);
+        super::check_trainable(&reader.config, settings.lora.as_ref())?;
+        if settings.no_merge && settings.lora.is_none() {
+            return Err(invalid("--no-merge needs --lora, or the run would save nothing"));
+        }
+        Ok(reader)
+    }
+
     pub fn new(
         files: &ModelFiles,
         reading: &'a Reading,

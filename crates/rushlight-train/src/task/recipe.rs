@@ -94,6 +94,16 @@ pub(crate) fn check_fp8(is_wanted: bool, dtype: DType, device: &Device) -> Resul
     Ok(())
 }
 
+/// Fails if a model of `config` could be trained only with LoRA, and there is none.
+pub(crate) fn check_trainable(config: &ModelConfig, lora: Option<&Lora>) -> Result<()> {
+    if config.has_four_bits() && lora.is_none() {
+        return Err(invalid(
+            "weights in four bits are frozen; add --lora 16, or train all weights of a model in 16 bits without --bits",
+        ));
+    }
+    Ok(())
+}
+
 /// The config of a model that is trained in `dtype`.
 pub(crate) fn for_training(
     config: ModelConfig,

@@ -40,7 +40,8 @@ impl Test {
         }
         let examples = reader.read(&data, role, on_event)?.whole();
         let dtype = dtype_or_default(settings.dtype, device);
-        let model = Model::new(&reader.config.weights_dtype(dtype), Some(files), device)?;
+        let config = reader.config.weights_dtype(dtype).four_bits(settings.four_bits);
+        let model = Model::new(&config, Some(files), device)?;
         Ok(Self { model, examples, batch: reader.batch, dtype })
     }
 }

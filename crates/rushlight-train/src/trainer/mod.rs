@@ -56,7 +56,7 @@ pub enum Ended {
 pub struct Trained {
     pub(crate) model: Model,
     report: Option<Report>,
-    /// The Hugging Face folder that the model was saved in.
+    /// The Hugging Face folder that the model was saved in, or its adapter if it was not merged.
     pub folder: PathBuf,
     /// The last step's metrics.
     pub last: Metrics,
@@ -149,7 +149,7 @@ fn train_as(
     let Some(folder) = folder else { return Ok(None) };
     let Job { model, .. } = job;
     model.eval();
-    let folder = folder.model();
+    let folder = folder.result(settings.no_merge);
     Ok(Some(Ended::Finished(Box::new(Trained {
         model,
         report,
@@ -256,11 +256,12 @@ impl<'a> Job<'a> {
         if finished.is_none_or(|run| run.description.conditions.steps != self.steps) {
             return Err(folder.cannot_resume());
         }
-        let (last, skipped_steps) = folder.finished(self.steps)?;
+        let result = folder.result(self.settings.no_merge);
+        let (last, skipped_steps) = folder.finished(self.steps, &result)?;
         if !changes.is_empty() {
             log::warn!("the run is finished, so this changes nothing: {}", changes.join("; "));
         }
-        self.model.reload(self.files, folder, self.dtype)?;
+        self.model.reload(self.files, &result, self.dtype)?;
         on_event(self.started(self.steps)?);
         Ok(Some(Progress { first: None, last, skipped_steps }))
     }

@@ -130,11 +130,13 @@ impl StoredRun {
             }
         }
         self.fill_in_lora(settings);
+        settings.four_bits |= shaping.model["config"]["bits"] == 4;
 
         settings.eval_every = settings.eval_every.or(habits.eval_every);
         settings.save_every = settings.save_every.or(habits.save_every);
         settings.recompute = settings.recompute.or(habits.recompute);
         fill(&mut settings.keep, unsaid.keep, habits.keep.unwrap_or(unsaid.keep));
+        settings.no_merge |= habits.no_merge;
         settings.skip_bad_steps |= habits.skip_bad_steps;
         settings.shard_optimizer |= habits.shard_optimizer;
         Ok(())

@@ -4,6 +4,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::lora::Adapter;
 use super::{Mode, Module, Visitor, invalid};
+use crate::autograd::Region;
 use crate::{Device, Parameter, Result, Tensor};
 
 /// `x · weightᵀ + bias` over the last dimension. A clone shares its parameters.
@@ -59,7 +60,12 @@ impl Linear {
         let bias = self.bias.as_ref().map(|bias| bias.tensor());
         // Rounded once, so that the two gradients meet inside a product.
         let x = x.autocast();
-        let y = x.linear(&self.weight.tensor(), bias.as_ref());
+        // The backward pass decodes a packed weight again, or all would be held wide at once.
+        let region = self.weight.is_packed().then(Region::begin);
+        let mut y = x.linear(&self.weight.tensor(), bias.as_ref());
+        if let Some(region) = region {
+            y = region.end(y);
+        }
         match self.adapter.get() {
             Some(adapter) => y + adapter.forward(&x, self.mode.is_training()),
             None => y,

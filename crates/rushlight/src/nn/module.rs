@@ -94,9 +94,16 @@ pub trait Module {
         Ok(())
     }
 
-    /// Undoes [`Module::freeze`] for the parameters that `pattern` selects.
+    /// Undoes [`Module::freeze`] for the parameters that `pattern` selects. One that is held in four
+    /// bits is an error.
     fn unfreeze(&self, pattern: &str) -> Result<()> {
-        self.tree()?.select(pattern)?.iter().for_each(|parameter| parameter.set_trainable(true));
+        let selected = self.tree()?.select(pattern)?;
+        if selected.iter().any(|parameter| parameter.is_packed()) {
+            return Err(invalid(format!(
+                "`{pattern}` selects a parameter in four bits, which cannot be trained"
+            )));
+        }
+        selected.iter().for_each(|parameter| parameter.set_trainable(true));
         Ok(())
     }
 

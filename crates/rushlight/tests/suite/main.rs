@@ -9,6 +9,7 @@ mod comm;
 mod devices;
 mod extending;
 mod failures;
+mod four_bit;
 mod fp8;
 mod host_values;
 mod kernels;

@@ -12,6 +12,7 @@ use serde_json::{Map, Value, json};
 
 pub(crate) use self::tables::TableChanges;
 use self::tables::TokenIndices;
+use crate::config::Packing;
 use crate::config::checks::refuse_settings;
 use crate::errors::{invalid, unsupported};
 use crate::files::{SmallFile, pretty};
@@ -81,6 +82,8 @@ struct Labels {
 #[derive(Deserialize)]
 struct Base {
     weights_checksum: u32,
+    /// 4 if those weights were rounded as they loaded.
+    bits: Option<u8>,
 }
 
 impl AdapterConfig {
@@ -185,10 +188,21 @@ pub(crate) fn labels(files: &ModelFiles) -> Result<Option<Vec<String>>> {
     Ok(read_own(files, LABELS)?.map(|Labels { labels }| labels))
 }
 
+/// Whether an adapter records that its base was rounded to four bits.
+pub(crate) fn has_rounded_base(files: &ModelFiles) -> Result<bool> {
+    match read_own::<Base>(files, BASE)?.and_then(|base| base.bits) {
+        None => Ok(false),
+        Some(4) => Ok(true),
+        Some(bits) => {
+            Err(unsupported(&files.name().join(BASE), format_args!("bits is {bits}, not 4")))
+        }
+    }
+}
+
 /// Fails if an adapter records that it was trained on other weights than were loaded.
 pub(crate) fn check_base(files: &ModelFiles, origin: &Origin) -> Result<()> {
     match read_own(files, BASE)? {
-        Some(Base { weights_checksum }) if weights_checksum != origin.base_checksum => {
+        Some(Base { weights_checksum, .. }) if weights_checksum != origin.base_checksum => {
             let problem = format_args!(
                 "its base model {} has other weights than the adapter was trained on; set \
                  base_model_name_or_path in {CONFIG} to a copy of those, or use the merged model. \
@@ -228,7 +242,11 @@ pub(crate) fn saved_files(
     }
     let mut files = vec![(CONFIG, settings)];
     if let Some(origin) = origin {
-        files.push((BASE, json!({"version": VERSION, "weights_checksum": origin.base_checksum})));
+        let mut base = json!({"version": VERSION, "weights_checksum": origin.base_checksum});
+        if config.packing == Packing::Rounded {
+            base["bits"] = 4.into();
+        }
+        files.push((BASE, base));
     }
     if config.kind() != ModelKind::CausalLm {
         files.push((LABELS, json!({"version": VERSION, "labels": config.label_names()})));

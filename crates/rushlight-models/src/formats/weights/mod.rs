@@ -1,6 +1,8 @@
 //! Moves parameters between a model and safetensors files.
 
+mod bitsandbytes;
 mod checksums;
+mod four_bit;
 mod overlay;
 mod read;
 mod rounding;

@@ -10,9 +10,11 @@ use safetensors::Dtype;
 use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
+use super::bitsandbytes::{self, Parts};
 use super::checksums::Checksums;
 use super::{DTYPES, INDEX, Shard, WEIGHTS, saved_buffers};
 use crate::WeightMap;
+use crate::config::Packing;
 use crate::errors::{invalid, unsupported};
 use crate::files::is_plain_file_name;
 use crate::formats::adapter::{self, TableChanges};
@@ -31,15 +33,24 @@ pub(crate) struct Weights {
     /// The rank of the adapter, and the factor on the product of its matrices.
     pub(super) adapter: (usize, f64),
     pub(super) changes: TableChanges,
-    checksums: Checksums,
+    pub(super) packing: Packing,
+    pub(super) checksums: Checksums,
 }
 
 #[derive(Clone)]
 pub(super) struct Stored {
     pub name: String,
-    shard: Rc<Shard>,
-    info: TensorInfo,
+    pub shard: Rc<Shard>,
+    pub info: TensorInfo,
     pub is_from_adapter: bool,
+    /// If it is stored in four bits.
+    pub parts: Option<Rc<Parts>>,
+}
+
+impl Stored {
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        self.shard.read(&self.info)
+    }
 }
 
 /// What the files that filled a model were like.
@@ -66,10 +77,12 @@ impl Weights {
                 .adapter()
                 .map_or((0, 0.0), |it| (it.lora.rank, it.lora.alpha / it.lora.rank as f64)),
             changes: TableChanges::default(),
+            packing: config.packing,
             checksums: Checksums::default(),
         };
         let shards = shard_names(files)?.into_iter().map(|file| files.path(&file));
         weights.tensors = weights.headers(shards.collect::<Result<Vec<_>>>()?, false)?;
+        bitsandbytes::gather(&mut weights.tensors, &weights.map)?;
         weights.merge_tied()?;
         if files.adapter().is_some() {
             weights.lay_adapter_over(files, config)?;
@@ -91,8 +104,9 @@ impl Weights {
                 if self.map.is_unwanted(&key) {
                     continue;
                 }
+                let (info, parts) = (info.clone(), None);
                 let stored =
-                    Stored { name, shard: Rc::clone(&shard), info: info.clone(), is_from_adapter };
+                    Stored { name, shard: Rc::clone(&shard), info, is_from_adapter, parts };
                 if let Some(Stored { name, .. }) = tensors.insert(key, stored) {
                     let problem = format_args!("{name} is stored twice; save the model again");
                     return Err(invalid(&shard.path, problem));
@@ -109,7 +123,7 @@ impl Weights {
         let Some(copy) = self.tensors.remove(&self.map.key(&alias)) else { return Ok(()) };
         match self.get(&name).filter(|first| first.is_from_adapter == copy.is_from_adapter) {
             None => drop(self.tensors.insert(self.map.key(&name), copy)),
-            Some(first) if first.shard.read(&first.info)? == copy.shard.read(&copy.info)? => {}
+            Some(first) if first.bytes()? == copy.bytes()? => {}
             Some(_) => {
                 let problem = format_args!(
                     "config.json ties {alias} to {name}, but the weights differ; set \
@@ -121,7 +135,7 @@ impl Weights {
         Ok(())
     }
 
-    fn get(&self, name: &str) -> Option<&Stored> {
+    pub(super) fn get(&self, name: &str) -> Option<&Stored> {
         self.tensors.get(&self.map.key(name))
     }
 
@@ -189,6 +203,10 @@ impl Weights {
         let names: BTreeSet<_> = parameters.iter().map(|(name, _)| name).collect();
         let mut first_dtype = None;
         for (name, parameter) in parameters {
+            if parameter.is_packed() && self.packs(name) {
+                first_dtype.get_or_insert(self.pack_into(name, parameter)?);
+                continue;
+            }
             let stored = self.take(name, &parameter.device())?;
             first_dtype.get_or_insert(stored.dtype());
             let mut value = stored.to(parameter.dtype());
@@ -240,6 +258,10 @@ impl Weights {
 
     /// Reads a tensor whose shape has been checked.
     pub(super) fn take(&mut self, name: &str, device: &Device) -> Result<Tensor> {
+        if let Some(values) = self.take_four_bit(name)? {
+            let values = values.tensor(device)?;
+            return Ok(if self.map.is_transposed(name) { values.t() } else { values });
+        }
         let key = self.map.key(name);
         let Stored { shard, info, is_from_adapter, .. } =
             self.tensors.remove(&key).expect("checked");

@@ -1,15 +1,19 @@
 //! Variables and parameters: the only things on a device that change.
 
+mod parameter;
+
 use std::fmt;
-use std::ops::Deref;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, Weak};
 
 use rushlight_ir::backend::Buffer;
 use rushlight_ir::graph::Op;
 
+pub use self::parameter::Parameter;
+pub(crate) use self::parameter::WeakParameter;
 use crate::engine::node::{Data, Kind, Stored, Tracking};
 use crate::engine::{Engine, lock};
+use crate::four_bit::Packed;
 use crate::scope::Scope;
 use crate::{DType, Device, Result, Tensor};
 
@@ -53,6 +57,8 @@ struct State {
     is_listed: bool,
     /// The same value in the type that autocast asked for.
     narrow_copy: Option<Variable>,
+    /// The value in four bits. The buffer is then empty, and `stored` tells only the type and the device.
+    packed: Option<Arc<Packed>>,
 }
 
 impl State {
@@ -69,7 +75,18 @@ impl State {
         } else {
             stored.0.state().data = Some(Data::Reserved(buffer.clone()));
         }
-        Ok(State { buffer, stored, assigned: None, is_listed: false, narrow_copy: None })
+        Ok(State {
+            buffer,
+            stored,
+            assigned: None,
+            is_listed: false,
+            narrow_copy: None,
+            packed: None,
+        })
+    }
+
+    fn shape(&self) -> &[usize] {
+        self.packed.as_ref().map_or(self.stored.shape(), |packed| &packed.shape)
     }
 
     fn current(&self) -> &Tensor {
@@ -99,8 +116,15 @@ impl Variable {
     }
 
     /// The current value, with all assignments so far.
+    #[track_caller]
     pub fn tensor(&self) -> Tensor {
-        self.state().current().clone()
+        let state = self.state();
+        let (current, packed) = (state.current().clone(), state.packed.clone());
+        drop(state);
+        match packed {
+            Some(packed) => packed.decode().to(current.dtype()),
+            None => current,
+        }
     }
 
     /// Records that the variable takes `value`. The next flush writes it; no gradient flows through.
@@ -108,7 +132,7 @@ impl Variable {
     /// If that flush fails to compile or to allocate, the variable keeps its earlier value.
     ///
     /// # Panics
-    /// If `value` has another shape, type or device.
+    /// If `value` has another shape, type or device, or if the variable is held in four bits.
     #[track_caller]
     pub fn assign(&self, value: &Tensor) {
         self.check_fits(value);
@@ -127,6 +151,7 @@ impl Variable {
 
     #[track_caller]
     fn assign_locked(&self, state: &mut State, version: Tensor) {
+        assert!(state.packed.is_none(), "assign: a parameter in four bits can only be loaded");
         if let Some(copy) = &state.narrow_copy {
             let narrow = untracked(Op::Cast, &[&version], copy.dtype());
             copy.assign_locked(&mut copy.state(), narrow);
@@ -144,6 +169,9 @@ impl Variable {
     #[track_caller]
     pub fn load(&self, value: &Tensor) -> Result<()> {
         self.check_fits(value);
+        if self.state().packed.is_some() {
+            self.replace(&Tensor::zeros(value.shape(), value.dtype(), value.device()))?;
+        }
         let mut engine = value.device().engine();
         let mut state = self.state();
         let is_unseen = state.assigned.is_none() && Arc::strong_count(&state.stored.0) == 1;
@@ -174,7 +202,7 @@ impl Variable {
 
     /// The sizes of its dimensions.
     pub fn shape(&self) -> Vec<usize> {
-        self.state().stored.shape().to_vec()
+        self.state().shape().to_vec()
     }
 
     /// The type of its elements.
@@ -187,11 +215,12 @@ impl Variable {
         self.state().stored.device().clone()
     }
 
-    /// Its memory, and that of its narrow copy.
+    /// Its memory, with that of its narrow copy or its packed parts.
     pub(crate) fn buffers(&self) -> Vec<Buffer> {
         let state = self.state();
         let copies = state.narrow_copy.iter().flat_map(Variable::buffers);
-        copies.chain([state.buffer.clone()]).collect()
+        let parts = state.packed.iter().flat_map(|it| it.variables()).flat_map(Variable::buffers);
+        copies.chain(parts).chain([state.buffer.clone()]).collect()
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -204,8 +233,11 @@ impl Variable {
         let current = state.current();
         current.check_same_device("assign", value);
         assert!(
-            current.shape() == value.shape() && current.dtype() == value.dtype(),
-            "assign: the variable is {current:?}, but the value is {value:?}"
+            state.shape() == value.shape() && current.dtype() == value.dtype(),
+            "assign: the variable is {} {:?} on {}, but the value is {value:?}",
+            current.dtype(),
+            state.shape(),
+            current.device()
         );
     }
 
@@ -286,59 +318,5 @@ impl PendingWrite {
     fn forget(&self, state: &mut State) {
         // Another thread may have assigned again since the flush began.
         state.assigned.take_if(|assigned| Arc::ptr_eq(&assigned.0, &self.new.0));
-    }
-}
-
-/// A variable that gradients are taken for. A clone is the same parameter, which is how weights are tied.
-#[derive(Clone, Debug)]
-pub struct Parameter(Variable);
-
-impl Parameter {
-    /// A trainable parameter that starts as `value`.
-    ///
-    /// # Panics
-    /// If `value` is not of a float type.
-    #[track_caller]
-    pub fn new(value: &Tensor) -> Result<Parameter> {
-        value.check_float("a parameter");
-        let parameter = Parameter(Variable::new(value)?);
-        parameter.set_trainable(true);
-        Ok(parameter)
-    }
-
-    /// The current value. While the parameter is trainable, gradients flow back to it from here.
-    #[track_caller]
-    pub fn tensor(&self) -> Tensor {
-        let tracked = self.is_trainable() && Scope::current().tracks_gradients;
-        let tracking = if tracked { Tracking::Tracked } else { Tracking::Untracked };
-        self.0.tensor().alias(Kind::Parameter(WeakParameter(Arc::downgrade(&self.0.0))), tracking)
-    }
-
-    /// Whether it gets gradients.
-    pub fn is_trainable(&self) -> bool {
-        self.0.0.trainable.load(Ordering::Relaxed)
-    }
-
-    /// Freezes or thaws it for the operations recorded from now on.
-    pub fn set_trainable(&self, trainable: bool) {
-        self.0.0.trainable.store(trainable, Ordering::Relaxed);
-    }
-}
-
-impl Deref for Parameter {
-    type Target = Variable;
-
-    fn deref(&self) -> &Variable {
-        &self.0
-    }
-}
-
-/// Weak, because a parameter's next value is computed from its uses.
-#[derive(Clone)]
-pub(crate) struct WeakParameter(Weak<Shared>);
-
-impl WeakParameter {
-    pub fn upgrade(&self) -> Option<Parameter> {
-        self.0.upgrade().map(|shared| Parameter(Variable(shared)))
     }
 }

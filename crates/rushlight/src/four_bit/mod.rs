@@ -1,0 +1,196 @@
+//! Frozen weights in four bits, laid out as bitsandbytes lays them out.
+
+mod rounding;
+
+use crate::nn::invalid;
+use crate::{DType, Device, Result, Tensor, Variable};
+
+/// Values in four bits each, on the host. [`Parameter::pack`](crate::Parameter::pack) puts them on
+/// a device.
+///
+/// In row-major order, the values fall into blocks. Each is an entry of `book` times the scale of
+/// its block, rounded to `dtype`.
+///
+/// ```
+/// use rushlight::{FourBit, prelude::*};
+///
+/// let device = Device::cpu()?;
+/// let layer = Linear::without_bias(64, 8, &device)?;
+/// layer.weight().pack(&FourBit::round(&layer.weight().tensor())?)?;
+/// assert_eq!(layer.forward(&Tensor::randn([3, 64], &device)).shape(), [3, 8]);
+/// assert!(!layer.weight().is_trainable());
+/// # Ok::<(), rushlight::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct FourBit {
+    /// The shape that the values fill.
+    pub shape: Vec<usize>,
+    /// The float type that they had before they were rounded to four bits.
+    pub dtype: DType,
+    /// Two places in `book` to a byte, the first in its high bits.
+    pub codes: Vec<u8>,
+    /// What the codes stand for.
+    pub book: [f32; 16],
+    /// The number of values in a block, which is even.
+    pub block: usize,
+    /// The scale of each block.
+    pub scales: BlockScales,
+}
+
+/// The scales of a [`FourBit`].
+#[derive(Clone, Debug, PartialEq)]
+pub enum BlockScales {
+    /// One number for each block.
+    Plain(Vec<f32>),
+    /// A byte for each block, whose scale is `book[codes[block]] * scales[block / group] + offset`.
+    #[allow(missing_docs)]
+    Nested { codes: Vec<u8>, book: Box<[f32; 256]>, group: usize, scales: Vec<f32>, offset: f32 },
+}
+
+impl FourBit {
+    /// The values in their own type, as a tensor on `device`. Parts that do not fit each other are an error.
+    pub fn tensor(&self, device: &Device) -> Result<Tensor> {
+        Ok(Packed::upload(self, device)?.decode())
+    }
+
+    /// Fails unless the parts fit each other.
+    pub fn check(&self) -> Result<()> {
+        let require = |what: &str, found: usize, needed: usize| {
+            if found == needed {
+                return Ok(());
+            }
+            let shape = &self.shape;
+            Err(invalid(format!("{shape:?} in four bits needs {needed} {what}, not {found}")))
+        };
+        if !self.dtype.is_float() {
+            return Err(invalid(format!("four bits hold floats, not {}", self.dtype)));
+        }
+        if !(2..=LARGEST_BLOCK).contains(&self.block) || !self.block.is_multiple_of(2) {
+            let block = self.block;
+            return Err(invalid(format!(
+                "a block has an even size up to {LARGEST_BLOCK}, not {block}"
+            )));
+        }
+        let count = self.shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
+        require("bytes of codes", self.codes.len(), count.div_ceil(2))?;
+        let blocks = count.div_ceil(self.block);
+        match &self.scales {
+            BlockScales::Plain(scales) => require("scales", scales.len(), blocks),
+            BlockScales::Nested { group, .. } if !(1..=LARGEST_BLOCK).contains(group) => {
+                Err(invalid(format!("a group has 1 to {LARGEST_BLOCK} scales, not {group}")))
+            }
+            BlockScales::Nested { codes, group, scales, .. } => {
+                require("scales", codes.len(), blocks)?;
+                require("nested scales", scales.len(), blocks.div_ceil(*group))
+            }
+        }
+    }
+}
+
+/// The largest that bitsandbytes has. It bounds the padding of the last block and group.
+const LARGEST_BLOCK: usize = 4096;
+
+/// A [`FourBit`] on a device. Its last block and its last group are padded to their full size.
+pub(crate) struct Packed {
+    pub shape: Vec<usize>,
+    dtype: DType,
+    /// `[blocks, block / 2]`.
+    codes: Variable,
+    /// `[256, 2]`: the two entries of the book that a byte stands for, so that decoding shifts no bits.
+    pairs: Variable,
+    /// `[blocks, 1]`, or if they are nested `[groups, 1]`.
+    scales: Variable,
+    nested: Option<Nested>,
+}
+
+struct Nested {
+    /// `[groups, group]`.
+    codes: Variable,
+    /// The book, and then the offset.
+    numbers: Variable,
+}
+
+impl Packed {
+    pub fn upload(values: &FourBit, device: &Device) -> Result<Packed> {
+        values.check()?;
+        let rows_of = |bytes: &[u8], width: usize| {
+            let mut bytes = bytes.to_vec();
+            let rows = bytes.len().div_ceil(width);
+            bytes.resize(rows * width, 0);
+            Variable::new(&Tensor::from_bytes(bytes, [rows, width], DType::U8, device))
+        };
+        let floats = |numbers: Vec<f32>, width: usize| {
+            let rows = numbers.len() / width;
+            Variable::new(&Tensor::from_vec(numbers, [rows, width], device))
+        };
+        let (scales, nested) = match &values.scales {
+            BlockScales::Plain(scales) => (scales, None),
+            BlockScales::Nested { codes, book, group, scales, offset } => {
+                let numbers = floats([&book[..], &[*offset]].concat(), 1)?;
+                (scales, Some(Nested { codes: rows_of(codes, *group)?, numbers }))
+            }
+        };
+        let pairs = (0..256).flat_map(|byte| [values.book[byte >> 4], values.book[byte & 15]]);
+        Ok(Packed {
+            shape: values.shape.clone(),
+            dtype: values.dtype,
+            codes: rows_of(&values.codes, values.block / 2)?,
+            pairs: floats(pairs.collect(), 2)?,
+            scales: floats(scales.clone(), 1)?,
+            nested,
+        })
+    }
+
+    /// Zeros that take the memory of rounded values, and that the host never holds.
+    pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Packed> {
+        let zeros = |shape: [usize; 2], dtype| Variable::new(&Tensor::zeros(shape, dtype, device));
+        let blocks = shape.iter().product::<usize>().div_ceil(rounding::BLOCK);
+        let groups = blocks.div_ceil(rounding::GROUP);
+        Ok(Packed {
+            shape: shape.to_vec(),
+            dtype,
+            codes: zeros([blocks, rounding::BLOCK / 2], DType::U8)?,
+            pairs: zeros([256, 2], DType::F32)?,
+            scales: zeros([groups, 1], DType::F32)?,
+            nested: Some(Nested {
+                codes: zeros([groups, rounding::GROUP], DType::U8)?,
+                numbers: zeros([257, 1], DType::F32)?,
+            }),
+        })
+    }
+
+    pub fn variables(&self) -> impl Iterator<Item = &Variable> {
+        let nested = self.nested.iter().flat_map(|it| [&it.codes, &it.numbers]);
+        [&self.codes, &self.pairs, &self.scales].into_iter().chain(nested)
+    }
+
+    /// Records the values. It is ordinary graph, which each back end fuses into a kernel for the
+    /// scales and one for the values.
+    #[track_caller]
+    pub fn decode(&self) -> Tensor {
+        let codes = self.codes.tensor();
+        let (blocks, block) = (codes.size(0), 2 * codes.size(1));
+        let scales = self.block_scales().fixed_slice(0, 0, blocks);
+        let values = look_up(&self.pairs.tensor(), &codes).reshape([blocks, block]) * scales;
+        let values = values.to(self.dtype).reshape([blocks * block]);
+        values.fixed_slice(0, 0, self.shape.iter().product()).reshape(&self.shape)
+    }
+
+    #[track_caller]
+    fn block_scales(&self) -> Tensor {
+        let Some(Nested { codes, numbers }) = &self.nested else { return self.scales.tensor() };
+        let (codes, numbers) = (codes.tensor(), numbers.tensor());
+        let (book, offset) = (numbers.fixed_slice(0, 0, 256), numbers.fixed_slice(0, 256, 1));
+        let centered = look_up(&book, &codes).reshape(codes.shape()) * self.scales.tensor();
+        // The bound changes no value. It keeps a GPU's compiler from joining the product and the
+        // sum into one instruction, which would round once where bitsandbytes rounds twice.
+        let scales = centered.maximum(centered.constant(f32::MIN.into())) + offset;
+        scales.reshape([codes.numel(), 1])
+    }
+}
+
+/// The row of `table` for each byte. It has 256, so no byte is out of range.
+#[track_caller]
+fn look_up(table: &Tensor, bytes: &Tensor) -> Tensor {
+    table.pick(0, &bytes.reshape([bytes.numel(), 1]).to(DType::I64))
+}

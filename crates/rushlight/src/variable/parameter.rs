@@ -1,0 +1,111 @@
+//! The variables that gradients are taken for.
+
+use std::ops::Deref;
+use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
+
+use super::{Shared, Variable};
+use crate::engine::node::{Kind, Tracking};
+use crate::four_bit::Packed;
+use crate::nn::invalid;
+use crate::scope::Scope;
+use crate::{DType, Device, FourBit, Result, Tensor};
+
+/// A variable that gradients are taken for. A clone is the same parameter, which is how weights are tied.
+#[derive(Clone, Debug)]
+pub struct Parameter(Variable);
+
+impl Parameter {
+    /// A trainable parameter that starts as `value`.
+    ///
+    /// # Panics
+    /// If `value` is not of a float type.
+    #[track_caller]
+    pub fn new(value: &Tensor) -> Result<Parameter> {
+        value.check_float("a parameter");
+        let parameter = Parameter(Variable::new(value)?);
+        parameter.set_trainable(true);
+        Ok(parameter)
+    }
+
+    /// A frozen parameter of zeros that takes only the memory of a [packed](Self::pack) one.
+    ///
+    /// # Panics
+    /// If `dtype` is not a float type.
+    #[track_caller]
+    pub fn packed_zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Parameter> {
+        let parameter = Parameter::new(&Tensor::zeros([0], dtype, device))?;
+        parameter.hold(Packed::zeros(shape, dtype, device)?)?;
+        Ok(parameter)
+    }
+
+    /// Freezes the parameter, and has it hold `values` in four bits in the place of its own.
+    ///
+    /// It keeps its type. Each use decodes it, and a [`Linear`](crate::nn::Linear) does so again in
+    /// the backward pass instead of keeping the result. It is dense again once it is loaded,
+    /// replaced, converted or moved.
+    pub fn pack(&self, values: &FourBit) -> Result<()> {
+        if values.shape != self.shape() {
+            let (own, other) = (self.shape(), &values.shape);
+            return Err(invalid(format!("a parameter of {own:?} cannot take values of {other:?}")));
+        }
+        self.hold(Packed::upload(values, &self.device())?)
+    }
+
+    fn hold(&self, packed: Packed) -> Result<()> {
+        self.replace(&Tensor::zeros([0], self.dtype(), &self.device()))?;
+        self.set_trainable(false);
+        self.0.state().packed = Some(Arc::new(packed));
+        Ok(())
+    }
+
+    /// Whether it is held in four bits.
+    pub fn is_packed(&self) -> bool {
+        self.0.state().packed.is_some()
+    }
+
+    /// The current value. While the parameter is trainable, gradients flow back to it from here.
+    #[track_caller]
+    pub fn tensor(&self) -> Tensor {
+        // Recomputing stops at a parameter's use, and must go on through a decode.
+        if self.is_packed() {
+            return self.0.tensor();
+        }
+        let tracked = self.is_trainable() && Scope::current().tracks_gradients;
+        let tracking = if tracked { Tracking::Tracked } else { Tracking::Untracked };
+        self.0.tensor().alias(Kind::Parameter(WeakParameter(Arc::downgrade(&self.0.0))), tracking)
+    }
+
+    /// Whether it gets gradients.
+    pub fn is_trainable(&self) -> bool {
+        self.0.0.trainable.load(Ordering::Relaxed)
+    }
+
+    /// Freezes or thaws it for the operations recorded from now on.
+    ///
+    /// # Panics
+    /// If it is thawed while it [is packed](Self::is_packed).
+    #[track_caller]
+    pub fn set_trainable(&self, trainable: bool) {
+        assert!(!(trainable && self.is_packed()), "a parameter in four bits cannot be trained");
+        self.0.0.trainable.store(trainable, Ordering::Relaxed);
+    }
+}
+
+impl Deref for Parameter {
+    type Target = Variable;
+
+    fn deref(&self) -> &Variable {
+        &self.0
+    }
+}
+
+/// Weak, because a parameter's next value is computed from its uses.
+#[derive(Clone)]
+pub(crate) struct WeakParameter(Weak<Shared>);
+
+impl WeakParameter {
+    pub fn upgrade(&self) -> Option<Parameter> {
+        self.0.upgrade().map(|shared| Parameter(Variable(shared)))
+    }
+}
