@@ -14,7 +14,7 @@ IGNORED = -100
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     cuda = torch.cuda.is_available()
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if cuda else "cpu")
-    parser.add_argument("--dtype", choices=["f32", "bf16"], help="default: bf16 on CUDA, else f32")
+    parser.add_argument("--dtype", choices=["f32", "bf16", "f16"], help="default: bf16 on CUDA, else f32")
 
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
@@ -33,7 +33,8 @@ def dtype_name(args: argparse.Namespace) -> str:
 
 
 def autocast(args: argparse.Namespace) -> torch.autocast:
-    return torch.autocast(args.device, torch.bfloat16, enabled=dtype_name(args) == "bf16")
+    dtype = torch.float16 if dtype_name(args) == "f16" else torch.bfloat16
+    return torch.autocast(args.device, dtype, enabled=dtype_name(args) != "f32")
 
 
 class Logits(nn.Module):
@@ -54,8 +55,7 @@ def load_model(args: argparse.Namespace, dropout: float | None = None) -> Logits
 
     # It builds its classes at run time, where a type checker cannot follow.
     tf: Any = transformers
-    rates = [] if dropout is None else ["resid_pdrop", "embd_pdrop", "attn_pdrop"]
-    settings: dict[str, Any] = dict.fromkeys(rates, dropout) | {"dtype": torch.float32}
+    settings: dict[str, Any] = {"dtype": torch.float32}
     if args.bits:
         settings["device_map"] = args.device
         settings["quantization_config"] = tf.BitsAndBytesConfig(
@@ -69,7 +69,11 @@ def load_model(args: argparse.Namespace, dropout: float | None = None) -> Logits
         import peft
 
         auto, settings["is_trainable"] = peft.AutoPeftModelForCausalLM, True
-    return Logits(auto.from_pretrained(args.model, **settings)).to(args.device)
+    model = auto.from_pretrained(args.model, **settings)
+    for module in model.modules():
+        if dropout is not None and isinstance(module, nn.Dropout):
+            module.p = dropout
+    return Logits(model).to(args.device)
 
 
 def read_windows(args: argparse.Namespace) -> tuple[Tensor, Tensor]:

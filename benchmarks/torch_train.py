@@ -14,6 +14,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
+from torch.amp.grad_scaler import GradScaler
 from transformers import get_scheduler
 
 import common
@@ -55,6 +56,7 @@ def main() -> None:
         num_training_steps=steps,
     )
 
+    scaler = GradScaler(args.device, enabled=common.dtype_name(args) == "f16")
     args.out.mkdir(parents=True, exist_ok=True)
     with (args.out / "metrics.jsonl").open("x") as metrics:
         for step in range(steps):
@@ -63,17 +65,19 @@ def main() -> None:
             for start in range(0, len(ids), args.batch):
                 batch = slice(start, start + args.batch)
                 part = common.summed_loss(model, ids[batch], labels[batch], args) / scored
-                torch.autograd.backward(part)
+                torch.autograd.backward(scaler.scale(part))
                 loss += part.item()
+            scaler.unscale_(optimizer)
             norm = nn.utils.clip_grad_norm_(model.parameters(), args.clip or math.inf).item()
             line = {
                 "step": step + 1,
                 "loss": loss,
                 "lr": schedule.get_last_lr()[0],
-                "grad_norm": norm,
+                "grad_norm": norm if math.isfinite(norm) else None,
             }
             print(json.dumps(line), file=metrics, flush=True)
-            optimizer.step()
+            scaler.step(optimizer)
+            scaler.update()
             optimizer.zero_grad()
             schedule.step()
 

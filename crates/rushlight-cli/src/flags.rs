@@ -105,7 +105,7 @@ pub struct DeviceFlags<const TAKES_LIST: bool = false> {
     /// auto, cpu, or cuda, wgpu, vulkan, metal, dx12 or gl with an optional :N, and for train a list such as cuda:0,cuda:1; see `rushlight devices`
     #[arg(long, default_value = "auto", value_parser = device_names::<TAKES_LIST>)]
     device: String,
-    /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere; fp8 trains large models faster on GPUs such as the H100 [default: auto]
+    /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere; f16 suits GPUs such as the T4; fp8 trains large models faster on GPUs such as the H100 [default: auto]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
 }
@@ -115,6 +115,7 @@ enum Precision {
     Auto,
     F32,
     Bf16,
+    F16,
     Fp8,
 }
 
@@ -175,6 +176,7 @@ impl<const TAKES_LIST: bool> DeviceFlags<TAKES_LIST> {
         match self.dtype? {
             Precision::Auto => None,
             Precision::F32 => Some(DType::F32),
+            Precision::F16 => Some(DType::F16),
             Precision::Bf16 | Precision::Fp8 => Some(DType::BF16),
         }
     }

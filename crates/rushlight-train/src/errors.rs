@@ -21,3 +21,6 @@ pub(crate) fn require_positive(counts: &[(&str, usize)]) -> Result<()> {
         None => Ok(()),
     }
 }
+
+/// Follows the news of a result in f16 that is not finite.
+pub(crate) const F16_RANGE: &str = "f16 holds no value above 65,504, so try --dtype f32 or bf16";

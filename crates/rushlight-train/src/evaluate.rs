@@ -6,7 +6,7 @@ use rushlight::nn::Module;
 use rushlight::{DType, Device, Result, Tensor, autocast, no_grad};
 use rushlight_models::ModelFiles;
 
-use crate::errors::invalid;
+use crate::errors::{F16_RANGE, invalid};
 use crate::step::InFlight;
 use crate::task::{Batch, Bounds, Examples, Model, Packer, PassRows, Role, Test, inference_groups};
 use crate::{Event, Reading};
@@ -76,9 +76,11 @@ pub fn evaluate(
     let scorer = Scorer::new(&model, &*examples, &rows, batch, dtype);
     let evaluation = scorer.score(&rows, &mut report)?.mean(&model);
     if !evaluation.loss.is_finite() {
-        return Err(invalid(
-            "the loss is not finite; the model's weights are damaged, or its training diverged",
-        ));
+        let cause = match dtype {
+            DType::F16 => F16_RANGE,
+            _ => "the model's weights are damaged, or its training diverged",
+        };
+        return Err(invalid(format_args!("the loss is not finite; {cause}")));
     }
     Ok(evaluation)
 }

@@ -59,7 +59,7 @@ pub fn predict(
     })?;
     if best.iter().any(|[_, score]| !score.is_finite()) {
         return Err(invalid(
-            "a score is not finite; the model's weights are damaged, or its training diverged",
+            "a score is not finite; the model's weights are damaged, its training diverged, or it overflows --dtype f16",
         ));
     }
     let labels = model.config().label_names();

@@ -69,6 +69,7 @@ pub struct TrainSettings {
     /// Passes over a step whose loss or gradient is not finite, instead of stopping.
     pub skip_bad_steps: bool,
     /// The type to compute in; trained weights stay f32. By default, the one that the device prefers.
+    /// In f16 the loss is [scaled](rushlight::optim::LossScale).
     pub dtype: Option<DType>,
     /// Trains with [`autocast_fp8`](rushlight::autocast_fp8), which needs bf16 and an NVIDIA GPU of
     /// compute capability 8.9 or more. Evaluation stays in bf16.

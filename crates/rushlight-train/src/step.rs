@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use rushlight::comm::{Communicator, DataParallel};
 use rushlight::nn::Stateful;
-use rushlight::optim::{Accumulator, AdamW, StepReport};
+use rushlight::optim::{Accumulator, AdamW, LossScale, StepReport};
 use rushlight::{DType, Gradients, Readback, Result, Tensor, autocast, autocast_fp8};
 
 use crate::task::{Batch, Model, StepInput};
@@ -17,6 +17,8 @@ pub(crate) struct Stepper<'a> {
     model: &'a Model,
     optimizer: AdamW,
     accumulator: Accumulator,
+    /// Only f16 has one.
+    scale: Option<LossScale>,
     dtype: DType,
     is_fp8: bool,
     updates_apart: bool,
@@ -66,6 +68,7 @@ impl<'a> Stepper<'a> {
             model,
             optimizer,
             accumulator: Accumulator::new(model)?,
+            scale: (dtype == DType::F16).then(|| LossScale::new(model.device())).transpose()?,
             dtype,
             is_fp8: false,
             updates_apart: false,
@@ -82,13 +85,33 @@ impl<'a> Stepper<'a> {
         Self { updates_apart, ..self }
     }
 
-    /// Records the gradients of a batch's summed loss times `weight`, in the step's precision.
-    fn gradients(&self, weight: f64) -> impl Fn(Batch) -> Gradients + use<'a> {
-        let (model, dtype, is_fp8) = (self.model, self.dtype, self.is_fp8);
+    /// Where the loss's scale stands once the steps so far have ended, if there is one.
+    pub fn scale_position(&self) -> Result<Option<(f32, i32)>> {
+        self.scale.as_ref().map(LossScale::position).transpose()
+    }
+
+    /// Puts the loss's scale, if there is one, where a checkpoint had it.
+    pub fn restore_scale(&mut self, (scale, clean_steps): (f32, i32)) -> Result<()> {
+        if self.scale.is_some() {
+            self.scale = Some(LossScale::at(scale, clean_steps, self.model.device())?);
+        }
+        Ok(())
+    }
+
+    /// Records the gradients of a batch's part of a step on `scored` items, in the step's precision.
+    fn gradients(&self, scored: usize) -> impl Fn(Batch) -> Gradients + use<'a> {
+        let (model, dtype, is_fp8, scale) =
+            (self.model, self.dtype, self.is_fp8, self.scale.clone());
+        // Ranks divide by their joint count once their gradients are summed.
+        let (weight, terms) =
+            if self.parallel.is_some() { (1.0, scored) } else { (1.0 / scored.max(1) as f64, 1) };
         move |batch| {
             let record = || model.summed_loss(&batch);
             let loss = if is_fp8 { autocast_fp8(record) } else { autocast(dtype, record) };
-            (loss * weight).backward()
+            match &scale {
+                Some(scale) => scale.backward(&(loss * weight), terms),
+                None => (loss * weight).backward(),
+            }
         }
     }
 
@@ -99,9 +122,10 @@ impl<'a> Stepper<'a> {
 
     /// Compiles and tunes a pass like `batch`, and finds the memory for it. Nothing runs.
     pub fn rehearse(&mut self, batch: Batch) -> Result<()> {
-        let (gradients, device) = (self.gradients(1.0), self.model.device());
+        let (gradients, device) = (self.gradients(1), self.model.device());
         if !self.updates_apart {
-            return device.rehearse(|| update(&mut self.optimizer, gradients(batch)));
+            return device
+                .rehearse(|| update(&mut self.optimizer, self.scale.as_ref(), gradients(batch)));
         }
         let rehearsed = device.rehearse(|| self.accumulator.add(gradients(batch)));
         self.accumulator.clear();
@@ -110,19 +134,17 @@ impl<'a> Stepper<'a> {
 
     /// Whether the device has the memory to accumulate over passes like those of `batch`. Nothing runs.
     pub fn rehearse_accumulating(mut self, batch: impl Fn() -> Result<Batch>) -> Result<()> {
-        let (gradients, device) = (self.gradients(1.0), self.model.device());
+        let (gradients, device) = (self.gradients(1), self.model.device());
         let (first, last) = (batch()?, (!self.updates_apart).then(batch).transpose()?);
         device.rehearse(|| self.accumulator.add(gradients(first)))?;
         let all = || self.accumulator.finish(last.map_or_else(Gradients::new, gradients));
-        device.rehearse(|| update(&mut self.optimizer, all()))
+        device.rehearse(|| update(&mut self.optimizer, self.scale.as_ref(), all()))
     }
 
     /// Starts a step on the mean loss of its scored items, and does not wait for it.
     pub fn step(&mut self, input: StepInput, lr: f64) -> Result<Tensor> {
         let StepInput { mut batches, scored } = input;
-        // Ranks divide by their joint count once their gradients are summed.
-        let weight = if self.parallel.is_some() { 1.0 } else { 1.0 / scored.max(1) as f64 };
-        let (gradients, device) = (self.gradients(weight), self.model.device());
+        let (gradients, device) = (self.gradients(scored), self.model.device());
 
         let last = batches.pop_if(|_| !self.updates_apart);
         for batch in batches {
@@ -131,23 +153,27 @@ impl<'a> Stepper<'a> {
         self.optimizer.set_lr(lr);
         let all = || self.accumulator.finish(last.map_or_else(Gradients::new, gradients));
         let Some(parallel) = &mut self.parallel else {
-            return device.step(|| update(&mut self.optimizer, all()));
+            return device.step(|| update(&mut self.optimizer, self.scale.as_ref(), all()));
         };
         let gradients = parallel.gradients(scored, all)?.0;
-        Ok(outcome(loss_of(&gradients), parallel.update(&mut self.optimizer, gradients)?))
+        let loss = loss_of(&gradients);
+        Ok(conclude(loss, parallel.update(&mut self.optimizer, gradients)?, self.scale.as_ref()))
     }
 }
 
-fn update(optimizer: &mut AdamW, gradients: Gradients) -> Tensor {
-    outcome(loss_of(&gradients), optimizer.step(gradients))
+fn update(optimizer: &mut AdamW, scale: Option<&LossScale>, gradients: Gradients) -> Tensor {
+    conclude(loss_of(&gradients), optimizer.step(gradients), scale)
 }
 
 fn loss_of(gradients: &Gradients) -> Tensor {
     gradients.loss().expect("backward records its loss").clone()
 }
 
-/// What [`Outcome::wait`] reads.
-fn outcome(loss: Tensor, report: StepReport) -> Tensor {
+/// Moves the scale on, and returns what [`Outcome::wait`] reads.
+fn conclude(loss: Tensor, report: StepReport, scale: Option<&LossScale>) -> Tensor {
+    if let Some(scale) = scale {
+        scale.update(&loss, &report);
+    }
     Tensor::stack(&[loss, report.grad_norm().clone(), report.applied().to(DType::F32)], 0)
 }
 
@@ -183,6 +209,25 @@ mod tests {
     use rushlight_models::{ModelConfig, Row};
 
     use super::*;
+
+    #[test]
+    fn a_scaled_step_in_f16_plans_as_one_in_bf16_does() -> Result<()> {
+        let planned = |dtype| -> Result<_> {
+            let device = dry_run();
+            let model = Model::new(&ModelConfig::preset("smollm2-135m")?, None, &device)?;
+            let row = Row::next_tokens(repeat_n((1, true), 1025));
+            let batches = vec![Batch::even(&vec![row; 32], [32, 1024], &device)];
+            Stepper::new(&model, 0.1, 1.0, dtype)?
+                .step(StepInput { batches, scored: 32 * 1024 }, 0.0)?;
+            Ok(last_plan(&device))
+        };
+        let (narrow, usual) = (planned(DType::F16)?, planned(DType::BF16)?);
+        assert_eq!((narrow.matmuls, narrow.attentions), (usual.matmuls, usual.attentions));
+        assert_eq!((narrow.state_copies, narrow.fallbacks.len()), (0, 0));
+        let (arena, usual) = (narrow.arena_bytes, usual.arena_bytes);
+        assert!(arena <= usual + usual / 20, "an arena of {arena} bytes, not {usual}");
+        Ok(())
+    }
 
     #[test]
     fn the_full_gpt2_step_is_one_lean_plan() -> Result<()> {

@@ -7,6 +7,7 @@ mod commands;
 mod config_file;
 mod divergence;
 mod four_bit;
+mod half_precision;
 mod held_out;
 mod hub;
 mod images;

@@ -56,7 +56,7 @@ impl Sampler {
         let best =
             (0..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best });
         if !logits[best].is_finite() || logits.iter().any(|logit| logit.is_nan()) {
-            let message = "the model's output is not finite; its weights are damaged, or its training diverged";
+            let message = "the model's output is not finite; its weights are damaged, its training diverged, or it overflows --dtype f16";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
         let token = if self.temperature == 0.0 { best } else { self.draw(&logits, logits[best]) };

@@ -26,7 +26,7 @@ impl Job<'_> {
     /// What shows that the run has diverged, if it has. All ranks call this together.
     pub(super) fn divergence(
         &self,
-        Progress { first, last, skipped_steps }: &Progress,
+        Progress { first, last, skipped_steps, .. }: &Progress,
         final_loss: Option<f64>,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Option<String>> {

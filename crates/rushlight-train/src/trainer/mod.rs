@@ -1,5 +1,6 @@
 //! Sets a run up, from its settings or from a checkpoint.
 
+mod bad_steps;
 mod comparison;
 mod description;
 mod divergence;
@@ -263,7 +264,7 @@ impl<'a> Job<'a> {
         }
         self.model.reload(self.files, &result, self.dtype)?;
         on_event(self.started(self.steps)?);
-        Ok(Some(Progress { first: None, last, skipped_steps }))
+        Ok(Some(Progress { first: None, last, skipped_steps, loss_scale: None }))
     }
 
     fn started(&self, done: usize) -> Result<Event<'static>> {

@@ -12,11 +12,12 @@ use rushlight::checkpoint::Resumed;
 use rushlight::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
+use super::Job;
+use super::bad_steps::BadSteps;
 use super::description::not_ours;
 use super::profiling::ProfileWindow;
 use super::saving::Saving;
 use super::votes::{Ballot, Decisions};
-use super::{Job, START_AGAIN};
 use crate::errors::invalid;
 use crate::feed::Feed;
 use crate::run_folder::RunFolder;
@@ -36,6 +37,9 @@ pub(super) struct Progress {
     pub first: Option<Metrics>,
     pub last: Metrics,
     pub skipped_steps: usize,
+    /// In a checkpoint of a run in f16: the scale of the loss, and the steps since it changed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss_scale: Option<(f32, i32)>,
 }
 
 /// A run that has taken its last step, or was interrupted.
@@ -60,6 +64,7 @@ pub(super) struct Run<'a> {
     stepper: Stepper<'a>,
     saving: Saving<'a>,
     decisions: Decisions,
+    bad_steps: BadSteps,
     last_save: Instant,
     stopwatch: Stopwatch,
     speed: Option<Speed>,
@@ -77,7 +82,7 @@ impl<'a> Run<'a> {
         on_event: &'a mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
         let &TrainSettings { shard_optimizer, weight_decay, clip, .. } = job.settings;
-        let stepper = Stepper::among(
+        let mut stepper = Stepper::among(
             job.ranks.0,
             shard_optimizer,
             &job.model,
@@ -89,6 +94,9 @@ impl<'a> Run<'a> {
         .updates_apart(job.updates_apart(packer));
         let mut saving = Saving::new(job, folder)?;
         let progress = saving.resume(stepper.state())?;
+        if let Some(position) = progress.as_ref().and_then(|progress| progress.loss_scale) {
+            stepper.restore_scale(position)?;
+        }
         let done = progress.as_ref().map_or(0, |progress| progress.last.step);
         saving.prepare(done)?;
         on_event(job.started(done)?);
@@ -100,6 +108,7 @@ impl<'a> Run<'a> {
             stepper,
             saving,
             decisions: Decisions::default(),
+            bad_steps: BadSteps::default(),
             last_save,
             stopwatch,
             speed: None,
@@ -120,10 +129,11 @@ impl<'a> Run<'a> {
         let is_finished = self.done() == self.job.steps;
         // A failed evaluation or save must not cost the steps since the last checkpoint.
         let can_save = self.done() > resumed_at && self.done() == self.submitted;
-        let saved = match self.progress.as_ref().filter(|_| can_save) {
-            Some(progress) => {
+        let saved = match self.progress.as_mut().filter(|_| can_save) {
+            Some(progress) => self.stepper.scale_position().and_then(|position| {
+                progress.loss_scale = position;
                 self.saving.save_and_wait(progress, self.stepper.state(), self.on_event)
-            }
+            }),
             None => Ok(()),
         };
         let mut divergence = None;
@@ -216,7 +226,8 @@ impl<'a> Run<'a> {
             if stops || (is_alone && wait && is_interrupted()) {
                 return saved;
             }
-            if let Some(progress) = self.progress.as_ref().filter(|_| saves) {
+            if let Some(progress) = self.progress.as_mut().filter(|_| saves) {
+                progress.loss_scale = self.stepper.scale_position()?;
                 self.saving.save(progress, self.stepper.state())?;
             }
         }
@@ -230,22 +241,9 @@ impl<'a> Run<'a> {
         let work = self.decisions.count(step, &outcome.appended).unwrap_or(started.work);
         let skips_bad_steps = self.job.settings.skip_bad_steps;
         let speed = *self.speed.insert(self.stopwatch.lap(work));
-        let mut skipped_steps = self.progress.as_ref().map_or(0, |progress| progress.skipped_steps);
-        if !applied {
-            let problem = format!(
-                "step {step} is not finite (loss {loss}, gradient norm {grad_norm}) and changed no weight"
-            );
-            if !skips_bad_steps {
-                return Err(invalid(format_args!(
-                    "{problem}; {START_AGAIN}, or add --resume --skip-bad-steps"
-                )));
-            }
-            skipped_steps += 1;
-            // Ever rarer, so that a run of bad steps does not flood the log.
-            if skipped_steps.is_power_of_two() {
-                log::warn!("{problem}; {skipped_steps} skipped so far");
-            }
-        }
+        let earlier = self.progress.as_ref().map_or(0, |progress| progress.skipped_steps);
+        let skipped_steps = earlier + usize::from(!applied);
+        self.bad_steps.judge(self.job, step, outcome, skipped_steps)?;
         let evaluated = self.evaluate(step);
         let mut last = Metrics::new(step, loss, lr, grad_norm, !applied);
         if let Ok(Some(evaluation)) = &evaluated {
@@ -253,14 +251,15 @@ impl<'a> Run<'a> {
         }
         if last.val_loss.is_some_and(|loss| !loss.is_finite()) && !skips_bad_steps {
             return Err(invalid(format_args!(
-                "the validation loss after step {step} is not finite; {START_AGAIN}"
+                "the validation loss after step {step} is not finite; {}",
+                self.job.remedy()
             )));
         }
         self.saving.in_folder(|folder| folder.append(&last))?;
         (self.on_event)(Event::Step { metrics: &last, speed });
         let first = self.progress.take().and_then(|progress| progress.first);
         let first = first.or_else(|| applied.then(|| last.clone()));
-        self.progress = Some(Progress { first, last, skipped_steps });
+        self.progress = Some(Progress { first, last, skipped_steps, loss_scale: None });
         evaluated.map(drop)
     }
 
