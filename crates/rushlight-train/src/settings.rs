@@ -56,8 +56,9 @@ pub struct TrainSettings {
     pub lora: Option<Lora>,
     /// Holds the frozen weights of the blocks' linear layers in NF4. It needs [`lora`](Self::lora).
     pub four_bits: bool,
-    /// With [`lora`](Self::lora), writes no merged `model/`, unless the run already has one.
-    pub no_merge: bool,
+    /// With [`lora`](Self::lora), whether to write the merged `model/`. By default it is written,
+    /// and a run that already has one always keeps it current.
+    pub merge: Option<bool>,
     /// Whether each block's activations are computed again for the backward pass, which saves memory
     /// and costs time. By default, only with LoRA on more than three billion parameters.
     pub recompute: Option<bool>,
@@ -175,7 +176,7 @@ impl TrainSettings {
             from_scratch: false,
             lora: None,
             four_bits: false,
-            no_merge: false,
+            merge: None,
             recompute: None,
             validation: Validation::Auto,
             eval_every: None,
@@ -229,6 +230,10 @@ impl TrainSettings {
             Decay::Constant => Schedule::constant(lr),
         };
         schedule.warmup(self.warmup().steps_in(steps))
+    }
+
+    pub(crate) fn no_merge(&self) -> bool {
+        self.merge == Some(false)
     }
 
     pub(crate) fn warmup(&self) -> Warmup {

@@ -123,6 +123,9 @@ pub struct Flags {
     /// With --lora, write only adapter/, and no model/ with the adapter merged in
     #[arg(long, requires = HAS_RANK)]
     no_merge: bool,
+    /// With --resume, write model/ although the run began with --no-merge
+    #[arg(long, conflicts_with = "no_merge")]
+    merge: bool,
     /// With several ranks, keep only a share of the optimizer's state on each (ZeRO stage 1)
     #[arg(long)]
     shard_optimizer: bool,
@@ -199,7 +202,7 @@ impl Flags {
         settings.skip_bad_steps = self.skip_bad_steps;
         settings.lora = self.memory.lora();
         settings.four_bits = self.memory.four_bits();
-        settings.no_merge = self.no_merge;
+        settings.merge = (self.merge || self.no_merge).then_some(self.merge);
         settings.recompute = self.memory.recompute();
         settings.shard_optimizer = self.shard_optimizer;
         settings.save_every = self.save_every;

@@ -49,9 +49,10 @@ fn a_run_that_does_not_merge_has_only_its_adapter_even_when_resumed() {
 }
 
 #[test]
-fn a_merged_model_is_never_left_behind_its_adapter() {
+fn a_run_can_merge_later_and_then_never_leaves_its_model_behind() {
     let sandbox = Sandbox::new();
-    sandbox.run(&format!("{TRAIN} {QLORA} --steps 1")).succeeds();
+    sandbox.run(&format!("{TRAIN} {QLORA} --steps 1 --no-merge")).succeeds();
+    sandbox.run(&format!("{TRAIN} --resume --merge --no-sample")).succeeds();
     sandbox.run(&format!("{TRAIN} --resume --steps 3 --no-merge --no-sample")).succeeds();
     assert!((loss(&sandbox, "run/adapter") - loss(&sandbox, "run/model")).abs() < 1e-5);
 }

@@ -60,6 +60,16 @@ fn an_adapter_opens_and_merges_on_the_weights_that_it_was_trained_on() -> Result
     for opened in [adapted, merged] {
         assert!(largest_difference(&logits(&opened), &trained) < 1e-5);
     }
+
+    // `peft` also saves a head that it has adapted, as it holds it.
+    let path = tiny.beside("adapter/adapter_model.safetensors");
+    let (mut state, part) = (StateDict::read(&path)?, Tensor::zeros([1], DType::U8, &cpu()));
+    state.insert(
+        "base_model.model.lm_head.base_layer.weight.quant_state.bitsandbytes__nf4",
+        &part,
+    )?;
+    state.save(&path)?;
+    assert_fails(open(tiny.beside("adapter")), "holds a weight in four bits");
     Ok(())
 }
 

@@ -78,7 +78,7 @@ impl<'a> Reader<'a> {
         let mut reader = Self::new(files, &settings.reading, settings.batch, settings.seq)?;
         reader.config = reader.config.four_bits(settings.four_bits);
         super::check_trainable(&reader.config, settings.lora.as_ref())?;
-        if settings.no_merge && settings.lora.is_none() {
+        if settings.no_merge() && settings.lora.is_none() {
             return Err(invalid("--no-merge needs --lora, or the run would save nothing"));
         }
         Ok(reader)

@@ -98,7 +98,9 @@ pub(crate) fn check_fp8(is_wanted: bool, dtype: DType, device: &Device) -> Resul
 pub(crate) fn check_trainable(config: &ModelConfig, lora: Option<&Lora>) -> Result<()> {
     if config.has_four_bits() && lora.is_none() {
         return Err(invalid(
-            "weights in four bits are frozen; add --lora 16, or train all weights of a model in 16 bits without --bits",
+            "the model's weights are in four bits, where they are frozen; add --lora RANK, with \
+             its own rank if --model is an adapter. All weights train only from a dense or merged \
+             model, without --bits",
         ));
     }
     Ok(())

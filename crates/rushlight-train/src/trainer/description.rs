@@ -82,7 +82,7 @@ pub(super) struct Habits {
     pub save_every: Option<usize>,
     pub keep: Option<usize>,
     pub recompute: Option<bool>,
-    pub no_merge: bool,
+    pub merge: Option<bool>,
     pub skip_bad_steps: bool,
     pub shard_optimizer: bool,
 }
@@ -179,7 +179,7 @@ impl Job<'_> {
                 save_every: settings.save_every,
                 keep: Some(settings.keep),
                 recompute: settings.recompute,
-                no_merge: settings.no_merge,
+                merge: settings.merge,
                 skip_bad_steps: settings.skip_bad_steps,
                 shard_optimizer: settings.shard_optimizer,
             },

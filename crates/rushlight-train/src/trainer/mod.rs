@@ -150,7 +150,7 @@ fn train_as(
     let Some(folder) = folder else { return Ok(None) };
     let Job { model, .. } = job;
     model.eval();
-    let folder = folder.result(settings.no_merge);
+    let folder = folder.result(settings.no_merge());
     Ok(Some(Ended::Finished(Box::new(Trained {
         model,
         report,
@@ -257,7 +257,7 @@ impl<'a> Job<'a> {
         if finished.is_none_or(|run| run.description.conditions.steps != self.steps) {
             return Err(folder.cannot_resume());
         }
-        let result = folder.result(self.settings.no_merge);
+        let result = folder.result(self.settings.no_merge());
         let (last, skipped_steps) = folder.finished(self.steps, &result)?;
         if !changes.is_empty() {
             log::warn!("the run is finished, so this changes nothing: {}", changes.join("; "));

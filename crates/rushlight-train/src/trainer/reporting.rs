@@ -41,7 +41,7 @@ impl Job<'_> {
             "--dropout": settings.dropout, "--seed": settings.seed,
             "--no-shuffle": !settings.shuffle, "--from-scratch": settings.from_scratch,
             "--lora": lora.map(|it| it.rank), "--lora-alpha": lora.map(|it| it.alpha),
-            "--bits": self.model.config().has_four_bits().then_some(4), "--no-merge": settings.no_merge,
+            "--bits": self.model.config().has_four_bits().then_some(4), "--no-merge": settings.no_merge(),
             "--val-data": val_data, "--val-fraction": val_fraction,
             "--dtype": self.precision(), "Device": self.model.device().info().name(),
             "Ranks": self.ranks.size(), "Training rows": self.training.count(),

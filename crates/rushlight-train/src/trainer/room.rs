@@ -43,7 +43,13 @@ impl Job<'_> {
     pub(super) fn check_room(&self, folder: &RunFolder, done: usize) -> Result<()> {
         let (need, out) = (self.need(folder, done)?, &self.settings.out);
         let largest = need.checkpoint.max(need.model);
-        let less = if self.settings.lora.is_some() { "--no-merge" } else { "--lora 8" };
+        let less = match self.settings.lora {
+            None => "--keep 1, --save-every 0 or --lora 8",
+            Some(_) if need.model > 0.0 && !folder.gets_model(true) => {
+                "--keep 1, --save-every 0 or --no-merge"
+            }
+            Some(_) => "--keep 1 or --save-every 0",
+        };
         let problem = if let Some(limit) = file_size_limit().filter(|&limit| limit < largest) {
             format!(
                 "the run writes files of {}, but this process may write none over {}; raise `ulimit -f`",
@@ -54,7 +60,7 @@ impl Job<'_> {
             format!(
                 "the run needs {} for its model ({}) and up to {} checkpoints at once ({} each), \
                  but the disk of {} has {} free; make room or choose another --out, or need less \
-                 with --keep 1, --save-every 0 or {less}",
+                 with {less}",
                 size(need.peak()),
                 size(need.model + need.adapter),
                 need.most_checkpoints(),
@@ -82,7 +88,7 @@ impl Job<'_> {
         };
         Ok(Need {
             checkpoint: VALUES_IN_A_CHECKPOINT as f64 * trained,
-            model: if folder.gets_model(settings.no_merge) {
+            model: if folder.gets_model(settings.no_merge()) {
                 (all * dtype.size()) as f64
             } else {
                 0.0

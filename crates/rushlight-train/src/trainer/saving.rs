@@ -118,8 +118,8 @@ impl<'a> Saving<'a> {
         let job = self.job;
         job.ranks.on_first(|| {
             let (folder, _) = self.files();
-            on_event(Event::Saving { folder: &folder.result(job.settings.no_merge) });
-            job.model.save(folder, job.settings.no_merge)?;
+            on_event(Event::Saving { folder: &folder.result(job.settings.no_merge()) });
+            job.model.save(folder, job.settings.no_merge())?;
             self.reach(Stage::Finished)
         })
     }

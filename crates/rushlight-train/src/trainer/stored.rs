@@ -136,7 +136,7 @@ impl StoredRun {
         settings.save_every = settings.save_every.or(habits.save_every);
         settings.recompute = settings.recompute.or(habits.recompute);
         fill(&mut settings.keep, unsaid.keep, habits.keep.unwrap_or(unsaid.keep));
-        settings.no_merge |= habits.no_merge;
+        settings.merge = settings.merge.or(habits.merge);
         settings.skip_bad_steps |= habits.skip_bad_steps;
         settings.shard_optimizer |= habits.shard_optimizer;
         Ok(())

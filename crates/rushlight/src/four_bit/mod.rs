@@ -31,7 +31,7 @@ pub struct FourBit {
     pub codes: Vec<u8>,
     /// What the codes stand for.
     pub book: [f32; 16],
-    /// The number of values in a block, which is even.
+    /// The number of values in a block, which is a multiple of 4.
     pub block: usize,
     /// The scale of each block.
     pub scales: BlockScales,
@@ -65,10 +65,10 @@ impl FourBit {
         if !self.dtype.is_float() {
             return Err(invalid(format!("four bits hold floats, not {}", self.dtype)));
         }
-        if !(2..=LARGEST_BLOCK).contains(&self.block) || !self.block.is_multiple_of(2) {
+        if !(4..=LARGEST_BLOCK).contains(&self.block) || !self.block.is_multiple_of(4) {
             let block = self.block;
             return Err(invalid(format!(
-                "a block has an even size up to {LARGEST_BLOCK}, not {block}"
+                "a block's size is a multiple of 4 up to {LARGEST_BLOCK}, not {block}"
             )));
         }
         let count = self.shape.iter().fold(1, |count: usize, &size| count.saturating_mul(size));
@@ -94,10 +94,11 @@ const LARGEST_BLOCK: usize = 4096;
 pub(crate) struct Packed {
     pub shape: Vec<usize>,
     dtype: DType,
-    /// `[blocks, block / 2]`.
+    /// `[blocks, block / 2]`. A byte holds one value of each half of its block, so that neighbouring
+    /// values come from neighbouring bytes.
     codes: Variable,
-    /// `[256, 2]`: the two entries of the book that a byte stands for, so that decoding shifts no bits.
-    pairs: Variable,
+    /// `[2, 256]`: what a byte stands for in each half, so that decoding shifts no bits.
+    meanings: Variable,
     /// `[blocks, 1]`, or if they are nested `[groups, 1]`.
     scales: Variable,
     nested: Option<Nested>,
@@ -113,8 +114,7 @@ struct Nested {
 impl Packed {
     pub fn upload(values: &FourBit, device: &Device) -> Result<Packed> {
         values.check()?;
-        let rows_of = |bytes: &[u8], width: usize| {
-            let mut bytes = bytes.to_vec();
+        let rows_of = |mut bytes: Vec<u8>, width: usize| {
             let rows = bytes.len().div_ceil(width);
             bytes.resize(rows * width, 0);
             Variable::new(&Tensor::from_bytes(bytes, [rows, width], DType::U8, device))
@@ -127,15 +127,15 @@ impl Packed {
             BlockScales::Plain(scales) => (scales, None),
             BlockScales::Nested { codes, book, group, scales, offset } => {
                 let numbers = floats([&book[..], &[*offset]].concat(), 1)?;
-                (scales, Some(Nested { codes: rows_of(codes, *group)?, numbers }))
+                (scales, Some(Nested { codes: rows_of(codes.clone(), *group)?, numbers }))
             }
         };
-        let pairs = (0..256).flat_map(|byte| [values.book[byte >> 4], values.book[byte & 15]]);
+        let half = |shift: usize| (0..256).map(move |byte| values.book[(byte >> shift) & 15]);
         Ok(Packed {
             shape: values.shape.clone(),
             dtype: values.dtype,
-            codes: rows_of(&values.codes, values.block / 2)?,
-            pairs: floats(pairs.collect(), 2)?,
+            codes: rows_of(by_halves(&values.codes, values.block), values.block / 2)?,
+            meanings: floats(half(4).chain(half(0)).collect(), 256)?,
             scales: floats(scales.clone(), 1)?,
             nested,
         })
@@ -150,7 +150,7 @@ impl Packed {
             shape: shape.to_vec(),
             dtype,
             codes: zeros([blocks, rounding::BLOCK / 2], DType::U8)?,
-            pairs: zeros([256, 2], DType::F32)?,
+            meanings: zeros([2, 256], DType::F32)?,
             scales: zeros([groups, 1], DType::F32)?,
             nested: Some(Nested {
                 codes: zeros([groups, rounding::GROUP], DType::U8)?,
@@ -161,7 +161,7 @@ impl Packed {
 
     pub fn variables(&self) -> impl Iterator<Item = &Variable> {
         let nested = self.nested.iter().flat_map(|it| [&it.codes, &it.numbers]);
-        [&self.codes, &self.pairs, &self.scales].into_iter().chain(nested)
+        [&self.codes, &self.meanings, &self.scales].into_iter().chain(nested)
     }
 
     /// Records the values. It is ordinary graph, which each back end fuses into a kernel for the
@@ -171,7 +171,10 @@ impl Packed {
         let codes = self.codes.tensor();
         let (blocks, block) = (codes.size(0), 2 * codes.size(1));
         let scales = self.block_scales().fixed_slice(0, 0, blocks);
-        let values = look_up(&self.pairs.tensor(), &codes).reshape([blocks, block]) * scales;
+        // A byte is never out of range in a table of 256.
+        let places = codes.unsqueeze(1).to(DType::I64);
+        let entries = self.meanings.tensor().expand([blocks, 2, 256]).pick(2, &places);
+        let values = entries.reshape([blocks, block]) * scales;
         let values = values.to(self.dtype).reshape([blocks * block]);
         values.fixed_slice(0, 0, self.shape.iter().product()).reshape(&self.shape)
     }
@@ -181,7 +184,8 @@ impl Packed {
         let Some(Nested { codes, numbers }) = &self.nested else { return self.scales.tensor() };
         let (codes, numbers) = (codes.tensor(), numbers.tensor());
         let (book, offset) = (numbers.fixed_slice(0, 0, 256), numbers.fixed_slice(0, 256, 1));
-        let centered = look_up(&book, &codes).reshape(codes.shape()) * self.scales.tensor();
+        let entries = book.pick(0, &codes.reshape([codes.numel(), 1]).to(DType::I64));
+        let centered = entries.reshape(codes.shape()) * self.scales.tensor();
         // The bound changes no value. It keeps a GPU's compiler from joining the product and the
         // sum into one instruction, which would round once where bitsandbytes rounds twice.
         let scales = centered.maximum(centered.constant(f32::MIN.into())) + offset;
@@ -189,8 +193,16 @@ impl Packed {
     }
 }
 
-/// The row of `table` for each byte. It has 256, so no byte is out of range.
-#[track_caller]
-fn look_up(table: &Tensor, bytes: &Tensor) -> Tensor {
-    table.pick(0, &bytes.reshape([bytes.numel(), 1]).to(DType::I64))
+/// Turns the codes `ab cd ef gh` of each block into `ae bf cg dh`.
+fn by_halves(codes: &[u8], block: usize) -> Vec<u8> {
+    let mut padded = codes.to_vec();
+    padded.resize(codes.len().next_multiple_of(block / 2), 0);
+    let mut shuffled = vec![0; padded.len()];
+    for (old, new) in padded.chunks_exact(block / 2).zip(shuffled.chunks_exact_mut(block / 2)) {
+        let (first, second) = old.split_at(block / 4);
+        for ((first, second), new) in first.iter().zip(second).zip(new.as_chunks_mut().0) {
+            *new = [first & 0xf0 | second >> 4, first << 4 | second & 0x0f];
+        }
+    }
+    shuffled
 }

@@ -3,7 +3,7 @@
 use rushlight::DType::{BF16, F16, F32};
 use rushlight::nn::Lora;
 use rushlight::prelude::*;
-use rushlight::testing::{dry_run, last_plan};
+use rushlight::testing::{dry_run, dry_run_with_nvrtc, last_plan};
 use rushlight::{BlockScales, FourBit};
 
 use crate::support::*;
@@ -80,7 +80,7 @@ fn zeros_stay_zeros_and_bad_values_and_parts_are_refused() {
     for bad in [f32::NAN, f32::NEG_INFINITY] {
         assert_error(FourBit::round(&floats(&[1.0, bad], [2], &cpu)), &["not finite"]);
     }
-    assert_error(FourBit { block: 0, ..zeros.clone() }.tensor(&cpu), &["even size"]);
+    assert_error(FourBit { block: 0, ..zeros.clone() }.tensor(&cpu), &["multiple of 4"]);
     assert_error(FourBit { block: 32, ..zeros.clone() }.tensor(&cpu), &["4 scales, not 2"]);
     assert_error(FourBit { shape: vec![9], ..zeros.clone() }.tensor(&cpu), &["5 bytes"]);
     assert_error(parameter(&[1.0], [1], &cpu).pack(&zeros), &["[1]", "[2, 64]"]);
@@ -129,7 +129,7 @@ fn a_packed_parameter_is_frozen_and_saves_its_values_and_is_dense_once_loaded() 
 
 #[test]
 fn a_step_holds_only_a_few_weights_decoded() {
-    let (device, width) = (dry_run(), 4096);
+    let (device, width) = (dry_run_with_nvrtc().unwrap_or_else(dry_run), 4096);
     let layer = |_| {
         let weight = Parameter::packed_zeros(&[width, width], BF16, &device).unwrap();
         Linear::from_parameters(weight, None).unwrap()

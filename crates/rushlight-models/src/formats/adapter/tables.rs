@@ -39,6 +39,14 @@ impl TableChanges {
         let mut rows = listed_rows(adapter, map)?;
         let Some(tables) = map.tables else { return Ok(Self::default()) };
         let shard = Shard::open(files.path(WEIGHTS)?)?;
+        if let Some(name) =
+            shard.header.offset_keys().iter().find(|it| it.contains(".quant_state."))
+        {
+            let problem = format_args!(
+                "the adapter holds a weight in four bits ({name}); save it with save_embedding_layers=False"
+            );
+            return Err(unsupported(&shard.path, problem));
+        }
         let shape_of = |table: &str, part: &str| {
             let key = map.key(&format!("{table}.{part}"));
             let mut tensors = shard.header.tensors().into_iter();
