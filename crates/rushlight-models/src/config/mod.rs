@@ -4,6 +4,7 @@ pub(crate) mod checks;
 mod generation;
 mod labels;
 mod packing;
+mod saved;
 
 use std::fmt;
 use std::path::PathBuf;
@@ -24,7 +25,6 @@ use crate::families::{self, Family};
 use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
 use crate::formats::{adapter, weights};
 use crate::layers::Recompute;
-use crate::model::SavedFiles;
 use crate::{Architecture, Tokenizer};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -406,48 +406,5 @@ impl ModelConfig {
             format!("the model has no head that picks a label{note}; train it on labelled data")
         };
         Err(invalid(&self.path, problem))
-    }
-
-    /// The config files of a saved model, which also stops at `stop_token`.
-    pub(crate) fn saved_files(&self, stop_token: Option<u32>) -> SavedFiles {
-        let mut config = self.json.clone();
-        config.remove("quantization_config");
-        config.insert("architectures".into(), json!([self.architecture.weight_map().class]));
-        let named = DTYPE_NAMES.iter().find(|(dtype, _)| *dtype == self.weights_dtype);
-        let dtype = json!(named.map(|(_, name)| name));
-        if let Some(older_name) = config.get_mut("torch_dtype") {
-            *older_name = dtype.clone();
-        }
-        config.insert("dtype".into(), dtype);
-        if self.kind() != ModelKind::CausalLm {
-            self.labels.write(&mut config);
-        }
-        if let Some(ids) = self.stop_tokens(stop_token, &config) {
-            config.insert("eos_token_id".into(), ids);
-        }
-        let config = (CONFIG.to_owned(), pretty(&config.into()));
-        [config].into_iter().chain(self.generation_file(stop_token)).collect()
-    }
-
-    pub(crate) fn generation_file(&self, stop_token: Option<u32>) -> Option<(String, Vec<u8>)> {
-        let of_config = |key: &str| (key.to_owned(), json!(self.json.get(key)));
-        let tokens = || ["bos_token_id", "eos_token_id"].map(of_config).into_iter().collect();
-        let mut settings = self.generation_json.clone().unwrap_or_else(tokens);
-        if let Some(ids) = self.stop_tokens(stop_token, &settings) {
-            settings.insert("eos_token_id".into(), ids);
-            // With this mark, `transformers` would prefer the ids in config.json.
-            settings.remove("_from_model_config");
-        }
-        let file = (GENERATION_CONFIG.to_owned(), pretty(&settings.into()));
-        (self.kind() == ModelKind::CausalLm).then_some(file)
-    }
-
-    /// The `eos_token_id` that a file needs, if its `settings` do not stop at the `learned` token.
-    fn stop_tokens(&self, learned: Option<u32>, settings: &Map<String, Value>) -> Option<Value> {
-        let mut stated = GenerationDefaults::default();
-        stated.update(settings);
-        let learned = learned.filter(|token| !stated.stop.contains(token))?;
-        let others = self.generation.stop.iter().copied().filter(|&token| token != learned);
-        Some([learned].into_iter().chain(others).collect())
     }
 }
