@@ -14,7 +14,9 @@ IGNORED = -100
 def add_device_flags(parser: argparse.ArgumentParser) -> None:
     cuda = torch.cuda.is_available()
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if cuda else "cpu")
-    parser.add_argument("--dtype", choices=["f32", "bf16", "f16"], help="default: bf16 on CUDA, else f32")
+    parser.add_argument(
+        "--dtype", choices=["f32", "bf16", "f16"], help="default: bf16 on CUDA, else f32"
+    )
 
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
