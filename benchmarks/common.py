@@ -11,12 +11,12 @@ from torch import Tensor, nn
 IGNORED = -100
 
 
-def add_device_flags(parser: argparse.ArgumentParser) -> None:
+def add_device_flags(
+    parser: argparse.ArgumentParser, dtypes: Iterable[str] = ("f32", "bf16")
+) -> None:
     cuda = torch.cuda.is_available()
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cuda" if cuda else "cpu")
-    parser.add_argument(
-        "--dtype", choices=["f32", "bf16", "f16"], help="default: bf16 on CUDA, else f32"
-    )
+    parser.add_argument("--dtype", choices=list(dtypes), help="default: bf16 on CUDA, else f32")
 
 
 def add_text_flags(parser: argparse.ArgumentParser) -> None:
@@ -27,7 +27,7 @@ def add_text_flags(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--batch", type=int, default=8)
     parser.add_argument("--seq", type=int, default=256)
     parser.add_argument("--bits", type=int, choices=[4], help="needs bitsandbytes")
-    add_device_flags(parser)
+    add_device_flags(parser, ("f32", "bf16", "f16"))
 
 
 def dtype_name(args: argparse.Namespace) -> str:
