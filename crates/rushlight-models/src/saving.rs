@@ -47,7 +47,7 @@ impl Model {
             if let Some(rows) = table.and_then(|table| rows[table].take()) {
                 value = with_rows(&value, rows)?;
             }
-            let value = if map.is_transposed(&name) { value.t() } else { value };
+            let value = map.turned(&name, value);
             entries.push(Entry { name, value, dtype });
         }
         let statistics = weights::statistics(&self.tree()?, self.device());

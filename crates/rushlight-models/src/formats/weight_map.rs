@@ -1,6 +1,6 @@
 //! The names and forms that an architecture's parameters have in files.
 
-use rushlight::Parameter;
+use rushlight::{Parameter, Tensor};
 
 use super::adapter;
 
@@ -39,8 +39,8 @@ impl WeightMap {
 
     /// Whether `name` is the weight of a linear layer in a block.
     pub(crate) fn is_block_matrix(&self, name: &str) -> bool {
-        let is_target = |target: &&str| format!(".{name}").ends_with(&format!(".{target}.weight"));
-        self.lora_targets.iter().any(is_target) && !self.is_in_head(name)
+        let is_target = |layer| self.lora_targets.iter().any(|target| ends_in(layer, target));
+        name.strip_suffix(".weight").is_some_and(is_target) && !self.is_in_head(name)
     }
 
     pub(crate) fn is_in_output(&self, name: &str) -> bool {
@@ -49,6 +49,11 @@ impl WeightMap {
 
     pub(crate) fn is_transposed(&self, name: &str) -> bool {
         self.transposed.iter().any(|end| name.ends_with(end))
+    }
+
+    /// Takes the tensor `name` from the orientation of files to that of its parameter, or back.
+    pub(crate) fn turned(&self, name: &str, value: Tensor) -> Tensor {
+        if self.is_transposed(name) { value.t() } else { value }
     }
 
     pub(super) fn stored_shape(&self, name: &str, parameter: &Parameter) -> Vec<usize> {
@@ -83,6 +88,11 @@ impl WeightMap {
         self.ignored.iter().any(|end| key.ends_with(end))
             || self.other_heads.iter().any(|start| key.starts_with(start))
     }
+}
+
+/// Whether `names` are the last whole names of `path`, as a target of LoRA must be.
+pub(super) fn ends_in(path: &str, names: &str) -> bool {
+    path.strip_suffix(names).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 
 fn lies_in(name: &str, module: &str) -> bool {

@@ -16,6 +16,7 @@ use crate::config::Packing;
 use crate::config::checks::refuse_settings;
 use crate::errors::{invalid, unsupported};
 use crate::files::{SmallFile, pretty};
+use crate::formats::weight_map::ends_in;
 use crate::formats::weights::Origin;
 use crate::model::SavedFiles;
 use crate::{Model, ModelConfig, ModelFiles, ModelKind};
@@ -155,8 +156,7 @@ impl AdapterConfig {
 /// Whether `targets` name all of `layers` and no other layer of `model`.
 fn selects(targets: &[String], model: &Model, layers: &[String]) -> Result<bool> {
     let map = model.config().architecture.weight_map();
-    let is_named =
-        |path: &str| targets.iter().any(|it| format!(".{path}").ends_with(&format!(".{it}")));
+    let is_named = |path: &str| targets.iter().any(|it| ends_in(path, it));
     let parameters = model.named_parameters()?;
     let paths = parameters.iter().filter_map(|(name, _)| name.strip_suffix(".weight"));
     let named = paths.filter(|path| is_named(path) && !map.is_in_head(&format!("{path}.")));

@@ -22,13 +22,14 @@ impl Weights {
             None => {
                 // In the stored type, so that the type of a run does not change the codes.
                 let stored = self.take(name, &parameter.device())?;
-                FourBit::round(&if self.map.is_transposed(name) { stored.t() } else { stored })
-                    .map_err(|error| match error.kind() {
+                FourBit::round(&self.map.turned(name, stored)).map_err(|error| {
+                    match error.kind() {
                         rushlight::ErrorKind::Invalid => {
                             invalid(&self.model, format_args!("{name}: {error}"))
                         }
                         _ => error,
-                    })?
+                    }
+                })?
             }
         };
         parameter.pack(&values).map(|()| values.dtype)

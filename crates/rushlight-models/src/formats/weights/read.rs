@@ -214,7 +214,7 @@ impl Weights {
             if value.rank() == 2 && !names.contains(&factor) {
                 value = self.add_factors(name, value)?;
             }
-            parameter.load(&if self.map.is_transposed(name) { value.t() } else { value })?;
+            parameter.load(&self.map.turned(name, value))?;
         }
         self.check_the_rest(names)?;
         Ok(Origin {
@@ -259,8 +259,7 @@ impl Weights {
     /// Reads a tensor whose shape has been checked.
     pub(super) fn take(&mut self, name: &str, device: &Device) -> Result<Tensor> {
         if let Some(values) = self.take_four_bit(name)? {
-            let values = values.tensor(device)?;
-            return Ok(if self.map.is_transposed(name) { values.t() } else { values });
+            return Ok(self.map.turned(name, values.tensor(device)?));
         }
         let key = self.map.key(name);
         let Stored { shard, info, is_from_adapter, .. } =
