@@ -57,7 +57,7 @@ pub struct MemoryFlags {
     /// Hold the frozen linear layers in NF4, which takes a quarter of their memory in bf16 (QLoRA)
     #[arg(long, value_enum, requires = "lora")]
     bits: Option<Bits>,
-    /// Compute activations again in the backward pass [default: with --lora above 3 billion parameters]
+    /// Compute activations again in the backward pass [default: in as many blocks as the memory makes necessary]
     #[arg(long)]
     recompute: bool,
     /// Keep all activations
@@ -105,9 +105,12 @@ pub struct DeviceFlags<const TAKES_LIST: bool = false> {
     /// auto, cpu, or cuda, wgpu, vulkan, metal, dx12 or gl with an optional :N, and for train a list such as cuda:0,cuda:1; see `rushlight devices`
     #[arg(long, default_value = "auto", value_parser = device_names::<TAKES_LIST>)]
     device: String,
-    /// The type to compute in; auto is bf16 on CUDA devices that have it, and f32 elsewhere; f16 suits GPUs such as the T4; fp8 trains large models faster on GPUs such as the H100 [default: auto]
+    /// The type to compute in; auto is bf16 on CUDA devices that have it, f16 on those such as the T4, and f32 elsewhere; fp8 trains large models faster on GPUs such as the H100 [default: auto]
     #[arg(long, value_enum)]
     dtype: Option<Precision>,
+    /// The most that the process takes on the device, as its driver counts it, in 10⁹ bytes [default: what is free]
+    #[arg(long, value_name = "GB", value_parser = gigabytes)]
+    memory: Option<u64>,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -125,12 +128,17 @@ impl DeviceFlags {
             let message = "--dtype fp8 is only for training; use --dtype bf16";
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
-        self.open_to_train()
+        let (device, dtype) = self.open_to_train()?;
+        if let Some(bytes) = self.memory {
+            device.limit_memory(bytes);
+        }
+        Ok((device, dtype))
     }
 
+    /// It leaves `--memory` to the run's plan.
     pub fn open_to_train(&self) -> Result<(Device, DType)> {
         let device = open_device(&self.device)?;
-        let dtype = self.dtype().unwrap_or(device.info().preferred_dtype());
+        let dtype = self.dtype().unwrap_or(device.info().fastest_dtype());
         announce(&device, &self.precision(dtype));
         Ok((device, dtype))
     }
@@ -155,6 +163,10 @@ pub fn open_device(name: &str) -> Result<Device> {
 impl<const TAKES_LIST: bool> DeviceFlags<TAKES_LIST> {
     pub fn names(&self) -> impl Iterator<Item = &str> {
         self.device.split(',')
+    }
+
+    pub fn memory(&self) -> Option<u64> {
+        self.memory
     }
 
     pub fn is_fp8(&self) -> bool {
@@ -211,6 +223,14 @@ pub fn non_negative(text: &str) -> Result<f64, &'static str> {
         .ok()
         .filter(|value| range.contains(value))
         .ok_or("expected a finite number from 0 up")
+}
+
+fn gigabytes(text: &str) -> Result<u64, &'static str> {
+    let bytes = non_negative(text).map(|gigabytes| (gigabytes * 1e9).round() as u64);
+    bytes
+        .ok()
+        .filter(|&bytes| bytes > 0)
+        .ok_or("expected a number of gigabytes above 0, such as 7.5")
 }
 
 pub fn fraction(text: &str) -> Result<f64, &'static str> {

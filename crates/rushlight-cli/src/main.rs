@@ -84,7 +84,7 @@ fn main() -> ExitCode {
         Command::Devices(flags) => (devices::run(&flags), "close other programs"),
         Command::Train(flags) => (
             train::run(&flags, &signals, started),
-            "lower --batch and raise --accumulate by the same factor, which keeps the result; or add --recompute or --lora 8, or lower --seq",
+            "lower --batch and raise --accumulate by the same factor, which keeps the result; or leave room for other programs with --memory",
         ),
         Command::Eval(flags) => (eval::run(flags), "lower --batch, which keeps the result"),
         Command::Predict(flags) => (predict::run(&flags), "lower --batch, which keeps the result"),
@@ -103,7 +103,10 @@ fn main() -> ExitCode {
     progress::clear();
     match result {
         Ok(()) => return signals.status().unwrap_or(ExitCode::SUCCESS),
-        Err(error) if error.kind() == ErrorKind::OutOfMemory => {
+        // A refusal by the plan has its own advice, on a further line.
+        Err(error)
+            if error.kind() == ErrorKind::OutOfMemory && !error.to_string().contains('\n') =>
+        {
             output::error(format_args!("{error}\nTo use less memory, {to_save_memory}."));
         }
         Err(error) if error.kind() == ErrorKind::Communication => {

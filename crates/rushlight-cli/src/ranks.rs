@@ -135,9 +135,9 @@ impl Ranks {
 
     /// The type that the first device prefers, if another one here prefers another.
     pub fn deciding_dtype(&self) -> Option<DType> {
-        let first = self.device().info().preferred_dtype();
+        let first = self.device().info().fastest_dtype();
         let mut devices = self.members.iter().map(|(device, _)| device);
-        devices.any(|device| device.info().preferred_dtype() != first).then_some(first)
+        devices.any(|device| device.info().fastest_dtype() != first).then_some(first)
     }
 
     /// Says what computes, and in which precision.

@@ -23,6 +23,7 @@ struct Ledger {
     usage: MemoryUse,
     /// The oldest first.
     spares: VecDeque<Block>,
+    keeps_no_spares: bool,
 }
 
 /// What a [`Buffer`] of this back end is.
@@ -35,6 +36,12 @@ struct Lease {
 impl Buffers {
     pub fn usage(&self) -> MemoryUse {
         lock(&self.0).usage
+    }
+
+    /// Under a limit, they would count against it.
+    pub fn keep_no_spares(&self) {
+        let mut ledger = lock(&self.0);
+        (ledger.spares, ledger.keeps_no_spares) = (VecDeque::new(), true);
     }
 
     pub fn allocate(&self, bytes: usize) -> Result<Buffer> {
@@ -56,9 +63,9 @@ impl Buffers {
 impl Drop for Lease {
     fn drop(&mut self) {
         let Some(block) = self.block.take() else { return };
-        let Ledger { usage, spares } = &mut *lock(&self.owner.0);
+        let Ledger { usage, spares, keeps_no_spares } = &mut *lock(&self.owner.0);
         usage.live -= block.bytes();
-        if (SMALLEST_SPARE..=MOST_SPARE_BYTES).contains(&block.bytes()) {
+        if !*keeps_no_spares && (SMALLEST_SPARE..=MOST_SPARE_BYTES).contains(&block.bytes()) {
             spares.push_back(block);
             while spares.len() > MOST_SPARES
                 || spares.iter().map(Block::bytes).sum::<usize>() > MOST_SPARE_BYTES

@@ -6,7 +6,7 @@ use rushlight_ir::backend::{Buffer, DeviceInfo, Download, IndexFault, Limits, Me
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::library::AttentionProblem;
 use rushlight_ir::plan::Action;
-use rushlight_ir::{Backend, Error, Graph, Result, Target};
+use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
 
 use crate::buffers::{Buffers, address_of};
 use crate::host;
@@ -22,6 +22,9 @@ pub struct Cpu {
     /// What answers the compiler's questions in place of the CPU itself.
     pub planned_as: Option<&'static (dyn Target + Sync)>,
 }
+
+/// What plans, recorded steps and the threads' scratch add while a run goes on.
+const GROWTH_BYTES: usize = 100_000_000;
 
 /// What a device shares with its programs.
 pub struct Shared {
@@ -80,14 +83,28 @@ impl Backend for Cpu {
         host::free_bytes()
     }
 
+    fn room_bytes(&self) -> Option<usize> {
+        host::memory().map(|memory| memory.available)
+    }
+
+    fn overhead_bytes(&self) -> usize {
+        host::resident_bytes()
+            .map_or(0, |all| all.saturating_sub(self.memory().live) + GROWTH_BYTES)
+    }
+
+    fn limit_buffers(&self, _: usize) {
+        self.buffers.keep_no_spares();
+    }
+
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
         self.buffers.allocate(bytes)
     }
 
-    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
         let _exclusive = lock(&self.shared.fault);
+        let to = address_of(buffer, offset + data.len())?.plus(offset);
         // SAFETY: the buffer is large enough, and the lock keeps its other users out.
-        unsafe { address_of(buffer, data.len())?.slice_mut(data.len()) }.copy_from_slice(data);
+        unsafe { to.slice_mut(data.len()) }.copy_from_slice(data);
         Ok(())
     }
 
@@ -108,8 +125,11 @@ impl Backend for Cpu {
         Ok(())
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        let plan = rushlight_ir::compile(graph, self.planned_as.unwrap_or(self))?;
+    fn plan(&self, graph: &Graph) -> Result<Plan> {
+        rushlight_ir::compile(graph, self.planned_as.unwrap_or(self))
+    }
+
+    fn prepare(&self, _: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
         Ok(Box::new(CpuProgram::new(plan, &self.shared)?))
     }
 }

@@ -89,6 +89,13 @@ pub fn free_bytes() -> Option<usize> {
     measure(System::available_memory).map(|memory| memory.available)
 }
 
+/// What this process has filled, where Linux tells.
+pub fn resident_bytes() -> Option<usize> {
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let line = status.lines().find_map(|line| line.strip_prefix("VmRSS:"))?;
+    Some(line.trim().strip_suffix("kB")?.trim().parse::<usize>().ok()? << 10)
+}
+
 fn measure(available: fn(&System) -> u64) -> Option<Memory> {
     let mut system = System::new().ok()?;
     system.refresh_memory();

@@ -72,6 +72,7 @@ pub struct Run<'a> {
     inputs: Vec<Address>,
     outputs: Vec<Address>,
     arenas: Vec<Address>,
+    host: Option<Address>,
     scalars: Address,
 }
 
@@ -81,6 +82,7 @@ impl Run<'_> {
             Region::Input(index) => self.inputs[index],
             Region::Output(index) => self.outputs[index],
             Region::Arena(index) => self.arenas[index],
+            Region::Host => self.host.expect("the plan's host memory is bound"),
             Region::Scalars => self.scalars,
         };
         region.plus(place.offset)
@@ -156,6 +158,7 @@ impl CpuProgram {
             inputs: addresses(bindings.inputs, self.plan.inputs.iter().map(|input| input.bytes))?,
             outputs: addresses(bindings.outputs, self.plan.outputs.iter().copied())?,
             arenas: addresses(bindings.arenas, self.plan.arenas.iter().copied())?,
+            host: bindings.host.map(|it| address_of(it, self.plan.host_bytes)).transpose()?,
             scalars: self.scalars.touch(),
         };
         run.workers.enter(self.parallel, || {

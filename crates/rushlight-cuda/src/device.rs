@@ -1,6 +1,7 @@
 //! An opened GPU.
 
 use std::sync::{Arc, Mutex};
+use std::time::Instant;
 
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
 use rushlight_ir::convolution::ConvolutionProblem;
@@ -25,10 +26,18 @@ use crate::threads::{join, lock};
 use crate::transfer::Transfers;
 use crate::{kernels, launch, libraries};
 
+/// What kernels, graphs and the pool's rounding add to the driver's count while a run goes on.
+const GROWTH_BYTES: usize = 320_000_000;
+/// A context has a stack for each thread that the GPU can hold, and a part that does not grow.
+const CONTEXT_BYTES: usize = 130_000_000;
+const CONTEXT_BYTES_PER_MULTIPROCESSOR: usize = 3_500_000;
+
 /// What all devices on one GPU share. It lasts as long as the process, because destroying a
 /// library's handle waits for the whole GPU, which would break another thread's graph capture.
 pub(crate) struct Shared {
     pub context: Context,
+    /// The memory that the context took as it opened.
+    context_bytes: usize,
     pub modules: Modules,
     pub cublas: Cublas,
     pub tuner: Tuner,
@@ -46,8 +55,12 @@ impl Shared {
         let (context, libraries) = join(|| Context::retain(card), || load_libraries(card));
         let (context, (nvrtc, cublas)) = (context?, libraries?);
         context.bind()?;
+        // The driver tells only what all programs hold together.
+        let taken = card.memory_bytes.saturating_sub(memory::free_bytes().unwrap_or(0));
+        let usual = CONTEXT_BYTES + CONTEXT_BYTES_PER_MULTIPROCESSOR * card.gpu.multiprocessors;
         let shared = Box::leak(Box::new(Shared {
             context,
+            context_bytes: taken.min(usual),
             modules: Modules::new(context, nvrtc),
             cublas: Cublas::new(cublas, card)?,
             tuner: Tuner::new(context),
@@ -129,9 +142,11 @@ impl Device {
         self.shared.context.bind().map(|()| &self.transfers.queue)
     }
 
-    pub fn prepare(&self, plan: Plan) -> Result<CudaProgram> {
+    pub fn program(&self, plan: Plan) -> Result<CudaProgram> {
         self.shared.context.bind()?;
+        let start = Instant::now();
         let launches = launch::prepare(&plan, self.shared)?;
+        log::debug!("prepared {} launches in {:.2?}", launches.len(), start.elapsed());
         CudaProgram::new(plan, launches, self.shared, self.transfers.clone())
     }
 }
@@ -189,6 +204,19 @@ impl Backend for Device {
         self.shared.context.bind().ok().and_then(|()| memory::free_bytes())
     }
 
+    fn room_bytes(&self) -> Option<usize> {
+        let reusable = self.queue().ok()?.idle_bytes();
+        Some((self.free_bytes()? + reusable).saturating_sub(GROWTH_BYTES))
+    }
+
+    fn overhead_bytes(&self) -> usize {
+        self.shared.context_bytes + GROWTH_BYTES
+    }
+
+    fn limit_buffers(&self, bytes: usize) {
+        self.transfers.queue.limit(bytes);
+    }
+
     fn is_usable(&self) -> bool {
         self.queue().is_ok_and(|queue| queue.stream().is_healthy())
     }
@@ -197,11 +225,20 @@ impl Backend for Device {
         Ok(Arc::new(self.queue()?.allocate(bytes)?))
     }
 
-    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
+    fn offloads(&self) -> bool {
+        // Windows pins at most half of the memory, and its kernels' reads of that are not assured.
+        cfg!(target_os = "linux")
+    }
+
+    fn allocate_on_host(&self, bytes: usize) -> Result<Buffer> {
+        Ok(Arc::new(self.queue()?.allocate_on_host(bytes)?))
+    }
+
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
         let queue = self.queue()?;
-        let (to, stream) = (Allocation::of(buffer, data.len(), queue)?, queue.stream());
+        let (to, stream) = (Allocation::of(buffer, offset + data.len(), queue)?, queue.stream());
         // SAFETY: the buffer is large enough, and is freed after this use.
-        let upload = || unsafe { self.transfers.upload(to.address, data, &stream) };
+        let upload = || unsafe { self.transfers.upload(to.address + offset as u64, data, &stream) };
         in_order(&stream, &[(to, Access::Write)], upload).map(drop)
     }
 
@@ -216,8 +253,17 @@ impl Backend for Device {
         self.transfers.clear_fault()
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        let mut program = self.prepare(rushlight_ir::compile(graph, self)?)?;
+    fn plan(&self, graph: &Graph) -> Result<Plan> {
+        self.shared.context.bind()?;
+        rushlight_ir::compile(graph, self)
+    }
+
+    fn prepares_concurrently(&self) -> bool {
+        true
+    }
+
+    fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
+        let mut program = self.program(plan)?;
         program.writes_only(&graph.writes);
         program.releases_early(&graph.awaited);
         Ok(Box::new(program))

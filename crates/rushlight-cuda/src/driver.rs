@@ -234,7 +234,7 @@ impl Stream {
         unsafe { call!(cuStreamWaitEvent(self.raw(), event.raw(), 0)) }
     }
 
-    /// Queues a copy within the device.
+    /// Queues a copy within the device, or between it and pinned memory.
     ///
     /// # Safety
     /// Both ranges must be allocated until the copy has run, and must not overlap.
@@ -243,7 +243,7 @@ impl Stream {
             return Ok(());
         }
         // SAFETY: the caller vouches for the ranges.
-        unsafe { call!(cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw())) }
+        unsafe { call!(cuMemcpyAsync(to, from, bytes, self.raw())) }
     }
 
     /// Queues setting every byte of a range.

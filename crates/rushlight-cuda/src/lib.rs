@@ -12,6 +12,7 @@ mod disk_cache;
 mod driver;
 mod graph;
 mod kernels;
+mod lanes;
 mod launch;
 mod libraries;
 mod matmul;

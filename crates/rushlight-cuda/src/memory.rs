@@ -8,9 +8,12 @@ use rushlight_ir::backend::{Buffer, MemoryUse};
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
 use rushlight_ir::{Error, Result};
 
-use crate::driver::{Address, Context, Event, Raw, Stream, call, check, status};
+use crate::driver::{Address, Context, Event, Pinned, Raw, Stream, call, check, status};
 use crate::ordering::{Point, Uses};
 use crate::threads::lock;
+
+/// The pool grows by blocks of this size.
+const LARGE_BYTES: usize = 32 << 20;
 
 /// A device's streams, and the pool whose memory is reused in their order.
 pub(crate) struct Queue {
@@ -21,6 +24,8 @@ pub(crate) struct Queue {
     pool: Option<Raw<sys::CUmemPoolHandle_st>>,
     live: AtomicUsize,
     peak: AtomicUsize,
+    /// What buffers may take, with the blocks that the pool keeps.
+    limit: AtomicUsize,
 }
 
 impl Queue {
@@ -28,7 +33,8 @@ impl Queue {
         let main = Arc::new(Stream::new(context)?);
         let pool = context.card.has_memory_pools.then(|| create_pool(context)).transpose()?;
         let (others, selected, live, peak) = Default::default();
-        Ok(Arc::new(Queue { main, others, selected, pool, live, peak }))
+        let limit = context.card.memory_bytes.into();
+        Ok(Arc::new(Queue { main, others, selected, pool, live, peak, limit }))
     }
 
     pub fn context(&self) -> Context {
@@ -64,6 +70,40 @@ impl Queue {
         MemoryUse { live: self.live.load(Relaxed), peak: self.peak.load(Relaxed) }
     }
 
+    pub fn limit(&self, bytes: usize) {
+        self.limit.store(bytes.min(self.context().card.memory_bytes), Relaxed);
+    }
+
+    /// What a passing copy may take. The steps that follow need some of the memory too.
+    pub fn spare_bytes(&self) -> usize {
+        (self.limit.load(Relaxed) / 4 * 3).saturating_sub(self.usage().live)
+    }
+
+    /// What the pool has of the driver.
+    fn reserved_bytes(&self) -> usize {
+        let (Some(Raw(pool)), mut bytes) = (self.pool, 0u64) else { return self.usage().live };
+        let reserved = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
+        // SAFETY: the pool is live, and the attribute is a `u64`. A failure leaves 0.
+        unsafe { status!(cuMemPoolGetAttribute(pool, reserved, (&raw mut bytes).cast())) };
+        bytes as usize
+    }
+
+    /// What the pool has and no buffer takes.
+    pub fn idle_bytes(&self) -> usize {
+        self.reserved_bytes().saturating_sub(self.usage().live)
+    }
+
+    pub fn allocate_on_host(self: &Arc<Queue>, bytes: usize) -> Result<Allocation> {
+        let pinned = Pinned::new(self.context(), bytes.max(1)).map_err(|error| {
+            let gigabytes = bytes as f64 / 1e9;
+            Error::Unsupported(format!("the host cannot pin {gigabytes:.2} GB more: {error}"))
+        })?;
+        // With unified addresses, the GPU reaches pinned memory where the host does.
+        let address = pinned.start().expose_provenance() as Address;
+        let uses = Mutex::new(Uses::new(Point::record(&self.stream(), false)?));
+        Ok(Allocation { address, bytes, uses, pinned: Some(pinned), queue: self.clone() })
+    }
+
     pub fn allocate(self: &Arc<Queue>, bytes: usize) -> Result<Allocation> {
         let stream = self.stream();
         let event = Event::spinning(self.context())?;
@@ -75,11 +115,15 @@ impl Queue {
         self.peak.fetch_max(self.live.fetch_add(bytes, Relaxed) + bytes, Relaxed);
         let recorded = event.record(&stream);
         let uses = Mutex::new(Uses::new(Arc::new(Point { stream, event })));
-        recorded.and(Ok(Allocation { address, bytes, uses, queue: self.clone() }))
+        recorded.and(Ok(Allocation { address, bytes, uses, pinned: None, queue: self.clone() }))
     }
 
     fn reserve(&self, bytes: usize, stream: &Stream) -> Result<Address> {
         let rounded = bytes.next_multiple_of(BUFFER_ALIGNMENT);
+        // Scattered free blocks may be of no use to a large buffer, for which the pool would then grow.
+        if bytes >= LARGE_BYTES && self.reserved_bytes() + bytes > self.limit.load(Relaxed) {
+            self.trim(stream)?;
+        }
         for _attempt in 0..2 {
             let mut address = 0;
             // SAFETY: `address` is a valid place for the result, and the handles are live.
@@ -94,15 +138,17 @@ impl Queue {
             if status != CUresult::CUDA_ERROR_OUT_OF_MEMORY {
                 return check("an allocation", status).map(|()| address);
             }
-            // Let the queued frees happen, and give up the pool's scattered free blocks.
-            self.join_streams()?;
-            stream.synchronize()?;
-            if let Some(Raw(pool)) = self.pool {
-                // SAFETY: the pool is live.
-                unsafe { call!(cuMemPoolTrimTo(pool, 0))? };
-            }
+            self.trim(stream)?;
         }
         Err(out_of_memory(bytes))
+    }
+
+    /// Lets the queued frees happen, and gives up the pool's free blocks.
+    fn trim(&self, stream: &Stream) -> Result<()> {
+        self.join_streams()?;
+        stream.synchronize()?;
+        // SAFETY: the pool is live.
+        self.pool.map_or(Ok(()), |Raw(pool)| unsafe { call!(cuMemPoolTrimTo(pool, 0)) })
     }
 }
 
@@ -143,11 +189,13 @@ pub(crate) fn free_bytes() -> Option<usize> {
     known.then_some(free)
 }
 
-/// Device memory. Work queued before it is dropped may still use it.
+/// Memory that the device reaches. Work queued before it is dropped may still use it.
 pub(crate) struct Allocation {
     pub address: Address,
     bytes: usize,
     pub uses: Mutex<Uses>,
+    /// The memory, if it is the host's.
+    pinned: Option<Pinned>,
     queue: Arc<Queue>,
 }
 
@@ -182,7 +230,9 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.bytes > 0 {
+        if self.pinned.is_some() {
+            self.queue.context().release(|| self.wait_until_unused());
+        } else if self.bytes > 0 {
             self.queue.live.fetch_sub(self.bytes, Relaxed);
             self.queue.context().release(|| self.free());
         }

@@ -18,7 +18,7 @@ use crate::driver::{Address, Context, Raw, Stream, call};
 use crate::kernels::Source;
 use crate::nvrtc::Nvrtc;
 use crate::target::Target;
-use crate::threads::{lock, parallel_map};
+use crate::threads::{Turnstile, lock, parallel_map};
 
 /// How many kernels stay loaded, besides those that a live program holds.
 const KEPT_KERNELS: NonZeroUsize = NonZeroUsize::new(2048).unwrap();
@@ -117,13 +117,21 @@ pub(crate) struct Modules {
     context: Context,
     nvrtc: &'static Nvrtc,
     loaded: Mutex<LruCache<u128, Arc<Module>>>,
+    /// Plans that are prepared side by side share kernels, and the cores.
+    builders: Turnstile,
     disk: Option<DiskCache>,
 }
 
 impl Modules {
     pub fn new(context: Context, nvrtc: &'static Nvrtc) -> Modules {
         let loaded = Mutex::new(LruCache::new(KEPT_KERNELS));
-        Modules { context, nvrtc, loaded, disk: DiskCache::of_user() }
+        Modules {
+            context,
+            nvrtc,
+            loaded,
+            builders: Turnstile::default(),
+            disk: DiskCache::of_user(),
+        }
     }
 
     /// The function of each source. Those that no cache has are compiled in parallel.
@@ -143,6 +151,10 @@ impl Modules {
         }
         let wrote = AtomicBool::new(false);
         let built = parallel_map(&Vec::from_iter(missing), |&(key, source)| {
+            let _turn = self.builders.enter(key);
+            if let Some(module) = lock(&self.loaded).get(&key) {
+                return Ok((key, module.clone()));
+            }
             let cubin = match self.disk.as_ref().and_then(|disk| disk.read(key)) {
                 Some(cubin) => cubin,
                 None => {

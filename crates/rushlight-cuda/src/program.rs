@@ -11,6 +11,7 @@ use rushlight_ir::{Error, Plan, Result};
 
 use crate::device::Shared;
 use crate::driver::{Address, Stream};
+use crate::lanes;
 use crate::launch::{self, Launch};
 use crate::memory::Allocation;
 use crate::ordering::{Access, Point, in_order};
@@ -56,6 +57,7 @@ impl Addresses {
             Region::Input(index) => self.used[index],
             Region::Output(index) => self.used[self.first_output + index],
             Region::Arena(index) => self.used[self.first_arena + index],
+            Region::Host => self.used[self.used.len() - 1],
             Region::Scalars => self.own,
         };
         start + offset as u64
@@ -65,7 +67,7 @@ impl Addresses {
 pub(crate) struct CudaProgram {
     plan: Plan,
     launches: Vec<Launch>,
-    /// The inputs, then the outputs, then the arenas.
+    /// The inputs, the outputs, the arenas, and any scratch memory on the host.
     slots: Vec<Slot>,
     /// The scalar slots, then the staged buffers. Every run writes it, so no two overlap.
     own: Allocation,
@@ -87,7 +89,8 @@ impl CudaProgram {
     ) -> Result<CudaProgram> {
         let inputs = plan.inputs.iter().map(|input| (input.bytes, !input.is_variable));
         let outputs = plan.outputs.iter().map(|&bytes| (bytes, true));
-        let arenas = plan.arenas.iter().map(|&bytes| (bytes, false));
+        let on_host = Some(&plan.host_bytes).filter(|&&bytes| bytes > 0);
+        let arenas = plan.arenas.iter().chain(on_host).map(|&bytes| (bytes, false));
         let mut end = (plan.scalars.max(1) * SCALAR_SLOT_BYTES).next_multiple_of(BUFFER_ALIGNMENT);
         let slot = |(bytes, moves): (usize, bool)| {
             let staged = moves && bytes <= STAGED_BUFFER_BYTES && end + bytes <= STAGING_BYTES;
@@ -128,15 +131,17 @@ impl CudaProgram {
 
     /// Each slot's buffer, and what a run does with it.
     fn uses<'a>(&self, bindings: &Bindings<'a>) -> Result<Vec<(&'a Allocation, Access)>> {
-        let (plan, Bindings { inputs, outputs, arenas, scalars }) = (&self.plan, *bindings);
+        let (plan, Bindings { inputs, outputs, arenas, host, scalars }) = (&self.plan, *bindings);
         let wanted = [plan.inputs.len(), plan.outputs.len(), plan.arenas.len(), plan.scalars];
-        if [inputs.len(), outputs.len(), arenas.len(), scalars.len()] != wanted {
+        if [inputs.len(), outputs.len(), arenas.len(), scalars.len()] != wanted
+            || host.is_some() != (plan.host_bytes > 0)
+        {
             return Err(Error::Failed("a run was not given the buffers of its plan".into()));
         }
         let used = |(buffer, slot): (&'a Buffer, &Slot)| {
             Ok((Allocation::of(buffer, slot.bytes, &self.transfers.queue)?, slot.access))
         };
-        inputs.iter().chain(outputs).chain(arenas).zip(&self.slots).map(used).collect()
+        inputs.iter().chain(outputs).chain(arenas).chain(host).zip(&self.slots).map(used).collect()
     }
 
     /// Between runs, an arena holds nothing.
@@ -166,7 +171,7 @@ impl CudaProgram {
             used: self.slots.iter().zip(bound).map(used).collect(),
             own,
             first_output: self.plan.inputs.len(),
-            first_arena: self.slots.len() - self.plan.arenas.len(),
+            first_arena: self.plan.inputs.len() + self.plan.outputs.len(),
         }
     }
 
@@ -213,9 +218,14 @@ impl CudaProgram {
                 }
                 Ok(())
             }
-            None => replays.run(used, stream, |stream| {
-                steps.clone().try_for_each(|number| launch(number, stream))
-            }),
+            None => {
+                let in_turn = |stream: &Stream| steps.clone().try_for_each(|it| launch(it, stream));
+                let in_lanes = |stream: &Stream| {
+                    let turns = plan.turns(&plan.steps[steps.clone()]);
+                    lanes::queue(&turns, stream, |it, stream| launch(steps.start + it, stream))
+                };
+                replays.run(used, stream, in_turn, in_lanes)
+            }
         };
         let mut released = Vec::new();
         // SAFETY: every range lies in a live buffer that is freed after this use.
@@ -262,14 +272,17 @@ impl Program for CudaProgram {
         if self.releases.is_empty() && !plan.steps.is_empty() {
             self.replays.capture_ahead(&addresses.used, context, |stream| {
                 let resolve = |place| addresses.of(place);
-                let mut steps = plan.steps.iter().zip(&self.launches);
                 // SAFETY: nothing runs now, and the graph is launched only by a run with these addresses.
-                steps.try_for_each(|(step, launch)| unsafe {
-                    launch.queue(step, &resolve, fault, stream)
+                lanes::queue(&plan.turns(&plan.steps), stream, |step, stream| unsafe {
+                    self.launches[step].queue(&plan.steps[step], &resolve, fault, stream)
                 })
             });
         }
         Ok(())
+    }
+
+    fn forgo_tuning(&mut self) {
+        self.is_tuned = true;
     }
 
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {

@@ -41,20 +41,21 @@ impl Replays {
         }
     }
 
-    /// Queues what `launch` would, which must depend on `key` alone. A capture costs more than the
-    /// launches, so it waits until a key comes back.
+    /// Queues what `launch` would, or the graph of `capture`, which does the same. Both must depend on
+    /// `key` alone. A capture costs more than the launches, so it waits until a key comes back.
     pub fn run(
         &mut self,
         key: &[Address],
         stream: &Stream,
         launch: impl Fn(&Stream) -> Result<()>,
+        capture: impl Fn(&Stream) -> Result<()>,
     ) -> Result<()> {
         let Some(state) = self.0.get_mut(key) else {
             self.0.put(key.to_vec(), State::SeenOnce);
             return launch(stream);
         };
         if let State::SeenOnce = state {
-            let captured = Graph::capture(stream.context, &launch).inspect_err(|error| {
+            let captured = Graph::capture(stream.context, capture).inspect_err(|error| {
                 log::warn!("a step runs without a CUDA graph, which is slower: {error}");
             });
             *state = captured.map_or(State::Uncapturable, State::Captured);

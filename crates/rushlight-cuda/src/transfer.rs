@@ -6,7 +6,7 @@ use rushlight_ir::backend::{Download, IndexFault};
 use rushlight_ir::streams::Marker;
 use rushlight_ir::{Error, Result};
 
-use crate::driver::{Address, Event, Pinned, Stream, call};
+use crate::driver::{Address, Event, Pinned, Stream};
 use crate::memory::{Allocation, Queue};
 use crate::ordering::{Access, Point, await_others, in_order};
 use crate::threads::lock;
@@ -75,7 +75,8 @@ impl Transfers {
             unsafe {
                 let staged = ring.memory.start().add(slot * CHUNK_BYTES);
                 staged.copy_from_nonoverlapping(chunk.as_ptr(), chunk.len());
-                call!(cuMemcpyHtoDAsync_v2(to, staged.cast(), chunk.len(), stream.raw()))?;
+                let from = staged.expose_provenance() as Address;
+                stream.copy(from, to, chunk.len())?;
             }
             ring.copied[slot].record(stream)?;
         }
@@ -97,9 +98,7 @@ impl Transfers {
             queue.join_streams()?;
         }
         await_others(stream, &[(from, Access::Read), (&self.fault, Access::Write)])?;
-        // The steps that follow need some of the remaining memory too.
-        let room = (queue.context().card.memory_bytes / 4 * 3).saturating_sub(queue.usage().live);
-        let fits = bytes <= room.max(CHUNK_BYTES);
+        let fits = bytes <= queue.spare_bytes().max(CHUNK_BYTES);
         match fits.then(|| queue.allocate(bytes + FAULT_BYTES)) {
             Some(Ok(copy)) => {
                 let uses =
@@ -140,7 +139,7 @@ impl Transfers {
             unsafe {
                 let end = data.as_mut_ptr().add(data.len());
                 let to = chunk.as_ref().map_or(end, |chunk| chunk.start());
-                call!(cuMemcpyDtoHAsync_v2(to.cast(), from, length, stream.raw()))?;
+                stream.copy(from, to.expose_provenance() as Address, length)?;
                 stream.synchronize()?;
                 if to != end {
                     end.copy_from_nonoverlapping(to, length);

@@ -11,6 +11,9 @@ use crate::plan::{Action, FusedMatmul, Matmul, SCALAR_SLOT_BYTES};
 use crate::streams::{HostMarker, Marker, Span, Streams, host_nanos};
 use crate::{DType, Graph, Plan};
 
+/// What a device of unknown size is taken to have: the memory of a small GPU.
+pub const ASSUMED_MEMORY_BYTES: usize = 4_000_000_000;
+
 /// Why a device could not do something. Messages are for users and say what to do where they can.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
@@ -147,7 +150,8 @@ pub struct IndexFault {
     pub limit: usize,
 }
 
-/// One device, with one queue of work unless it has [`Streams`]. The engine makes one call at a time, from any thread.
+/// One device, with one queue of work unless it has [`Streams`]. The engine makes one call at a time,
+/// from any thread, but for [`Backend::plan`] and, where it is allowed, [`Backend::prepare`].
 ///
 /// Only [`Download::wait`] waits for queued work, except that a call may block to keep the queue bounded.
 pub trait Backend: Send + Sync {
@@ -162,6 +166,19 @@ pub trait Backend: Send + Sync {
         None
     }
 
+    /// The memory that further buffers could take, if that is known.
+    fn room_bytes(&self) -> Option<usize> {
+        self.info().memory_bytes.map(|all| all.saturating_sub(self.memory().live))
+    }
+
+    /// What the process takes of the device's memory besides its buffers, once it has run a few plans.
+    fn overhead_bytes(&self) -> usize {
+        0
+    }
+
+    /// Tells it that the engine keeps its buffers within `bytes`, as its own copies and pools must too.
+    fn limit_buffers(&self, _bytes: usize) {}
+
     /// False once the device is known to be lost for good. It does not wait for queued work.
     fn is_usable(&self) -> bool {
         true
@@ -170,8 +187,19 @@ pub trait Backend: Send + Sync {
     /// A buffer with undefined contents. `bytes` may be 0, or more than any device has.
     fn allocate(&self, bytes: usize) -> Result<Buffer>;
 
-    /// Queues a copy of `data` to the start of `buffer`.
-    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()>;
+    /// Whether it has [`Backend::allocate_on_host`].
+    fn offloads(&self) -> bool {
+        false
+    }
+
+    /// A buffer in the host's memory, which does not count as the device's. Transfers, copies and a
+    /// kernel's gathers may touch it.
+    fn allocate_on_host(&self, _bytes: usize) -> Result<Buffer> {
+        Err(Error::Unsupported("its plans cannot reach the host's memory".into()))
+    }
+
+    /// Queues a copy of `data` into `buffer`, from `offset` on, which 4 divides.
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()>;
 
     /// Queues a copy of the first `bytes` (possibly 0) of `buffer` to the host.
     fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>>;
@@ -179,8 +207,16 @@ pub trait Backend: Send + Sync {
     /// Queues forgetting the index fault. Until then, every download reports the first one.
     fn clear_fault(&self) -> Result<()>;
 
-    /// Plans `graph` with [`crate::compile`] and prepares all that a run needs, changing no buffer.
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>>;
+    /// Plans `graph` with [`crate::compile`]. Several threads may do so at once.
+    fn plan(&self, graph: &Graph) -> Result<Plan>;
+
+    /// Prepares all that a run of the plan of `graph` needs, changing no buffer.
+    fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>>;
+
+    /// Whether [`Backend::prepare`] is slow, and may be called beside any other call.
+    fn prepares_concurrently(&self) -> bool {
+        false
+    }
 
     /// Marks the end of the work queued so far. The default suits a device that queues nothing.
     fn mark(&self, _timed: bool) -> Result<Arc<dyn Marker>> {
@@ -237,6 +273,9 @@ pub trait Program: Send {
         Ok(())
     }
 
+    /// Keeps its first choices of algorithms.
+    fn forgo_tuning(&mut self) {}
+
     /// Like [`Program::run`], to the bit, with a span for each step of the plan, or for none.
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {
         self.run(bindings).map(|()| Vec::new())
@@ -255,5 +294,7 @@ pub struct Bindings<'a> {
     pub inputs: &'a [Buffer],
     pub outputs: &'a [Buffer],
     pub arenas: &'a [Buffer],
+    /// Present if the plan has [`Plan::host_bytes`].
+    pub host: Option<&'a Buffer>,
     pub scalars: &'a [[u8; SCALAR_SLOT_BYTES]],
 }

@@ -1,4 +1,4 @@
-//! A device that plans for a given target and counts memory, but runs nothing.
+//! Devices that count memory, but run nothing.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use crate::backend::{Bindings, Buffer, DeviceInfo, Download, MemoryUse, Program};
 use crate::{Backend, Error, Graph, Plan, Result, Target};
 
-/// Opens a dry device with the memory of `target`. Whatever is downloaded from it is zeros.
+/// Opens a dry device that plans for `target`, and has its memory. Whatever is downloaded from it is zeros.
 pub fn open(target: &'static (dyn Target + Sync)) -> Box<dyn Backend> {
     let info = DeviceInfo {
         id: "dry".into(),
@@ -20,13 +20,20 @@ pub fn open(target: &'static (dyn Target + Sync)) -> Box<dyn Backend> {
         compute_capability: None,
     };
     let ledger = Ledger::new(info.memory_bytes.unwrap_or(usize::MAX));
-    Box::new(Dry { info, ledger, target })
+    Box::new(Dry { info, ledger, offloads: true, target: Some(target) })
+}
+
+/// A dry device that passes for `real`, with no end to its memory. Its own plans are empty.
+pub fn stand_in(real: &dyn Backend) -> Box<dyn Backend> {
+    let (info, ledger) = (real.info().clone(), Ledger::new(usize::MAX));
+    Box::new(Dry { info, ledger, offloads: real.offloads(), target: None })
 }
 
 struct Dry {
     info: DeviceInfo,
     ledger: Arc<Ledger>,
-    target: &'static (dyn Target + Sync),
+    offloads: bool,
+    target: Option<&'static (dyn Target + Sync)>,
 }
 
 impl Backend for Dry {
@@ -42,7 +49,15 @@ impl Backend for Dry {
         Ok(Arc::new(self.ledger.reserve(bytes)?))
     }
 
-    fn upload(&self, _: &Buffer, _: &[u8]) -> Result<()> {
+    fn offloads(&self) -> bool {
+        self.offloads
+    }
+
+    fn allocate_on_host(&self, _: usize) -> Result<Buffer> {
+        Ok(Arc::new(()))
+    }
+
+    fn upload(&self, _: &Buffer, _: usize, _: &[u8]) -> Result<()> {
         Ok(())
     }
 
@@ -54,8 +69,12 @@ impl Backend for Dry {
         Ok(())
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        Ok(Box::new(Idle(crate::compile(graph, self.target)?)))
+    fn plan(&self, graph: &Graph) -> Result<Plan> {
+        self.target.map_or_else(|| Ok(Plan::default()), |target| crate::compile(graph, target))
+    }
+
+    fn prepare(&self, _: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
+        Ok(Box::new(Idle(plan)))
     }
 }
 

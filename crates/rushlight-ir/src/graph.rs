@@ -32,6 +32,17 @@ pub struct Graph {
     pub writes: Vec<Write>,
     /// The written inputs that another stream waits for. Each is finished as early as it can be.
     pub awaited: Vec<usize>,
+    /// How its plan is to save memory.
+    pub economy: Economy,
+}
+
+/// How plans save a device's memory.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct Economy {
+    /// The memory that they are sized for, if that is not all of the device's.
+    pub memory_bytes: Option<usize>,
+    /// Whether what recomputed regions start from waits on the host for the backward pass.
+    pub offloads_activations: bool,
 }
 
 /// A dense buffer that a step is given.
@@ -41,6 +52,8 @@ pub struct Input {
     pub bytes: usize,
     /// Variables keep their address from run to run; other inputs seldom do.
     pub is_variable: bool,
+    /// Whether it comes from [`Backend::allocate_on_host`](crate::Backend::allocate_on_host).
+    pub on_host: bool,
 }
 
 /// The new value of a variable.

@@ -7,7 +7,6 @@
 pub mod backend;
 pub mod convolution;
 pub mod custom;
-#[cfg(feature = "testing")]
 pub mod dry;
 pub mod dtype;
 pub mod graph;
@@ -27,5 +26,5 @@ pub mod streams;
 pub use backend::{Backend, Error, Result, Target};
 pub use dtype::{Class, DType, Literal};
 pub use graph::Graph;
-pub use passes::compile;
+pub use passes::{compile, lanes, smallest_offloaded};
 pub use plan::Plan;

@@ -27,6 +27,8 @@ pub struct Plan {
     pub outputs: Vec<usize>,
     /// The size of each scratch buffer. Their contents are undefined when a run starts.
     pub arenas: Vec<usize>,
+    /// The size of [`Region::Host`].
+    pub host_bytes: usize,
     /// The number of scalar slots.
     pub scalars: usize,
     /// How many variables could not be written in place, and are copied to by the last steps.
@@ -107,12 +109,14 @@ pub struct Workspace {
 }
 
 /// One of the buffers of a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[allow(missing_docs)]
 pub enum Region {
     Input(usize),
     Output(usize),
     Arena(usize),
+    /// Scratch memory on the host, which only copies touch.
+    Host,
     /// The run's scalar slots, each at the start of [`SCALAR_SLOT_BYTES`] bytes.
     Scalars,
 }

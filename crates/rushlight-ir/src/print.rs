@@ -91,6 +91,7 @@ impl Display for Place {
             Region::Scalars => return write!(f, "slot{}", self.offset / SCALAR_SLOT_BYTES),
             Region::Input(input) => write!(f, "in{input}")?,
             Region::Output(output) => write!(f, "out{output}")?,
+            Region::Host => f.write_str("host")?,
             Region::Arena(arena) => write!(f, "arena{arena}")?,
         }
         if self.offset == 0 { Ok(()) } else { write!(f, "+{}", self.offset) }

@@ -1,7 +1,7 @@
 //! Gives a loaded model the parts that LoRA trains.
 
 use rushlight::nn::{Lora, Module};
-use rushlight::{Result, Tensor};
+use rushlight::{DType, Result, Tensor};
 
 use crate::formats::weights::{Weights, round_unbiased};
 use crate::heads::LanguageHead;
@@ -35,7 +35,9 @@ impl Model {
     pub(crate) fn merge_rows(&self, stored: [Option<Rows>; 2]) -> Result<()> {
         for (table, rows) in self.tables().zip(stored) {
             if let Some(rows) = rows {
-                table.weight.assign(&with_rows(&table.weight.tensor().detach(), rows)?);
+                let old = table.weight.tensor().detach();
+                table.weight.assign(&rounded(rows, old.dtype()).placed_in(&old));
+                drop(old);
                 self.device().flush()?;
             }
         }
@@ -69,8 +71,7 @@ impl Model {
     }
 }
 
-/// `table` with `rows` in the place of its own, rounded to its type as merged weights are.
-pub(crate) fn with_rows(table: &Tensor, Rows { ids, values }: Rows) -> Result<Tensor> {
-    let values = round_unbiased(&values, table.dtype(), "rows")?;
-    Ok(Rows { ids, values }.placed_in(table))
+/// `rows` in a table's type, rounded as merged weights are.
+pub(crate) fn rounded(Rows { ids, values }: Rows, dtype: DType) -> Rows {
+    Rows { ids, values: round_unbiased(&values, dtype, "rows") }
 }

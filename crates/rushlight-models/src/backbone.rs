@@ -1,13 +1,17 @@
 //! What a network of tokens implements, and the state of one pass through it.
 
 use rushlight::nn::Module;
-use rushlight::{AttentionOptions, Tensor};
+use rushlight::{AttentionOptions, Tensor, recompute, recompute_around_attention};
 
-use crate::Tokens;
 use crate::generate::CacheView;
 use crate::heads::Head;
-use crate::layers::Recompute;
 use crate::layers::attention::in_entries;
+use crate::{ModelConfig, Savings, Tokens};
+
+/// More would save little, beside what attention needs for the whole pass.
+const MOST_TILES: usize = 16;
+/// Multiples of this many rows keep a GPU's own tiles full.
+const TILE_ROWS: usize = 128;
 
 /// A network that turns tokens into states, with parameters under the names that its files have.
 ///
@@ -23,15 +27,57 @@ pub trait Backbone: Module + Send + Sync {
 
 /// What the blocks of one forward pass share besides their tokens.
 pub struct Pass<'a> {
-    pub(crate) recompute: Recompute,
-    pub(crate) cache: Option<CacheView<'a>>,
+    savings: Savings,
+    /// How many of the coming blocks are recomputed.
+    recomputed_blocks: usize,
+    is_in_recomputed_block: bool,
+    cache: Option<CacheView<'a>>,
 }
 
-impl Pass<'_> {
-    /// Runs one block. Under [`ModelConfig::recompute`](crate::ModelConfig::recompute), the backward
-    /// pass computes it again.
+impl<'a> Pass<'a> {
+    pub(crate) fn new(config: &ModelConfig, tokens: &Tokens, cache: Option<CacheView<'a>>) -> Self {
+        let savings = config.savings;
+        // A network may have more blocks than attention layers.
+        let blocks = if savings.spared_tokens == 0 { usize::MAX } else { config.blocks() };
+        let recomputed_blocks = savings.recomputed_blocks(blocks, tokens.count());
+        Pass { savings, recomputed_blocks, is_in_recomputed_block: false, cache }
+    }
+
+    /// Runs one block. Under the config's [`Savings`], the backward pass may compute it again.
     pub fn block(&mut self, forward: impl FnOnce(&mut Self) -> Tensor) -> Tensor {
-        self.recompute.block(|| forward(self))
+        if self.recomputed_blocks == 0 {
+            return forward(self);
+        }
+        self.recomputed_blocks -= 1;
+        let was_inside = std::mem::replace(&mut self.is_in_recomputed_block, true);
+        let result = if self.savings.keeps_attention {
+            recompute_around_attention(|| forward(self))
+        } else {
+            recompute(|| forward(self))
+        };
+        self.is_in_recomputed_block = was_inside;
+        result
+    }
+
+    /// Runs the part of a block that takes each token of `x` alone, through states that are `inner`
+    /// wide. Under the config's [`Savings`], a long pass goes through it in tiles.
+    pub fn by_tiles(
+        &self,
+        x: &Tensor,
+        inner: usize,
+        forward: impl Fn(&Tensor) -> Tensor,
+    ) -> Tensor {
+        let (count, most) = (x.size(0), self.savings.tile_elements.unwrap_or(usize::MAX));
+        let tiles = count.saturating_mul(inner).div_ceil(most.max(1)).clamp(1, MOST_TILES);
+        let rows = count.div_ceil(tiles).next_multiple_of(TILE_ROWS);
+        if rows >= count {
+            return forward(x);
+        }
+        let sizes = Vec::from_iter((0..count).step_by(rows).map(|at| rows.min(count - at)));
+        let of_tile = |tile: &Tensor| {
+            if self.is_in_recomputed_block { recompute(|| forward(tile)) } else { forward(tile) }
+        };
+        Tensor::cat(&Vec::from_iter(x.split(&sizes, 0).iter().map(of_tile)), 0)
     }
 
     /// Attention of each token to itself and to those before it in its row, at most `window` in all.

@@ -34,6 +34,7 @@ mod model;
 #[doc(hidden)]
 pub mod random;
 mod saving;
+mod savings;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
@@ -53,6 +54,7 @@ pub use formats::WeightMap;
 pub use generate::{GenerateSettings, Generated, KvCache, Stop};
 pub use hub::Download;
 pub use model::Model;
+pub use savings::Savings;
 pub use text_classifier::{TextBatch, TextClassifier};
 pub use tokenizer::{TextStream, Tokenizer};
 pub use tokens::{Room, Row, Tokens};

@@ -7,8 +7,8 @@ use crate::formats::adapter;
 use crate::formats::weights::{self, Origin, Weights};
 use crate::generate::CacheView;
 use crate::heads::{Head, LanguageHead};
-use crate::layers::Layers;
 use crate::layers::paths::Paths;
+use crate::layers::{Layers, Placement, Recompute};
 use crate::{ModelConfig, ModelFiles, ModelKind, Network, Pass, Tokens};
 
 /// The part of a model that does not depend on its task. [`CausalLm`](crate::CausalLm) and
@@ -52,7 +52,9 @@ impl Model {
     pub(crate) fn random(kind: ModelKind, config: &ModelConfig, device: &Device) -> Result<Self> {
         config.require(kind)?;
         let model = Self::build(config, device)?;
-        model.draw(&model.named_parameters()?)?;
+        if !device.is_stand_in() {
+            model.draw(&model.named_parameters()?)?;
+        }
         model.adapt(config.lora.as_ref())?;
         Ok(model)
     }
@@ -113,7 +115,8 @@ impl Model {
             has_four_bits: config.has_four_bits(),
             dropout: config.dropout,
             labels: config.labels.names.len(),
-            recompute: config.recompute,
+            recompute: Recompute(config.savings.recomputes),
+            placement: Placement::of(config),
         })?;
         let map = config.architecture.weight_map();
         for (name, parameter) in network.named_parameters()? {
@@ -138,8 +141,9 @@ impl Model {
     }
 
     /// Gives the matrices among `parameters` random values. One plan draws them all in place, so
-    /// that its kernels compile side by side.
+    /// that its kernels compile side by side, unless several would have to come from the host for it.
     fn draw(&self, parameters: &[(String, Parameter)]) -> Result<()> {
+        let are_some_on_host = self.device.stats().host_bytes() > 0;
         for (name, parameter) in parameters.iter().filter(|(_, one)| one.shape().len() > 1) {
             let spread = self.config.architecture.initial_spread(name);
             let values =
@@ -148,6 +152,10 @@ impl Model {
                 parameter.pack(&FourBit::round(&values)?)?;
             } else {
                 parameter.assign(&values);
+            }
+            drop(values);
+            if are_some_on_host {
+                self.device.flush()?;
             }
         }
         self.device.flush()
@@ -178,7 +186,7 @@ impl Model {
     #[track_caller]
     pub(crate) fn states(&self, tokens: &Tokens, cache: Option<CacheView<'_>>) -> Tensor {
         let Network::Tokens(backbone) = &self.network else { unreachable!("its kind was checked") };
-        let mut pass = Pass { recompute: self.config.recompute, cache };
+        let mut pass = Pass::new(&self.config, tokens, cache);
         let states = self.compute(|| backbone.states(tokens, &mut pass));
         let scored = tokens.scored_count();
         assert!(

@@ -1,17 +1,17 @@
 //! Writes a model, or its adapter, as a folder.
 
-use std::collections::HashSet;
+use std::collections::HashMap;
 use std::fs::{self, File};
 use std::io::Write;
 use std::path::Path;
 
 use rushlight::nn::{Lora, Module};
-use rushlight::{Error, ErrorKind, Result};
+use rushlight::{Error, ErrorKind, Result, Tensor};
 
-use crate::adapting::with_rows;
+use crate::adapting::rounded;
 use crate::errors::cannot_write;
 use crate::formats::adapter;
-use crate::formats::weights::{self, Entry};
+use crate::formats::weights::{self, Entry, round_unbiased};
 use crate::layers::token_table::ROWS;
 use crate::model::SavedFiles;
 use crate::{Model, Tokenizer};
@@ -31,28 +31,41 @@ impl Model {
 
     /// Writes the weights beside `files`.
     pub(crate) fn save_with(&self, files: SavedFiles, folder: &Path) -> Result<()> {
-        let (map, dtype) = (self.config().architecture.weight_map(), self.config().weights_dtype);
-        let names: HashSet<_> = self.named_parameters()?.into_iter().map(|it| it.0).collect();
-        let mut rows: Vec<_> = self.tables().map(|table| table.trained_rows()).collect();
-        let mut entries = Vec::new();
-        for (name, mut value) in Lora::merged(self)? {
-            if name.ends_with(ROWS) {
-                continue;
-            }
-            let layer = name.strip_suffix(".weight");
-            if !layer.is_some_and(|layer| names.contains(&format!("{layer}.lora_A.weight"))) {
-                value = value.to(dtype);
-            }
-            let table = map.tables.iter().flatten().position(|&table| Some(table) == layer);
-            if let Some(rows) = table.and_then(|table| rows[table].take()) {
-                value = with_rows(&value, rows)?;
-            }
-            let value = map.turned(&name, value);
-            entries.push(Entry { name, value, dtype });
-        }
+        let mut entries = self.saved_weights()?;
         let statistics = weights::statistics(&self.tree()?, self.device());
         entries.extend(statistics.into_iter().map(Entry::exact));
         write_folder(folder, files, weights::WEIGHTS, entries)
+    }
+
+    /// The weight that takes the most memory to compute as the model is saved, if any is computed.
+    #[doc(hidden)]
+    pub fn largest_saved_work(&self) -> Result<Option<Tensor>> {
+        let computed = self.saved_weights()?.into_iter().filter(|entry| entry.is_computed);
+        Ok(computed.map(|entry| entry.value).max_by_key(Tensor::numel))
+    }
+
+    /// Each weight as it is saved. Nothing is computed yet.
+    fn saved_weights(&self) -> Result<Vec<Entry>> {
+        let (map, dtype) = (self.config().architecture.weight_map(), self.config().weights_dtype);
+        let parameters: HashMap<_, _> = self.named_parameters()?.into_iter().collect();
+        let mut rows: Vec<_> = self.tables().map(|table| table.trained_rows()).collect();
+        let mut entries = Vec::new();
+        for (name, value) in Lora::merged(self)?.into_iter().filter(|it| !it.0.ends_with(ROWS)) {
+            let layer = name.strip_suffix(".weight");
+            let is_merged =
+                layer.is_some_and(|it| parameters.contains_key(&format!("{it}.lora_A.weight")));
+            let is_computed = is_merged
+                || value.dtype() != dtype
+                || map.is_transposed(&name)
+                || parameters.get(&name).is_some_and(|it| it.is_packed());
+            let value = map.turned(&name, value);
+            let value =
+                if is_merged { round_unbiased(&value, dtype, &name) } else { value.to(dtype) };
+            let table = map.tables.iter().flatten().position(|&table| Some(table) == layer);
+            let rows = table.and_then(|table| rows[table].take()).map(|rows| rounded(rows, dtype));
+            entries.push(Entry { name, value, rows, is_computed });
+        }
+        Ok(entries)
     }
 
     /// Writes what LoRA trains as a new folder that `peft` loads unchanged.

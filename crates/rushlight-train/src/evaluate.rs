@@ -3,10 +3,11 @@
 use std::path::PathBuf;
 
 use rushlight::nn::Module;
-use rushlight::{DType, Device, Result, Tensor, autocast, no_grad};
+use rushlight::{DType, Device, Draft, Result, Tensor, autocast, no_grad};
 use rushlight_models::ModelFiles;
 
 use crate::errors::{F16_RANGE, invalid};
+use crate::memory::Division;
 use crate::step::InFlight;
 use crate::task::{Batch, Bounds, Examples, Model, Packer, PassRows, Role, Test, inference_groups};
 use crate::{Event, Reading};
@@ -124,14 +125,29 @@ impl<'a> Scorer<'a> {
         batch: usize,
         dtype: DType,
     ) -> Self {
-        let bounds = Bounds { batch, width: model.config().hidden_size() };
-        Self {
-            model,
-            examples,
-            packer: Packer::for_inference(examples, rows, bounds),
-            batch,
-            dtype,
-        }
+        let bounds = Bounds::of(batch, model.config(), Division::default());
+        Self::within(model, examples, rows, bounds, dtype)
+    }
+
+    pub fn within(
+        model: &'a Model,
+        examples: &'a dyn Examples,
+        rows: &[usize],
+        bounds: Bounds,
+        dtype: DType,
+    ) -> Self {
+        let packer = Packer::for_inference(examples, rows, bounds);
+        Self { model, examples, packer, batch: bounds.batch, dtype }
+    }
+
+    /// Each size of pass that [`score`](Self::score) may have, the largest first.
+    pub fn drafts(&self) -> Result<Vec<Draft>> {
+        let device = self.model.device();
+        let draft = |&room| {
+            let batch = self.examples.batch(&PassRows::empty(room), device)?;
+            device.draft(|| self.in_eval_mode(|| self.sums(&batch)))
+        };
+        self.packer.sizes().iter().rev().map(draft).collect()
     }
 
     /// Compiles each size of pass that [`score`](Self::score) may have.

@@ -5,7 +5,7 @@ use std::path::Path;
 use rushlight::profile::Profile;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::{Evaluation, Speed, Task};
+use crate::{Evaluation, MemoryPlan, Speed, Task};
 
 /// Progress of [`train`](crate::train) or [`evaluate`](crate::evaluate).
 #[derive(Clone, Copy, Debug)]
@@ -42,6 +42,12 @@ pub enum Event<'a> {
         done: usize,
         /// Images in all.
         total: usize,
+    },
+    /// The run has found how it fits its device. The weights are read next.
+    #[non_exhaustive]
+    Planned {
+        /// What it has chosen.
+        plan: &'a MemoryPlan,
     },
     /// The data and the model are loaded, and the first step is next.
     #[non_exhaustive]

@@ -1,10 +1,11 @@
 //! The data as the model would see it.
 
-use rushlight::Result;
+use rushlight::{Device, Result};
 use rushlight_models::{ModelFiles, Tokenizer};
 
-use crate::task::{Content, Reader, Split, Unsplit};
-use crate::{Event, TrainSettings};
+use crate::task::{Content, Reader, Setup, Split, Unsplit};
+use crate::trainer::plan_alone;
+use crate::{Event, MemoryPlan, TrainSettings};
 
 /// A long chat can have hundreds, each with all that came before.
 const MOST_PARTS: usize = 12;
@@ -62,6 +63,27 @@ pub fn preview(
     count: usize,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Preview> {
+    read(model, settings, count, &mut on_event).map(|(preview, ..)| preview)
+}
+
+/// [`preview`], with the plan that the run would have on `device`, or else why it would not fit.
+pub fn preview_on(
+    device: &Device,
+    model: &ModelFiles,
+    settings: &TrainSettings,
+    count: usize,
+    mut on_event: impl FnMut(Event<'_>),
+) -> Result<(Preview, Result<MemoryPlan>)> {
+    let (preview, reader, split) = read(model, settings, count, &mut on_event)?;
+    Ok((preview, plan_alone(&Setup::of(reader, split, settings, device), settings, device)))
+}
+
+fn read<'a>(
+    model: &'a ModelFiles,
+    settings: &'a TrainSettings,
+    count: usize,
+    mut on_event: &mut dyn FnMut(Event<'_>),
+) -> Result<(Preview, Reader<'a>, Split)> {
     settings.check()?;
     let mut reader = Reader::for_run(model, settings)?;
     let unsplit = Unsplit::read(&mut reader, settings, &mut on_event)?;
@@ -87,10 +109,10 @@ pub fn preview(
     });
     let examples = examples.collect::<Result<_>>()?;
     let (rows, scored) = (data.count(), data.scored());
-    let Split { training, validation, .. } = unsplit.split(&reader, settings)?;
+    let split = unsplit.split(&reader, settings)?;
     let (train_scored, validation_scored) =
-        (training.scored(), validation.map_or(0, |it| it.scored()));
-    Ok(Preview { rows, scored, train_scored, validation_scored, labels, examples })
+        (split.training.scored(), split.validation.as_ref().map_or(0, |it| it.scored()));
+    Ok((Preview { rows, scored, train_scored, validation_scored, labels, examples }, reader, split))
 }
 
 fn spans(tokens: &[(u32, bool)], tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<Span>)> {

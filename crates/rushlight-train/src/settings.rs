@@ -60,8 +60,11 @@ pub struct TrainSettings {
     /// and a run that already has one always keeps it current.
     pub merge: Option<bool>,
     /// Whether each block's activations are computed again for the backward pass, which saves memory
-    /// and costs time. By default, only with LoRA on more than three billion parameters.
+    /// and costs time. By default, as many blocks are as the memory makes necessary.
     pub recompute: Option<bool>,
+    /// The most bytes that the process takes on the device, as its driver counts them. The device
+    /// keeps [that limit](rushlight::Device::limit_memory). By default the run plans within what is free.
+    pub memory: Option<u64>,
     /// The data to evaluate on.
     pub validation: Validation,
     /// Steps between evaluations; the last step is always evaluated. By default, a run that is
@@ -69,7 +72,7 @@ pub struct TrainSettings {
     pub eval_every: Option<usize>,
     /// Passes over a step whose loss or gradient is not finite, instead of stopping.
     pub skip_bad_steps: bool,
-    /// The type to compute in; trained weights stay f32. By default, the one that the device prefers.
+    /// The type to compute in; trained weights stay f32. By default, the device's fastest.
     /// In f16 the loss is [scaled](rushlight::optim::LossScale).
     pub dtype: Option<DType>,
     /// Trains with [`autocast_fp8`](rushlight::autocast_fp8), which needs bf16 and an NVIDIA GPU of
@@ -178,6 +181,7 @@ impl TrainSettings {
             four_bits: false,
             merge: None,
             recompute: None,
+            memory: None,
             validation: Validation::Auto,
             eval_every: None,
             skip_bad_steps: false,

@@ -5,13 +5,33 @@ use std::collections::VecDeque;
 use rushlight::comm::{Communicator, DataParallel};
 use rushlight::nn::Stateful;
 use rushlight::optim::{Accumulator, AdamW, LossScale, StepReport};
-use rushlight::{DType, Gradients, Readback, Result, Tensor, autocast, autocast_fp8};
+use rushlight::{
+    DType, Draft, Gradients, Readback, Result, Tensor, autocast, autocast_fp8, on_host,
+};
 
+use crate::TrainSettings;
+use crate::memory::OptimizerOnHost;
 use crate::task::{Batch, Model, StepInput};
 
 /// How far the host may run ahead. Waiting for a result this old never leaves the device idle,
 /// and an interrupted run has few steps to finish.
 const MOST_IN_FLIGHT: usize = 4;
+
+/// The settings of a step.
+#[derive(Clone, Copy)]
+pub(crate) struct Stepping {
+    pub weight_decay: f64,
+    pub clip: f64,
+    pub dtype: DType,
+    pub is_fp8: bool,
+}
+
+impl Stepping {
+    pub fn of(settings: &TrainSettings, dtype: DType) -> Self {
+        let &TrainSettings { weight_decay, clip, fp8, .. } = settings;
+        Self { weight_decay, clip, dtype, is_fp8: fp8 }
+    }
+}
 
 pub(crate) struct Stepper<'a> {
     model: &'a Model,
@@ -44,8 +64,8 @@ impl Outcome {
 }
 
 impl<'a> Stepper<'a> {
-    pub fn new(model: &'a Model, weight_decay: f64, clip: f64, dtype: DType) -> Result<Self> {
-        Self::among(None, false, model, weight_decay, clip, dtype)
+    pub fn alone(model: &'a Model, stepping: Stepping, offloaded: OptimizerOnHost) -> Result<Self> {
+        Self::among(None, false, model, stepping, offloaded)
     }
 
     /// With `comm`, steps are over the batches of all its ranks, who call this together.
@@ -53,13 +73,15 @@ impl<'a> Stepper<'a> {
         comm: Option<&Communicator>,
         is_sharded: bool,
         model: &'a Model,
-        weight_decay: f64,
-        clip: f64,
-        dtype: DType,
+        Stepping { weight_decay, clip, dtype, is_fp8 }: Stepping,
+        offloaded: OptimizerOnHost,
     ) -> Result<Self> {
         let mut parallel =
             comm.map(|comm| DataParallel::new(comm, model.changing())).transpose()?;
-        let build = || Ok(AdamW::new(model)?.weight_decay(weight_decay).clip(clip));
+        let build = || {
+            let optimizer = on_host(offloaded >= OptimizerOnHost::Moments, || AdamW::new(model));
+            Ok(optimizer?.weight_decay(weight_decay).clip(clip))
+        };
         let optimizer = match &mut parallel {
             Some(parallel) if is_sharded => parallel.shard(build)?,
             _ => build()?,
@@ -67,17 +89,13 @@ impl<'a> Stepper<'a> {
         Ok(Self {
             model,
             optimizer,
-            accumulator: Accumulator::new(model)?,
+            accumulator: on_host(offloaded == OptimizerOnHost::All, || Accumulator::new(model))?,
             scale: (dtype == DType::F16).then(|| LossScale::new(model.device())).transpose()?,
             dtype,
-            is_fp8: false,
+            is_fp8,
             updates_apart: false,
             parallel,
         })
-    }
-
-    pub fn fp8(self, is_fp8: bool) -> Self {
-        Self { is_fp8, ..self }
     }
 
     /// Whether the update is a plan of its own, and not part of the last pass.
@@ -132,13 +150,20 @@ impl<'a> Stepper<'a> {
         rehearsed
     }
 
-    /// Whether the device has the memory to accumulate over passes like those of `batch`. Nothing runs.
-    pub fn rehearse_accumulating(mut self, batch: impl Fn() -> Result<Batch>) -> Result<()> {
+    /// Records a pass that `adds_up`, or else a step of one pass.
+    pub fn draft_pass(&mut self, batch: Batch, adds_up: bool) -> Result<Draft> {
         let (gradients, device) = (self.gradients(1), self.model.device());
-        let (first, last) = (batch()?, (!self.updates_apart).then(batch).transpose()?);
-        device.rehearse(|| self.accumulator.add(gradients(first)))?;
+        if adds_up {
+            return device.draft(|| self.accumulator.add(gradients(batch)));
+        }
+        device.draft(|| update(&mut self.optimizer, self.scale.as_ref(), gradients(batch)))
+    }
+
+    /// Records the end of a step after [such passes](Self::draft_pass), with its `last` if that is part of it.
+    pub fn draft_update(&mut self, last: Option<Batch>) -> Result<Draft> {
+        let (gradients, device) = (self.gradients(1), self.model.device());
         let all = || self.accumulator.finish(last.map_or_else(Gradients::new, gradients));
-        device.rehearse(|| update(&mut self.optimizer, self.scale.as_ref(), all()))
+        device.draft(|| update(&mut self.optimizer, self.scale.as_ref(), all()))
     }
 
     /// Starts a step on the mean loss of its scored items, and does not wait for it.
@@ -210,6 +235,11 @@ mod tests {
 
     use super::*;
 
+    fn stepper(model: &Model, dtype: DType) -> Result<Stepper<'_>> {
+        let stepping = Stepping { weight_decay: 0.1, clip: 1.0, dtype, is_fp8: false };
+        Stepper::alone(model, stepping, OptimizerOnHost::Nothing)
+    }
+
     #[test]
     fn a_scaled_step_in_f16_plans_as_one_in_bf16_does() -> Result<()> {
         let planned = |dtype| -> Result<_> {
@@ -217,8 +247,7 @@ mod tests {
             let model = Model::new(&ModelConfig::preset("smollm2-135m")?, None, &device)?;
             let row = Row::next_tokens(repeat_n((1, true), 1025));
             let batches = vec![Batch::even(&vec![row; 32], [32, 1024], &device)];
-            Stepper::new(&model, 0.1, 1.0, dtype)?
-                .step(StepInput { batches, scored: 32 * 1024 }, 0.0)?;
+            stepper(&model, dtype)?.step(StepInput { batches, scored: 32 * 1024 }, 0.0)?;
             Ok(last_plan(&device))
         };
         let (narrow, usual) = (planned(DType::F16)?, planned(DType::BF16)?);
@@ -233,7 +262,7 @@ mod tests {
     fn the_full_gpt2_step_is_one_lean_plan() -> Result<()> {
         let device = dry_run();
         let model = Model::new(&ModelConfig::preset("gpt2")?.dropout(0.0), None, &device)?;
-        let mut stepper = Stepper::new(&model, 0.1, 1.0, DType::BF16)?;
+        let mut stepper = stepper(&model, DType::BF16)?;
         let mut step = |rows: usize, lr| {
             let row = Row::next_tokens(repeat_n((1, true), 1025));
             let batches = vec![Batch::even(&vec![row; rows], [32, 1024], &device)];

@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
-use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
+use rushlight_ir::backend::{
+    ASSUMED_MEMORY_BYTES, Buffer, DeviceInfo, Download, Limits, MemoryUse, Program,
+};
 use rushlight_ir::library::AttentionProblem;
-use rushlight_ir::plan::Action;
+use rushlight_ir::plan::{Action, Step};
 use rushlight_ir::streams::Marker;
 use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
 
@@ -20,8 +22,10 @@ use crate::transfer::{self, FAULT_BYTES, Readback};
 
 /// The operands of a selection, which fusion cannot go below.
 const FEWEST_OPERANDS: usize = 3;
-/// What plans take a device of unknown size to have: that of a small GPU.
-const ASSUMED_BYTES: usize = 4_000_000_000;
+/// No API tells what the desktop and other programs hold, so one part in so many is left to them.
+const OTHERS_SHARE: usize = 10;
+/// The driver's own memory, with the pipelines, and the blocks of wgpu's allocator that are not full.
+const OVERHEAD_BYTES: usize = 400_000_000;
 
 /// What to request of `adapter`: its real limits, and the optional features that kernels use.
 pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
@@ -80,31 +84,14 @@ pub(crate) struct Device {
 }
 
 impl Device {
-    /// A plan of `graph`, and the dispatches of each of its steps.
-    ///
-    /// An operand takes a binding for each page that one workgroup reaches. Where that makes too
-    /// many, the graph is planned again with smaller kernels.
-    fn plan(&self, graph: &Graph) -> Result<(Plan, Vec<Vec<Dispatch>>)> {
-        let mut target = Planner {
-            device: &self.capabilities,
-            limits: self.capabilities.limits(),
-            memory_bytes: self.info.memory_bytes.unwrap_or(ASSUMED_BYTES),
+    /// Those of each step.
+    fn dispatches(&self, plan: &Plan) -> Result<Vec<Vec<Dispatch>>> {
+        let of_step = |step: &Step| {
+            shaders::dispatches(step, &self.capabilities).map_err(|error| {
+                Error::Unsupported(format!("{error}, in the work of {}", step.source))
+            })
         };
-        loop {
-            let plan = rushlight_ir::compile(graph, &target)?;
-            plan.arenas.iter().try_for_each(|&bytes| self.memory.check_capacity(bytes))?;
-            let steps = plan.steps.iter().map(|step| {
-                shaders::dispatches(step, &self.capabilities).map_err(|error| {
-                    Error::Unsupported(format!("{error}, in the work of {}", step.source))
-                })
-            });
-            match steps.collect() {
-                Err(_) if target.limits.kernel_operands > FEWEST_OPERANDS => {
-                    target.limits.kernel_operands /= 2;
-                }
-                steps => return Ok((plan, steps?)),
-            }
-        }
+        plan.steps.iter().map(of_step).collect()
     }
 }
 
@@ -145,6 +132,15 @@ impl Backend for Device {
         self.memory.usage()
     }
 
+    fn room_bytes(&self) -> Option<usize> {
+        let all = self.info.memory_bytes?;
+        Some((all - all / OTHERS_SHARE).saturating_sub(self.memory().live))
+    }
+
+    fn overhead_bytes(&self) -> usize {
+        OVERHEAD_BYTES
+    }
+
     fn is_usable(&self) -> bool {
         self.memory.queue.check().is_ok()
     }
@@ -153,8 +149,8 @@ impl Backend for Device {
         Ok(Arc::new(self.memory.allocate(bytes)?))
     }
 
-    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
-        transfer::upload(&self.memory, self.memory.find(buffer, data.len())?, data)
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        transfer::upload(&self.memory, self.memory.find(buffer, offset + data.len())?, offset, data)
     }
 
     fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
@@ -175,8 +171,28 @@ impl Backend for Device {
         queue.guard(|| queue.queue.write_buffer(&self.fault, 0, &[0; FAULT_BYTES]))
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        let (plan, steps) = self.plan(graph)?;
+    /// An operand takes a binding for each page that one workgroup reaches. Where that makes too
+    /// many, the graph is planned again with smaller kernels.
+    fn plan(&self, graph: &Graph) -> Result<Plan> {
+        let mut target = Planner {
+            device: &self.capabilities,
+            limits: self.capabilities.limits(),
+            memory_bytes: self.info.memory_bytes.unwrap_or(ASSUMED_MEMORY_BYTES),
+        };
+        loop {
+            let plan = rushlight_ir::compile(graph, &target)?;
+            plan.arenas.iter().try_for_each(|&bytes| self.memory.check_capacity(bytes))?;
+            match self.dispatches(&plan) {
+                Err(_) if target.limits.kernel_operands > FEWEST_OPERANDS => {
+                    target.limits.kernel_operands /= 2;
+                }
+                found => return found.map(|_| plan),
+            }
+        }
+    }
+
+    fn prepare(&self, _: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
+        let steps = self.dispatches(&plan)?;
         Ok(Box::new(WgpuProgram::new(plan, &steps, self)?))
     }
 

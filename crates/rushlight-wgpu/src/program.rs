@@ -221,7 +221,7 @@ impl WgpuProgram {
     /// With a `clock`, returns the span of each dispatch.
     fn queue(&mut self, bindings: &Bindings<'_>, clock: Option<&Clock>) -> Result<Vec<Span>> {
         let (plan, memory) = (&self.plan, &self.memory);
-        let Bindings { inputs, outputs, arenas, scalars } = *bindings;
+        let Bindings { inputs, outputs, arenas, scalars, .. } = *bindings;
         let wanted = [plan.inputs.len(), plan.outputs.len(), plan.arenas.len(), plan.scalars];
         if [inputs.len(), outputs.len(), arenas.len(), scalars.len()] != wanted {
             return Err(Error::Failed("a run was not given the buffers of its plan".into()));
@@ -233,6 +233,7 @@ impl WgpuProgram {
             Region::Input(index) => inputs[index],
             Region::Output(index) => outputs[index],
             Region::Arena(index) => arenas[index],
+            Region::Host => unreachable!("nothing is offloaded from this device"),
             Region::Scalars => self.scalars.as_ref().expect("they are bound"),
         };
         for Submission { launches, uniform, .. } in &mut self.submissions {
@@ -240,7 +241,7 @@ impl WgpuProgram {
             launches.iter_mut().try_for_each(|launch| launch.bind(allocation, own, memory))?;
         }
         if let Some(slots) = &self.scalars {
-            transfer::upload(memory, slots, scalars.as_flattened())?;
+            transfer::upload(memory, slots, 0, scalars.as_flattened())?;
         }
         let mut spans = Vec::new();
         for submission in &mut self.submissions {

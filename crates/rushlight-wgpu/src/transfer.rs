@@ -19,13 +19,20 @@ const UPLOAD_PIECE_BYTES: usize = 32 << 20;
 /// wgpu copies whole words.
 const WORD: usize = wgpu::COPY_BUFFER_ALIGNMENT as usize;
 
-/// Queues a copy of `data` to the start of `allocation`.
-pub(crate) fn upload(memory: &Memory, allocation: &Allocation, data: &[u8]) -> Result<()> {
-    let (queue, piece_bytes) = (&memory.queue, memory.page_bytes.min(UPLOAD_PIECE_BYTES));
-    for (number, piece) in data.chunks(piece_bytes).enumerate() {
-        let start = number * piece_bytes;
+/// Queues a copy of `data` into `allocation`, from `start` on.
+pub(crate) fn upload(
+    memory: &Memory,
+    allocation: &Allocation,
+    mut start: usize,
+    mut data: &[u8],
+) -> Result<()> {
+    let queue = &memory.queue;
+    while !data.is_empty() {
         let (page, offset) =
             (&allocation.pages[start / memory.page_bytes], start % memory.page_bytes);
+        let length = data.len().min(UPLOAD_PIECE_BYTES).min(memory.page_bytes - offset);
+        let piece = &data[..length];
+        (start, data) = (start + length, &data[length..]);
         let (words, rest) = piece.split_at(piece.len() - piece.len() % WORD);
         let mut last_word = [0; WORD];
         last_word[..rest.len()].copy_from_slice(rest);

@@ -49,10 +49,10 @@ mod tensor;
 pub mod testing;
 mod variable;
 
-pub use autograd::{Gradients, custom_gradient, recompute};
+pub use autograd::{Gradients, custom_gradient, recompute, recompute_around_attention};
 #[cfg(feature = "wgpu")]
 pub use device::WgpuHandles;
-pub use device::{Device, DeviceInfo, RandomState, Stats, StepOutput};
+pub use device::{Device, DeviceInfo, Draft, PlannedStep, RandomState, Stats, StepOutput};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use four_bit::{BlockScales, FourBit};
@@ -61,7 +61,7 @@ pub use kernel::Kernel;
 #[cfg(feature = "wgpu")]
 #[doc(no_inline)]
 pub use rushlight_wgpu::wgpu;
-pub use scope::{autocast, autocast_fp8, no_grad};
+pub use scope::{autocast, autocast_fp8, no_grad, on_host};
 pub use stream::{Event, Stream, TimedEvent};
 pub use tensor::{AttentionOptions, Dim, IGNORED_LABEL, Operand, Readback, Tensor};
 pub use tensor::{ConvOptions, Interpolation, PerAxis, PoolOptions};

@@ -12,6 +12,7 @@ pub(crate) struct Scope {
     pub autocast: DType,
     pub fp8: bool,
     pub in_step: bool,
+    pub on_host: bool,
     /// The line whose gradient is being recorded.
     pub gradient_of: Option<Source>,
 }
@@ -23,6 +24,7 @@ thread_local! {
             autocast: DType::F32,
             fp8: false,
             in_step: false,
+            on_host: false,
             gradient_of: None,
         })
     };
@@ -52,6 +54,16 @@ impl Drop for ScopeGuard {
 pub fn no_grad<T>(record: impl FnOnce() -> T) -> T {
     let _scope = Scope { tracks_gradients: false, ..Scope::current() }.enter();
     record()
+}
+
+/// Runs `make`, and with `true` has the large variables that it makes wait in the host's memory, on a
+/// device that [can offload](crate::Device::can_offload).
+///
+/// A step copies each to the device shortly before it is needed, and back if it has changed. A table
+/// whose rows are only looked up is read where it lies. No bit of any result changes.
+pub fn on_host<T>(is_on_host: bool, make: impl FnOnce() -> T) -> T {
+    let _scope = Scope { on_host: is_on_host, ..Scope::current() }.enter();
+    make()
 }
 
 /// Runs `record` in mixed precision: matmuls and attention cast their inputs to `dtype`.

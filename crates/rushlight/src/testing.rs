@@ -32,12 +32,12 @@ pub fn dry_run() -> Device {
     Device::from_backend(ir::dry::open(&rushlight_cuda::OFFLINE_H100), Vec::new())
 }
 
-/// A CPU that plans under very low limits, and declines most attention as a GPU would.
+/// A CPU that plans under very low limits, declines most attention as a GPU would, and offloads.
 pub fn cramped() -> Device {
     let backend = rushlight_cpu::open_planned_as(&cramped::Cramped).expect("the CPU opens");
     let info = backend::DeviceInfo { id: "cramped".into(), ..backend.info().clone() };
-    let failure = Failure::default();
-    let hooked = Hooked { inner: backend, info, on_compile: |_| Ok(()), failure };
+    let (failure, host) = (Failure::default(), rushlight_cpu::open().ok());
+    let hooked = Hooked { inner: backend, info, on_compile: |_| Ok(()), failure, host };
     Device::from_backend(Box::new(hooked), Vec::new())
 }
 
@@ -124,6 +124,7 @@ fn with_nvrtc(inner: Box<dyn Backend>) -> ir::Result<Device> {
         info,
         on_compile: rushlight_cuda::check_compiles,
         failure: Failure::default(),
+        host: None,
     };
     Ok(Device::from_backend(Box::new(hooked), Vec::new()))
 }
@@ -132,7 +133,8 @@ fn with_nvrtc(inner: Box<dyn Backend>) -> ir::Result<Device> {
 pub fn unreliable() -> (Device, Failure) {
     let (inner, failure) = (ir::oracle::open(), Failure::default());
     let info = inner.info().clone();
-    let hooked = Hooked { inner, info, on_compile: |_| Ok(()), failure: failure.clone() };
+    let hooked =
+        Hooked { inner, info, on_compile: |_| Ok(()), failure: failure.clone(), host: None };
     (Device::from_backend(Box::new(hooked), Vec::new()), failure)
 }
 
@@ -173,6 +175,8 @@ struct Hooked {
     info: backend::DeviceInfo,
     on_compile: fn(&Graph) -> ir::Result<()>,
     failure: Failure,
+    /// A second CPU, whose buffers pass for the host's.
+    host: Option<Box<dyn Backend>>,
 }
 
 impl Backend for Hooked {
@@ -192,8 +196,19 @@ impl Backend for Hooked {
         self.inner.allocate(bytes)
     }
 
-    fn upload(&self, buffer: &Buffer, data: &[u8]) -> ir::Result<()> {
-        self.inner.upload(buffer, data)
+    fn offloads(&self) -> bool {
+        self.host.is_some() || self.inner.offloads()
+    }
+
+    fn allocate_on_host(&self, bytes: usize) -> ir::Result<Buffer> {
+        match &self.host {
+            Some(host) => host.allocate(bytes),
+            None => self.inner.allocate_on_host(bytes),
+        }
+    }
+
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> ir::Result<()> {
+        self.inner.upload(buffer, offset, data)
     }
 
     fn download(&self, buffer: &Buffer, bytes: usize) -> ir::Result<Box<dyn Download>> {
@@ -204,10 +219,14 @@ impl Backend for Hooked {
         self.inner.clear_fault()
     }
 
-    fn compile(&self, graph: &Graph) -> ir::Result<Box<dyn Program>> {
+    fn plan(&self, graph: &Graph) -> ir::Result<Plan> {
+        self.inner.plan(graph)
+    }
+
+    fn prepare(&self, graph: &Graph, plan: Plan) -> ir::Result<Box<dyn Program>> {
         self.failure.reach(Stage::Compile)?;
         (self.on_compile)(graph)?;
-        Ok(Box::new(HookedProgram(self.inner.compile(graph)?, self.failure.clone())))
+        Ok(Box::new(HookedProgram(self.inner.prepare(graph, plan)?, self.failure.clone())))
     }
 }
 
@@ -273,6 +292,8 @@ pub struct PlanReport {
     pub state_copies: usize,
     /// The scratch memory that a run needs.
     pub arena_bytes: usize,
+    /// The same on the host.
+    pub host_bytes: usize,
     /// Why each library op that the device declined was expanded.
     pub fallbacks: Vec<String>,
     /// The warning about each huge product that could not go by chunks.
@@ -301,6 +322,7 @@ pub fn last_plan(device: &Device) -> PlanReport {
         nodes,
         state_copies: plan.state_copies,
         arena_bytes: plan.arenas.iter().sum(),
+        host_bytes: plan.host_bytes,
         fallbacks: plan.fallbacks.clone(),
         kept_whole: plan.kept_whole.clone(),
         ..PlanReport::default()
@@ -324,6 +346,11 @@ pub fn last_plan(device: &Device) -> PlanReport {
         } += 1;
     }
     report
+}
+
+/// How many of the plans that `device` was given ahead no step has asked for.
+pub fn unclaimed_plans(device: &Device) -> usize {
+    device.engine().plans.ahead.unclaimed()
 }
 
 /// How many recorded nodes of `device` are alive.

@@ -73,6 +73,7 @@ impl Flags {
         settings.lora = self.memory.lora();
         settings.four_bits = self.memory.four_bits();
         settings.recompute = self.memory.recompute();
+        settings.memory = self.device.memory();
         settings.profile = self.profile.clone();
         settings
     }
@@ -107,6 +108,7 @@ pub fn run(flags: &Flags, started: Instant) -> Result<()> {
     let config = flags.config()?;
     let (device, dtype) = flags.device.open_to_train()?;
     let report = bench_train(&config, &flags.settings(dtype), &device)?;
+    output::note(format_args!("memory: {}", report.plan));
     flags.show_profile(&report)?;
 
     let first_step_s = (report.first_step_ended - started).as_secs_f64();

@@ -1,18 +1,40 @@
 //! `rushlight train --dry-run`.
 
 use indicatif::HumanCount;
-use rushlight::Result;
-use rushlight_models::ModelFiles;
-use rushlight_train::{Preview, Span, TrainSettings, preview};
+use rushlight::{Device, Result};
+use rushlight_train::{Preview, Span, preview, preview_on};
 
+use super::train_flags::Flags;
+use crate::flags::open_model;
 use crate::{output, progress};
 
 const SHOWN_ROWS: usize = 3;
 const SHOWN_LABELS: usize = 100;
 
-pub fn run(model: &ModelFiles, settings: &TrainSettings) -> Result<()> {
-    let Preview { rows, scored, train_scored, validation_scored, labels, examples, .. } =
-        preview(model, settings, SHOWN_ROWS, progress::data)?;
+pub fn run(flags: &Flags) -> Result<()> {
+    let name = flags.ranks.device.names().next().expect("a list has a name");
+    // The data may well be checked on another machine than the one that will train.
+    let device =
+        Device::open(name).inspect_err(|error| log::warn!("no plan for the memory: {error}"));
+    let (model, settings) = flags.resolve(device.as_ref().ok(), None)?;
+    let model = open_model(&model)?;
+    let Ok(device) = device else {
+        return show(preview(&model, &settings, SHOWN_ROWS, progress::data)?);
+    };
+    let (found, plan) = preview_on(&device, &model, &settings, SHOWN_ROWS, progress::data)?;
+    show(found)?;
+    match plan {
+        Ok(plan) => output::result(format_args!("memory on {device}: {plan}")),
+        Err(error) if name == "auto" && settings.memory.is_none() => {
+            log::warn!("{error}");
+            Ok(())
+        }
+        Err(error) => Err(error),
+    }
+}
+
+fn show(preview: Preview) -> Result<()> {
+    let Preview { rows, scored, train_scored, validation_scored, labels, examples, .. } = preview;
     for example in &examples {
         let mut heading = format!("--- row {}", example.row);
         if !example.tokens.is_empty() {

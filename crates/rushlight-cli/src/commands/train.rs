@@ -16,14 +16,13 @@ use crate::signals::Signals;
 
 pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     if flags.dry_run {
-        let (model, settings) = flags.resolve(None, None)?;
-        return dry_run::run(&open_model(&model)?, &settings);
+        return dry_run::run(flags);
     }
     let ranks = flags.ranks.open(signals)?;
     let resolved = flags.resolve(Some(ranks.device()), ranks.launched());
     let (model, mut settings) = resolved.inspect_err(|error| ranks.abort(error))?;
     settings.dtype = settings.dtype.or(ranks.deciding_dtype());
-    let dtype = settings.dtype.unwrap_or(ranks.device().info().preferred_dtype());
+    let dtype = settings.dtype.unwrap_or(ranks.device().info().fastest_dtype());
     ranks.announce(&if settings.fp8 { "fp8".into() } else { dtype.to_string() });
     let shows_progress = ranks.has_first();
     settings.interrupt = signals.interrupt();
@@ -108,6 +107,10 @@ fn show(event: Event<'_>, total_steps: usize, unit: &str) {
             if done > 0 {
                 output::note(format_args!("resuming after step {done}"));
             }
+        }
+        Event::Planned { plan, .. } => {
+            progress::clear();
+            output::note(format_args!("memory: {plan}"));
         }
         Event::Step { metrics, speed, .. } => {
             let (step, total) = (metrics.step, total_steps);

@@ -204,6 +204,7 @@ impl Flags {
         settings.four_bits = self.memory.four_bits();
         settings.merge = (self.merge || self.no_merge).then_some(self.merge);
         settings.recompute = self.memory.recompute();
+        settings.memory = self.ranks.device.memory();
         settings.shard_optimizer = self.shard_optimizer;
         settings.save_every = self.save_every;
         settings.resume = self.resume;

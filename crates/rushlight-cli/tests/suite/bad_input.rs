@@ -104,14 +104,9 @@ fn rows_and_prompts_past_the_context_are_refused() {
 }
 
 #[test]
-fn too_little_memory_suggests_accumulation() {
-    let sandbox = Sandbox::new();
-    // The logits of the smaller batch alone take four terabytes.
-    edit_json(&sandbox.path("tiny/config.json"), json!({"vocab_size": 1 << 20, "n_embd": 2}));
-    for (batch, advice) in [("32768", "would fit"), ("99999999999999", "raise --accumulate")] {
-        let arguments = TRAIN.replace("batch 2", &format!("batch {batch}")) + " --from-scratch";
-        assert_refused(&sandbox, &arguments, &["memory", advice]);
-    }
+fn a_batch_that_no_device_could_hold_suggests_accumulation() {
+    let arguments = TRAIN.replace("batch 2", "batch 99999999999999");
+    assert_refused(&Sandbox::new(), &arguments, &["memory", "raise --accumulate"]);
 }
 
 #[test]

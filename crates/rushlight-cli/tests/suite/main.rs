@@ -12,6 +12,7 @@ mod held_out;
 mod hub;
 mod images;
 mod labels;
+mod memory;
 mod outputs;
 mod predicted_rows;
 mod profile;

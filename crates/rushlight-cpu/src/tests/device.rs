@@ -80,13 +80,13 @@ fn a_fault_stays_until_it_is_cleared() {
 fn too_large_a_buffer_is_refused_and_the_device_stays_usable() {
     let cpu = crate::open().unwrap();
     let kept = cpu.allocate(3).unwrap();
-    cpu.upload(&kept, &[1, 2, 3]).unwrap();
+    cpu.upload(&kept, 0, &[1, 2, 3]).unwrap();
     for bytes in [usize::MAX, usize::MAX / 2] {
         let error = cpu.allocate(bytes).unwrap_err();
         assert!(matches!(error, Error::OutOfMemory { requested, .. } if requested == bytes));
     }
     assert_eq!(cpu.download(&kept, 3).unwrap().wait().unwrap(), (vec![1, 2, 3], None));
-    assert!(cpu.upload(&kept, &[0; 4]).is_err());
+    assert!(cpu.upload(&kept, 0, &[0; 4]).is_err());
 }
 
 #[test]

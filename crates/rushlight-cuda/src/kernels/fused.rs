@@ -10,6 +10,9 @@ use super::{Gpu, MACHINE, SCALAR, Source, passes};
 /// The most blocks along the first dimension of a grid.
 const GRID_WIDTH: usize = i32::MAX as usize;
 
+/// What the source says of a side that the grid decides.
+const OPEN_SIDE: usize = 1 << 30;
+
 /// The pointers that fit in a launch's 4 KiB of parameters, beside that of the fault record.
 const MOST_POINTERS: usize = 511;
 
@@ -83,7 +86,7 @@ fn with_signature(
     }
 }
 
-/// The template, the size and the telling instructions, such as `rows_8x512_max_exp_sum`.
+/// The template, the size and the telling instructions, such as `rows_Nx512_max_exp_sum`.
 fn name(kernel: &Kernel, geometry: &Geometry) -> String {
     let template = match (kernel.reduces_rows(), kernel.rows_per_block.is_some()) {
         _ if geometry.long_rows => "long_rows",
@@ -92,7 +95,12 @@ fn name(kernel: &Kernel, geometry: &Geometry) -> String {
         (false, true) => "columns",
         (false, false) => "map",
     };
-    let mut words = vec![template.to_owned(), format!("{}x{}", kernel.rows, kernel.cols)];
+    let [rows, cols] = open_sides(kernel, geometry);
+    let side = |is_open: bool, size: usize| if is_open { "N".to_owned() } else { size.to_string() };
+    let mut words = vec![
+        template.to_owned(),
+        format!("{}x{}", side(rows, kernel.rows), side(cols, kernel.cols)),
+    ];
     for (_, instr) in &kernel.body {
         let word = match instr {
             Instr::Unary(UnaryOp::Neg | UnaryOp::Not, _) => continue,
@@ -110,7 +118,28 @@ fn name(kernel: &Kernel, geometry: &Geometry) -> String {
     format!("{}_{}in_{stores}out", words.join("_"), kernel.operands.len() - stores)
 }
 
+/// Whether the rows, or the columns of the only row, fill several blocks exactly. The grid alone then
+/// says how many there are, and passes of all sizes share the kernel.
+fn open_sides(kernel: &Kernel, geometry: &Geometry) -> [bool; 2] {
+    let fills = |size: usize, block: usize| {
+        size > block && size < OPEN_SIDE / 2 && size.is_multiple_of(block)
+    };
+    let tile = geometry.team * geometry.slots * geometry.lanes;
+    let has_sums = kernel.rows_per_block.is_some();
+    [
+        !has_sums && geometry.tiles(kernel) == 1 && fills(kernel.rows, geometry.teams),
+        !has_sums && kernel.rows == 1 && !kernel.reduces_rows() && fills(kernel.cols, tile),
+    ]
+}
+
 fn constants(kernel: &Kernel, geometry: &Geometry) -> String {
+    let [rows, cols] = open_sides(kernel, geometry);
+    let tile = geometry.team * geometry.slots * geometry.lanes;
+    let kernel = &Kernel {
+        rows: if rows { OPEN_SIDE.next_multiple_of(geometry.teams) } else { kernel.rows },
+        cols: if cols { OPEN_SIDE.next_multiple_of(tile) } else { kernel.cols },
+        ..kernel.clone()
+    };
     let blocks = geometry.blocks(kernel);
     let types = [("Row", kernel.rows), ("Col", kernel.cols), ("Block", blocks)];
     let constants = [

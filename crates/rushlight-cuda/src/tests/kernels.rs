@@ -45,6 +45,16 @@ fn every_template_compiles_for_old_and_new_gpus() {
 }
 
 #[test]
+fn passes_of_all_sizes_share_their_kernels() {
+    let code = |action: Action| generated(&action, &crate::OFFLINE_H100).unwrap().remove(0).code;
+    let [short, long] = [1152, 4096].map(|rows| {
+        [sample::softmax(rows, 4096, 4096, BF16), sample::scale(rows * 4096, BF16)]
+            .map(|it| code(it.at(&[])))
+    });
+    assert!(short == long);
+}
+
+#[test]
 fn a_compile_error_carries_the_compilers_log() {
     let Some(nvrtc) = or_skip("nvrtc", Nvrtc::newest()) else { return };
     let message = nvrtc.compile("unknown_type x;", (9, 0)).unwrap_err().to_string();
@@ -110,8 +120,9 @@ fn the_last_row_past_four_billion_elements_is_reached() {
         Plan { steps, outputs: sizes.into(), arenas: vec![bytes], scalars: 1, ..Plan::default() };
     let outputs = sizes.map(|bytes| device.allocate(bytes).unwrap());
     let scalars = [u128::from(4f32.to_bits()).to_le_bytes()];
-    let bindings = Bindings { inputs: &[], outputs: &outputs, arenas: &huge, scalars: &scalars };
-    device.prepare(plan).unwrap().run(&bindings).unwrap();
+    let bindings =
+        Bindings { inputs: &[], outputs: &outputs, arenas: &huge, host: None, scalars: &scalars };
+    device.program(plan).unwrap().run(&bindings).unwrap();
     let values = decode(&download(&device, &outputs[1], 2 * cols), BF16);
     assert_close("the last row", &values, &vec![4.0 / cols as f64; cols], 0.0);
 }

@@ -92,7 +92,7 @@ fn step(action: Action) -> Step {
 
 fn upload(device: &Device, data: &[u8]) -> Buffer {
     let buffer = device.allocate(data.len()).unwrap();
-    device.upload(&buffer, data).unwrap();
+    device.upload(&buffer, 0, data).unwrap();
     buffer
 }
 
@@ -136,24 +136,33 @@ impl Case {
             Step { workspace, ..step(action.clone()) }
         };
         let steps = self.actions.iter().map(with_workspace).collect();
-        let input = |(data, _): &(Vec<u8>, _)| Input { bytes: data.len(), is_variable: true };
+        let input = |(data, _): &(Vec<u8>, _)| Input {
+            bytes: data.len(),
+            is_variable: true,
+            on_host: false,
+        };
         let (inputs, scalars) = (self.variables.iter().map(input).collect(), self.scalars.len());
         Plan { steps, inputs, arenas: vec![scratch], scalars, ..Plan::default() }
     }
 
     fn run(&self, device: &Device) -> Outcome {
-        self.run_program(device, device.prepare(self.plan(device)).unwrap())
+        self.run_program(device, device.program(self.plan(device)).unwrap())
     }
 
     /// Runs the plan launch by launch and then twice as a graph, which must all give the same bits.
     fn run_program(&self, device: &Device, mut program: CudaProgram) -> Outcome {
         let inputs: Vec<_> = self.variables.iter().map(|(data, _)| upload(device, data)).collect();
         let arenas = [upload(device, &vec![0xff; program.plan().arenas[0]])];
-        let bindings =
-            Bindings { inputs: &inputs, outputs: &[], arenas: &arenas, scalars: &self.scalars };
+        let bindings = Bindings {
+            inputs: &inputs,
+            outputs: &[],
+            arenas: &arenas,
+            host: None,
+            scalars: &self.scalars,
+        };
         let [first, captured, replayed] = [(); 3].map(|()| {
             let variables = || inputs.iter().zip(&self.variables);
-            variables().for_each(|(buffer, (data, _))| device.upload(buffer, data).unwrap());
+            variables().for_each(|(buffer, (data, _))| device.upload(buffer, 0, data).unwrap());
             program.run(&bindings).unwrap();
             let read = variables()
                 .map(|(buffer, (data, dtype))| (download(device, buffer, data.len()), *dtype));

@@ -14,12 +14,12 @@ fn scaling(device: &Device, count: usize) -> CudaProgram {
     let places = [Region::Input(0), Region::Scalars, Region::Output(0)].map(start_of);
     let plan = Plan {
         steps: vec![step(sample::scale(count, F32).at(&places))],
-        inputs: vec![Input { bytes: 4 * count, is_variable: false }],
+        inputs: vec![Input { bytes: 4 * count, is_variable: false, on_host: false }],
         outputs: vec![4 * count],
         scalars: 1,
         ..Plan::default()
     };
-    device.prepare(plan).unwrap()
+    device.program(plan).unwrap()
 }
 
 fn scale(device: &Device, program: &mut CudaProgram, input: &Buffer, factor: f32) -> Buffer {
@@ -27,7 +27,13 @@ fn scale(device: &Device, program: &mut CudaProgram, input: &Buffer, factor: f32
     let scalars = [u128::from(factor.to_bits()).to_le_bytes()];
     let inputs = [input.clone()];
     program
-        .run(&Bindings { inputs: &inputs, outputs: &outputs, arenas: &[], scalars: &scalars })
+        .run(&Bindings {
+            inputs: &inputs,
+            outputs: &outputs,
+            arenas: &[],
+            host: None,
+            scalars: &scalars,
+        })
         .unwrap();
     outputs[0].clone()
 }
@@ -59,7 +65,13 @@ fn warming_up_makes_the_graph_of_the_first_run_and_writes_nothing() {
     let [inputs, outputs] = [2.0, 7.0].map(|value| [upload(&device, &encode(&[value; 3], F32))]);
     let scalars = [[0; SCALAR_SLOT_BYTES]];
     program
-        .warm_up(&Bindings { inputs: &inputs, outputs: &outputs, arenas: &[], scalars: &scalars })
+        .warm_up(&Bindings {
+            inputs: &inputs,
+            outputs: &outputs,
+            arenas: &[],
+            host: None,
+            scalars: &scalars,
+        })
         .unwrap();
     assert_eq!((program.replays.graphs(), first_value(&device, &outputs[0])), (1, 7.0));
     assert_eq!(first_value(&device, &scale(&device, &mut program, &inputs[0], 1.5)), 3.0);
@@ -73,7 +85,7 @@ fn large_buffers_that_move_get_a_bounded_number_of_graphs() {
     let inputs: Vec<_> =
         (0..20).map(|_| device.allocate(4 * STAGED_BUFFER_BYTES).unwrap()).collect();
     for (number, input) in (0..).map(f64::from).zip(&inputs) {
-        device.upload(input, &encode(&[number], F32)).unwrap();
+        device.upload(input, 0, &encode(&[number], F32)).unwrap();
         for factor in [1.0, 2.0, 3.0, 4.0] {
             let output = scale(&device, &mut program, input, factor);
             assert_eq!(first_value(&device, &output), number * f64::from(factor));
@@ -102,7 +114,7 @@ fn a_download_sees_its_moment_from_any_thread() {
         let buffer = upload(&device, &data);
         let pending = device.download(&buffer, bytes).unwrap();
         drop(device.download(&buffer, bytes).unwrap());
-        device.upload(&buffer, &vec![9; bytes]).unwrap();
+        device.upload(&buffer, 0, &vec![9; bytes]).unwrap();
         drop(buffer);
         let (read, fault) = std::thread::spawn(|| pending.wait()).join().unwrap().unwrap();
         assert!(read == data && fault.is_none(), "{bytes} bytes");

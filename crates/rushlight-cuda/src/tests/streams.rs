@@ -37,7 +37,7 @@ fn an_event_alone_holds_a_consumer_back_and_not_the_host() {
     let Some(device) = gpu() else { return };
     let (data, copy) = (upload(&device, &[1; BYTES]), upload(&device, &[0; BYTES]));
     let (consumer, gate) = (device.create().unwrap(), hold(&device));
-    device.upload(&data, &[2; BYTES]).unwrap();
+    device.upload(&data, 0, &[2; BYTES]).unwrap();
     let produced = device.mark(false).unwrap();
 
     device.select(Some(&consumer));
@@ -73,7 +73,7 @@ fn memory_that_a_held_stream_will_read_is_neither_reused_nor_overwritten() {
     drop(freed);
     let _newcomers = [(); 4].map(|()| upload(&device, &[9; BYTES]));
     device.mark(false).unwrap().wait().unwrap();
-    device.upload(&overwritten, &[9; BYTES]).unwrap();
+    device.upload(&overwritten, 0, &[9; BYTES]).unwrap();
     assert!(!device.mark(false).unwrap().is_reached());
     drop(gate);
     assert_eq!(copies.map(|copy| download(&device, &copy, BYTES)), [[1; BYTES], [2; BYTES]]);

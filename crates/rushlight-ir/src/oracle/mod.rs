@@ -69,8 +69,8 @@ impl Backend for Oracle {
         Ok(Arc::new(Memory { bytes: Mutex::new(vec![0xff; bytes]), _reservation }))
     }
 
-    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
-        bytes_of(buffer)[..data.len()].copy_from_slice(data);
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        bytes_of(buffer)[offset..][..data.len()].copy_from_slice(data);
         Ok(())
     }
 
@@ -83,13 +83,17 @@ impl Backend for Oracle {
         Ok(())
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
+    fn plan(&self, _: &Graph) -> Result<Plan> {
+        Ok(Plan::default())
+    }
+
+    fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
         let largest = graph.nodes.iter().map(|node| node.numel() * size_of::<f64>()).max();
         if let Some(requested) = largest.filter(|&bytes| bytes > MEMORY_BYTES) {
             return Err(Error::OutOfMemory { requested, free: None });
         }
         let (graph, fault) = (graph.clone(), self.fault.clone());
-        Ok(Box::new(Evaluator { graph, plan: Plan::default(), fault }))
+        Ok(Box::new(Evaluator { graph, plan, fault }))
     }
 }
 

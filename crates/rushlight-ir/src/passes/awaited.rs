@@ -1,4 +1,5 @@
-//! Finishes early the variables that another stream waits for, such as buckets of gradients.
+//! Finishes early the variables that another stream waits for, such as buckets of gradients, and
+//! sums of gradients where memory is short.
 
 use crate::graph::NodeId;
 use crate::plan::Region;
@@ -7,7 +8,8 @@ use crate::{Graph, Plan};
 /// Moves each node that was recorded after the backward pass to just behind its last argument.
 /// Steps keep the order of the nodes, so a bucket is then full as soon as its gradients exist.
 pub(super) fn hoist_into_backward(mut graph: Graph) -> Graph {
-    if graph.awaited.is_empty() {
+    let only_adds_up = graph.outputs.is_empty() && graph.economy.memory_bytes.is_some();
+    if graph.awaited.is_empty() && !only_adds_up {
         return graph;
     }
     let Some(end) = graph.nodes.iter().rposition(|node| node.source.backward) else { return graph };

@@ -19,6 +19,8 @@ const SHARE_OF_MEMORY: usize = 128;
 /// One that stays whole is reported if it is this many times as large as that, and as its left factor.
 const WORTH_REPORTING: usize = 8;
 const MOST_CHUNKS: usize = 32;
+/// The steps that a chain passes over are moved, which keeps their results for longer.
+const LONGEST_CHAIN: usize = 64;
 /// Multiples of this many rows keep every address aligned.
 pub(super) const FEWEST_ROWS: usize = 16;
 
@@ -35,9 +37,21 @@ pub(super) fn split_huge_products(
     largest: usize,
 ) -> Vec<String> {
     let (mut first, mut kept_whole) = (0, Vec::new());
+    let mut touches = vec![0; temporaries.len()];
+    for (step, _) in entries.iter() {
+        for (region, _) in Footprint::of(&step.action).regions() {
+            if let Region::Arena(temporary) = region {
+                touches[temporary] += 1;
+            }
+        }
+    }
+    let trains = entries.iter().any(|(step, _)| step.source.backward);
     while first < entries.len() {
         let product = &entries[first].0;
-        match Chain::starting_at(first, entries, temporaries, largest) {
+        // Chunks change the rounding. Which chains lie within one pass depends on what is recomputed,
+        // and that must change no bit.
+        let suits = |chain: &Chain| !trains || chain.turns_backward(&entries[first..]);
+        match Chain::of(&entries[first..], temporaries, &touches, largest).filter(suits) {
             Some(chain) => {
                 let steps = chain.rewritten(&entries[first..], temporaries);
                 kept_whole.extend(report(product, &steps, temporaries, largest));
@@ -94,13 +108,13 @@ struct Chain {
 }
 
 impl Chain {
-    fn starting_at(
-        first: usize,
-        all: &[Entry],
+    /// The one that starts with the first of `entries`. `touches` counts each temporary's in the whole plan.
+    fn of(
+        entries: &[Entry],
         temporaries: &[usize],
+        touches: &[usize],
         largest: usize,
     ) -> Option<Chain> {
-        let entries = &all[first..];
         let Action::Matmul(product) = &entries[0].0.action else { return None };
         let Place { region: region @ Region::Arena(temporary), offset: 0 } = product.output.place
         else {
@@ -112,21 +126,22 @@ impl Chain {
         let mut chain =
             Chain { rows, chunk_rows: 0, row_bytes, regions: vec![region], roles: Vec::new() };
         let mut chunk_bytes = largest;
-        for (step, _) in entries {
-            let touches = chain.is_touched_by(step);
-            let role = if touches { chain.admit(&step.action, temporaries)? } else { Role::Before };
+        let (mut steps, mut seen) = (entries.iter().take(LONGEST_CHAIN), 0);
+        let of_region =
+            |region: &Region| if let Region::Arena(it) = *region { touches[it] } else { 0 };
+        // It never ends if earlier steps have written other parts of a concatenation.
+        while seen < chain.regions.iter().map(of_region).sum() {
+            let (step, _) = steps.next()?;
+            let is_member = chain.touches_in(step) > 0;
+            let role =
+                if is_member { chain.admit(&step.action, temporaries)? } else { Role::Before };
+            seen += chain.touches_in(step);
             if let (Role::Cut(Dimension::K), Action::Matmul(sum)) = (role, &step.action) {
                 // Each chunk reads and writes the whole sum.
                 chunk_bytes = chunk_bytes.max(sum.m * sum.n * DType::F32.size());
             }
             chain.roles.push(role);
         }
-        let end = chain.roles.iter().rposition(|role| *role != Role::Before)? + 1;
-        chain.roles.truncate(end);
-        // Other steps may have written other parts of a concatenation.
-        let roles = std::iter::repeat_n(&Role::Before, first).chain(&chain.roles);
-        let mut others = all.iter().zip(roles).filter(|(_, role)| **role == Role::Before);
-        others.all(|((step, _), _)| !chain.is_touched_by(step)).then_some(())?;
         // Halving, and multiples of 256 rows, keep a GPU's tiles full.
         let chunks = bytes.div_ceil(chunk_bytes.max(1)).next_power_of_two().min(MOST_CHUNKS);
         let even = rows.div_ceil(chunks);
@@ -135,8 +150,13 @@ impl Chain {
         chain.order_the_rest(entries).then_some(chain)
     }
 
-    fn is_touched_by(&self, step: &Step) -> bool {
-        step.clone().places_mut().any(|place| self.regions.contains(&place.region))
+    /// Whether it leads from the forward pass into the backward pass.
+    fn turns_backward(&self, entries: &[Entry]) -> bool {
+        !entries[0].0.source.backward && entries[self.roles.len() - 1].0.source.backward
+    }
+
+    fn touches_in(&self, step: &Step) -> usize {
+        Footprint::of(&step.action).regions().filter(|(it, _)| self.regions.contains(it)).count()
     }
 
     /// How a step that touches the chain's temporaries is cut, if it can be.

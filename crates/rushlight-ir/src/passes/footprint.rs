@@ -6,7 +6,7 @@ use crate::DType;
 use crate::kernel::{Instr, Kernel};
 use crate::layout::reach;
 use crate::library::Use;
-use crate::plan::{Action, Matmul, Matrix, Narrowing, Place, Region};
+use crate::plan::{Action, Matmul, Matrix, Narrowing, Place, Region, Step};
 
 /// The ranges of memory that a step may read or write.
 #[derive(Clone, Debug)]
@@ -56,6 +56,17 @@ impl Footprint {
             &Action::Fill { to, bytes, .. } => own.add(to, bytes, true),
         }
         own
+    }
+
+    pub fn with_workspace(step: &Step) -> Footprint {
+        let mut own = Footprint::of(&step.action);
+        step.workspace.iter().for_each(|it| own.add(it.place, it.bytes, true));
+        own
+    }
+
+    /// The region of each range, and whether it is written.
+    pub fn regions(&self) -> impl Iterator<Item = (Region, bool)> {
+        self.touches.iter().map(|touch| (touch.region, touch.is_written))
     }
 
     pub fn read_by(&Narrowing { from, lines, length, pitch, .. }: &Narrowing) -> Footprint {

@@ -12,8 +12,10 @@ mod footprint;
 mod fp8;
 mod fuse;
 mod inline;
+pub mod lanes;
 mod lower;
 mod masks;
+mod offload;
 mod operands;
 mod rebuild;
 mod repeat;
@@ -37,17 +39,23 @@ fn is_slight_sum(terms: usize, other: usize) -> bool {
     4 * terms <= other
 }
 
+/// The least that is worth keeping on the host, for plans that are sized for `memory_bytes`.
+pub fn smallest_offloaded(memory_bytes: usize) -> usize {
+    memory_bytes / (1 << 14)
+}
+
 /// Compiles `graph` for `target`.
 pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
-    let limits = target.limits();
-    let largest_product = chunk::largest_product(target.memory_bytes());
+    let (limits, recorded) = (target.limits(), graph);
+    let memory_bytes = graph.economy.memory_bytes.or(target.memory_bytes());
+    let largest_product = chunk::largest_product(memory_bytes);
     let (mut expanded, fallbacks) = expand::expand(graph, target);
     channels_last::float_permutations(&mut expanded, graph);
     siblings::merge(&mut expanded);
     let graph = awaited::hoist_into_backward(expanded);
 
     let flow = lower::lower(&graph, &limits, largest_product).pruned();
-    let flow = rebuild::rebuild_in_backward(flow, target.memory_bytes());
+    let flow = rebuild::rebuild_in_backward(flow, memory_bytes);
     let flow = masks::read_off_results(flow);
     verify::flow(&flow);
     let mut flow = inline::recompute_cheap_maps(&flow).pruned();
@@ -64,10 +72,19 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     let (steps, origins, state_copies) = emit::steps(&flow, &groups, &order, &storage);
     let mut temporaries = storage.into_temporaries();
     let mut entries = steps.into_iter().zip(origins).collect();
-    let kept_whole = chunk::split_huge_products(&mut entries, &mut temporaries, largest_product);
+    let mut kept_whole =
+        chunk::split_huge_products(&mut entries, &mut temporaries, largest_product);
+    if graph.economy.memory_bytes.is_some() {
+        // Beside so little memory, an ordinary layer's product counts as huge.
+        kept_whole.clear();
+    }
     fp8::narrow_factors(&mut entries, &mut temporaries, target);
     epilogue::attach(&mut entries, &mut temporaries, target);
-    let entries = twins::gather(entries, &temporaries, &graph.awaited, target);
+    let on_host = (0..graph.inputs.len()).filter(|&input| graph.inputs[input].on_host);
+    let urgent = on_host.chain(graph.awaited.iter().copied()).collect();
+    let mut entries = twins::gather(entries, &temporaries, &urgent, target);
+    let host_bytes =
+        offload::insert_copies(&mut entries, &mut temporaries, recorded, memory_bytes.unwrap_or(0));
     let (mut steps, origins) = entries.into_iter().unzip();
     let (arena, temporaries) = arena::place(&mut steps, temporaries, target)?;
 
@@ -77,6 +94,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
         inputs: graph.inputs.clone(),
         outputs: graph.outputs.iter().map(output_bytes).collect(),
         arenas: if arena == 0 { Vec::new() } else { vec![arena] },
+        host_bytes,
         scalars: graph.scalars,
         state_copies,
         fallbacks,

@@ -7,6 +7,9 @@ use rustc_hash::FxHashMap;
 use super::flow::{Flow, Home, ValueId, Work};
 use super::fuse::{GroupId, Groups};
 
+/// A result of this many elements does not get ahead of work that was recorded earlier.
+const LARGE: usize = 1 << 22;
+
 /// The groups in the order of recording, except that a write waits for the readers of the old
 /// value. A write that cannot wait becomes [`Home::CopiedToVariable`].
 pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
@@ -24,6 +27,7 @@ pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
         awaited_sources[group] += sources.count();
     }
 
+    let due = due_dates(groups, awaited_sources.clone());
     // A group is ranked by its last member.
     let rank = |group: GroupId| groups.members[group].last().copied();
     let mut ready: BTreeSet<ValueId> =
@@ -32,7 +36,14 @@ pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
     let mut order = Vec::new();
     loop {
         let is_forced = ready.is_empty();
-        let Some(last) = ready.pop_first().or_else(|| held.pop_first()) else { return order };
+        let Some(mut last) = ready.first().copied().or_else(|| held.pop_first()) else {
+            return order;
+        };
+        if flow.values[last].len >= LARGE && !flow.values[last].is_leaf() && !is_forced {
+            let most_due = ready.iter().min_by_key(|&&it| due[groups.group_of[it]]);
+            last = *most_due.expect("one is ready");
+        }
+        ready.remove(&last);
         let group = groups.group_of[last];
         let members = &groups.members[group];
         let mut waiting = members.iter().filter(|&&member| awaited_readers[member] > 0).peekable();
@@ -54,6 +65,30 @@ pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
             }
         }
     }
+}
+
+/// For each group its last member, or that of an earlier group that needs it. While such a group
+/// waits, all later work that needs nothing would run, such as decoding every weight.
+fn due_dates(groups: &Groups, mut awaited_sources: Vec<usize>) -> Vec<ValueId> {
+    let readers = |group: GroupId| {
+        let reads = groups.members[group].iter().flat_map(|&member| &groups.readers[member]);
+        reads.map(|&(reader, _)| groups.group_of[reader]).filter(move |&reader| reader != group)
+    };
+    let mut order =
+        Vec::from_iter((0..awaited_sources.len()).filter(|&it| awaited_sources[it] == 0));
+    let mut next = 0;
+    while let Some(&group) = order.get(next) {
+        for reader in readers(group) {
+            awaited_sources[reader] -= 1;
+            order.extend(Some(reader).filter(|_| awaited_sources[reader] == 0));
+        }
+        next += 1;
+    }
+    let mut due = Vec::from_iter(groups.members.iter().map(|it| it.last().copied().unwrap_or(0)));
+    for &group in order.iter().rev() {
+        due[group] = readers(group).map(|reader| due[reader]).fold(due[group], usize::min);
+    }
+    due
 }
 
 /// Each write in place, with each other group that reads the value that it replaces.

@@ -5,7 +5,7 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Entry;
 use super::footprint::Footprint;
@@ -33,14 +33,14 @@ struct Set {
 }
 
 /// `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes. No step that touches one of
-/// the `awaited` inputs is put off.
+/// the `urgent` inputs is put off.
 pub(super) fn gather(
     entries: Vec<Entry>,
     temporaries: &[usize],
-    awaited: &[usize],
+    urgent: &FxHashSet<usize>,
     target: &dyn Target,
 ) -> Vec<Entry> {
-    let forms: Vec<_> = entries.iter().map(|(step, _)| form(step, awaited, target)).collect();
+    let forms: Vec<_> = entries.iter().map(|(step, _)| form(step, urgent, target)).collect();
     let mut counts: FxHashMap<&Arc<Kernel>, usize> = FxHashMap::default();
     forms.iter().flatten().for_each(|kernel| *counts.entry(kernel).or_default() += 1);
     if counts.values().all(|&count| count == 1) {
@@ -71,10 +71,10 @@ pub(super) fn gather(
 }
 
 /// The kernel of a step that may wait, without the alignments that no device has a use for.
-fn form(step: &Step, awaited: &[usize], target: &dyn Target) -> Option<Arc<Kernel>> {
+fn form(step: &Step, urgent: &FxHashSet<usize>, target: &dyn Target) -> Option<Arc<Kernel>> {
     let Action::Kernel { kernel, places } = &step.action else { return None };
-    let is_awaited = |region| matches!(region, Region::Input(input) if awaited.contains(&input));
-    if target.most_twins(kernel) < 2 || places.iter().any(|place| is_awaited(place.region)) {
+    let is_urgent = |region| matches!(region, Region::Input(input) if urgent.contains(&input));
+    if target.most_twins(kernel) < 2 || places.iter().any(|place| is_urgent(place.region)) {
         return None;
     }
     let mut kernel = Kernel::clone(kernel);

@@ -44,6 +44,7 @@ fn kernel(plan: &Plan, kernel: &Kernel, places: &[Place]) {
             Region::Input(input) => plan.inputs[input].bytes,
             Region::Output(output) => plan.outputs[output],
             Region::Arena(arena) => plan.arenas[arena],
+            Region::Host => 0,
             Region::Scalars => plan.scalars * SCALAR_SLOT_BYTES,
         };
         let elements = reach(&operand.access.rows) + reach(&operand.access.cols) + 1;

@@ -20,11 +20,11 @@ use self::generation::GenerationDefaults;
 use self::labels::Labels;
 pub(crate) use self::packing::Packing;
 use self::packing::Quantization;
+use crate::Savings;
 use crate::errors::invalid;
 use crate::families::{self, Family};
 use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
 use crate::formats::{adapter, weights};
-use crate::layers::Recompute;
 use crate::{Architecture, Tokenizer};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -68,7 +68,7 @@ pub struct ModelConfig {
     pub(crate) is_untied_by_adapter: bool,
     pub(crate) weights_dtype: DType,
     pub(crate) packing: Packing,
-    pub(crate) recompute: Recompute,
+    pub(crate) savings: Savings,
     pub(crate) declared_dtype: Option<DType>,
     pub(crate) generation: GenerationDefaults,
     path: PathBuf,
@@ -197,7 +197,7 @@ impl ModelConfig {
             is_untied_by_adapter: false,
             weights_dtype: DType::F32,
             packing: common.quantization_config.map_or(Packing::Dense, |_| Packing::Stored),
-            recompute: Recompute::default(),
+            savings: Savings::default(),
             declared_dtype: declared.map(|(dtype, _)| *dtype),
             generation,
             path: file.path.clone(),
@@ -299,8 +299,20 @@ impl ModelConfig {
     /// Whether each block keeps only its input, and is computed again in the backward pass.
     #[must_use]
     pub fn recompute(mut self, recompute: bool) -> Self {
-        self.recompute = Recompute(recompute);
+        self.savings.recomputes = recompute;
         self
+    }
+
+    /// All the ways in which the model saves memory, of which [`recompute`](Self::recompute) is one.
+    #[must_use]
+    pub fn savings(mut self, savings: Savings) -> Self {
+        self.savings = savings;
+        self
+    }
+
+    /// The number of blocks in a model of tokens.
+    pub fn blocks(&self) -> usize {
+        self.architecture.sizes().layers
     }
 
     /// What the model does.

@@ -32,6 +32,11 @@ impl GatedMlp {
         })
     }
 
+    /// The width of the states within it.
+    pub fn inner(&self) -> usize {
+        self.up_proj.weight().shape()[0]
+    }
+
     /// Maps `[.., width]` to the same.
     pub fn forward(&self, x: &Tensor) -> Tensor {
         let (gate, up) = (self.gate_proj.forward(x), self.up_proj.forward(x));

@@ -3,15 +3,17 @@
 pub(crate) mod attention;
 mod gated_mlp;
 pub(crate) mod paths;
+mod placement;
 mod rope;
 mod rope_settings;
 pub(crate) mod token_table;
 
 use rushlight::nn::{Dropout, Embedding, LayerNorm, Linear, RmsNorm};
-use rushlight::{DType, Device, Parameter, Result, Tensor};
+use rushlight::{DType, Device, Parameter, Result, Tensor, on_host};
 
 pub use self::attention::{Attention, AttentionSettings};
 pub use self::gated_mlp::GatedMlp;
+pub(crate) use self::placement::Placement;
 pub use self::rope::{Angles, Rope};
 pub(crate) use self::rope_settings::RopeSettings;
 pub use self::token_table::TokenTable;
@@ -26,23 +28,27 @@ pub struct Layers<'a> {
     pub(crate) dropout: Option<f64>,
     pub(crate) labels: usize,
     pub(crate) recompute: Recompute,
+    pub(crate) placement: Placement,
 }
 
 impl Layers<'_> {
     /// A linear layer, which LoRA can adapt.
     pub fn linear(&self, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let bias = bias.then(|| self.zeros(&[outputs])).transpose()?;
-        let weight = if self.has_four_bits {
-            Parameter::packed_zeros(&[outputs, inputs], self.dtype, self.device)?
-        } else {
-            self.zeros(&[outputs, inputs])?
-        };
-        Linear::from_parameters(weight, bias)
+        let weight = on_host(self.placement.offloads_linear(inputs, outputs), || {
+            if self.has_four_bits {
+                Parameter::packed_zeros(&[outputs, inputs], self.dtype, self.device)
+            } else {
+                self.zeros(&[outputs, inputs])
+            }
+        });
+        Linear::from_parameters(weight?, bias)
     }
 
     /// A table of `count` vectors.
     pub fn embedding(&self, count: usize, width: usize) -> Result<Embedding> {
-        Embedding::from_parameter(self.zeros(&[count, width])?)
+        let table = on_host(self.placement.offloads_embedding(), || self.zeros(&[count, width]));
+        Embedding::from_parameter(table?)
     }
 
     /// A layer norm with a weight and a bias.

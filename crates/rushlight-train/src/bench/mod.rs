@@ -13,14 +13,13 @@ use rushlight::profile::{Profile, Profiler};
 use rushlight::{DType, Device, Readback, Result};
 use rushlight_models::ModelConfig;
 
-use self::random::{BatchShape, random_model};
+use self::random::RandomJob;
 pub use self::timer::{TimerReport, bench_timer};
 use crate::errors::cannot;
 use crate::feed::Feed;
 use crate::speed::Stopwatch;
 use crate::step::{Outcome, Stepper};
-use crate::task::{Model, dtype_or_default};
-use crate::trace_file;
+use crate::{MemoryPlan, trace_file};
 
 const LR: f64 = 1e-4;
 const WEIGHT_DECAY: f64 = 0.1;
@@ -42,7 +41,7 @@ pub struct BenchSettings {
     pub warmup: usize,
     /// Timed steps. 20 by default.
     pub steps: usize,
-    /// The type to compute in. By default, the one that the device prefers.
+    /// The type to compute in. By default, the device's fastest.
     pub dtype: Option<DType>,
     /// As [`TrainSettings::fp8`](crate::TrainSettings::fp8).
     pub fp8: bool,
@@ -52,6 +51,8 @@ pub struct BenchSettings {
     pub four_bits: bool,
     /// As [`TrainSettings::recompute`](crate::TrainSettings::recompute).
     pub recompute: Option<bool>,
+    /// As [`TrainSettings::memory`](crate::TrainSettings::memory).
+    pub memory: Option<u64>,
     /// After the timed steps, profiles as many again (at most 20) and writes the trace here.
     pub profile: Option<PathBuf>,
 }
@@ -68,6 +69,7 @@ impl Default for BenchSettings {
             lora: None,
             four_bits: false,
             recompute: None,
+            memory: None,
             profile: None,
         }
     }
@@ -91,6 +93,8 @@ pub struct BenchReport {
     pub loss: f32,
     /// The most memory that the device held.
     pub peak_bytes: u64,
+    /// How the steps fitted the device.
+    pub plan: MemoryPlan,
     /// The profile that [`BenchSettings::profile`] asked for.
     pub profile: Option<Profile>,
 }
@@ -117,8 +121,8 @@ pub fn bench_train(
     settings: &BenchSettings,
     device: &Device,
 ) -> Result<BenchReport> {
-    let (model, shape) = random_model(config, settings, device)?;
-    thread::scope(|scope| Workload::new(scope, &model, shape, settings)?.measure(settings))
+    let job = RandomJob::new(config, settings, device)?;
+    thread::scope(|scope| Workload::new(scope, &job)?.measure(settings))
 }
 
 /// Does what [`bench_train`] does, and then saves a few checkpoints while the steps go on. They go
@@ -132,9 +136,9 @@ pub fn bench_save(
     let temporary = tempfile::Builder::new().prefix("rushlight-bench-").tempdir_in(folder);
     let temporary = temporary.map_err(|error| cannot("write to", folder, error))?;
     let mut checkpoints = Checkpoints::new(temporary.path(), device)?.keep(1);
-    let (model, shape) = random_model(config, settings, device)?;
+    let job = RandomJob::new(config, settings, device)?;
     thread::scope(|scope| {
-        let mut workload = Workload::new(scope, &model, shape, settings)?;
+        let mut workload = Workload::new(scope, &job)?;
         let report = workload.measure(settings)?;
         let saves = (1..=TIMED_SAVES)
             .map(|number| workload.save(&mut checkpoints, number, report.step_time));
@@ -148,10 +152,8 @@ fn is_cpu(device: &Device) -> bool {
 }
 
 struct Workload<'a> {
-    model: &'a Model,
+    job: &'a RandomJob,
     stepper: Stepper<'a>,
-    shape: BatchShape,
-    dtype: DType,
     /// Steps between reads.
     group: usize,
     feed: Feed,
@@ -160,20 +162,13 @@ struct Workload<'a> {
 }
 
 impl<'a> Workload<'a> {
-    fn new(
-        scope: &'a Scope<'a, '_>,
-        model: &'a Model,
-        shape: BatchShape,
-        settings: &BenchSettings,
-    ) -> Result<Self> {
-        let device = model.device();
-        let dtype = dtype_or_default(settings.dtype, device);
-        let stepper = Stepper::new(model, WEIGHT_DECAY, CLIP, dtype)?.fp8(settings.fp8);
+    fn new(scope: &'a Scope<'a, '_>, job: &'a RandomJob) -> Result<Self> {
+        let (device, planned) = (job.model.device(), &job.planned);
+        let stepper = Stepper::alone(&job.model, job.stepping, planned.choice.optimizer)?
+            .updates_apart(planned.packer.updates_apart());
         let group = if is_cpu(device) { 1 } else { GPU_GROUP };
-        let config = model.config();
-        let steps = (0..).map(move |step| Ok(shape.random_input(config, step, device)));
-        let feed = Feed::start(scope, device, steps)?;
-        Ok(Self { model, stepper, shape, dtype, group, feed, stopwatch: None })
+        let feed = Feed::start(scope, device, (0..).map(|step| job.input(step)))?;
+        Ok(Self { job, stepper, group, feed, stopwatch: None })
     }
 
     fn step(&mut self) -> Result<Readback> {
@@ -222,14 +217,16 @@ impl<'a> Workload<'a> {
         let first_step_ended = Instant::now();
         let groups = (settings.steps / self.group).max(1);
         let mut samples = self.steady(settings.warmup.max(1), groups)?;
-        let (loss, peak_bytes) = (samples[groups - 1].1, self.model.device().stats().peak_bytes());
+        let (loss, peak_bytes) =
+            (samples[groups - 1].1, self.job.model.device().stats().peak_bytes());
         samples.sort_by_key(|&(time, _)| time);
         let steps = settings.steps.clamp(1, MOST_PROFILED_STEPS);
         let profile = settings.profile.as_ref().map(|trace| self.profile(steps, trace));
         Ok(BenchReport {
-            batch: self.shape.rows,
-            seq: self.shape.seq(),
-            dtype: self.dtype,
+            batch: self.job.rows.batch,
+            seq: self.job.rows.seq(),
+            dtype: self.job.stepping.dtype,
+            plan: self.job.planned.report.clone(),
             first_step_ended,
             step_time: (samples[(groups - 1) / 2].0 + samples[groups / 2].0) / 2,
             loss,
@@ -239,7 +236,7 @@ impl<'a> Workload<'a> {
     }
 
     fn profile(&mut self, steps: usize, trace: &Path) -> Result<Profile> {
-        let profiler = Profiler::start(self.model.device())?.modules(self.model)?;
+        let profiler = Profiler::start(self.job.model.device())?.modules(&self.job.model)?;
         self.timed(steps)?;
         let profile = profiler.finish()?;
         trace_file::write(trace, &profile).map(|()| profile)
@@ -258,7 +255,7 @@ impl<'a> Workload<'a> {
         thread::scope(|scope| {
             let written = scope.spawn(|| checkpoints.wait().map(|()| start.elapsed()));
             // A CPU ends each step as it is submitted, so none can be kept queued.
-            let mut queued = (!is_cpu(self.model.device())).then(|| self.step()).transpose()?;
+            let mut queued = (!is_cpu(self.job.model.device())).then(|| self.step()).transpose()?;
             let group = self.group;
             let mut take_group = || match &mut queued {
                 Some(queued) => self.advance(queued, group).map(drop),

@@ -7,7 +7,7 @@ use rushlight::{Device, Result};
 use rushlight_models::ModelConfig;
 use rushlight_models::random::random;
 
-use super::{BenchReport, BenchSettings, Workload, random_model};
+use super::{BenchReport, BenchSettings, RandomJob, Workload};
 use crate::speed::Stopwatch;
 
 /// What [`bench_timer`] measured.
@@ -31,9 +31,9 @@ pub fn bench_timer(
     settings: &BenchSettings,
     device: &Device,
 ) -> Result<(BenchReport, TimerReport)> {
-    let (model, shape) = random_model(config, settings, device)?;
+    let job = RandomJob::new(config, settings, device)?;
     thread::scope(|scope| {
-        let mut workload = Workload::new(scope, &model, shape, settings)?;
+        let mut workload = Workload::new(scope, &job)?;
         let report = workload.measure(settings)?;
         let rounds = (settings.steps / workload.group).max(2);
         Ok((report, compare(&mut workload, rounds)?))
@@ -41,7 +41,7 @@ pub fn bench_timer(
 }
 
 fn compare(workload: &mut Workload<'_>, rounds: usize) -> Result<TimerReport> {
-    let mut stopwatch = Some(Stopwatch::start(workload.model.device()));
+    let mut stopwatch = Some(Stopwatch::start(workload.job.model.device()));
     let mut pairs = vec![[0.0; 2]; rounds];
     for (round, pair) in (0..).zip(&mut pairs) {
         // A GPU at its power limit swings its clock, and a regular order could swing along.

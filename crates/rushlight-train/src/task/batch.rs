@@ -20,6 +20,10 @@ pub(crate) trait Examples: Send + Sync {
         None
     }
 
+    fn is_of_images(&self) -> bool {
+        false
+    }
+
     /// The room that each of the row's [parts](Self::parts) takes.
     fn needs(&self, _row: usize) -> Vec<Room> {
         Vec::from_iter(self.even_need())
@@ -147,6 +151,16 @@ impl Batch {
             Input::Tokens(tokens) => tokens.targets(),
             Input::Images(_, labels) => labels.clone(),
         }
+    }
+
+    /// What it takes on the device, at most.
+    pub fn bytes(&self) -> u64 {
+        (match &self.input {
+            // The ids, positions, two bounds of the keys, scored places and targets.
+            Input::Tokens(tokens) => 6 * tokens.count() * size_of::<i64>(),
+            Input::Images(Pixels::Given(images), _) => images.numel() * images.dtype().size(),
+            Input::Images(Pixels::Noise(_), _) => 0,
+        }) as u64
     }
 
     /// Starts copying the batch to its device.

@@ -45,6 +45,10 @@ impl Examples for Images {
         Some(self.files[row].path.clone())
     }
 
+    fn is_of_images(&self) -> bool {
+        true
+    }
+
     fn even_need(&self) -> Option<Room> {
         Some(Room { tokens: 1, scored: 1 })
     }

@@ -16,7 +16,7 @@ mod texts;
 mod windows;
 
 use rushlight::{DType, Device, Result};
-use rushlight_models::ModelFiles;
+use rushlight_models::{ModelConfig, ModelFiles};
 
 pub(crate) use self::batch::{Batch, Content, Examples, StepInput, Work};
 pub(crate) use self::model::{Model, Network};
@@ -29,32 +29,37 @@ pub(crate) use self::split::{Split, Unsplit};
 pub(crate) use self::test::Test;
 use crate::{Event, TrainSettings};
 
-/// A model to train, and its data.
+/// The data of a run, and the config of its model.
 pub(crate) struct Setup {
-    pub model: Model,
+    pub config: ModelConfig,
+    pub preprocessor: Preprocessor,
     pub training: Box<dyn Examples>,
     pub validation: Option<Box<dyn Examples>>,
     pub recipe: Recipe,
     pub dtype: DType,
+    /// If the model learns answers: whether they are in a chat template.
+    pub is_templated: Option<bool>,
 }
 
 impl Setup {
-    /// Reads the data before the weights, and seeds the device before it draws any.
-    pub fn load(
+    /// It reads no weights.
+    pub fn read(
         files: &ModelFiles,
         settings: &TrainSettings,
         device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let dtype = dtype_or_default(settings.dtype, device);
-        check_fp8(settings.fp8, dtype, device)?;
+        check_fp8(settings.fp8, dtype_or_default(settings.dtype, device), device)?;
         let mut reader = Reader::for_run(files, settings)?;
-        let Split { training, validation, is_chats } =
-            Split::read(&mut reader, settings, on_event)?;
-        let recipe = Recipe::new(settings, &reader, training.count());
+        let split = Split::read(&mut reader, settings, on_event)?;
+        Ok(Self::of(reader, split, settings, device))
+    }
 
-        let mut config =
-            for_training(reader.config, settings.lora.as_ref(), settings.recompute, dtype);
+    pub fn of(reader: Reader<'_>, split: Split, settings: &TrainSettings, device: &Device) -> Self {
+        let Split { training, validation, is_chats } = split;
+        let dtype = dtype_or_default(settings.dtype, device);
+        let recipe = Recipe::new(settings, &reader, training.count());
+        let mut config = for_training(reader.config, settings.lora.as_ref(), dtype);
         if let Some(probability) = settings.dropout {
             config = config.dropout(probability);
         }
@@ -66,18 +71,9 @@ impl Setup {
         {
             config = config.learn_tokens(tokenizer, tokens(&*training));
         }
-        device.seed(settings.seed);
-        let weights = (!settings.from_scratch).then_some(files);
-        let mut model = Model::new(&config, weights, device)?;
-        model.preprocessor = Some(reader.preprocessor);
-        if settings.lora.is_some() {
-            model.keep_adapter_apart()?;
-        }
-        if is_chats {
-            let example = validation.as_ref().unwrap_or(&training).content(0);
-            model.learn_answers(example, reader.is_templated);
-        }
-        Ok(Self { model, training, validation, recipe, dtype })
+        let (preprocessor, is_templated) =
+            (reader.preprocessor, is_chats.then_some(reader.is_templated));
+        Self { config, preprocessor, training, validation, recipe, dtype, is_templated }
     }
 }
 

@@ -80,7 +80,7 @@ impl Model {
 
     /// Has the model saved so that it ends its answers as `example` does, and with the chat
     /// template if the data `is_templated`.
-    pub(super) fn learn_answers(&mut self, example: Content, is_templated: bool) {
+    pub fn learn_answers(&mut self, example: Content, is_templated: bool) {
         let (Some(Preprocessor::Tokenizer(tokenizer)), Content::Tokens(tokens)) =
             (&mut self.preprocessor, example)
         else {
@@ -133,6 +133,11 @@ impl Model {
             (Network::Language(model), Input::Tokens(tokens)) => model.summed_loss(tokens),
             _ => self.logits(batch).cross_entropy_per_label(&batch.labels()).sum(),
         }
+    }
+
+    /// The weight that takes the most memory to compute for saving, if any is computed.
+    pub fn largest_saved_work(&self) -> Result<Option<Tensor>> {
+        self.base().largest_saved_work()
     }
 
     /// A classifier's labels.

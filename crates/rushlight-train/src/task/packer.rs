@@ -2,10 +2,11 @@
 
 use std::cmp::Reverse;
 
-use rushlight_models::Room;
+use rushlight_models::{ModelConfig, Room};
 
 use super::Examples;
 use super::pass_sizes::{self, joined, sum};
+use crate::memory::Division;
 
 /// Passes of more tokens buy little speed, unless the model is narrow.
 const MOST_TOKENS: usize = 4096;
@@ -60,6 +61,13 @@ pub(crate) struct Bounds {
     pub batch: usize,
     /// Of the model's states.
     pub width: usize,
+    pub division: Division,
+}
+
+impl Bounds {
+    pub fn of(batch: usize, config: &ModelConfig, division: Division) -> Self {
+        Bounds { batch, width: config.hidden_size(), division }
+    }
 }
 
 pub(crate) struct Packer {
@@ -71,6 +79,10 @@ pub(crate) struct Packer {
     overhead: usize,
     /// Whether every step is one pass.
     keeps_steps_whole: bool,
+    /// Whether each pass only adds to the gradients, so that any size can be a step's first or last.
+    updates_apart: bool,
+    /// Those of the first step.
+    usual_passes: usize,
 }
 
 impl Packer {
@@ -84,22 +96,23 @@ impl Packer {
         bounds: Bounds,
         prefers_whole_steps: bool,
     ) -> Self {
-        let mut packer = Packer::unfitted(examples, bounds);
-        if examples.even_need().is_some() {
-            return packer;
-        }
-        let rows = 0..examples.count();
-        let mut largest = largest_piece(examples, rows.clone());
-        if prefers_whole_steps {
-            let step = largest_step(examples, bounds.batch);
-            packer.keeps_steps_whole = step.tokens <= packer.most_tokens.max(largest.tokens);
-            if packer.keeps_steps_whole {
-                largest = step;
+        let (mut packer, first) = (Packer::unfitted(examples, bounds), of_step(0));
+        packer.updates_apart = bounds.division.keeps_sums;
+        if examples.even_need().is_none() {
+            let mut largest = largest_piece(examples, 0..examples.count());
+            if prefers_whole_steps && !packer.updates_apart {
+                let step = largest_step(examples, bounds.batch);
+                packer.keeps_steps_whole = step.tokens <= packer.most_tokens.max(largest.tokens);
+                if packer.keeps_steps_whole {
+                    largest = step;
+                }
             }
+            packer.updates_apart = !packer.keeps_steps_whole;
+            // A short epoch is sampled several times, since each is shuffled anew.
+            let steps = sampled(epoch.max(SAMPLED_STEPS), first.len()).map(of_step);
+            packer = packer.fitted(examples, steps, bounds.batch, largest, TRAINING_SIZES);
         }
-        // A short epoch is sampled several times, since each is shuffled anew.
-        let steps = sampled(epoch.max(SAMPLED_STEPS), of_step(0).len()).map(of_step);
-        packer.fitted(examples, steps, bounds.batch, largest, TRAINING_SIZES)
+        Packer { usual_passes: packer.split(examples, &first).len(), ..packer }
     }
 
     /// For the [`inference_groups`] of `rows`.
@@ -115,13 +128,19 @@ impl Packer {
         packer.fitted(examples, groups, bounds.batch, largest, INFERENCE_SIZES)
     }
 
-    /// Even rows go a batch at a time.
-    fn unfitted(examples: &dyn Examples, Bounds { batch, width }: Bounds) -> Self {
-        let even = examples.even_need();
-        let size = even.map(|it| Room { tokens: batch * it.tokens, scored: batch * it.scored });
+    /// Even rows go a batch at a time, or in equal parts of one.
+    fn unfitted(examples: &dyn Examples, Bounds { batch, width, division }: Bounds) -> Self {
+        let bound = division.pass_tokens.unwrap_or(usize::MAX);
+        let size = examples.even_need().map(|need| {
+            let rows = batch.div_ceil(batch.div_ceil((bound / need.tokens).max(1)).max(1));
+            Room { tokens: rows * need.tokens, scored: rows * need.scored }
+        });
+        let usual = MOST_TOKENS.max(MOST_STATES / width.max(1)).min(bound);
         Packer {
             sizes: Vec::from_iter(size),
-            most_tokens: MOST_TOKENS.max(MOST_STATES / width.max(1)),
+            most_tokens: size.map_or(usual, |size| size.tokens),
+            updates_apart: false,
+            usual_passes: 1,
             overhead: STATES_LIKE_A_PASS / width.max(1),
             keeps_steps_whole: false,
         }
@@ -159,8 +178,22 @@ impl Packer {
         &self.sizes
     }
 
-    pub fn keeps_steps_whole(&self) -> bool {
-        self.keeps_steps_whole
+    /// The most tokens in a pass, but for rows that are longer.
+    pub fn usual_tokens(&self) -> usize {
+        self.most_tokens
+    }
+
+    pub fn usual_passes(&self) -> usize {
+        self.usual_passes
+    }
+
+    pub fn updates_apart(&self) -> bool {
+        self.updates_apart
+    }
+
+    /// Whether the steps keep sums of their gradients.
+    pub fn adds_up(&self) -> bool {
+        self.updates_apart || self.usual_passes > 1
     }
 
     /// The passes of a step, of which there is one even if it has no rows.
@@ -291,8 +324,10 @@ mod tests {
 
     #[test]
     fn rows_in_order_of_length_get_little_filler_too() {
-        let (chats, bounds) =
-            (of_lengths((0..3000).map(|row| 10 + row / 10)), Bounds { batch: 2, width: 4096 });
+        let (chats, bounds) = (
+            of_lengths((0..3000).map(|row| 10 + row / 10)),
+            Bounds { batch: 2, width: 4096, division: Default::default() },
+        );
         let (packer, rows) = (fitted(&chats, 2, None, bounds, false), Vec::from_iter(0..3000));
         let passes = Vec::from_iter(rows.chunks(2).flat_map(|rows| packer.split(&chats, rows)));
         let [real, all] = [PassRows::need, |pass: &PassRows| pass.room]
@@ -304,7 +339,8 @@ mod tests {
     fn every_row_goes_once_into_a_pass_that_holds_it_with_little_filler() {
         let chats = chats(2000);
         for (batch, accumulate) in [(1, 1), (1, 8), (4, 1), (16, 1), (8, 4)] {
-            let (rows, bounds) = (batch * accumulate, Bounds { batch, width: 4096 });
+            let (rows, bounds) =
+                (batch * accumulate, Bounds { batch, width: 4096, division: Default::default() });
             let packer = fitted(&chats, rows, Some(0), bounds, false);
             assert!(packer.sizes().len() <= TRAINING_SIZES + 1);
             let (mut real, mut all) = (0, 0);
@@ -331,11 +367,17 @@ mod tests {
     fn a_smaller_batch_has_smaller_passes() {
         let chats = of_lengths(100..164);
         let largest = |batch| {
-            fitted(&chats, 16, Some(0), Bounds { batch, width: 64 }, false)
-                .sizes
-                .pop()
-                .unwrap()
-                .tokens
+            fitted(
+                &chats,
+                16,
+                Some(0),
+                Bounds { batch, width: 64, division: Default::default() },
+                false,
+            )
+            .sizes
+            .pop()
+            .unwrap()
+            .tokens
         };
         assert!(largest(16) > 2000 && largest(4) < 700 && largest(1) < 200);
     }
@@ -343,13 +385,30 @@ mod tests {
     #[test]
     fn steps_stay_whole_only_if_all_of_them_fit() {
         let chats = chats(200);
-        let packer = |batch, width| fitted(&chats, batch, Some(0), Bounds { batch, width }, true);
-        assert!(!packer(8, 4096).keeps_steps_whole());
+        let packer = |batch, width| {
+            fitted(
+                &chats,
+                batch,
+                Some(0),
+                Bounds { batch, width, division: Default::default() },
+                true,
+            )
+        };
+        assert!(!packer(8, 4096).keeps_steps_whole);
         let long = of_lengths([100, 5000].into_iter());
-        assert!(fitted(&long, 1, None, Bounds { batch: 1, width: 4096 }, true).keeps_steps_whole());
+        assert!(
+            fitted(
+                &long,
+                1,
+                None,
+                Bounds { batch: 1, width: 4096, division: Default::default() },
+                true
+            )
+            .keeps_steps_whole
+        );
         let whole = packer(8, 64);
         let mut longest = Vec::from_iter(0..200);
         longest.sort_by_key(|&row| Reverse(chats.needs(row)[0].tokens));
-        assert!(whole.keeps_steps_whole() && whole.split(&chats, &longest[..8]).len() == 1);
+        assert!(whole.keeps_steps_whole && whole.split(&chats, &longest[..8]).len() == 1);
     }
 }

@@ -12,8 +12,6 @@ use crate::{Length, TrainSettings};
 pub(super) const WINDOW_SEQ: usize = 256;
 /// Past this, even the ids would strain the host before the device could refuse their logits.
 const MOST_TOKENS_IN_A_BATCH: usize = 1 << 26;
-/// With LoRA, larger models' activations outgrow the weights.
-const RECOMPUTED_FROM_PARAMETERS: f64 = 3e9;
 /// A new head needs some hundred steps, however few its examples are.
 const CLASSIFIER_STEPS: usize = 200;
 const CLASSIFIER_EPOCHS: (usize, usize) = (3, 20);
@@ -76,7 +74,7 @@ fn default_lr(settings: &TrainSettings, config: &ModelConfig) -> f64 {
 }
 
 pub(crate) fn dtype_or_default(chosen: Option<DType>, device: &Device) -> DType {
-    chosen.unwrap_or_else(|| device.info().preferred_dtype())
+    chosen.unwrap_or_else(|| device.info().fastest_dtype())
 }
 
 pub(crate) fn check_fp8(is_wanted: bool, dtype: DType, device: &Device) -> Result<()> {
@@ -107,15 +105,11 @@ pub(crate) fn check_trainable(config: &ModelConfig, lora: Option<&Lora>) -> Resu
 }
 
 /// The config of a model that is trained in `dtype`.
-pub(crate) fn for_training(
-    config: ModelConfig,
-    lora: Option<&Lora>,
-    recompute: Option<bool>,
-    dtype: DType,
-) -> ModelConfig {
-    let Some(lora) = lora else { return config.recompute(recompute.unwrap_or(false)) };
-    let is_large = config.parameter_estimate() > RECOMPUTED_FROM_PARAMETERS;
-    config.lora(lora.clone()).weights_dtype(dtype).recompute(recompute.unwrap_or(is_large))
+pub(crate) fn for_training(config: ModelConfig, lora: Option<&Lora>, dtype: DType) -> ModelConfig {
+    match lora {
+        Some(lora) => config.lora(lora.clone()).weights_dtype(dtype),
+        None => config,
+    }
 }
 
 /// Checks a batch's sizes against the model, and returns `seq`, or else as much of `default_seq` as

@@ -24,6 +24,8 @@ impl Job<'_> {
             json!({"steps": steps, "batch": batch, "ranks": ranks, "dtype": dtype})
         });
         differences.tolerate("conditions", &before, &after);
+        let [before, after] = [stored, &now].map(|run| json!(run.conditions.division));
+        differences.tolerate("the division of the work for the memory", &before, &after);
         if stored.conditions.had_padded_passes && self.training.even_need().is_none() {
             // Sums are rounded in another order, and dropout falls on other elements.
             differences.tolerate("the rows of a pass", &json!("padded"), &json!("packed"));

@@ -10,6 +10,7 @@ use serde_json::{Value, json};
 
 use super::{Job, version_1};
 use crate::errors::invalid;
+use crate::memory::Division;
 use crate::settings::Warmup;
 use crate::{Decay, Length, Reading, Validation};
 
@@ -69,6 +70,8 @@ pub(super) struct Conditions {
     pub dtype: String,
     /// The device that the dtype was left to, unless it was asked for.
     pub dtype_left_to: Option<String>,
+    #[serde(default)]
+    pub division: Division,
     /// True of a checkpoint of version 1.
     #[serde(skip)]
     pub had_padded_passes: bool,
@@ -82,6 +85,7 @@ pub(super) struct Habits {
     pub save_every: Option<usize>,
     pub keep: Option<usize>,
     pub recompute: Option<bool>,
+    pub memory: Option<u64>,
     pub merge: Option<bool>,
     pub skip_bad_steps: bool,
     pub shard_optimizer: bool,
@@ -172,6 +176,7 @@ impl Job<'_> {
                 ranks: self.ranks.size(),
                 dtype: self.precision(),
                 dtype_left_to: (!is_dtype_given).then(|| device_name(self.model.device())),
+                division: self.choice.division,
                 had_padded_passes: false,
             },
             habits: Habits {
@@ -179,6 +184,7 @@ impl Job<'_> {
                 save_every: settings.save_every,
                 keep: Some(settings.keep),
                 recompute: settings.recompute,
+                memory: settings.memory,
                 merge: settings.merge,
                 skip_bad_steps: settings.skip_bad_steps,
                 shard_optimizer: settings.shard_optimizer,

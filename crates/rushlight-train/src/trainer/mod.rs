@@ -4,8 +4,8 @@ mod bad_steps;
 mod comparison;
 mod description;
 mod divergence;
-mod memory;
 mod passes;
+mod planning;
 mod profiling;
 mod ranks;
 mod reporting;
@@ -19,22 +19,26 @@ mod validation;
 mod version_1;
 mod votes;
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use rushlight::comm::Communicator;
 use rushlight::nn::Module;
 use rushlight::{DType, Device, Result};
-use rushlight_models::ModelFiles;
+use rushlight_models::{ModelFiles, Room};
 
+use self::planning::Planning;
+pub(crate) use self::planning::plan_alone;
 use self::ranks::Ranks;
 use self::run::{Completed, Progress, Run};
 use self::stored::Stage;
 pub use self::stored::StoredRun;
 use crate::errors::invalid;
+use crate::memory::{Choice, Planned};
 use crate::order::Order;
 use crate::report::Report;
 use crate::run_folder::RunFolder;
-use crate::task::{Examples, Model, Recipe, Setup};
+use crate::task::{Examples, Model, Packer, Recipe, Setup};
 use crate::{Event, Length, Metrics, Speed, TrainSettings, trace_file};
 
 const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
@@ -120,8 +124,8 @@ fn train_as(
             trace_file::check(trace, device)?;
         }
     }
-    let setup = Setup::load(model, settings, device, &mut on_event)?;
-    let mut job = Job::new(setup, model, settings, stored.as_ref(), ranks);
+    let setup = Setup::read(model, settings, device, &mut on_event)?;
+    let mut job = Job::load(setup, model, settings, stored.as_ref(), ranks, device, on_event)?;
     ranks.agree(|| job.common_ground())?;
     ranks.check_batch_norm(&job.model, job.recipe.batch)?;
     let finished = ranks.on_first(|| {
@@ -131,9 +135,7 @@ fn train_as(
     })?;
     let Completed { progress, speed, divergence } = match finished {
         Some(progress) => Completed { progress, speed: None, divergence: None },
-        None => Run::start(&job, &job.packer(job.recipe.batch), folder.as_mut(), on_event)
-            .and_then(Run::complete)
-            .map_err(|error| job.explain(error))?,
+        None => Run::start(&job, folder.as_mut(), on_event).and_then(Run::complete)?,
     };
     let Progress { last, skipped_steps, .. } = progress;
     let report = folder.as_ref().and_then(|folder| job.report(folder, &last, speed));
@@ -187,18 +189,24 @@ struct Job<'a> {
     dtype: DType,
     steps: usize,
     eval_every: usize,
+    choice: Choice,
+    packer: Packer,
+    /// Those of the packer's sizes that the run's steps have.
+    sizes: BTreeSet<Room>,
 }
 
 impl<'a> Job<'a> {
-    fn new(
-        setup: Setup,
+    fn load(
+        mut setup: Setup,
         files: &'a ModelFiles,
         settings: &'a TrainSettings,
         stored: Option<&StoredRun>,
         ranks: Ranks<'a>,
-    ) -> Self {
-        let Setup { model, training, validation, mut recipe, dtype } = setup;
-        let epoch = training.count().div_ceil(recipe.rows);
+        device: &Device,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Self> {
+        let recipe = &mut setup.recipe;
+        let epoch = setup.training.count().div_ceil(recipe.rows);
         let steps_and_interval = |length| match length {
             Length::Steps(steps) => (steps, steps),
             Length::Epochs(epochs) => (epochs.saturating_mul(epoch), epoch),
@@ -217,8 +225,20 @@ impl<'a> Job<'a> {
             );
         }
         let eval_every = settings.eval_every.unwrap_or(eval_every);
+
+        let planning = Planning { setup: &setup, settings, stored, ranks };
+        let (mut model, Planned { choice, packer, .. }, sizes) =
+            planning.load(files, steps, device, on_event)?;
+        let Setup { preprocessor, training, validation, recipe, dtype, is_templated, .. } = setup;
+        model.preprocessor = Some(preprocessor);
+        if settings.lora.is_some() {
+            model.keep_adapter_apart()?;
+        }
+        if let Some(is_templated) = is_templated {
+            model.learn_answers(validation.as_ref().unwrap_or(&training).content(0), is_templated);
+        }
         model.train();
-        Self {
+        Ok(Self {
             files,
             settings,
             ranks,
@@ -229,7 +249,10 @@ impl<'a> Job<'a> {
             dtype,
             steps,
             eval_every,
-        }
+            choice,
+            packer,
+            sizes,
+        })
     }
 
     /// What `--dtype` calls it.
@@ -282,8 +305,7 @@ impl<'a> Job<'a> {
     }
 
     fn order(&self) -> Order {
-        let seed = self.settings.shuffle.then_some(self.settings.seed);
-        Order::new(self.training.count(), self.recipe.rows, seed)
+        Order::of(self.training.count(), self.recipe.rows, self.settings)
     }
 
     /// The rows to evaluate on after `step`, if that is due.

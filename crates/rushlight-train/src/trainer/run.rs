@@ -22,9 +22,9 @@ use crate::errors::invalid;
 use crate::feed::Feed;
 use crate::run_folder::RunFolder;
 use crate::speed::Stopwatch;
-use crate::step::{InFlight, Outcome, Stepper};
-use crate::task::{Packer, Work};
-use crate::{Evaluation, Event, Metrics, Speed, TrainSettings};
+use crate::step::{InFlight, Outcome, Stepper, Stepping};
+use crate::task::Work;
+use crate::{Evaluation, Event, Metrics, Speed};
 
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
 const SETTLING_STEPS: usize = 2;
@@ -60,7 +60,6 @@ struct Started {
 pub(super) struct Run<'a> {
     job: &'a Job<'a>,
     on_event: &'a mut dyn FnMut(Event<'_>),
-    packer: &'a Packer,
     stepper: Stepper<'a>,
     saving: Saving<'a>,
     decisions: Decisions,
@@ -77,21 +76,14 @@ impl<'a> Run<'a> {
     /// Takes up the run at its newest checkpoint, or at its start.
     pub fn start(
         job: &'a Job<'a>,
-        packer: &'a Packer,
         folder: Option<&'a mut RunFolder>,
         on_event: &'a mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let &TrainSettings { shard_optimizer, weight_decay, clip, .. } = job.settings;
-        let mut stepper = Stepper::among(
-            job.ranks.0,
-            shard_optimizer,
-            &job.model,
-            weight_decay,
-            clip,
-            job.dtype,
-        )?
-        .fp8(job.settings.fp8)
-        .updates_apart(job.updates_apart(packer));
+        let (is_sharded, stepping) =
+            (job.settings.shard_optimizer, Stepping::of(job.settings, job.dtype));
+        let mut stepper =
+            Stepper::among(job.ranks.0, is_sharded, &job.model, stepping, job.choice.optimizer)?
+                .updates_apart(job.packer.updates_apart());
         let mut saving = Saving::new(job, folder)?;
         let progress = saving.resume(stepper.state())?;
         if let Some(position) = progress.as_ref().and_then(|progress| progress.loss_scale) {
@@ -104,7 +96,6 @@ impl<'a> Run<'a> {
         Ok(Self {
             job,
             on_event,
-            packer,
             stepper,
             saving,
             decisions: Decisions::default(),
@@ -154,14 +145,14 @@ impl<'a> Run<'a> {
     }
 
     fn train(&mut self) -> Result<()> {
-        let (job, packer, done) = (self.job, self.packer, self.done());
-        job.compile_ahead(done, packer, &mut self.stepper, self.on_event)?;
+        let (job, done) = (self.job, self.done());
+        job.compile_ahead(&mut self.stepper, self.on_event)?;
         let trace = job.settings.profile.as_deref().filter(|_| job.ranks.is_first());
         let mut window = ProfileWindow::new(trace, done + 1..=job.steps);
         // A profile of the whole run also has the first batches' copies.
         window.before(done + 1, &job.model)?;
         thread::scope(|scope| {
-            let feed = Feed::start(scope, job.model.device(), job.inputs_after(done, packer))?;
+            let feed = Feed::start(scope, job.model.device(), job.inputs_after(done))?;
             self.take_steps(&feed, &mut window)
         })?;
         window.finish(self.done(), self.on_event)

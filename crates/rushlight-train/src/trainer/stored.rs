@@ -134,6 +134,7 @@ impl StoredRun {
 
         settings.eval_every = settings.eval_every.or(habits.eval_every);
         settings.save_every = settings.save_every.or(habits.save_every);
+        settings.memory = settings.memory.or(habits.memory);
         settings.recompute = settings.recompute.or(habits.recompute);
         fill(&mut settings.keep, unsaid.keep, habits.keep.unwrap_or(unsaid.keep));
         settings.merge = settings.merge.or(habits.merge);
@@ -185,7 +186,7 @@ impl StoredRun {
         let dtype = if is_fp8 { Some(DType::BF16) } else { named };
         let is_needed = match (&conditions.dtype_left_to, device) {
             (Some(chooser), Some(device)) => {
-                *chooser == device_name(device) && dtype != Some(device.info().preferred_dtype())
+                *chooser == device_name(device) && dtype != Some(device.info().fastest_dtype())
             }
             _ => true,
         };

@@ -4,7 +4,7 @@ use rushlight::Result;
 
 use super::Job;
 use crate::evaluate::{Scorer, Totals};
-use crate::task::Examples;
+use crate::task::{Bounds, Examples};
 use crate::{Evaluation, Event};
 
 /// Forward passes that take about as long as one with its backward pass.
@@ -12,20 +12,17 @@ const PASSES_IN_A_STEP: usize = 3;
 
 impl Job<'_> {
     /// For this rank's share of `rows`.
-    fn scorer<'a>(
-        &'a self,
-        examples: &'a dyn Examples,
-        rows: &[usize],
-        batch: usize,
-    ) -> Scorer<'a> {
+    fn scorer<'a>(&'a self, examples: &'a dyn Examples, rows: &[usize]) -> Scorer<'a> {
         let own = self.ranks.share(rows.iter().copied());
-        Scorer::new(&self.model, examples, &own, self.ranks.capacity(batch), self.dtype)
+        let batch = self.ranks.capacity(self.recipe.batch);
+        let bounds = Bounds::of(batch, self.model.config(), self.choice.division);
+        Scorer::within(&self.model, examples, &own, bounds, self.dtype)
     }
 
-    /// The one that [`evaluate`](Self::evaluate) has for the validation rows under this `--batch`.
-    pub(super) fn validation_scorer(&self, batch: usize) -> Option<Scorer<'_>> {
+    /// The one that [`evaluate`](Self::evaluate) has for the validation rows.
+    pub(super) fn validation_scorer(&self) -> Option<Scorer<'_>> {
         let examples = self.validation.as_deref()?;
-        Some(self.scorer(examples, &Vec::from_iter(0..examples.count()), batch))
+        Some(self.scorer(examples, &Vec::from_iter(0..examples.count())))
     }
 
     pub(super) fn evaluate(
@@ -42,8 +39,7 @@ impl Job<'_> {
         rows: &[usize],
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
-        let (ranks, total, scorer) =
-            (self.ranks, rows.len(), self.scorer(examples, rows, self.recipe.batch));
+        let (ranks, total, scorer) = (self.ranks, rows.len(), self.scorer(examples, rows));
         // Ranks meet as often as in training, so that a quick one never takes a slow one for stuck.
         let round = match ranks.size() {
             1 => total,

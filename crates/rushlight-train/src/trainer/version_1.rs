@@ -52,6 +52,7 @@ pub(super) fn migrate(saved: &Saved) -> serde_json::Result<Description> {
             ranks,
             dtype,
             dtype_left_to,
+            division: Default::default(),
             had_padded_passes: true,
         },
         habits: Habits::default(),

@@ -16,7 +16,7 @@ pub use self::custom::custom_gradient;
 pub use self::gradients::Gradients;
 use self::recompute::Copies;
 pub(crate) use self::recompute::Region;
-pub use self::recompute::recompute;
+pub use self::recompute::{recompute, recompute_around_attention};
 use self::sum::GradientSum;
 use crate::engine::node::{Kind, Recipe, Tracking};
 use crate::scope::Scope;
@@ -183,8 +183,8 @@ impl Tensor {
                     None => panic!("{op:?}, recorded by {}, has no gradient rule", tensor.0.source),
                 },
                 Kind::Custom(rule) => rule.gradients(&values, result, &gradient),
-                Kind::Recomputed(since) => {
-                    copies.record(&args[0], *since);
+                Kind::Recomputed(region) => {
+                    copies.record(&args[0], *region);
                     vec![Some(gradient)]
                 }
                 Kind::Watched => {

@@ -2,7 +2,7 @@
 
 use std::borrow::Cow;
 
-use rushlight_ir::graph::Source;
+use rushlight_ir::graph::{Op, Source};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::Tensor;
@@ -13,7 +13,8 @@ use crate::scope::Scope;
 /// keeping them: PyTorch's `checkpoint`.
 ///
 /// `record` runs once, so its assignments happen once and its random draws repeat exactly. Only the
-/// tensors that it uses from outside stay in memory. Inside another `recompute` it changes nothing.
+/// tensors that it uses from outside stay in memory. Inside another `recompute`, it is computed once
+/// more when its own turn comes, so that the outer one need not hold its results.
 ///
 /// ```
 /// # use rushlight::prelude::*;
@@ -30,14 +31,25 @@ pub fn recompute(record: impl FnOnce() -> Tensor) -> Tensor {
     region.end(record())
 }
 
+/// [`recompute`], but the results of attention are kept. They are small, and on long rows they take
+/// much of the time.
+#[track_caller]
+pub fn recompute_around_attention(record: impl FnOnce() -> Tensor) -> Tensor {
+    let region = Region { keeps_attention: true, ..Region::begin() };
+    region.end(record())
+}
+
 /// [`recompute`] without the closure, which would hide the caller's line.
+#[derive(Clone, Copy)]
 pub(crate) struct Region {
+    /// The serial of its first node.
     since: u64,
+    keeps_attention: bool,
 }
 
 impl Region {
     pub fn begin() -> Region {
-        Region { since: Node::next_serial() }
+        Region { since: Node::next_serial(), keeps_attention: false }
     }
 
     #[track_caller]
@@ -45,7 +57,7 @@ impl Region {
         if !result.requires_grad() || result.0.serial < self.since {
             return result;
         }
-        result.alias(Kind::Recomputed(self.since), Tracking::Tracked)
+        result.alias(Kind::Recomputed(*self), Tracking::Tracked)
     }
 }
 
@@ -66,15 +78,15 @@ impl Copies {
         tensors.iter().map(|tensor| self.of(tensor).clone()).collect()
     }
 
-    /// Copies the nodes behind `result` from the serial `since` on. Those that no gradient rule
-    /// comes to read are never computed.
-    pub fn record(&mut self, result: &Tensor, since: u64) {
+    /// Copies the nodes of a region that are behind its `result`. Those that no gradient rule comes
+    /// to read are never computed.
+    pub fn record(&mut self, result: &Tensor, Region { since, keeps_attention }: Region) {
         let mut region = Vec::new();
         let mut seen = FxHashSet::default();
         let mut stack = vec![result.clone()];
         while let Some(tensor) = stack.pop() {
             let serial = tensor.0.serial;
-            if serial < since || self.0.contains_key(&serial) || !seen.insert(serial) {
+            if serial < since || !seen.insert(serial) {
                 continue;
             }
             let state = tensor.0.state();
@@ -86,7 +98,9 @@ impl Copies {
             };
             if let Some(recipe) = state.pending_recipe().filter(is_computed) {
                 stack.extend(recipe.args.iter().cloned());
-                region.push((tensor.clone(), recipe.clone(), state.tracking));
+                if !(keeps_attention && matches!(recipe.kind, Kind::Op(Op::Attention(_)))) {
+                    region.push((tensor.clone(), recipe.clone(), state.tracking));
+                }
             }
         }
         region.sort_unstable_by_key(|(tensor, ..)| tensor.0.serial);

@@ -62,6 +62,13 @@ impl DeviceInfo {
     pub fn preferred_dtype(&self) -> DType {
         if self.0.fast_bf16 { DType::BF16 } else { DType::F32 }
     }
+
+    /// The same, but f16 on a GPU such as the T4, whose tensor cores take only that. Training in f16
+    /// needs a [`LossScale`](crate::optim::LossScale).
+    pub fn fastest_dtype(&self) -> DType {
+        let has_tensor_cores = self.0.compute_capability >= Some((7, 5));
+        if has_tensor_cores && !self.0.fast_bf16 { DType::F16 } else { self.preferred_dtype() }
+    }
 }
 
 /// Counts of a device's plans and memory.
@@ -70,6 +77,7 @@ pub struct Stats {
     pub(super) plan_hits: u64,
     pub(super) plan_misses: u64,
     pub(super) memory: MemoryUse,
+    pub(super) host_bytes: usize,
 }
 
 impl Stats {
@@ -86,6 +94,11 @@ impl Stats {
     /// The memory in variables, evaluated tensors and the arena, which holds library workspaces too.
     pub fn live_bytes(&self) -> u64 {
         self.memory.live as u64
+    }
+
+    /// The memory in variables that wait [on the host](crate::on_host).
+    pub fn host_bytes(&self) -> u64 {
+        self.host_bytes as u64
     }
 
     /// The most that [`Stats::live_bytes`] has been.

@@ -2,8 +2,10 @@
 
 mod absent;
 mod discovery;
+mod draft;
 pub(crate) mod executor;
 mod info;
+mod memory;
 mod random;
 mod step;
 #[cfg(feature = "wgpu")]
@@ -22,6 +24,7 @@ use rushlight_ir::Backend;
 use self::absent::cuda;
 #[cfg(not(feature = "wgpu"))]
 use self::absent::wgpu;
+pub use self::draft::{Draft, PlannedStep};
 pub use self::info::{DeviceInfo, Stats};
 pub use self::random::RandomState;
 pub use self::step::StepOutput;
@@ -50,6 +53,7 @@ pub struct Device(Arc<Shared>);
 pub(crate) struct Shared {
     info: DeviceInfo,
     passed_over: Vec<String>,
+    is_stand_in: bool,
     engine: Mutex<Engine>,
     random: Mutex<RandomState>,
     /// The variables assigned since the last flush.
@@ -64,6 +68,7 @@ impl Shared {
         Shared {
             info: DeviceInfo(backend.info().clone()),
             passed_over,
+            is_stand_in: false,
             engine: Mutex::new(Engine::new(backend)),
             random: Mutex::new(RandomState::new(0, 0, 0)),
             assigned: Mutex::default(),
@@ -93,7 +98,12 @@ impl Device {
     pub fn stats(&self) -> Stats {
         let engine = self.engine();
         let (plan_hits, plan_misses) = (engine.plans.hits, engine.plans.misses);
-        Stats { plan_hits, plan_misses, memory: engine.backend.memory() }
+        Stats {
+            plan_hits,
+            plan_misses,
+            memory: engine.backend.memory(),
+            host_bytes: engine.hosted.bytes(),
+        }
     }
 
     /// The memory that no program has taken, or `None` where the API does not tell, as in wgpu.

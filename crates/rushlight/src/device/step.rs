@@ -58,6 +58,21 @@ impl Device {
     /// or to have it compiled and tuned ahead. The assignments of `record` are dropped and its random
     /// draws undone.
     pub fn rehearse<T: StepOutput>(&self, record: impl FnOnce() -> T) -> Result<()> {
+        self.pretend(record, |roots| self.engine().rehearse(roots, &PendingWrite::drain(self)))
+    }
+
+    /// Whether plans that are compiled from now on time their matmuls' algorithms, as they do by
+    /// default with CUDA. That takes about a second for a plan, gains about 1%, and changes no bit.
+    pub fn set_tuning(&self, tunes: bool) {
+        self.engine().plans.forgoes_tuning = !tunes;
+    }
+
+    /// Records a step, gives its results to `take`, and then undoes it.
+    pub(super) fn pretend<T: StepOutput, U>(
+        &self,
+        record: impl FnOnce() -> T,
+        take: impl FnOnce(&[&Tensor]) -> Result<U>,
+    ) -> Result<U> {
         self.flush()?;
         let _undo = Undo { device: self, random: Some(self.random_state()) };
         let guard = Scope { in_step: true, ..Scope::current() }.enter();
@@ -65,7 +80,7 @@ impl Device {
         drop(guard);
         let mut roots = Vec::new();
         output.tensors(&mut roots);
-        self.engine().rehearse(&roots, &PendingWrite::drain(self))
+        take(&roots)
     }
 
     /// Submits the assignments recorded so far, without waiting for them.

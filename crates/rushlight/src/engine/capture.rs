@@ -182,7 +182,8 @@ impl Walk {
             let input = match self.position(&write.old) {
                 Some(old) => emitter.input_of(old),
                 None => {
-                    let input = Input { bytes: write.old.0.bytes(), is_variable: true };
+                    let input =
+                        Input { bytes: write.old.0.bytes(), is_variable: true, on_host: false };
                     emitter.bind(input, Binding::Overwritten(write.buffer.clone()))
                 }
             };
@@ -287,7 +288,7 @@ impl Emitter<'_> {
             }
             (None, data) => {
                 let is_variable = matches!(data, Some(Data::Stored(stored)) if stored.is_variable);
-                let input = Input { bytes: node.bytes(), is_variable };
+                let input = Input { bytes: node.bytes(), is_variable, on_host: false };
                 Op::Input(self.bind(input, Binding::Tensor(entry.tensor.clone())))
             }
         };

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex};
 use rushlight_ir::backend::Buffer;
 use rushlight_ir::streams::{Launch, Marker, Queue, Streams};
 
+use super::memory::Scratch;
 use super::node::Stored;
 use super::{Engine, lock};
 use crate::{Result, Tensor};
@@ -18,7 +19,7 @@ pub(crate) struct Lane {
     /// Absent where the device has only one.
     queue: Option<Queue>,
     /// Plans that shared the main stream's would have to take turns with it.
-    arenas: Mutex<Vec<(Buffer, usize)>>,
+    scratch: Mutex<Scratch>,
 }
 
 impl Engine {
@@ -28,7 +29,7 @@ impl Engine {
         let queue = self.backend.streams().map(create).transpose();
         let queue = queue.map_err(|error| self.error(error))?;
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Lane { id, name: name.into(), queue, arenas: Mutex::default() })
+        Ok(Lane { id, name: name.into(), queue, scratch: Mutex::default() })
     }
 
     /// Has `work` submit to `lane`, or to the main stream.
@@ -50,7 +51,7 @@ impl Engine {
         let left = std::mem::replace(&mut self.lane, lane.cloned());
         if let (Some(streams), Some(side)) = (self.backend.streams(), lane.or(left.as_ref())) {
             streams.select(lane.and_then(|lane| lane.queue.as_ref()));
-            std::mem::swap(&mut self.arenas, &mut lock(&side.arenas));
+            std::mem::swap(&mut self.scratch, &mut lock(&side.scratch));
         }
     }
 

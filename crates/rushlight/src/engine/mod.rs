@@ -1,10 +1,12 @@
 //! Evaluation: from recorded nodes to a run on the device.
 
+mod ahead;
 mod capture;
 #[cfg(not(target_family = "wasm"))]
 pub(crate) mod exchange;
 mod health;
 mod lanes;
+mod memory;
 pub(crate) mod node;
 mod plan_cache;
 mod profiling;
@@ -13,15 +15,17 @@ pub(crate) mod recent;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rushlight_ir::backend::{Bindings, Buffer, Download, IndexFault};
-use rushlight_ir::graph::{Composite, Op};
-use rushlight_ir::{self as ir, Backend};
+use rushlight_ir::graph::{Composite, Economy, Op};
+use rushlight_ir::{self as ir, Backend, Graph};
 
+pub(crate) use self::ahead::Ahead;
 use self::capture::{Binding, Capture, Walk};
 use self::health::Health;
 pub(crate) use self::health::Mark;
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use self::health::Reports;
 pub(crate) use self::lanes::Lane;
+use self::memory::{Hosted, Scratch};
 use self::node::{Data, Stored};
 use self::plan_cache::PlanCache;
 use crate::profile::{HostWork, Recorder};
@@ -36,8 +40,11 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 
 pub(crate) struct Engine {
     pub plans: PlanCache,
-    /// Shared by all plans, since they run one after another. Each comes with its size.
-    arenas: Vec<(Buffer, usize)>,
+    pub scratch: Scratch,
+    pub hosted: Hosted,
+    pub economy: Economy,
+    /// The most that the buffers on the device may take.
+    pub buffer_limit: Option<usize>,
     pub health: Health,
     /// The failure of a flush that had no caller to tell.
     pub deferred: Option<Error>,
@@ -45,13 +52,25 @@ pub(crate) struct Engine {
     lane: Option<Arc<Lane>>,
     pub recorder: Option<Recorder>,
     pub compile_nanos: u64,
-    pub backend: Box<dyn Backend>,
+    pub backend: Arc<dyn Backend>,
 }
 
 impl Engine {
     pub fn new(backend: Box<dyn Backend>) -> Engine {
-        let (plans, arenas, health, deferred, lane, recorder) = Default::default();
-        Engine { plans, arenas, health, deferred, lane, recorder, compile_nanos: 0, backend }
+        let (plans, scratch, hosted, economy, health) = Default::default();
+        Engine {
+            plans,
+            scratch,
+            hosted,
+            economy,
+            buffer_limit: None,
+            health,
+            deferred: None,
+            lane: None,
+            recorder: None,
+            compile_nanos: 0,
+            backend: backend.into(),
+        }
     }
 
     /// Evaluates `roots` and carries out `writes`. On an error before the launch, it abandons them.
@@ -73,17 +92,26 @@ impl Engine {
     /// Does all of a flush but its launch, and abandons its writes.
     pub fn rehearse(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
         let result = self.capture(roots, writes).and_then(|capture| {
-            let Capture { graph, inputs, scalars, outputs } = capture;
-            let inputs = inputs.iter().map(|input| Ok(self.bind(input)?.buffer));
-            let inputs: Vec<Buffer> = inputs.collect::<Result<_>>()?;
+            let Capture { mut graph, inputs, scalars, outputs } = capture;
+            let (inputs, _) = self.bind_all(&mut graph, &inputs)?;
             let outputs = outputs.iter().map(|output| Ok(self.home_for(output)?.buffer));
             let outputs: Vec<Buffer> = outputs.collect::<Result<_>>()?;
             self.select(graph).map_err(|error| self.error(error))?;
-            let arenas = self.grow_arenas()?;
-            let bindings =
-                Bindings { inputs: &inputs, outputs: &outputs, arenas: &arenas, scalars: &scalars };
+            let (arenas, host) = self.scratch_for_plan()?;
+            let (inputs, outputs, arenas, host) = (&inputs, &outputs, &arenas, host.as_ref());
+            let bindings = Bindings { inputs, outputs, arenas, host, scalars: &scalars };
             self.plans.selected().warm_up(&bindings).map_err(|error| self.error(error))
         });
+        writes.iter().for_each(PendingWrite::abandon);
+        result
+    }
+
+    /// The graph that a flush would run. Its writes are abandoned.
+    pub fn draft(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<Graph> {
+        let result =
+            self.capture(roots, writes).and_then(|Capture { mut graph, inputs, .. }| {
+                self.bind_all(&mut graph, &inputs).map(|_| graph)
+            });
         writes.iter().for_each(PendingWrite::abandon);
         result
     }
@@ -107,24 +135,22 @@ impl Engine {
     }
 
     fn run(&mut self, capture: Capture, writes: &[PendingWrite]) -> Result<()> {
-        let Capture { graph, inputs, scalars, outputs } = capture;
+        let Capture { mut graph, inputs, scalars, outputs } = capture;
         if outputs.is_empty() && writes.is_empty() {
             return Ok(());
         }
-        let inputs: Vec<Stored> = inputs.iter().map(|b| self.bind(b)).collect::<Result<_>>()?;
-        let inherited = inputs.iter().map(|input| input.run).max().unwrap_or(0);
-        let inputs: Vec<Buffer> = inputs.into_iter().map(|input| input.buffer).collect();
+        let (inputs, inherited) = self.bind_all(&mut graph, &inputs)?;
         let checks_indices = graph.nodes.iter().any(|node| {
             matches!(node.op, Op::CheckIndex(_) | Op::Composite(Composite::CrossEntropy))
         });
         let stored: Vec<Stored> =
             outputs.iter().map(|t| self.home_for(t)).collect::<Result<_>>()?;
         self.select(graph).map_err(|error| self.error(error))?;
-        let arenas = self.grow_arenas()?;
+        let (arenas, host) = self.scratch_for_plan()?;
 
         let buffers: Vec<Buffer> = stored.iter().map(|stored| stored.buffer.clone()).collect();
-        let bindings =
-            Bindings { inputs: &inputs, outputs: &buffers, arenas: &arenas, scalars: &scalars };
+        let (inputs, arenas, host) = (&inputs, &arenas, host.as_ref());
+        let bindings = Bindings { inputs, outputs: &buffers, arenas, host, scalars: &scalars };
         let result = self.launch(&bindings).map_err(|error| self.error(error));
         let run = self.health.next_run();
         match &result {
@@ -139,6 +165,16 @@ impl Engine {
         }
         writes.iter().for_each(|write| write.commit(run));
         result
+    }
+
+    /// The buffers of `inputs`, and the latest run that any depends on. `graph` learns where they lie.
+    fn bind_all(&mut self, graph: &mut Graph, inputs: &[Binding]) -> Result<(Vec<Buffer>, u64)> {
+        let inputs: Vec<Stored> = inputs.iter().map(|b| self.bind(b)).collect::<Result<_>>()?;
+        let inherited = inputs.iter().map(|input| input.run).max().unwrap_or(0);
+        let buffers = Vec::from_iter(inputs.into_iter().map(|input| input.buffer));
+        graph.economy = self.economy;
+        self.hosted.mark(graph, &buffers);
+        Ok((buffers, inherited))
     }
 
     fn bind(&mut self, binding: &Binding) -> Result<Stored> {
@@ -174,31 +210,12 @@ impl Engine {
         })
     }
 
-    fn grow_arenas(&mut self) -> Result<Vec<Buffer>> {
-        let sizes = self.plans.selected().plan().arenas.clone();
-        for (position, &bytes) in sizes.iter().enumerate() {
-            if self.arenas.get(position).is_none_or(|&(_, size)| size < bytes) {
-                // The old one goes first, so that the two never need to fit side by side.
-                self.arenas.truncate(position);
-                let arena = self.backend.allocate(bytes).map_err(|error| self.error(error))?;
-                self.arenas.push((arena, bytes));
-            }
-        }
-        Ok(self.arenas[..sizes.len()].iter().map(|(arena, _)| Arc::clone(arena)).collect())
-    }
-
-    pub fn allocate(&mut self, bytes: usize) -> Result<Buffer> {
-        let mut result = self.backend.allocate(bytes);
-        if matches!(result, Err(ir::Error::OutOfMemory { .. })) && !self.arenas.is_empty() {
-            // An earlier plan may have needed more scratch memory than the next one will.
-            self.arenas.clear();
-            result = self.backend.allocate(bytes);
-        }
-        result.map_err(|error| self.error(error))
-    }
-
     pub fn upload(&mut self, buffer: &Buffer, bytes: &[u8]) -> Result<()> {
-        let queued = self.copy("upload", bytes.len(), |backend| backend.upload(buffer, bytes));
+        self.upload_at(buffer, 0, bytes)
+    }
+
+    pub fn upload_at(&mut self, buffer: &Buffer, offset: usize, bytes: &[u8]) -> Result<()> {
+        let queued = self.copy("upload", bytes.len(), |it| it.upload(buffer, offset, bytes));
         queued.map_err(|error| self.error(error))
     }
 

@@ -10,7 +10,7 @@ use rushlight_ir::layout::Shape;
 use smallvec::SmallVec;
 
 use super::{lock, recent};
-use crate::autograd::CustomRule;
+use crate::autograd::{CustomRule, Region};
 use crate::variable::WeakParameter;
 use crate::{DType, Device, Tensor};
 
@@ -81,8 +81,8 @@ pub(crate) enum Kind {
     Parameter(WeakParameter),
     /// A tensor that [`Tensor::grad`] can be asked about.
     Watched,
-    /// The result of the nodes from this serial on, which a backward pass records again.
-    Recomputed(u64),
+    /// The result of a region, whose nodes a backward pass records again.
+    Recomputed(Region),
     /// A result with a gradient rule of the user's. The inputs are its further arguments.
     Custom(CustomRule),
 }

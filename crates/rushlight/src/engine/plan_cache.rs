@@ -7,6 +7,8 @@ use rushlight_ir::graph::Node;
 use rushlight_ir::{self as ir, Backend, Graph};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::Ahead;
+
 const FP8_UNUSED: &str =
     "a step stays in bf16, since this device has no fp8 or no matmul is large enough to gain";
 const CAPACITY: usize = 128;
@@ -21,6 +23,8 @@ pub(crate) struct PlanCache {
     /// By the line that recorded a graph's last node; a program has only so many lines.
     misses_by_line: FxHashMap<&'static Location<'static>, usize>,
     reported_fallbacks: FxHashSet<String>,
+    pub ahead: Ahead,
+    pub forgoes_tuning: bool,
     pub hits: u64,
     pub misses: u64,
 }
@@ -30,6 +34,7 @@ struct Entry {
     number: u64,
     graph: Graph,
     program: Box<dyn Program>,
+    came_ahead: bool,
 }
 
 impl PlanCache {
@@ -43,7 +48,13 @@ impl PlanCache {
         }
         self.misses += 1;
         self.warn_of_repeated_misses(&graph);
-        let program = backend.compile(&graph)?;
+        let handed_over = self.ahead.take(&graph, backend);
+        let came_ahead = handed_over.is_some();
+        let mut program =
+            handed_over.unwrap_or_else(|| backend.prepare(&graph, backend.plan(&graph)?))?;
+        if self.forgoes_tuning {
+            program.forgo_tuning();
+        }
         let fallbacks = program.plan().fallbacks.iter().map(|reason| (reason, log::Level::Info));
         let kept_whole = program.plan().kept_whole.first().map(|reason| (reason, log::Level::Warn));
         for (reason, level) in fallbacks.chain(kept_whole) {
@@ -59,12 +70,18 @@ impl PlanCache {
         if self.entries.len() == CAPACITY {
             self.entries.remove(0);
         }
-        self.entries.push(Entry { number: self.misses, graph, program });
+        self.entries.push(Entry { number: self.misses, graph, program, came_ahead });
         Ok(())
     }
 
     pub fn selected(&mut self) -> &mut dyn Program {
         self.entries.last_mut().expect("a program has been selected").program.as_mut()
+    }
+
+    /// The most scratch memory of the plans that were handed over with the selected one.
+    pub fn scratch_of_companions(&self) -> (usize, usize) {
+        let came_ahead = self.entries.last().is_some_and(|entry| entry.came_ahead);
+        if came_ahead { self.ahead.scratch } else { (0, 0) }
     }
 
     /// The selected program, after a number that no other has and its graph.

@@ -42,8 +42,7 @@ impl Engine {
         let submitted = host_nanos();
         let spans = self.plans.selected().run_timed(bindings)?;
         let (key, graph, program) = self.plans.selected_entry();
-        let arenas: usize = self.arenas.iter().map(|(_, bytes)| bytes).sum();
-        let outside_arenas = self.backend.memory().live.saturating_sub(arenas);
+        let outside_arenas = self.backend.memory().live.saturating_sub(self.scratch.device_bytes());
         let run = Run { key, graph, program, inputs: bindings.inputs, outside_arenas };
         recorder.run(self.lane.as_deref(), submitted, &run, spans);
         Ok(())

@@ -2,6 +2,9 @@
 
 mod rounding;
 
+use std::sync::Mutex;
+
+use crate::engine::lock;
 use crate::nn::invalid;
 use crate::{DType, Device, Result, Tensor, Variable};
 
@@ -50,7 +53,7 @@ pub enum BlockScales {
 impl FourBit {
     /// The values in their own type, as a tensor on `device`. Parts that do not fit each other are an error.
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {
-        Ok(Packed::upload(self, device)?.decode())
+        Packed::upload(self, device, |packed| Ok(packed.decode()))
     }
 
     /// Fails unless the parts fit each other.
@@ -112,8 +115,17 @@ struct Nested {
 }
 
 impl Packed {
-    pub fn upload(values: &FourBit, device: &Device) -> Result<Packed> {
+    /// Gives the result to `keep`, which lets go of what it replaces. Threads take turns from the
+    /// first memory that they take until then, so that few weights are ever there twice.
+    pub fn upload<T>(
+        values: &FourBit,
+        device: &Device,
+        keep: impl FnOnce(Packed) -> Result<T>,
+    ) -> Result<T> {
+        static TURN: Mutex<()> = Mutex::new(());
         values.check()?;
+        let codes = by_halves(&values.codes, values.block);
+        let _turn = lock(&TURN);
         let rows_of = |mut bytes: Vec<u8>, width: usize| {
             let rows = bytes.len().div_ceil(width);
             bytes.resize(rows * width, 0);
@@ -131,10 +143,10 @@ impl Packed {
             }
         };
         let half = |shift: usize| (0..256).map(move |byte| values.book[(byte >> shift) & 15]);
-        Ok(Packed {
+        keep(Packed {
             shape: values.shape.clone(),
             dtype: values.dtype,
-            codes: rows_of(by_halves(&values.codes, values.block), values.block / 2)?,
+            codes: rows_of(codes, values.block / 2)?,
             meanings: floats(half(4).chain(half(0)).collect(), 256)?,
             scales: floats(scales.clone(), 1)?,
             nested,
@@ -195,10 +207,11 @@ impl Packed {
 
 /// Turns the codes `ab cd ef gh` of each block into `ae bf cg dh`.
 fn by_halves(codes: &[u8], block: usize) -> Vec<u8> {
-    let mut padded = codes.to_vec();
-    padded.resize(codes.len().next_multiple_of(block / 2), 0);
-    let mut shuffled = vec![0; padded.len()];
-    for (old, new) in padded.chunks_exact(block / 2).zip(shuffled.chunks_exact_mut(block / 2)) {
+    let mut shuffled = vec![0; codes.len().next_multiple_of(block / 2)];
+    let whole = codes.chunks_exact(block / 2);
+    let mut last = whole.remainder().to_vec();
+    last.resize(block / 2, 0);
+    for (old, new) in whole.chain([&last[..]]).zip(shuffled.chunks_exact_mut(block / 2)) {
         let (first, second) = old.split_at(block / 4);
         for ((first, second), new) in first.iter().zip(second).zip(new.as_chunks_mut().0) {
             *new = [first & 0xf0 | second >> 4, first << 4 | second & 0x0f];

@@ -60,12 +60,47 @@ impl FourBit {
                 own();
             }
         });
+        FourBit::of_blocks(values.shape(), dtype, codes, &scales)
+    }
+
+    /// The same for little-endian values that come in pieces, on this thread alone. `read` fills each
+    /// piece in turn.
+    ///
+    /// # Panics
+    /// If `dtype` is not a float type.
+    #[track_caller]
+    pub fn round_from(
+        shape: &[usize],
+        dtype: DType,
+        mut read: impl FnMut(&mut [u8]) -> Result<()>,
+    ) -> Result<FourBit> {
+        assert!(dtype.is_float(), "rounding to four bits needs a float type, not {dtype}");
+        let mut left: usize = shape.iter().product();
+        let mut codes = vec![0; left.div_ceil(BLOCK) * BLOCK / 2];
+        let mut scales = vec![0.0; left.div_ceil(BLOCK)];
+        let most = BLOCKS_FOR_A_THREAD * BLOCK;
+        let mut piece = vec![0; left.min(most) * dtype.size()];
+        for (codes, scales) in codes.chunks_mut(most / 2).zip(scales.chunks_mut(most / BLOCK)) {
+            let piece = &mut piece[..left.min(most) * dtype.size()];
+            left = left.saturating_sub(most);
+            read(piece)?;
+            round_blocks(piece, dtype, codes, scales);
+        }
+        FourBit::of_blocks(shape, dtype, codes, &scales)
+    }
+
+    fn of_blocks(
+        shape: &[usize],
+        dtype: DType,
+        mut codes: Vec<u8>,
+        scales: &[f32],
+    ) -> Result<FourBit> {
         if scales.iter().any(|scale| !scale.is_finite()) {
             return Err(invalid("a value that is not finite cannot be rounded to four bits"));
         }
-        codes.truncate(count.div_ceil(2));
-        let shape = values.shape().to_vec();
-        Ok(FourBit { shape, dtype, codes, book: NF4, block: BLOCK, scales: nested(&scales) })
+        codes.truncate(shape.iter().product::<usize>().div_ceil(2));
+        let shape = shape.to_vec();
+        Ok(FourBit { shape, dtype, codes, book: NF4, block: BLOCK, scales: nested(scales) })
     }
 }
 

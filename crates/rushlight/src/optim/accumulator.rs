@@ -1,7 +1,8 @@
 //! Sums of gradients over several micro-batches.
 
 use crate::nn::Module;
-use crate::{DType, Gradients, Parameter, Result, Tensor, Variable, no_grad};
+use crate::scope::Scope;
+use crate::{DType, Gradients, Parameter, Result, Tensor, Variable, no_grad, on_host};
 
 /// Sums a model's gradients and losses over the micro-batches of one optimizer step, in f32.
 ///
@@ -10,7 +11,7 @@ use crate::{DType, Gradients, Parameter, Result, Tensor, Variable, no_grad};
 /// plans for any number of micro-batches. To get the mean over all their labels, divide each
 /// summed loss by the total number of labels before `backward`.
 ///
-/// It takes no memory on the device until the first `add`.
+/// It takes no memory until the first `add`, and then the host's if it was made [`on_host`].
 ///
 /// ```
 /// use rushlight::prelude::*;
@@ -30,6 +31,7 @@ pub struct Accumulator {
     sums: Vec<(Parameter, Sum)>,
     loss: Sum,
     has_started: bool,
+    is_on_host: bool,
 }
 
 impl Accumulator {
@@ -37,7 +39,12 @@ impl Accumulator {
     pub fn new(model: &(impl Module + ?Sized)) -> Result<Accumulator> {
         let parameters = model.named_parameters()?.into_iter();
         let sums = parameters.map(|(_, parameter)| (parameter, Sum::default())).collect();
-        Ok(Accumulator { sums, loss: Sum::default(), has_started: false })
+        Ok(Accumulator {
+            sums,
+            loss: Sum::default(),
+            has_started: false,
+            is_on_host: Scope::current().on_host,
+        })
     }
 
     /// Adds a micro-batch to the sums.
@@ -47,7 +54,7 @@ impl Accumulator {
         let mut keep: Option<Tensor> = None;
         for (sum, term) in terms.chain([(&mut self.loss, gradients.loss())]) {
             let Some(term) = term.map(|term| term.detach().to(DType::F32)) else { continue };
-            let earlier = sum.storage_for(&term);
+            let earlier = on_host(self.is_on_host, || sum.storage_for(&term));
             if has_started && !sum.is_filled {
                 sum.store(&term);
                 continue;

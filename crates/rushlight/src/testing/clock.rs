@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock};
 
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, MemoryUse, Program};
 use rushlight_ir::streams::{Marker, nanos_between};
-use rushlight_ir::{Backend, Error, Graph, Result, oracle};
+use rushlight_ir::{Backend, Error, Graph, Plan, Result, oracle};
 
 use crate::Device;
 use crate::engine::lock;
@@ -89,8 +89,8 @@ impl Backend for Scripted {
         self.inner.allocate(bytes)
     }
 
-    fn upload(&self, buffer: &Buffer, data: &[u8]) -> Result<()> {
-        self.inner.upload(buffer, data)
+    fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
+        self.inner.upload(buffer, offset, data)
     }
 
     fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
@@ -101,8 +101,12 @@ impl Backend for Scripted {
         self.inner.clear_fault()
     }
 
-    fn compile(&self, graph: &Graph) -> Result<Box<dyn Program>> {
-        self.inner.compile(graph)
+    fn plan(&self, graph: &Graph) -> Result<Plan> {
+        self.inner.plan(graph)
+    }
+
+    fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
+        self.inner.prepare(graph, plan)
     }
 
     fn mark(&self, _: bool) -> Result<Arc<dyn Marker>> {

@@ -17,6 +17,9 @@ use crate::four_bit::Packed;
 use crate::scope::Scope;
 use crate::{DType, Device, Result, Tensor};
 
+/// What a core's own cache holds between reading it and sending it on.
+const PIECE_BYTES: usize = 1 << 20;
+
 /// Memory at a fixed address whose value changes from step to step: a parameter, optimizer state,
 /// a cache. A clone is the same variable.
 ///
@@ -44,6 +47,8 @@ pub(crate) struct Shared {
     trainable: AtomicBool,
     /// Whether another stream waits for each new value.
     is_awaited: AtomicBool,
+    /// Whether it was made [on the host](crate::on_host), where whatever replaces it goes too.
+    prefers_host: bool,
     state: Mutex<State>,
 }
 
@@ -62,8 +67,8 @@ struct State {
 }
 
 impl State {
-    fn new(engine: &mut Engine, value: &Tensor) -> Result<State> {
-        let buffer = engine.allocate(value.0.bytes())?;
+    fn new(engine: &mut Engine, value: &Tensor, prefers_host: bool) -> Result<State> {
+        let buffer = engine.allocate_variable(value.0.bytes(), prefers_host)?;
         State::in_buffer(engine, buffer, value)
     }
 
@@ -97,15 +102,22 @@ impl State {
 impl Variable {
     /// A variable that starts as `value`. Its memory is taken now; `value` is computed when first needed.
     pub fn new(value: &Tensor) -> Result<Variable> {
-        let state = State::new(&mut value.device().engine(), value)?;
-        Ok(Variable::with_state(state))
+        let prefers_host = Scope::current().on_host;
+        let state = State::new(&mut value.device().engine(), value, prefers_host)?;
+        Ok(Variable::with_state(state, prefers_host))
     }
 
-    fn with_state(state: State) -> Variable {
+    fn with_state(state: State, prefers_host: bool) -> Variable {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = VariableId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
         let (trainable, is_awaited) = Default::default();
-        Variable(Arc::new(Shared { id, trainable, is_awaited, state: Mutex::new(state) }))
+        Variable(Arc::new(Shared {
+            id,
+            trainable,
+            is_awaited,
+            prefers_host,
+            state: Mutex::new(state),
+        }))
     }
 
     /// Has steps finish this variable early, and let other streams take it before they end.
@@ -186,9 +198,38 @@ impl Variable {
         value.device().flush()
     }
 
+    /// [`load`](Self::load) from little-endian bytes that come in pieces, so that the host never holds
+    /// the whole. `read` fills each piece in turn, with a whole number of elements. Other threads may
+    /// load other variables meanwhile. After an error, the values are undefined.
+    pub fn load_from(&self, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+        let (device, shape, dtype) = (self.device(), self.shape(), self.dtype());
+        let is_unseen = |state: &State| {
+            state.packed.is_none()
+                && state.assigned.is_none()
+                && Arc::strong_count(&state.stored.0) == 1
+        };
+        let zeros = Tensor::zeros(shape, dtype, &device);
+        if !is_unseen(&self.state()) {
+            self.replace(&zeros)?;
+        }
+        let (buffer, bytes) = (self.state().buffer.clone(), zeros.0.bytes());
+        let mut piece = vec![0; bytes.min(PIECE_BYTES)];
+        for offset in (0..bytes).step_by(PIECE_BYTES) {
+            let piece = &mut piece[..PIECE_BYTES.min(bytes - offset)];
+            read(piece)?;
+            device.engine().upload_at(&buffer, offset, piece)?;
+        }
+        let stored = zeros.alias(Kind::Version, Tracking::Untracked);
+        stored.0.set_stored(Stored { buffer, run: 0, is_variable: true });
+        let _no_flush_meanwhile = device.engine();
+        let mut state = self.state();
+        (state.stored, state.narrow_copy) = (stored, None);
+        Ok(())
+    }
+
     /// Moves the variable to new memory that holds `value`, of any shape, type and device.
     pub fn replace(&self, value: &Tensor) -> Result<()> {
-        let state = State::new(&mut value.device().engine(), value)?;
+        let state = State::new(&mut value.device().engine(), value, self.0.prefers_host)?;
         let old_device = self.device();
         let _no_flush_meanwhile = old_device.engine();
         *self.state() = state;
@@ -251,8 +292,9 @@ impl Variable {
             return None;
         }
         if let Some(engine) = engine.as_mut().filter(|_| lacks_copy(&state)) {
-            let copy = State::new(engine, &untracked(Op::Cast, &[&state.stored], dtype)).ok()?;
-            let copy = Variable::with_state(copy);
+            let copy =
+                State::new(engine, &untracked(Op::Cast, &[&state.stored], dtype), false).ok()?;
+            let copy = Variable::with_state(copy, false);
             if let Some(assigned) = &state.assigned {
                 copy.assign(&untracked(Op::Cast, &[assigned], dtype));
             }

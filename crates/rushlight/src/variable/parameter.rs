@@ -9,7 +9,7 @@ use crate::engine::node::{Kind, Tracking};
 use crate::four_bit::Packed;
 use crate::nn::invalid;
 use crate::scope::Scope;
-use crate::{DType, Device, FourBit, Result, Tensor};
+use crate::{DType, Device, FourBit, Result, Tensor, on_host};
 
 /// A variable that gradients are taken for. A clone is the same parameter, which is how weights are tied.
 #[derive(Clone, Debug)]
@@ -49,7 +49,9 @@ impl Parameter {
             let (own, other) = (self.shape(), &values.shape);
             return Err(invalid(format!("a parameter of {own:?} cannot take values of {other:?}")));
         }
-        self.hold(Packed::upload(values, &self.device())?)
+        on_host(self.0.0.prefers_host, || {
+            Packed::upload(values, &self.device(), |it| self.hold(it))
+        })
     }
 
     fn hold(&self, packed: Packed) -> Result<()> {

@@ -73,6 +73,7 @@ pub(super) fn expand(graph: &Graph, target: &dyn Target) -> (Graph, Vec<String>)
         outputs: graph.outputs.iter().map(|&id| renamed[id]).collect(),
         writes: graph.writes.iter().map(write).collect(),
         awaited: graph.awaited.clone(),
+        economy: graph.economy,
     };
     (expanded, fallbacks)
 }

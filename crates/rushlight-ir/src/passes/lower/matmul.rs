@@ -13,6 +13,9 @@ use crate::passes::is_slight_sum;
 use crate::passes::operands::MatrixStrides;
 use crate::plan::Fp8;
 
+/// A head has at least so many outputs for each input, which few feed-forward layers have.
+const HEAD_WIDENING: usize = 6;
+
 impl Lowering<'_> {
     pub(super) fn matmul(&mut self, node: &Node) -> View {
         let last = node.shape.len() - 1;
@@ -52,7 +55,9 @@ impl Lowering<'_> {
         let swaps_last_two = rank >= 2
             && order.iter().copied().eq((0..rank - 2).chain([rank - 1, rank - 2]))
             && self.graph.nodes[arg].shape[rank - 2..] == [product.m, product.n];
-        if !swaps_last_two || product.has_bias || product.has_addend {
+        // A repeated product must be the very one that it repeats, or its bits could differ.
+        let is_repeated = self.graph.nodes[arg].source.recomputed;
+        if !swaps_last_two || product.has_bias || product.has_addend || is_repeated {
             return None;
         }
         let old = &self.flow.values[id];
@@ -113,10 +118,12 @@ impl Lowering<'_> {
         );
         let rows = Axis { size: product.batch * product.m, stride: 0 };
         let bias = Layout { offset: 0, axes: smallvec![rows, Axis { size: product.n, stride: 1 }] };
-        // A huge product goes by chunks, which an addend of its own length would prevent.
-        let largest_side = product.m * product.n.max(product.k) * node.dtype.size();
+        // A huge head goes by chunks, which an addend of its own length would prevent.
+        let (narrow, wide) = (product.n.min(product.k), product.n.max(product.k));
+        let is_huge_head = wide >= HEAD_WIDENING * narrow
+            && product.m * wide * node.dtype.size() > self.largest_product;
         let is_adapter = !is_widened
-            && largest_side <= self.largest_product
+            && !is_huge_head
             && self.owned(other).is_some_and(|id| self.is_slight_beside(id, product));
         let is_term = is_widened
             && self.sums_over_rows(id)

@@ -92,6 +92,7 @@ impl Block {
     /// Under autocast the branches are bf16, and adding them to `x` promotes them to f32.
     fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
         let x = x + self.self_attn.forward(&self.input_layernorm.forward(x), tokens, angles, pass);
-        &x + self.mlp.forward(&self.post_attention_layernorm.forward(&x))
+        let fed = |x: &Tensor| x + self.mlp.forward(&self.post_attention_layernorm.forward(x));
+        pass.by_tiles(&x, self.mlp.inner(), fed)
     }
 }

@@ -13,15 +13,38 @@ pub(super) struct Checksums {
     frozen: BTreeMap<String, u32>,
 }
 
+/// Of one tensor, which may come in pieces.
+pub(super) struct Checksum {
+    stored: Hasher,
+    /// Of values in f32 as bf16, while that holds them all: saving a model again may widen it.
+    narrow: Option<Hasher>,
+}
+
+impl Checksum {
+    pub fn new(dtype: DType) -> Self {
+        Self { stored: Hasher::new(), narrow: (dtype == DType::F32).then(Hasher::new) }
+    }
+
+    pub fn of(bytes: &[u8], dtype: DType) -> Self {
+        let mut checksum = Self::new(dtype);
+        checksum.update(bytes);
+        checksum
+    }
+
+    pub fn update(&mut self, bytes: &[u8]) {
+        self.stored.update(bytes);
+        self.narrow = self.narrow.take().and_then(|mut narrow| {
+            narrow.update(&as_bf16(bytes)?);
+            Some(narrow)
+        });
+    }
+}
+
 impl Checksums {
-    pub fn add(&mut self, bytes: &[u8], dtype: DType, frozen_key: Option<String>) {
-        let mut own = Hasher::new();
-        own.update(bytes);
-        self.loaded.combine(&own);
-        if let Some(key) = frozen_key {
-            let narrow = if dtype == DType::F32 { as_bf16(bytes) } else { None };
-            self.frozen.insert(key, narrow.map_or(own.finalize(), |it| crc32fast::hash(&it)));
-        }
+    pub fn add(&mut self, own: Checksum, frozen_key: Option<String>) {
+        self.loaded.combine(&own.stored);
+        self.frozen
+            .extend(frozen_key.map(|key| (key, own.narrow.unwrap_or(own.stored).finalize())));
     }
 
     pub fn of_loaded(&self) -> u32 {
@@ -36,7 +59,6 @@ impl Checksums {
     }
 }
 
-/// The same values in bf16, if it holds them all: saving a model again may widen it.
 fn as_bf16(wide: &[u8]) -> Option<Vec<u8>> {
     let mut narrow = Vec::new();
     for value in wide.as_chunks::<4>().0 {

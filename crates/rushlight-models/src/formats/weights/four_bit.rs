@@ -2,9 +2,10 @@
 
 use rushlight::{DType, FourBit, Parameter, Result};
 
+use super::checksums::Checksum;
 use super::read::Weights;
+use super::streamed::of_weight;
 use crate::config::Packing;
-use crate::errors::invalid;
 
 impl Weights {
     /// Whether the matrix `name` goes into four bits, if its parameter may hold those. What an
@@ -22,14 +23,8 @@ impl Weights {
             None => {
                 // In the stored type, so that the type of a run does not change the codes.
                 let stored = self.take(name, &parameter.device())?;
-                FourBit::round(&self.map.turned(name, stored)).map_err(|error| {
-                    match error.kind() {
-                        rushlight::ErrorKind::Invalid => {
-                            invalid(&self.model, format_args!("{name}: {error}"))
-                        }
-                        _ => error,
-                    }
-                })?
+                let rounded = FourBit::round(&self.map.turned(name, stored));
+                rounded.map_err(|error| of_weight(&self.model, name, error))?
             }
         };
         parameter.pack(&values).map(|()| values.dtype)
@@ -45,7 +40,8 @@ impl Weights {
         let (is_frozen, mut number) = (!self.map.is_in_head(name), 0);
         let values = parts.read(&stored, |bytes| {
             number += 1;
-            self.checksums.add(bytes, DType::U8, is_frozen.then(|| format!("{key}.{number}")));
+            self.checksums
+                .add(Checksum::of(bytes, DType::U8), is_frozen.then(|| format!("{key}.{number}")));
         });
         values.map(Some)
     }

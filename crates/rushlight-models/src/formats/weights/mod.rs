@@ -7,6 +7,7 @@ mod overlay;
 mod read;
 mod rounding;
 mod shard;
+mod streamed;
 mod write;
 
 pub(crate) use overlay::adapter_outputs;

@@ -104,22 +104,23 @@ impl Weights {
         Ok(taken)
     }
 
-    /// The matrix `name`, as it is stored, with the adapter's change to it added in.
-    pub(super) fn add_factors(&mut self, name: &str, weight: Tensor) -> Result<Tensor> {
+    /// The names of the factors that an adapter has for the matrix `name`, and whether that is stored
+    /// with its inputs first.
+    pub(super) fn factors_of(&self, name: &str) -> Option<([String; 2], bool)> {
         let layer = name.strip_suffix(".weight").unwrap_or(name);
         let of_linear = ["B", "A"].map(|factor| format!("{layer}.lora_{factor}.weight"));
         let of_embedding = ["B", "A"].map(|factor| format!("{layer}.lora_embedding_{factor}"));
-        let (factors, is_input_first) = if self.contains(&of_linear[1]) {
-            (of_linear, self.map.is_transposed(name))
-        } else if self.contains(&of_embedding[1]) {
-            (of_embedding, true)
-        } else {
-            return Ok(weight);
-        };
+        let both = [(of_linear, self.map.is_transposed(name)), (of_embedding, true)];
+        both.into_iter().find(|([_, down], _)| self.contains(down))
+    }
+
+    /// The matrix `name`, as it is stored, with the adapter's change to it added in.
+    pub(super) fn add_factors(&mut self, name: &str, weight: Tensor) -> Result<Tensor> {
+        let Some((factors, is_input_first)) = self.factors_of(name) else { return Ok(weight) };
         let turned = |matrix: Tensor| if is_input_first { matrix.t() } else { matrix };
         let wide = turned(weight.to(DType::F32));
         let change = self.take_product(factors, &wide)?;
-        round_unbiased(&turned(wide + change), weight.dtype(), name)
+        Ok(round_unbiased(&turned(wide + change), weight.dtype(), name))
     }
 
     /// The change that an adapter makes to `weight`, which is `[outputs, inputs]`, in f32.

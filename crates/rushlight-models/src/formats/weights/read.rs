@@ -11,7 +11,7 @@ use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
 use super::bitsandbytes::{self, Parts};
-use super::checksums::Checksums;
+use super::checksums::{Checksum, Checksums};
 use super::{DTYPES, INDEX, Shard, WEIGHTS, saved_buffers};
 use crate::WeightMap;
 use crate::config::Packing;
@@ -50,6 +50,11 @@ pub(super) struct Stored {
 impl Stored {
     pub fn bytes(&self) -> Result<Vec<u8>> {
         self.shard.read(&self.info)
+    }
+
+    /// Its type, if that is one of the floats.
+    pub fn dtype(&self) -> Option<DType> {
+        DTYPES.iter().find(|(_, stored)| *stored == self.info.dtype).map(|&(dtype, _)| dtype)
     }
 }
 
@@ -201,8 +206,17 @@ impl Weights {
                 .map(|(name, parameter)| (name.clone(), self.map.stored_shape(name, parameter))),
         )?;
         let names: BTreeSet<_> = parameters.iter().map(|(name, _)| name).collect();
+        let has_own_factors =
+            |name: &str| names.contains(&name.replace(".weight", ".lora_A.weight"));
+        let mut streamed = self
+            .stream(parameters, |name| !has_own_factors(name) && self.factors_of(name).is_some())?;
         let mut first_dtype = None;
         for (name, parameter) in parameters {
+            if let Some((dtype, checksum)) = streamed.remove(&**name) {
+                first_dtype.get_or_insert(dtype);
+                self.settle(name, checksum);
+                continue;
+            }
             if parameter.is_packed() && self.packs(name) {
                 first_dtype.get_or_insert(self.pack_into(name, parameter)?);
                 continue;
@@ -210,8 +224,7 @@ impl Weights {
             let stored = self.take(name, &parameter.device())?;
             first_dtype.get_or_insert(stored.dtype());
             let mut value = stored.to(parameter.dtype());
-            let factor = name.replace(".weight", ".lora_A.weight");
-            if value.rank() == 2 && !names.contains(&factor) {
+            if value.rank() == 2 && !has_own_factors(name) {
                 value = self.add_factors(name, value)?;
             }
             parameter.load(&self.map.turned(name, value))?;
@@ -261,20 +274,25 @@ impl Weights {
         if let Some(values) = self.take_four_bit(name)? {
             return Ok(self.map.turned(name, values.tensor(device)?));
         }
-        let key = self.map.key(name);
-        let Stored { shard, info, is_from_adapter, .. } =
-            self.tensors.remove(&key).expect("checked");
-        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == info.dtype) else {
+        let stored = self.get(name).expect("checked");
+        let Some(dtype) = stored.dtype() else {
             let problem = format_args!(
                 "{name} has the type {}; save the model in f32, bf16 or f16",
-                info.dtype
+                stored.info.dtype
             );
-            return Err(unsupported(&shard.path, problem));
+            return Err(unsupported(&stored.shard.path, problem));
         };
-        let bytes = shard.read(&info)?;
-        let is_frozen = !is_from_adapter && !self.map.is_in_head(name);
-        self.checksums.add(&bytes, dtype, is_frozen.then_some(key));
-        Ok(Tensor::from_bytes(bytes, &info.shape, dtype, device))
+        let (bytes, shape) = (stored.bytes()?, stored.info.shape.clone());
+        self.settle(name, Checksum::of(&bytes, dtype));
+        Ok(Tensor::from_bytes(bytes, shape, dtype, device))
+    }
+
+    /// Notes that a tensor has been read.
+    fn settle(&mut self, name: &str, checksum: Checksum) {
+        let key = self.map.key(name);
+        let stored = self.tensors.remove(&key).expect("it was just read");
+        let is_frozen = !stored.is_from_adapter && !self.map.is_in_head(name);
+        self.checksums.add(checksum, is_frozen.then_some(key));
     }
 }
 

@@ -1,9 +1,10 @@
 //! One safetensors file, read a tensor at a time.
 
 use std::fs::File;
-use std::io::{self, Read, Seek, SeekFrom};
+use std::io::Read;
 use std::path::PathBuf;
 
+use positioned_io::ReadAt;
 use rushlight::{Error, ErrorKind, Result};
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -68,12 +69,13 @@ impl Shard {
             let message = format!("no host memory for {size} bytes of {}", self.path.display());
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
-        let mut file = &self.file;
-        file.seek(SeekFrom::Start(self.data_start + start as u64))
-            .and_then(|_| file.take(size as u64).read_to_end(&mut bytes))
-            .and_then(|read| {
-                if read == size { Ok(bytes) } else { Err(io::ErrorKind::UnexpectedEof.into()) }
-            })
-            .map_err(|error| cannot_read(&self.path, error))
+        bytes.resize(size, 0);
+        self.read_at(start, &mut bytes).map(|()| bytes)
+    }
+
+    /// Fills `bytes` from an `offset` into the data. Several threads may do so at once.
+    pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        let read = self.file.read_exact_at(self.data_start + offset as u64, bytes);
+        read.map_err(|error| cannot_read(&self.path, error))
     }
 }

@@ -2,25 +2,42 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::panic::resume_unwind;
 use std::path::Path;
+use std::sync::mpsc::sync_channel;
+use std::thread;
 
 use rushlight::{DType, Result, Tensor};
 use safetensors::Dtype;
 use safetensors::tensor::{Metadata, TensorInfo};
 
-use super::{DTYPES, round_unbiased};
+use super::DTYPES;
 use crate::errors::cannot_write;
+use crate::layers::token_table::Rows;
 
 pub(crate) struct Entry {
     pub name: String,
     pub value: Tensor,
-    /// The type in the file. A wider value is rounded to it without bias.
-    pub dtype: DType,
+    /// What takes the place of some of its rows. The host puts them in, so that no table is copied.
+    pub rows: Option<Rows>,
+    /// Whether it is more than a parameter as it lies.
+    pub is_computed: bool,
 }
 
 impl Entry {
     pub fn exact((name, value): (String, Tensor)) -> Self {
-        Self { name, dtype: value.dtype(), value }
+        Self { name, value, rows: None, is_computed: false }
+    }
+
+    fn into_bytes(self) -> Result<Vec<u8>> {
+        let mut bytes = self.value.to_bytes()?;
+        if let Some(Rows { ids, values }) = self.rows {
+            let width = bytes.len() / self.value.size(0);
+            for (id, row) in ids.into_iter().zip(values.to_bytes()?.chunks(width)) {
+                bytes[id as usize * width..][..width].copy_from_slice(row);
+            }
+        }
+        Ok(bytes)
     }
 }
 
@@ -28,11 +45,11 @@ impl Entry {
 /// sources that cannot fail.
 pub(crate) fn write(path: &Path, tensors: Vec<Entry>) -> Result<()> {
     let mut end = 0;
-    let entries = tensors.iter().map(|Entry { name, value, dtype }| {
+    let entries = tensors.iter().map(|Entry { name, value, .. }| {
         let (start, shape) = (end, value.shape().to_vec());
-        end += value.numel() * dtype.size();
+        end += value.numel() * value.dtype().size();
         let mut known = DTYPES.into_iter().chain([(DType::I64, Dtype::I64)]);
-        let (_, dtype) = known.find(|it| it.0 == *dtype).expect("a weight or a count");
+        let (_, dtype) = known.find(|it| it.0 == value.dtype()).expect("a weight or a count");
         (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
     let format = [("format".to_owned(), "pt".to_owned())].into();
@@ -45,11 +62,20 @@ pub(crate) fn write(path: &Path, tensors: Vec<Entry>) -> Result<()> {
     let mut file = File::create(path).map_err(failed)?;
     file.write_all(&(header.len() as u64).to_le_bytes()).map_err(failed)?;
     file.write_all(&header).map_err(failed)?;
-    for Entry { name, mut value, dtype } in tensors {
-        if value.dtype() != dtype {
-            value = round_unbiased(&value, dtype, &name)?;
+    // The disk takes each tensor while the next one is computed and crosses the bus.
+    let (sender, receiver) = sync_channel::<Vec<u8>>(0);
+    thread::scope(|scope| {
+        let writer = thread::Builder::new().spawn_scoped(scope, move || {
+            receiver.into_iter().try_for_each(|bytes| file.write_all(&bytes))?;
+            file.sync_all()
+        });
+        let writer = writer.map_err(failed)?;
+        for entry in tensors {
+            if sender.send(entry.into_bytes()?).is_err() {
+                break;
+            }
         }
-        file.write_all(&value.to_bytes()?).map_err(failed)?;
-    }
-    file.sync_all().map_err(failed)
+        drop(sender);
+        writer.join().unwrap_or_else(|panic| resume_unwind(panic)).map_err(failed)
+    })
 }

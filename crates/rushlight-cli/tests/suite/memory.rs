@@ -1,0 +1,49 @@
+//! `--memory`, and the plan that a run prints.
+
+use std::fs;
+
+use rushlight_models::testing::edit_json;
+use serde_json::json;
+
+use crate::{EVAL, Sandbox, TRAIN};
+
+/// The logits of one of its rows take 32 MB.
+fn with_a_large_vocabulary() -> Sandbox {
+    let sandbox = Sandbox::new();
+    edit_json(&sandbox.path("tiny/config.json"), json!({"vocab_size": 1 << 18, "n_embd": 2}));
+    sandbox
+}
+
+#[test]
+fn a_batch_that_does_not_fit_goes_in_smaller_passes() {
+    let train = TRAIN.replace("batch 2", "batch 64") + " --from-scratch --steps 1 --no-sample";
+    let ran = with_a_large_vocabulary().run(&format!("{train} --memory 0.3")).succeeds();
+    assert!(ran.stderr.contains(" GB of 0.3 GB; passes of up to "), "{ran:?}");
+}
+
+#[test]
+fn a_run_that_cannot_fit_says_what_would_before_it_reads_the_weights() {
+    let sandbox = with_a_large_vocabulary();
+    fs::remove_file(sandbox.path("tiny/model.safetensors")).unwrap();
+    let phrases = ["needs at least", "--memory allows 0.001 GB", "--lora 16", "--bits 4"];
+    sandbox.run(&format!("{TRAIN} --memory 0.001")).fails(&phrases);
+    assert!(!sandbox.path("run").exists());
+
+    let refused = sandbox.run(&format!("{TRAIN} --memory 0.001 --dry-run"));
+    assert!(refused.status == Some(1) && refused.stderr.contains("needs at least"), "{refused:?}");
+    let planned = sandbox.run(&format!("{TRAIN} --dry-run")).succeeds().stdout;
+    assert!(
+        planned.contains("memory on cpu: ") && planned.contains("nothing recomputed"),
+        "{planned}"
+    );
+}
+
+#[test]
+fn other_commands_keep_to_the_limit_too() {
+    let sandbox = Sandbox::new();
+    sandbox.run(&format!("{EVAL} --memory 2")).succeeds();
+    sandbox.run(&format!("{EVAL} --memory 1e-6")).fails(&["out of memory"]);
+    for amount in ["0", "-1", "8GB", "nan"] {
+        assert_eq!(sandbox.run(&format!("{EVAL} --memory={amount}")).status, Some(2), "{amount}");
+    }
+}

@@ -1,0 +1,109 @@
+//! Loads the weights that need no work on the device, on all cores and a piece at a time.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use half::{bf16, f16};
+use rayon::prelude::*;
+use rushlight::{DType, ErrorKind, FourBit, Parameter, Result};
+
+use super::Shard;
+use super::checksums::Checksum;
+use super::read::Weights;
+use crate::errors::invalid;
+
+struct Source<'a> {
+    name: &'a str,
+    parameter: &'a Parameter,
+    shard: &'a Shard,
+    start: usize,
+    dtype: DType,
+    /// Whether it goes into four bits.
+    is_rounded: bool,
+}
+
+impl Weights {
+    /// Fills those of `parameters` that are stored as they are held, but for their type. Returns for
+    /// each the stored type, and its checksum.
+    pub(super) fn stream<'a>(
+        &self,
+        parameters: &'a [(String, Parameter)],
+        is_merged: impl Fn(&str) -> bool,
+    ) -> Result<BTreeMap<&'a str, (DType, Checksum)>> {
+        let source = |(name, parameter): &'a (String, Parameter)| {
+            let stored = self.get(name).filter(|it| it.parts.is_none())?;
+            let is_rounded = parameter.is_packed() && self.packs(name);
+            let is_plain = !self.map.is_transposed(name) && (is_rounded || !is_merged(name));
+            let (shard, start, dtype) =
+                (&*stored.shard, stored.info.data_offsets.0, stored.dtype()?);
+            is_plain
+                .then_some((&**name, Source { name, parameter, shard, start, dtype, is_rounded }))
+        };
+        let (sources, model) = (Vec::from_iter(parameters.iter().filter_map(source)), &self.model);
+        let loaded = sources
+            .par_iter()
+            .with_max_len(1)
+            .map(|(name, it)| Ok((*name, (it.dtype, it.load(model)?))));
+        loaded.collect()
+    }
+}
+
+impl Source<'_> {
+    fn load(&self, model: &Path) -> Result<Checksum> {
+        let (mut checksum, mut offset) = (Checksum::new(self.dtype), self.start);
+        let mut read = |piece: &mut [u8]| {
+            self.shard.read_at(offset, piece)?;
+            offset += piece.len();
+            checksum.update(piece);
+            Ok(())
+        };
+        let wanted = self.parameter.dtype();
+        if self.is_rounded {
+            // In the stored type, so that the type of a run does not change the codes.
+            let values = FourBit::round_from(&self.parameter.shape(), self.dtype, read);
+            self.parameter.pack(&values.map_err(|error| of_weight(model, self.name, error))?)?;
+        } else if wanted == self.dtype {
+            self.parameter.load_from(read)?;
+        } else {
+            let mut stored = Vec::new();
+            self.parameter.load_from(|piece| {
+                stored.resize(piece.len() / wanted.size() * self.dtype.size(), 0);
+                read(&mut stored).map(|()| convert(&stored, self.dtype, piece, wanted))
+            })?;
+        }
+        Ok(checksum)
+    }
+}
+
+/// Names the weight whose values could not be rounded.
+pub(super) fn of_weight(model: &Path, name: &str, error: rushlight::Error) -> rushlight::Error {
+    match error.kind() {
+        ErrorKind::Invalid => invalid(model, format_args!("{name}: {error}")),
+        _ => error,
+    }
+}
+
+/// Doing this here takes none of the device's memory, and compiles no kernel.
+fn convert(stored: &[u8], from: DType, into: &mut [u8], to: DType) {
+    fn each<const N: usize>(
+        stored: &[u8],
+        into: &mut [u8],
+        to: DType,
+        read: impl Fn([u8; N]) -> f32,
+    ) {
+        let values = stored.as_chunks().0.iter().map(|&value| read(value));
+        match to {
+            DType::BF16 => fill(into, values.map(|it| bf16::from_f32(it).to_le_bytes())),
+            DType::F16 => fill(into, values.map(|it| f16::from_f32(it).to_le_bytes())),
+            _ => fill(into, values.map(f32::to_le_bytes)),
+        }
+    }
+    fn fill<const N: usize>(into: &mut [u8], values: impl Iterator<Item = [u8; N]>) {
+        into.as_chunks_mut().0.iter_mut().zip(values).for_each(|(place, value)| *place = value);
+    }
+    match from {
+        DType::BF16 => each(stored, into, to, |it| bf16::from_le_bytes(it).to_f32()),
+        DType::F16 => each(stored, into, to, |it| f16::from_le_bytes(it).to_f32()),
+        _ => each(stored, into, to, f32::from_le_bytes),
+    }
+}

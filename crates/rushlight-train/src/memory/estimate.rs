@@ -1,0 +1,165 @@
+//! What a run needs under one choice, from its steps as a stand-in for the device records them.
+
+use std::sync::Mutex;
+use std::thread;
+
+use rushlight::nn::Module;
+use rushlight::{DType, Device, Draft, PlannedStep, Result};
+use rushlight_models::Room;
+
+use super::Demand;
+use super::choice::Choice;
+use crate::evaluate::Scorer;
+use crate::step::Stepper;
+use crate::task::{Bounds, Model, Packer, PassRows};
+
+/// The step that runs, and those whose batches wait for it.
+const FED_STEPS: u64 = 3;
+/// A plan keeps a copy of small inputs, up to this much.
+const MOST_STAGED_BYTES: u64 = 16 << 20;
+/// The passes whose own tensors may be there at once.
+const PASSES_IN_FLIGHT: u64 = 2;
+
+/// Which of a run's passes are looked at.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Extent {
+    /// That is quick, and mostly enough to know that a choice does not fit.
+    Largest,
+    All,
+}
+
+/// A run under one choice, recorded but not planned.
+pub(super) struct Sketch {
+    /// The largest first. A pass of training comes with its size.
+    drafts: Vec<(Option<Room>, Draft)>,
+    saving: Option<Draft>,
+    /// What stays on the device all through.
+    pub resident: u64,
+    pub model_bytes: u64,
+    /// The most that is on the device while the model loads.
+    loading: u64,
+    fed: u64,
+    host: u64,
+}
+
+/// What a run needs, with the plans of its steps.
+pub(super) struct Estimate {
+    pub steps: Vec<(Option<Room>, PlannedStep)>,
+    pub model_bytes: u64,
+    pub device_bytes: u64,
+    pub host_bytes: u64,
+    /// That of the largest pass.
+    pub scratch_bytes: u64,
+}
+
+impl Sketch {
+    pub fn of(
+        demand: &Demand<'_>,
+        choice: &Choice,
+        packer: &Packer,
+        extent: Extent,
+        device: &Device,
+    ) -> Result<Self> {
+        let stand_in = &device.stand_in();
+        let model = Model::new(&choice.apply(demand.config, stand_in), None, stand_in)?;
+        let model_bytes = stand_in.stats().live_bytes();
+        // A weight on the host comes over whole to be drawn, or searched for untrained rows.
+        let weights = model.named_parameters()?.into_iter().filter(|(_, it)| !it.is_packed());
+        let sizes = weights.map(|(_, it)| it.shape().iter().product::<usize>() * it.dtype().size());
+        let visitor = sizes.max().filter(|_| stand_in.stats().host_bytes() > 0).unwrap_or(0) as u64;
+        let loading = model_bytes + demand.unforeseen + visitor + visitor / 8;
+        model.train();
+        let mut stepper = Stepper::alone(&model, demand.stepping, choice.optimizer)?
+            .updates_apart(packer.updates_apart());
+        let examples = demand.training;
+        let batch = |room| {
+            // Images have no filler, so their pass needs its rows.
+            let rows = if examples.is_of_images() { packer.sizes()[0].tokens } else { 0 };
+            let rows = Vec::from_iter(0..rows.min(examples.count()));
+            examples.batch(&PassRows { room, ..packer.split(examples, &rows).remove(0) }, stand_in)
+        };
+        let largest = *packer.sizes().last().expect("there is a size");
+        let mut drafts = Vec::new();
+        for &room in
+            packer.sizes().iter().rev().take(if extent == Extent::All { usize::MAX } else { 1 })
+        {
+            drafts.push((Some(room), stepper.draft_pass(batch(room)?, packer.adds_up())?));
+        }
+        if packer.adds_up() {
+            let last = (!packer.updates_apart()).then(|| batch(largest)).transpose()?;
+            drafts.insert(1, (None, stepper.draft_update(last)?));
+        }
+        if let Some((examples, rows)) = &demand.validation
+            && extent == Extent::All
+        {
+            let bounds = Bounds::of(demand.batch, demand.config, choice.division);
+            let scorer = Scorer::within(&model, *examples, rows, bounds, demand.stepping.dtype);
+            drafts.extend(scorer.drafts()?.into_iter().map(|draft| (None, draft)));
+        }
+        let saved = if demand.saves_model { model.largest_saved_work()? } else { None };
+        let saving = saved.map(|weight| stand_in.draft(|| weight)).transpose()?;
+
+        let stats = stand_in.stats();
+        let (mut resident, mut host) = (stats.live_bytes() + demand.unforeseen, stats.host_bytes());
+        let trained = (model.trainable()? * DType::F32.size()) as u64;
+        if demand.ranks > 1 {
+            // Gradients travel in buckets of their own.
+            resident += trained;
+            resident -=
+                if demand.is_sharded { 2 * (trained - trained / demand.ranks as u64) } else { 0 };
+        }
+        if demand.saves_checkpoints {
+            // The weights and their two moments are copied to the host, to be written from there.
+            let is_host = device.info().kind() == "cpu";
+            *(if is_host { &mut resident } else { &mut host }) += 3 * trained;
+        }
+        let fed = FED_STEPS * packer.usual_passes() as u64 * batch(largest)?.bytes();
+        Ok(Self { drafts, saving, resident, model_bytes, loading, fed, host })
+    }
+
+    /// Plans the steps on all cores. It stops once they are known to need more than `room`.
+    pub fn estimate(self, device: &Device, room: u64) -> Result<Estimate> {
+        let Sketch { drafts, saving, resident, model_bytes, loading, fed, host } = self;
+        let cores = thread::available_parallelism().map_or(1, usize::from).min(drafts.len());
+        let waiting = Mutex::new(drafts.into_iter().enumerate());
+        let next = || waiting.lock().expect("taking does not panic").next();
+        let work = || -> Result<Vec<_>> {
+            let mut done = Vec::new();
+            while let Some((number, (size, draft))) = next() {
+                let step = device.plan(draft)?;
+                if resident.saturating_add(step.scratch_bytes()) > room {
+                    while next().is_some() {}
+                }
+                done.push((number, (size, step)));
+            }
+            Ok(done)
+        };
+        let mut steps = thread::scope(|scope| {
+            let spawn = |_| thread::Builder::new().spawn_scoped(scope, work).ok();
+            let others = Vec::from_iter((1..cores).filter_map(spawn));
+            let mut all = work()?;
+            for other in others {
+                all.extend(other.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?);
+            }
+            Ok::<_, rushlight::Error>(all)
+        })?;
+        steps.sort_by_key(|&(number, _)| number);
+        let steps = Vec::from_iter(steps.into_iter().map(|(_, step)| step));
+
+        let most =
+            |of: fn(&PlannedStep) -> u64| steps.iter().map(|(_, it)| of(it)).max().unwrap_or(0);
+        let staged: u64 =
+            steps.iter().map(|(_, it)| it.passing_bytes().min(MOST_STAGED_BYTES)).sum();
+        let stepping = most(PlannedStep::scratch_bytes)
+            .saturating_add(PASSES_IN_FLIGHT * most(PlannedStep::passing_bytes) + fed);
+        let saving = saving.map(|draft| device.plan(draft)).transpose()?;
+        let saving = saving.map_or(0, |it| it.scratch_bytes() + it.passing_bytes());
+        Ok(Estimate {
+            model_bytes,
+            device_bytes: (resident + staged).saturating_add(stepping.max(saving)).max(loading),
+            host_bytes: host.saturating_add(most(PlannedStep::host_bytes)),
+            scratch_bytes: steps[0].1.scratch_bytes(),
+            steps,
+        })
+    }
+}

@@ -1,0 +1,296 @@
+//! Finds the fastest way in which a run fits its device, before any weight is read.
+
+mod choice;
+mod estimate;
+mod ladder;
+mod report;
+#[cfg(test)]
+mod tests;
+
+use rushlight::{Device, PlannedStep, Result};
+use rushlight_models::{ModelConfig, Room};
+
+pub(crate) use self::choice::{Choice, Division, OptimizerOnHost};
+use self::estimate::{Estimate, Extent, Sketch};
+use self::ladder::Ladder;
+pub use self::report::MemoryPlan;
+use self::report::Shortage;
+use crate::step::Stepping;
+use crate::task::{Examples, Model, Packer};
+
+/// What a device that does not tell its size is taken to have: the memory of a small GPU.
+const ASSUMED_BYTES: u64 = 4_000_000_000;
+/// One part in so many of the host's free memory is left to the rest of the system.
+const HOST_MARGIN: u64 = 10;
+/// How often the number of blocks to spare is guessed.
+const GUESSES: usize = 3;
+
+/// A run, as far as its memory goes.
+pub(crate) struct Demand<'a> {
+    pub config: &'a ModelConfig,
+    pub has_lora: bool,
+    pub stepping: Stepping,
+    pub training: &'a dyn Examples,
+    pub packer: &'a dyn Fn(Division) -> Packer,
+    /// With this rank's rows.
+    pub validation: Option<(&'a dyn Examples, Vec<usize>)>,
+    /// This rank's part of `--batch`, and the rows of a step over all ranks.
+    pub batch: usize,
+    pub rows: usize,
+    pub recompute: Option<bool>,
+    pub limit: Option<u64>,
+    pub ranks: usize,
+    pub is_sharded: bool,
+    pub saves_checkpoints: bool,
+    pub saves_model: bool,
+    /// That of the run that is resumed, which is kept if it can be.
+    pub stored: Option<Division>,
+    /// What the model's files take on the device beyond what its config tells.
+    pub unforeseen: u64,
+}
+
+/// The memory that a run may take.
+#[derive(Clone, Copy)]
+struct Budget {
+    /// For tensors and plans.
+    room: u64,
+    /// What the process has besides.
+    taken: u64,
+    /// `--memory`, if it is less than the device has.
+    limit: Option<u64>,
+    is_by_limit: bool,
+    /// Whether the device may well have more.
+    is_assumed: bool,
+}
+
+impl Budget {
+    fn of(limit: Option<u64>, device: &Device) -> Self {
+        let free = device.room_bytes();
+        let taken = device.overhead_bytes() + device.stats().live_bytes();
+        let limit = limit.filter(|&it| device.info().memory_bytes().is_none_or(|all| it < all));
+        let allowed = limit.map(|limit| limit.saturating_sub(taken));
+        let room = free.into_iter().chain(allowed).min();
+        Self {
+            room: room.unwrap_or(ASSUMED_BYTES.saturating_sub(taken)),
+            taken,
+            limit,
+            is_by_limit: allowed.is_some() && room == allowed,
+            is_assumed: room.is_none(),
+        }
+    }
+
+    fn bytes(self) -> u64 {
+        self.limit.filter(|_| self.is_by_limit).unwrap_or(self.room + self.taken)
+    }
+
+    /// About that, in a way that other programs' small changes leave alone.
+    fn coarse_bytes(self) -> u64 {
+        if self.is_by_limit { self.bytes() } else { 1 << self.bytes().max(1).ilog2() }
+    }
+}
+
+/// A choice that fits, with what follows from it.
+pub(crate) struct Planned {
+    pub choice: Choice,
+    pub packer: Packer,
+    pub report: MemoryPlan,
+    steps: Vec<(Option<Room>, PlannedStep)>,
+    model_bytes: u64,
+    spare_bytes: u64,
+}
+
+impl Demand<'_> {
+    /// The fastest choice that fits `device`, or an error that says what would.
+    pub fn plan(&self, device: &Device) -> Result<Planned> {
+        let budget = Budget::of(self.limit, device);
+        let usual_tokens = (self.packer)(Division::default()).usual_tokens();
+        let ladder =
+            Ladder { demand: self, budget, can_offload: device.can_offload(), usual_tokens };
+        let mut search = Search { demand: self, budget, device, tried: Vec::new(), on_host: None };
+        // A model that is far too large even in four bits is not built, which might never end.
+        let least = (self.config.parameter_estimate() / 2.0) as u64;
+        let elsewhere = if ladder.can_offload { free_on_host()? } else { 0 };
+        if !budget.is_assumed
+            && least / 16 > budget.room.saturating_add(elsewhere).max(ASSUMED_BYTES)
+        {
+            return Err(Shortage::Device(least).error(self, budget, None, device));
+        }
+        let kept = self.stored.map(|division| ladder.within(division)).unwrap_or_default();
+        let mut rungs = kept.into_iter().chain(ladder.all());
+        if let Some(fit) = search.first_that_fits(rungs.by_ref().take(2))? {
+            return search.spare_blocks(fit);
+        }
+        // If this does not fit, there is no need to climb.
+        if search.weigh(ladder.leanest(), Extent::Largest, budget.room)?.is_some()
+            && let Some(fit) = search.first_that_fits(rungs)?
+        {
+            return search.spare_blocks(fit);
+        }
+        if budget.is_assumed {
+            return search
+                .whatever_it_takes(ladder.within(ladder.undivided()).pop().expect("it has rungs"));
+        }
+        let batch =
+            if ladder.may_divide() { None } else { search.smaller_batch(ladder.leanest())? };
+        let shortage = match search.on_host.take() {
+            Some(shortage) => shortage,
+            None => {
+                Shortage::Device(search.whatever_it_takes(ladder.leanest())?.report.device_bytes)
+            }
+        };
+        Err(shortage.error(self, budget, batch, device))
+    }
+}
+
+fn free_on_host() -> Result<u64> {
+    Ok(Device::cpu()?.room_bytes().map_or(u64::MAX, |free| free - free / HOST_MARGIN))
+}
+
+struct Search<'a> {
+    demand: &'a Demand<'a>,
+    budget: Budget,
+    device: &'a Device,
+    /// Each choice with its sizes in the place of their bound, since many bounds give the same.
+    tried: Vec<(Choice, Vec<Room>)>,
+    /// Why the first choice that fits the device was passed over.
+    on_host: Option<Shortage>,
+}
+
+impl Search<'_> {
+    fn first_that_fits(&mut self, rungs: impl Iterator<Item = Choice>) -> Result<Option<Planned>> {
+        for choice in rungs {
+            if let Some(fit) = self.attempt(choice)? {
+                return Ok(Some(fit));
+            }
+        }
+        Ok(None)
+    }
+
+    fn attempt(&mut self, choice: Choice) -> Result<Option<Planned>> {
+        let division = Division { pass_tokens: None, ..choice.division };
+        let sizes = (self.demand.packer)(choice.division).sizes().to_vec();
+        let has_one_size = sizes.len() == 1;
+        let key = (Choice { division, ..choice }, sizes);
+        if self.tried.contains(&key) {
+            return Ok(None);
+        }
+        self.tried.push(key);
+        let is_likely = self.tried.len() == 1 || choice.savings.spared_tokens > 0 || has_one_size;
+        if !is_likely && self.weigh(choice, Extent::Largest, self.budget.room)?.is_none() {
+            return Ok(None);
+        }
+        let Some(fit) = self.weigh(choice, Extent::All, self.budget.room)? else { return Ok(None) };
+        let offloads = choice.offloads_activations
+            || choice.savings.offloaded_share > 0.0
+            || choice.optimizer != OptimizerOnHost::Nothing;
+        if offloads
+            && let (needed, free) = (fit.report.host_bytes, free_on_host()?)
+            && needed > free
+        {
+            self.on_host.get_or_insert(Shortage::Host { needed, free });
+            return Ok(None);
+        }
+        Ok(Some(fit))
+    }
+
+    fn whatever_it_takes(&self, choice: Choice) -> Result<Planned> {
+        Ok(self.weigh(choice, Extent::All, u64::MAX)?.expect("all fits so much"))
+    }
+
+    /// What follows from `choice`, if it fits `room`.
+    fn weigh(&self, choice: Choice, extent: Extent, room: u64) -> Result<Option<Planned>> {
+        let (demand, budget) = (self.demand, self.budget);
+        let packer = (demand.packer)(choice.division);
+        let sketch = Sketch::of(demand, &choice, &packer, extent, self.device)?;
+        if sketch.resident > room {
+            return Ok(None);
+        }
+        let Estimate { steps, model_bytes, device_bytes, host_bytes, .. } =
+            sketch.estimate(self.device, room)?;
+        log::debug!("{device_bytes} bytes of {room} under {choice:?}");
+        let bytes = [device_bytes.saturating_add(budget.taken), budget.bytes(), host_bytes];
+        let report = MemoryPlan::new(bytes, demand, &choice, &packer);
+        let spare_bytes = budget.room.saturating_sub(device_bytes);
+        let planned = Planned { choice, packer, report, steps, model_bytes, spare_bytes };
+        Ok((device_bytes <= room).then_some(planned))
+    }
+
+    /// Spends the memory that `fit` leaves on blocks that need not be recomputed.
+    fn spare_blocks(&mut self, fit: Planned) -> Result<Planned> {
+        let demand = self.demand;
+        if !fit.choice.savings.recomputes
+            || demand.recompute.is_some()
+            || demand.training.is_of_images()
+        {
+            return Ok(fit);
+        }
+        let mut choice = fit.choice;
+        (choice.savings.recomputes, choice.offloads_activations) = (false, false);
+        let whole = Sketch::of(demand, &choice, &fit.packer, Extent::Largest, self.device)?
+            .estimate(self.device, 0)?;
+        let growth = whole.scratch_bytes.saturating_sub(fit.steps[0].1.scratch_bytes());
+        let all = demand.config.blocks() * fit.report.pass_tokens;
+        let for_a_token = growth.max(1) as f64 / all.max(1) as f64;
+        let (mut best, mut too_many) = (fit, all + 1);
+        for _ in 0..GUESSES {
+            let (mut choice, spared) = (best.choice, best.choice.savings.spared_tokens);
+            let guess = spared + (best.spare_bytes as f64 / for_a_token) as usize;
+            let guess = if guess < too_many { guess } else { spared + (too_many - spared) * 3 / 4 };
+            if guess - spared < best.packer.usual_tokens().max(best.packer.sizes()[0].tokens) {
+                break;
+            }
+            choice.savings.spared_tokens = guess;
+            match self.attempt(choice)? {
+                Some(faster) => best = faster,
+                None => too_many = guess,
+            }
+        }
+        Ok(best)
+    }
+
+    /// A `--batch` under which `choice` would fit, and the `--accumulate` that keeps the step.
+    fn smaller_batch(&self, mut choice: Choice) -> Result<Option<(usize, usize)>> {
+        let Demand { batch, rows, ranks, training, .. } = *self.demand;
+        let usual_tokens = (self.demand.packer)(choice.division).usual_tokens();
+        let smaller = |&batch: &usize| (1..=batch / 2).rfind(|&it| rows.is_multiple_of(it * ranks));
+        for own in std::iter::successors(smaller(&batch), smaller) {
+            let in_a_row = training.even_need().map_or(usual_tokens / batch, |need| need.tokens);
+            choice.division.pass_tokens = Some(own * in_a_row);
+            if self.weigh(choice, Extent::All, self.budget.room)?.is_some() {
+                return Ok(Some((own * ranks, rows / (own * ranks))));
+            }
+        }
+        Ok(None)
+    }
+}
+
+impl Planned {
+    /// Has `device` compile the steps in the background, and meanwhile `build` make the model of the
+    /// config that it is given. Passes of the sizes that are not `wanted` are left out.
+    pub fn build(
+        &mut self,
+        demand: &Demand<'_>,
+        wanted: impl Fn(Room) -> bool,
+        device: &Device,
+        build: impl FnOnce(&ModelConfig) -> Result<Model>,
+    ) -> Result<Model> {
+        if let Some(limit) = demand.limit {
+            device.limit_memory(limit);
+        }
+        let config = self.choice.apply(demand.config, device);
+        // Ranks update in plans of their own.
+        let is_recorded_so = demand.ranks == 1 || self.packer.adds_up();
+        let steps = self.steps.drain(..).filter(|(size, _)| match size {
+            Some(size) => is_recorded_so && wanted(*size),
+            None => demand.ranks == 1,
+        });
+        device.compile_ahead(steps.map(|(_, step)| step).collect());
+        build(&config).inspect(|_| device.release_scratch())
+    }
+
+    /// By how much a model that takes `bytes` on the device is larger than foreseen, if the run no
+    /// longer fits with it.
+    pub fn excess(&self, bytes: u64) -> Option<u64> {
+        Some(bytes.saturating_sub(self.model_bytes)).filter(|&more| more > self.spare_bytes)
+    }
+}

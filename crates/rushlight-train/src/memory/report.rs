@@ -1,0 +1,138 @@
+//! What a run's plan for its memory tells the user.
+
+use std::fmt;
+
+use rushlight::{Device, Error, ErrorKind};
+use rushlight_models::ModelKind;
+
+use super::choice::{Choice, OptimizerOnHost};
+use super::{Budget, Demand};
+use crate::task::Packer;
+
+/// How a run fits its device. It displays as one line.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct MemoryPlan {
+    /// The most that the process will take on the device, as its driver counts it.
+    pub device_bytes: u64,
+    /// What it may take there.
+    pub budget_bytes: u64,
+    /// What waits in the host's memory, with the copy that a checkpoint is written from.
+    pub host_bytes: u64,
+    /// The tokens, or images, of the largest pass.
+    pub pass_tokens: usize,
+    /// How many blocks that pass computes again. A smaller pass may need fewer.
+    pub recomputed_blocks: usize,
+    choices: String,
+}
+
+impl MemoryPlan {
+    pub(super) fn new(
+        [device_bytes, budget_bytes, host_bytes]: [u64; 3],
+        demand: &Demand<'_>,
+        choice: &Choice,
+        packer: &Packer,
+    ) -> Self {
+        let (savings, blocks) = (&choice.savings, demand.config.blocks());
+        let pass_tokens = packer.sizes().last().map_or(0, |size| size.tokens);
+        let recomputed_blocks = savings.recomputed_blocks(blocks, pass_tokens);
+        let unit = if demand.training.is_of_images() { "images" } else { "tokens" };
+        let mut choices = vec![format!("passes of up to {pass_tokens} {unit}")];
+        let but = if savings.keeps_attention { " but for attention" } else { "" };
+        choices.push(match (savings.recomputes, savings.spared_tokens) {
+            (false, _) => "nothing recomputed".into(),
+            (true, 0) => format!("all blocks recomputed{but}"),
+            _ => format!("up to {recomputed_blocks} of {blocks} blocks recomputed{but}"),
+        });
+        let weights = match savings.offloaded_share {
+            1.0.. => "the weights".into(),
+            share => format!("{:.0}% of the blocks' weights", 100.0 * share),
+        };
+        let on_host = [
+            (choice.offloads_activations, "the blocks' inputs"),
+            (savings.offloads_embedding && savings.offloaded_share < 1.0, "the embedding"),
+            (savings.offloaded_share > 0.0, &weights),
+            (choice.optimizer == OptimizerOnHost::All, "the gradients"),
+            (choice.optimizer != OptimizerOnHost::Nothing, "the optimizer's state"),
+        ];
+        let on_host = Vec::from_iter(on_host.into_iter().filter(|it| it.0).map(|it| it.1));
+        if !on_host.is_empty() {
+            choices.push(format!("on the host, in {}: {}", size(host_bytes), on_host.join(", ")));
+        }
+        let choices = choices.join("; ");
+        Self { device_bytes, budget_bytes, host_bytes, pass_tokens, recomputed_blocks, choices }
+    }
+}
+
+impl fmt::Display for MemoryPlan {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} of {}; {}", size(self.device_bytes), size(self.budget_bytes), self.choices)
+    }
+}
+
+/// In the unit of `--memory`, rounded up to three digits.
+fn gigabytes(bytes: u64) -> f64 {
+    let unit = 10u64.pow(bytes.max(1).ilog10().saturating_sub(2));
+    (bytes.div_ceil(unit) as f64 * unit as f64) / 1e9
+}
+
+fn size(bytes: u64) -> String {
+    format!("{} GB", gigabytes(bytes))
+}
+
+/// Why no choice fits.
+pub(super) enum Shortage {
+    /// The least that the process would take on the device.
+    Device(u64),
+    /// What the fastest choice that fits the device needs on the host, and what is free there.
+    Host { needed: u64, free: u64 },
+}
+
+impl Shortage {
+    /// `batch` is a smaller `--batch` that would fit, with its `--accumulate`.
+    pub fn error(
+        self,
+        demand: &Demand<'_>,
+        budget: Budget,
+        batch: Option<(usize, usize)>,
+        device: &Device,
+    ) -> Error {
+        let has = match budget.limit.filter(|_| budget.is_by_limit) {
+            Some(limit) => format!("--memory allows {}", size(limit)),
+            None => format!("{} is free", size(budget.bytes())),
+        };
+        let problem = match self {
+            Shortage::Device(least) => {
+                format!("it needs at least {} on {device}, and {has}", size(least))
+            }
+            Shortage::Host { needed, free } => format!(
+                "on {device} {has}, and the rest would take {} of the host's memory, where {} is free",
+                size(needed),
+                size(free)
+            ),
+        };
+        let config = demand.config;
+        let has_tokens = config.kind() != ModelKind::ImageClassifier;
+        let smaller = batch
+            .map(|(batch, times)| format!("--batch {batch} --accumulate {times}, which would fit"));
+        let remedies = [
+            (smaller.is_some(), smaller.as_deref().unwrap_or_default()),
+            (budget.is_by_limit, "a higher --memory"),
+            (demand.recompute == Some(false), "leaving out --no-recompute"),
+            (demand.ranks > 1 && !demand.is_sharded && !demand.has_lora, "--shard-optimizer"),
+            (
+                !demand.has_lora,
+                if has_tokens { "--lora 16, alone or with --bits 4" } else { "--lora 16" },
+            ),
+            (has_tokens && demand.has_lora && !config.has_four_bits(), "--bits 4"),
+            (has_tokens, "a lower --seq"),
+            (true, "a smaller model"),
+        ];
+        let remedies = Vec::from_iter(remedies.into_iter().filter(|it| it.0).map(|it| it.1));
+        let message = format!(
+            "the run would be out of memory: {problem}\nWhat would help: {}.",
+            remedies.join("; ")
+        );
+        Error::new(ErrorKind::OutOfMemory, message)
+    }
+}
