@@ -26,6 +26,8 @@ const WEIGHT_DECAY: f64 = 0.1;
 const CLIP: f64 = 1.0;
 /// Steps between reads on a GPU, so that the host may run ahead as it does in training.
 const GPU_GROUP: usize = 5;
+/// Slower steps are timed one by one, since the host's part is nothing beside them.
+const SLOW_STEP: Duration = Duration::from_secs(30);
 const TIMED_SAVES: usize = 3;
 const MOST_PROFILED_STEPS: usize = 20;
 
@@ -37,7 +39,7 @@ pub struct BenchSettings {
     pub batch: Option<usize>,
     /// Tokens in a row. By default 1024 on a GPU and 256 on a CPU, within the model's context.
     pub seq: Option<usize>,
-    /// Untimed steps after the first; at least one is taken. 5 by default.
+    /// Untimed steps after the first; at least one is taken, unless a step takes over 30 s. 5 by default.
     pub warmup: usize,
     /// Timed steps. 20 by default.
     pub steps: usize,
@@ -213,10 +215,20 @@ impl<'a> Workload<'a> {
     }
 
     fn measure(&mut self, settings: &BenchSettings) -> Result<BenchReport> {
-        self.timed(1)?;
+        let (first_time, _) = self.timed(1)?;
         let first_step_ended = Instant::now();
-        let groups = (settings.steps / self.group).max(1);
-        let mut samples = self.steady(settings.warmup.max(1), groups)?;
+        let mut samples = Vec::new();
+        // The first step may have been slow only for compiling.
+        let mut is_slow = first_time > SLOW_STEP;
+        while is_slow && samples.len() < settings.warmup + settings.steps.max(1) {
+            samples.push(self.timed(1)?);
+            is_slow = samples[0].0 > SLOW_STEP;
+        }
+        let mut samples = match is_slow {
+            true => samples.split_off(settings.warmup),
+            false => self.steady(settings.warmup.max(1), (settings.steps / self.group).max(1))?,
+        };
+        let groups = samples.len();
         let (loss, peak_bytes) =
             (samples[groups - 1].1, self.job.model.device().stats().peak_bytes());
         samples.sort_by_key(|&(time, _)| time);

@@ -104,6 +104,7 @@ fn sweep(
         ("u32 TEAMS", pass.teams()),
         ("u32 OWN_TILES", pass.own_tiles()),
         ("u32 HELD_TILES", tiling.held_tiles),
+        ("u32 OVERLAID_TILES", tiling.overlaid_tiles),
         ("u32 BLOCKS", tiling.warp_rows / 16),
         ("u32 COLS", tiling.cols),
         ("u32 SPAN", tiling.span),

@@ -5,11 +5,11 @@
 // In between, the first hands its weights to the second.
 static_assert(COLS == SPAN, "a pair has one place for its weights, and only the sweep's barrier frees it");
 
-// Where a thread's four weights of an eighth are handed over, behind the stages. Both warps hold their scores alike,
+// Where a thread's four weights of an eighth are handed over, behind the tiles. Both warps hold their scores alike,
 // so each lane passes its own to the same lane, and a warp's accesses are consecutive.
 INLINE float4& handed_over(const Place& place, u32 block, u32 eighth) {
     const u32 number = (place.warp * BLOCKS + block) * (SPAN / 8) + eighth;
-    return shared_at<float4>(place.own_tile(OWN_TILES).start + STAGES * STAGE_BYTES + (number * WARP + lane()) * sizeof(float4));
+    return shared_at<float4>(place.own_tile(OWN_TILES).start + (number * WARP + lane()) * sizeof(float4));
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_constant__ Arguments args) {

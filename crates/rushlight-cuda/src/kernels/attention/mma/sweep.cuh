@@ -2,10 +2,13 @@
 // the columns that they see. The rows are queries and the columns keys, or the other way round (BY_KEY). Each warp
 // alone sums what it writes, in a fixed order, so every run gives the same bits and no score reaches memory.
 //
-// Shared memory holds the block's OWN_TILES, and STAGES of two swept tiles of COLS columns, with their terms if BY_KEY.
+// Shared memory holds STAGES of two swept tiles of COLS columns, with their terms if BY_KEY, and then the block's
+// OWN_TILES. The first OVERLAID_TILES of those lie where the stages do, and are in registers while those are in use.
 // A warp has BLOCKS times 16 rows, and takes a stage SPAN columns at a time. Each of the TEAMS has a warp on every row.
 constexpr u32 TEAM_WARPS = THREADS / WARP / TEAMS, WARP_ROWS = 16 * BLOCKS, ROWS = TEAM_WARPS * WARP_ROWS;
 constexpr u32 STAGE_BYTES = COLS * (2 * PITCH + (BY_KEY ? sizeof(Terms) : 0));
+constexpr u32 TILE_BYTES = ROWS * PITCH;
+constexpr u32 SWEPT_BYTES = STAGES * STAGE_BYTES > OVERLAID_TILES * TILE_BYTES ? STAGES * STAGE_BYTES : OVERLAID_TILES * TILE_BYTES;
 
 // A warp's scores with one span, and its sums of vectors.
 typedef float Scores[BLOCKS][SPAN / 8][4];
@@ -61,7 +64,9 @@ struct Place {
         return RANGED ? global(BY_KEY ? args.seers : args.ranges)[(u64)entry * rows + row] : plainly_seen_by(row, cols);
     }
 
-    INLINE Tile own_tile(u32 number) const { return Tile{shared_start()}.below(number * ROWS); }
+    INLINE Tile own_tile(u32 number) const {
+        return {shared_start() + number * TILE_BYTES + (number < OVERLAID_TILES ? 0 : SWEPT_BYTES - OVERLAID_TILES * TILE_BYTES)};
+    }
     INLINE Tile warp_tile(u32 number) const { return own_tile(number).below(warp * WARP_ROWS); }
 
     INLINE void fetch_own(u32 number, const Heads& from) const {
@@ -78,7 +83,7 @@ struct Place {
         const u32 swept_heads = BY_KEY ? args.heads / (args.kv_heads * args.parts) : 1;
         const u32 first_head = head * swept_heads, end_head = start < end ? first_head + swept_heads : first_head;
         const Heads &first = BY_KEY ? args.q : args.k, &second = BY_KEY ? args.d_output : args.v;
-        const u32 stages = own_tile(OWN_TILES).start, shared_head = kv_head();
+        const u32 stages = shared_start(), shared_head = kv_head();
 
         // Columns from `end` on become zeros, whatever the tensors hold there.
         const auto fetch = [&](u32 stage, u32 query_head, i32 col) INLINED {
@@ -93,11 +98,17 @@ struct Place {
         };
         u32 stage = 0, query_head = first_head;
         i32 col = start;
+        if (OVERLAID_TILES > 0) {
+            finish_copies();
+            __syncthreads();
+            begin();
+            __syncthreads();
+        }
         if (query_head < end_head) fetch(0, query_head, col);
         // A thread waits only for its own copies, so the barrier behind that is what makes a tile whole.
         finish_copies();
         __syncthreads();
-        begin();
+        if (OVERLAID_TILES == 0) begin();
         while (query_head < end_head) {
             const bool ends_head = col + (i32)COLS >= end;
             const u32 next_head = query_head + ends_head;

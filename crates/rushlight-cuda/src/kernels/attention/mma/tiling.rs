@@ -48,6 +48,9 @@ pub(super) struct Tiling {
     pub span: usize,
     /// How many of the warp's own tiles stay in registers.
     pub held_tiles: usize,
+    /// How many of the block's own tiles give their memory to the stages once they are in registers.
+    /// That delays the first stage, so it serves only where the memory is short.
+    pub overlaid_tiles: usize,
 }
 
 /// Turing cannot copy in the background, so a second stage would gain it nothing.
@@ -72,9 +75,13 @@ fn candidates(pass: Pass, head_size: usize) -> &'static [[usize; 5]] {
         (Pass::Output, _) => {
             &[[8, 16, 64, 64, 0], [8, 16, 32, 32, 1], [8, 16, 16, 16, 1], [4, 16, 16, 16, 1]]
         }
-        (Pass::Dq, _) => {
-            &[[8, 16, 48, 48, 0], [8, 16, 16, 16, 1], [4, 16, 16, 16, 1], [2, 16, 16, 16, 1]]
-        }
+        (Pass::Dq, _) => &[
+            [8, 16, 48, 48, 0],
+            [8, 16, 16, 16, 1],
+            [4, 16, 32, 32, 1],
+            [4, 16, 16, 16, 1],
+            [2, 16, 16, 16, 1],
+        ],
         (Pass::DkAndDvInPairs, _) => &[[4, 16, 32, 32, 1], [8, 16, 32, 32, 1], [4, 16, 16, 16, 1]],
     }
 }
@@ -82,14 +89,11 @@ fn candidates(pass: Pass, head_size: usize) -> &'static [[usize; 5]] {
 impl Tiling {
     /// The first candidate that keeps a multiprocessor full, or else the first that fits at all.
     pub fn choose(pass: Pass, head_size: usize, gpu: &Gpu) -> Tiling {
-        let all = candidates(pass, head_size).iter().map(
-            |&[warps, warp_rows, cols, span, held_tiles]| Tiling {
-                pass,
-                warps,
-                warp_rows,
-                cols,
-                span,
-                held_tiles,
+        let all = candidates(pass, head_size).iter().flat_map(
+            |&[warps, warp_rows, cols, span, held_tiles]| {
+                let apart =
+                    Tiling { pass, warps, warp_rows, cols, span, held_tiles, overlaid_tiles: 0 };
+                [apart, Tiling { overlaid_tiles: held_tiles * pass.teams(), ..apart }]
             },
         );
         let reserved = if gpu.compute_capability >= AMPERE { RESERVED_BYTES } else { 0 };
@@ -120,7 +124,9 @@ impl Tiling {
         let pitch = head_size.next_multiple_of(64) * size_of::<u16>();
         let terms = if self.pass.is_by_key() { 2 * size_of::<f32>() } else { 0 };
         let handed_over = (self.pass.teams() - 1) * self.span * size_of::<f32>();
-        self.rows() * (self.pass.own_tiles() * pitch + handed_over)
-            + stages(gpu) * self.cols * (2 * pitch + terms)
+        let (tile, swept) = (self.rows() * pitch, stages(gpu) * self.cols * (2 * pitch + terms));
+        swept.max(self.overlaid_tiles * tile)
+            + (self.pass.own_tiles() - self.overlaid_tiles) * tile
+            + self.rows() * handed_over
     }
 }
