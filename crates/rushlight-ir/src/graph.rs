@@ -91,6 +91,8 @@ pub struct Source {
     pub backward: bool,
     /// Whether the node repeats a forward node, so that the result of that need not be kept.
     pub recomputed: bool,
+    /// Whether it does so for a region of the user's, such as a block, and not within one layer.
+    pub in_block: bool,
     /// Whether a matmul may round its factors to 8 bits, as may those of its gradient.
     pub fp8: bool,
     /// Counts nodes as they are recorded, and wraps. A gradient's nodes have their forward node's.
@@ -104,13 +106,22 @@ impl Source {
     #[track_caller]
     pub fn caller() -> Source {
         let location = Location::caller();
-        Source { location, backward: false, recomputed: false, fp8: false, serial: 0, node: 0 }
+        Source {
+            location,
+            backward: false,
+            recomputed: false,
+            in_block: false,
+            fp8: false,
+            serial: 0,
+            node: 0,
+        }
     }
 }
 
 impl PartialEq for Source {
     fn eq(&self, other: &Source) -> bool {
-        (self.backward, self.recomputed, self.fp8) == (other.backward, other.recomputed, other.fp8)
+        let flags = |it: &Source| [it.backward, it.recomputed, it.in_block, it.fp8];
+        flags(self) == flags(other)
     }
 }
 

@@ -35,6 +35,8 @@ pub(super) fn approximable(kernel: &Kernel) -> Vec<bool> {
             _ if needs[value] == Need::Reproducible => Need::Reproducible,
             Instr::Convert(_, DType::BF16) => Need::Coarse,
             Instr::Reduce(ReduceOp::Sum, term) if is_softmax_term(kernel, term) => Need::Coarse,
+            // A norm's sum is the same whether or not its result is also kept for the backward pass.
+            Instr::Reduce(ReduceOp::Sum, _) => Need::Single,
             _ => needs[value],
         };
         for arg in instr.args() {

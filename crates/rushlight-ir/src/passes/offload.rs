@@ -18,7 +18,6 @@ use std::collections::BTreeMap;
 use super::Entry;
 use super::footprint::Footprint;
 use crate::Graph;
-use crate::graph::Node;
 use crate::kernel::Instr;
 use crate::plan::{Action, BUFFER_ALIGNMENT, Place, Region, Step};
 
@@ -79,7 +78,7 @@ pub(super) fn insert_copies(
     for (temporary, mut early) in of_temporaries {
         let bytes = temporaries[temporary];
         let is_large = bytes >= super::smallest_offloaded(memory_bytes);
-        let Some(turn) = turning_point(&early, bytes, entries, graph).filter(|_| is_large) else {
+        let Some(turn) = turning_point(&early, entries, graph).filter(|_| is_large) else {
             continue;
         };
         let (region, home) =
@@ -179,13 +178,12 @@ fn variables(
     visits
 }
 
-/// How many of a temporary's uses come before the backward pass, if it is what a recomputed region
+/// How many of a temporary's uses come before the backward pass, if it is what a recomputed block
 /// starts from, or an attention's result. Other activations are too many for the bus.
-fn turning_point(uses: &[Use], bytes: usize, entries: &[Entry], graph: &Graph) -> Option<usize> {
+fn turning_point(uses: &[Use], entries: &[Entry], graph: &Graph) -> Option<usize> {
     let turn = uses.iter().position(|it| entries[it.step].0.source.backward)?;
-    // Kernels share constants, of which a recomputed region may have made the first.
-    let repeats = |node: &Node| node.source.recomputed && node.numel() * size_of::<f64>() >= bytes;
-    let recomputes = |it: &Use| entries[it.step].1.iter().any(|&node| repeats(&graph.nodes[node]));
+    let recomputes =
+        |it: &Use| entries[it.step].1.iter().any(|&node| graph.nodes[node].source.in_block);
     let is_attended = matches!(entries[uses[0].step].0.action, Action::Library(_));
     let waits = turn > 0 && uses[turn].step - uses[turn - 1].step > 2 * LEAST_COVER;
     (waits && (is_attended || uses[turn..].iter().any(recomputes))).then_some(turn)

@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::atomic::Ordering;
 
 use rushlight::nn::{Lora, Module};
-use rushlight::testing::{cramped, devices, dry_run, last_plan, unclaimed_plans};
+use rushlight::testing::{PlanReport, cramped, devices, dry_run, last_plan, unclaimed_plans};
 use rushlight::{DType, ErrorKind};
 use rushlight_models::random::random;
 use rushlight_models::testing::save_tiny_llama;
@@ -272,17 +272,37 @@ fn a_run_that_cannot_fit_reads_no_weights_and_one_in_the_least_memory_ends() {
     assert!(matches!(planned_run(&files, &settings, 0).unwrap().1, Ended::Finished(_)));
 }
 
-/// Each kind of product in a pass of a large model, as it would go to cuBLASLt.
-fn products(config: &ModelConfig, choice: Choice) -> BTreeSet<String> {
+fn planned_pass(config: &ModelConfig, choice: Choice) -> PlanReport {
     let (device, room) = (dry_run(), Room { tokens: 4096, scored: 2048 });
     let model = Model::new(&choice.apply(config, &device), None, &device).unwrap();
     let stepping = Stepping { weight_decay: 0.1, clip: 1.0, dtype: DType::BF16, is_fp8: false };
     let mut stepper =
         Stepper::alone(&model, stepping, choice.optimizer).unwrap().updates_apart(true);
     stepper.rehearse(Batch::packed(&[], room, &device)).unwrap();
-    let text = last_plan(&device).text;
+    last_plan(&device)
+}
+
+/// Each kind of product in a pass, as it would go to cuBLASLt.
+fn products(config: &ModelConfig, choice: Choice) -> BTreeSet<String> {
+    let text = planned_pass(config, choice).text;
     let products = text.lines().filter(|line| line.starts_with("matmul"));
     products.map(|line| line.split(", pitches").next().unwrap().to_owned()).collect()
+}
+
+#[test]
+fn only_the_inputs_of_recomputed_blocks_and_the_results_of_attention_go_to_the_host() {
+    let config = config_of(json!({
+        "model_type": "llama", "hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 1024,
+        "num_hidden_layers": 6, "num_attention_heads": 32, "num_key_value_heads": 8,
+    }));
+    let config = for_training(config, Some(&Lora::new(16)), DType::BF16);
+    let mut choice = Choice { offloads_activations: true, ..Choice::default() };
+    (choice.savings.recomputes, choice.savings.keeps_attention) = (true, true);
+    choice.savings.spared_tokens = 3 * 4096;
+    // The first block's input is the embedding's own bf16, and the last attention is needed at once.
+    let (inputs, attended) = (2 + 4 + 4, 5 * 2);
+    let found = planned_pass(&config, choice).host_bytes / (4096 * 2048);
+    assert!((inputs + attended..=inputs + attended + 2).contains(&found), "{found}");
 }
 
 #[test]

@@ -118,6 +118,8 @@ impl<'a> Run<'a> {
             trained.clone()?;
         }
         let is_finished = self.done() == self.job.steps;
+        // Its memory serves the copies that are saved.
+        self.job.model.device().release_scratch();
         // A failed evaluation or save must not cost the steps since the last checkpoint.
         let can_save = self.done() > resumed_at && self.done() == self.submitted;
         let saved = match self.progress.as_mut().filter(|_| can_save) {
@@ -132,6 +134,7 @@ impl<'a> Run<'a> {
             divergence = self.job.divergence(progress, self.saving.final_loss()?, self.on_event)?;
             // A disk that has no room for a checkpoint may still have room for the model.
             if divergence.is_none() {
+                self.job.model.device().release_scratch();
                 self.saving.save_model(self.on_event)?;
             }
         }

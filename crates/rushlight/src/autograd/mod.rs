@@ -166,7 +166,12 @@ impl Tensor {
 
         let scope = Scope { tracks_gradients, autocast: DType::F32, ..Scope::current() };
         for (tensor, Recipe { kind, args }) in tape {
-            let gradient_of = Some(Source { backward: true, recomputed: false, ..tensor.0.source });
+            let gradient_of = Some(Source {
+                backward: true,
+                recomputed: false,
+                in_block: false,
+                ..tensor.0.source
+            });
             let _scope = Scope { gradient_of, ..scope }.enter();
             let Some(gradient) = sums.remove(&tensor.0.serial).and_then(|sum| sum.total(tensor))
             else {

@@ -27,7 +27,7 @@ use crate::scope::Scope;
 /// ```
 #[track_caller]
 pub fn recompute(record: impl FnOnce() -> Tensor) -> Tensor {
-    let region = Region::begin();
+    let region = Region { is_block: true, ..Region::begin() };
     region.end(record())
 }
 
@@ -35,7 +35,7 @@ pub fn recompute(record: impl FnOnce() -> Tensor) -> Tensor {
 /// much of the time.
 #[track_caller]
 pub fn recompute_around_attention(record: impl FnOnce() -> Tensor) -> Tensor {
-    let region = Region { keeps_attention: true, ..Region::begin() };
+    let region = Region { is_block: true, keeps_attention: true, ..Region::begin() };
     region.end(record())
 }
 
@@ -44,12 +44,14 @@ pub fn recompute_around_attention(record: impl FnOnce() -> Tensor) -> Tensor {
 pub(crate) struct Region {
     /// The serial of its first node.
     since: u64,
+    /// False for a few operations within a layer, whose inputs are too many to wait on the host.
+    is_block: bool,
     keeps_attention: bool,
 }
 
 impl Region {
     pub fn begin() -> Region {
-        Region { since: Node::next_serial(), keeps_attention: false }
+        Region { since: Node::next_serial(), is_block: false, keeps_attention: false }
     }
 
     #[track_caller]
@@ -80,7 +82,7 @@ impl Copies {
 
     /// Copies the nodes of a region that are behind its `result`. Those that no gradient rule comes
     /// to read are never computed.
-    pub fn record(&mut self, result: &Tensor, Region { since, keeps_attention }: Region) {
+    pub fn record(&mut self, result: &Tensor, Region { since, is_block, keeps_attention }: Region) {
         let mut region = Vec::new();
         let mut seen = FxHashSet::default();
         let mut stack = vec![result.clone()];
@@ -105,7 +107,8 @@ impl Copies {
         }
         region.sort_unstable_by_key(|(tensor, ..)| tensor.0.serial);
         for (tensor, Recipe { kind, args }, tracking) in region {
-            let source = Source { backward: true, recomputed: true, ..tensor.0.source };
+            let source =
+                Source { backward: true, recomputed: true, in_block: is_block, ..tensor.0.source };
             let _scope = Scope { gradient_of: Some(source), ..Scope::current() }.enter();
             let recipe = Recipe { kind, args: self.of_all(&args).iter().cloned().collect() };
             self.0.insert(tensor.0.serial, tensor.like(recipe, tracking));
