@@ -132,8 +132,8 @@ impl Demand<'_> {
         }
         let batch =
             if ladder.may_divide() { None } else { search.smaller_batch(ladder.leanest())? };
-        let shortage = match search.on_host.take() {
-            Some(shortage) => shortage,
+        let shortage = match search.on_host {
+            Some((needed, free)) => Shortage::Host { needed, free },
             None => {
                 Shortage::Device(search.whatever_it_takes(ladder.leanest())?.report.device_bytes)
             }
@@ -152,8 +152,8 @@ struct Search<'a> {
     device: &'a Device,
     /// Each choice with its sizes in the place of their bound, since many bounds give the same.
     tried: Vec<(Choice, Vec<Room>)>,
-    /// Why the first choice that fits the device was passed over.
-    on_host: Option<Shortage>,
+    /// The least that a choice which fits the device needs on the host, if more than is free there, and that.
+    on_host: Option<(u64, u64)>,
 }
 
 impl Search<'_> {
@@ -187,7 +187,8 @@ impl Search<'_> {
             && let (needed, free) = (fit.report.host_bytes, free_on_host()?)
             && needed > free
         {
-            self.on_host.get_or_insert(Shortage::Host { needed, free });
+            let least = self.on_host.map_or(needed, |(earlier, _)| earlier.min(needed));
+            self.on_host = Some((least, free));
             return Ok(None);
         }
         Ok(Some(fit))

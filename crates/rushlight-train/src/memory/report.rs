@@ -84,7 +84,7 @@ fn size(bytes: u64) -> String {
 pub(super) enum Shortage {
     /// The least that the process would take on the device.
     Device(u64),
-    /// What the fastest choice that fits the device needs on the host, and what is free there.
+    /// The least that a choice which fits the device needs on the host, and what is free there.
     Host { needed: u64, free: u64 },
 }
 
