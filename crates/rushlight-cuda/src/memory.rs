@@ -12,7 +12,9 @@ use crate::driver::{Address, Context, Event, Pinned, Raw, Stream, call, check, s
 use crate::ordering::{Point, Uses};
 use crate::threads::lock;
 
-/// The pool grows by blocks of this size.
+type Pool = Raw<sys::CUmemPoolHandle_st>;
+
+/// The pool grows by blocks of this size. Under a limit, it gets no larger buffer.
 const LARGE_BYTES: usize = 32 << 20;
 
 /// A device's streams, and the pool whose memory is reused in their order.
@@ -21,20 +23,22 @@ pub(crate) struct Queue {
     others: Mutex<Vec<Weak<Stream>>>,
     selected: Mutex<Option<Arc<Stream>>>,
     /// Some virtual GPUs have no pools. There, each free waits for the buffer's uses.
-    pool: Option<Raw<sys::CUmemPoolHandle_st>>,
+    pool: Option<Pool>,
     live: AtomicUsize,
     peak: AtomicUsize,
     /// What buffers may take, with the blocks that the pool keeps.
     limit: AtomicUsize,
+    /// The part of `live` that is not from the pool.
+    unpooled: AtomicUsize,
 }
 
 impl Queue {
     pub fn new(context: Context) -> Result<Arc<Queue>> {
         let main = Arc::new(Stream::new(context)?);
         let pool = context.card.has_memory_pools.then(|| create_pool(context)).transpose()?;
-        let (others, selected, live, peak) = Default::default();
+        let (others, selected, live, peak, unpooled) = Default::default();
         let limit = context.card.memory_bytes.into();
-        Ok(Arc::new(Queue { main, others, selected, pool, live, peak, limit }))
+        Ok(Arc::new(Queue { main, others, selected, pool, live, peak, limit, unpooled }))
     }
 
     pub fn context(&self) -> Context {
@@ -79,18 +83,13 @@ impl Queue {
         (self.limit.load(Relaxed) / 4 * 3).saturating_sub(self.usage().live)
     }
 
-    /// What the pool has of the driver.
-    fn reserved_bytes(&self) -> usize {
-        let (Some(Raw(pool)), mut bytes) = (self.pool, 0u64) else { return self.usage().live };
+    /// What the pool has of the driver and no buffer takes.
+    pub fn idle_bytes(&self) -> usize {
+        let (Some(Raw(pool)), mut bytes) = (self.pool, 0u64) else { return 0 };
         let reserved = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
         // SAFETY: the pool is live, and the attribute is a `u64`. A failure leaves 0.
         unsafe { status!(cuMemPoolGetAttribute(pool, reserved, (&raw mut bytes).cast())) };
-        bytes as usize
-    }
-
-    /// What the pool has and no buffer takes.
-    pub fn idle_bytes(&self) -> usize {
-        self.reserved_bytes().saturating_sub(self.usage().live)
+        (bytes as usize + self.unpooled.load(Relaxed)).saturating_sub(self.usage().live)
     }
 
     pub fn allocate_on_host(self: &Arc<Queue>, bytes: usize) -> Result<Allocation> {
@@ -101,34 +100,47 @@ impl Queue {
         // With unified addresses, the GPU reaches pinned memory where the host does.
         let address = pinned.start().expose_provenance() as Address;
         let uses = Mutex::new(Uses::new(Point::record(&self.stream(), false)?));
-        Ok(Allocation { address, bytes, uses, pinned: Some(pinned), queue: self.clone() })
+        Ok(Allocation {
+            address,
+            bytes,
+            uses,
+            origin: Origin::Host { _memory: pinned },
+            queue: self.clone(),
+        })
     }
 
     pub fn allocate(self: &Arc<Queue>, bytes: usize) -> Result<Allocation> {
         let stream = self.stream();
         let event = Event::spinning(self.context())?;
+        let (all, limit) = (self.context().card.memory_bytes, self.limit.load(Relaxed));
+        // One small buffer in a large freed block would keep the pool from giving any of it back.
+        let pool = self.pool.filter(|_| bytes < LARGE_BYTES || limit == all);
+        if pool.is_none()
+            && limit < all
+            && bytes.saturating_add(self.usage().live + self.idle_bytes()) > limit
+        {
+            self.trim(&stream)?;
+        }
         let address = match bytes {
             0 => 0,
-            _ if bytes > self.context().card.memory_bytes => return Err(out_of_memory(bytes)),
-            _ => self.reserve(bytes, &stream)?,
+            _ if bytes > all => return Err(out_of_memory(bytes)),
+            _ => self.reserve(bytes, pool, &stream)?,
         };
+        self.unpooled.fetch_add(if pool.is_none() { bytes } else { 0 }, Relaxed);
+        let origin = if pool.is_some() { Origin::Pool } else { Origin::Driver };
         self.peak.fetch_max(self.live.fetch_add(bytes, Relaxed) + bytes, Relaxed);
         let recorded = event.record(&stream);
         let uses = Mutex::new(Uses::new(Arc::new(Point { stream, event })));
-        recorded.and(Ok(Allocation { address, bytes, uses, pinned: None, queue: self.clone() }))
+        recorded.and(Ok(Allocation { address, bytes, uses, origin, queue: self.clone() }))
     }
 
-    fn reserve(&self, bytes: usize, stream: &Stream) -> Result<Address> {
+    fn reserve(&self, bytes: usize, pool: Option<Pool>, stream: &Stream) -> Result<Address> {
         let rounded = bytes.next_multiple_of(BUFFER_ALIGNMENT);
-        // Scattered free blocks may be of no use to a large buffer, for which the pool would then grow.
-        if bytes >= LARGE_BYTES && self.reserved_bytes() + bytes > self.limit.load(Relaxed) {
-            self.trim(stream)?;
-        }
         for _attempt in 0..2 {
             let mut address = 0;
             // SAFETY: `address` is a valid place for the result, and the handles are live.
             let status = unsafe {
-                match self.pool {
+                match pool {
                     Some(Raw(pool)) => {
                         status!(cuMemAllocFromPoolAsync(&mut address, rounded, pool, stream.raw()))
                     }
@@ -161,7 +173,7 @@ impl Drop for Queue {
     }
 }
 
-fn create_pool(context: Context) -> Result<Raw<sys::CUmemPoolHandle_st>> {
+fn create_pool(context: Context) -> Result<Pool> {
     // SAFETY: all zeros are valid properties, and the threshold is the `u64` that the driver reads.
     unsafe {
         let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
@@ -189,13 +201,18 @@ pub(crate) fn free_bytes() -> Option<usize> {
     known.then_some(free)
 }
 
+enum Origin {
+    Pool,
+    Driver,
+    Host { _memory: Pinned },
+}
+
 /// Memory that the device reaches. Work queued before it is dropped may still use it.
 pub(crate) struct Allocation {
     pub address: Address,
     bytes: usize,
     pub uses: Mutex<Uses>,
-    /// The memory, if it is the host's.
-    pinned: Option<Pinned>,
+    origin: Origin,
     queue: Arc<Queue>,
 }
 
@@ -214,7 +231,8 @@ impl Allocation {
     }
 
     fn free(&self) -> Result<()> {
-        if self.queue.pool.is_none() {
+        if matches!(self.origin, Origin::Driver) {
+            self.queue.unpooled.fetch_sub(self.bytes, Relaxed);
             self.wait_until_unused()?;
             // SAFETY: the memory is ours, and unused.
             return unsafe { call!(cuMemFree_v2(self.address)) };
@@ -230,7 +248,7 @@ impl Allocation {
 
 impl Drop for Allocation {
     fn drop(&mut self) {
-        if self.pinned.is_some() {
+        if matches!(self.origin, Origin::Host { .. }) {
             self.queue.context().release(|| self.wait_until_unused());
         } else if self.bytes > 0 {
             self.queue.live.fetch_sub(self.bytes, Relaxed);

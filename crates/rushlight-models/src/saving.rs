@@ -54,10 +54,11 @@ impl Model {
             let layer = name.strip_suffix(".weight");
             let is_merged =
                 layer.is_some_and(|it| parameters.contains_key(&format!("{it}.lora_A.weight")));
-            let is_computed = is_merged
-                || value.dtype() != dtype
-                || map.is_transposed(&name)
-                || parameters.get(&name).is_some_and(|it| it.is_packed());
+            // Others are read as they lie, and not by way of f32.
+            let own = parameters.get(&name).filter(|_| !is_merged);
+            let value = own.map_or(value, |parameter| parameter.tensor().detach());
+            let is_computed = own.is_none_or(|it| it.is_packed() || it.dtype() != dtype)
+                || map.is_transposed(&name);
             let value = map.turned(&name, value);
             let value =
                 if is_merged { round_unbiased(&value, dtype, &name) } else { value.to(dtype) };

@@ -158,3 +158,16 @@ fn a_gpu_that_is_not_there_is_unavailable() {
     let Err(Error::Unavailable(message)) = crate::open(1000) else { panic!("cuda:1000 opened") };
     assert!(message.contains("cuda:1000") || message.contains("use the CPU"), "{message}");
 }
+
+#[test]
+fn under_a_limit_a_large_buffer_goes_back_to_the_driver() {
+    let Some(device) = gpu() else { return };
+    device.limit_buffers(1 << 30);
+    let live = device.memory().live;
+    let large = upload(&device, &vec![7; 200 << 20]);
+    assert_eq!(device.download(&large, 4).unwrap().wait().unwrap().0, [7; 4]);
+    drop(large);
+    let _small = device.allocate(1 << 10).unwrap();
+    assert_eq!(device.memory().live, live + (1 << 10));
+    assert!(device.queue().unwrap().idle_bytes() <= 64 << 20);
+}

@@ -6,7 +6,7 @@ use rushlight::optim::AdamW;
 use rushlight::testing::{dry_run, last_plan};
 use rushlight::{DType, Result, Tensor};
 use rushlight_models::testing::edit_json;
-use rushlight_models::{CausalLm, Model, ModelConfig, ModelFiles, TextClassifier};
+use rushlight_models::{CausalLm, Model, ModelConfig, ModelFiles, Savings, TextClassifier};
 use serde_json::json;
 
 use crate::{IDS, Tiny, assert_fails, classifier, cpu, largest_difference, logits, row};
@@ -142,4 +142,18 @@ fn an_adapter_that_cannot_be_used_says_why() {
     }
     fs::rename(folder.join("adapter_model.safetensors"), folder.join("adapter_model.bin")).unwrap();
     assert_fails(open(&folder, None), "pickle");
+}
+
+#[test]
+fn saving_a_merged_model_copies_no_table_on_the_device() {
+    let (tiny, device) =
+        (Tiny::llama(json!({"vocab_size": 1 << 17, "tie_word_embeddings": false})), dry_run());
+    device.size_plans_for(Some(1 << 30));
+    let mut savings = Savings::default();
+    savings.offloads_embedding = true;
+    let config = tiny.config().lora(Lora::new(2)).weights_dtype(DType::BF16).savings(savings);
+    let model = CausalLm::load(&config, &tiny.files(), &device).unwrap();
+    model.save(&tiny.tokenizer(), tiny.beside("merged")).unwrap();
+    let (stats, table) = (device.stats(), (1 << 17) * 8 * 2);
+    assert!(stats.host_bytes() == table && stats.peak_bytes() < table * 5 / 4, "{stats:?}");
 }

@@ -153,7 +153,8 @@ impl Sketch {
         let stepping = most(PlannedStep::scratch_bytes)
             .saturating_add(PASSES_IN_FLIGHT * most(PlannedStep::passing_bytes) + fed);
         let saving = saving.map(|draft| device.plan(draft)).transpose()?;
-        let saving = saving.map_or(0, |it| it.scratch_bytes() + it.passing_bytes());
+        // Its result, and as much again for a weight of that size that must come from the host.
+        let saving = saving.map_or(0, |it| it.scratch_bytes() + 2 * it.passing_bytes());
         Ok(Estimate {
             model_bytes,
             device_bytes: (resident + staged).saturating_add(stepping.max(saving)).max(loading),
