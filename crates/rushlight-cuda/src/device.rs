@@ -27,7 +27,7 @@ use crate::transfer::Transfers;
 use crate::{kernels, launch, libraries};
 
 /// What kernels, graphs and the pool's rounding add to the driver's count while a run goes on.
-const GROWTH_BYTES: usize = 320_000_000;
+const GROWTH_BYTES: usize = 400_000_000;
 /// A context has a stack for each thread that the GPU can hold, and a part that does not grow.
 const CONTEXT_BYTES: usize = 130_000_000;
 const CONTEXT_BYTES_PER_MULTIPROCESSOR: usize = 3_500_000;

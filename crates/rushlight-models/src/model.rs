@@ -56,6 +56,10 @@ impl Model {
             model.draw(&model.named_parameters()?)?;
         }
         model.adapt(config.lora.as_ref())?;
+        // The config of a loaded model knows its untrained tokens, which shape its steps.
+        for (table, ids) in model.tables().zip(&config.trained_rows).filter(|it| !it.1.is_empty()) {
+            table.train(table.rows(ids.clone()))?;
+        }
         Ok(model)
     }
 

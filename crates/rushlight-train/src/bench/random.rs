@@ -76,7 +76,7 @@ impl RandomJob {
         };
         let mut planned = demand.plan(device)?;
         let mut model =
-            planned.build(&demand, |_| true, device, |it| Model::new(it, None, device))?;
+            planned.build(&demand, config, |_| true, device, |it| Model::new(it, None, device))?;
         if settings.lora.is_some() {
             model.keep_adapter_apart()?;
         }

@@ -15,8 +15,10 @@ use crate::task::{Bounds, Model, Packer, PassRows};
 
 /// The step that runs, and those whose batches wait for it.
 const FED_STEPS: u64 = 3;
-/// A plan keeps a copy of small inputs, up to this much.
+/// With CUDA a plan keeps a copy of small inputs and results, up to this much.
 const MOST_STAGED_BYTES: u64 = 16 << 20;
+/// Those that give the weights, the adapters, the optimizer's state and the sums their first values.
+const PLANS_OF_FIRST_VALUES: u64 = 4;
 /// The passes whose own tensors may be there at once.
 const PASSES_IN_FLIGHT: u64 = 2;
 
@@ -150,6 +152,10 @@ impl Sketch {
             |of: fn(&PlannedStep) -> u64| steps.iter().map(|(_, it)| of(it)).max().unwrap_or(0);
         let staged: u64 =
             steps.iter().map(|(_, it)| it.passing_bytes().min(MOST_STAGED_BYTES)).sum();
+        let staged = match device.info().backend() {
+            "cuda" => staged + PLANS_OF_FIRST_VALUES * resident.min(MOST_STAGED_BYTES),
+            _ => 0,
+        };
         let stepping = most(PlannedStep::scratch_bytes)
             .saturating_add(PASSES_IN_FLIGHT * most(PlannedStep::passing_bytes) + fed);
         let saving = saving.map(|draft| device.plan(draft)).transpose()?;

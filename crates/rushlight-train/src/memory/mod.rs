@@ -22,6 +22,8 @@ use crate::task::{Examples, Model, Packer};
 const ASSUMED_BYTES: u64 = 4_000_000_000;
 /// One part in so many of the host's free memory is left to the rest of the system.
 const HOST_MARGIN: u64 = 10;
+/// The least memory is named with one part in so many more, for what only the weights will tell.
+const LEEWAY: u64 = 50;
 /// How often the number of blocks to spare is guessed.
 const GUESSES: usize = 3;
 
@@ -95,6 +97,7 @@ pub(crate) struct Planned {
     pub packer: Packer,
     pub report: MemoryPlan,
     steps: Vec<(Option<Room>, PlannedStep)>,
+    budget: Budget,
     model_bytes: u64,
     spare_bytes: u64,
 }
@@ -135,7 +138,8 @@ impl Demand<'_> {
         let shortage = match search.on_host {
             Some((needed, free)) => Shortage::Host { needed, free },
             None => {
-                Shortage::Device(search.whatever_it_takes(ladder.leanest())?.report.device_bytes)
+                let least = search.whatever_it_takes(ladder.leanest())?.report.device_bytes;
+                Shortage::Device(least.saturating_add(least / LEEWAY))
             }
         };
         Err(shortage.error(self, budget, batch, device))
@@ -212,7 +216,7 @@ impl Search<'_> {
         let bytes = [device_bytes.saturating_add(budget.taken), budget.bytes(), host_bytes];
         let report = MemoryPlan::new(bytes, demand, &choice, &packer);
         let spare_bytes = budget.room.saturating_sub(device_bytes);
-        let planned = Planned { choice, packer, report, steps, model_bytes, spare_bytes };
+        let planned = Planned { choice, packer, report, steps, budget, model_bytes, spare_bytes };
         Ok((device_bytes <= room).then_some(planned))
     }
 
@@ -266,11 +270,12 @@ impl Search<'_> {
 }
 
 impl Planned {
-    /// Has `device` compile the steps in the background, and meanwhile `build` make the model of the
-    /// config that it is given. Passes of the sizes that are not `wanted` are left out.
+    /// Has `device` compile the steps in the background, and meanwhile `build` make the model of
+    /// `config` as planned. Passes of the sizes that are not `wanted` are left out.
     pub fn build(
         &mut self,
         demand: &Demand<'_>,
+        config: &ModelConfig,
         wanted: impl Fn(Room) -> bool,
         device: &Device,
         build: impl FnOnce(&ModelConfig) -> Result<Model>,
@@ -278,7 +283,17 @@ impl Planned {
         if let Some(limit) = demand.limit {
             device.limit_memory(limit);
         }
-        let config = self.choice.apply(demand.config, device);
+        let config = self.choice.apply(config, device);
+        self.compile_ahead(demand, wanted, device);
+        build(&config).inspect(|_| device.release_scratch())
+    }
+
+    pub fn compile_ahead(
+        &mut self,
+        demand: &Demand<'_>,
+        wanted: impl Fn(Room) -> bool,
+        device: &Device,
+    ) {
         // Ranks update in plans of their own.
         let is_recorded_so = demand.ranks == 1 || self.packer.adds_up();
         let steps = self.steps.drain(..).filter(|(size, _)| match size {
@@ -286,12 +301,27 @@ impl Planned {
             None => demand.ranks == 1,
         });
         device.compile_ahead(steps.map(|(_, step)| step).collect());
-        build(&config).inspect(|_| device.release_scratch())
     }
 
-    /// By how much a model that takes `bytes` on the device is larger than foreseen, if the run no
-    /// longer fits with it.
-    pub fn excess(&self, bytes: u64) -> Option<u64> {
-        Some(bytes.saturating_sub(self.model_bytes)).filter(|&more| more > self.spare_bytes)
+    /// Whether a model that takes `bytes` on the device leaves the room that was planned with.
+    pub fn has_room_for(&self, bytes: u64) -> bool {
+        bytes.saturating_sub(self.model_bytes) <= self.spare_bytes || self.budget.is_assumed
+    }
+
+    /// The same choice for the model as it has loaded, which is that of `demand` and takes `bytes`, if
+    /// it still fits. `demand` learns what that has beyond its config.
+    pub fn confirm(
+        &self,
+        demand: &mut Demand<'_>,
+        bytes: u64,
+        device: &Device,
+    ) -> Result<Option<Planned>> {
+        let search =
+            Search { demand, budget: self.budget, device, tried: Vec::new(), on_host: None };
+        let planned = search.whatever_it_takes(self.choice)?;
+        demand.unforeseen = bytes.saturating_sub(planned.model_bytes);
+        let fits =
+            planned.report.device_bytes + demand.unforeseen <= self.budget.room + self.budget.taken;
+        Ok((fits || self.budget.is_assumed).then_some(planned))
     }
 }

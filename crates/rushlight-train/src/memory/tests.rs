@@ -215,6 +215,7 @@ fn planned_run(
     })?;
     let (plan, peak) = (found.unwrap(), device.stats().peak_bytes());
     assert!(peak <= plan.device_bytes, "{peak} under {plan}");
+    assert_eq!(unclaimed_plans(&device), 0, "{plan}");
     settings.interrupt.store(false, Ordering::Relaxed);
     Ok((plan, ended))
 }

@@ -45,14 +45,15 @@ impl Planning<'_> {
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<(Model, Planned, BTreeSet<Room>)> {
         let packer = |division| self.packer(division);
-        let (mut demand, settings) = (self.demand(&packer), self.settings);
-        let before = device.stats().live_bytes();
-        loop {
+        let (config, settings, before) =
+            (&self.setup.config, self.settings, device.stats().live_bytes());
+        let mut attempt = |demand: &Demand<'_>| {
             let mut planned = demand.plan(device)?;
             on_event(Event::Planned { plan: &planned.report });
             let sizes = self.sizes(&planned.packer, steps);
             let model = planned.build(
-                &demand,
+                demand,
+                config,
                 |size| sizes.contains(&size),
                 device,
                 |config| {
@@ -60,12 +61,23 @@ impl Planning<'_> {
                     Model::new(config, (!settings.from_scratch).then_some(files), device)
                 },
             )?;
-            // Only the files tell such things as which layers bitsandbytes has left wide.
-            match planned.excess(device.stats().live_bytes().saturating_sub(before)) {
-                Some(excess) if demand.unforeseen == 0 => demand.unforeseen = excess,
-                _ => return Ok((model, planned, sizes)),
-            }
+            Ok((model, planned, sizes))
+        };
+        let (model, planned, sizes) = attempt(&self.demand(&packer))?;
+        // Only the files tell which tokens are untrained, which layers a continued adapter has, and
+        // which bitsandbytes has left wide.
+        let (loaded, bytes) =
+            (model.config().clone(), device.stats().live_bytes().saturating_sub(before));
+        if loaded.describe() == config.describe() && planned.has_room_for(bytes) {
+            return Ok((model, planned, sizes));
         }
+        let mut demand = Demand { config: &loaded, ..self.demand(&packer) };
+        if let Some(mut planned) = planned.confirm(&mut demand, bytes, device)? {
+            planned.compile_ahead(&demand, |size| sizes.contains(&size), device);
+            return Ok((model, planned, sizes));
+        }
+        drop(model);
+        attempt(&demand)
     }
 
     fn demand<'a>(&'a self, packer: &'a dyn Fn(Division) -> Packer) -> Demand<'a> {

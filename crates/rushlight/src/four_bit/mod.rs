@@ -2,9 +2,6 @@
 
 mod rounding;
 
-use std::sync::Mutex;
-
-use crate::engine::lock;
 use crate::nn::invalid;
 use crate::{DType, Device, Result, Tensor, Variable};
 
@@ -53,7 +50,7 @@ pub enum BlockScales {
 impl FourBit {
     /// The values in their own type, as a tensor on `device`. Parts that do not fit each other are an error.
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {
-        Packed::upload(self, device, |packed| Ok(packed.decode()))
+        Ok(Packed::upload(self, None, device)?.decode())
     }
 
     /// Fails unless the parts fit each other.
@@ -115,40 +112,44 @@ struct Nested {
 }
 
 impl Packed {
-    /// Gives the result to `keep`, which lets go of what it replaces. Threads take turns from the
-    /// first memory that they take until then, so that few weights are ever there twice.
-    pub fn upload<T>(
-        values: &FourBit,
-        device: &Device,
-        keep: impl FnOnce(Packed) -> Result<T>,
-    ) -> Result<T> {
-        static TURN: Mutex<()> = Mutex::new(());
+    /// The parts take over the memory of those of `old` that have their shape, so that a model loads
+    /// into the memory that it was built with.
+    pub fn upload(values: &FourBit, old: Option<&Packed>, device: &Device) -> Result<Packed> {
         values.check()?;
-        let codes = by_halves(&values.codes, values.block);
-        let _turn = lock(&TURN);
+        let hold = |value: Tensor, old: Option<&Variable>| match old
+            .filter(|it| it.shape() == value.shape())
+        {
+            Some(old) => old.load(&value).map(|()| old.clone()),
+            None => Variable::new(&value),
+        };
         let rows_of = |mut bytes: Vec<u8>, width: usize| {
             let rows = bytes.len().div_ceil(width);
             bytes.resize(rows * width, 0);
-            Variable::new(&Tensor::from_bytes(bytes, [rows, width], DType::U8, device))
+            Tensor::from_bytes(bytes, [rows, width], DType::U8, device)
         };
         let floats = |numbers: Vec<f32>, width: usize| {
             let rows = numbers.len() / width;
-            Variable::new(&Tensor::from_vec(numbers, [rows, width], device))
+            Tensor::from_vec(numbers, [rows, width], device)
         };
         let (scales, nested) = match &values.scales {
             BlockScales::Plain(scales) => (scales, None),
             BlockScales::Nested { codes, book, group, scales, offset } => {
-                let numbers = floats([&book[..], &[*offset]].concat(), 1)?;
-                (scales, Some(Nested { codes: rows_of(codes.clone(), *group)?, numbers }))
+                let old = old.and_then(|old| old.nested.as_ref());
+                let numbers = floats([&book[..], &[*offset]].concat(), 1);
+                let numbers = hold(numbers, old.map(|old| &old.numbers))?;
+                let codes = hold(rows_of(codes.clone(), *group), old.map(|old| &old.codes))?;
+                (scales, Some(Nested { codes, numbers }))
             }
         };
         let half = |shift: usize| (0..256).map(move |byte| values.book[(byte >> shift) & 15]);
-        keep(Packed {
+        let codes = rows_of(by_halves(&values.codes, values.block), values.block / 2);
+        let meanings = floats(half(4).chain(half(0)).collect(), 256);
+        Ok(Packed {
             shape: values.shape.clone(),
             dtype: values.dtype,
-            codes: rows_of(codes, values.block / 2)?,
-            meanings: floats(half(4).chain(half(0)).collect(), 256)?,
-            scales: floats(scales.clone(), 1)?,
+            codes: hold(codes, old.map(|old| &old.codes))?,
+            meanings: hold(meanings, old.map(|old| &old.meanings))?,
+            scales: hold(floats(scales.clone(), 1), old.map(|old| &old.scales))?,
             nested,
         })
     }

@@ -49,9 +49,11 @@ impl Parameter {
             let (own, other) = (self.shape(), &values.shape);
             return Err(invalid(format!("a parameter of {own:?} cannot take values of {other:?}")));
         }
-        on_host(self.0.0.prefers_host, || {
-            Packed::upload(values, &self.device(), |it| self.hold(it))
-        })
+        let device = self.device();
+        let old = self.0.state().packed.clone();
+        self.hold(on_host(self.0.0.prefers_host, || {
+            Packed::upload(values, old.as_deref(), &device)
+        })?)
     }
 
     fn hold(&self, packed: Packed) -> Result<()> {
