@@ -13,7 +13,7 @@ use crate::task::Packer;
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct MemoryPlan {
-    /// The most that the process will take on the device, as its driver counts it.
+    /// What the process needs on the device, as its driver counts it.
     pub device_bytes: u64,
     /// What it may take there.
     pub budget_bytes: u64,
