@@ -140,6 +140,13 @@ impl Ranks {
         devices.any(|device| device.info().fastest_dtype() != first).then_some(first)
     }
 
+    /// The most ranks of this process that share a device.
+    pub fn most_on_one_device(&self) -> u64 {
+        let ids = Vec::from_iter(self.members.iter().map(|(device, _)| device.info().id()));
+        let sharing = ids.iter().map(|id| ids.iter().filter(|other| *other == id).count());
+        sharing.max().unwrap_or(1) as u64
+    }
+
     /// Says what computes, and in which precision.
     pub fn announce(&self, precision: &str) {
         announce(self.device(), precision);

@@ -23,8 +23,8 @@ pub struct Cpu {
     pub planned_as: Option<&'static (dyn Target + Sync)>,
 }
 
-/// What plans, recorded steps and the threads' scratch add while a run goes on.
-const GROWTH_BYTES: usize = 100_000_000;
+/// What the search for a plan, recorded steps and the threads' scratch add while a run goes on.
+const GROWTH_BYTES: usize = 150_000_000;
 
 /// What a device shares with its programs.
 pub struct Shared {

@@ -63,7 +63,7 @@ pub struct TrainSettings {
     /// and costs time. By default, as many blocks are as the memory makes necessary.
     pub recompute: Option<bool>,
     /// The most bytes that the process takes on the device, as its driver counts them. The device
-    /// keeps [that limit](rushlight::Device::limit_memory). By default the run plans within what is free.
+    /// keeps [that limit](rushlight::Device::limit_buffers). By default the run plans within what is free.
     pub memory: Option<u64>,
     /// The data to evaluate on.
     pub validation: Validation,

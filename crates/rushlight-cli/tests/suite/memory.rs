@@ -38,6 +38,40 @@ fn a_run_that_cannot_fit_says_what_would_before_it_reads_the_weights() {
     );
 }
 
+/// The figure that follows `words` in `text`.
+fn gigabytes_after(words: &str, text: &str) -> f64 {
+    let rest = text.split_once(words).unwrap_or_else(|| panic!("{text}")).1;
+    rest.split(' ').next().unwrap().parse().unwrap()
+}
+
+#[test]
+fn a_deep_model_trains_in_the_least_memory_although_planning_takes_some() {
+    let sandbox = Sandbox::new();
+    edit_json(&sandbox.path("tiny/config.json"), json!({"n_layer": 24}));
+    let train = format!("{TRAIN} --from-scratch --steps 1 --no-sample");
+    let refusal = sandbox.run(&format!("{train} --memory 0.001")).stderr;
+    // What a process holds differs a little from run to run.
+    let least = gigabytes_after("at least ", &refusal) + 0.005;
+    sandbox.run(&format!("{train} --memory {least}")).succeeds();
+}
+
+#[test]
+fn a_whole_step_that_fits_is_not_refused_for_the_sums_that_passes_would_need() {
+    let sandbox = Sandbox::new();
+    edit_json(&sandbox.path("tiny/config.json"), json!({"n_embd": 2048, "n_layer": 4}));
+    let train = format!("{TRAIN} --from-scratch --dry-run");
+    let whole = sandbox.run(&format!("{train} --recompute --memory 100")).succeeds().stdout;
+    let refusal = sandbox.run(&format!("{train} --memory 1")).stderr;
+    let least = gigabytes_after("at least ", &refusal);
+    assert!(least <= 1.03 * gigabytes_after("memory on cpu: ", &whole), "{refusal}{whole}");
+}
+
+#[test]
+fn ranks_on_one_device_share_the_limit() {
+    let ran = Sandbox::new().run(&format!("{TRAIN},cpu --memory 1")).succeeds();
+    assert!(ran.stderr.contains(" GB of 0.5 GB"), "{ran:?}");
+}
+
 #[test]
 fn other_commands_keep_to_the_limit_too() {
     let sandbox = Sandbox::new();

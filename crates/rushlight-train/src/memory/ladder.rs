@@ -11,6 +11,8 @@ const EFFICIENT_STATES: usize = 1 << 21;
 /// The leanest plan is sized for this many bytes for each parameter, whatever the budget, so that
 /// the memory that it is said to need does suffice.
 const LEANEST_BYTES_PER_PARAMETER: f64 = 0.25;
+/// The same for a whole step of all weights, where small tiles would only add partial gradients.
+const WHOLE_BYTES_PER_PARAMETER: f64 = 24.0;
 
 pub(super) struct Ladder<'a> {
     pub demand: &'a Demand<'a>,
@@ -67,17 +69,28 @@ impl Ladder<'_> {
         rungs.extend([0.25, 0.5].map(|share| self.offloading(summing(large), share)));
         rungs.extend([small(efficient / 4), small(1)]);
         rungs.extend([0.75, 1.0].map(|share| self.offloading(summing(large), share)));
-        rungs.push(self.leanest());
+        rungs.extend(self.leanest());
         rungs
     }
 
-    pub fn leanest(&self) -> Choice {
+    /// One of these needs the least. A step of one pass has no sums of gradients, which for all weights
+    /// on the device may take more than smaller passes save.
+    pub fn leanest(&self) -> Vec<Choice> {
         if !self.may_divide() {
-            return self.offloading(self.undivided(), 1.0);
+            return vec![self.offloading(self.undivided(), 1.0)];
         }
-        let bytes = self.demand.config.parameter_estimate() * LEANEST_BYTES_PER_PARAMETER;
-        let (sized_for, keeps_sums) = (Some(bytes as u64), self.offloads_optimizer());
-        self.offloading(Division { pass_tokens: Some(1), sized_for, keeps_sums }, 1.0)
+        let keeps_sums = self.offloads_optimizer();
+        let sized = |pass_tokens, for_a_parameter: f64| {
+            let bytes = self.demand.config.parameter_estimate() * for_a_parameter;
+            let division = Division { pass_tokens, sized_for: Some(bytes as u64), keeps_sums };
+            self.offloading(division, 1.0)
+        };
+        let in_passes = sized(Some(1), LEANEST_BYTES_PER_PARAMETER);
+        if self.demand.has_lora || keeps_sums {
+            vec![in_passes]
+        } else {
+            vec![sized(None, WHOLE_BYTES_PER_PARAMETER), in_passes]
+        }
     }
 
     fn offloads_optimizer(&self) -> bool {

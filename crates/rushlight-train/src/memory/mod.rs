@@ -58,6 +58,8 @@ struct Budget {
     room: u64,
     /// What the process has besides.
     taken: u64,
+    /// The part of that which is no buffer. It is read once, since on the CPU planning adds to it.
+    overhead: u64,
     /// `--memory`, if it is less than the device has.
     limit: Option<u64>,
     is_by_limit: bool,
@@ -68,13 +70,15 @@ struct Budget {
 impl Budget {
     fn of(limit: Option<u64>, device: &Device) -> Self {
         let free = device.room_bytes();
-        let taken = device.overhead_bytes() + device.stats().live_bytes();
+        let overhead = device.overhead_bytes();
+        let taken = overhead + device.stats().live_bytes();
         let limit = limit.filter(|&it| device.info().memory_bytes().is_none_or(|all| it < all));
         let allowed = limit.map(|limit| limit.saturating_sub(taken));
         let room = free.into_iter().chain(allowed).min();
         Self {
             room: room.unwrap_or(ASSUMED_BYTES.saturating_sub(taken)),
             taken,
+            overhead,
             limit,
             is_by_limit: allowed.is_some() && room == allowed,
             is_assumed: room.is_none(),
@@ -123,8 +127,9 @@ impl Demand<'_> {
         if let Some(fit) = search.first_that_fits(rungs.by_ref().take(2))? {
             return search.spare_blocks(fit);
         }
-        // If this does not fit, there is no need to climb.
-        if search.weigh(ladder.leanest(), Extent::Largest, budget.room)?.is_some()
+        // If none of these fits, there is no need to climb.
+        let leanest = ladder.leanest();
+        if search.any_may_fit(&leanest)?
             && let Some(fit) = search.first_that_fits(rungs)?
         {
             return search.spare_blocks(fit);
@@ -133,12 +138,11 @@ impl Demand<'_> {
             return search
                 .whatever_it_takes(ladder.within(ladder.undivided()).pop().expect("it has rungs"));
         }
-        let batch =
-            if ladder.may_divide() { None } else { search.smaller_batch(ladder.leanest())? };
+        let batch = if ladder.may_divide() { None } else { search.smaller_batch(leanest[0])? };
         let shortage = match search.on_host {
             Some((needed, free)) => Shortage::Host { needed, free },
             None => {
-                let least = search.whatever_it_takes(ladder.leanest())?.report.device_bytes;
+                let least = search.least_need(&leanest)?;
                 Shortage::Device(least.saturating_add(least / LEEWAY))
             }
         };
@@ -168,6 +172,21 @@ impl Search<'_> {
             }
         }
         Ok(None)
+    }
+
+    fn any_may_fit(&self, choices: &[Choice]) -> Result<bool> {
+        for &choice in choices {
+            if self.weigh(choice, Extent::Largest, self.budget.room)?.is_some() {
+                return Ok(true);
+            }
+        }
+        Ok(false)
+    }
+
+    fn least_need(&self, choices: &[Choice]) -> Result<u64> {
+        choices.iter().try_fold(u64::MAX, |least, &choice| {
+            Ok(least.min(self.whatever_it_takes(choice)?.report.device_bytes))
+        })
     }
 
     fn attempt(&mut self, choice: Choice) -> Result<Option<Planned>> {
@@ -281,7 +300,7 @@ impl Planned {
         build: impl FnOnce(&ModelConfig) -> Result<Model>,
     ) -> Result<Model> {
         if let Some(limit) = demand.limit {
-            device.limit_memory(limit);
+            device.limit_buffers(limit.saturating_sub(self.budget.overhead));
         }
         let config = self.choice.apply(config, device);
         self.compile_ahead(demand, wanted, device);

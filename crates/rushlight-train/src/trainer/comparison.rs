@@ -24,8 +24,11 @@ impl Job<'_> {
             json!({"steps": steps, "batch": batch, "ranks": ranks, "dtype": dtype})
         });
         differences.tolerate("conditions", &before, &after);
-        let [before, after] = [stored, &now].map(|run| json!(run.conditions.division));
-        differences.tolerate("the division of the work for the memory", &before, &after);
+        if stored.conditions.division != now.conditions.division {
+            let [before, after] =
+                ["divided for the earlier memory", "divided anew"].map(Value::from);
+            differences.tolerate("the work of a step", &before, &after);
+        }
         if stored.conditions.had_padded_passes && self.training.even_need().is_none() {
             // Sums are rounded in another order, and dropout falls on other elements.
             differences.tolerate("the rows of a pass", &json!("padded"), &json!("packed"));

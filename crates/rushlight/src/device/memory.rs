@@ -6,12 +6,16 @@ impl Device {
     /// Keeps what the process takes of the device within `bytes`, as the driver counts it. Past that,
     /// the device is out of memory. Plans from now on are [sized for](Self::size_plans_for) it.
     pub fn limit_memory(&self, bytes: u64) {
-        let (mut engine, limit) = (self.engine(), saturated(bytes));
-        let for_buffers = limit.saturating_sub(engine.backend.overhead_bytes());
-        engine.buffer_limit = Some(for_buffers);
-        engine.backend.limit_buffers(for_buffers);
+        self.limit_buffers(bytes.saturating_sub(self.overhead_bytes()));
         let is_less = self.info().memory_bytes().is_none_or(|all| bytes < all);
-        engine.economy.memory_bytes = is_less.then_some(limit);
+        self.size_plans_for(is_less.then_some(bytes));
+    }
+
+    /// Keeps [`Stats::live_bytes`](crate::Stats::live_bytes) within `bytes`, whatever else the process takes.
+    pub fn limit_buffers(&self, bytes: u64) {
+        let mut engine = self.engine();
+        engine.buffer_limit = Some(saturated(bytes));
+        engine.backend.limit_buffers(saturated(bytes));
     }
 
     /// What further tensors and plans could take, within the limit and beside other programs. It is
