@@ -22,7 +22,10 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     let resolved = flags.resolve(Some(ranks.device()), ranks.launched());
     let (model, mut settings) = resolved.inspect_err(|error| ranks.abort(error))?;
     settings.dtype = settings.dtype.or(ranks.deciding_dtype());
-    settings.memory = settings.memory.map(|bytes| bytes / ranks.most_on_one_device());
+    // Only the flag is divided: what a resumed run has stored is one rank's share already.
+    if let Some(bytes) = flags.ranks.device.memory() {
+        settings.memory = Some(bytes / ranks.most_on_one_device());
+    }
     let dtype = settings.dtype.unwrap_or(ranks.device().info().fastest_dtype());
     ranks.announce(&if settings.fp8 { "fp8".into() } else { dtype.to_string() });
     let shows_progress = ranks.has_first();

@@ -68,8 +68,11 @@ fn a_whole_step_that_fits_is_not_refused_for_the_sums_that_passes_would_need() {
 
 #[test]
 fn ranks_on_one_device_share_the_limit() {
-    let ran = Sandbox::new().run(&format!("{TRAIN},cpu --memory 1")).succeeds();
-    assert!(ran.stderr.contains(" GB of 0.5 GB"), "{ran:?}");
+    let sandbox = Sandbox::new();
+    for flags in ["--memory 1 --steps 2", "--resume --steps 3"] {
+        let ran = sandbox.run(&format!("{TRAIN},cpu {flags}")).succeeds();
+        assert!(ran.stderr.contains(" GB of 0.5 GB"), "{ran:?}");
+    }
 }
 
 #[test]
