@@ -12,11 +12,11 @@ pub(crate) struct Order {
 }
 
 impl Order {
-    /// Without a seed, every epoch is in the data's own order.
     pub fn of(count: usize, rows: usize, settings: &crate::TrainSettings) -> Self {
         Self::new(count, rows, settings.shuffle.then_some(settings.seed))
     }
 
+    /// Without a seed, every epoch is in the data's own order.
     pub fn new(count: usize, per_step: usize, seed: Option<u64>) -> Self {
         Self { seed, per_step, epoch: None, rows: (0..count).collect() }
     }

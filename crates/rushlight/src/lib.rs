@@ -57,6 +57,8 @@ pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use four_bit::{BlockScales, FourBit};
 pub use kernel::Kernel;
+#[doc(hidden)]
+pub use rushlight_ir::backend::ASSUMED_MEMORY_BYTES;
 /// The version of wgpu that [`Device::from_wgpu`] and [`WgpuHandles`] use.
 #[cfg(feature = "wgpu")]
 #[doc(no_inline)]

@@ -224,9 +224,10 @@ impl<'a> Workload<'a> {
             samples.push(self.timed(1)?);
             is_slow = samples[0].0 > SLOW_STEP;
         }
-        let mut samples = match is_slow {
-            true => samples.split_off(settings.warmup),
-            false => self.steady(settings.warmup.max(1), (settings.steps / self.group).max(1))?,
+        let mut samples = if is_slow {
+            samples.split_off(settings.warmup)
+        } else {
+            self.steady(settings.warmup.max(1), (settings.steps / self.group).max(1))?
         };
         let groups = samples.len();
         let (loss, peak_bytes) =

@@ -47,7 +47,6 @@ pub(super) struct Sketch {
 /// What a run needs, with the plans of its steps.
 pub(super) struct Estimate {
     pub steps: Vec<(Option<Room>, PlannedStep)>,
-    pub model_bytes: u64,
     pub device_bytes: u64,
     pub host_bytes: u64,
     /// That of the largest pass.
@@ -121,7 +120,7 @@ impl Sketch {
 
     /// Plans the steps on all cores. It stops once they are known to need more than `room`.
     pub fn estimate(self, device: &Device, room: u64) -> Result<Estimate> {
-        let Sketch { drafts, saving, resident, model_bytes, loading, fed, host } = self;
+        let Sketch { drafts, saving, resident, loading, fed, host, .. } = self;
         let cores = thread::available_parallelism().map_or(1, usize::from).min(drafts.len());
         let waiting = Mutex::new(drafts.into_iter().enumerate());
         let next = || waiting.lock().expect("taking does not panic").next();
@@ -162,7 +161,6 @@ impl Sketch {
         // Its result, and as much again for a weight of that size that must come from the host.
         let saving = saving.map_or(0, |it| it.scratch_bytes() + 2 * it.passing_bytes());
         Ok(Estimate {
-            model_bytes,
             device_bytes: (resident + staged).saturating_add(stepping.max(saving)).max(loading),
             host_bytes: host.saturating_add(most(PlannedStep::host_bytes)),
             scratch_bytes: steps[0].1.scratch_bytes(),

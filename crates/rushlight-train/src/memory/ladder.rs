@@ -1,7 +1,5 @@
 //! The choices that a run tries, from the fastest to the leanest.
 
-use rushlight_models::ModelKind;
-
 use super::choice::{Choice, Division, OptimizerOnHost};
 use super::{Budget, Demand};
 
@@ -25,7 +23,7 @@ pub(super) struct Ladder<'a> {
 impl Ladder<'_> {
     /// Batch norm needs its images together, and ranks could come to different divisions.
     pub fn may_divide(&self) -> bool {
-        self.demand.config.kind() != ModelKind::ImageClassifier && self.demand.ranks == 1
+        !self.demand.training.is_of_images() && self.demand.ranks == 1
     }
 
     /// What a run has while memory is ample.

@@ -18,8 +18,7 @@ use self::report::Shortage;
 use crate::step::Stepping;
 use crate::task::{Examples, Model, Packer};
 
-/// What a device that does not tell its size is taken to have: the memory of a small GPU.
-const ASSUMED_BYTES: u64 = 4_000_000_000;
+const ASSUMED_BYTES: u64 = rushlight::ASSUMED_MEMORY_BYTES as u64;
 /// One part in so many of the host's free memory is left to the rest of the system.
 const HOST_MARGIN: u64 = 10;
 /// The least memory is named with one part in so many more, for what only the weights will tell.
@@ -229,7 +228,8 @@ impl Search<'_> {
         if sketch.resident > room {
             return Ok(None);
         }
-        let Estimate { steps, model_bytes, device_bytes, host_bytes, .. } =
+        let model_bytes = sketch.model_bytes;
+        let Estimate { steps, device_bytes, host_bytes, .. } =
             sketch.estimate(self.device, room)?;
         log::debug!("{device_bytes} bytes of {room} under {choice:?}");
         let bytes = [device_bytes.saturating_add(budget.taken), budget.bytes(), host_bytes];

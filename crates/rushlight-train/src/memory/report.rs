@@ -3,7 +3,6 @@
 use std::fmt;
 
 use rushlight::{Device, Error, ErrorKind};
-use rushlight_models::ModelKind;
 
 use super::choice::{Choice, OptimizerOnHost};
 use super::{Budget, Demand};
@@ -112,7 +111,7 @@ impl Shortage {
             ),
         };
         let config = demand.config;
-        let has_tokens = config.kind() != ModelKind::ImageClassifier;
+        let has_tokens = !demand.training.is_of_images();
         let smaller = batch
             .map(|(batch, times)| format!("--batch {batch} --accumulate {times}, which would fit"));
         let remedies = [

@@ -84,11 +84,7 @@ mod tests {
         let rows =
             [&[2, SCORED, 2 | STARTS, 4, 5 | SCORED][..], &[2, 3 | SCORED, 3 | SCORED, SCORED]];
         let chats = Chats { store: Store::of_rows(&rows) };
-        let packer = Packer::for_inference(
-            &chats,
-            &[0, 1],
-            Bounds { batch: 2, width: 8, division: Default::default() },
-        );
+        let packer = Packer::for_inference(&chats, &[0, 1], Bounds::undivided(2, 8));
         let [pass] = &packer.split(&chats, &[0, 1])[..] else { panic!("one pass holds them") };
         let batch = chats.batch(pass, &Device::cpu().unwrap()).unwrap();
         assert_eq!(batch.labels().to_vec::<i64>().unwrap(), [3, 3, 0, 5, 0, NO, NO, NO]);

@@ -68,6 +68,11 @@ impl Bounds {
     pub fn of(batch: usize, config: &ModelConfig, division: Division) -> Self {
         Bounds { batch, width: config.hidden_size(), division }
     }
+
+    #[cfg(test)]
+    pub fn undivided(batch: usize, width: usize) -> Self {
+        Bounds { batch, width, division: Division::default() }
+    }
 }
 
 pub(crate) struct Packer {
@@ -324,10 +329,8 @@ mod tests {
 
     #[test]
     fn rows_in_order_of_length_get_little_filler_too() {
-        let (chats, bounds) = (
-            of_lengths((0..3000).map(|row| 10 + row / 10)),
-            Bounds { batch: 2, width: 4096, division: Default::default() },
-        );
+        let (chats, bounds) =
+            (of_lengths((0..3000).map(|row| 10 + row / 10)), Bounds::undivided(2, 4096));
         let (packer, rows) = (fitted(&chats, 2, None, bounds, false), Vec::from_iter(0..3000));
         let passes = Vec::from_iter(rows.chunks(2).flat_map(|rows| packer.split(&chats, rows)));
         let [real, all] = [PassRows::need, |pass: &PassRows| pass.room]
@@ -339,8 +342,7 @@ mod tests {
     fn every_row_goes_once_into_a_pass_that_holds_it_with_little_filler() {
         let chats = chats(2000);
         for (batch, accumulate) in [(1, 1), (1, 8), (4, 1), (16, 1), (8, 4)] {
-            let (rows, bounds) =
-                (batch * accumulate, Bounds { batch, width: 4096, division: Default::default() });
+            let (rows, bounds) = (batch * accumulate, Bounds::undivided(batch, 4096));
             let packer = fitted(&chats, rows, Some(0), bounds, false);
             assert!(packer.sizes().len() <= TRAINING_SIZES + 1);
             let (mut real, mut all) = (0, 0);
@@ -367,17 +369,11 @@ mod tests {
     fn a_smaller_batch_has_smaller_passes() {
         let chats = of_lengths(100..164);
         let largest = |batch| {
-            fitted(
-                &chats,
-                16,
-                Some(0),
-                Bounds { batch, width: 64, division: Default::default() },
-                false,
-            )
-            .sizes
-            .pop()
-            .unwrap()
-            .tokens
+            fitted(&chats, 16, Some(0), Bounds::undivided(batch, 64), false)
+                .sizes
+                .pop()
+                .unwrap()
+                .tokens
         };
         assert!(largest(16) > 2000 && largest(4) < 700 && largest(1) < 200);
     }
@@ -385,27 +381,11 @@ mod tests {
     #[test]
     fn steps_stay_whole_only_if_all_of_them_fit() {
         let chats = chats(200);
-        let packer = |batch, width| {
-            fitted(
-                &chats,
-                batch,
-                Some(0),
-                Bounds { batch, width, division: Default::default() },
-                true,
-            )
-        };
+        let packer =
+            |batch, width| fitted(&chats, batch, Some(0), Bounds::undivided(batch, width), true);
         assert!(!packer(8, 4096).keeps_steps_whole);
         let long = of_lengths([100, 5000].into_iter());
-        assert!(
-            fitted(
-                &long,
-                1,
-                None,
-                Bounds { batch: 1, width: 4096, division: Default::default() },
-                true
-            )
-            .keeps_steps_whole
-        );
+        assert!(fitted(&long, 1, None, Bounds::undivided(1, 4096), true).keeps_steps_whole);
         let whole = packer(8, 64);
         let mut longest = Vec::from_iter(0..200);
         longest.sort_by_key(|&row| Reverse(chats.needs(row)[0].tokens));
