@@ -13,6 +13,9 @@ use crate::nn::{Load, PendingState, StateDict, Stateful, Tree, check_name, inval
 use crate::optim::Schedule;
 use crate::{Device, Error, ErrorKind, RandomState, Result};
 
+/// Starts the names of the values that were given to [`Checkpoints::attach`].
+const ATTACHED: &str = "attached.";
+
 /// A folder of checkpoints for one run. Only one process may save to it at a time.
 ///
 /// A checkpoint holds the named parts that it is given, the device's random state, the step, the
@@ -43,6 +46,7 @@ pub struct Checkpoints {
     device: Device,
     keep: usize,
     run: Run,
+    attached: StateDict,
     /// The step that this run last saved or resumed from.
     latest: Option<usize>,
     writer: Option<JoinHandle<Result<()>>>,
@@ -55,6 +59,7 @@ pub struct Resumed {
     position: Value,
     path: PathBuf,
     changes: Vec<String>,
+    attached: StateDict,
 }
 
 impl Resumed {
@@ -73,6 +78,11 @@ impl Resumed {
         &self.path
     }
 
+    /// The values that were given to [`Checkpoints::attach`].
+    pub fn attached(&self) -> &StateDict {
+        &self.attached
+    }
+
     /// What has changed since, so that the run is no longer bit-exact. It was logged as a warning.
     pub fn changes(&self) -> &[String] {
         &self.changes
@@ -88,6 +98,7 @@ impl Checkpoints {
             device: device.clone(),
             keep: 2,
             run: Run { device: format!("{}: {}", info.backend(), info.name()), ..Run::default() },
+            attached: StateDict::new(),
             latest: None,
             writer: None,
         })
@@ -134,6 +145,12 @@ impl Checkpoints {
         self
     }
 
+    /// Has the next checkpoint also hold `values` that are on the host, such as the best weights so far.
+    /// A resume loads them nowhere, and returns them in [`Resumed::attached`].
+    pub fn attach(&mut self, values: StateDict) {
+        self.attached = values;
+    }
+
     /// Starts to save the present state of `parts` as `step`, and returns while a thread writes it.
     /// Call it between two calls of `Device::step`.
     ///
@@ -170,8 +187,10 @@ impl Checkpoints {
             checksums: BTreeMap::new(),
         };
         let (folder, keep) = (self.folder.clone(), self.keep);
+        let attached = std::mem::take(&mut self.attached);
         let write = move || {
-            let state = pending.wait()?;
+            let mut state = pending.wait()?;
+            state.add_under(ATTACHED, &attached);
             folder.remove_partial_files()?;
             manifest::write(&folder.file(step), manifest, &state)?;
             folder.prune(keep)
@@ -229,7 +248,7 @@ impl Checkpoints {
                 Ok((manifest, state)) => {
                     let saved = Saved::of(self.folder.file(step), manifest.run.clone());
                     let differences = compare(&saved)?;
-                    return self.restore(manifest, differences, &state, &tree, &damaged).map(Some);
+                    return self.restore(manifest, differences, state, &tree, &damaged).map(Some);
                 }
                 Err(error) if error.kind() == ErrorKind::Invalid => damaged.push((step, error)),
                 Err(error) => return Err(error),
@@ -260,7 +279,7 @@ impl Checkpoints {
         &mut self,
         Manifest { step, position, random, run, .. }: Manifest,
         mut differences: Differences,
-        state: &StateDict,
+        mut state: StateDict,
         tree: &Tree<'_>,
         damaged: &[(usize, Error)],
     ) -> Result<Resumed> {
@@ -274,7 +293,8 @@ impl Checkpoints {
             &now.schedule_steps.into(),
         );
         let mut changes = differences.check(&path)?;
-        let load = Load::plan(tree, state);
+        let attached = state.take_under(ATTACHED);
+        let load = Load::plan(tree, &state);
         load.require_fit(&path.display().to_string())?;
         changes.extend(
             load.conversion().map(|(saved, now)| format!("dtype was {saved} and is now {now}")),
@@ -290,7 +310,7 @@ impl Checkpoints {
         if !changes.is_empty() {
             log::warn!("the resumed run is no longer bit-exact: {}", changes.join("; "));
         }
-        Ok(Resumed { step, position, path, changes })
+        Ok(Resumed { step, position, path, changes, attached })
     }
 }
 
@@ -307,6 +327,9 @@ fn joined<'a>(parts: &[(&str, &'a dyn Stateful)]) -> Result<Tree<'a>> {
     let (mut names, mut entries) = (HashSet::new(), Vec::new());
     for &(name, part) in parts {
         check_name(name, || "a checkpoint".to_owned())?;
+        if ATTACHED.strip_suffix('.') == Some(name) {
+            return Err(invalid(format!("a checkpoint keeps the name {name:?} for itself")));
+        }
         if !names.insert(name) {
             return Err(invalid(format!("the name {name:?} is used twice in a checkpoint")));
         }

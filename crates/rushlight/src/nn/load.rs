@@ -14,7 +14,12 @@ pub trait Stateful {
 
     /// A copy of every parameter, persistent buffer, counter and flag, each under its first path.
     fn state_dict(&self) -> Result<StateDict> {
-        PendingState::read(&self.state_tree()?)?.wait()
+        self.read_state()?.wait()
+    }
+
+    /// Starts the copies of [`state_dict`](Self::state_dict), and does not wait for the device.
+    fn read_state(&self) -> Result<PendingState> {
+        PendingState::read(&self.state_tree()?)
     }
 
     /// Loads `state`, converting between floating-point dtypes. A value may be under an alias.
@@ -143,7 +148,7 @@ impl<'a> Load<'a> {
                     let bytes = value.bytes[..].try_into().expect("checked to be one i64");
                     counter.set(i64::from_le_bytes(bytes));
                 }
-                Slot::Flag(flag) => flag.set(value.bytes != [0]),
+                Slot::Flag(flag) => flag.set(*value.bytes != [0]),
             }
         }
         Ok(self.mismatches)

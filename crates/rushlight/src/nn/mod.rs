@@ -36,13 +36,12 @@ pub use recurrent::{Gru, Lstm, RnnOptions};
 pub use registry::Registry;
 pub use rushlight_derive::Module;
 pub use sequential::{Activation, Layer, Sequential};
-pub use state_dict::StateDict;
+pub use state_dict::{PendingState, StateDict};
 pub use tree::Tree;
 pub use visitor::{Entry, Field, Visitor};
 
 pub(crate) use load::Load;
 pub(crate) use outline::Outline;
-pub(crate) use state_dict::PendingState;
 #[cfg(not(target_family = "wasm"))]
 pub(crate) use state_dict::Slot;
 pub(crate) use state_file::{PARTIAL_SUFFIX, StateFile, io_error, sync_folder_of, write_whole};

@@ -2,11 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::sync::Arc;
 
 use super::{Counter, Entry, Flag, Tree, invalid};
 use crate::{DType, Device, Readback, Result, Tensor, Variable};
 
-/// A copy of some state on the host, by name: the contents of a safetensors file.
+/// A copy of some state on the host, by name: the contents of a safetensors file. Clones share
+/// the values.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StateDict {
     pub(super) values: BTreeMap<String, Value>,
@@ -14,7 +16,7 @@ pub struct StateDict {
 
 /// A dense little-endian array.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Value<Bytes = Vec<u8>> {
+pub(super) struct Value<Bytes = Arc<Vec<u8>>> {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub bytes: Bytes,
@@ -22,7 +24,7 @@ pub(super) struct Value<Bytes = Vec<u8>> {
 
 impl Value {
     pub(super) fn tensor(&self, device: &Device) -> Tensor {
-        Tensor::from_bytes(self.bytes.clone(), &self.shape, self.dtype, device)
+        Tensor::from_bytes(self.bytes.to_vec(), &self.shape, self.dtype, device)
     }
 }
 
@@ -51,7 +53,8 @@ impl StateDict {
     /// Reads `tensor` and keeps its value under `name`, in place of any that is there.
     pub fn insert(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
         let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
-        self.values.insert(name.to_owned(), Value { dtype, shape, bytes: tensor.to_bytes()? });
+        self.values
+            .insert(name.to_owned(), Value { dtype, shape, bytes: tensor.to_bytes()?.into() });
         Ok(())
     }
 
@@ -67,6 +70,21 @@ impl StateDict {
             }
         }
         Ok(StateDict { values })
+    }
+
+    /// Adds the values of `other`, with `prefix` before their names.
+    pub(crate) fn add_under(&mut self, prefix: &str, other: &StateDict) {
+        let values =
+            other.values.iter().map(|(name, value)| (format!("{prefix}{name}"), value.clone()));
+        self.values.extend(values);
+    }
+
+    /// Removes the values whose names start with `prefix`, and returns them without it.
+    pub(crate) fn take_under(&mut self, prefix: &str) -> StateDict {
+        let taken = self.values.extract_if(.., |name, _| name.starts_with(prefix));
+        StateDict {
+            values: taken.map(|(name, value)| (name[prefix.len()..].into(), value)).collect(),
+        }
     }
 
     /// A CRC-32 of each value with its dtype and shape.
@@ -119,7 +137,7 @@ enum Source {
 }
 
 /// State on its way to the host. Later changes to the tree do not reach it.
-pub(crate) struct PendingState(Vec<(String, Value<Source>)>);
+pub struct PendingState(Vec<(String, Value<Source>)>);
 
 impl PendingState {
     /// Queues a copy of every saved entry, without waiting for the device.
@@ -138,7 +156,8 @@ impl PendingState {
         Ok(PendingState(values))
     }
 
-    pub(crate) fn wait(self) -> Result<StateDict> {
+    /// Waits for the copies. Another thread may do so while the steps go on.
+    pub fn wait(self) -> Result<StateDict> {
         // Taking a value needs a gap between two steps. Once all have arrived, one gap serves all.
         let mut arrived = Vec::new();
         for (name, mut value) in self.0 {
@@ -153,7 +172,7 @@ impl PendingState {
                 Source::Device(readback) => readback.into_bytes()?,
                 Source::Host(bytes) => bytes,
             };
-            values.insert(name, Value { dtype, shape, bytes });
+            values.insert(name, Value { dtype, shape, bytes: bytes.into() });
         }
         Ok(StateDict { values })
     }

@@ -179,7 +179,7 @@ impl<'a> StateFile<'a> {
             };
             let bytes = read_bytes(&mut self.file, info.data_offsets.1 - info.data_offsets.0)
                 .map_err(|error| io_error("read", self.path, &error))?;
-            values.insert(name, Value { dtype, shape: info.shape.clone(), bytes });
+            values.insert(name, Value { dtype, shape: info.shape.clone(), bytes: bytes.into() });
         }
         Ok(StateDict { values })
     }
