@@ -12,6 +12,7 @@ Examples:
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --dry-run
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run --lora 8
   rushlight train --model sentence-transformers/all-MiniLM-L6-v2 --data tickets.csv --out run
+  rushlight train --model answerdotai/ModernBERT-base --data entities.conll --out run --patience 3
   rushlight train --model microsoft/resnet-50 --data photos --out run
   rushlight train --out run --resume";
 
@@ -27,7 +28,11 @@ Examples:
 pub const PREDICT: &str = "\
 Examples:
   rushlight predict --model run/model --data new.csv > labels.jsonl
-  rushlight predict --model microsoft/resnet-50 --data photos";
+  rushlight predict --model microsoft/resnet-50 --data photos --top-k 5";
+
+pub const REPORT: &str = "\
+Examples:
+  rushlight report run-a run-b";
 
 pub const BENCH: &str = "\
 Examples:
@@ -47,7 +52,7 @@ mod tests {
 
     #[test]
     fn every_example_is_a_valid_command() {
-        let all = [ALL, TRAIN, EVAL, GENERATE, PREDICT, BENCH, COMPLETIONS];
+        let all = [ALL, TRAIN, EVAL, GENERATE, PREDICT, REPORT, BENCH, COMPLETIONS];
         for line in all.into_iter().flat_map(|text| text.lines().skip(1)) {
             let words = line.split_whitespace().take_while(|&word| word != ">");
             let error = crate::Cli::try_parse_from(words).err();

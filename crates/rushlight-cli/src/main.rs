@@ -18,13 +18,14 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rushlight::ErrorKind;
 
 use crate::commands::{
-    bench, bench_pipeline, completions, devices, eval, generate, predict, train, train_flags,
+    bench, bench_pipeline, completions, devices, eval, generate, predict, report, train,
+    train_flags,
 };
 use crate::signals::Signals;
 
 const WRONG_USAGE: u8 = 2;
 
-/// Fine-tune and run language models and classifiers on a GPU or a CPU.
+/// Fine-tune and run language models, classifiers and embedders on a GPU or a CPU.
 #[derive(Parser)]
 #[command(name = "rushlight", version, after_help = examples::ALL)]
 struct Cli {
@@ -36,18 +37,21 @@ struct Cli {
 enum Command {
     /// List the devices that --device takes
     Devices(devices::Flags),
-    /// Fine-tune a model on text, chats or labelled examples, or train one from scratch
+    /// Fine-tune a model on text, chats, labelled examples or pairs, or train one from scratch
     #[command(after_help = examples::TRAIN)]
     Train(Box<train_flags::Flags>),
-    /// Measure a model's loss, and its perplexity or accuracy
+    /// Measure a model's loss, and its perplexity or its task's measures
     #[command(after_help = examples::EVAL)]
     Eval(eval::Flags),
     /// Continue a prompt, or answer it
     #[command(after_help = examples::GENERATE)]
     Generate(generate::Flags),
-    /// Label each input with a classifier, as JSON lines
+    /// Label, score, tag or embed each input, as JSON lines
     #[command(after_help = examples::PREDICT)]
     Predict(predict::Flags),
+    /// Write one page that compares runs
+    #[command(after_help = examples::REPORT)]
+    Report(report::Flags),
     /// Measure speed
     #[command(subcommand, after_help = examples::BENCH)]
     Bench(Bench),
@@ -88,6 +92,7 @@ fn main() -> ExitCode {
         ),
         Command::Eval(flags) => (eval::run(flags), "lower --batch, which keeps the result"),
         Command::Predict(flags) => (predict::run(&flags), "lower --batch, which keeps the result"),
+        Command::Report(flags) => (report::run(&flags), "close other programs"),
         Command::Generate(flags) => {
             (generate::run(&flags), "use a smaller model or another --device")
         }

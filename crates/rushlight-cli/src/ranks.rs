@@ -6,8 +6,9 @@ use std::time::Duration;
 use clap::{Args, ValueEnum};
 use rushlight::comm::{self, Communicator, Exchange, Launch, Options, Transport};
 use rushlight::{DType, Device, Error, ErrorKind, Result};
+use rushlight_train::parse::positive;
 
-use crate::flags::{DeviceFlags, announce, invalid, open_device, positive};
+use crate::flags::{DeviceNames, announce, invalid, open_device};
 use crate::output;
 use crate::signals::Signals;
 
@@ -22,7 +23,7 @@ type Connected = (Vec<Device>, Vec<Box<dyn Transport>>);
 #[derive(Args)]
 pub struct RankFlags {
     #[command(flatten)]
-    pub device: DeviceFlags<true>,
+    pub device: DeviceNames<true>,
     /// Exit within this time if another rank does not arrive, dies or freezes
     #[arg(long, value_name = "SECONDS", value_parser = positive, default_value_t = 600)]
     timeout: usize,

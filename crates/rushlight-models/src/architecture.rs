@@ -1,5 +1,7 @@
 //! What an architecture provides to become a [`Model`](crate::Model).
 
+use std::sync::Arc;
+
 use rushlight::Result;
 use rushlight::nn::Module;
 
@@ -32,6 +34,12 @@ pub trait Architecture: Send + Sync {
     /// What the model does.
     fn kind(&self) -> ModelKind {
         ModelKind::CausalLm
+    }
+
+    /// An encoder with the head of another `kind`, if it has one. A language model needs none of
+    /// this to become a classifier or an embedder.
+    fn with_kind(&self, _kind: ModelKind) -> Option<Arc<dyn Architecture>> {
+        None
     }
 
     /// Its sizes.

@@ -11,22 +11,9 @@ pub struct CausalLm {
     model: Model,
 }
 
-wraps_model!(CausalLm);
+wraps_model!(CausalLm, ModelKind::CausalLm);
 
 impl CausalLm {
-    /// Builds a model in training mode, with random weights of the spread that `transformers` uses.
-    pub fn new(config: &ModelConfig, device: &Device) -> Result<Self> {
-        Ok(Self { model: Model::random(ModelKind::CausalLm, config, device)? })
-    }
-
-    /// Loads a model from safetensors files, whole or sharded, and leaves it in eval mode.
-    ///
-    /// The host holds one tensor at a time. A missing or misshapen tensor is an error, and so is
-    /// one that the config has no use for, unless it belongs to the head of another task.
-    pub fn load(config: &ModelConfig, files: &ModelFiles, device: &Device) -> Result<Self> {
-        Ok(Self { model: Model::pretrained(ModelKind::CausalLm, config, files, device)? })
-    }
-
     /// The logits `[batch, positions, vocabulary]` of the token after each of `ids`, which is
     /// `[batch, positions]`. Rows may be padded on the right with any id.
     pub fn forward(&self, ids: &Tensor) -> Tensor {

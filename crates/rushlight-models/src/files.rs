@@ -16,6 +16,7 @@ use crate::families::Family;
 use crate::formats::adapter::{self, AdapterConfig};
 use crate::formats::weights::{INDEX, WEIGHTS};
 use crate::hub::{self, Download, HubRepo, OnDownload};
+use crate::run_files::{self, CheckpointWeights};
 
 pub(crate) const CONFIG: &str = "config.json";
 pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
@@ -42,7 +43,8 @@ const SUPERSEDED: [(&str, &[&str]); 3] = [
 /// A repository's files are downloaded when first needed, so a model that cannot be used is
 /// refused before its weights are fetched.
 ///
-/// The folder of a LoRA adapter stands for its base model with the adapter on it.
+/// The folder of a LoRA adapter stands for its base model with the adapter on it. A run's folder
+/// stands for its result, or for its best weights so far, and a run's checkpoint for those of its step.
 pub struct ModelFiles {
     base: Source,
     /// Its files come before those of the base.
@@ -52,7 +54,10 @@ pub struct ModelFiles {
 }
 
 struct Source {
+    /// The hub's id, or the folder with the files.
     name: PathBuf,
+    /// Where the weights are, if not in that folder, and the path that stands for both.
+    checkpoint: Option<(CheckpointWeights, PathBuf)>,
     hub: Option<HubRepo>,
 }
 
@@ -130,14 +135,24 @@ impl ModelFiles {
 
     /// The folder's path or the repository's id.
     pub fn name(&self) -> &Path {
-        &self.adapter.as_ref().map_or(&self.base, |(source, _)| source).name
+        self.top().shown_name()
+    }
+
+    fn top(&self) -> &Source {
+        self.adapter.as_ref().map_or(&self.base, |(source, _)| source)
+    }
+
+    /// The checkpoint that has the weights in the place of `file`.
+    pub(crate) fn checkpoint_for(&self, file: &str) -> Option<&CheckpointWeights> {
+        let source = self.source_of(file).filter(|source| source.checkpoint_holds(file))?;
+        source.checkpoint.as_ref().map(|(weights, _)| weights)
     }
 
     /// A name for the model without its adapter that holds in any working directory.
     pub(crate) fn lasting_name(&self) -> String {
-        let Source { name, hub } = &self.base;
+        let (name, hub) = (self.base.shown_name(), &self.base.hub);
         let absolute = std::path::absolute(name).ok().filter(|_| hub.is_none());
-        absolute.as_ref().unwrap_or(name).to_string_lossy().into_owned()
+        absolute.as_deref().unwrap_or(name).to_string_lossy().into_owned()
     }
 
     pub(crate) fn adapter(&self) -> Option<&AdapterConfig> {
@@ -176,7 +191,7 @@ impl ModelFiles {
 
     /// The path of `file` on disk, downloading it if need be.
     pub(crate) fn path(&self, file: &str) -> Result<PathBuf> {
-        let Source { name, hub } = self.source_of(file).ok_or_else(|| self.missing(file))?;
+        let Source { name, hub, .. } = self.source_of(file).ok_or_else(|| self.missing(file))?;
         hub.as_ref().map_or_else(|| Ok(name.join(file)), |hub| hub.fetch(file))
     }
 
@@ -218,28 +233,42 @@ impl Source {
     fn open(path: &Path, on_download: Option<OnDownload>) -> Result<Self> {
         let id = path.to_str().filter(|id| !path.exists() && hub::is_repository_id(id));
         if let (Some(id), Some(on_download)) = (id, on_download) {
-            return Ok(Self { name: path.to_owned(), hub: Some(HubRepo::open(id, on_download)?) });
+            let hub = Some(HubRepo::open(id, on_download)?);
+            return Ok(Self { name: path.to_owned(), checkpoint: None, hub });
+        }
+        let is_model = [CONFIG, adapter::CONFIG].iter().any(|file| path.join(file).exists());
+        if !is_model && let Some((name, weights)) = run_files::resolve(path)? {
+            let checkpoint = weights.map(|weights| (weights, path.to_owned()));
+            return Ok(Self { name, checkpoint, hub: None });
         }
         if path.is_file() {
-            return Err(invalid(path, "this is a file; give the folder that holds config.json"));
+            return Err(invalid(
+                path,
+                "this is a file; give the folder that holds config.json, or a checkpoint in its run's folder",
+            ));
         }
         if !path.is_dir() {
             let advice = "give a folder with config.json, or a hub id like distilbert/distilgpt2";
             return Err(cannot_read(path, format_args!("there is no such folder; {advice}")));
         }
-        let trained = path.join("model");
-        if !path.join(CONFIG).exists() && trained.join(CONFIG).exists() {
-            let problem = format_args!("this is a run; its model is {}", trained.display());
-            return Err(invalid(path, problem));
-        }
-        Ok(Self { name: path.to_owned(), hub: None })
+        Ok(Self { name: path.to_owned(), checkpoint: None, hub: None })
+    }
+
+    fn shown_name(&self) -> &Path {
+        self.checkpoint.as_ref().map_or(&self.name, |(_, given)| given)
+    }
+
+    fn checkpoint_holds(&self, file: &str) -> bool {
+        let own =
+            || if self.name.join(adapter::CONFIG).exists() { adapter::WEIGHTS } else { WEIGHTS };
+        self.checkpoint.is_some() && file == own()
     }
 
     fn contains(&self, file: &str) -> bool {
         match &self.hub {
             Some(hub) => hub.contains(file),
             // A broken link counts, so that it is reported instead of passed over.
-            None => self.name.join(file).symlink_metadata().is_ok(),
+            None => self.checkpoint_holds(file) || self.name.join(file).symlink_metadata().is_ok(),
         }
     }
 

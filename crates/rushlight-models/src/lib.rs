@@ -22,6 +22,7 @@ mod backbone;
 mod causal_lm;
 mod chat;
 mod config;
+mod embedder;
 mod errors;
 mod families;
 mod files;
@@ -33,12 +34,14 @@ pub mod layers;
 mod model;
 #[doc(hidden)]
 pub mod random;
+mod run_files;
 mod saving;
 mod savings;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
 mod text_classifier;
+mod token_classifier;
 mod tokenizer;
 mod tokens;
 mod untrained;
@@ -48,14 +51,19 @@ pub use architecture::{Architecture, Network, Sizes};
 pub use backbone::{Backbone, Pass};
 pub use causal_lm::CausalLm;
 pub use chat::{Chat, ChatRows, ChatTokens, Message, Unused};
-pub use config::{ModelConfig, ModelKind};
+pub use config::{ModelConfig, ModelKind, Problem};
+pub use embedder::Embedder;
 pub use files::ModelFiles;
 pub use formats::WeightMap;
 pub use generate::{GenerateSettings, Generated, KvCache, Stop};
 pub use hub::Download;
 pub use model::Model;
+#[doc(hidden)]
+pub use run_files::RUN_MODEL_FILES;
+pub use saving::InputFiles;
 pub use savings::Savings;
 pub use text_classifier::{TextBatch, TextClassifier};
-pub use tokenizer::{TextStream, Tokenizer};
+pub use token_classifier::TokenClassifier;
+pub use tokenizer::{EncodedPair, TextStream, Tokenizer};
 pub use tokens::{Room, Row, Tokens};
 pub use vision::{ImageClassifier, ImageNetwork, ImagePreprocessor};

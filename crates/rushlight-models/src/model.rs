@@ -6,13 +6,13 @@ use rushlight::{DType, Device, FourBit, Parameter, Result, Tensor, autocast, no_
 use crate::formats::adapter;
 use crate::formats::weights::{self, Origin, Weights};
 use crate::generate::CacheView;
-use crate::heads::{Head, LanguageHead};
+use crate::heads::{Head, LabelHead, LanguageHead};
 use crate::layers::paths::Paths;
 use crate::layers::{Layers, Placement, Recompute};
 use crate::{ModelConfig, ModelFiles, ModelKind, Network, Pass, Tokens};
 
 /// The part of a model that does not depend on its task. [`CausalLm`](crate::CausalLm) and
-/// [`TextClassifier`](crate::TextClassifier) dereference to it.
+/// the other [kinds](ModelKind) dereference to it, and are made of it by `try_from`.
 ///
 /// Its parameters have the names that `transformers` gives them.
 pub struct Model {
@@ -22,9 +22,29 @@ pub struct Model {
     pub(crate) origin: Option<Origin>,
 }
 
-/// Makes a struct with the field `model` a module that dereferences to it.
+/// Makes a struct with the field `model` a model of one kind, which dereferences to that field.
 macro_rules! wraps_model {
-    ($task:ty) => {
+    ($task:ty, $kind:expr) => {
+        impl $task {
+            /// As [`Model::new`], with [the head of this kind](ModelConfig::with_kind).
+            pub fn new(config: &ModelConfig, device: &Device) -> Result<Self> {
+                Ok(Self { model: Model::new(&config.clone().with_kind($kind)?, device)? })
+            }
+
+            /// As [`Model::load`], with [the head of this kind](ModelConfig::with_kind).
+            pub fn load(config: &ModelConfig, files: &ModelFiles, device: &Device) -> Result<Self> {
+                Ok(Self { model: Model::load(&config.clone().with_kind($kind)?, files, device)? })
+            }
+        }
+
+        impl TryFrom<Model> for $task {
+            type Error = rushlight::Error;
+
+            fn try_from(model: Model) -> Result<Self> {
+                model.config().require_kind($kind).map(|()| Self { model })
+            }
+        }
+
         impl std::ops::Deref for $task {
             type Target = $crate::Model;
 
@@ -49,8 +69,9 @@ impl Module for Model {
 }
 
 impl Model {
-    pub(crate) fn random(kind: ModelKind, config: &ModelConfig, device: &Device) -> Result<Self> {
-        config.require(kind)?;
+    /// Builds a model in training mode, with random weights of the spread that `transformers` uses.
+    pub fn new(config: &ModelConfig, device: &Device) -> Result<Self> {
+        config.check_complete()?;
         let model = Self::build(config, device)?;
         if !device.is_stand_in() {
             model.draw(&model.named_parameters()?)?;
@@ -63,16 +84,16 @@ impl Model {
         Ok(model)
     }
 
-    pub(crate) fn pretrained(
-        kind: ModelKind,
-        config: &ModelConfig,
-        files: &ModelFiles,
-        device: &Device,
-    ) -> Result<Self> {
-        config.require(kind)?;
+    /// Loads a model from safetensors files, whole or sharded, and leaves it in eval mode.
+    ///
+    /// The host holds one tensor at a time. A missing or misshapen tensor is an error, and so is one
+    /// that the config has no use for, unless it belongs to the head of another task. If the config
+    /// has been given [`labels`](ModelConfig::labels) that the files have no head for, the head is random.
+    pub fn load(config: &ModelConfig, files: &ModelFiles, device: &Device) -> Result<Self> {
+        config.check_complete()?;
         let map = config.architecture.weight_map();
         let mut weights = Weights::open(files, config)?;
-        weights.check_shapes(config.architecture.defining_shapes())?;
+        weights.check_defining_shapes(config)?;
         let mut model = Self::build(config, device)?;
         if let Some(stored) = files.adapter().filter(|_| config.lora.is_some()) {
             let layers = weights.adapted_layers()?;
@@ -83,7 +104,8 @@ impl Model {
         drawn.retain(|(name, _)| {
             let is_replaced = config.labels.are_new && map.is_in_output(name);
             let is_absent = map.is_in_head(name) && !weights.contains(name);
-            is_replaced || (is_absent && config.labels.are_chosen)
+            let is_unused = map.is_unused(name) && !weights.contains(name);
+            is_replaced || (is_absent && config.labels.are_chosen) || is_unused
         });
         if drawn.iter().any(|(name, _)| map.is_in_output(name) && weights.contains(name)) {
             log::warn!("the model was trained for other labels, so its last layer starts anew");
@@ -119,6 +141,7 @@ impl Model {
             has_four_bits: config.has_four_bits(),
             dropout: config.dropout,
             labels: config.labels.names.len(),
+            predicts_tokens: config.kind() == ModelKind::CausalLm,
             recompute: Recompute(config.savings.recomputes),
             placement: Placement::of(config),
         })?;
@@ -133,11 +156,16 @@ impl Model {
             } else if parameter.dtype() != dtype {
                 parameter.replace(&parameter.tensor().detach().to(dtype))?;
             }
+            if map.is_unused(&name) {
+                parameter.set_trainable(false);
+            }
         }
         let model = Self { network, config: config.clone(), device: device.clone(), origin: None };
         let kind = match model.network_head() {
             Some(Head::Language(_)) => ModelKind::CausalLm,
-            Some(Head::Sequence(_)) => ModelKind::TextClassifier,
+            Some(Head::Labels(_)) if config.kind() == ModelKind::TokenClassifier => config.kind(),
+            Some(Head::Labels(_)) => ModelKind::TextClassifier,
+            Some(Head::None) => ModelKind::Embedder,
             None => ModelKind::ImageClassifier,
         };
         assert!(kind == config.kind(), "the architecture of {} has built {kind}", config.kind());
@@ -210,8 +238,15 @@ impl Model {
     pub(crate) fn language_head(&self) -> Option<LanguageHead<'_>> {
         match self.network_head()? {
             Head::Language(head) => Some(head),
-            Head::Sequence(_) => None,
+            _ => None,
         }
+    }
+
+    pub(crate) fn label_head(&self) -> &LabelHead {
+        let Some(Head::Labels(head)) = self.network_head() else {
+            unreachable!("its kind was checked")
+        };
+        head
     }
 
     /// Runs a forward pass. Narrow weights decide the type of its products.

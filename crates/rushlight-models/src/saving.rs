@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use rushlight::nn::{Lora, Module};
-use rushlight::{Error, ErrorKind, Result, Tensor};
+use rushlight::{Error, ErrorKind, Parameter, Result, Tensor};
 
 use crate::adapting::rounded;
 use crate::errors::cannot_write;
@@ -14,7 +14,28 @@ use crate::formats::adapter;
 use crate::formats::weights::{self, Entry, round_unbiased};
 use crate::layers::token_table::ROWS;
 use crate::model::SavedFiles;
-use crate::{Model, Tokenizer};
+use crate::{ImagePreprocessor, Model, ModelKind, Tokenizer};
+
+/// What is saved with a model to make its input: a [`Tokenizer`] or an [`ImagePreprocessor`].
+#[derive(Clone, Copy)]
+pub enum InputFiles<'a> {
+    /// Of a model of texts.
+    Tokenizer(&'a Tokenizer),
+    /// Of a model of images.
+    Images(&'a ImagePreprocessor),
+}
+
+impl<'a> From<&'a Tokenizer> for InputFiles<'a> {
+    fn from(tokenizer: &'a Tokenizer) -> Self {
+        Self::Tokenizer(tokenizer)
+    }
+}
+
+impl<'a> From<&'a ImagePreprocessor> for InputFiles<'a> {
+    fn from(preprocessor: &'a ImagePreprocessor) -> Self {
+        Self::Images(preprocessor)
+    }
+}
 
 impl Model {
     /// Writes a new Hugging Face folder, which `transformers` loads unchanged. The folder appears
@@ -23,18 +44,59 @@ impl Model {
     /// The weights are stored in the config's [`weights_dtype`](crate::ModelConfig::weights_dtype).
     /// LoRA's adapters are added to them in f32, a tensor at a time, and the sums are rounded
     /// without bias. The same weights always give the same bytes.
-    pub fn save(&self, tokenizer: &Tokenizer, folder: impl AsRef<Path>) -> Result<()> {
-        let mut files = self.config().saved_files(tokenizer.learned_stop_token());
-        files.extend(tokenizer.saved_files());
-        self.save_with(files, folder.as_ref())
-    }
-
-    /// Writes the weights beside `files`.
-    pub(crate) fn save_with(&self, files: SavedFiles, folder: &Path) -> Result<()> {
+    pub fn save<'a>(
+        &self,
+        input: impl Into<InputFiles<'a>>,
+        folder: impl AsRef<Path>,
+    ) -> Result<()> {
+        let files = self.model_files(input.into())?;
         let mut entries = self.saved_weights()?;
         let statistics = weights::statistics(&self.tree()?, self.device());
         entries.extend(statistics.into_iter().map(Entry::exact));
-        write_folder(folder, files, weights::WEIGHTS, entries)
+        entries.iter_mut().for_each(|entry| entry.name = self.saved_name(&entry.name));
+        write_folder(folder.as_ref(), files, Some((weights::WEIGHTS, entries)))
+    }
+
+    /// Writes all that [`save`](Self::save) would but the weights, or with LoRA all that
+    /// [`save_adapter`](Self::save_adapter) would.
+    #[doc(hidden)]
+    pub fn save_without_weights(&self, input: InputFiles<'_>, folder: &Path) -> Result<()> {
+        let is_adapter = self.config().lora.is_some();
+        let files = if is_adapter { self.adapter_files(input)? } else { self.model_files(input)? };
+        write_folder(folder, files, None)
+    }
+
+    fn model_files(&self, input: InputFiles<'_>) -> Result<SavedFiles> {
+        let InputFiles::Tokenizer(tokenizer) = input else {
+            return Ok([self.config().saved_files(None, None), self.input_files(input)?].concat());
+        };
+        let config = self.config().saved_files(tokenizer.learned_stop_token(), tokenizer.padding());
+        Ok([config, self.input_files(input)?].concat())
+    }
+
+    fn input_files(&self, input: InputFiles<'_>) -> Result<SavedFiles> {
+        let config = self.config();
+        let tokenizer = match input {
+            InputFiles::Images(preprocessor) => return Ok(vec![preprocessor.saved_file()]),
+            InputFiles::Tokenizer(tokenizer) => tokenizer,
+        };
+        let mut files = match config.kind() {
+            ModelKind::CausalLm => tokenizer.saved_files(),
+            // Other tools pad such a model's rows, for which a decoder's tokenizer often has no token.
+            _ => tokenizer.saved_files_with_padding(config.padding())?,
+        };
+        if config.kind() == ModelKind::Embedder {
+            files.extend(config.embedding()?.files);
+        }
+        Ok(files)
+    }
+
+    /// An embedder is saved as the bare network, whose names have no prefix.
+    fn saved_name(&self, name: &str) -> String {
+        let prefix = self.config().architecture.weight_map().prefix;
+        let bare =
+            name.strip_prefix(prefix).filter(|_| self.config().kind() == ModelKind::Embedder);
+        bare.unwrap_or(name).to_owned()
     }
 
     /// The weight that takes the most memory to compute as the model is saved, if any is computed.
@@ -72,27 +134,13 @@ impl Model {
     /// Writes what LoRA trains as a new folder that `peft` loads unchanged.
     /// [`ModelFiles::open`](crate::ModelFiles::open) reads it too, for as long as the base model
     /// stays in place and keeps its weights.
-    pub fn save_adapter(&self, tokenizer: &Tokenizer, folder: impl AsRef<Path>) -> Result<()> {
-        let mut files = tokenizer.saved_files();
-        files.extend(self.config().generation_file(tokenizer.learned_stop_token()));
-        self.save_adapter_with(files, folder.as_ref())
-    }
-
-    /// Writes the adapters beside `files`.
-    pub(crate) fn save_adapter_with(&self, mut files: SavedFiles, folder: &Path) -> Result<()> {
-        let Some(lora) = &self.config().lora else {
-            let message = "the model has no adapter to save; build it from a config with LoRA";
-            return Err(Error::new(ErrorKind::Invalid, message));
-        };
-        let (map, mut trained) =
-            (self.config().architecture.weight_map(), self.trainable()?.named_parameters()?);
-        trained.iter_mut().for_each(|(name, _)| *name = map.newer_name(name));
-        let mut lora = lora.clone();
-        if !map.renamed.is_empty() {
-            let layers = trained.iter().filter_map(|(name, _)| name.strip_suffix(".lora_A.weight"));
-            lora = lora.targets(layers);
-        }
-        files.extend(adapter::saved_files(self.config(), &lora, self.origin.as_ref()));
+    pub fn save_adapter<'a>(
+        &self,
+        input: impl Into<InputFiles<'a>>,
+        folder: impl AsRef<Path>,
+    ) -> Result<()> {
+        let (files, mut trained) = (self.adapter_files(input.into())?, self.trained_as_saved()?);
+        let map = self.config().architecture.weight_map();
         trained.retain(|(name, _)| !name.ends_with(ROWS));
         let mut tensors: Vec<_> =
             trained.into_iter().map(|(name, it)| (name, it.tensor().detach())).collect();
@@ -101,15 +149,41 @@ impl Model {
                 .extend(table.trained_rows().map(|rows| (format!("{path}.{ROWS}"), rows.values)));
         }
         let entry = |(name, value)| Entry::exact((format!("{}{name}", adapter::PREFIX), value));
-        write_folder(folder, files, adapter::WEIGHTS, tensors.into_iter().map(entry).collect())
+        let entries = tensors.into_iter().map(entry).collect();
+        write_folder(folder.as_ref(), files, Some((adapter::WEIGHTS, entries)))
+    }
+
+    /// The trained parameters, under the names that `peft` has for them.
+    fn trained_as_saved(&self) -> Result<Vec<(String, Parameter)>> {
+        let (map, mut trained) =
+            (self.config().architecture.weight_map(), self.trainable()?.named_parameters()?);
+        trained.iter_mut().for_each(|(name, _)| *name = self.saved_name(&map.newer_name(name)));
+        Ok(trained)
+    }
+
+    fn adapter_files(&self, input: InputFiles<'_>) -> Result<SavedFiles> {
+        let Some(mut lora) = self.config().lora.clone() else {
+            let message = "the model has no adapter to save; build it from a config with LoRA";
+            return Err(Error::new(ErrorKind::Invalid, message));
+        };
+        if !self.config().architecture.weight_map().renamed.is_empty() {
+            let trained = self.trained_as_saved()?;
+            lora =
+                lora.targets(trained.iter().filter_map(|it| it.0.strip_suffix(".lora_A.weight")));
+        }
+        let mut files = self.input_files(input)?;
+        if let InputFiles::Tokenizer(tokenizer) = input {
+            files.extend(self.config().generation_file(tokenizer.learned_stop_token()));
+        }
+        files.extend(adapter::saved_files(self.config(), &lora, self.origin.as_ref()));
+        Ok(files)
     }
 }
 
 fn write_folder(
     folder: &Path,
     files: SavedFiles,
-    weights_file: &str,
-    tensors: Vec<Entry>,
+    weights: Option<(&str, Vec<Entry>)>,
 ) -> Result<()> {
     let failed = |error| cannot_write(folder, error);
     let parent = folder.parent().unwrap_or(folder);
@@ -121,6 +195,8 @@ fn write_folder(
         let mut file = File::create(path).map_err(failed)?;
         file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(failed)?;
     }
-    weights::write(&staging.path().join(weights_file), tensors)?;
+    if let Some((file, tensors)) = weights {
+        weights::write(&staging.path().join(file), tensors)?;
+    }
     fs::rename(staging.path(), folder).map_err(failed)
 }

@@ -116,7 +116,7 @@ fn save_random(source: &Path, config: Value, settings: Value, folder: &Path) {
     edit_json(&source.join("config.json"), settings);
     let files = ModelFiles::folder(source).unwrap();
     let config = ModelConfig::load(&files).unwrap();
-    let model = Model::random(config.kind(), &config, &Device::cpu().unwrap()).unwrap();
+    let model = Model::new(&config, &Device::cpu().unwrap()).unwrap();
     model.save(&Tokenizer::load(&files).unwrap(), folder).unwrap();
 }
 

@@ -1,17 +1,17 @@
-//! A model that gives a text one of a list of labels.
+//! A model that gives a text labels, or a value.
 
 use std::ops::Deref;
 
 use rushlight::{Device, Result, Tensor};
 
-use crate::heads::Head;
 use crate::model::wraps_model;
 use crate::{Model, ModelConfig, ModelFiles, ModelKind, Room, Row, Tokens};
 
 /// The least step between the sizes of two batches.
 const FEWEST_TOKENS: usize = 32;
 
-/// An encoder with a classification head: BERT, RoBERTa or DistilBERT.
+/// An encoder or a decoder with a head on a whole text, or on a pair of texts. Its logits pick one
+/// label or several, or are a value: see [`ModelConfig::label_problem`].
 ///
 /// ```no_run
 /// use rushlight::Device;
@@ -30,20 +30,9 @@ pub struct TextClassifier {
     model: Model,
 }
 
-wraps_model!(TextClassifier);
+wraps_model!(TextClassifier, ModelKind::TextClassifier);
 
 impl TextClassifier {
-    /// Builds a model in training mode, with random weights of the spread that `transformers` uses.
-    pub fn new(config: &ModelConfig, device: &Device) -> Result<Self> {
-        Ok(Self { model: Model::random(ModelKind::TextClassifier, config, device)? })
-    }
-
-    /// Loads a model and leaves it in eval mode. If the config has been given
-    /// [`labels`](ModelConfig::labels) that the files have no head for, the head is random.
-    pub fn load(config: &ModelConfig, files: &ModelFiles, device: &Device) -> Result<Self> {
-        Ok(Self { model: Model::pretrained(ModelKind::TextClassifier, config, files, device)? })
-    }
-
     /// The logits `[rows, labels]` of a [`TextBatch`] or of packed [`Row::labelled`] rows, in the
     /// order of [`ModelConfig::label_names`].
     ///
@@ -52,14 +41,8 @@ impl TextClassifier {
     /// If the rows are not packed, or one is longer than [`ModelConfig::context_length`].
     #[track_caller]
     pub fn forward(&self, tokens: &Tokens) -> Tensor {
-        let rows = tokens.packed_rows().expect("a classifier reads packed rows");
-        let longest = rows.iter().map(Vec::len).max().unwrap_or(0);
-        let context = self.config().context_length();
-        assert!(longest <= context, "a row has {longest} tokens, but the model reads {context}");
-        let Some(Head::Sequence(head)) = self.network_head() else {
-            unreachable!("its kind was checked")
-        };
-        let states = self.states(tokens, None);
+        let head = self.label_head();
+        let states = self.pooled(tokens, head.pooling, self.config().padding());
         self.compute(|| head.logits(&states))
     }
 }

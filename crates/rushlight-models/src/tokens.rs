@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rushlight::{AttentionOptions, Device, IGNORED_LABEL, Result, Stream, Tensor};
+use rushlight::{AttentionOptions, DType, Device, IGNORED_LABEL, StepOutput, Tensor, autocast};
 
 /// One sequence of tokens, and what the model should predict at some of them.
 #[derive(Clone, Debug, Default)]
@@ -28,7 +28,7 @@ impl Row {
         row
     }
 
-    /// For a classifier, which answers at a row's first token.
+    /// For a classifier, or an embedder, which answers once for the row.
     pub fn labelled(ids: Vec<u32>, class: Option<usize>) -> Self {
         Row { ids, scored: vec![(0, class.map_or(IGNORED_LABEL, |class| class as i64))] }
     }
@@ -93,8 +93,12 @@ struct Packed {
     rows: Arc<[Vec<u32>]>,
     /// For each token, where its row starts and ends. Filler has an empty row, so it attends to nothing.
     bounds: [Tensor; 2],
-    /// The scored tokens, in rising order.
-    places: Tensor,
+    /// The scored tokens, in rising order, unless all are.
+    places: Option<Tensor>,
+    /// For pairs, whether each token is of its row's second text.
+    is_second: Option<Tensor>,
+    /// No row is longer.
+    longest: usize,
 }
 
 impl Tokens {
@@ -123,19 +127,48 @@ impl Tokens {
         starts.extend(filler.clone());
         ends.extend(filler);
         ids.resize(room.tokens, 0);
-        // Unused places differ where they can, since the backward pass adds up equal ones in turn.
-        let unused = places.last().map_or(0, |last| last + 1)..;
-        let unused = unused.map(|place| place.min(room.tokens as i64 - 1));
-        places.extend(unused.take(room.scored - needed.scored));
+        fill_places(&mut places, room);
         targets.resize(room.scored, IGNORED_LABEL);
 
         let [ids, starts, ends, places, targets] = [ids, starts, ends, places, targets].map(|it| {
             let shape = [it.len()];
             Tensor::from_vec(it, shape, device)
         });
-        let rows = rows.iter().map(|row| row.ids.clone()).collect();
-        let layout = Layout::Packed(Packed { rows, bounds: [starts, ends], places });
-        Self { ids, targets: Some(targets), layout }
+        let longest = rows.iter().map(|row| row.ids.len()).max().unwrap_or(0);
+        let (rows, places) = (rows.iter().map(|row| row.ids.clone()).collect(), Some(places));
+        let packed = Packed { rows, bounds: [starts, ends], places, is_second: None, longest };
+        Self { ids, targets: Some(targets), layout: Layout::Packed(packed) }
+    }
+
+    /// Makes pairs of packed rows: each row's tokens from its entry of `starts` on are of type 1.
+    ///
+    /// # Panics
+    ///
+    /// If the rows are not packed, or there is not one start for each.
+    #[must_use]
+    #[track_caller]
+    pub fn with_second_texts(&self, starts: &[usize]) -> Self {
+        let rows = &self.packed().rows;
+        assert!(starts.len() == rows.len(), "{} starts for {} rows", starts.len(), rows.len());
+        let of_row = |(row, &start): (&Vec<u32>, &usize)| {
+            (0..row.len()).map(move |at| i32::from(at >= start))
+        };
+        let mut types = Vec::from_iter(rows.iter().zip(starts).flat_map(of_row));
+        types.resize(self.count(), 0);
+        let is_second = Some(Tensor::from_vec(types, [self.count()], self.device()));
+        self.repacked(Packed { is_second, ..self.packed().clone() })
+    }
+
+    /// Names the longest row of all batches, so that they share plans in a model whose work follows it,
+    /// as MPNet's does.
+    ///
+    /// # Panics
+    ///
+    /// If the rows are not packed.
+    #[must_use]
+    #[track_caller]
+    pub fn with_longest_row(&self, tokens: usize) -> Self {
+        self.repacked(Packed { longest: tokens.max(self.longest_row()), ..self.packed().clone() })
     }
 
     /// Rows of one length, from `ids` of `[rows, length]`. Every token is scored, against `targets`
@@ -195,8 +228,8 @@ impl Tokens {
     /// Picks the scored tokens' entries from the `[count, ..]` of all tokens.
     pub fn scored(&self, all: &Tensor) -> Tensor {
         match &self.layout {
-            Layout::Even { .. } => all.clone(),
-            Layout::Packed(packed) => all.index_select(0, &packed.places),
+            Layout::Packed(Packed { places: Some(places), .. }) => all.index_select(0, places),
+            _ => all.clone(),
         }
     }
 
@@ -210,25 +243,66 @@ impl Tokens {
         self.targets.as_ref().expect("these tokens were given no targets").flatten(0, -1)
     }
 
-    /// Copies the tokens to their device on `stream`, ahead of the step that reads them.
-    pub fn upload(&self, stream: &Stream) -> Result<()> {
-        let mut tensors = vec![&self.ids];
-        tensors.extend(&self.targets);
-        if let Layout::Packed(Packed { bounds: [starts, ends], places, .. }) = &self.layout {
-            tensors.extend([starts, ends, places]);
-        }
-        tensors.into_iter().try_for_each(|tensor| stream.upload(tensor))
-    }
-
     pub(crate) fn device(&self) -> &Device {
         self.ids.device()
     }
 
     pub(crate) fn scored_count(&self) -> usize {
         match &self.layout {
-            Layout::Even { .. } => self.count(),
-            Layout::Packed(packed) => packed.places.numel(),
+            Layout::Packed(Packed { places: Some(places), .. }) => places.numel(),
+            _ => self.count(),
         }
+    }
+
+    #[track_caller]
+    fn packed(&self) -> &Packed {
+        let Layout::Packed(packed) = &self.layout else { panic!("the rows are not packed") };
+        packed
+    }
+
+    fn repacked(&self, packed: Packed) -> Self {
+        Self { layout: Layout::Packed(packed), ..self.clone() }
+    }
+
+    /// The same packed rows, scored at every token.
+    pub(crate) fn all_scored(&self) -> Self {
+        self.repacked(Packed { places: None, ..self.packed().clone() })
+    }
+
+    /// The same packed rows, each scored once, at the position that `place` finds in its ids.
+    pub(crate) fn scored_at(&self, place: impl Fn(&[u32]) -> usize) -> Self {
+        let (mut places, mut start) = (Vec::new(), 0);
+        for row in self.packed().rows.iter() {
+            places.push((start + place(row)) as i64);
+            start += row.len();
+        }
+        let scored = self.scored_count();
+        fill_places(&mut places, Room { tokens: self.count(), scored });
+        let places = Some(Tensor::from_vec(places, [scored], self.device()));
+        self.repacked(Packed { places, ..self.packed().clone() })
+    }
+
+    /// `[scored, width]` in f32: the mean over each scored token's row, of the states of `all` tokens.
+    pub(crate) fn row_means(&self, all: &Tensor) -> Tensor {
+        let [starts, ends] = self.row_bounds().map(|bound| self.scored(&bound).unsqueeze(1));
+        let places = Tensor::arange(self.count(), self.device());
+        let is_in_row = (places.ge(&starts) & places.lt(&ends)).to(DType::F32);
+        let sums = autocast(DType::F32, || is_in_row.matmul(&all.to(DType::F32)));
+        sums / (ends - starts).maximum(1).to(DType::F32)
+    }
+
+    /// Where the packed row of each token starts and ends.
+    pub(crate) fn row_bounds(&self) -> [Tensor; 2] {
+        self.packed().bounds.clone()
+    }
+
+    pub(crate) fn longest_row(&self) -> usize {
+        self.packed().longest
+    }
+
+    /// For pairs, whether each token is of its row's second text.
+    pub(crate) fn second_texts(&self) -> Option<Tensor> {
+        self.packed().is_second.as_ref().map(|types| types.ne(0))
     }
 
     /// The ids of packed rows.
@@ -269,4 +343,21 @@ impl Tokens {
             Layout::Packed(Packed { bounds: [starts, ends], .. }) => options.ranges(starts, ends),
         }
     }
+}
+
+impl StepOutput for Tokens {
+    fn tensors<'a>(&'a self, tensors: &mut Vec<&'a Tensor>) {
+        tensors.push(&self.ids);
+        tensors.extend(&self.targets);
+        if let Layout::Packed(Packed { bounds, places, is_second, .. }) = &self.layout {
+            tensors.extend(bounds.iter().chain(places).chain(is_second));
+        }
+    }
+}
+
+/// Unused places differ where they can, since the backward pass adds up equal ones in turn.
+fn fill_places(places: &mut Vec<i64>, room: Room) {
+    let unused = places.last().map_or(0, |last| last + 1)..;
+    let unused = unused.map(|place| place.min(room.tokens as i64 - 1));
+    places.extend(unused.take(room.scored - places.len()));
 }

@@ -110,7 +110,7 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
     };
     let files = ModelFiles::folder(folder)?.with_family::<Config>(MODEL_TYPE);
     let mut settings = TrainSettings::new(data, out);
-    settings.from_scratch = true;
+    settings.shaping.from_scratch = true;
     let _ended = train(&files, &settings, &Device::best()?, |event| {
         if let Event::Step { metrics, .. } = event {
             println!("step {}: loss {:.4}", metrics.step, metrics.loss);
@@ -122,7 +122,7 @@ fn main() -> std::result::Result<(), Box<dyn std::error::Error>> {
 #[test]
 fn it_learns_answers_and_is_tuned_on_with_lora() -> Result<()> {
     use rushlight_models::{GenerateSettings, ModelConfig};
-    use rushlight_train::{Ended, EvalSettings, Length, Validation, evaluate};
+    use rushlight_train::{Ended, EvalSettings, evaluate};
     use serde_json::json;
 
     let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu()?);
@@ -141,15 +141,17 @@ fn it_learns_answers_and_is_tuned_on_with_lora() -> Result<()> {
     std::fs::write(path("rows.jsonl"), format!("{}\n{}\n", lines[0], lines[1])).unwrap();
 
     let mut settings = TrainSettings::new(path("rows.jsonl"), path("whole"));
-    (settings.length, settings.lr) = (Some(Length::Steps(80)), Some(3e-2));
-    (settings.from_scratch, settings.validation) = (true, Validation::Fraction(0.0));
+    (settings.conditions.steps, settings.shaping.lr) = (Some(80), Some(3e-2));
+    (settings.shaping.from_scratch, settings.val_fraction) = (true, Some(0.0));
     let _whole = train(&open("start"), &settings, &device, |_| {})?;
-    (settings.out, settings.from_scratch, settings.lr) = (path("tuned"), false, None);
-    (settings.lora, settings.length) = (Some(rushlight::nn::Lora::new(2)), None);
+    (settings.out, settings.shaping.from_scratch, settings.shaping.lr) =
+        (Some(path("tuned")), false, None);
+    (settings.fitting.lora, settings.conditions.steps) = (Some(2), None);
     let tuned = train(&open("whole/model"), &settings, &device, |_| {})?;
 
     let loss =
-        evaluate(&open("tuned/adapter"), &EvalSettings::new(&settings.data), &device, |_| {})?.loss;
+        evaluate(&open("tuned/adapter"), &EvalSettings::new(path("rows.jsonl")), &device, |_| {})?
+            .loss;
     assert!(loss < 0.1, "{loss}");
     let (Ended::Finished(tuned), mut greedy) = (tuned, GenerateSettings::default()) else {
         panic!("nothing interrupts it")

@@ -1,5 +1,6 @@
-//! A model's loss on data.
+//! A model's loss and measures on data.
 
+use std::collections::HashMap;
 use std::path::PathBuf;
 
 use rushlight::nn::Module;
@@ -9,8 +10,8 @@ use rushlight_models::ModelFiles;
 use crate::errors::{F16_RANGE, invalid};
 use crate::memory::Division;
 use crate::step::InFlight;
-use crate::task::{Batch, Bounds, Examples, Model, Packer, PassRows, Role, Test, inference_groups};
-use crate::{Event, Reading};
+use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, inference_groups};
+use crate::{Evaluation, Event, Loss, Reading};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
 #[derive(Clone, Debug)]
@@ -28,6 +29,8 @@ pub struct EvalSettings {
     pub dtype: Option<DType>,
     /// Rounds the linear layers of the model's blocks to NF4 as they load.
     pub four_bits: bool,
+    /// Has each prediction of a classifier list this many of the likeliest labels.
+    pub top_k: Option<usize>,
 }
 
 impl EvalSettings {
@@ -40,26 +43,8 @@ impl EvalSettings {
             seq: None,
             dtype: None,
             four_bits: false,
+            top_k: None,
         }
-    }
-}
-
-/// How well a model predicts its data.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub struct Evaluation {
-    /// The mean cross-entropy of a token, or of a classifier's example, in nats.
-    pub loss: f64,
-    /// How many tokens or examples were scored.
-    pub scored: usize,
-    /// The share of the examples that a classifier labelled correctly.
-    pub accuracy: Option<f64>,
-}
-
-impl Evaluation {
-    /// The exponential of the loss.
-    pub fn perplexity(&self) -> f64 {
-        self.loss.exp()
     }
 }
 
@@ -70,12 +55,12 @@ pub fn evaluate(
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Evaluation> {
-    let Test { model, examples, batch, dtype } =
+    let Test { model, set, batch, dtype } =
         Test::load(Role::Evaluation, model, settings, device, &mut on_event)?;
-    let rows = Vec::from_iter(0..examples.count());
+    let rows = Vec::from_iter(0..set.count());
     let mut report = |done| on_event(Event::Evaluating { done, total: rows.len() });
-    let scorer = Scorer::new(&model, &*examples, &rows, batch, dtype);
-    let evaluation = scorer.score(&rows, &mut report)?.mean(&model);
+    let scorer = Scorer::new(&model, &set, &rows, batch, dtype);
+    let evaluation = scorer.score(&rows, &mut report)?.evaluation(&set, &rows)?;
     if !evaluation.loss.is_finite() {
         let cause = match dtype {
             DType::F16 => F16_RANGE,
@@ -86,31 +71,32 @@ pub fn evaluate(
     Ok(evaluation)
 }
 
-/// Sums over rows, so that those of several shares of the data add up.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Totals {
+/// What a model made of some rows.
+#[derive(Default)]
+pub(crate) struct Scores {
+    /// The sum.
     pub loss: f64,
-    /// Counted only for a classifier.
-    pub correct: usize,
-    pub scored: usize,
+    /// Each row's [`Loss::outputs`].
+    pub outputs: Vec<Vec<f32>>,
 }
 
-impl Totals {
-    pub fn plus(self, other: Self) -> Self {
-        let (correct, scored) = (self.correct + other.correct, self.scored + other.scored);
-        Self { loss: self.loss + other.loss, correct, scored }
-    }
-
-    pub fn mean(self, model: &Model) -> Evaluation {
-        let accuracy = model.classes().map(|_| self.correct as f64 / self.scored as f64);
-        Evaluation { loss: self.loss / self.scored as f64, scored: self.scored, accuracy }
+impl Scores {
+    /// The objective's figures, if these are the scores of `rows`.
+    pub fn evaluation(self, set: &Set, rows: &[usize]) -> Result<Evaluation> {
+        let scored = rows.iter().map(|&row| set.scored_in(row)).sum();
+        let (loss, scored_noun) = (self.loss / scored as f64, set.scored_noun().into());
+        let mut evaluation = Evaluation { loss, scored, scored_noun, ..Evaluation::default() };
+        let outputs =
+            Vec::from_iter(rows.iter().map(|&row| set.rows.in_all(row)).zip(self.outputs));
+        set.objective.measure(&*set.rows.all, &outputs, &mut evaluation)?;
+        Ok(evaluation)
     }
 }
 
 /// Takes rows through a model in eval mode.
 pub(crate) struct Scorer<'a> {
     model: &'a Model,
-    examples: &'a dyn Examples,
+    set: &'a Set,
     packer: Packer,
     batch: usize,
     dtype: DType,
@@ -118,100 +104,104 @@ pub(crate) struct Scorer<'a> {
 
 impl<'a> Scorer<'a> {
     /// For any of `rows`, in passes with about the tokens of at most `batch` of them.
-    pub fn new(
-        model: &'a Model,
-        examples: &'a dyn Examples,
-        rows: &[usize],
-        batch: usize,
-        dtype: DType,
-    ) -> Self {
-        let bounds = Bounds::of(batch, model.config(), Division::default());
-        Self::within(model, examples, rows, bounds, dtype)
+    pub fn new(model: &'a Model, set: &'a Set, rows: &[usize], batch: usize, dtype: DType) -> Self {
+        Self::within(
+            model,
+            set,
+            rows,
+            Bounds::of(batch, model.config(), Division::default()),
+            dtype,
+        )
     }
 
     pub fn within(
         model: &'a Model,
-        examples: &'a dyn Examples,
+        set: &'a Set,
         rows: &[usize],
         bounds: Bounds,
         dtype: DType,
     ) -> Self {
-        let packer = Packer::for_inference(examples, rows, bounds);
-        Self { model, examples, packer, batch: bounds.batch, dtype }
+        let packer = Packer::for_inference(&**set, rows, bounds);
+        Self { model, set, packer, batch: bounds.batch, dtype }
     }
 
-    /// Each size of pass that [`score`](Self::score) may have, the largest first.
+    /// Each size of pass that [`infer`](Self::infer) may have, the largest first.
     pub fn drafts(&self) -> Result<Vec<Draft>> {
         let device = self.model.device();
         let draft = |&room| {
-            let batch = self.examples.batch(&PassRows::empty(room), device)?;
-            device.draft(|| self.in_eval_mode(|| self.sums(&batch)))
+            let batch = self.set.batch_like(room, device)?;
+            device.draft(|| self.record(&batch).0)
         };
         self.packer.sizes().iter().rev().map(draft).collect()
     }
 
-    /// Compiles each size of pass that [`score`](Self::score) may have.
+    /// Compiles each size of pass that [`infer`](Self::infer) may have.
     pub fn rehearse(&self) -> Result<()> {
         let device = self.model.device();
         self.packer.sizes().iter().rev().try_for_each(|&room| {
-            let batch = self.examples.batch(&PassRows::empty(room), device)?;
-            device.rehearse(|| self.in_eval_mode(|| self.sums(&batch)))
+            let batch = self.set.batch_like(room, device)?;
+            device.rehearse(|| self.record(&batch).0)
         })
     }
 
     /// `report` is told how many of the rows are done.
-    pub fn score(&self, rows: &[usize], report: &mut dyn FnMut(usize)) -> Result<Totals> {
-        let scored = rows.iter().map(|&row| self.examples.scored_in(row)).sum();
-        let mut totals = Totals { scored, ..Totals::default() };
-        self.infer(
-            rows,
-            |batch| self.sums(batch),
-            report,
-            |_, sums| {
-                totals.loss += f64::from(sums[0]);
-                totals.correct += sums.get(1).map_or(0, |&correct| correct as usize);
-            },
-        )?;
-        Ok(totals)
+    pub fn score(&self, rows: &[usize], report: &mut dyn FnMut(usize)) -> Result<Scores> {
+        let mut outputs = Vec::new();
+        let keep = |_, own| {
+            outputs.push(own);
+            Ok(())
+        };
+        Ok(Scores { loss: self.infer(rows, report, keep)?, outputs })
     }
 
-    /// The loss, and for a classifier the number of right answers.
-    fn sums(&self, batch: &Batch) -> Tensor {
-        if self.model.classes().is_none() {
-            return self.model.summed_loss(batch).unsqueeze(0);
-        }
-        let (logits, labels) = (self.model.logits(batch), batch.labels());
-        let correct = logits.argmax(1, false).eq(&labels).to(DType::F32).sum();
-        Tensor::stack(&[logits.cross_entropy_per_label(&labels).sum(), correct], 0)
-    }
-
-    /// Runs `record` on each pass of `rows`. `take` gets the pass and the values of its result.
+    /// Hands `take` each of `rows` in order, with its outputs, and returns the sum of their losses.
     pub fn infer(
         &self,
         rows: &[usize],
-        record: impl Fn(&Batch) -> Tensor,
         report: &mut dyn FnMut(usize),
-        mut take: impl FnMut(&PassRows, &[f32]),
-    ) -> Result<()> {
-        let (device, mut in_flight, mut done) = (self.model.device(), InFlight::new(), 0);
-        let passes = inference_groups(rows, self.batch)
-            .flat_map(|rows| self.packer.split(self.examples, rows));
-        let mut passes = passes.peekable();
-        while let Some(pass) = passes.next() {
-            let batch = self.examples.batch(&pass, device)?;
-            let result = device.step(|| self.in_eval_mode(|| record(&batch)))?;
-            in_flight.push(result.read()?, pass);
-            while let Some((result, pass)) = in_flight.pop(passes.peek().is_none()) {
-                take(&pass, &result.to_vec::<f32>()?);
-                done += pass.pieces.iter().filter(|piece| piece.part == 0).count();
-                report(done);
+        mut take: impl FnMut(usize, Vec<f32>) -> Result<()>,
+    ) -> Result<f64> {
+        let (device, mut in_flight) = (self.model.device(), InFlight::new());
+        let (mut loss, mut done) = (0.0, 0);
+        for group in inference_groups(rows, self.batch) {
+            let (mut passes, mut outputs) =
+                (self.packer.split(&**self.set, group).into_iter().peekable(), HashMap::new());
+            while let Some(pass) = passes.next() {
+                let (batch, mut width) = (self.set.batch(&pass, device)?, 0);
+                let result = device.step(|| {
+                    let result;
+                    (result, width) = self.record(&batch);
+                    result
+                })?;
+                in_flight.push(result.read()?, (pass, width));
+                while let Some((result, (pass, width))) = in_flight.pop(passes.peek().is_none()) {
+                    let mut values = result.to_vec::<f32>()?.into_iter();
+                    loss += values.next().map_or(0.0, f64::from);
+                    for piece in &pass.pieces {
+                        let own = Vec::from_iter(values.by_ref().take(piece.need.scored * width));
+                        outputs.insert((piece.row, piece.part), own);
+                    }
+                    done += pass.pieces.iter().filter(|piece| piece.part == 0).count();
+                    report(done);
+                }
+            }
+            for &row in group {
+                take(
+                    row,
+                    (0..).map_while(|part| outputs.remove(&(row, part))).flatten().collect(),
+                )?;
             }
         }
-        Ok(())
+        Ok(loss)
     }
 
-    fn in_eval_mode(&self, record: impl FnOnce() -> Tensor) -> Tensor {
+    /// The loss followed by the outputs, and how many of those a scored item has.
+    fn record(&self, batch: &Batch) -> (Tensor, usize) {
         let _mode = self.model.scoped_eval();
-        no_grad(|| autocast(self.dtype, record))
+        let Loss { sum, outputs } = no_grad(|| autocast(self.dtype, || self.model.loss(batch)));
+        let width = outputs.as_ref().map_or(0, |outputs| outputs.shape().iter().skip(1).product());
+        let flat =
+            [sum].into_iter().chain(outputs).map(|it| it.to(DType::F32).reshape([it.numel()]));
+        (Tensor::cat(&Vec::from_iter(flat), 0), width)
     }
 }

@@ -3,9 +3,14 @@
 use std::path::Path;
 
 use rushlight::profile::Profile;
-use serde::{Deserialize, Deserializer, Serialize};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
 
-use crate::{Evaluation, MemoryPlan, Speed, Task};
+use crate::measures::null_as_nan;
+use crate::{Evaluation, MemoryPlan, Speed, Task, Unit};
+
+/// Before the name of a measure in the metrics.
+const VALIDATION: &str = "val_";
 
 /// Progress of [`train`](crate::train) or [`evaluate`](crate::evaluate).
 #[derive(Clone, Copy, Debug)]
@@ -58,7 +63,11 @@ pub enum Event<'a> {
         trainable: usize,
         /// The number of a classifier's labels.
         classes: Option<usize>,
-        /// The tokens, or a classifier's examples, that are scored in one epoch.
+        /// What is scored: `tokens`, `words` or `examples`.
+        scored_noun: &'static str,
+        /// What the speed counts.
+        unit: Unit,
+        /// How many items are scored in one epoch.
         train_scored: usize,
         /// The same in one evaluation.
         validation_scored: usize,
@@ -79,11 +88,19 @@ pub enum Event<'a> {
         /// Sizes in all.
         total: usize,
     },
+    /// The starting weights have been evaluated.
+    #[non_exhaustive]
+    Baseline {
+        /// On the validation data.
+        evaluation: &'a Evaluation,
+    },
     /// A step has ended. Steps are reported in order, while the device works on later ones.
     #[non_exhaustive]
     Step {
         /// Its line of `metrics.jsonl`.
         metrics: &'a Metrics,
+        /// The evaluation after it, if there was one.
+        evaluation: Option<&'a Evaluation>,
         /// The run's speed so far.
         speed: Speed,
     },
@@ -132,10 +149,10 @@ pub struct Metrics {
     /// The validation loss after the update, where it was evaluated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
-    /// The share of the validation examples that a classifier labelled correctly.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub val_accuracy: Option<f64>,
-    /// How many validation examples a classifier had.
+    /// Such as `val_accuracy`.
+    #[serde(flatten)]
+    measures: Map<String, Value>,
+    /// How many items those measures are of.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_examples: Option<usize>,
     /// Whether the step changed no weight, because its loss or gradient was not finite.
@@ -145,18 +162,30 @@ pub struct Metrics {
 
 impl Metrics {
     pub(crate) fn new(step: usize, loss: f32, lr: f64, grad_norm: f32, skipped: bool) -> Self {
-        let (val_loss, val_accuracy, val_examples) = (None, None, None);
-        Self { step, loss, lr, grad_norm, val_loss, val_accuracy, val_examples, skipped }
+        Self {
+            step,
+            loss,
+            lr,
+            grad_norm,
+            val_loss: None,
+            measures: Map::new(),
+            val_examples: None,
+            skipped,
+        }
     }
 
     pub(crate) fn set_validation(&mut self, evaluation: &Evaluation) {
         self.val_loss = Some(evaluation.loss);
-        self.val_accuracy = evaluation.accuracy;
-        self.val_examples = evaluation.accuracy.map(|_| evaluation.scored);
+        let measures = evaluation.measures.iter();
+        self.measures =
+            measures.map(|it| (format!("{VALIDATION}{}", it.name), it.value.into())).collect();
+        self.val_examples = (!self.measures.is_empty()).then_some(evaluation.scored);
     }
-}
 
-/// JSON has only `null` for a number that is not finite.
-fn null_as_nan<'de, D: Deserializer<'de>>(deserializer: D) -> Result<f32, D::Error> {
-    Ok(Option::deserialize(deserializer)?.unwrap_or(f32::NAN))
+    /// The measures on the validation data that are defined, where it was evaluated.
+    pub fn measures(&self) -> impl Iterator<Item = (&str, f64)> {
+        self.measures
+            .iter()
+            .filter_map(|(name, value)| name.strip_prefix(VALIDATION).zip(value.as_f64()))
+    }
 }

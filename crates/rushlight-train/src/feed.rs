@@ -1,42 +1,55 @@
-//! Prepares batches on a worker and copies them to the device on a stream of their own, while
-//! earlier steps still run.
+//! The steps of a run as a data set, so that the library's loader prepares them on a worker and copies
+//! them to the device while earlier steps still run.
+//!
+//! A sample is a whole step. Its rows follow from the run's [`Order`](crate::order::Order), and not from
+//! the loader's shuffle, since checkpoints hold only the step's number.
 
-use std::sync::mpsc::{Receiver, sync_channel};
-use std::thread::{Builder, Scope};
-
-use rushlight::{Device, Error, ErrorKind, Result, Stream};
+use rushlight::data::{Collate, DataLoader, Dataset, Rng};
+use rushlight::{Device, Result};
 
 use crate::task::StepInput;
 
-/// The steps that wait in the channel. The worker holds one more.
-const STEPS_AHEAD: usize = 1;
+type MakeStep = Box<dyn Fn(usize) -> Result<StepInput> + Send + Sync>;
+
+struct Steps(MakeStep);
+
+/// It carries its own error, which the loader would otherwise number as a sample's.
+struct Step(Result<StepInput>);
+
+impl Dataset for Steps {
+    type Item = Step;
+
+    fn len(&self) -> usize {
+        usize::MAX
+    }
+
+    fn sample(&self, index: usize, _: &mut Rng) -> Result<Step> {
+        Ok(Step(self.0(index)))
+    }
+}
+
+impl Collate for Step {
+    type Batch = StepInput;
+
+    fn collate(mut steps: Vec<Self>, _: &Device) -> Result<StepInput> {
+        steps.pop().expect("a batch is one step").0
+    }
+}
 
 /// Each step's batches. The worker ends when this is dropped.
-pub(crate) struct Feed(Receiver<Result<StepInput>>);
+pub(crate) struct Feed(DataLoader<Steps>);
 
 impl Feed {
-    /// Has a worker go through `steps`, which are for `device`.
-    pub fn start<'scope>(
-        scope: &'scope Scope<'scope, '_>,
+    /// `make` gives the input of the first step as 0, and is asked for two more than are taken.
+    pub fn start(
         device: &Device,
-        steps: impl Iterator<Item = Result<StepInput>> + Send + 'scope,
-    ) -> Result<Self> {
-        let stream = Stream::new("batches", device)?;
-        let (sender, receiver) = sync_channel(STEPS_AHEAD);
-        let upload = move |input: Result<StepInput>| {
-            let input = input?;
-            input.batches.iter().try_for_each(|batch| batch.upload(&stream))?;
-            Ok(input)
-        };
-        let work = move || drop(steps.map(upload).try_for_each(|step| sender.send(step)));
-        Builder::new().name("batches".into()).spawn_scoped(scope, work).map_err(|error| {
-            Error::new(ErrorKind::Io, format!("cannot start the thread for batches: {error}"))
-        })?;
-        Ok(Self(receiver))
+        make: impl Fn(usize) -> Result<StepInput> + Send + Sync + 'static,
+    ) -> Self {
+        Self(DataLoader::new(Steps(Box::new(make)), 1, device).workers(1).prefetch(2))
     }
 
     /// The batches of the next step.
-    pub fn take(&self) -> Result<StepInput> {
-        self.0.recv().expect("the worker has batches for every step")
+    pub fn take(&mut self) -> Result<StepInput> {
+        self.0.next().expect("the steps have no end")
     }
 }

@@ -5,11 +5,11 @@
 //! ```no_run
 //! use rushlight::Device;
 //! use rushlight_models::ModelFiles;
-//! use rushlight_train::{Ended, Event, Length, TrainSettings, train};
+//! use rushlight_train::{Ended, Event, TrainSettings, train};
 //!
 //! let model = ModelFiles::open("distilbert/distilgpt2", |_download| {})?;
 //! let mut settings = TrainSettings::new("notes.txt", "run");
-//! settings.length = Some(Length::Steps(100));
+//! settings.conditions.steps = Some(100);
 //! let ended = train(&model, &settings, &Device::best()?, |event| {
 //!     if let Event::Step { metrics, .. } = event {
 //!         println!("{}: {}", metrics.step, metrics.loss);
@@ -27,7 +27,10 @@ mod errors;
 mod evaluate;
 mod events;
 mod feed;
+mod measures;
 mod memory;
+mod objective;
+pub mod objectives;
 mod order;
 mod predict;
 mod preview;
@@ -45,12 +48,25 @@ pub use bench::{BenchReport, BenchSettings, bench_train};
 // These measure Rushlight itself, for the command.
 #[doc(hidden)]
 pub use bench::{SaveReport, TimerReport, bench_save, bench_timer};
-pub use data::{Columns, Reading, Task};
-pub use evaluate::{EvalSettings, Evaluation, evaluate};
+pub use data::{Columns, Reading, Record};
+pub use evaluate::{EvalSettings, evaluate};
 pub use events::{Event, Metrics};
+pub use measures::{Confusion, Evaluation, LabelFigures, Measure};
 pub use memory::MemoryPlan;
+pub use objective::{
+    Content, Defaults, Examples, Loss, Objective, PassRows, Piece, Start, Trainable, Unit,
+    WholeStep,
+};
+pub use objectives::Task;
 pub use predict::{Prediction, predict};
 pub use preview::{Example, Preview, Span, preview, preview_on};
-pub use settings::{Decay, Length, TrainSettings, Validation};
+pub use report::{MemoryFigures, SpeedFigures, Status, Summary, compare_runs};
+#[doc(hidden)]
+pub use settings::parse;
+pub use settings::{
+    Bits, Computing, Conditions, Decay, Fitting, Habits, Precision, Select, Shaping, TrainSettings,
+    Warmup,
+};
 pub use speed::Speed;
-pub use trainer::{Ended, StoredRun, Trained, train, train_among};
+pub use task::Reader;
+pub use trainer::{Ended, StoredRun, Trained, train, train_among, train_with};

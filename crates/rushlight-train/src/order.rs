@@ -13,7 +13,7 @@ pub(crate) struct Order {
 
 impl Order {
     pub fn of(count: usize, rows: usize, settings: &crate::TrainSettings) -> Self {
-        Self::new(count, rows, settings.shuffle.then_some(settings.seed))
+        Self::new(count, rows, (!settings.shaping.no_shuffle).then_some(settings.shaping.seed()))
     }
 
     /// Without a seed, every epoch is in the data's own order.

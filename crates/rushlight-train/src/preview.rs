@@ -1,11 +1,11 @@
 //! The data as the model would see it.
 
-use rushlight::{Device, Result};
+use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelFiles, Tokenizer};
 
-use crate::task::{Content, Reader, Setup, Split, Unsplit};
+use crate::task::{Setup, Unsplit};
 use crate::trainer::plan_alone;
-use crate::{Event, MemoryPlan, TrainSettings};
+use crate::{Content, Event, MemoryPlan, TrainSettings};
 
 /// A long chat can have hundreds, each with all that came before.
 const MOST_PARTS: usize = 12;
@@ -16,7 +16,9 @@ const MOST_PARTS: usize = 12;
 pub struct Preview {
     /// Windows of text, chats or labelled examples.
     pub rows: usize,
-    /// The tokens, or a classifier's examples, that are scored.
+    /// What is scored: `tokens`, `words` or `examples`.
+    pub scored_noun: &'static str,
+    /// How many of those there are.
     pub scored: usize,
     /// How many of those are trained on.
     pub train_scored: usize,
@@ -35,13 +37,13 @@ pub struct Example {
     /// Its number, from 1.
     pub row: usize,
     /// Which of the row's sequences it is, from 1, and how many there are. A chat has several where
-    /// the template rewrites earlier turns.
+    /// the template rewrites earlier turns, and an anchor has its positive and its negatives.
     pub part: (usize, usize),
     /// The ids of its tokens. An image has none.
     pub tokens: Vec<u32>,
     /// Their text, or an image's path.
     pub spans: Vec<Span>,
-    /// What a classifier should say.
+    /// What the model should say of the row, unless it predicts tokens or embeds.
     pub label: Option<String>,
 }
 
@@ -63,7 +65,7 @@ pub fn preview(
     count: usize,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Preview> {
-    read(model, settings, count, &mut on_event).map(|(preview, ..)| preview)
+    read(model, settings, count, DType::F32, &mut on_event).map(|(preview, ..)| preview)
 }
 
 /// [`preview`], with the plan that the run would have on `device`, or else why it would not fit.
@@ -74,33 +76,31 @@ pub fn preview_on(
     count: usize,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<(Preview, Result<MemoryPlan>)> {
-    let (preview, reader, split) = read(model, settings, count, &mut on_event)?;
-    Ok((preview, plan_alone(&Setup::of(reader, split, settings, device), settings, device)))
+    let (preview, setup) =
+        read(model, settings, count, settings.computing.dtype_on(device), &mut on_event)?;
+    Ok((preview, plan_alone(&setup, settings, device)))
 }
 
-fn read<'a>(
-    model: &'a ModelFiles,
-    settings: &'a TrainSettings,
+fn read(
+    model: &ModelFiles,
+    settings: &TrainSettings,
     count: usize,
-    mut on_event: &mut dyn FnMut(Event<'_>),
-) -> Result<(Preview, Reader<'a>, Split)> {
+    dtype: DType,
+    on_event: &mut dyn FnMut(Event<'_>),
+) -> Result<(Preview, Setup)> {
     settings.check()?;
-    let mut reader = Reader::for_run(model, settings)?;
-    let unsplit = Unsplit::read(&mut reader, settings, &mut on_event)?;
-    let data = unsplit.data.examples();
-    let labels =
-        if data.class(0).is_some() { reader.config.label_names().to_vec() } else { Vec::new() };
+    let unsplit = Unsplit::read(None, Some(model), settings, on_event)?;
+    let (data, labels) = (&*unsplit.data.all, unsplit.data.all.label_names().to_vec());
+    let tokenizer = unsplit.pretrained.as_ref().and_then(|it| it.preprocessor.tokenizer());
     let example = |row, part, content| {
         let (tokens, spans) = match content {
-            Content::Tokens(tokens) => {
-                spans(&tokens, reader.preprocessor.tokenizer().expect("it gave the tokens"))?
-            }
+            Content::Tokens(tokens) => spans(&tokens, tokenizer.expect("it gave the tokens"))?,
             Content::Image(path) => {
                 (Vec::new(), vec![Span { text: path.display().to_string(), scored: false }])
             }
+            Content::Other => Default::default(),
         };
-        let label = data.class(row).map(|class| labels[class].clone());
-        Ok(Example { row: row + 1, part, tokens, spans, label })
+        Ok(Example { row: row + 1, part, tokens, spans, label: data.answer(row) })
     };
     let examples = (0..count.min(data.count())).flat_map(|row| {
         let parts = data.parts(row);
@@ -108,11 +108,14 @@ fn read<'a>(
         (1..=MOST_PARTS).zip(parts).map(move |(part, content)| example(row, (part, all), content))
     });
     let examples = examples.collect::<Result<_>>()?;
-    let (rows, scored) = (data.count(), data.scored());
-    let split = unsplit.split(&reader, settings)?;
+    let (rows, scored, scored_noun) = (data.count(), data.scored(), data.scored_noun());
+    let setup = unsplit.split(settings, dtype)?;
     let (train_scored, validation_scored) =
-        (split.training.scored(), split.validation.as_ref().map_or(0, |it| it.scored()));
-    Ok((Preview { rows, scored, train_scored, validation_scored, labels, examples }, reader, split))
+        (setup.training.scored(), setup.validation.as_ref().map_or(0, |it| it.scored()));
+    Ok((
+        Preview { rows, scored_noun, scored, train_scored, validation_scored, labels, examples },
+        setup,
+    ))
 }
 
 fn spans(tokens: &[(u32, bool)], tokenizer: &Tokenizer) -> Result<(Vec<u32>, Vec<Span>)> {

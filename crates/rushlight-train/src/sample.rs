@@ -3,10 +3,10 @@
 use std::ops::ControlFlow;
 
 use rushlight::Result;
-use rushlight_models::{Chat, GenerateSettings, Message};
+use rushlight_models::{CausalLm, Chat, GenerateSettings, Message};
 
 use crate::Trained;
-use crate::task::{Network, Preprocessor};
+use crate::task::Preprocessor;
 
 const DEFAULT_PROMPT: &str = "The";
 
@@ -20,8 +20,8 @@ impl Trained {
         prompt: Option<&str>,
         settings: &GenerateSettings,
     ) -> Result<Option<String>> {
-        let (Network::Language(model), Some(Preprocessor::Tokenizer(tokenizer))) =
-            (&self.model.network, &self.model.preprocessor)
+        let (Some(model), Some(Preprocessor::Tokenizer(tokenizer))) =
+            (self.model.as_own::<CausalLm>(), &self.model.preprocessor)
         else {
             return Ok(None);
         };

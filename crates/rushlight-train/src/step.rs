@@ -28,8 +28,12 @@ pub(crate) struct Stepping {
 
 impl Stepping {
     pub fn of(settings: &TrainSettings, dtype: DType) -> Self {
-        let &TrainSettings { weight_decay, clip, fp8, .. } = settings;
-        Self { weight_decay, clip, dtype, is_fp8: fp8 }
+        let (weight_decay, clip) = (settings.shaping.weight_decay(), settings.shaping.clip());
+        Self { weight_decay, clip, dtype, is_fp8: settings.computing.is_fp8() }
+    }
+
+    pub fn in_precision(self, record: impl FnOnce() -> Tensor) -> Tensor {
+        if self.is_fp8 { autocast_fp8(record) } else { autocast(self.dtype, record) }
     }
 }
 
@@ -39,8 +43,7 @@ pub(crate) struct Stepper<'a> {
     accumulator: Accumulator,
     /// Only f16 has one.
     scale: Option<LossScale>,
-    dtype: DType,
-    is_fp8: bool,
+    stepping: Stepping,
     updates_apart: bool,
     parallel: Option<DataParallel>,
 }
@@ -73,7 +76,7 @@ impl<'a> Stepper<'a> {
         comm: Option<&Communicator>,
         is_sharded: bool,
         model: &'a Model,
-        Stepping { weight_decay, clip, dtype, is_fp8 }: Stepping,
+        stepping @ Stepping { weight_decay, clip, dtype, .. }: Stepping,
         offloaded: OptimizerOnHost,
     ) -> Result<Self> {
         let mut parallel =
@@ -91,8 +94,7 @@ impl<'a> Stepper<'a> {
             optimizer,
             accumulator: on_host(offloaded == OptimizerOnHost::All, || Accumulator::new(model))?,
             scale: (dtype == DType::F16).then(|| LossScale::new(model.device())).transpose()?,
-            dtype,
-            is_fp8,
+            stepping,
             updates_apart: false,
             parallel,
         })
@@ -118,14 +120,12 @@ impl<'a> Stepper<'a> {
 
     /// Records the gradients of a batch's part of a step on `scored` items, in the step's precision.
     fn gradients(&self, scored: usize) -> impl Fn(Batch) -> Gradients + use<'a> {
-        let (model, dtype, is_fp8, scale) =
-            (self.model, self.dtype, self.is_fp8, self.scale.clone());
+        let (model, stepping, scale) = (self.model, self.stepping, self.scale.clone());
         // Ranks divide by their joint count once their gradients are summed.
         let (weight, terms) =
             if self.parallel.is_some() { (1.0, scored) } else { (1.0 / scored.max(1) as f64, 1) };
         move |batch| {
-            let record = || model.summed_loss(&batch);
-            let loss = if is_fp8 { autocast_fp8(record) } else { autocast(dtype, record) };
+            let loss = stepping.in_precision(|| model.loss(&batch).sum);
             match &scale {
                 Some(scale) => scale.backward(&(loss * weight), terms),
                 None => (loss * weight).backward(),
@@ -168,7 +168,7 @@ impl<'a> Stepper<'a> {
 
     /// Starts a step on the mean loss of its scored items, and does not wait for it.
     pub fn step(&mut self, input: StepInput, lr: f64) -> Result<Tensor> {
-        let StepInput { mut batches, scored } = input;
+        let StepInput { mut batches, scored, .. } = input;
         let (gradients, device) = (self.gradients(scored), self.model.device());
 
         let last = batches.pop_if(|_| !self.updates_apart);
@@ -234,6 +234,7 @@ mod tests {
     use rushlight_models::{ModelConfig, Row};
 
     use super::*;
+    use crate::objectives::even_tokens;
 
     fn stepper(model: &Model, dtype: DType) -> Result<Stepper<'_>> {
         let stepping = Stepping { weight_decay: 0.1, clip: 1.0, dtype, is_fp8: false };
@@ -244,10 +245,11 @@ mod tests {
     fn a_scaled_step_in_f16_plans_as_one_in_bf16_does() -> Result<()> {
         let planned = |dtype| -> Result<_> {
             let device = dry_run();
-            let model = Model::new(&ModelConfig::preset("smollm2-135m")?, None, &device)?;
+            let model = Model::of_language(&ModelConfig::preset("smollm2-135m")?, None, &device)?;
             let row = Row::next_tokens(repeat_n((1, true), 1025));
-            let batches = vec![Batch::even(&vec![row; 32], [32, 1024], &device)];
-            stepper(&model, dtype)?.step(StepInput { batches, scored: 32 * 1024 }, 0.0)?;
+            let batches = vec![Batch::of(even_tokens(&vec![row; 32], [32, 1024], &device))];
+            stepper(&model, dtype)?
+                .step(StepInput { batches, scored: 32 * 1024, rows: Vec::new() }, 0.0)?;
             Ok(last_plan(&device))
         };
         let (narrow, usual) = (planned(DType::F16)?, planned(DType::BF16)?);
@@ -261,12 +263,12 @@ mod tests {
     #[test]
     fn the_full_gpt2_step_is_one_lean_plan() -> Result<()> {
         let device = dry_run();
-        let model = Model::new(&ModelConfig::preset("gpt2")?.dropout(0.0), None, &device)?;
+        let model = Model::of_language(&ModelConfig::preset("gpt2")?.dropout(0.0), None, &device)?;
         let mut stepper = stepper(&model, DType::BF16)?;
         let mut step = |rows: usize, lr| {
             let row = Row::next_tokens(repeat_n((1, true), 1025));
-            let batches = vec![Batch::even(&vec![row; rows], [32, 1024], &device)];
-            stepper.step(StepInput { batches, scored: rows * 1024 }, lr).map(drop)
+            let batches = vec![Batch::of(even_tokens(&vec![row; rows], [32, 1024], &device))];
+            stepper.step(StepInput { batches, scored: rows * 1024, rows: Vec::new() }, lr).map(drop)
         };
         step(32, 0.0)?;
         let warm = device.stats();

@@ -7,12 +7,13 @@ use clap::Args;
 use indicatif::{DecimalBytes, HumanCount};
 use rushlight::{DType, Result};
 use rushlight_models::{ModelConfig, ModelFiles};
+use rushlight_train::parse::positive;
 use rushlight_train::{
-    BenchReport, BenchSettings, SaveReport, bench_save, bench_timer, bench_train,
+    BenchReport, BenchSettings, Fitting, SaveReport, bench_save, bench_timer, bench_train,
 };
 use serde_json::{Value, json};
 
-use crate::flags::{DeviceFlags, MemoryFlags, positive};
+use crate::flags::DeviceFlags;
 use crate::output;
 
 #[derive(Args)]
@@ -40,7 +41,7 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    memory: MemoryFlags,
+    fitting: Fitting,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -69,11 +70,11 @@ impl Flags {
         settings.warmup = self.warmup;
         settings.steps = self.steps;
         settings.dtype = Some(dtype);
-        settings.fp8 = self.device.is_fp8();
-        settings.lora = self.memory.lora();
-        settings.four_bits = self.memory.four_bits();
-        settings.recompute = self.memory.recompute();
-        settings.memory = self.device.memory();
+        settings.fp8 = self.device.computing.is_fp8();
+        settings.lora = self.fitting.adapters();
+        settings.four_bits = self.fitting.bits.is_some();
+        settings.recompute = self.fitting.recomputes();
+        settings.memory = self.device.computing.memory_bytes();
         settings.profile = self.profile.clone();
         settings
     }
@@ -83,7 +84,7 @@ impl Flags {
         figures["model"] = json!(self.model.to_string_lossy());
         figures["batch"] = json!(report.batch);
         figures["seq"] = json!(report.seq);
-        figures["dtype"] = json!(self.device.precision(dtype));
+        figures["dtype"] = json!(self.device.computing.precision(dtype));
         output::result(figures)
     }
 
@@ -122,7 +123,7 @@ pub fn run(flags: &Flags, started: Instant) -> Result<()> {
             "{} at {}{seq} in {}: {step_ms:.2} ms a step, {} {unit}/s, first step after {first_step_s:.1} s, peak memory {}",
             flags.model.display(),
             report.batch,
-            flags.device.precision(dtype),
+            flags.device.computing.precision(dtype),
             HumanCount(items_per_s as u64),
             DecimalBytes(report.peak_bytes),
         ));

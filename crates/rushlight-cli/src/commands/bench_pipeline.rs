@@ -5,9 +5,10 @@ use std::time::Instant;
 use clap::Args;
 use rushlight::comm::{Communicator, Pipeline};
 use rushlight::{DType, Error, ErrorKind, Result, Stream, Tensor};
+use rushlight_train::Computing;
+use rushlight_train::parse::positive;
 use serde_json::json;
 
-use crate::flags::positive;
 use crate::output;
 use crate::ranks::RankFlags;
 use crate::signals::Signals;
@@ -31,6 +32,8 @@ pub struct Flags {
     json: bool,
     #[command(flatten)]
     ranks: RankFlags,
+    #[command(flatten)]
+    computing: Computing,
 }
 
 pub fn run(flags: &Flags, signals: &Signals) -> Result<()> {
@@ -54,9 +57,9 @@ pub fn run(flags: &Flags, signals: &Signals) -> Result<()> {
             _ => Ok(()),
         }
     };
-    let (ranks, device) = (flags.ranks.open(signals)?, &flags.ranks.device);
-    let dtype = device.dtype().unwrap_or(ranks.device().info().preferred_dtype());
-    ranks.announce(&device.precision(dtype));
+    let (ranks, computing) = (flags.ranks.open(signals)?, &flags.computing);
+    let dtype = computing.chosen_dtype().unwrap_or(ranks.device().info().preferred_dtype());
+    ranks.announce(&computing.precision(dtype));
     ranks.run(first, |comm| measure(flags, comm).map(drop))
 }
 

@@ -25,7 +25,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     show(found)?;
     match plan {
         Ok(plan) => output::result(format_args!("memory on {device}: {plan}")),
-        Err(error) if name == "auto" && settings.memory.is_none() => {
+        Err(error) if name == "auto" && settings.computing.memory.is_none() => {
             log::warn!("{error}");
             Ok(())
         }
@@ -34,7 +34,16 @@ pub fn run(flags: &Flags) -> Result<()> {
 }
 
 fn show(preview: Preview) -> Result<()> {
-    let Preview { rows, scored, train_scored, validation_scored, labels, examples, .. } = preview;
+    let Preview {
+        rows,
+        scored_noun,
+        scored,
+        train_scored,
+        validation_scored,
+        labels,
+        examples,
+        ..
+    } = preview;
     for example in &examples {
         let mut heading = format!("--- row {}", example.row);
         if !example.tokens.is_empty() {
@@ -51,16 +60,15 @@ fn show(preview: Preview) -> Result<()> {
             String::from_iter(example.spans.iter().map(marked))
         ))?;
     }
-    let unit = if labels.is_empty() { "tokens" } else { "examples" };
     let [rows, scored, trained, held_out] =
         [rows, scored, train_scored, validation_scored].map(|count| HumanCount(count as u64));
     let holds = match labels.len() {
-        0 => format!("{scored} scored tokens"),
+        0 => format!("{scored} scored {scored_noun}"),
         count @ ..=SHOWN_LABELS => format!("{count} labels: {}", labels.join(", ")),
         count => format!("{count} labels"),
     };
     output::result(format_args!(
-        "---\n{rows} rows with {holds}.\n{trained} {unit} to train on, and {held_out} for validation.\nWhat stands in ⟦ ⟧ is scored. Nothing was trained."
+        "---\n{rows} rows with {holds}.\n{trained} {scored_noun} to train on, and {held_out} for validation.\nWhat stands in ⟦ ⟧ is scored. Nothing was trained."
     ))
 }
 

@@ -3,7 +3,7 @@
 use clap::Args;
 use indicatif::HumanCount;
 use rushlight::Result;
-use rushlight_train::{Evaluation, evaluate};
+use rushlight_train::evaluate;
 use serde_json::json;
 
 use crate::data_flags::InputFlags;
@@ -32,19 +32,14 @@ pub fn run(flags: Flags) -> Result<()> {
         &device,
         progress::data,
     )?;
-    let (Evaluation { loss, scored, accuracy, .. }, perplexity) =
-        (evaluation, evaluation.perplexity());
-    let count = HumanCount(scored as u64);
-    output::result(match (accuracy, flags.json) {
-        (None, true) => {
-            json!({"loss": loss, "perplexity": perplexity, "tokens": scored}).to_string()
-        }
-        (Some(accuracy), true) => {
-            json!({"loss": loss, "accuracy": accuracy, "examples": scored}).to_string()
-        }
-        (None, false) => format!("loss {loss:.4}, perplexity {perplexity:.2}, over {count} tokens"),
-        (Some(accuracy), false) => {
-            format!("loss {loss:.4}, accuracy {:.2}%, over {count} examples", 100.0 * accuracy)
-        }
-    })
+    if flags.json {
+        return output::result(json!(evaluation.figures()));
+    }
+    let perplexity = evaluation.perplexity().map(|value| format!(", perplexity {value:.2}"));
+    output::result(format_args!(
+        "{evaluation}{}, over {} {}",
+        perplexity.unwrap_or_default(),
+        HumanCount(evaluation.scored as u64),
+        evaluation.scored_noun
+    ))
 }

@@ -8,9 +8,10 @@ use rushlight::{DType, Error, ErrorKind, Result};
 use rushlight_models::{
     CausalLm, Chat, GenerateSettings, Generated, Message, ModelConfig, ModelKind, Stop, Tokenizer,
 };
+use rushlight_train::parse::non_negative;
 use serde_json::json;
 
-use crate::flags::{DeviceFlags, ModelFlag, non_negative, probability};
+use crate::flags::{DeviceFlags, ModelFlag, probability};
 use crate::output;
 
 #[derive(Args)]
@@ -86,7 +87,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     if config.kind() != ModelKind::CausalLm {
         return Err(Error::new(
             ErrorKind::Invalid,
-            "the model is a classifier and writes no text; use predict",
+            "the model is a classifier or an embedder, and writes no text; use predict",
         ));
     }
     let tokenizer = Tokenizer::load(&files)?;

@@ -8,5 +8,6 @@ mod dry_run;
 pub mod eval;
 pub mod generate;
 pub mod predict;
+pub mod report;
 pub mod train;
 pub mod train_flags;

@@ -2,8 +2,8 @@
 
 use clap::Args;
 use rushlight::Result;
+use rushlight_train::parse::positive;
 use rushlight_train::{Prediction, predict};
-use serde_json::json;
 
 use crate::data_flags::InputFlags;
 use crate::flags::{DeviceFlags, ModelFlag};
@@ -18,6 +18,9 @@ use crate::{output, progress};
 pub struct Flags {
     #[command(flatten)]
     model: ModelFlag,
+    /// Also list this many of the likeliest labels, with their scores
+    #[arg(long, value_name = "N", value_parser = positive)]
+    top_k: Option<usize>,
     #[command(flatten)]
     input: InputFlags,
     #[command(flatten)]
@@ -26,21 +29,8 @@ pub struct Flags {
 
 pub fn run(flags: &Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
-    let predictions = predict(
-        &flags.model.open()?,
-        &flags.input.settings(&flags.model, dtype),
-        &device,
-        progress::data,
-    )?;
-    for (Prediction { label, score, id, path, .. }, row) in predictions.into_iter().zip(1u64..) {
-        let id = id.map(|id| format!(r#","id":{id}"#));
-        let path = path.map(|path| format!(r#","path":{}"#, json!(path.to_string_lossy())));
-        output::result(format_args!(
-            r#"{{"row":{row}{},"label":{},"score":{score:?}{}}}"#,
-            id.unwrap_or_default(),
-            json!(label),
-            path.unwrap_or_default()
-        ))?;
-    }
-    Ok(())
+    let mut settings = flags.input.settings(&flags.model, dtype);
+    settings.top_k = flags.top_k;
+    let print = |prediction: Prediction| output::result(prediction.into_json());
+    predict(&flags.model.open()?, &settings, &device, progress::data, print)
 }

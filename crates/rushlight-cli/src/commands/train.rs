@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{DecimalBytes, HumanCount};
 use rushlight::{DType, Result};
 use rushlight_models::GenerateSettings;
-use rushlight_train::{Ended, Event, Metrics, Trained, train, train_among};
+use rushlight_train::{Ended, Event, Summary, Trained, Unit, train, train_among};
 
 use super::dry_run;
 use super::train_flags::Flags;
@@ -21,20 +21,22 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     let ranks = flags.ranks.open(signals)?;
     let resolved = flags.resolve(Some(ranks.device()), ranks.launched());
     let (model, mut settings) = resolved.inspect_err(|error| ranks.abort(error))?;
-    settings.dtype = settings.dtype.or(ranks.deciding_dtype());
-    // Only the flag is divided: what a resumed run has stored is one rank's share already.
-    if let Some(bytes) = flags.ranks.device.memory() {
-        settings.memory = Some(bytes / ranks.most_on_one_device());
+    let computing = &mut settings.computing;
+    if computing.chosen_dtype().is_none() {
+        computing.dtype = ranks.deciding_dtype().map(Into::into).or(computing.dtype);
     }
-    let dtype = settings.dtype.unwrap_or(ranks.device().info().fastest_dtype());
-    ranks.announce(&if settings.fp8 { "fp8".into() } else { dtype.to_string() });
+    // Only the flag is divided: what a resumed run has stored is one rank's share already.
+    if let Some(gigabytes) = flags.given.computing.memory {
+        computing.memory = Some(gigabytes / ranks.most_on_one_device() as f64);
+    }
+    let dtype = computing.dtype_on(ranks.device());
+    ranks.announce(&computing.precision(dtype));
     let shows_progress = ranks.has_first();
     settings.interrupt = signals.interrupt();
-    let (mut total_steps, mut resumed_at, mut unit) = (0, 0, "tokens");
+    let (mut total_steps, mut resumed_at, mut unit) = (0, 0, Unit::Tokens);
     let on_event = |event: Event<'_>| {
-        if let Event::Started { steps, done, seq, .. } = event {
-            unit = if seq.is_some() { "tokens" } else { "images" };
-            (total_steps, resumed_at) = (steps, done);
+        if let Event::Started { steps, done, unit: counted, .. } = event {
+            (total_steps, resumed_at, unit) = (steps, done, counted);
             // Until now there was nothing to lose.
             signals.defer_one();
         }
@@ -63,13 +65,13 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
         }
     };
     output::result(summary(&trained, resumed_at, started.elapsed(), unit))?;
-    let adapter = settings.out.join("adapter");
-    if settings.lora.is_some() && trained.folder != adapter {
+    let adapter = trained.folder.with_file_name("adapter");
+    if settings.fitting.lora.is_some() && trained.folder != adapter {
         output::result(format_args!("Its adapter is in {}", adapter.display()))?;
     }
     if !flags.no_sample && signals.status().is_none() {
         // The run is complete and saved, so a sample that fails does not fail it.
-        match sample(&trained, flags, settings.seed, dtype) {
+        match sample(&trained, flags, settings.shaping.seed(), dtype) {
             Ok(Some(text)) => {
                 trained.report_samples(&[&text]).unwrap_or_else(|error| log::warn!("{error}"));
                 output::result(format_args!("\nSample:\n{text}"))?;
@@ -81,12 +83,13 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     Ok(())
 }
 
-fn show(event: Event<'_>, total_steps: usize, unit: &str) {
+fn show(event: Event<'_>, total_steps: usize, unit: Unit) {
     match event {
         Event::Started {
             parameters,
             trainable,
             classes,
+            scored_noun,
             train_scored,
             validation_scored,
             steps,
@@ -101,12 +104,11 @@ fn show(event: Event<'_>, total_steps: usize, unit: &str) {
                     .map(|count| HumanCount(count as u64));
             let share =
                 if trainable < parameters { format!("{trained} of ") } else { String::new() };
-            let unit =
-                classes.map_or("tokens".into(), |count| format!("examples of {count} labels"));
+            let labels = classes.map(|count| format!(" of {count} labels")).unwrap_or_default();
             let seq = seq.map(|seq| format!(" of up to {seq} tokens")).unwrap_or_default();
             let (steps, rows) = (counted(steps, "step"), counted(rows, "row"));
             output::note(format_args!(
-                "training {share}{all} parameters on {training} {unit} ({validation} more for validation): {steps} of {rows}{seq}"
+                "training {share}{all} parameters on {training} {scored_noun}{labels} ({validation} more for validation): {steps} of {rows}{seq}"
             ));
             if done > 0 {
                 output::note(format_args!("resuming after step {done}"));
@@ -116,7 +118,11 @@ fn show(event: Event<'_>, total_steps: usize, unit: &str) {
             progress::clear();
             output::note(format_args!("memory: {plan}"));
         }
-        Event::Step { metrics, speed, .. } => {
+        Event::Baseline { evaluation, .. } => {
+            progress::clear();
+            output::note(format_args!("before training: validation {evaluation}"));
+        }
+        Event::Step { metrics, evaluation, speed, .. } => {
             let (step, total) = (metrics.step, total_steps);
             let left =
                 speed.step_time.saturating_mul((total - step).try_into().unwrap_or(u32::MAX));
@@ -129,8 +135,8 @@ fn show(event: Event<'_>, total_steps: usize, unit: &str) {
                 DecimalBytes(speed.peak_bytes),
                 clock(left),
             );
-            match validation(metrics) {
-                Some(validation) => output::note(format_args!("{line}  {validation}")),
+            match evaluation {
+                Some(evaluation) => output::note(format_args!("{line}  validation {evaluation}")),
                 None => progress::show(step as u64, total as u64, line, step == 1 || step == total),
             }
         }
@@ -148,30 +154,27 @@ fn show(event: Event<'_>, total_steps: usize, unit: &str) {
     }
 }
 
-fn validation(metrics: &Metrics) -> Option<String> {
-    let accuracy = metrics.val_accuracy.map(|share| format!(", accuracy {:.2}%", 100.0 * share));
-    Some(format!("validation loss {:.4}{}", metrics.val_loss?, accuracy.unwrap_or_default()))
-}
-
 fn counted(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
-fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: &str) -> String {
-    let Trained { last, speed, skipped_steps, folder, .. } = trained;
+fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: Unit) -> String {
+    let Trained { last, speed, summary, folder, .. } = trained;
     let (steps, time) = (last.step, clock(elapsed));
-    let mut text = match resumed_at {
+    let mut text = summary.warning.as_ref().map(|it| format!("{it}\n")).unwrap_or_default();
+    text += &match resumed_at {
         0 => format!("Trained {} in {time}", counted(steps, "step")),
         done if done < steps => format!("Trained steps {} to {steps} in {time}", done + 1),
         _ => format!("The run has already taken its {}", counted(steps, "step")),
     };
     text += &format!(": loss {:.4}", last.loss);
-    if let Some(validation) = validation(last) {
-        text += &format!(", {validation}");
+    if summary.skipped_steps > 0 {
+        text += &format!("; skipped {} that were not finite", summary.skipped_steps);
     }
-    if *skipped_steps > 0 {
-        text += &format!("; skipped {skipped_steps} that were not finite");
+    if steps < summary.steps {
+        text += &format!("; stopped before step {} for lack of a gain", summary.steps);
     }
+    text.extend(gains(summary));
     if let Some(speed) = speed {
         text += &format!(".\nSteady speed: {} {unit}/s", HumanCount(speed.items_per_second as u64));
         if speed.filler >= 0.005 {
@@ -184,6 +187,17 @@ fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: &str) 
         text += &format!(", peak memory {}", DecimalBytes(speed.peak_bytes));
     }
     text + &format!(".\nThe model is in {}", folder.display())
+}
+
+/// The validation figures of the saved weights, beside those that the run began with.
+fn gains(summary: &Summary) -> Option<String> {
+    let gain = |(name, [before, after]): (&str, [Option<String>; 2])| {
+        let before = before.map(|value| format!(" (from {value})")).unwrap_or_default();
+        Some(format!("{name} {}{before}", after?))
+    };
+    let gains = Vec::from_iter(summary.gains().into_iter().filter_map(gain)).join(", ");
+    (!gains.is_empty())
+        .then(|| format!(".\nKept step {}: validation {gains}", summary.selected_step))
 }
 
 fn millis(time: Duration) -> String {

@@ -162,7 +162,6 @@ fn an_existing_run_is_never_overwritten() {
     sandbox.run(TRAIN).succeeds();
     let metrics = sandbox.read("run/metrics.jsonl");
     sandbox.run(TRAIN).fails(&["run already holds a run", "--resume", "--out"]);
-    sandbox.run(&EVAL.replace("tiny", "run")).fails(&["this is a run; its model is"]);
 
     fs::remove_dir_all(sandbox.path("run/checkpoints")).unwrap();
     assert!(sandbox.run(&format!("{TRAIN} --resume")).succeeds().stdout.contains("already taken"));

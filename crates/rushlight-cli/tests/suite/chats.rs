@@ -210,7 +210,6 @@ fn the_task_may_be_chosen_and_is_printed() {
 
     let row = json!({"text": "abc", "summary": "d"});
     assert_eq!(shown(dry_run_of(&sandbox, row, "--task text")), ["a⟦bc$⟧"]);
-    dry_run(&sandbox, "chats.jsonl", "--task classify").fails(&["needs an encoder"]);
     dry_run(&sandbox, "data.txt", "--task chat").fails(&["plain text", "--task chat"]);
     dry_run_of(&sandbox, json!({"text": "abc"}), "--task chat").fails(&["--task chat"]);
     dry_run_of(&sandbox, thinker(0), "--task completion").fails(&["--prompt-column"]);

@@ -43,7 +43,6 @@ fn a_language_model_refuses_to_lose_part_of_a_row() {
             "only the",
         ),
         (json!({"prompt": "q", "completion": "a", "weight": 0}), "weight", "bad answers"),
-        (json!({"text": "abc", "label": 1}), "label", "encoder"),
     ] {
         sandbox.write("a.jsonl", row.to_string());
         let refusal = format!("a.jsonl, line 1: {column:?} would go unused in 1 of 1 rows");
@@ -69,24 +68,30 @@ fn other_columns_are_named_in_one_line() {
 }
 
 #[test]
-fn a_classifier_refuses_half_of_a_pair() {
+fn a_classifier_reads_both_texts_of_a_pair_or_refuses_to_lose_one() {
     let sandbox = with_plain_template();
     save_tiny_bert(&sandbox.path("bert"), json!({}));
-    for (header, lost) in [
-        ("question,sentence", "question"),
-        ("text,text_pair", "text_pair"),
-        ("text,text2", "text2"),
-        ("title,content", "title"),
-        ("query,product_title", "product_title"),
+    for (header, is_usual) in [
+        ("question,sentence", true),
+        ("text,text_pair", true),
+        ("premise,hypothesis", true),
+        ("title,content", false),
+        ("query,product_title", false),
     ] {
-        sandbox.write(
-            "a.csv",
-            format!("{header},label\nis it so,it is not,no\nwas it so,it was so,yes\n"),
-        );
+        sandbox.write("a.csv", format!("{header},label\nis it,it is,no\nwas it,it was,yes\n"));
+        let (text, pair) = header.split_once(',').unwrap();
         for command in ["train --val-fraction 0 --dry-run", "eval", "predict"] {
             let command = format!("{command} --model bert --data a.csv --device cpu");
-            sandbox.run(&command).fails(&["--text-column", &format!("--ignore {lost}")]);
-            sandbox.run(&format!("{command} --text-column {lost}")).succeeds();
+            let named = format!("{command} --text-column {text} --pair-column {pair}");
+            let (ran, both) = (sandbox.run(&command), sandbox.run(&named).succeeds().stdout);
+            let before_plan = |text: &str| text.split("memory on").next().unwrap().to_owned();
+            if is_usual {
+                assert_eq!(before_plan(&ran.succeeds().stdout), before_plan(&both));
+            } else {
+                ran.fails(&["--text-column", "--ignore"]);
+            }
+            let one = sandbox.run(&format!("{command} --text-column {pair}")).succeeds().stdout;
+            assert_ne!(before_plan(&one), before_plan(&both));
         }
     }
 }

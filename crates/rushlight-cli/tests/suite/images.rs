@@ -99,3 +99,20 @@ fn accumulation_leaves_batch_norms_statistics_to_the_real_batches() {
     });
     assert!(single == accumulated);
 }
+
+#[test]
+fn crops_and_flips_follow_the_seed_and_can_be_turned_off() {
+    let sandbox = with_photos();
+    // At this rate, and with all images in each step, only their changes move the loss.
+    let losses = |flags| {
+        let command = TRAIN.replace("--batch 4", "--batch 9 --lr 0 --no-shuffle --val-fraction 0");
+        sandbox.run(&format!("{command} --steps 2 {flags}")).succeeds();
+        let losses = Vec::from_iter(sandbox.metrics().iter().map(|line| line["loss"].clone()));
+        fs::remove_dir_all(sandbox.path("run")).unwrap();
+        losses
+    };
+    let [first, again, other, plain] =
+        ["--seed 1", "--seed 1", "--seed 2", "--no-augment"].map(losses);
+    assert!(first == again && first != other && first[0] != first[1], "{first:?} {other:?}");
+    assert!(plain[0] == plain[1] && plain[0] != first[0], "{plain:?}");
+}

@@ -57,7 +57,6 @@ fn rows_without_a_label_are_left_out_and_counted() {
 fn doubtful_labels_are_classes_only_on_request() {
     let sandbox = with_bert();
     for (labels, phrase) in [
-        (["0", "2.5", "5"], "\"2.5\" is a number with a fraction"),
         (["0", "2,5", "5"], "\"2,5\" is a number with a fraction"),
         (["yes", "N/A", "no"], "\"N/A\" may stand for a missing value"),
         (["a", "a,b", "b"], "\"a,b\" lists several labels"),

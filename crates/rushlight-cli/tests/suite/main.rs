@@ -1,6 +1,7 @@
 //! Tests of the real binary, on a tiny model that they make themselves and with no network.
 
 mod bad_input;
+mod best_weights;
 mod chats;
 mod columns;
 mod commands;
@@ -13,12 +14,14 @@ mod hub;
 mod images;
 mod labels;
 mod memory;
+mod objectives;
 mod outputs;
 mod predicted_rows;
 mod profile;
 mod ranks;
 mod reports;
 mod resume;
+mod runs_as_models;
 #[cfg(unix)]
 mod signals;
 mod stored_runs;
@@ -66,6 +69,10 @@ impl Sandbox {
     fn metrics(&self) -> Vec<Value> {
         let bytes = self.read("run/metrics.jsonl");
         String::from_utf8(bytes).unwrap().lines().map(|line| line.parse().unwrap()).collect()
+    }
+
+    fn summary(&self) -> Value {
+        serde_json::from_slice(&self.read("run/summary.json")).unwrap()
     }
 
     /// The names in a folder, sorted.
@@ -169,6 +176,11 @@ impl Ran {
     #[track_caller]
     fn json(self) -> Value {
         self.succeeds().stdout.parse().unwrap()
+    }
+
+    #[track_caller]
+    fn lines(self) -> Vec<Value> {
+        self.succeeds().stdout.lines().map(|line| line.parse().unwrap()).collect()
     }
 
     /// Asserts status 1 and no result, with one error that holds each of `phrases`.

@@ -28,15 +28,14 @@ fn a_short_run_is_profiled_whole_and_keeps_its_bits() {
     assert!(ran.stdout.contains("backward  transformer.h.*.mlp.c_fc"), "{ran:?}");
     let events = events(&profiled, "run/trace.json");
     assert_eq!(count(&events, "record"), 4);
-    let lane = events.iter().find(|event| event["args"]["name"] == "stream: batches").unwrap();
-    let on_lane = events.iter().filter(|event| event["tid"] == lane["tid"]).cloned();
-    assert_eq!(count(&Vec::from_iter(on_lane), "upload"), 2 * 4);
 }
 
 #[test]
 fn a_long_run_is_profiled_in_a_window() {
     let sandbox = Sandbox::new();
-    let ran = sandbox.run(&format!("{TRAIN} --steps 30 --no-sample --profile t.json")).succeeds();
+    let ran = sandbox
+        .run(&format!("{TRAIN} --steps 30 --eval-every 30 --no-sample --profile t.json"))
+        .succeeds();
     assert!(ran.stderr.contains("steps 6 to 25 is in t.json"), "{ran:?}");
     assert_eq!((count(&events(&sandbox, "t.json"), "record"), sandbox.metrics().len()), (20, 30));
 }

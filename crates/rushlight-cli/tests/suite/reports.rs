@@ -1,3 +1,6 @@
+use rushlight_models::testing::save_tiny_bert;
+use serde_json::json;
+
 use crate::{Sandbox, TRAIN};
 
 #[test]
@@ -40,4 +43,29 @@ fn completions_know_the_flags_and_a_mistyped_flag_gets_a_suggestion() {
     }
     let ran = sandbox.run(&format!("{TRAIN} --acumulate 2"));
     assert!(ran.status == Some(2) && ran.stderr.contains("'--accumulate'"), "{ran:?}");
+}
+
+#[test]
+fn labels_and_the_names_of_runs_stay_text_in_both_pages() {
+    let sandbox = Sandbox::new();
+    save_tiny_bert(&sandbox.path("bert"), json!({}));
+    sandbox.write("a.csv", "text,label\na,<script>\na,<img>\nb,<img>\nb,<img>\n");
+    let command = "train --model bert --data a.csv --val-data a.csv --steps 2 --device cpu --out";
+    sandbox.run(&format!("{command} run")).succeeds();
+    sandbox.run(&format!("{command} <u>&amp; --lr 0.125")).succeeds();
+    let summary = sandbox.summary();
+    assert!(summary["labels"][0]["support"] == 3 && summary["confusions"][0]["count"].is_u64());
+
+    sandbox.run("report run <u>&amp;").succeeds();
+    for (name, parts) in [
+        ("run/report.html", ["&lt;script&gt;", "Before training", "confusions"]),
+        ("comparison.html", ["&lt;u&gt;&amp;amp;", "Validation accuracy", "0.125"]),
+    ] {
+        let page = String::from_utf8(sandbox.read(name)).unwrap();
+        assert!(parts.iter().all(|part| page.contains(part)), "{page}");
+        assert!(!["<script", "<img", "<u>"].iter().any(|tag| page.contains(tag)), "{page}");
+    }
+    sandbox.run("report run").succeeds();
+    sandbox.run("report run --out a.csv").fails(&["a.csv exists and is not a report"]);
+    sandbox.run("report run bert").fails(&["bert has no steps"]);
 }

@@ -37,12 +37,14 @@ fn a_run_that_is_killed_again_and_again_ends_as_an_unbroken_one() {
         assert_eq!(
             broken.list("run"),
             [
+                ".model-files",
                 ".rushlight.lock",
                 "checkpoints",
                 "metrics.jsonl",
                 "model",
                 "report.html",
                 "run.json",
+                "summary.json",
                 "tensorboard"
             ]
         );

@@ -14,7 +14,9 @@ pub fn send(signal: &str, running: &mut Running) {
 #[test]
 fn a_signal_saves_the_step_and_the_run_goes_on_as_if_unbroken() {
     let command = |steps| {
-        format!("{TRAIN} --steps {steps} --schedule constant --warmup 0 --no-sample --resume")
+        format!(
+            "{TRAIN} --steps {steps} --schedule constant --warmup 0 --eval-every 7 --no-sample --resume"
+        )
     };
     let sandbox = Sandbox::new();
     let mut done = 0;

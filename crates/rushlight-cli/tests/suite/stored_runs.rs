@@ -133,7 +133,7 @@ fn a_stored_run_needs_only_its_paths_and_then_nothing() {
         sandbox.run(&format!("{} --steps 13", bare(name))).succeeds();
         let stored: Value =
             serde_json::from_slice(&sandbox.read(&format!("{name}/run.json"))).unwrap();
-        assert!(stored["version"] == 2 && stored["inputs"]["reading"]["is_version_1"] == true);
+        assert!(stored["version"] == 2 && stored["settings"]["is_version_1"] == true);
     }
 }
 

@@ -3,7 +3,7 @@ use std::fs;
 use rushlight_models::testing::{save_tiny_bert, save_tiny_llama};
 use serde_json::{Value, json};
 
-use crate::{Ran, Sandbox};
+use crate::Sandbox;
 
 const CHAT: &str = "train --model llama --data chats.jsonl --out run --batch 2 --device cpu";
 const CLASSIFY: &str = "train --model bert --data table.csv --out run --batch 4 --device cpu";
@@ -29,12 +29,8 @@ fn with_table() -> Sandbox {
     sandbox
 }
 
-fn lines(ran: Ran) -> Vec<Value> {
-    ran.succeeds().stdout.lines().map(|line| line.parse().unwrap()).collect()
-}
-
 #[track_caller]
-fn assert_close(one: &Value, other: &Value) {
+pub fn assert_close(one: &Value, other: &Value) {
     assert!((one.as_f64().unwrap() - other.as_f64().unwrap()).abs() < 1e-4, "{one} and {other}");
 }
 
@@ -152,7 +148,7 @@ fn a_classifier_learns_its_labels_and_predicts_them_in_order() {
     let flags = "--model run/model --batch 2 --device cpu";
     let scored = sandbox.run(&format!("eval {flags} --data new.csv --json")).json();
     assert_eq!([&scored["accuracy"], &scored["examples"]], [&json!(2.0 / 3.0), &json!(3)]);
-    let predicted = lines(sandbox.run(&format!("predict {flags} --data new.csv")));
+    let predicted = sandbox.run(&format!("predict {flags} --data new.csv")).lines();
     assert_eq!(Vec::from_iter(predicted.iter().map(|line| &line["label"])), ["zed", "10", "9"]);
     assert!(predicted.iter().all(|line| (0.5..=1.0).contains(&line["score"].as_f64().unwrap())));
 }
@@ -174,7 +170,6 @@ fn a_table_that_does_not_suit_the_model_is_explained() {
         ),
         (CLASSIFY.replace("table", "one"), &["at least two"]),
         (CLASSIFY.replace("table", "blank"), &["no row of blank.csv has a label"]),
-        (CLASSIFY.replace("bert", "tiny") + " --label-column category", &["from an encoder"]),
         ("predict --model tiny --data table.csv --device cpu".into(), &["use generate"]),
         ("generate --model bert --prompt a --device cpu".into(), &["use predict"]),
     ] {

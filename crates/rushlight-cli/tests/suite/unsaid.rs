@@ -66,8 +66,8 @@ fn all_ranks_learn_the_settings() {
 fn the_library_takes_what_its_settings_leave_at_their_defaults() {
     let (sandbox, expected) = finished(&format!("{TRAIN} --steps 4 {UNUSUAL}"));
     rewind_to_step_2(&sandbox);
-    let mut settings = TrainSettings::new("", sandbox.path("run"));
-    settings.resume = true;
+    let mut settings = TrainSettings::default();
+    (settings.out, settings.resume) = (Some(sandbox.path("run")), true);
     let model = ModelFiles::folder(sandbox.path("tiny")).unwrap();
     let ended = train(&model, &settings, &Device::cpu().unwrap(), |_| {}).unwrap();
     assert!(matches!(ended, Ended::Finished(_)) && sandbox.result() == expected);

@@ -3,17 +3,41 @@
 use std::collections::BTreeMap;
 
 use rushlight::Result;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
 use super::checks::check_sizes;
 use crate::errors::invalid;
 use crate::files::SmallFile;
 
+/// What the logits of a classifier stand for. `transformers` calls it the `problem_type`.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub enum Problem {
+    /// Their softmax is the chance of each label.
+    #[default]
+    #[serde(rename = "single_label_classification")]
+    OneLabel,
+    /// The sigmoid of each is the chance that its label applies.
+    #[serde(rename = "multi_label_classification")]
+    SeveralLabels,
+    /// The only one is the value itself.
+    #[serde(rename = "regression")]
+    Value,
+}
+
+impl Problem {
+    /// That of a head with so many `outputs`, where it is not stated.
+    pub(super) fn usual(outputs: usize) -> Self {
+        if outputs == 1 { Self::Value } else { Self::OneLabel }
+    }
+}
+
 #[derive(Clone, Default)]
 pub(crate) struct Labels {
-    /// Empty if the folder has no head that picks one label.
+    /// Empty if the folder has no head that is supported.
     pub names: Vec<String>,
+    pub problem: Problem,
     /// Whether the caller gave them, and so expects to train the head.
     pub are_chosen: bool,
     /// Whether they are not those of the folder's head.
@@ -22,21 +46,15 @@ pub(crate) struct Labels {
 
 #[derive(Deserialize)]
 struct Stored {
-    architectures: Option<Vec<String>>,
     id2label: Option<BTreeMap<usize, Value>>,
     num_labels: Option<usize>,
-    problem_type: Option<String>,
+    problem_type: Option<Problem>,
 }
 
 impl Labels {
-    /// The labels of a config, if it is that of a `class` that picks one of them.
-    pub fn parse(file: &SmallFile, class: &str) -> Result<Self> {
-        let Stored { architectures, id2label, num_labels, problem_type } = file.json()?;
-        let is_classifier = architectures
-            .map_or(id2label.is_some(), |classes| classes.iter().any(|it| it == class));
-        if !is_classifier || problem_type.is_some_and(|it| it != "single_label_classification") {
-            return Ok(Self::default());
-        }
+    /// Those of a classifier's config. A head with several values counts as none.
+    pub fn parse(file: &SmallFile) -> Result<Self> {
+        let Stored { id2label, num_labels, problem_type } = file.json()?;
         let names: Vec<_> = match id2label {
             Some(names) if !names.keys().copied().eq(0..names.len()) => {
                 return Err(invalid(&file.path, "the ids in id2label must count up from 0"));
@@ -52,8 +70,10 @@ impl Labels {
                 numbered(count)
             }
         };
-        // To `transformers`, a single output is a regression.
-        Ok(Self { names: if names.len() > 1 { names } else { Vec::new() }, ..Self::default() })
+        let problem = problem_type.unwrap_or(Problem::usual(names.len()));
+        let is_supported =
+            problem == Problem::SeveralLabels || problem == Problem::usual(names.len());
+        Ok(if is_supported { Self { names, problem, ..Self::default() } } else { Self::default() })
     }
 
     /// Takes `names`, but keeps the order of the head if it has the same ones, however it spells them.
@@ -77,7 +97,7 @@ impl Labels {
         let names = numbered().map(|(id, name)| (id.to_string(), json!(name)));
         config.insert("id2label".into(), names.collect());
         config.insert("label2id".into(), numbered().map(|(id, name)| (name, id)).collect());
-        config.insert("problem_type".into(), json!("single_label_classification"));
+        config.insert("problem_type".into(), json!(self.problem));
         config.retain(|key, _| key != "num_labels" && key != "_num_labels");
     }
 }

@@ -1,12 +1,13 @@
 //! A model's `config.json` and `generation_config.json`.
 
 pub(crate) mod checks;
+mod embedding;
 mod generation;
+mod head;
 mod labels;
 mod packing;
 mod saved;
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 
@@ -16,47 +17,33 @@ use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
 use self::checks::refuse_settings;
+use self::embedding::Embedding;
 use self::generation::GenerationDefaults;
+pub use self::head::ModelKind;
 use self::labels::Labels;
+pub use self::labels::Problem;
 pub(crate) use self::packing::Packing;
 use self::packing::Quantization;
 use crate::Savings;
 use crate::errors::invalid;
 use crate::families::{self, Family};
 use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
-use crate::formats::{adapter, weights};
+use crate::formats::adapter;
 use crate::{Architecture, Tokenizer};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const DTYPE_NAMES: [(DType, &str); 3] =
     [(DType::F32, "float32"), (DType::BF16, "bfloat16"), (DType::F16, "float16")];
 
-/// What a model does, and so which type loads it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ModelKind {
-    /// A [`CausalLm`](crate::CausalLm).
-    CausalLm,
-    /// A [`TextClassifier`](crate::TextClassifier), or an encoder that can become one.
-    TextClassifier,
-    /// An [`ImageClassifier`](crate::ImageClassifier), or a backbone that can become one.
-    ImageClassifier,
-}
-
-impl fmt::Display for ModelKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(match self {
-            ModelKind::CausalLm => "a language model",
-            ModelKind::TextClassifier => "a text classifier",
-            ModelKind::ImageClassifier => "an image classifier",
-        })
-    }
-}
-
 /// A model's architecture and settings, checked and without its weights.
 #[derive(Clone)]
 pub struct ModelConfig {
+    /// With the head that the model is to have.
     pub(crate) architecture: Arc<dyn Architecture>,
+    /// With its family's usual head.
+    family: Arc<dyn Architecture>,
+    /// If the folder has such files. Only an embedder fails for what is wrong with them.
+    embedding: Option<Result<Embedding>>,
     pub(crate) dropout: Option<f64>,
     pub(crate) labels: Labels,
     pub(crate) lora: Option<Lora>,
@@ -100,17 +87,7 @@ impl ModelConfig {
         if let Some(file) = files.read_optional(GENERATION_CONFIG)? {
             config.generation.update(config.generation_json.insert(file.json()?));
         }
-        if let Some(names) = adapter::labels(files)? {
-            config.labels.names = names;
-        } else if let Some(count) =
-            weights::adapter_outputs(files, &config.architecture.weight_map())?
-            && count > 1
-            && count != config.labels.names.len()
-        {
-            checks::check_sizes(&files.read(adapter::CONFIG)?, &[("the head's size", count)])?;
-            config.labels.names = labels::numbered(count);
-        }
-        Ok(config.four_bits(adapter::has_rounded_base(files)?))
+        Ok(config.with_added_head(files)?.four_bits(adapter::has_rounded_base(files)?))
     }
 
     /// An adapter may resize a language model's tables, or untie them.
@@ -185,11 +162,12 @@ impl ModelConfig {
         let declared = DTYPE_NAMES.iter().find(|(_, name)| declared.as_deref() == Some(name));
         let mut generation = GenerationDefaults::default();
         generation.update(&json);
-        let class = architecture.weight_map().class;
-        Ok(Self {
+        let config = Self {
+            family: architecture.clone(),
             architecture,
+            embedding: None,
             dropout: None,
-            labels: if is_decoder { Labels::default() } else { Labels::parse(file, class)? },
+            labels: Labels::default(),
             lora: None,
             has_chosen_targets: false,
             data_tokens: Default::default(),
@@ -203,7 +181,8 @@ impl ModelConfig {
             path: file.path.clone(),
             json,
             generation_json: None,
-        })
+        };
+        config.with_stored_head(file)
     }
 
     /// Overrides every dropout rate in models built from this config. A saved model keeps the
@@ -216,9 +195,18 @@ impl ModelConfig {
 
     /// Sets a classifier's labels. If the folder's head has the same ones, in any order or case, or
     /// with `LABEL_1` for `1`, it is kept along with its order. Otherwise the model gets a new head.
+    /// Each text gets one of them, unless [`problem`](Self::problem) is called after this.
     #[must_use]
     pub fn labels(mut self, names: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        self.labels.problem = Problem::OneLabel;
         self.labels.choose(names.into_iter().map(Into::into).collect());
+        self
+    }
+
+    /// Sets what a text classifier's logits stand for. A value needs one label, of any name.
+    #[must_use]
+    pub fn problem(mut self, problem: Problem) -> Self {
+        self.labels.problem = problem;
         self
     }
 
@@ -325,6 +313,11 @@ impl ModelConfig {
         &self.labels.names
     }
 
+    /// What a classifier's logits stand for.
+    pub fn label_problem(&self) -> Problem {
+        self.labels.problem
+    }
+
     /// The most tokens that the model can read at once.
     pub fn context_length(&self) -> usize {
         self.architecture.sizes().context
@@ -360,6 +353,15 @@ impl ModelConfig {
         if !self.labels.names.is_empty() {
             settings["labels"] = json!(self.labels.names);
         }
+        if self.kind() != self.family.kind() {
+            settings["class"] = self.class(self.kind()).into();
+        }
+        if self.labels.problem != Problem::OneLabel {
+            settings["problem_type"] = json!(self.labels.problem);
+        }
+        if let (ModelKind::Embedder, Ok(embedding)) = (self.kind(), self.embedding()) {
+            settings["pooling"] = json!([embedding.pooling, embedding.normalizes]);
+        }
         if let Some(Lora { rank, alpha, dropout, targets, .. }) = &self.lora {
             settings["lora"] =
                 json!({"rank": rank, "alpha": alpha, "dropout": dropout, "targets": targets});
@@ -394,29 +396,5 @@ impl ModelConfig {
                 ),
             )),
         }
-    }
-
-    pub(crate) fn require_kind(&self, kind: ModelKind) -> Result<()> {
-        let problem = format_args!("this is the config of {}, not of {kind}", self.kind());
-        if self.kind() == kind { Ok(()) } else { Err(invalid(&self.path, problem)) }
-    }
-
-    /// Fails unless a model of `kind` can be built from this.
-    pub(crate) fn require(&self, kind: ModelKind) -> Result<()> {
-        self.require_kind(kind)?;
-        let problem = if self.lora.as_ref().is_some_and(|lora| lora.targets.is_empty()) {
-            "the model's blocks have no linear layers for LoRA; train it whole".into()
-        } else if self.has_four_bits() && self.architecture.weight_map().lora_targets.is_empty() {
-            "the model's blocks have no linear layers to hold in four bits".into()
-        } else if kind == ModelKind::CausalLm || self.labels.names.len() > 1 {
-            return Ok(());
-        } else if self.labels.are_chosen {
-            format!("a classifier needs two labels or more, not {:?}", self.labels.names)
-        } else {
-            let setting = self.json.get("problem_type").and_then(Value::as_str);
-            let note = setting.map(|it| format!(" (its problem_type is {it})")).unwrap_or_default();
-            format!("the model has no head that picks a label{note}; train it on labelled data")
-        };
-        Err(invalid(&self.path, problem))
     }
 }

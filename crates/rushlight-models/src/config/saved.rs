@@ -8,19 +8,23 @@ use crate::files::{CONFIG, pretty};
 use crate::model::SavedFiles;
 
 impl ModelConfig {
-    /// The config files of a saved model, which also stops at `stop_token`.
-    pub(crate) fn saved_files(&self, stop_token: Option<u32>) -> SavedFiles {
+    /// The config files of a saved model, which also stops at `stop_token`. A decoder that classifies
+    /// gets `padding` if it has none, since `transformers` would otherwise take only one row at a time.
+    pub(crate) fn saved_files(&self, stop_token: Option<u32>, padding: Option<u32>) -> SavedFiles {
         let mut config = self.json.clone();
         config.remove("quantization_config");
-        config.insert("architectures".into(), json!([self.architecture.weight_map().class]));
+        config.insert("architectures".into(), json!([self.class(self.kind())]));
         let named = DTYPE_NAMES.iter().find(|(dtype, _)| *dtype == self.weights_dtype);
         let dtype = json!(named.map(|(_, name)| name));
         if let Some(older_name) = config.get_mut("torch_dtype") {
             *older_name = dtype.clone();
         }
         config.insert("dtype".into(), dtype);
-        if self.kind() != ModelKind::CausalLm {
+        if self.kind().has_labels() {
             self.labels.write(&mut config);
+        }
+        if self.is_decoder() && self.kind().has_labels() && self.padding().is_none() {
+            config.insert("pad_token_id".into(), json!(padding));
         }
         if let Some(ids) = self.stop_tokens(stop_token, &config) {
             config.insert("eos_token_id".into(), ids);

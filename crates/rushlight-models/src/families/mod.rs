@@ -1,9 +1,11 @@
 //! The architectures that are built in, by their `model_type`.
 
 mod bert;
+pub(crate) mod decoder_heads;
 mod gpt2;
 mod llama;
 mod mistral;
+mod modernbert;
 mod qwen2;
 mod qwen3;
 mod resnet;
@@ -13,14 +15,14 @@ use std::sync::Arc;
 
 use rushlight::Result;
 
-use crate::Architecture;
 use crate::errors::unsupported;
 use crate::files::SmallFile;
+use crate::{Architecture, ModelKind};
 
 /// A `model_type`, and what reads a config of that type.
 pub(crate) type Family<'a> = (&'a str, fn(&SmallFile) -> Result<Arc<dyn Architecture>>);
 
-const BUILT_IN: [Family<'_>; 10] = [
+const BUILT_IN: [Family<'_>; 13] = [
     ("gpt2", gpt2::parse),
     ("llama", llama::parse),
     ("mistral", mistral::parse),
@@ -29,9 +31,16 @@ const BUILT_IN: [Family<'_>; 10] = [
     ("bert", |file| bert::parse(file, bert::Family::Bert)),
     ("roberta", |file| bert::parse(file, bert::Family::Roberta)),
     ("distilbert", |file| bert::parse(file, bert::Family::DistilBert)),
+    ("xlm-roberta", |file| bert::parse(file, bert::Family::XlmRoberta)),
+    ("mpnet", |file| bert::parse(file, bert::Family::MpNet)),
+    ("modernbert", modernbert::parse),
     ("resnet", resnet::parse),
     ("vit", vit::parse),
 ];
+
+fn suits_encoder(kind: ModelKind) -> bool {
+    matches!(kind, ModelKind::TextClassifier | ModelKind::TokenClassifier | ModelKind::Embedder)
+}
 
 /// Reads a config by the first family that has its type, the user's `own` coming first.
 pub(crate) fn parse(

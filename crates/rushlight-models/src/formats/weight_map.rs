@@ -28,6 +28,9 @@ pub struct WeightMap {
     pub head: &'static [&'static str],
     /// The module of the head whose size is the number of labels.
     pub output: &'static str,
+    /// Modules that no result depends on, and that other tools expect. They are frozen, and are random
+    /// where the files lack them.
+    pub unused: &'static [&'static str],
     /// The layers that LoRA adapts by default, and that can be held in four bits.
     pub lora_targets: &'static [&'static str],
 }
@@ -35,6 +38,10 @@ pub struct WeightMap {
 impl WeightMap {
     pub(crate) fn is_in_head(&self, name: &str) -> bool {
         self.head.iter().any(|module| lies_in(name, module))
+    }
+
+    pub(crate) fn is_unused(&self, name: &str) -> bool {
+        self.unused.iter().any(|module| lies_in(name, module))
     }
 
     /// Whether `name` is the weight of a linear layer in a block.

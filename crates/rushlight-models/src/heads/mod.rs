@@ -1,10 +1,13 @@
-//! What turns a backbone's states into logits.
+//! What turns a backbone's states into logits, or into one vector for each row.
 
+mod labels;
 mod language;
-mod sequence;
+mod pooling;
 
+pub(crate) use labels::HiddenLayer;
+pub use labels::LabelHead;
 pub use language::LanguageHead;
-pub use sequence::SequenceHead;
+pub(crate) use pooling::Pooling;
 
 /// The head of a [`Backbone`](crate::Backbone).
 #[derive(Clone, Copy)]
@@ -12,6 +15,8 @@ pub use sequence::SequenceHead;
 pub enum Head<'a> {
     /// For a [`CausalLm`](crate::CausalLm).
     Language(LanguageHead<'a>),
-    /// For a [`TextClassifier`](crate::TextClassifier).
-    Sequence(&'a SequenceHead),
+    /// For a [`TextClassifier`](crate::TextClassifier) or a [`TokenClassifier`](crate::TokenClassifier).
+    Labels(&'a LabelHead),
+    /// An [`Embedder`](crate::Embedder) has the states themselves.
+    None,
 }

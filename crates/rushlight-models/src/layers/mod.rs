@@ -2,6 +2,7 @@
 
 pub(crate) mod attention;
 mod gated_mlp;
+mod norm;
 pub(crate) mod paths;
 mod placement;
 mod rope;
@@ -13,6 +14,7 @@ use rushlight::{DType, Device, Parameter, Result, Tensor, on_host};
 
 pub use self::attention::{Attention, AttentionSettings};
 pub use self::gated_mlp::GatedMlp;
+pub(crate) use self::norm::Norm;
 pub(crate) use self::placement::Placement;
 pub use self::rope::{Angles, Rope};
 pub(crate) use self::rope_settings::RopeSettings;
@@ -27,6 +29,7 @@ pub struct Layers<'a> {
     /// Overrides every rate.
     pub(crate) dropout: Option<f64>,
     pub(crate) labels: usize,
+    pub(crate) predicts_tokens: bool,
     pub(crate) recompute: Recompute,
     pub(crate) placement: Placement,
 }
@@ -43,6 +46,19 @@ impl Layers<'_> {
             }
         });
         Linear::from_parameters(weight?, bias)
+    }
+
+    /// A language model's output layer, unless it is tied to the embedding or another head takes its place.
+    pub fn language_output(
+        &self,
+        width: usize,
+        vocabulary: usize,
+        is_tied: bool,
+    ) -> Result<Option<TokenTable<Linear>>> {
+        if is_tied || !self.predicts_tokens {
+            return Ok(None);
+        }
+        Ok(Some(self.linear(width, vocabulary, false)?.into()))
     }
 
     /// A table of `count` vectors.

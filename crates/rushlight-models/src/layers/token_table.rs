@@ -15,7 +15,7 @@ const ALIGNMENT: usize = 8;
 /// How many times faster than the adapters a row of this `width` learns: its parameter holds it
 /// divided by this. A step moves a token's logit in proportion to the width, and at LoRA's usual
 /// rate a narrow model would need hundreds of steps. A power of two scales exactly.
-fn pace(width: usize) -> f64 {
+pub(crate) fn pace(width: usize) -> f64 {
     (4096 / width.next_power_of_two()).clamp(1, 8) as f64
 }
 

@@ -2,6 +2,8 @@
 //! A tuned model must have seen the ids that it will get there.
 
 use tokenizers::pre_tokenizers::metaspace::{Metaspace, PrependScheme};
+use tokenizers::pre_tokenizers::sequence::Sequence;
+use tokenizers::pre_tokenizers::whitespace::WhitespaceSplit;
 use tokenizers::{ModelWrapper, NormalizerWrapper, PreTokenizerWrapper, Tokenizer};
 
 /// `GPT2Tokenizer` drops the step that sets digits apart, which SmolLM2's file has.
@@ -31,4 +33,14 @@ pub(super) fn as_llama(
         tokenizer.with_pre_tokenizer(Some(Metaspace::new('▁', scheme, false)));
     }
     Ok(())
+}
+
+/// `XLMRobertaTokenizer` splits at white space first, so that none becomes a token.
+pub(super) fn as_xlm_roberta(tokenizer: &mut Tokenizer, add_prefix_space: Option<bool>) {
+    if matches!(tokenizer.get_model(), ModelWrapper::Unigram(_)) {
+        let is_off = add_prefix_space == Some(false);
+        let scheme = if is_off { PrependScheme::Never } else { PrependScheme::Always };
+        let steps = vec![WhitespaceSplit.into(), Metaspace::new('▁', scheme, true).into()];
+        tokenizer.with_pre_tokenizer(Some(Sequence::new(steps)));
+    }
 }

@@ -8,7 +8,7 @@ use serde_json::{Map, Value};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::vocabularies::{byte_pair_tokenizer, word_piece_tokenizer};
-use super::{Tokenizer, carried, classes, merges};
+use super::{PairFrame, SETTINGS, Tokenizer, carried, classes, merges};
 use crate::ModelFiles;
 use crate::chat::{self, ChatTemplate};
 use crate::errors::invalid;
@@ -17,12 +17,17 @@ use crate::files::CONFIG;
 const ROLES: [&str; 7] =
     ["unk_token", "pad_token", "bos_token", "eos_token", "cls_token", "sep_token", "mask_token"];
 
+const CLS: usize = 4;
+
 /// The special tokens that each kind of tokenizer takes for granted, by [`ROLES`].
 fn usual_tokens(model_type: &str) -> [&'static str; 7] {
     const END: &str = "<|endoftext|>";
     match model_type {
-        "bert" | "distilbert" => ["[UNK]", "[PAD]", "", "", "[CLS]", "[SEP]", "[MASK]"],
-        "roberta" => ["<unk>", "<pad>", "<s>", "</s>", "<s>", "</s>", "<mask>"],
+        "bert" | "distilbert" | "modernbert" => {
+            ["[UNK]", "[PAD]", "", "", "[CLS]", "[SEP]", "[MASK]"]
+        }
+        "mpnet" => ["[UNK]", "<pad>", "<s>", "</s>", "<s>", "</s>", "<mask>"],
+        "roberta" | "xlm-roberta" => ["<unk>", "<pad>", "<s>", "</s>", "<s>", "</s>", "<mask>"],
         "llama" | "mistral" => ["", "", "<s>", "</s>", "", "", ""],
         "qwen2" | "qwen3" => ["", "", "", END, "", "", ""],
         _ => ["", "", END, END, "", "", ""],
@@ -41,6 +46,7 @@ struct Settings {
     do_lower_case: Option<bool>,
     strip_accents: Option<bool>,
     tokenize_chinese_chars: Option<bool>,
+    model_input_names: Option<Vec<String>>,
     chat_template: Value,
     added_tokens_decoder: BTreeMap<String, AddedToken>,
     #[serde(flatten)]
@@ -60,7 +66,7 @@ impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Self> {
         let mut read = Vec::new();
         let mut settings = Settings::default();
-        if let Some(file) = files.read_optional("tokenizer_config.json")? {
+        if let Some(file) = files.read_optional(SETTINGS)? {
             settings = file.json()?;
             read.push(file);
         }
@@ -80,7 +86,7 @@ impl Tokenizer {
         added.extend(listed.filter_map(|(id, token)| Some((id.parse().ok()?, token.clone()))));
         let config: Value = files.read_optional(CONFIG)?.map_or(Ok(Value::Null), |it| it.json())?;
         let model_type = config["model_type"].as_str().unwrap_or("gpt2");
-        let is_encoder = matches!(model_type, "bert" | "distilbert" | "roberta");
+        let is_encoder = !usual_tokens(model_type)[CLS].is_empty();
 
         let whole = files.read_optional("tokenizer.json")?;
         let is_whole = whole.is_some();
@@ -120,6 +126,9 @@ impl Tokenizer {
                 classes::as_llama(&mut inner, settings.add_prefix_space, settings.legacy)
                     .map_err(disagree)?;
             }
+            (Some("XLMRobertaTokenizer") | None, "xlm-roberta") => {
+                classes::as_xlm_roberta(&mut inner, settings.add_prefix_space);
+            }
             _ => {}
         }
         configure(&mut inner, &settings, added).map_err(disagree)?;
@@ -142,6 +151,17 @@ impl Tokenizer {
         };
         let [before, after] = ends;
         let ends = [before.map_err(disagree)?, after.map_err(disagree)?];
+        let mut pair = match is_whole {
+            true => PairFrame::of(&inner).map_err(disagree)?,
+            false => PairFrame::usual(&ends, model_type),
+        };
+        let inputs = settings.model_input_names.as_ref();
+        if model_type != "bert"
+            || inputs.is_some_and(|it| !it.iter().any(|it| it == "token_type_ids"))
+        {
+            pair.first_type = None;
+        }
+        let (unknown, pad) = (id("unk_token").ok(), id("pad_token").ok());
         let eos = if is_encoder {
             id("eos_token").ok()
         } else {
@@ -162,7 +182,7 @@ impl Tokenizer {
         );
         read.extend(templates.into_iter().flatten());
         let (model_type, carried) = (model_type.to_owned(), carried::read(files, &read)?);
-        Ok(Self { inner, chat, eos, ends, model_type, files: read, carried })
+        Ok(Self { inner, chat, eos, unknown, pad, ends, pair, model_type, files: read, carried })
     }
 }
 

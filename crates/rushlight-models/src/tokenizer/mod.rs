@@ -6,23 +6,33 @@ mod cuts;
 mod load;
 mod merges;
 mod other_template;
+mod pairs;
 mod stream;
 mod vocabularies;
+mod words;
 
 use rushlight::{Error, ErrorKind, Result};
+use serde_json::{Value, json};
 
+pub use self::pairs::EncodedPair;
+use self::pairs::PairFrame;
 pub use self::stream::TextStream;
 use crate::chat::ChatTemplate;
-use crate::files::SmallFile;
+use crate::files::{SmallFile, pretty};
 use crate::model::SavedFiles;
+
+const SETTINGS: &str = "tokenizer_config.json";
 
 /// A model's tokenizer, which gives the ids that `transformers` gives.
 pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
     pub(crate) chat: ChatTemplate,
     eos: Option<u32>,
+    unknown: Option<u32>,
+    pad: Option<u32>,
     /// The special tokens that go before and after a text.
     ends: [Vec<u32>; 2],
+    pair: PairFrame,
     /// It decides the steps and the special tokens that the files leave open.
     model_type: String,
     /// The files that it was read from.
@@ -73,6 +83,38 @@ impl Tokenizer {
         let read = self.files.iter().map(|file| (file.name, file.bytes.clone()));
         let used = read.chain(self.chat.added_file()).map(|(name, bytes)| (name.to_owned(), bytes));
         used.chain(self.carried.iter().cloned()).collect()
+    }
+
+    /// The id to pad rows with: its own, or else the end token, unless it ends each text with that.
+    pub(crate) fn padding(&self) -> Option<u32> {
+        self.pad.or(self.eos).filter(|id| !self.ends[1].contains(id))
+    }
+
+    /// Its files, naming a token to pad with if they name none: the model's `own`, or [another](Self::padding).
+    pub(crate) fn saved_files_with_padding(&self, own: Option<u32>) -> Result<SavedFiles> {
+        let mut files = self.saved_files();
+        let token = own.or(self.padding()).and_then(|id| self.inner.id_to_token(id));
+        if let Some(token) = token.filter(|_| self.pad.is_none()) {
+            let file = self.edited(SETTINGS, |settings| settings["pad_token"] = token.into())?;
+            files.retain(|(name, _)| name != SETTINGS);
+            files.push((SETTINGS.into(), file.bytes));
+        }
+        Ok(files)
+    }
+
+    /// Its JSON file `name`, or an empty one, after `edit`.
+    fn edited(&self, name: &'static str, edit: impl FnOnce(&mut Value)) -> Result<SmallFile> {
+        let file = self.files.iter().find(|file| file.name == name);
+        let mut contents = file.map_or(Ok(json!({})), SmallFile::json)?;
+        edit(&mut contents);
+        Ok(SmallFile { name, path: name.into(), bytes: pretty(&contents) })
+    }
+
+    fn edit_saved(&mut self, name: &'static str, edit: impl FnOnce(&mut Value)) -> Result<()> {
+        let edited = self.edited(name, edit)?;
+        self.files.retain(|file| file.name != name);
+        self.files.push(edited);
+        Ok(())
     }
 
     /// The ids of the special tokens, and of others that were added to the vocabulary, in order.

@@ -1,14 +1,12 @@
 //! A model that gives an image one of a list of labels.
 
-use std::path::Path;
-
 use rushlight::nn::Module;
 use rushlight::{Device, Result, Tensor};
 
 use super::CHANNELS;
 use crate::architecture::Network;
 use crate::model::wraps_model;
-use crate::{ImagePreprocessor, Model, ModelConfig, ModelFiles, ModelKind};
+use crate::{Model, ModelConfig, ModelFiles, ModelKind};
 
 /// The network of an [`ImageClassifier`].
 pub trait ImageNetwork: Module + Send + Sync {
@@ -38,20 +36,9 @@ pub struct ImageClassifier {
     model: Model,
 }
 
-wraps_model!(ImageClassifier);
+wraps_model!(ImageClassifier, ModelKind::ImageClassifier);
 
 impl ImageClassifier {
-    /// Builds a model in training mode, with random weights of the spread that `transformers` uses.
-    pub fn new(config: &ModelConfig, device: &Device) -> Result<Self> {
-        Ok(Self { model: Model::random(ModelKind::ImageClassifier, config, device)? })
-    }
-
-    /// Loads a model and leaves it in eval mode. If the config has been given
-    /// [`labels`](ModelConfig::labels) that the files have no head for, the head is random.
-    pub fn load(config: &ModelConfig, files: &ModelFiles, device: &Device) -> Result<Self> {
-        Ok(Self { model: Model::pretrained(ModelKind::ImageClassifier, config, files, device)? })
-    }
-
     /// The logits `[images, labels]` of `[images, 3, height, width]`, in the order of
     /// [`ModelConfig::label_names`].
     ///
@@ -70,21 +57,5 @@ impl ImageClassifier {
         }
         let Network::Images(network) = &self.network else { unreachable!("its kind was checked") };
         self.compute(|| network.logits(images))
-    }
-
-    /// As [`Model::save`], with the preprocessor in the place of a tokenizer.
-    pub fn save(&self, preprocessor: &ImagePreprocessor, folder: impl AsRef<Path>) -> Result<()> {
-        let mut files = self.config().saved_files(None);
-        files.push(preprocessor.saved_file());
-        self.save_with(files, folder.as_ref())
-    }
-
-    /// As [`Model::save_adapter`], with the preprocessor in the place of a tokenizer.
-    pub fn save_adapter(
-        &self,
-        preprocessor: &ImagePreprocessor,
-        folder: impl AsRef<Path>,
-    ) -> Result<()> {
-        self.save_adapter_with(vec![preprocessor.saved_file()], folder.as_ref())
     }
 }

@@ -2,7 +2,9 @@
 
 use std::path::Path;
 
+use image::{RgbImage, imageops};
 use rushlight::Result;
+use rushlight::data::Rng;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -17,6 +19,9 @@ const FILE: &str = "preprocessor_config.json";
 const LONGEST_SIDE: u32 = 8192;
 /// From this size on, ConvNeXt's preprocessor squeezes an image instead of cropping it.
 const UNCROPPED_SIDE: u32 = 384;
+/// Bounds on a random crop, which are mild, since a fine-tuning run sees each image only a few times.
+const LEAST_AREA: f32 = 0.6;
+const MOST_STRETCH: f32 = 4.0 / 3.0;
 
 /// Reads image files, then resizes, crops and normalizes them for an
 /// [`ImageClassifier`](crate::ImageClassifier).
@@ -253,22 +258,44 @@ impl ImagePreprocessor {
     /// The values `[3, height, width]` for an image file. One that is damaged or claims over 2²⁷
     /// pixels is an error that names it.
     pub fn read(&self, path: impl AsRef<Path>) -> Result<Vec<f32>> {
+        Ok(self.prepare(&decode::decode(path.as_ref())?))
+    }
+
+    /// As [`read`](Self::read), of a random part of the image, which is mirrored half of the time.
+    /// The part has 60% to 100% of the area, and its shape is stretched by up to 4 to 3.
+    pub fn read_augmented(&self, path: impl AsRef<Path>, rng: &mut Rng) -> Result<Vec<f32>> {
         let image = decode::decode(path.as_ref())?;
+        let area = LEAST_AREA + (1.0 - LEAST_AREA) * rng.uniform();
+        let stretch = MOST_STRETCH.powf(2.0 * rng.uniform() - 1.0);
+        let mut span = |side: u32, share: f32| {
+            let length = ((side as f32 * share.sqrt()).round() as u32).clamp(1, side);
+            (rng.below((side - length + 1) as usize) as u32, length)
+        };
+        let (left, width) = span(image.width(), area * stretch);
+        let (top, height) = span(image.height(), area / stretch);
+        let mut part = imageops::crop_imm(&image, left, top, width, height).to_image();
+        if rng.chance(0.5) {
+            imageops::flip_horizontal_in_place(&mut part);
+        }
+        Ok(self.prepare(&part))
+    }
+
+    fn prepare(&self, image: &RgbImage) -> Vec<f32> {
         let own = [image.height(), image.width()].map(u64::from);
         let size = match self.resize {
             Resize::Exactly(sides) => sides.map(u64::from),
             Resize::ShortestSide(side) => own.map(|it| it * u64::from(side) / own[0].min(own[1])),
         };
-        let bytes = resample(&image, self.filter, size, self.crop);
+        let bytes = resample(image, self.filter, size, self.crop);
         let mut values = Vec::with_capacity(bytes.len());
         for (channel, [factor, term]) in self.scaling.into_iter().enumerate() {
             let pixels = bytes.as_chunks::<CHANNELS>().0.iter();
             values.extend(pixels.map(|pixel| f32::from(pixel[channel]) * factor + term));
         }
-        Ok(values)
+        values
     }
 
-    pub(super) fn saved_file(&self) -> (String, Vec<u8>) {
+    pub(crate) fn saved_file(&self) -> (String, Vec<u8>) {
         (self.file.name.to_owned(), self.file.bytes.clone())
     }
 }

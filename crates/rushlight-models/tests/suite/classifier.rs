@@ -120,7 +120,6 @@ fn settings_that_are_lacking_are_refused_by_name() {
     for (name, value) in [
         ("position_embedding_type", json!("relative_key")),
         ("is_decoder", json!(true)),
-        ("problem_type", json!("multi_label_classification")),
         ("id2label", json!({"0": "no", "2": "yes"})),
     ] {
         let tiny = Tiny::bert(json!({}));

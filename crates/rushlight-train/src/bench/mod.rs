@@ -4,7 +4,7 @@ mod random;
 mod timer;
 
 use std::path::{Path, PathBuf};
-use std::thread::{self, Scope};
+use std::thread;
 use std::time::{Duration, Instant};
 
 use rushlight::checkpoint::{Checkpoints, Value};
@@ -45,15 +45,15 @@ pub struct BenchSettings {
     pub steps: usize,
     /// The type to compute in. By default, the device's fastest.
     pub dtype: Option<DType>,
-    /// As [`TrainSettings::fp8`](crate::TrainSettings::fp8).
+    /// Whether large products are in [fp8](rushlight::autocast_fp8), which goes with bf16.
     pub fp8: bool,
-    /// As [`TrainSettings::lora`](crate::TrainSettings::lora).
+    /// Trains only these adapters.
     pub lora: Option<Lora>,
-    /// As [`TrainSettings::four_bits`](crate::TrainSettings::four_bits).
+    /// Holds the frozen linear layers in NF4.
     pub four_bits: bool,
-    /// As [`TrainSettings::recompute`](crate::TrainSettings::recompute).
+    /// Whether activations are computed again, unless that is left to the plan.
     pub recompute: Option<bool>,
-    /// As [`TrainSettings::memory`](crate::TrainSettings::memory).
+    /// The most bytes that the process takes on the device.
     pub memory: Option<u64>,
     /// After the timed steps, profiles as many again (at most 20) and writes the trace here.
     pub profile: Option<PathBuf>,
@@ -124,7 +124,7 @@ pub fn bench_train(
     device: &Device,
 ) -> Result<BenchReport> {
     let job = RandomJob::new(config, settings, device)?;
-    thread::scope(|scope| Workload::new(scope, &job)?.measure(settings))
+    Workload::new(&job)?.measure(settings)
 }
 
 /// Does what [`bench_train`] does, and then saves a few checkpoints while the steps go on. They go
@@ -139,14 +139,12 @@ pub fn bench_save(
     let temporary = temporary.map_err(|error| cannot("write to", folder, error))?;
     let mut checkpoints = Checkpoints::new(temporary.path(), device)?.keep(1);
     let job = RandomJob::new(config, settings, device)?;
-    thread::scope(|scope| {
-        let mut workload = Workload::new(scope, &job)?;
-        let report = workload.measure(settings)?;
-        let saves = (1..=TIMED_SAVES)
-            .map(|number| workload.save(&mut checkpoints, number, report.step_time));
-        let saves = saves.collect::<Result<_>>()?;
-        Ok((report, saves))
-    })
+    let mut workload = Workload::new(&job)?;
+    let report = workload.measure(settings)?;
+    let saves =
+        (1..=TIMED_SAVES).map(|number| workload.save(&mut checkpoints, number, report.step_time));
+    let saves = saves.collect::<Result<_>>()?;
+    Ok((report, saves))
 }
 
 fn is_cpu(device: &Device) -> bool {
@@ -164,13 +162,12 @@ struct Workload<'a> {
 }
 
 impl<'a> Workload<'a> {
-    fn new(scope: &'a Scope<'a, '_>, job: &'a RandomJob) -> Result<Self> {
+    fn new(job: &'a RandomJob) -> Result<Self> {
         let (device, planned) = (job.model.device(), &job.planned);
         let stepper = Stepper::alone(&job.model, job.stepping, planned.choice.optimizer)?
             .updates_apart(planned.packer.updates_apart());
         let group = if is_cpu(device) { 1 } else { GPU_GROUP };
-        let feed = Feed::start(scope, device, (0..).map(|step| job.input(step)))?;
-        Ok(Self { job, stepper, group, feed, stopwatch: None })
+        Ok(Self { job, stepper, group, feed: job.feed(), stopwatch: None })
     }
 
     fn step(&mut self) -> Result<Readback> {

@@ -1,19 +1,25 @@
 //! A benchmark's random model and inputs.
 
+use std::sync::Arc;
+
 use rushlight::{Device, Result};
 use rushlight_models::random::random;
-use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind, Room, Row};
+use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind, Room, Row, Tokens};
 
 use super::{BenchSettings, CLIP, WEIGHT_DECAY, is_cpu};
+use crate::feed::Feed;
 use crate::memory::{Demand, Planned};
+use crate::objective::erased::{AnyObjective, erase};
+use crate::objectives::{Classify, ClassifyImages, ImageBatch, Language, even_tokens};
 use crate::step::Stepping;
 use crate::task::{
-    Batch, Bounds, Content, Examples, Model, Packer, PassRows, StepInput, check_fp8, check_rows,
-    check_shape, check_trainable, dtype_or_default, for_training,
+    Bounds, Model, Packer, Set, StepInput, check_fp8, check_rows, check_shape, check_trainable,
+    for_training,
 };
-use crate::trace_file;
+use crate::{Examples, Loss, Objective, PassRows, Reader, Start, Unit, trace_file};
 
 /// Rows without end, all of one size.
+#[derive(Clone, Copy)]
 pub(super) struct RandomRows {
     /// In a step.
     pub batch: usize,
@@ -33,6 +39,7 @@ enum Kind {
 pub(super) struct RandomJob {
     pub model: Model,
     pub rows: RandomRows,
+    set: Set,
     pub planned: Planned,
     pub stepping: Stepping,
 }
@@ -41,26 +48,30 @@ impl RandomJob {
     pub fn new(config: &ModelConfig, settings: &BenchSettings, device: &Device) -> Result<Self> {
         settings.profile.as_deref().map_or(Ok(()), |trace| trace_file::check(trace, device))?;
         let mut config = config.clone().dropout(0.0);
-        if config.kind() != ModelKind::CausalLm && config.label_names().is_empty() {
+        if matches!(config.kind(), ModelKind::TokenClassifier | ModelKind::Embedder) {
+            config = config.with_kind(ModelKind::TextClassifier)?;
+        }
+        if config.kind() != ModelKind::CausalLm && config.label_names().len() < 2 {
             config = config.labels(["0", "1"]);
         }
         let rows = RandomRows::new(&config, settings, device)?;
-        let dtype = dtype_or_default(settings.dtype, device);
+        let dtype = settings.dtype.unwrap_or_else(|| device.info().fastest_dtype());
         check_fp8(settings.fp8, dtype, device)?;
         let config = config.four_bits(settings.four_bits);
         check_trainable(&config, settings.lora.as_ref())?;
         let config = &for_training(config, settings.lora.as_ref(), dtype);
         let stepping =
             Stepping { weight_decay: WEIGHT_DECAY, clip: CLIP, dtype, is_fp8: settings.fp8 };
+        let set = Set::whole(rows.objective().into(), Arc::new(rows), rows.batch);
         let packer = |division| {
-            let bounds = Bounds::of(rows.batch, config, division);
+            let bounds = Bounds::of(rows.batch, Some(config), division);
             Packer::for_training(&rows, 1, |step| rows.of_step(step), bounds, true)
         };
         let demand = Demand {
             config,
             has_lora: settings.lora.is_some(),
             stepping,
-            training: &rows,
+            training: &set,
             packer: &packer,
             validation: None,
             batch: rows.batch,
@@ -71,25 +82,34 @@ impl RandomJob {
             is_sharded: false,
             saves_checkpoints: false,
             saves_model: false,
+            keeps_best: false,
             stored: None,
             unforeseen: 0,
         };
         let mut planned = demand.plan(device)?;
-        let mut model =
-            planned.build(&demand, config, |_| true, device, |it| Model::new(it, None, device))?;
+        let mut model = planned.build(
+            &demand,
+            config,
+            |_| true,
+            device,
+            |it| Model::new(&set.objective, Some(it), None, device),
+        )?;
         if settings.lora.is_some() {
             model.keep_adapter_apart()?;
         }
-        Ok(Self { model, rows, planned, stepping })
+        Ok(Self { model, rows, set, planned, stepping })
     }
 
-    pub fn input(&self, step: usize) -> Result<StepInput> {
-        let (rows, device) = (self.rows.of_step(step), self.model.device());
-        let passes = self.planned.packer.split(&self.rows, &rows);
-        let batches = passes.iter().map(|pass| self.rows.batch(pass, device));
-        Ok(StepInput {
-            batches: batches.collect::<Result<_>>()?,
-            scored: rows.len() * self.rows.scored_in(0),
+    pub fn feed(&self) -> Feed {
+        let (random, set, packer) = (self.rows, self.set.clone(), self.planned.packer.clone());
+        let device = self.model.device().clone();
+        Feed::start(self.model.device(), move |step| {
+            let rows = random.of_step(step);
+            let batches =
+                packer.split(&random, &rows).into_iter().map(|pass| set.batch(&pass, &device));
+            let (batches, scored) =
+                (batches.collect::<Result<_>>()?, rows.len() * random.scored_in(0));
+            Ok(StepInput { batches, scored, rows })
         })
     }
 }
@@ -116,6 +136,32 @@ impl RandomRows {
         match self.kind {
             Kind::Windows(seq) | Kind::Texts(seq) => Some(seq),
             Kind::Images(_) => None,
+        }
+    }
+
+    fn objective(&self) -> Box<dyn AnyObjective> {
+        match self.kind {
+            Kind::Windows(_) => erase(Random(Language, |rows, pass, device| {
+                let seq = rows.scored_in(0);
+                let window = |row| Row::next_tokens(rows.ids(row, seq + 1).map(|id| (id, true)));
+                even_tokens(
+                    &Vec::from_iter(pass.rows().map(window)),
+                    [pass.room.tokens / seq, seq],
+                    device,
+                )
+            })),
+            Kind::Texts(_) => erase(Random(Classify::default(), |rows, pass, device| {
+                let seq = rows.seq().unwrap_or(0);
+                let text = |row| Row::labelled(rows.ids(row, seq).collect(), rows.class(row));
+                Tokens::pack(&Vec::from_iter(pass.rows().map(text)), pass.room, device)
+                    .with_longest_row(seq)
+            })),
+            Kind::Images(_) => erase(Random(ClassifyImages::default(), |rows, pass, device| {
+                let Kind::Images(size) = rows.kind else { unreachable!("it was matched") };
+                let classes =
+                    pass.rows().filter_map(|row| rows.class(row)).map(|class| class as i64);
+                ImageBatch::of_noise(size, classes.collect(), device)
+            })),
         }
     }
 
@@ -146,38 +192,36 @@ impl Examples for RandomRows {
         Some(Room { tokens: self.seq().unwrap_or(1), scored: self.scored_in(0) })
     }
 
-    fn is_of_images(&self) -> bool {
-        self.seq().is_none()
+    fn unit(&self) -> Unit {
+        if self.seq().is_some() { Unit::Tokens } else { Unit::Images }
     }
 
     fn class(&self, row: usize) -> Option<usize> {
         self.seed(row).checked_rem(self.classes).map(|class| class as usize)
     }
+}
 
-    fn content(&self, row: usize) -> Content {
-        Content::Tokens(self.ids(row, self.seq().unwrap_or(0)).map(|id| (id, true)).collect())
+/// An objective on batches that a function makes of random rows.
+struct Random<O: Objective>(O, fn(&RandomRows, &PassRows, &Device) -> O::Batch);
+
+impl<O: Objective> Objective for Random<O> {
+    type Data = RandomRows;
+    type Model = O::Model;
+    type Batch = O::Batch;
+
+    fn read(&mut self, _: &mut Reader<'_>) -> Result<RandomRows> {
+        unreachable!("a benchmark reads no data")
     }
 
-    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
-        Ok(match self.kind {
-            Kind::Images(size) => Batch::of_noise(
-                size,
-                &Vec::from_iter(pass.rows().map(|row| self.class(row))),
-                device,
-            ),
-            Kind::Windows(seq) => {
-                let window = |row| Row::next_tokens(self.ids(row, seq + 1).map(|id| (id, true)));
-                let shape = [pass.room.tokens / seq, seq];
-                Batch::even(&Vec::from_iter(pass.rows().map(window)), shape, device)
-            }
-            Kind::Texts(seq) => {
-                let text = |row| Row::labelled(self.ids(row, seq).collect(), self.class(row));
-                Batch::packed(&Vec::from_iter(pass.rows().map(text)), pass.room, device)
-            }
-        })
+    fn model(&self, start: &Start<'_>) -> Result<O::Model> {
+        self.0.model(start)
     }
 
-    fn fingerprint(&self) -> serde_json::Value {
-        serde_json::Value::Null
+    fn collate(&self, rows: &RandomRows, pass: &PassRows, device: &Device) -> Result<O::Batch> {
+        Ok(self.1(rows, pass, device))
+    }
+
+    fn loss(&self, model: &O::Model, batch: &O::Batch) -> Loss {
+        self.0.loss(model, batch)
     }
 }

@@ -1,6 +1,5 @@
 //! Measures what a timer on every step costs.
 
-use std::thread;
 use std::time::Duration;
 
 use rushlight::{Device, Result};
@@ -32,12 +31,10 @@ pub fn bench_timer(
     device: &Device,
 ) -> Result<(BenchReport, TimerReport)> {
     let job = RandomJob::new(config, settings, device)?;
-    thread::scope(|scope| {
-        let mut workload = Workload::new(scope, &job)?;
-        let report = workload.measure(settings)?;
-        let rounds = (settings.steps / workload.group).max(2);
-        Ok((report, compare(&mut workload, rounds)?))
-    })
+    let mut workload = Workload::new(&job)?;
+    let report = workload.measure(settings)?;
+    let rounds = (settings.steps / workload.group).max(2);
+    Ok((report, compare(&mut workload, rounds)?))
 }
 
 fn compare(workload: &mut Workload<'_>, rounds: usize) -> Result<TimerReport> {

@@ -56,24 +56,19 @@ pub(super) fn cut(
     }
 }
 
-/// At most `most` ids of `text`, and whether it was cut to fit. No more of it is tokenized than they need.
-pub(super) fn encode_start(
-    text: &str,
-    most: usize,
-    tokenizer: &Tokenizer,
-) -> Result<(Vec<u32>, bool)> {
+/// A start of `text` that has more than `most` tokens, or else all of it. No more need be tokenized.
+pub(super) fn enough_of<'a>(text: &'a str, most: usize, tokenizer: &Tokenizer) -> Result<&'a str> {
     let mut bytes = PIECE_BYTES;
     while bytes < text.len() {
         if let Some(end) = tokenizer.document_cut(&text[..text.floor_char_boundary(bytes)]) {
             require_memory(end)?;
-            if let (ids, true) = tokenizer.encode_truncated(&text[..end], most)? {
-                return Ok((ids, true));
+            if tokenizer.encode_truncated(&text[..end], most)?.1 {
+                return Ok(&text[..end]);
             }
         }
         bytes *= 4;
     }
-    require_memory(text.len())?;
-    tokenizer.encode_truncated(text, most)
+    require_memory(text.len()).map(|()| text)
 }
 
 /// Refuses to tokenize this many bytes at once where that could abort the process.

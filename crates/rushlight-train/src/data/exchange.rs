@@ -62,7 +62,7 @@ impl Exchange {
                 Ok(Self::Completion { prompt, completion })
             }
             Layout::Rendered { text } => record::text(row, text).map(Self::Rendered),
-            Layout::Text { .. } | Layout::Labelled { .. } => unreachable!("these have no answers"),
+            _ => unreachable!("the others have no turns"),
         }
     }
 

@@ -27,6 +27,7 @@ pub(crate) enum Format {
     Json,
     Parquet,
     Workbook,
+    Conll,
 }
 
 impl Format {

@@ -90,21 +90,29 @@ fn essence(label: &str) -> String {
     essence
 }
 
-fn number(name: &str) -> Option<f64> {
+pub(super) fn number(name: &str) -> Option<f64> {
     name.parse::<f64>().ok().filter(|number| number.is_finite())
 }
 
 /// The classes of a model that is trained on `labels`: numbers by value, and then names in order.
-pub(crate) fn classes(labels: &[Label], data: &Path, reading: &Reading) -> Result<Vec<String>> {
+pub(crate) fn classes(
+    labels: &[Label],
+    data: &Path,
+    reading: &Reading,
+    task: Task,
+) -> Result<Vec<String>> {
     let mut names = if reading.is_version_1 {
         labels.iter().map(|label| label.name.clone()).collect()
-    } else if reading.task == Some(Task::Classify) {
+    } else if reading.task == Some(Task::Classify) || task != Task::Classify {
         merged(labels)
     } else {
         check_are_classes(labels)?;
         merged(labels)
     };
-    if names.len() < 2 {
+    if names.is_empty() {
+        return Err(invalid(format_args!("no row of {} has any label", data.display())));
+    }
+    if names.len() < 2 && task != Task::MultiLabel {
         let (data, names) = (data.display(), listed(&names));
         return Err(invalid(format_args!(
             "{data} has only the label {names}; a classifier needs at least two"
@@ -157,7 +165,7 @@ fn check_are_classes(labels: &[Label]) -> Result<()> {
     for label in labels {
         let name = visible(&label.name);
         if numbers * 2 > labels.len() && value(label).is_some_and(|value| value.fract() != 0.0) {
-            let problem = "is a number with a fraction, and regression is not supported; round the labels to classes";
+            let problem = "is a number with a fraction; give --task regress to learn it as a value";
             return refuse(label, problem);
         }
         let is_odd_one = numbers >= 2 && numbers + 1 == labels.len();
@@ -170,7 +178,10 @@ fn check_are_classes(labels: &[Label]) -> Result<()> {
         let is_list = name.starts_with("['") || name.starts_with("[\"");
         let parts = Vec::from_iter(name.split([',', ';', '|']).map(str::trim));
         if is_list || (parts.len() > 1 && parts.iter().all(|part| all.contains(part))) {
-            return refuse(label, "lists several labels, and a text can have only one; choose one");
+            return refuse(
+                label,
+                "lists several labels; give --task multi-label to learn them all",
+            );
         }
         if name.chars().count() == 1
             && let Some(other) = letters.insert(essence(&name), name.clone())

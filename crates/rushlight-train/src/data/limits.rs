@@ -7,6 +7,8 @@ pub(crate) const COLUMNS: usize = 16_384;
 pub(crate) const UNCUT_BYTES: usize = 32 << 20;
 pub(crate) const CLASSES: usize = 100_000;
 pub(crate) const LABEL_BYTES: usize = 1000;
+/// Of one anchor.
+pub(crate) const NEGATIVES: usize = 256;
 /// The unpacked bytes of a workbook, whose strings are all held in memory.
 pub(crate) const WORKBOOK_BYTES: u64 = 1 << 30;
 /// The bytes of a JSON file that lists one column after another, which is held in memory.

@@ -40,6 +40,9 @@ impl Source {
             self.add_as_version_1(mixture, reading)?;
         } else {
             mixture.drop_packed_copies();
+            for file in mixture.texts.iter_mut().chain(&mut mixture.tables) {
+                self.notice_conll(file)?;
+            }
             mixture.sort_by_content(&self.likely, reading)?;
             let binary = std::mem::take(&mut mixture.binary);
             let added = self.add_mixture(mixture, reading);
@@ -51,7 +54,7 @@ impl Source {
     }
 
     fn takes_documents(&self, reading: &Reading) -> bool {
-        self.purpose == Purpose::Language && reading.columns.is_empty()
+        self.asked.purpose == Purpose::Language && reading.columns.is_empty()
     }
 
     fn add_mixture(&mut self, mixture: Mixture, reading: &Reading) -> Result<()> {
@@ -60,7 +63,7 @@ impl Source {
         let is_content = |file: &&DataFile| !is_aside(&file.path);
         let has_documents = texts.iter().any(|file| is_content(&file));
         let outweigh = bytes(texts.iter().filter(is_content)) >= bytes(&tables) && has_documents;
-        let has_classes = self.purpose != Purpose::Language
+        let has_classes = self.asked.purpose != Purpose::Language
             && reading.columns.is_empty()
             && texts.iter().filter(is_content).any(is_in_class);
         if has_classes && tables.is_empty() {
@@ -276,7 +279,7 @@ impl Mixture {
 
     fn sort_by_content(&mut self, likely: &[String], reading: &Reading) -> Result<()> {
         for mut file in std::mem::take(&mut self.texts) {
-            if !is_aside(&file.path) {
+            if !is_aside(&file.path) && file.format == Format::Text {
                 let start = Start::of(&file)?;
                 let is_json = start.is_json_lines() && reading.task != Some(Task::Text);
                 file.format = if is_json { Format::Json } else { start.format_of_line(likely) };

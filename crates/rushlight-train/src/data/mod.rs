@@ -4,6 +4,7 @@
 //! works out what their columns mean. [`tokenize`] streams them through the tokenizer into a
 //! [`Store`], which for large data is a file in the user's cache.
 
+mod answers;
 mod cache;
 mod columns;
 mod documents;
@@ -24,11 +25,13 @@ mod python;
 mod reading;
 mod record;
 mod remarks;
+mod rows;
 mod sets;
 mod sniff;
 mod source;
 mod store;
 mod table;
+mod targets;
 #[cfg(test)]
 mod tests;
 mod tokenize;
@@ -36,10 +39,14 @@ mod unused;
 mod version_1;
 
 pub use self::columns::Columns;
-pub(crate) use self::columns::Purpose;
+pub(crate) use self::columns::{Asked, Purpose};
 pub(crate) use self::listing::{Entry, Listing};
-pub use self::reading::{Reading, Task};
+pub use self::reading::Reading;
+pub use self::rows::Record;
 pub(crate) use self::sets::Sets;
 pub(crate) use self::source::Source;
-pub(crate) use self::store::{SCORED, STARTS, Store};
+#[cfg(test)]
+pub(crate) use self::store::STARTS;
+pub(crate) use self::store::{ID_BITS, LABEL, SCORED, SECOND, Store, Summing};
 pub(crate) use self::tokenize::{Encoding, tokenize};
+use crate::Task;

@@ -39,7 +39,7 @@ impl<'a> OtherColumns<'a> {
             if suspicion != Suspicion::Aside {
                 let spare = self.layout.spare(suspicion, value, row);
                 let place = || self.part.file.place(row.number);
-                unused.add_cell(name, spare, self.layout, self.source.purpose, place);
+                unused.add_cell(name, spare, self.layout, self.source.asked.purpose, place);
             }
         }
     }
@@ -54,9 +54,9 @@ impl<'a> OtherColumns<'a> {
         }
         let mut suspicion = Suspicion::Aside;
         if !self.needed.iter().any(|needed| same_name(needed, name)) {
-            let Source { reading, purpose, .. } = self.source;
+            let Source { reading, asked, .. } = self.source;
             unused.add_column(name);
-            suspicion = self.layout.suspicion(name, self.part.names.len(), reading, *purpose);
+            suspicion = self.layout.suspicion(name, self.part.names.len(), reading, asked.purpose);
         }
         self.suspicions.insert(name.to_owned(), suspicion);
         suspicion

@@ -8,7 +8,7 @@ use super::table::Row;
 
 type Result<T> = std::result::Result<T, String>;
 
-fn cell<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
+pub(super) fn cell<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
     row.get(column).ok_or_else(|| {
         let filled = row.cells.iter().filter(|(_, value)| !value.is_null());
         let names: Vec<_> = filled.map(|(name, _)| name).collect();
@@ -53,10 +53,7 @@ pub(super) fn is_list_of_objects(value: &Value) -> bool {
 
 /// The messages in a cell that may also be plain text, or text that is JSON of another kind.
 fn messages_in(value: &Value) -> Option<Vec<Value>> {
-    if value.as_str().is_some_and(|text| !text.trim_start().starts_with('[')) {
-        return None;
-    }
-    let Value::Array(items) = structure(value).ok()? else { return None };
+    let items = as_list(value)?;
     let has = |item: &Value, keys: [&str; 2]| keys.iter().all(|key| item.get(key).is_some());
     let is_message = |item: &Value| has(item, ["role", "content"]) || has(item, ["from", "value"]);
     (value.is_array() || items.first().is_some_and(is_message)).then_some(items)
@@ -68,6 +65,24 @@ fn list(row: &Row, column: &str) -> Result<Vec<Value>> {
         Ok(_) => Err(format!("{column:?} is not a list")),
         Err(error) => Err(format!("{column:?} is not a list in JSON: {error}")),
     }
+}
+
+/// The items of a cell that is a list, or a text that spells one.
+pub(super) fn as_list(value: &Value) -> Option<Vec<Value>> {
+    if value.as_str().is_some_and(|text| !text.trim_start().starts_with('[')) {
+        return None;
+    }
+    if let Ok(Value::Array(items)) = structure(value) { Some(items) } else { None }
+}
+
+pub(super) fn is_list(value: &Value) -> bool {
+    as_list(value).is_some()
+}
+
+/// A list of texts, such as a sentence's words.
+pub(super) fn texts(row: &Row, column: &str) -> Result<Vec<String>> {
+    let texts: Option<_> = list(row, column)?.iter().map(plain).collect();
+    texts.ok_or_else(|| format!("{column:?} lists something that is no text"))
 }
 
 /// The chat as `Chat::from_json` takes it.

@@ -11,7 +11,7 @@ use super::table::same_name;
 const SNIFFED_BYTES: u64 = 64 << 10;
 
 /// The first text of a file.
-pub(super) struct Start(String);
+pub(crate) struct Start(String);
 
 impl Start {
     pub fn of(file: &DataFile) -> Result<Self> {
@@ -35,6 +35,13 @@ impl Start {
     pub fn is_json_lines(&self) -> bool {
         let is_object = |line: &&str| serde_json::from_str::<Map<String, Value>>(line).is_ok();
         self.0.lines().take(2).filter(is_object).count() == 2
+    }
+
+    /// Without the last line, if the file goes on.
+    pub fn whole_lines(&self) -> impl Iterator<Item = &str> {
+        let is_cut = self.0.len() as u64 >= SNIFFED_BYTES;
+        let end = self.0.rfind(['\n', '\r']).filter(|_| is_cut).unwrap_or(self.0.len());
+        self.0[..end].split(['\n', '\r'])
     }
 
     pub fn first_line(&self) -> &str {

@@ -6,12 +6,14 @@ use std::path::PathBuf;
 
 use rushlight::{Error, Result};
 use rushlight_models::Tokenizer;
+use xxhash_rust::xxh3::xxh3_64;
 
-use super::columns::{Layout, Purpose, is_optional};
+use super::columns::{Asked, Layout, Purpose, is_optional};
 use super::file::{DataFile, Format, not_text};
 use super::folder::warn_skipped;
 use super::sniff::Start;
-use super::table::{self, Wanted, same_name};
+use super::table::{self, Shape, Wanted, conll, same_name};
+use super::targets::Target;
 use super::{Listing, Reading, Task};
 use crate::errors::invalid;
 
@@ -23,7 +25,9 @@ pub(crate) struct Source {
     /// At least one. Those with a layout all have the same kind.
     pub(super) parts: Vec<Part>,
     pub(super) likely: Vec<String>,
-    pub(super) purpose: Purpose,
+    pub(super) asked: Asked,
+    /// What the labels are, if there are any.
+    pub(super) target: Target,
     pub(super) reading: Reading,
 }
 
@@ -38,10 +42,17 @@ pub(super) struct Part {
 }
 
 impl Source {
-    pub fn open(listing: &Listing, reading: &Reading, purpose: Purpose) -> Result<Self> {
-        let (path, likely) = (listing.path.clone(), reading.columns.likely());
-        let mut source =
-            Self { path, parts: Vec::new(), likely, purpose, reading: reading.clone() };
+    pub fn open(listing: &Listing, reading: &Reading, asked: impl Into<Asked>) -> Result<Self> {
+        let asked = asked.into();
+        let (path, likely) = (listing.path.clone(), reading.columns.likely(&asked));
+        let mut source = Self {
+            path,
+            parts: Vec::new(),
+            likely,
+            asked,
+            target: Target::Class,
+            reading: reading.clone(),
+        };
         if let (false, [entry]) = (listing.is_folder, &listing.entries[..]) {
             let mut file = DataFile::open(entry, reading)?.ok_or_else(|| not_text(&entry.path))?;
             if file.format == Format::Text {
@@ -50,11 +61,36 @@ impl Source {
                 let is_json = start.is_json_lines() && !may_be_prose;
                 file.format = if is_json { Format::Json } else { start.format(&source.likely) };
             }
+            source.notice_conll(&mut file)?;
             source.add(file, reading)?;
         } else {
             source.add_folder(listing, reading)?;
         }
-        if source.parts.is_empty() { Err(source.empty()) } else { Ok(source) }
+        if source.parts.is_empty() {
+            return Err(source.empty());
+        }
+        if let Some(Layout::Labelled { .. }) = source.layout() {
+            source.target = Target::of(&source, source.asked.task, source.asked.head)?;
+        }
+        Ok(source)
+    }
+
+    pub(super) fn notice_conll(&self, file: &mut DataFile) -> Result<()> {
+        let Asked { purpose, task, columns, .. } = &self.asked;
+        let may_be = *purpose != Purpose::Language && columns.is_empty() && !file.is_version_1;
+        match task {
+            None | Some(Task::Tag) if may_be => {
+                conll::notice(file, task.is_some() && *purpose == Purpose::Labelled)
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// Of the bytes of all its files.
+    pub fn checksum(&self) -> u64 {
+        xxh3_64(&Vec::from_iter(
+            self.parts.iter().flat_map(|part| part.file.checksum.to_le_bytes()),
+        ))
     }
 
     pub fn empty(&self) -> Error {
@@ -69,11 +105,14 @@ impl Source {
         self.parts.iter().find_map(|part| part.layout.as_ref())
     }
 
-    /// What a model learns from it, unless it is there to be labelled.
+    /// What a model learns from it, or predicts for it.
     pub fn task(&self) -> Task {
-        match self.purpose {
-            Purpose::Language => self.layout().map_or(Task::Text, Layout::task),
-            _ => Task::Classify,
+        match (self.asked.purpose, self.layout()) {
+            (Purpose::Predict, _) => self.asked.task.unwrap_or(Task::Classify),
+            (_, Some(Layout::Labelled { .. })) => self.target.task(),
+            (_, Some(layout)) => layout.task(),
+            (Purpose::Language, None) => Task::Text,
+            (Purpose::Labelled, None) => Task::Classify,
         }
     }
 
@@ -105,7 +144,7 @@ impl Source {
         match (self.layout(), self.text_files().len()) {
             (Some(layout), _) => layout.to_string(),
             (None, 0) => "plain text".into(),
-            (None, _) if self.purpose == Purpose::Predict => "a text in each file".into(),
+            (None, _) if self.asked.purpose == Purpose::Predict => "a text in each file".into(),
             (None, _) => "a text in each file, with its folder as the label".into(),
         }
     }
@@ -121,10 +160,10 @@ impl Source {
     }
 
     pub(super) fn add(&mut self, mut file: DataFile, reading: &Reading) -> Result<()> {
-        let (columns, purpose) = (&reading.columns, self.purpose);
+        let (columns, purpose) = (&reading.columns, self.asked.purpose);
         if file.format == Format::Text {
             // Spreadsheets export tables as .txt too.
-            if purpose == Purpose::Classify || !columns.is_empty() {
+            if purpose == Purpose::Labelled || !columns.is_empty() {
                 file.format = Format::Delimited;
             } else if purpose == Purpose::Language {
                 self.parts.push(Part { file, layout: None, class: None, names: Vec::new() });
@@ -156,8 +195,13 @@ impl Source {
         }
         let guess = |names: &[String]| -> Result<Layout> {
             let names: Vec<_> = names.iter().map(String::as_str).collect();
-            Layout::guess(&names, &first_values, reading, purpose)
-                .map_err(|problem| file.refuse(problem))
+            match file.shape {
+                Shape::Sentences { width, words, tags } => {
+                    Layout::of_conll([Some(words), tags], width, reading, purpose)
+                }
+                _ => Layout::guess(&names, &first_values, reading, &self.asked),
+            }
+            .map_err(|problem| file.refuse(problem))
         };
         let mut layout = guess(&names)?;
         if rows == SAMPLED_ROWS && matches!(layout, Layout::Chat { .. }) {
@@ -174,6 +218,9 @@ impl Source {
             return Err(file.refuse(format_args!(
                 "it holds {layout}, but {other} holds {holds}; give data of one kind"
             )));
+        }
+        if !layout.task().is_of_language() && purpose == Purpose::Language {
+            self.asked.purpose = Purpose::Labelled;
         }
         remarks.iter().for_each(|remark| log::warn!("{remark}"));
         self.parts.push(Part { file, layout: Some(layout), class: None, names });

@@ -17,7 +17,7 @@ use super::labels::Label;
 use super::unused::UnusedParts;
 
 /// Changes with anything that gives the same files other tokens or another summary.
-pub(super) const REVISION: u32 = 2;
+pub(super) const REVISION: u32 = 3;
 /// That of the layout of the tokens and the rows. It enters the checksum that checkpoints record.
 pub(super) const VERSION: u32 = 3;
 const MAGIC: &[u8; 12] = b"RUSHLIGHTTOK";
@@ -27,10 +27,17 @@ const FOOTER_BYTES: usize = 16;
 /// What grows past this goes to a temporary file.
 pub(super) const IN_MEMORY_BYTES: usize = 16 << 20;
 
-/// The bit that marks a chat's token as one to predict.
+/// The bit that marks a chat's token as one to predict, or a word's first piece.
 pub(crate) const SCORED: u32 = 1 << 31;
-/// The bit that marks the first token of a chat's second sequence, and of later ones.
+/// The bit that marks the first token of a row's second sequence, and of later ones.
 pub(crate) const STARTS: u32 = 1 << 30;
+/// The bit that marks an entry as no token, but the index of a label: one of its row's, or the tag of
+/// the word before it.
+pub(crate) const LABEL: u32 = 1 << 29;
+/// The bit that marks the first token of type 1 in a pair.
+pub(crate) const SECOND: u32 = 1 << 28;
+/// An entry's id, or its label's index.
+pub(crate) const ID_BITS: u32 = SECOND - 1;
 
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct Summary {
@@ -58,6 +65,12 @@ pub(crate) struct Summary {
     pub former_checksum: Option<u64>,
     /// What a table to label calls its rows, up to the last that it calls anything.
     pub ids: Vec<serde_json::Value>,
+    /// Each row's text, where that was split into words to tag.
+    pub texts: Vec<Option<String>>,
+    /// Whether any row is a pair with token types.
+    pub has_types: bool,
+    /// The most sequences in a row.
+    pub most_parts: usize,
 }
 
 /// How many rows something is true of, and where the first is.
@@ -136,12 +149,22 @@ impl Store {
         tokens[range].iter().map(|&bytes| u32::from_le_bytes(bytes))
     }
 
-    /// Where a row's tokens are, and its value: a chat's number of scored tokens, or a label.
+    /// Where a row's tokens are, and its value: its number of scored tokens, a label, or the
+    /// bits of a number.
     pub fn row(&self, row: usize) -> (Range<usize>, usize) {
         let rows = self.bytes[HEADER_BYTES + 4 * self.summary.tokens..].as_chunks::<ROW_BYTES>().0;
         let end = |row: usize| u64::from_le_bytes(rows[row].as_chunks().0[0]) as usize;
         let value = u32::from_le_bytes(rows[row].as_chunks().0[2]);
         (row.checked_sub(1).map_or(0, end)..end(row), value as usize)
+    }
+
+    /// Where each of a row's sequences is. An empty row has none.
+    pub fn sequences(&self, row: usize) -> Vec<Range<usize>> {
+        let whole = self.row(row).0;
+        let flagged = self.tokens(whole.clone()).zip(whole.start..);
+        let later = flagged.filter(|(token, _)| token & STARTS != 0).map(|(_, at)| at);
+        let bounds = Vec::from_iter([whole.start].into_iter().chain(later).chain([whole.end]));
+        bounds.windows(2).map(|pair| pair[0]..pair[1]).filter(|it| !it.is_empty()).collect()
     }
 }
 
@@ -168,7 +191,9 @@ impl<'a> Writer<'a> {
     pub fn add_tokens(&mut self, tokens: &[u32]) -> io::Result<()> {
         self.summary.tokens += tokens.len();
         tokens.iter().try_for_each(|token| {
-            self.summary.largest_id = self.summary.largest_id.max(token & !(SCORED | STARTS));
+            if token & LABEL == 0 {
+                self.summary.largest_id = self.summary.largest_id.max(token & ID_BITS);
+            }
             self.out.write_all(&token.to_le_bytes())
         })
     }
@@ -179,8 +204,10 @@ impl<'a> Writer<'a> {
         self.rows.write_all(&value.to_le_bytes())
     }
 
-    /// Adds a chat, whose value is its number of scored tokens.
-    pub fn add_chat(&mut self, tokens: &[u32]) -> io::Result<()> {
+    /// Adds a row of sequences, whose value is its number of scored tokens.
+    pub fn add_sequences(&mut self, tokens: &[u32]) -> io::Result<()> {
+        let parts = 1 + tokens.iter().filter(|&token| token & STARTS != 0).count();
+        self.summary.most_parts = self.summary.most_parts.max(parts);
         self.add_tokens(tokens)?;
         self.end_row(tokens.iter().filter(|&token| token & SCORED != 0).count() as u32)
     }
@@ -201,7 +228,7 @@ impl<'a> Writer<'a> {
     }
 }
 
-pub(super) struct Summing<W> {
+pub(crate) struct Summing<W> {
     inner: W,
     pub checksum: Xxh3,
 }

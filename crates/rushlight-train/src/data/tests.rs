@@ -52,7 +52,7 @@ fn read_with(files: Files<'_>, columns: &Columns, purpose: Purpose) -> Result<Va
             &mut |row| {
                 let read = || match layout {
                     Layout::Text { text } => Ok(record::text(&row, text)?.into()),
-                    Layout::Labelled { text, label } => Ok(json!([
+                    Layout::Labelled { text, label, .. } => Ok(json!([
                         record::text(&row, text)?,
                         labels::canonical(&record::text(&row, label)?)
                     ])),
@@ -195,7 +195,7 @@ fn a_table_reads_the_same_however_it_was_saved() {
         ("sheet.xlsx", workbook()),
     ];
     for (name, bytes) in files {
-        assert_eq!(read(name, bytes, Purpose::Classify).unwrap(), clean(), "{name}");
+        assert_eq!(read(name, bytes, Purpose::Labelled).unwrap(), clean(), "{name}");
     }
 }
 
@@ -204,13 +204,13 @@ fn quotes_that_are_part_of_a_text_cost_no_row() {
     let rows = read(
         "a.tsv",
         "text\tlabel\n\"Hi\" he said\tTRUE\n\"open\tFalse\n5\" nail\ttrue\n",
-        Purpose::Classify,
+        Purpose::Labelled,
     );
     assert_eq!(
         rows.unwrap(),
         json!([["\"Hi\" he said", "true"], ["\"open", "false"], ["5\" nail", "true"]])
     );
-    let rows = read("a.tsv", "text\tlabel\n\"open\t1\nb\t0\nnail 5\"\t1\n", Purpose::Classify);
+    let rows = read("a.tsv", "text\tlabel\n\"open\t1\nb\t0\nnail 5\"\t1\n", Purpose::Labelled);
     assert_eq!(rows.unwrap(), json!([["\"open", "1"], ["b", "0"], ["nail 5\"", "1"]]));
 }
 
@@ -270,9 +270,9 @@ fn a_malformed_row_is_named_by_its_line() {
         ("a.parquet", CSV.into(), "a.parquet: the file is damaged"),
         ("a.xlsx", CSV.into(), "a.xlsx: the workbook is damaged"),
     ] {
-        assert_refused(read(name, text, Purpose::Classify), phrase);
+        assert_refused(read(name, text, Purpose::Labelled), phrase);
     }
-    assert_refused(read("a.csv.gz", &gzip(CSV.as_bytes())[..30], Purpose::Classify), "cut short");
+    assert_refused(read("a.csv.gz", &gzip(CSV.as_bytes())[..30], Purpose::Labelled), "cut short");
 }
 
 #[test]
@@ -302,21 +302,22 @@ fn a_column_holds_chats_or_text_by_its_values() {
 fn an_empty_text_keeps_its_place_among_the_rows_to_predict() {
     let rows = read("a.csv", "text\na\n\"\"\n\nb\n", Purpose::Predict);
     assert_eq!(rows.unwrap(), json!(["a", "", "b"]));
-    assert_eq!(read("a.csv", format!("{CSV}\"\"\n"), Purpose::Classify).unwrap(), clean());
+    assert_eq!(read("a.csv", format!("{CSV}\"\"\n"), Purpose::Labelled).unwrap(), clean());
 }
 
 #[test]
 fn columns_are_guessed_only_where_that_is_plain() {
-    let guess = |names: &str, text: Option<&str>, purpose| {
+    let guess = |names: &str, text: Option<&str>, purpose: Purpose| {
         let columns = Columns { text: text.map(String::from), ..Columns::default() };
         let reading = Reading { columns, ..Reading::default() };
-        let layout = Layout::guess(&Vec::from_iter(names.split(',')), &[], &reading, purpose);
+        let layout =
+            Layout::guess(&Vec::from_iter(names.split(',')), &[], &reading, &purpose.into());
         layout.map_or_else(|problem| problem, |layout| layout.columns().join("+"))
     };
     for (names, text, purpose, expected) in [
-        ("id,text,category", None, Purpose::Classify, "text+category"),
-        ("id,Satz,label", None, Purpose::Classify, "Satz+label"),
-        ("v1,v2", Some("V2"), Purpose::Classify, "v2+v1"),
+        ("id,text,category", None, Purpose::Labelled, "text+category"),
+        ("id,Satz,label", None, Purpose::Labelled, "Satz+label"),
+        ("v1,v2", Some("V2"), Purpose::Labelled, "v2+v1"),
         ("Satz,label", None, Purpose::Predict, "Satz"),
         ("input,output", None, Purpose::Language, "input+output"),
         ("url,content,text", None, Purpose::Language, "text"),
@@ -325,10 +326,10 @@ fn columns_are_guessed_only_where_that_is_plain() {
         assert_eq!(guess(names, text, purpose), expected);
     }
     for (names, text, purpose, phrase) in [
-        ("v1,v2", None, Purpose::Classify, "The columns are \"v1\", \"v2\""),
-        ("text,intent,topic", None, Purpose::Classify, "both \"intent\" and \"topic\""),
-        ("review,label", Some("reveiw"), Purpose::Classify, "did you mean \"review\"?"),
-        ("text,text,label", None, Purpose::Classify, "two columns are named"),
+        ("v1,v2", None, Purpose::Labelled, "The columns are \"v1\", \"v2\""),
+        ("text,intent,topic", None, Purpose::Labelled, "both \"intent\" and \"topic\""),
+        ("review,label", Some("reveiw"), Purpose::Labelled, "did you mean \"review\"?"),
+        ("text,text,label", None, Purpose::Labelled, "two columns are named"),
         ("Where is my card?", None, Purpose::Predict, "--text-column"),
         ("role,content", None, Purpose::Language, "single message"),
     ] {

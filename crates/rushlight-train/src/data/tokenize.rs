@@ -1,9 +1,7 @@
 //! Streams a source through the tokenizer, on every core.
 
-use std::collections::HashMap;
 use std::io::{self, Write};
 use std::ops::ControlFlow;
-use std::path::PathBuf;
 
 use rayon::prelude::*;
 use rushlight::{Error, ErrorKind, Result};
@@ -11,18 +9,18 @@ use rushlight_models::Tokenizer;
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
+use super::answers::Answers;
 use super::columns::{Layout, Purpose};
-use super::documents::{self, Piece};
+use super::documents::{self};
 use super::exchange::Exchange;
-use super::file::{DataFile, Format};
+use super::file::DataFile;
 use super::item::{Content, Encoded, Item};
-use super::labels::{self, Label, canonical};
 use super::other_columns::OtherColumns;
 use super::source::{Part, Source};
-use super::store::{self, Store, Writer};
+use super::store::{self, SECOND, Store, Writer};
 use super::table::{self, Row, Wanted, same_name, text_bytes};
 use super::{Reading, cache, limits, record};
-use crate::Event;
+use crate::{Event, Task};
 
 /// This much text waits for the tokenizer, counting each row as at least `LEAST_ROW_BYTES`.
 const BYTES_AT_ONCE: usize = 2 << 20;
@@ -49,7 +47,7 @@ pub(crate) fn tokenize(
         let how = (file.format, &file.shape, file.encoding.name(), file.is_version_1);
         (&file.path, file.checksum, how, layout, class)
     });
-    let is_input = source.purpose == Purpose::Predict;
+    let is_input = source.asked.purpose == Purpose::Predict;
     let Reading { task, columns, ignore, .. } = &source.reading;
     let version = (store::VERSION, store::REVISION, env!("CARGO_PKG_VERSION"));
     let key = format!(
@@ -58,7 +56,7 @@ pub(crate) fn tokenize(
             version,
             tokenizer.checksum(),
             encoding,
-            is_input,
+            (is_input, source.task(), source.target),
             (task, columns, ignore),
             Vec::from_iter(parts)
         )
@@ -80,9 +78,7 @@ struct Pipeline<'a> {
     on_event: &'a mut dyn FnMut(Event<'_>),
     waiting: Vec<Item<'a>>,
     waiting_bytes: usize,
-    labels: HashMap<String, u32>,
-    /// For each file, what it stores for the names of its classes.
-    class_numbers: HashMap<PathBuf, HashMap<String, usize>>,
+    answers: Answers,
     has_text: bool,
 }
 
@@ -94,26 +90,23 @@ impl<'a> Pipeline<'a> {
         encoding: Encoding,
         on_event: &'a mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let (writer, waiting, labels) =
-            (Writer::new(out).map_err(unwritable)?, Vec::new(), HashMap::new());
         Ok(Self {
-            writer,
+            writer: Writer::new(out).map_err(unwritable)?,
             former: Writer::new(io::sink()).map_err(unwritable)?,
             source,
             tokenizer,
             encoding,
             on_event,
-            waiting,
+            waiting: Vec::new(),
             waiting_bytes: 0,
-            labels,
-            class_numbers: HashMap::new(),
+            answers: Answers::default(),
             has_text: false,
         })
     }
 
     fn run(mut self) -> Result<()> {
         let source = self.source;
-        let is_input = source.purpose == Purpose::Predict;
+        let is_input = source.asked.purpose == Purpose::Predict;
         for part @ Part { file, layout, class, .. } in &source.parts {
             let Some(layout) = layout else {
                 match class {
@@ -130,9 +123,10 @@ impl<'a> Pipeline<'a> {
             table::read(file, wanted, &mut |row| {
                 self.writer.summary.read += 1;
                 others.count(&row, &mut self.writer.summary.unused);
-                match layout {
-                    Layout::Text { text } if is_input => self.add_input(&row, file, text)?,
-                    _ => self.add_row(&row, file, layout)?,
+                if is_input {
+                    self.add_input(&row, file, layout)?;
+                } else {
+                    self.add_row(&row, file, layout)?;
                 }
                 Ok(ControlFlow::Continue(()))
             })?;
@@ -145,6 +139,7 @@ impl<'a> Pipeline<'a> {
         if self.former.summary.rows > 0 {
             self.writer.summary.former_checksum = Some(self.former.finish().map_err(unwritable)?);
         }
+        self.writer.summary.labels = self.answers.labels;
         self.writer.finish().map(drop).map_err(unwritable)
     }
 
@@ -155,23 +150,63 @@ impl<'a> Pipeline<'a> {
         }
         let text = io::read_to_string(file.text()?).map_err(|error| file.unreadable(error))?;
         let text = text.replace("\r\n", "\n").trim_end_matches('\n').to_owned();
-        let label = class.map_or(Ok(0), |class| self.label(class, "the folder", file, 0))?;
-        self.add(Item { file, number: 0, content: Content::Text { text, label } })
+        let content = match class {
+            Some(class) => {
+                Content::text(text, self.answers.count(class, "the folder", file, 0, 1)?)
+            }
+            None => self.input(text)?,
+        };
+        self.add(Item { file, number: 0, content })
     }
 
     /// Adds a row to label, after the empty ones before it, since results are matched by position.
-    fn add_input(&mut self, row: &Row, file: &'a DataFile, column: &str) -> Result<()> {
-        let item = |number, text| Item { file, number, content: Content::Text { text, label: 0 } };
+    fn add_input(&mut self, row: &Row, file: &'a DataFile, layout: &Layout) -> Result<()> {
         for before in (1..=row.empty_before).rev() {
-            self.add(item(row.number - before, String::new()))?;
+            let empty = Row { number: row.number - before, cells: Vec::new(), empty_before: 0 };
+            self.add_input(&empty, file, layout)?;
         }
         if row.cells.iter().any(|(name, _)| same_name(name, ID)) {
             let summary = &mut self.writer.summary;
             summary.ids.resize(summary.rows + self.waiting.len(), Value::Null);
             summary.ids.push(row.get(ID).cloned().unwrap_or_default());
         }
-        let text = row.get(column).map_or(Ok(String::new()), |_| record::text(row, column));
-        self.add(item(row.number, text.map_err(|problem| file.at(row.number, problem))?))
+        let malformed = |problem| file.at(row.number, problem);
+        let text = |column| {
+            row.get(column)
+                .map_or(Ok(String::new()), |_| record::text(row, column))
+                .map_err(malformed)
+        };
+        let content = match layout {
+            Layout::Pair { text: first, pair } => Content::Text {
+                text: text(first)?,
+                pair: Some(text(pair)?),
+                value: 0,
+                labels: Vec::new(),
+            },
+            Layout::Words { words, .. } => {
+                let words = record::is_filled(row, words).then(|| record::texts(row, words));
+                Content::Words {
+                    words: words.transpose().map_err(malformed)?.unwrap_or_default(),
+                    tags: Vec::new(),
+                }
+            }
+            _ => self.input(text(layout.columns()[0])?)?,
+        };
+        self.add(Item { file, number: row.number, content })
+    }
+
+    /// A text to predict for, which a tagger takes as words.
+    fn input(&mut self, text: String) -> Result<Content> {
+        if self.source.task() != Task::Tag {
+            return Ok(Content::text(text, 0));
+        }
+        documents::require_memory(text.len())?;
+        let words =
+            Tokenizer::split_words(&text)?.into_iter().map(|word| text[word].to_owned()).collect();
+        let summary = &mut self.writer.summary;
+        summary.texts.resize(summary.rows + self.waiting.len(), None);
+        summary.texts.push(Some(text));
+        Ok(Content::Words { words, tags: Vec::new() })
     }
 
     fn add_document(
@@ -194,24 +229,15 @@ impl<'a> Pipeline<'a> {
                 if let Encoding::Documents { .. } = self.encoding {
                     return self.add_document(text.as_bytes(), file, number);
                 }
-                Content::Text { text, label: 0 }
+                Content::text(text, 0)
             }
-            Layout::Labelled { text, label } => {
-                // A line that lacks a field is more likely broken than unlabelled.
-                let name = match row.get(label) {
-                    None if file.format != Format::Delimited => String::new(),
-                    _ => record::text(row, label).map_err(malformed)?,
-                };
-                let is_placeholder = labels::is_missing(&name)
-                    && !file.is_version_1
-                    && self.class_number(&canonical(&name), label, file).is_none();
-                if name.trim().is_empty() || is_placeholder {
+            Layout::Labelled { .. } | Layout::Words { .. } | Layout::Similar { .. } => {
+                let Some(content) = self.answers.content(row, file, layout, self.source.target)?
+                else {
                     self.writer.summary.unlabelled.add(|| file.place(number));
                     return Ok(());
-                }
-                let text = record::text(row, text).map_err(malformed)?;
-                let label = self.label(&name, label, file, number)?;
-                Content::Text { text, label }
+                };
+                content
             }
             _ => {
                 let (reading, summary) = (&self.source.reading, &mut self.writer.summary);
@@ -228,45 +254,19 @@ impl<'a> Pipeline<'a> {
         self.add(Item { file, number, content })
     }
 
-    /// Counts an example of the label `name`, and returns the label's index.
-    fn label(&mut self, name: &str, column: &str, file: &DataFile, row: usize) -> Result<u32> {
-        let (name, labels) = (canonical(name), &mut self.writer.summary.labels);
-        if let Some(&index) = self.labels.get(&name) {
-            labels[index as usize].examples += 1;
-            return Ok(index);
-        }
-        if name.len() > limits::LABEL_BYTES || labels.len() == limits::CLASSES {
-            let (classes, bytes) = (limits::CLASSES, limits::LABEL_BYTES);
-            return Err(file.at(row, format_args!(
-                "{column:?} holds over {classes} labels, or one of over {bytes} bytes; name the right column with --label-column"
-            )));
-        }
-        let (index, number) = (labels.len() as u32, self.class_number(&name, column, file));
-        let labels = &mut self.writer.summary.labels;
-        labels.push(Label { name: name.clone(), place: file.place(row), examples: 1, number });
-        self.labels.insert(name, index);
-        Ok(index)
-    }
-
-    /// What `file` stores for the class `name`, if it names its classes.
-    fn class_number(&mut self, name: &str, column: &str, file: &DataFile) -> Option<usize> {
-        let numbers = self.class_numbers.entry(file.path.clone()).or_insert_with(|| {
-            table::class_names(file, column).iter().map(|name| canonical(name)).zip(0..).collect()
-        });
-        numbers.get(name).copied()
-    }
-
     fn add(&mut self, item: Item<'a>) -> Result<()> {
         let is_blank = |text: &str| text.trim().is_empty();
+        let texts = item.content.texts();
+        self.has_text |= texts.iter().any(|text| !is_blank(text));
         let (bytes, is_empty) = match &item.content {
-            Content::Piece(Piece { text, .. }) | Content::Text { text, .. } => {
-                self.has_text |= !is_blank(text);
-                (text.len(), is_blank(text))
-            }
             Content::Exchange { exchange, bytes } => {
                 self.has_text = true;
                 (*bytes, exchange.has_empty_message())
             }
+            _ => (
+                texts.iter().map(|it| it.len()).sum(),
+                texts.is_empty() || texts.iter().any(|it| is_blank(it)),
+            ),
         };
         item.count_if(is_empty, &mut self.writer.summary.empty);
         self.waiting.push(item);
@@ -295,18 +295,19 @@ impl<'a> Pipeline<'a> {
                 writer.summary.unused.add_field(unused, || item.file.place(item.number));
             }
             if let Some(former) = former.filter(|former| !former.is_empty()) {
-                self.former.add_chat(&former).map_err(unwritable)?;
+                self.former.add_sequences(&former).map_err(unwritable)?;
             }
             let written = match item.content {
                 Content::Piece(_) => writer.add_tokens(&tokens),
-                Content::Text { label, .. } => {
-                    writer.add_tokens(&tokens).and_then(|()| writer.end_row(label))
+                Content::Text { value, .. } => {
+                    writer.summary.has_types |= tokens.iter().any(|token| token & SECOND != 0);
+                    writer.add_tokens(&tokens).and_then(|()| writer.end_row(value))
                 }
                 Content::Exchange { .. } if tokens.is_empty() => {
                     item.count_if(true, &mut writer.summary.unscored);
                     continue;
                 }
-                Content::Exchange { .. } => writer.add_chat(&tokens),
+                _ => writer.add_sequences(&tokens),
             };
             written.map_err(unwritable)?;
         }

@@ -139,11 +139,14 @@ fn column_problem(name: &str, spare: Spare, layout: &Layout, purpose: Purpose) -
         _ if ["chosen", "rejected"].contains(&name) => {
             return "it holds a preference, which cannot be learned. To learn the better answers alone, name them with --response-column.".into();
         }
+        Layout::Similar { .. } if spare == Spare::Part => {
+            "Each pair would be learned as alike: keep only such rows, or learn the scores with --task regress"
+        }
         _ if purpose != Purpose::Language => {
-            "A classifier reads one text: join the two, or choose with --text-column"
+            "Name a second text with --pair-column, join the two, or choose with --text-column"
         }
         Layout::Text { .. } | Layout::Rendered { .. } => {
-            "Choose with --text-column, or with --prompt-column and --response-column; a classifier starts from an encoder such as BERT"
+            "Choose with --text-column, or with --prompt-column and --response-column; labels are learned with --task classify"
         }
         _ => {
             "Write it into the prompt or the answer, or choose with --prompt-column and --response-column"

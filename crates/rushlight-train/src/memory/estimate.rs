@@ -11,7 +11,7 @@ use super::Demand;
 use super::choice::Choice;
 use crate::evaluate::Scorer;
 use crate::step::Stepper;
-use crate::task::{Bounds, Model, Packer, PassRows};
+use crate::task::{Bounds, Model, Packer};
 
 /// The step that runs, and those whose batches wait for it.
 const FED_STEPS: u64 = 3;
@@ -62,7 +62,8 @@ impl Sketch {
         device: &Device,
     ) -> Result<Self> {
         let stand_in = &device.stand_in();
-        let model = Model::new(&choice.apply(demand.config, stand_in), None, stand_in)?;
+        let config = choice.apply(demand.config, stand_in);
+        let model = Model::new(&demand.training.objective, Some(&config), None, stand_in)?;
         let model_bytes = stand_in.stats().live_bytes();
         // A weight on the host comes over whole to be drawn, or searched for untrained rows.
         let weights = model.named_parameters()?.into_iter().filter(|(_, it)| !it.is_packed());
@@ -72,13 +73,7 @@ impl Sketch {
         model.train();
         let mut stepper = Stepper::alone(&model, demand.stepping, choice.optimizer)?
             .updates_apart(packer.updates_apart());
-        let examples = demand.training;
-        let batch = |room| {
-            // Images have no filler, so their pass needs its rows.
-            let rows = if examples.is_of_images() { packer.sizes()[0].tokens } else { 0 };
-            let rows = Vec::from_iter(0..rows.min(examples.count()));
-            examples.batch(&PassRows { room, ..packer.split(examples, &rows).remove(0) }, stand_in)
-        };
+        let batch = |room| demand.training.batch_like(room, stand_in);
         let largest = *packer.sizes().last().expect("there is a size");
         let mut drafts = Vec::new();
         for &room in
@@ -90,11 +85,11 @@ impl Sketch {
             let last = (!packer.updates_apart()).then(|| batch(largest)).transpose()?;
             drafts.insert(1, (None, stepper.draft_update(last)?));
         }
-        if let Some((examples, rows)) = &demand.validation
+        if let Some((set, rows)) = &demand.validation
             && extent == Extent::All
         {
-            let bounds = Bounds::of(demand.batch, demand.config, choice.division);
-            let scorer = Scorer::within(&model, *examples, rows, bounds, demand.stepping.dtype);
+            let bounds = Bounds::of(demand.batch, Some(demand.config), choice.division);
+            let scorer = Scorer::within(&model, set, rows, bounds, demand.stepping.dtype);
             drafts.extend(scorer.drafts()?.into_iter().map(|draft| (None, draft)));
         }
         let saved = if demand.saves_model { model.largest_saved_work()? } else { None };
@@ -110,9 +105,11 @@ impl Sketch {
                 if demand.is_sharded { 2 * (trained - trained / demand.ranks as u64) } else { 0 };
         }
         if demand.saves_checkpoints {
-            // The weights and their two moments are copied to the host, to be written from there.
+            // The weights and their two moments are copied to the host, to be written from there, and
+            // the best weights wait there too.
             let is_host = device.info().kind() == "cpu";
-            *(if is_host { &mut resident } else { &mut host }) += 3 * trained;
+            *(if is_host { &mut resident } else { &mut host }) +=
+                (3 + u64::from(demand.keeps_best)) * trained;
         }
         let fed = FED_STEPS * packer.usual_passes() as u64 * batch(largest)?.bytes();
         Ok(Self { drafts, saving, resident, model_bytes, loading, fed, host })

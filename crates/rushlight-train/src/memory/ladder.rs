@@ -2,6 +2,7 @@
 
 use super::choice::{Choice, Division, OptimizerOnHost};
 use super::{Budget, Demand};
+use crate::Unit;
 
 /// Passes of fewer tokens, or states, cost more time than recomputing saves.
 const EFFICIENT_TOKENS: usize = 2048;
@@ -23,7 +24,7 @@ pub(super) struct Ladder<'a> {
 impl Ladder<'_> {
     /// Batch norm needs its images together, and ranks could come to different divisions.
     pub fn may_divide(&self) -> bool {
-        !self.demand.training.is_of_images() && self.demand.ranks == 1
+        self.demand.training.unit() == Unit::Tokens && self.demand.ranks == 1
     }
 
     /// What a run has while memory is ample.

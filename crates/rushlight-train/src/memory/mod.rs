@@ -15,8 +15,9 @@ use self::estimate::{Estimate, Extent, Sketch};
 use self::ladder::Ladder;
 pub use self::report::MemoryPlan;
 use self::report::Shortage;
+use crate::Unit;
 use crate::step::Stepping;
-use crate::task::{Examples, Model, Packer};
+use crate::task::{Model, Packer, Set};
 
 const ASSUMED_BYTES: u64 = rushlight::ASSUMED_MEMORY_BYTES as u64;
 /// One part in so many of the host's free memory is left to the rest of the system.
@@ -31,10 +32,10 @@ pub(crate) struct Demand<'a> {
     pub config: &'a ModelConfig,
     pub has_lora: bool,
     pub stepping: Stepping,
-    pub training: &'a dyn Examples,
+    pub training: &'a Set,
     pub packer: &'a dyn Fn(Division) -> Packer,
     /// With this rank's rows.
-    pub validation: Option<(&'a dyn Examples, Vec<usize>)>,
+    pub validation: Option<(&'a Set, Vec<usize>)>,
     /// This rank's part of `--batch`, and the rows of a step over all ranks.
     pub batch: usize,
     pub rows: usize,
@@ -44,6 +45,7 @@ pub(crate) struct Demand<'a> {
     pub is_sharded: bool,
     pub saves_checkpoints: bool,
     pub saves_model: bool,
+    pub keeps_best: bool,
     /// That of the run that is resumed, which is kept if it can be.
     pub stored: Option<Division>,
     /// What the model's files take on the device beyond what its config tells.
@@ -244,7 +246,7 @@ impl Search<'_> {
         let demand = self.demand;
         if !fit.choice.savings.recomputes
             || demand.recompute.is_some()
-            || demand.training.is_of_images()
+            || demand.training.unit() != Unit::Tokens
         {
             return Ok(fit);
         }

@@ -35,7 +35,7 @@ impl MemoryPlan {
         let (savings, blocks) = (&choice.savings, demand.config.blocks());
         let pass_tokens = packer.sizes().last().map_or(0, |size| size.tokens);
         let recomputed_blocks = savings.recomputed_blocks(blocks, pass_tokens);
-        let unit = if demand.training.is_of_images() { "images" } else { "tokens" };
+        let unit = demand.training.unit();
         let mut choices = vec![format!("passes of up to {pass_tokens} {unit}")];
         let but = if savings.keeps_attention { " but for attention" } else { "" };
         choices.push(match (savings.recomputes, savings.spared_tokens) {
@@ -111,7 +111,7 @@ impl Shortage {
             ),
         };
         let config = demand.config;
-        let has_tokens = !demand.training.is_of_images();
+        let has_tokens = demand.training.unit() == crate::Unit::Tokens;
         let smaller = batch
             .map(|(batch, times)| format!("--batch {batch} --accumulate {times}, which would fit"));
         let remedies = [

@@ -8,13 +8,13 @@ use rushlight::testing::{PlanReport, cramped, devices, dry_run, last_plan, uncla
 use rushlight::{DType, ErrorKind};
 use rushlight_models::random::random;
 use rushlight_models::testing::save_tiny_llama;
-use rushlight_models::{ModelFiles, Row};
+use rushlight_models::{ModelFiles, Row, Tokens};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::step::{Outcome, Stepper};
 use crate::task::{Batch, StepInput, for_training};
-use crate::{BenchSettings, Ended, Event, Length, TrainSettings, Validation, bench_train, train};
+use crate::{BenchSettings, Ended, Event, TrainSettings, bench_train, train};
 
 fn config_of(settings: Value) -> ModelConfig {
     let folder = tempfile::tempdir().unwrap();
@@ -97,7 +97,7 @@ fn bits_after_steps(
     device: &Device,
 ) -> Vec<u32> {
     device.seed(0);
-    let model = Model::new(&choice.apply(config, device), Some(files), device).unwrap();
+    let model = Model::of_language(&choice.apply(config, device), Some(files), device).unwrap();
     model.train();
     let stepping = Stepping { weight_decay: 0.1, clip: 1.0, dtype, is_fp8: false };
     let mut stepper =
@@ -106,15 +106,19 @@ fn bits_after_steps(
         Row::next_tokens((0..length).map(|at| (random(seed, at) as u32 % 200, at > 9)))
     };
     let pass = |seed| {
-        Batch::packed(
+        Batch::of(Tokens::pack(
             &[row(seed, 150), row(seed + 1, 90)],
             Room { tokens: 256, scored: 224 },
             device,
-        )
+        ))
     };
     let mut values = Vec::new();
     for step in 0..3 {
-        let input = StepInput { batches: vec![pass(4 * step), pass(4 * step + 2)], scored: 440 };
+        let input = StepInput {
+            batches: vec![pass(4 * step), pass(4 * step + 2)],
+            scored: 440,
+            rows: Vec::new(),
+        };
         values
             .push(Outcome::wait(stepper.step(input, 1e-2).unwrap().read().unwrap()).unwrap().loss);
     }
@@ -194,9 +198,9 @@ fn chat_settings(folder: &Path, out: &str) -> TrainSettings {
     };
     fs::write(folder.join("data.jsonl"), String::from_iter((0..20).map(row))).unwrap();
     let mut settings = TrainSettings::new(folder.join("data.jsonl"), folder.join(out));
-    (settings.lora, settings.batch, settings.dtype) =
-        (Some(Lora::new(4)), Some(4), Some(DType::BF16));
-    (settings.length, settings.validation) = (Some(Length::Steps(4)), Validation::Fraction(0.2));
+    (settings.fitting.lora, settings.conditions.batch, settings.computing.dtype) =
+        (Some(4), Some(4), Some(DType::BF16.into()));
+    (settings.conditions.steps, settings.val_fraction) = (Some(4), Some(0.2));
     settings
 }
 
@@ -227,11 +231,12 @@ fn a_run_resumes_exactly_in_less_memory_while_its_passes_fit() {
     let [whole, mut parted] = ["whole", "parted"].map(|out| chat_settings(folder.path(), out));
     let (ample, _) = planned_run(&files, &whole, 0).unwrap();
     assert!(matches!(planned_run(&files, &parted, 2).unwrap().1, Ended::Interrupted { step: 2 }));
-    (parted.resume, parted.memory) = (true, Some(ample.device_bytes / 10 * 7));
+    (parted.resume, parted.computing.memory) = (true, Some(ample.device_bytes as f64 * 0.7e-9));
     let (tight, _) = planned_run(&files, &parted, 0).unwrap();
     assert!(ample.recomputed_blocks == 0 && tight.recomputed_blocks > 0, "{ample} and {tight}");
     for file in ["metrics.jsonl", "model/model.safetensors"] {
-        let [one, other] = [&whole, &parted].map(|it| fs::read(it.out.join(file)).unwrap());
+        let [one, other] =
+            [&whole, &parted].map(|it| fs::read(it.out().unwrap().join(file)).unwrap());
         assert!(one == other, "{file}");
     }
 }
@@ -262,24 +267,24 @@ fn a_run_that_cannot_fit_reads_no_weights_and_one_in_the_least_memory_ends() {
     let (files, mut settings) = (small_llama(folder.path()), chat_settings(folder.path(), "run"));
     let [weights, aside] = ["model/model.safetensors", "aside"].map(|it| folder.path().join(it));
     fs::rename(&weights, &aside).unwrap();
-    settings.memory = Some(100_000);
+    settings.computing.memory = Some(1e-4);
     let message = planned_run(&files, &settings, 0).map(drop).unwrap_err().to_string();
     assert!(
         message.contains("--memory allows 0.0001 GB") && message.contains("--bits 4"),
         "{message}"
     );
     fs::rename(aside, weights).unwrap();
-    settings.memory = Some(least_in(&message));
+    settings.computing.memory = Some(least_in(&message) as f64 / 1e9);
     assert!(matches!(planned_run(&files, &settings, 0).unwrap().1, Ended::Finished(_)));
 }
 
 fn planned_pass(config: &ModelConfig, choice: Choice) -> PlanReport {
     let (device, room) = (dry_run(), Room { tokens: 4096, scored: 2048 });
-    let model = Model::new(&choice.apply(config, &device), None, &device).unwrap();
+    let model = Model::of_language(&choice.apply(config, &device), None, &device).unwrap();
     let stepping = Stepping { weight_decay: 0.1, clip: 1.0, dtype: DType::BF16, is_fp8: false };
     let mut stepper =
         Stepper::alone(&model, stepping, choice.optimizer).unwrap().updates_apart(true);
-    stepper.rehearse(Batch::packed(&[], room, &device)).unwrap();
+    stepper.rehearse(Batch::of(Tokens::pack(&[], room, &device))).unwrap();
     last_plan(&device)
 }
 

@@ -2,22 +2,25 @@
 
 use std::collections::BTreeMap;
 
+use super::html::escaped;
+
 /// A longer curve is drawn as the means of this many runs of steps.
 const MOST_POINTS: usize = 400;
 const SIZE: [f64; 2] = [460.0, 230.0];
+/// The style has so many.
+const COLOURS: usize = 8;
 /// The left, right, top and bottom of the area inside the axes.
 const FRAME: [f64; 4] = [58.0, 440.0, 12.0, 204.0];
 
 pub(super) struct Curve {
-    name: &'static str,
     steps_per_point: usize,
     /// The sums of steps and of values, and their count.
     sums: BTreeMap<usize, [f64; 3]>,
 }
 
 impl Curve {
-    pub fn new(name: &'static str, steps: usize) -> Self {
-        Self { name, steps_per_point: steps.div_ceil(MOST_POINTS).max(1), sums: BTreeMap::new() }
+    pub fn new(steps: usize) -> Self {
+        Self { steps_per_point: steps.div_ceil(MOST_POINTS).max(1), sums: BTreeMap::new() }
     }
 
     pub fn add(&mut self, step: usize, value: Option<f64>) {
@@ -31,9 +34,22 @@ impl Curve {
     }
 }
 
-/// A figure of the curves that have points, if any has.
-pub(super) fn draw(title: &str, curves: &[&Curve], steps: usize) -> Option<String> {
-    let values = || curves.iter().flat_map(|curve| curve.points()).map(|[_, value]| value);
+/// A curve as it is drawn.
+pub(super) struct Line<'a> {
+    pub name: &'a str,
+    pub colour: usize,
+    pub curve: &'a Curve,
+    /// The step whose point gets a ring.
+    pub marked_step: Option<usize>,
+}
+
+pub(super) fn grid(charts: Vec<Option<String>>) -> String {
+    format!(r#"<div class="charts">{}</div>"#, String::from_iter(charts.into_iter().flatten()))
+}
+
+/// A figure of the lines that have points, if any has.
+pub(super) fn draw(title: &str, lines: &[Line<'_>], steps: usize) -> Option<String> {
+    let values = || lines.iter().flat_map(|line| line.curve.points()).map(|[_, value]| value);
     let heights = ticks(values().reduce(f64::min)?, values().reduce(f64::max)?);
     let ([left, right, top, bottom], [width, height]) = (FRAME, SIZE);
     let (low, high) = (heights[0], heights[heights.len() - 1]);
@@ -50,19 +66,29 @@ pub(super) fn draw(title: &str, curves: &[&Curve], steps: usize) -> Option<Strin
     for step in ticks(0.0, steps as f64).into_iter().filter(is_step) {
         shapes += &format!(r#"<text x="{:.1}" y="{}">{step}</text>"#, x(step), bottom + 18.0);
     }
-    for curve in curves.iter().filter(|curve| !curve.sums.is_empty()) {
+    for Line { name, colour, curve, marked_step } in
+        lines.iter().filter(|it| !it.curve.sums.is_empty())
+    {
         let places = Vec::from_iter(curve.points().map(|[step, value]| (x(step), y(value))));
         let line = String::from_iter(places.iter().map(|(x, y)| format!("{x:.1},{y:.1} ")));
-        let name = curve.name;
-        shapes += &format!(r#"<polyline class="{name}" points="{line}"/>"#);
-        for (x, y) in places.iter().filter(|_| places.len() <= 20) {
-            shapes += &format!(r#"<circle class="{name}" cx="{x:.1}" cy="{y:.1}" r="3"/>"#);
+        let class = format!("c{}", colour % COLOURS);
+        shapes += &format!(r#"<polyline class="{class}" points="{line}"/>"#);
+        for (x, y) in places.iter().filter(|_| places.len() <= 25) {
+            shapes += &format!(r#"<circle class="{class}" cx="{x:.1}" cy="{y:.1}" r="3"/>"#);
         }
-        legend += &format!(r#" <span class="{name}">{name}</span>"#);
+        if let Some([step, value]) =
+            curve.points().find(|[step, _]| Some(step.round() as usize) == *marked_step)
+        {
+            let (x, y) = (x(step), y(value));
+            shapes +=
+                &format!(r#"<circle class="{class} selected" cx="{x:.1}" cy="{y:.1}" r="7"/>"#);
+        }
+        legend += &format!(r#" <span class="{class}">{}</span>"#, escaped(name));
     }
+    let title = escaped(title);
     Some(format!(
         r#"<figure><figcaption><b>{title}</b>{legend}</figcaption>
-<svg role="img" aria-label="{title} by step" viewBox="0 0 {width} {height}">{shapes}</svg></figure>"#
+<svg role="img" aria-label="By step" viewBox="0 0 {width} {height}">{shapes}</svg></figure>"#
     ))
 }
 
@@ -89,10 +115,13 @@ mod tests {
     #[test]
     fn a_chart_is_small_and_finite_whatever_its_values() {
         for value in [0.0, 2.5, -1e-30, 3e38] {
-            let mut curve = Curve::new("training", 100_000);
-            assert!(draw("Loss", &[&curve], 100_000).is_none());
+            let mut curve = Curve::new(100_000);
+            let draw = |curve: &Curve| {
+                draw("Loss", &[Line { name: "", colour: 0, curve, marked_step: None }], 100_000)
+            };
+            assert!(draw(&curve).is_none());
             (1..=100_000).for_each(|step| curve.add(step, Some([value, f64::NAN][step % 2])));
-            let chart = draw("Loss", &[&curve], 100_000).unwrap();
+            let chart = draw(&curve).unwrap();
             assert!(chart.len() < 8000 && !chart.contains("NaN") && !chart.contains("inf"));
         }
         assert_eq!(Vec::from_iter(ticks(0.31, 0.72).into_iter().map(number))[..2], ["0.3", "0.4"]);

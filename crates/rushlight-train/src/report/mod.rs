@@ -1,18 +1,26 @@
-//! `report.html`: one page that needs no other file and runs no script.
+//! `report.html`, `summary.json`, and the page that compares runs.
 
 mod chart;
+mod comparison;
+mod curves;
+mod html;
+mod summary;
 
-use std::fs;
 use std::path::PathBuf;
 
 use rushlight::Result;
 
-use self::chart::{Curve, draw, number};
-use crate::errors::cannot;
-use crate::run_folder::RunFolder;
-use crate::{Metrics, Speed};
+use self::chart::{Line, draw, number};
+pub use self::comparison::compare_runs;
+use self::curves::Curves;
+use self::html::{escaped, section, table};
+pub(crate) use self::summary::VERSION;
+pub use self::summary::{MemoryFigures, SpeedFigures, Status, Summary};
+use crate::measures::shown;
+use crate::run_folder::{RunFolder, write_whole};
 
-pub(crate) type Rows = Vec<(String, String)>;
+/// The labels that the report lists, the worst first. The summary has all.
+const MOST_LABELS: usize = 200;
 
 /// The page but for its samples, which are written after the run.
 pub(crate) struct Report {
@@ -22,81 +30,92 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub fn new(folder: &RunFolder, title: &str, results: Rows, settings: Rows) -> Self {
-        let (title, style) = (escaped(title), include_str!("style.css"));
-        let (results, charts) = (table(results), charts(folder));
-        let before_samples = format!(
-            r#"<!doctype html>
-<html lang="en">
-<meta charset="utf-8">
-<meta name="viewport" content="width=device-width, initial-scale=1">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
-<title>{title}</title>
-<style>
-{style}</style>
-<h1>{title}</h1>
-{results}
-<h2>By step</h2>
-<div class="charts">{charts}</div>
-"#
+    pub fn new(folder: &RunFolder, summary: &Summary) -> Self {
+        let title = match &summary.model {
+            Some(model) => format!("{model} on {}", summary.data),
+            None => format!("A run on {}", summary.data),
+        };
+        let mut page = html::opening(&title);
+        page.extend(summary.warning.as_deref().map(html::warning));
+        let selected = format!("At step {}", summary.selected_step);
+        let gains = summary.gains().into_iter().map(|(name, values)| {
+            [name.to_owned()].into_iter().chain(values.map(Option::unwrap_or_default)).collect()
+        });
+        page += &table(&["Validation", "Before training", &selected], gains);
+        page +=
+            &table(&[], facts(summary).into_iter().map(|(name, value)| vec![name.into(), value]));
+        page += &section("By step", &charts(&Curves::of(folder.path(), summary), summary));
+        let confusions = summary
+            .confusions
+            .iter()
+            .map(|it| vec![it.label.clone(), it.predicted.clone(), it.count.to_string()]);
+        page += &section(
+            "The most common confusions",
+            &table(&["Label", "Predicted", "Times"], confusions),
         );
-        let after_samples = format!("<h2>Settings</h2>\n{}\n</html>\n", table(settings));
-        Self { path: folder.report(), before_samples, after_samples }
+        page += &section("By label, the worst first", &labels(summary));
+        let settings =
+            summary.settings.iter().map(|(name, value)| vec![name.clone(), html::typed(value)]);
+        let after_samples = section("Settings", &table(&[], settings)) + "</html>\n";
+        Self { path: folder.report(), before_samples: page, after_samples }
     }
 
     pub fn write(&self, samples: &[&str]) -> Result<()> {
-        let mut page = self.before_samples.clone();
-        page += if samples.is_empty() { "" } else { "<h2>Samples</h2>\n" };
-        page.extend(samples.iter().map(|sample| format!("<pre>\n{}</pre>\n", escaped(sample))));
-        page += &self.after_samples;
-        let partial = self.path.with_file_name(".report.partial");
-        let written = fs::write(&partial, page).and_then(|()| fs::rename(&partial, &self.path));
-        written.map_err(|error| cannot("write", &self.path, error))
+        let samples =
+            String::from_iter(samples.iter().map(|it| format!("<pre>\n{}</pre>\n", escaped(it))));
+        write_whole(
+            &self.path,
+            &[&*self.before_samples, &section("Samples", &samples), &self.after_samples].concat(),
+        )
     }
 }
 
-/// How a run of `steps` stands. Its speed counts `unit`.
-pub(crate) fn results(last: &Metrics, steps: usize, speed: Option<Speed>, unit: &str) -> Rows {
-    let rows = [
-        ("Steps", Some(format!("{} of {steps}", last.step))),
-        ("Last loss", Some(number(last.loss.into()))),
-        ("Validation loss", last.val_loss.map(number)),
-        ("Validation accuracy", last.val_accuracy.map(|it| format!("{:.2}%", 100.0 * it))),
-        ("Speed", speed.map(|it| format!("{:.0} {unit}/s", it.items_per_second))),
-        ("Time of a step", speed.map(|it| format!("{:.1?}", it.step_time))),
-        ("Peak memory", speed.map(|it| format!("{:.2} GB", it.peak_bytes as f64 / 1e9))),
-    ];
-    rows.into_iter().filter_map(|(name, value)| Some((name.to_owned(), value?))).collect()
-}
-
-fn charts(folder: &RunFolder) -> String {
-    let steps = folder.metrics().map(|metrics| metrics.step).max().unwrap_or(0).max(1);
-    let [mut loss, mut lr, mut norm] = [(); 3].map(|()| Curve::new("training", steps));
-    let [mut val_loss, mut accuracy] = [(); 2].map(|()| Curve::new("validation", steps));
-    for metrics in folder.metrics() {
-        loss.add(metrics.step, Some(metrics.loss.into()));
-        lr.add(metrics.step, Some(metrics.lr));
-        norm.add(metrics.step, Some(metrics.grad_norm.into()));
-        val_loss.add(metrics.step, metrics.val_loss);
-        accuracy.add(metrics.step, metrics.val_accuracy);
-    }
-    let charts = [
-        draw("Loss", &[&loss, &val_loss], steps),
-        draw("Accuracy", &[&accuracy], steps),
-        draw("Learning rate", &[&lr], steps),
-        draw("Gradient norm", &[&norm], steps),
-    ];
-    charts.into_iter().flatten().collect()
-}
-
-fn table(rows: Rows) -> String {
-    let row = |(name, value): (String, String)| {
-        format!("<tr><th>{}</th><td>{}</td></tr>\n", escaped(&name), escaped(&value))
+/// How a run stands, apart from its validation figures.
+fn facts(summary: &Summary) -> Vec<(&'static str, String)> {
+    let Summary { steps, last_step, speed, memory, .. } = summary;
+    let ending = match summary.status {
+        Status::Finished if last_step < steps => ", stopped early without a gain",
+        Status::Finished => "",
+        Status::Interrupted => ", not finished",
+        Status::Diverged => ", diverged",
     };
-    format!("<table>\n{}</table>", String::from_iter(rows.into_iter().map(row)))
+    let rows = [
+        ("Task", summary.task.map(|task| task.to_string())),
+        ("Steps", Some(format!("{last_step} of {steps}{ending}"))),
+        ("Selected step", Some(summary.selected_step.to_string())),
+        ("Last loss", Some(number(summary.last_loss.into()))),
+        ("Speed", speed.as_ref().map(|it| format!("{:.0} {}/s", it.per_second, it.unit))),
+        ("Time of a step", speed.as_ref().map(|it| format!("{:.1} ms", it.step_ms))),
+        ("Peak memory", memory.as_ref().map(|it| format!("{:.2} GB", it.peak_bytes as f64 / 1e9))),
+    ];
+    rows.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
 }
 
-/// For the content of an element. No user's text stands in an attribute.
-fn escaped(text: &str) -> String {
-    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;")
+fn charts(curves: &Curves, summary: &Summary) -> String {
+    let selected = summary.selected.as_ref().map(|_| summary.selected_step);
+    let training = |curve| Line { name: "training", colour: 0, curve, marked_step: None };
+    let validation = |curve| Line { name: "validation", colour: 1, curve, marked_step: selected };
+    let mut charts =
+        vec![draw("Loss", &[training(&curves.loss), validation(&curves.val_loss)], curves.steps)];
+    charts.extend(
+        curves.measures.iter().map(|(name, curve)| draw(name, &[validation(curve)], curves.steps)),
+    );
+    charts.push(draw("Learning rate", &[training(&curves.lr)], curves.steps));
+    charts.push(draw("Gradient norm", &[training(&curves.grad_norm)], curves.steps));
+    chart::grid(charts)
+}
+
+fn labels(summary: &Summary) -> String {
+    let mut labels = Vec::from_iter(&summary.labels);
+    labels.sort_by(|one, other| one.f1.total_cmp(&other.f1));
+    let rows = labels.iter().take(MOST_LABELS).map(|it| {
+        let [precision, recall, f1] =
+            [it.precision, it.recall, it.f1].map(|value| shown("", value));
+        vec![it.label.clone(), precision, recall, f1, it.support.to_string()]
+    });
+    let mut listed = table(&["Label", "Precision", "Recall", "F1", "Examples"], rows);
+    if labels.len() > MOST_LABELS {
+        listed += &format!("<p>summary.json has {} more.</p>", labels.len() - MOST_LABELS);
+    }
+    listed
 }

@@ -5,24 +5,23 @@ use std::path::{Path, PathBuf};
 use rushlight::Result;
 use rushlight_models::ModelFiles;
 
-use super::{ADAPTER, CHECKPOINTS, DESCRIPTION, METRICS, MODEL, REPORT, RunFolder, STAGING};
+use super::{
+    ADAPTER, CHECKPOINTS, DESCRIPTION, METRICS, MODEL, REPORT, RunFolder, STAGING, SUMMARY,
+};
+use crate::TrainSettings;
 use crate::errors::invalid;
-use crate::{TrainSettings, Validation};
 
 /// What a run replaces or removes in its folder.
-const WRITTEN: [&str; 7] = [MODEL, ADAPTER, CHECKPOINTS, METRICS, REPORT, DESCRIPTION, STAGING];
+const WRITTEN: [&str; 8] =
+    [SUMMARY, MODEL, ADAPTER, CHECKPOINTS, METRICS, REPORT, DESCRIPTION, STAGING];
 
 impl RunFolder {
     /// Refuses a run that would write over one of the other paths that it is given.
-    pub fn check_apart(&self, model: &ModelFiles, settings: &TrainSettings) -> Result<()> {
-        let val_data = match &settings.validation {
-            Validation::Data(path) => Some(path.as_path()),
-            _ => None,
-        };
+    pub fn check_apart(&self, model: Option<&ModelFiles>, settings: &TrainSettings) -> Result<()> {
         let paths = [
-            ("--model", Some(model.name()).filter(|name| name.exists())),
-            ("--data", Some(settings.data.as_path())),
-            ("--val-data", val_data),
+            ("--model", model.map(ModelFiles::name).filter(|name| name.exists())),
+            ("--data", settings.data.as_deref()),
+            ("--val-data", settings.val_data.as_deref()),
             ("--chat-template", settings.reading.chat_template.as_deref().filter(|it| it.exists())),
             ("--profile", settings.profile.as_deref()),
         ];

@@ -28,7 +28,7 @@ impl MetricsFile {
     }
 
     /// The lines that can be read.
-    pub fn read(&self) -> impl Iterator<Item = Metrics> {
+    pub fn read(&self) -> impl Iterator<Item = Metrics> + use<> {
         let lines =
             File::open(&self.path).into_iter().flat_map(|it| BufReader::new(it).split(b'\n'));
         lines.map_while(io::Result::ok).filter_map(|line| serde_json::from_slice(&line).ok())

@@ -11,11 +11,12 @@ use std::path::{Path, PathBuf};
 
 use rushlight::checkpoint::Saved;
 use rushlight::{Error, Result};
+use rushlight_models::RUN_MODEL_FILES;
 
 use self::metrics_file::MetricsFile;
 use self::tensorboard::EventFile;
-use crate::Metrics;
 use crate::errors::{cannot, invalid};
+use crate::{Metrics, Summary};
 
 const ADAPTER: &str = "adapter";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
@@ -24,13 +25,36 @@ const LOCK: &str = ".rushlight.lock";
 const METRICS: &str = "metrics.jsonl";
 const MODEL: &str = "model";
 const REPORT: &str = "report.html";
+pub(crate) const SUMMARY: &str = "summary.json";
 pub(crate) const TENSORBOARD: &str = "tensorboard";
 const STAGING: &str = ".model.partial";
-const STAGED_DESCRIPTION: &str = ".run.partial";
 
 /// Whether a run writes to the folder `path`, or once did.
 pub(crate) fn is_run_folder(path: &Path) -> bool {
     path.join(LOCK).exists()
+}
+
+/// The lines of the metrics in a run's `folder` that can be read.
+pub(crate) fn read_metrics(folder: &Path) -> impl Iterator<Item = Metrics> + use<> {
+    MetricsFile::new(folder.join(METRICS)).read()
+}
+
+/// Replaces a file, whole or not at all.
+pub(crate) fn write_whole(path: &Path, text: &str) -> Result<()> {
+    let staged = staged(path);
+    let write = || {
+        let mut file = File::create(&staged)?;
+        file.write_all(text.as_bytes())?;
+        file.sync_data()?;
+        fs::rename(&staged, path)
+    };
+    write()
+        .inspect_err(|_| drop(fs::remove_file(&staged)))
+        .map_err(|error| cannot("write", path, error))
+}
+
+fn staged(path: &Path) -> PathBuf {
+    path.with_file_name(format!(".{}.partial", path.file_stem().unwrap_or_default().display()))
 }
 
 /// A run's claim on its folder. A run that ends before its first step leaves nothing behind, and
@@ -90,6 +114,10 @@ impl RunFolder {
         Ok(folder)
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     fn model(&self) -> PathBuf {
         self.path.join(MODEL)
     }
@@ -146,14 +174,26 @@ impl RunFolder {
 
     /// Replaces `run.json`, whole or not at all.
     pub fn write_description(&self, text: &str) -> Result<()> {
-        let [staged, path] = [STAGED_DESCRIPTION, DESCRIPTION].map(|name| self.path.join(name));
-        let write = || {
-            let mut file = File::create(&staged)?;
-            file.write_all(text.as_bytes())?;
-            file.sync_data()?;
-            fs::rename(&staged, &path)
-        };
-        write().map_err(|error| cannot("write", &path, error))
+        write_whole(&self.path.join(DESCRIPTION), text)
+    }
+
+    pub fn write_summary(&self, summary: &Summary) -> Result<()> {
+        let text = serde_json::to_string_pretty(summary).expect("its keys are texts");
+        write_whole(&self.path.join(SUMMARY), &(text + "\n"))
+    }
+
+    /// Has `save` create the folder that makes each checkpoint a model, unless a run that is not
+    /// `is_new` has it already.
+    pub fn keep_model_files(
+        &self,
+        is_new: bool,
+        save: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        let folder = self.path.join(RUN_MODEL_FILES);
+        if is_new && folder.exists() {
+            fs::remove_dir_all(&folder).map_err(|error| cannot("remove", &folder, error))?;
+        }
+        if folder.exists() { Ok(()) } else { save(&folder) }
     }
 
     /// Makes the metrics end with `last`, or empties them, since later steps will be taken again.
@@ -189,7 +229,7 @@ fn foreign_entry(folder: &Path) -> Option<&'static str> {
     if is_run_folder(folder) || count_checkpoints(folder) > 0 {
         return None;
     }
-    [MODEL, ADAPTER, METRICS, REPORT, DESCRIPTION].into_iter().find(|name| {
+    [MODEL, ADAPTER, METRICS, REPORT, DESCRIPTION, SUMMARY].into_iter().find(|name| {
         folder.join(name).symlink_metadata().is_ok_and(|it| !it.is_file() || it.len() > 0)
     })
 }
@@ -198,9 +238,11 @@ impl Drop for RunFolder {
     fn drop(&mut self) {
         if !self.holds_run() && !self.has_results() {
             // Tidying is a courtesy: what it leaves does not block the next run.
-            for file in [METRICS, STAGED_DESCRIPTION, DESCRIPTION, LOCK] {
-                fs::remove_file(self.path.join(file)).ok();
+            for file in [METRICS, DESCRIPTION, LOCK].map(|name| self.path.join(name)) {
+                fs::remove_file(staged(&file)).ok();
+                fs::remove_file(file).ok();
             }
+            fs::remove_dir_all(self.path.join(RUN_MODEL_FILES)).ok();
             for folder in [self.checkpoints()].iter().chain(&self.created) {
                 fs::remove_dir(folder).ok();
             }

@@ -58,13 +58,18 @@ fn summary(metrics: &Metrics) -> Vec<u8> {
         ("train/lr", Some(metrics.lr)),
         ("train/grad_norm", Some(metrics.grad_norm.into())),
         ("validation/loss", metrics.val_loss),
-        ("validation/accuracy", metrics.val_accuracy),
     ];
-    let values = scalars.into_iter().filter_map(|(tag, number)| {
-        let number = (number? as f32).to_le_bytes();
-        let value = [&field(VALUE_TAG, tag.as_bytes())[..], &[VALUE_NUMBER], &number].concat();
-        Some(field(SUMMARY_VALUE, &value))
-    });
+    let measures =
+        metrics.measures().map(|(name, value)| (format!("validation/{name}"), Some(value)));
+    let values = scalars
+        .into_iter()
+        .map(|(tag, number)| (tag.to_owned(), number))
+        .chain(measures)
+        .filter_map(|(tag, number)| {
+            let number = (number? as f32).to_le_bytes();
+            let value = [&field(VALUE_TAG, tag.as_bytes())[..], &[VALUE_NUMBER], &number].concat();
+            Some(field(SUMMARY_VALUE, &value))
+        });
     values.flatten().collect()
 }
 

@@ -1,185 +1,82 @@
-//! What every kind of data gives the trainer: numbered rows, and batches of them.
+//! The rows that a run trains or evaluates on, and batches of them.
 
-use std::path::PathBuf;
+use std::sync::Arc;
 
-use rushlight::{Device, IGNORED_LABEL, Result, Stream, Tensor};
-use rushlight_models::{Room, Row, Tokens};
-use xxhash_rust::xxh3::Xxh3;
+use rushlight::{Device, Result, StepOutput, Tensor};
+use rushlight_models::Room;
+use serde_json::Value;
 
-use super::PassRows;
+use super::split::Subset;
+use crate::objective::erased::{AnyBatch, AnyObjective};
+use crate::{Examples, PassRows, Unit};
 
-/// The rows of a data set, numbered from 0.
-pub(crate) trait Examples: Send + Sync {
-    fn count(&self) -> usize;
+/// Rows with the objective that makes their batches.
+#[derive(Clone)]
+pub(crate) struct Set {
+    pub objective: Arc<dyn AnyObjective>,
+    pub rows: Subset,
+    /// See [`PassRows::step_rows`].
+    pub step_rows: usize,
+}
 
-    /// How many items of `row` enter the loss: its scored tokens, or 1 for a labelled example.
-    fn scored_in(&self, row: usize) -> usize;
+impl std::ops::Deref for Set {
+    type Target = dyn Examples;
 
-    /// The room that every row takes, if all take the same. An image counts as one token.
-    fn even_need(&self) -> Option<Room> {
-        None
-    }
-
-    fn is_of_images(&self) -> bool {
-        false
-    }
-
-    /// The room that each of the row's [parts](Self::parts) takes.
-    fn needs(&self, _row: usize) -> Vec<Room> {
-        Vec::from_iter(self.even_need())
-    }
-
-    /// What a classifier should say of `row`, if that is known.
-    fn class(&self, _row: usize) -> Option<usize> {
-        None
-    }
-
-    fn content(&self, row: usize) -> Content;
-
-    /// A checksum of what the model is given before each of the row's answers, and so of at least one
-    /// input. With `with_answers`, the only one is of the whole row.
-    fn inputs(&self, row: usize, with_answers: bool) -> Vec<u64> {
-        let Content::Tokens(tokens) = self.content(row) else { return vec![row as u64] };
-        // A row that is scored from its start has no input but itself.
-        let is_all = with_answers || tokens.iter().skip(1).all(|&(_, is_scored)| is_scored);
-        let (mut checksum, mut inputs) = (Xxh3::new(), Vec::new());
-        for run in tokens.chunk_by(|one, other| is_all || one.1 == other.1) {
-            if is_all || !run[0].1 {
-                checksum.update(&Vec::from_iter(run.iter().flat_map(|(id, _)| id.to_le_bytes())));
-                inputs.push(checksum.digest());
-            }
-        }
-        inputs
-    }
-
-    /// What the table to label calls `row`, if it has a column for that.
-    fn id(&self, _row: usize) -> Option<&serde_json::Value> {
-        None
-    }
-
-    /// The file that `row` is the whole of.
-    fn path(&self, _row: usize) -> Option<PathBuf> {
-        None
-    }
-
-    /// The sequences that `row` is trained as, which is one but for some chats.
-    fn parts(&self, row: usize) -> Vec<Content> {
-        vec![self.content(row)]
-    }
-
-    /// The model's input. Room that is left is not scored, so a pass has the shape of its size.
-    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch>;
-
-    /// What tells these rows from others.
-    fn fingerprint(&self) -> serde_json::Value;
-
-    fn scored(&self) -> usize {
-        (0..self.count()).map(|row| self.scored_in(row)).sum()
-    }
-
-    /// The checksum that version 1 of the trainer put in the fingerprint, where it may have been another.
-    fn former_checksum(&self) -> Option<u64> {
-        None
+    fn deref(&self) -> &dyn Examples {
+        &self.rows
     }
 }
 
-/// What a row holds.
-pub(crate) enum Content {
-    /// Each id, and whether it is scored.
-    Tokens(Vec<(u32, bool)>),
-    Image(PathBuf),
+impl Set {
+    pub fn whole(
+        objective: Arc<dyn AnyObjective>,
+        all: Arc<dyn Examples>,
+        step_rows: usize,
+    ) -> Self {
+        Self { objective, rows: Subset::whole(all, Value::Null), step_rows }
+    }
+
+    /// The model's input. Room that is left is not scored, so a pass of tokens has the shape of its size.
+    pub fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
+        let mut pass = PassRows { step_rows: self.step_rows, ..pass.clone() };
+        pass.pieces.iter_mut().for_each(|piece| piece.row = self.rows.in_all(piece.row));
+        let real = pass.pieces.iter().map(|piece| piece.need.tokens).sum();
+        let all = if self.unit() == Unit::Tokens { pass.room.tokens } else { real };
+        Ok(Batch {
+            input: self.objective.collate(&*self.rows.all, &pass, device)?,
+            work: Work { all, real },
+        })
+    }
+
+    /// A batch of the shape that a pass in `room` has. Only tokens have filler to make it of.
+    pub fn batch_like(&self, room: Room, device: &Device) -> Result<Batch> {
+        let rows = if self.unit() == Unit::Tokens { 0 } else { room.tokens.min(self.count()) };
+        self.batch(
+            &PassRows::new(super::packer::pieces(&**self, &Vec::from_iter(0..rows)), room),
+            device,
+        )
+    }
 }
 
 /// The input of one forward pass.
 pub(crate) struct Batch {
-    pub(super) input: Input,
+    pub input: Box<dyn AnyBatch>,
     pub work: Work,
 }
 
-pub(super) enum Input {
-    Tokens(Tokens),
-    /// With each one's class, or `IGNORED_LABEL`.
-    Images(Pixels, Tensor),
-}
-
-pub(super) enum Pixels {
-    Given(Tensor),
-    /// Of this shape, which the step draws on the device.
-    Noise([usize; 4]),
-}
-
 impl Batch {
-    pub fn packed(rows: &[Row], room: Room, device: &Device) -> Self {
-        let work = Work { all: room.tokens, real: Room::of(rows).tokens };
-        Self { input: Input::Tokens(Tokens::pack(rows, room, device)), work }
+    #[cfg(test)]
+    pub fn of(tokens: rushlight_models::Tokens) -> Self {
+        Self { input: Box::new(tokens), work: Work::default() }
     }
 
-    /// For windows of text, which all have the length `seq` but for the text's last.
-    pub fn even(rows: &[Row], shape @ [capacity, seq]: [usize; 2], device: &Device) -> Self {
-        let work = Work { all: capacity * seq, real: Room::of(rows).tokens };
-        let (mut ids, mut targets) = (vec![0; work.all], vec![IGNORED_LABEL; work.all]);
-        for (row, start) in rows.iter().zip((0..).step_by(seq)) {
-            row.ids.iter().zip(&mut ids[start..]).for_each(|(&id, to)| *to = i64::from(id));
-            row.scored.iter().for_each(|&(position, target)| targets[start + position] = target);
-        }
-        let [ids, targets] = [ids, targets].map(|values| Tensor::from_vec(values, shape, device));
-        Self { input: Input::Tokens(Tokens::even(&ids, Some(&targets))), work }
-    }
-
-    /// For an image classifier. The images after the last of `classes` are not scored.
-    pub fn of_images(images: Tensor, classes: &[Option<usize>]) -> Self {
-        let work = Work { all: images.size(0), real: classes.len() };
-        let labels = labels(classes, work.all, images.device());
-        Self { input: Input::Images(Pixels::Given(images), labels), work }
-    }
-
-    /// For a benchmark of an image classifier.
-    pub fn of_noise(
-        [height, width]: [usize; 2],
-        classes: &[Option<usize>],
-        device: &Device,
-    ) -> Self {
-        let rows = classes.len();
-        let (images, labels) =
-            (Pixels::Noise([rows, 3, height, width]), labels(classes, rows, device));
-        Self { input: Input::Images(images, labels), work: Work { all: rows, real: rows } }
-    }
-
-    /// What the model should predict at each scored place, or `IGNORED_LABEL`.
-    pub fn labels(&self) -> Tensor {
-        match &self.input {
-            Input::Tokens(tokens) => tokens.targets(),
-            Input::Images(_, labels) => labels.clone(),
-        }
-    }
-
-    /// What it takes on the device, at most.
+    /// What it takes on the device, with what a model makes of it on the host, such as positions.
     pub fn bytes(&self) -> u64 {
-        (match &self.input {
-            // The ids, positions, two bounds of the keys, scored places and targets.
-            Input::Tokens(tokens) => 6 * tokens.count() * size_of::<i64>(),
-            Input::Images(Pixels::Given(images), _) => images.numel() * images.dtype().size(),
-            Input::Images(Pixels::Noise(_), _) => 0,
-        }) as u64
+        let mut tensors = Vec::new();
+        self.input.tensors(&mut tensors);
+        let own: usize = tensors.iter().map(|tensor| tensor.numel() * tensor.dtype().size()).sum();
+        own.max(6 * self.work.all * size_of::<i64>()) as u64
     }
-
-    /// Starts copying the batch to its device.
-    pub fn upload(&self, stream: &Stream) -> Result<()> {
-        match &self.input {
-            Input::Tokens(tokens) => tokens.upload(stream),
-            Input::Images(Pixels::Given(images), labels) => {
-                stream.upload(images).and_then(|()| stream.upload(labels))
-            }
-            Input::Images(Pixels::Noise(_), labels) => stream.upload(labels),
-        }
-    }
-}
-
-fn labels(classes: &[Option<usize>], capacity: usize, device: &Device) -> Tensor {
-    let label = |row| {
-        classes.get(row).copied().flatten().map_or(IGNORED_LABEL, |class: usize| class as i64)
-    };
-    Tensor::from_vec(Vec::from_iter((0..capacity).map(label)), [capacity], device)
 }
 
 /// The tokens, or images, that are computed.
@@ -191,11 +88,14 @@ pub(crate) struct Work {
 }
 
 /// The input of one optimizer step.
+#[derive(Default)]
 pub(crate) struct StepInput {
     /// At least one.
     pub batches: Vec<Batch>,
     /// The scored items of all those batches.
     pub scored: usize,
+    /// The rows of all ranks, as the objective numbers them.
+    pub rows: Vec<usize>,
 }
 
 impl StepInput {
@@ -204,5 +104,11 @@ impl StepInput {
             all: sum.all + batch.work.all,
             real: sum.real + batch.work.real,
         })
+    }
+}
+
+impl StepOutput for StepInput {
+    fn tensors<'a>(&'a self, tensors: &mut Vec<&'a Tensor>) {
+        self.batches.iter().for_each(|batch| batch.input.tensors(tensors));
     }
 }

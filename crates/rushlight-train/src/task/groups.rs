@@ -5,10 +5,10 @@ use std::ops::Range;
 
 use rushlight_models::random::random;
 
-use super::Examples;
+use crate::Examples;
 
 /// A part of a stream of tokens that ends with the end token.
-pub(super) struct Document {
+pub(crate) struct Document {
     pub tokens: Range<usize>,
     pub checksum: u64,
 }

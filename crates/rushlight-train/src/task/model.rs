@@ -1,27 +1,29 @@
 //! What the trainer needs of a model, whatever its task.
 
+use std::any::Any;
+use std::fs;
 use std::path::Path;
+use std::sync::Arc;
 
-use rushlight::nn::{Module, Stateful, Visitor};
+use rushlight::nn::{Module, StateDict, Stateful, Visitor};
 use rushlight::{DType, Device, Result, Tensor};
-use rushlight_models::{
-    CausalLm, ImageClassifier, ModelConfig, ModelFiles, ModelKind, TextClassifier,
-};
+use rushlight_models::{ModelConfig, ModelFiles};
 use serde_json::{Value, json};
 
-use super::batch::{Input, Pixels};
-use super::{Batch, Content, Preprocessor};
+use super::{Batch, Preprocessor};
+use crate::errors::cannot;
+use crate::objective::erased::AnyObjective;
 use crate::run_folder::RunFolder;
+use crate::{Content, Loss, Start, Trainable};
 
-pub(crate) enum Network {
-    Language(CausalLm),
-    Texts(TextClassifier),
-    Images(ImageClassifier),
-}
+/// Where a model of the user's own is saved, in its folder.
+const OWN_WEIGHTS: &str = "model.safetensors";
 
 pub(crate) struct Model {
-    pub network: Network,
-    /// Only a model that will be saved needs it.
+    pub objective: Arc<dyn AnyObjective>,
+    pub network: Box<dyn Trainable>,
+    device: Device,
+    /// Only a Hugging Face model that will be saved needs it.
     pub preprocessor: Option<Preprocessor>,
     /// If it learns answers: the start of a row, up to its first.
     pub first_prompt: Option<Vec<u32>>,
@@ -32,39 +34,22 @@ pub(crate) struct Model {
 
 impl Module for Model {
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        self.base().visit(visitor);
-    }
-}
-
-impl Network {
-    fn new(config: &ModelConfig, weights: Option<&ModelFiles>, device: &Device) -> Result<Self> {
-        Ok(match (config.kind(), weights) {
-            (ModelKind::CausalLm, Some(files)) => {
-                Self::Language(CausalLm::load(config, files, device)?)
-            }
-            (ModelKind::CausalLm, None) => Self::Language(CausalLm::new(config, device)?),
-            (ModelKind::ImageClassifier, Some(files)) => {
-                Self::Images(ImageClassifier::load(config, files, device)?)
-            }
-            (ModelKind::ImageClassifier, None) => {
-                Self::Images(ImageClassifier::new(config, device)?)
-            }
-            (_, Some(files)) => Self::Texts(TextClassifier::load(config, files, device)?),
-            (_, None) => Self::Texts(TextClassifier::new(config, device)?),
-        })
+        self.network.visit(visitor);
     }
 }
 
 impl Model {
     /// Without `weights`, they are random.
     pub fn new(
-        config: &ModelConfig,
+        objective: &Arc<dyn AnyObjective>,
+        config: Option<&ModelConfig>,
         weights: Option<&ModelFiles>,
         device: &Device,
     ) -> Result<Self> {
-        let network = Network::new(config, weights, device)?;
         Ok(Self {
-            network,
+            network: objective.model(&Start { device, config, weights })?,
+            objective: objective.clone(),
+            device: device.clone(),
             preprocessor: None,
             first_prompt: None,
             is_chat_tuned: false,
@@ -72,9 +57,20 @@ impl Model {
         })
     }
 
+    #[cfg(test)]
+    pub fn of_language(
+        config: &ModelConfig,
+        weights: Option<&ModelFiles>,
+        device: &Device,
+    ) -> Result<Self> {
+        Self::new(&crate::Task::Text.objective(config, None).into(), Some(config), weights, device)
+    }
+
     /// Leaves the frozen weights out of checkpoints, and saves the adapter beside the merged model.
     pub fn keep_adapter_apart(&mut self) -> Result<()> {
-        self.adapter = Some(Box::new(self.base().trainable()?));
+        if let Some(model) = self.network.pretrained() {
+            self.adapter = Some(Box::new(model.trainable()?));
+        }
         Ok(())
     }
 
@@ -96,58 +92,33 @@ impl Model {
             Some(tokens.iter().map_while(|&(id, scored)| (!scored).then_some(id)).collect());
     }
 
-    fn base(&self) -> &rushlight_models::Model {
-        match &self.network {
-            Network::Language(model) => model,
-            Network::Texts(model) => model,
-            Network::Images(model) => model,
-        }
-    }
-
     pub fn device(&self) -> &Device {
-        self.base().device()
+        &self.device
     }
 
-    pub fn config(&self) -> &ModelConfig {
-        self.base().config()
+    /// That of a Hugging Face model.
+    pub fn config(&self) -> Option<&ModelConfig> {
+        self.network.pretrained().map(rushlight_models::Model::config)
     }
 
-    /// The logits of each of the batch's labels.
-    pub fn logits(&self, batch: &Batch) -> Tensor {
-        match (&self.network, &batch.input) {
-            (Network::Language(model), Input::Tokens(tokens)) => model.logits(tokens),
-            (Network::Texts(model), Input::Tokens(tokens)) => model.forward(tokens),
-            (Network::Images(model), Input::Images(Pixels::Given(images), _)) => {
-                model.forward(images)
-            }
-            (Network::Images(model), Input::Images(Pixels::Noise(shape), _)) => {
-                model.forward(&Tensor::randn(shape, self.device()))
-            }
-            _ => unreachable!("the data was read for this model"),
-        }
+    /// The objective's own type of model, if it is `M`.
+    pub fn as_own<M: Any>(&self) -> Option<&M> {
+        (&*self.network as &dyn Any).downcast_ref()
     }
 
-    /// The sum of the losses of a batch's scored items.
-    pub fn summed_loss(&self, batch: &Batch) -> Tensor {
-        match (&self.network, &batch.input) {
-            (Network::Language(model), Input::Tokens(tokens)) => model.summed_loss(tokens),
-            _ => self.logits(batch).cross_entropy_per_label(&batch.labels()).sum(),
-        }
+    pub fn loss(&self, batch: &Batch) -> Loss {
+        self.objective.loss(&*self.network, &*batch.input)
     }
 
     /// The weight that takes the most memory to compute for saving, if any is computed.
     pub fn largest_saved_work(&self) -> Result<Option<Tensor>> {
-        self.base().largest_saved_work()
-    }
-
-    /// A classifier's labels.
-    pub fn classes(&self) -> Option<&[String]> {
-        super::recipe::is_classifier(self.config()).then(|| self.config().label_names())
+        self.network.pretrained().map_or(Ok(None), rushlight_models::Model::largest_saved_work)
     }
 
     /// How many parameters are not frozen.
     pub fn trainable(&self) -> Result<usize> {
-        self.base().trainable()?.num_parameters()
+        let trained = self.named_parameters()?.into_iter().filter(|(_, it)| it.is_trainable());
+        Ok(trained.map(|(_, parameter)| parameter.shape().iter().product::<usize>()).sum())
     }
 
     /// The part that training changes, which is what a checkpoint holds.
@@ -155,40 +126,61 @@ impl Model {
         self.adapter.as_deref().map_or(self, |adapter| adapter)
     }
 
-    /// What tells this starting model from others.
+    /// What tells this starting model and its objective from others.
     pub fn describe(&self) -> Value {
-        json!({"config": self.config().describe(), "weights_checksum": self.base().loaded_checksum()})
+        let mut description = match self.network.pretrained() {
+            Some(model) => {
+                json!({"config": model.config().describe(), "weights_checksum": model.loaded_checksum()})
+            }
+            None => json!({}),
+        };
+        let own = self.objective.describe();
+        if !own.is_null() {
+            description["objective"] = own;
+        }
+        description
     }
 
     /// Writes the run's results. The model comes last, since it marks the run as finished.
     pub fn save(&self, folder: &RunFolder, no_merge: bool) -> Result<()> {
-        let save = |is_adapter, staging: &Path| match (&self.network, &self.preprocessor) {
-            (Network::Images(model), Some(Preprocessor::Images(preprocessor))) if is_adapter => {
-                model.save_adapter(preprocessor, staging)
-            }
-            (Network::Images(model), Some(Preprocessor::Images(preprocessor))) => {
-                model.save(preprocessor, staging)
-            }
-            (_, Some(Preprocessor::Tokenizer(tokenizer))) if is_adapter => {
-                self.base().save_adapter(tokenizer, staging)
-            }
-            (_, Some(Preprocessor::Tokenizer(tokenizer))) => self.base().save(tokenizer, staging),
-            _ => unreachable!("a run's model has its own kind of preprocessor"),
+        let Some((model, preprocessor)) = self.network.pretrained().zip(self.preprocessor.as_ref())
+        else {
+            return folder.replace_model(|staging| {
+                fs::create_dir_all(staging).map_err(|error| cannot("create", staging, error))?;
+                self.state_dict()?.save(staging.join(OWN_WEIGHTS))
+            });
         };
         if self.adapter.is_some() {
-            folder.replace_adapter(|staging| save(true, staging))?;
+            folder.replace_adapter(|staging| model.save_adapter(preprocessor.files(), staging))?;
         }
         if folder.gets_model(no_merge) {
-            folder.replace_model(|staging| save(false, staging))?;
+            folder.replace_model(|staging| model.save(preprocessor.files(), staging))?;
         }
         Ok(())
     }
 
+    /// Writes the files that make a checkpoint a model to `folder`, if it is a Hugging Face model.
+    pub fn save_without_weights(&self, folder: &Path) -> Result<()> {
+        match self.network.pretrained().zip(self.preprocessor.as_ref()) {
+            Some((model, preprocessor)) => model.save_without_weights(preprocessor.files(), folder),
+            None => Ok(()),
+        }
+    }
+
     /// Takes the weights that [`save`](Self::save) wrote to the folder `result`.
-    pub fn reload(&mut self, start: &ModelFiles, result: &Path, dtype: DType) -> Result<()> {
+    pub fn reload(
+        &mut self,
+        start: Option<&ModelFiles>,
+        result: &Path,
+        dtype: DType,
+    ) -> Result<()> {
+        let Some(start) = start.filter(|_| self.config().is_some()) else {
+            return self.load_state_dict(&StateDict::read(result.join(OWN_WEIGHTS))?);
+        };
         let files = start.related(result)?;
         let config = ModelConfig::load(&files)?.weights_dtype(dtype);
-        self.network = Network::new(&config, Some(&files), self.device())?;
+        self.network =
+            Self::new(&self.objective, Some(&config), Some(&files), &self.device)?.network;
         Ok(())
     }
 }

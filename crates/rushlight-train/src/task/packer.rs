@@ -4,9 +4,9 @@ use std::cmp::Reverse;
 
 use rushlight_models::{ModelConfig, Room};
 
-use super::Examples;
 use super::pass_sizes::{self, joined, sum};
 use crate::memory::Division;
+use crate::{Examples, PassRows, Piece};
 
 /// Passes of more tokens buy little speed, unless the model is narrow.
 const MOST_TOKENS: usize = 4096;
@@ -25,35 +25,6 @@ const FEWEST_SAMPLED_STEPS: usize = 8;
 /// Inference packs the rows of this many batches together, so that its passes are full.
 const BATCHES_IN_A_GROUP: usize = 32;
 
-/// One of the sequences of a row.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Piece {
-    pub row: usize,
-    pub part: usize,
-    pub need: Room,
-}
-
-/// What goes through the model at once. The room that its pieces leave is filler.
-#[derive(Clone, Debug)]
-pub(crate) struct PassRows {
-    pub pieces: Vec<Piece>,
-    pub room: Room,
-}
-
-impl PassRows {
-    pub fn empty(room: Room) -> Self {
-        PassRows { pieces: Vec::new(), room }
-    }
-
-    pub fn rows(&self) -> impl Iterator<Item = usize> {
-        self.pieces.iter().map(|piece| piece.row)
-    }
-
-    fn need(&self) -> Room {
-        sum(self.pieces.iter().map(|piece| piece.need))
-    }
-}
-
 /// What bounds the passes of a run.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
@@ -65,8 +36,8 @@ pub(crate) struct Bounds {
 }
 
 impl Bounds {
-    pub fn of(batch: usize, config: &ModelConfig, division: Division) -> Self {
-        Bounds { batch, width: config.hidden_size(), division }
+    pub fn of(batch: usize, config: Option<&ModelConfig>, division: Division) -> Self {
+        Bounds { batch, width: config.map_or(1, ModelConfig::hidden_size), division }
     }
 
     #[cfg(test)]
@@ -75,6 +46,7 @@ impl Bounds {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Packer {
     /// Each holds the one before it, and the last holds any piece.
     sizes: Vec<Room>,
@@ -174,7 +146,7 @@ impl Packer {
             Room { tokens, scored: tokens }
         };
         let passes = sample.iter().flat_map(|pieces| first_fit(pieces, room_for));
-        self.sizes = pass_sizes::choose(passes.map(|pass| pass.need()), largest, most_sizes);
+        self.sizes = pass_sizes::choose(passes.map(|pass| need(&pass)), largest, most_sizes);
         self
     }
 
@@ -207,10 +179,10 @@ impl Packer {
         if let Some(need) = examples.even_need().filter(|_| !rows.is_empty()) {
             let room = self.sizes[0];
             let batches = pieces.chunks(room.tokens / need.tokens);
-            return batches.map(|pieces| PassRows { pieces: pieces.to_vec(), room }).collect();
+            return batches.map(|pieces| PassRows::new(pieces.to_vec(), room)).collect();
         }
         if self.keeps_steps_whole || rows.is_empty() {
-            return vec![self.shrunk(PassRows { pieces, room: Room::default() })];
+            return vec![self.shrunk(PassRows::new(pieces, Room::default()))];
         }
         // Two passes that are full may cost less than one that is not.
         let usual = self.sizes.iter().filter(|size| size.tokens <= self.most_tokens).count();
@@ -229,7 +201,7 @@ impl Packer {
     }
 
     fn shrunk(&self, pass: PassRows) -> PassRows {
-        PassRows { room: self.smallest_for(pass.need()), ..pass }
+        PassRows { room: self.smallest_for(need(&pass)), ..pass }
     }
 }
 
@@ -244,7 +216,11 @@ fn sampled(count: usize, rows: usize) -> impl Iterator<Item = usize> {
     (0..wanted).map(move |number| number * count / wanted)
 }
 
-fn pieces(examples: &dyn Examples, rows: &[usize]) -> Vec<Piece> {
+fn need(pass: &PassRows) -> Room {
+    sum(pass.pieces.iter().map(|piece| piece.need))
+}
+
+pub(super) fn pieces(examples: &dyn Examples, rows: &[usize]) -> Vec<Piece> {
     let of_row = |&row: &usize| {
         examples.needs(row).into_iter().enumerate().map(move |(part, need)| Piece {
             row,
@@ -267,8 +243,7 @@ fn first_fit(pieces: &[Piece], room_for: impl Fn(Room) -> Room) -> Vec<PassRows>
                 pass.pieces.push(piece);
                 *used = sum([*used, piece.need]);
             }
-            None => passes
-                .push((PassRows { pieces: vec![piece], room: room_for(piece.need) }, piece.need)),
+            None => passes.push((PassRows::new(vec![piece], room_for(piece.need)), piece.need)),
         }
     }
     passes.into_iter().map(|(pass, _)| pass).collect()
@@ -294,8 +269,8 @@ mod tests {
 
     use super::*;
     use crate::data::{SCORED, Store};
+    use crate::objectives::Chats;
     use crate::order::Order;
-    use crate::task::chats::Chats;
 
     /// Chats of 1 to 16 turns of about 200 tokens, mostly few, of which the answers are a half.
     fn chats(count: u64) -> Chats {
@@ -333,8 +308,8 @@ mod tests {
             (of_lengths((0..3000).map(|row| 10 + row / 10)), Bounds::undivided(2, 4096));
         let (packer, rows) = (fitted(&chats, 2, None, bounds, false), Vec::from_iter(0..3000));
         let passes = Vec::from_iter(rows.chunks(2).flat_map(|rows| packer.split(&chats, rows)));
-        let [real, all] = [PassRows::need, |pass: &PassRows| pass.room]
-            .map(|room| sum(passes.iter().map(room)).tokens);
+        let [real, all] =
+            [need, |pass: &PassRows| pass.room].map(|room| sum(passes.iter().map(room)).tokens);
         assert!(all < real + real / 6, "{real} in {all}");
     }
 
@@ -351,9 +326,9 @@ mod tests {
             for mut rows in (0..300).map(|step| order.rows(step).to_vec()) {
                 let passes = packer.split(&chats, &rows);
                 for pass in &passes {
-                    assert!(pass.room.holds(pass.need()) && packer.sizes().contains(&pass.room));
+                    assert!(pass.room.holds(need(pass)) && packer.sizes().contains(&pass.room));
                     assert!(pass.room.tokens <= MOST_TOKENS);
-                    (real, all) = (real + pass.need().tokens, all + pass.room.tokens);
+                    (real, all) = (real + need(pass).tokens, all + pass.room.tokens);
                 }
                 let mut found = Vec::from_iter(passes.iter().flat_map(PassRows::rows));
                 found.sort_unstable();

@@ -1,263 +1,234 @@
-//! Reads data as the rows that a given model takes.
+//! What an objective reads its data through.
 
 use std::path::Path;
 
 use rushlight::Result;
-use rushlight_models::{ImagePreprocessor, ModelConfig, ModelFiles, ModelKind, Tokenizer};
+use rushlight_models::{ImagePreprocessor, ModelConfig, ModelKind, Problem, Tokenizer};
 
-use super::Examples;
-use super::chats::Chats;
-use super::images::Images;
-use super::recipe::{self, check_rows, check_shape, is_classifier};
-use super::texts::Texts;
-use super::windows::Windows;
+use super::{Preprocessor, Pretrained};
 use crate::data::labels::{self, Label};
-use crate::data::{Encoding, Listing, Purpose, Source, images, tokenize};
+use crate::data::{Asked, Encoding, Listing, Purpose, Source, Store, tokenize};
 use crate::errors::invalid;
-use crate::{Event, Reading, Task, TrainSettings};
+use crate::{Event, Reading, Record, Task};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Role {
-    /// The data decides a classifier's labels.
+    /// The data decides the model's head.
     Training,
     Evaluation,
     /// The data has no labels.
     Prediction,
 }
 
-pub(crate) enum Data {
-    Text(Windows),
-    Chats(Box<dyn Examples>),
-    Labelled(Box<dyn Examples>),
-}
-
-impl Data {
-    pub fn examples(&self) -> &dyn Examples {
-        match self {
-            Self::Text(windows) => windows,
-            Self::Chats(rows) | Self::Labelled(rows) => &**rows,
-        }
-    }
-
-    pub fn whole(self) -> Box<dyn Examples> {
-        match self {
-            Self::Text(windows) => Box::new(windows),
-            Self::Chats(rows) | Self::Labelled(rows) => rows,
-        }
-    }
-}
-
-/// What turns a file's content into a model's input.
-pub(crate) enum Preprocessor {
-    Tokenizer(Box<Tokenizer>),
-    Images(ImagePreprocessor),
-}
-
-impl Preprocessor {
-    pub fn tokenizer(&self) -> Option<&Tokenizer> {
-        if let Self::Tokenizer(tokenizer) = self { Some(tokenizer) } else { None }
-    }
-}
-
-pub(crate) struct Reader<'a> {
-    pub config: ModelConfig,
-    pub preprocessor: Preprocessor,
-    reading: &'a Reading,
-    /// Rows in a batch.
-    pub batch: usize,
-    /// The most tokens in a row. The first data that is read settles a default.
-    pub seq: Option<usize>,
-    is_seq_given: bool,
-    /// Whether any of the data so far went through the chat template.
-    pub is_templated: bool,
+/// The files of one data set, and the model that they are read for.
+pub struct Reader<'a> {
+    pub(crate) pretrained: Option<&'a mut Pretrained>,
+    pub(crate) reading: &'a Reading,
+    pub(crate) listing: Listing,
+    pub(crate) on_event: &'a mut dyn FnMut(Event<'_>),
+    /// Rows in a batch, if that is given.
+    pub(crate) batch: Option<usize>,
+    pub(super) role: Role,
+    /// What was opened to find the task. A pipe can be opened only once.
+    pub(super) opened: Option<Source>,
+    /// That of the training data, once it is known.
+    pub(super) task: Option<Task>,
+    /// Of the tables that were read as they stand.
+    pub(super) checksum: Option<u64>,
 }
 
 impl<'a> Reader<'a> {
-    /// Fails at once if the run could not train the model.
-    pub fn for_run(files: &ModelFiles, settings: &'a TrainSettings) -> Result<Self> {
-        let mut reader = Self::new(files, &settings.reading, settings.batch, settings.seq)?;
-        reader.config = reader.config.four_bits(settings.four_bits);
-        super::check_trainable(&reader.config, settings.lora.as_ref())?;
-        if settings.no_merge() && settings.lora.is_none() {
-            return Err(invalid("--no-merge needs --lora, or the run would save nothing"));
-        }
-        Ok(reader)
-    }
-
-    pub fn new(
-        files: &ModelFiles,
+    pub(super) fn new(
+        pretrained: Option<&'a mut Pretrained>,
         reading: &'a Reading,
+        (listing, role): (Listing, Role),
         batch: Option<usize>,
-        seq: Option<usize>,
-    ) -> Result<Self> {
-        let config = ModelConfig::load(files)?;
-        let batch = batch.unwrap_or_else(|| recipe::default_batch(&config));
-        check_rows(batch, 1)?;
-        check_suits(reading, &config)?;
-        let preprocessor = if config.kind() == ModelKind::ImageClassifier {
-            if seq.is_some() || !reading.columns.is_empty() {
-                return Err(invalid("the model reads images, so it takes no --seq and no column"));
-            }
-            Preprocessor::Images(ImagePreprocessor::load(files, &config)?)
-        } else {
-            check_shape(1, seq, 1, &config)?;
-            Preprocessor::Tokenizer(Box::new(tokenizer(files, reading)?))
-        };
-        Ok(Self {
-            config,
-            preprocessor,
+        on_event: &'a mut dyn FnMut(Event<'_>),
+    ) -> Self {
+        Self {
+            pretrained,
             reading,
+            listing,
+            on_event,
             batch,
-            seq,
-            is_seq_given: seq.is_some(),
-            is_templated: false,
-        })
-    }
-
-    pub fn is_classifier(&self) -> bool {
-        is_classifier(&self.config)
-    }
-
-    pub fn is_version_1(&self) -> bool {
-        self.reading.is_version_1
-    }
-
-    pub fn list(&self, path: &Path) -> Result<Listing> {
-        Listing::of(path, !self.is_version_1())
-    }
-
-    pub fn read(
-        &mut self,
-        files: &Listing,
-        role: Role,
-        on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Data> {
-        let path = &*files.path;
-        let tokenizer = match &self.preprocessor {
-            Preprocessor::Tokenizer(tokenizer) => tokenizer,
-            Preprocessor::Images(images) => {
-                return self.read_images(images.clone(), files, role, on_event);
-            }
-        };
-        let purpose = match role {
-            _ if !is_classifier(&self.config) => Purpose::Language,
-            Role::Prediction => Purpose::Predict,
-            _ => Purpose::Classify,
-        };
-        let mut source = Source::open(files, self.reading, purpose)?;
-        if purpose == Purpose::Language {
-            source.notice_rendered(tokenizer)?;
+            role,
+            opened: None,
+            task: None,
+            checksum: None,
         }
-        let (task, layout) = (source.task(), source.describe());
-        if let Some(asked) = self.reading.task.filter(|&asked| asked != task) {
+    }
+
+    /// The file or the folder that the user gave.
+    pub fn path(&self) -> &Path {
+        &self.listing.path
+    }
+
+    /// The files to read of it, without those of other sets, and with archives unpacked.
+    pub fn files(&self) -> impl Iterator<Item = &Path> {
+        self.listing.entries.iter().map(|entry| &*entry.stored)
+    }
+
+    /// Whether this is the data to train on, which is read first.
+    pub fn is_training(&self) -> bool {
+        self.role == Role::Training
+    }
+
+    /// What `parse` makes of each row of the tables, in any format that the command reads. Each table
+    /// must have `columns`.
+    pub fn rows<T>(
+        &mut self,
+        columns: &[&str],
+        parse: impl FnMut(&Record<'_>) -> Result<T>,
+    ) -> Result<Vec<T>> {
+        let columns = columns.iter().map(|&name| name.to_owned()).collect();
+        let source = Source::open(
+            &self.listing,
+            self.reading,
+            Asked { columns, ..Purpose::Labelled.into() },
+        )?;
+        self.checksum = Some(source.checksum());
+        source.rows(parse)
+    }
+
+    /// The config of the run's Hugging Face model.
+    pub fn config(&self) -> Result<&ModelConfig> {
+        Ok(&self.pretrained()?.config)
+    }
+
+    /// Its tokenizer.
+    pub fn tokenizer(&self) -> Result<&Tokenizer> {
+        self.pretrained()?.preprocessor.tokenizer().ok_or_else(reads_images)
+    }
+
+    /// Gives it [the head of another kind](ModelConfig::with_kind).
+    pub fn use_head(&mut self, kind: ModelKind) -> Result<()> {
+        let config = &mut self.pretrained_mut()?.config;
+        *config = config.clone().with_kind(kind)?;
+        Ok(())
+    }
+
+    /// Gives its head these [labels](ModelConfig::labels).
+    pub fn use_labels(&mut self, names: Vec<String>, problem: Problem) -> Result<()> {
+        let config = &mut self.pretrained_mut()?.config;
+        *config = config.clone().labels(names).problem(problem);
+        Ok(())
+    }
+
+    fn pretrained(&self) -> Result<&Pretrained> {
+        self.pretrained.as_deref().ok_or_else(needs_pretrained)
+    }
+
+    fn pretrained_mut(&mut self) -> Result<&mut Pretrained> {
+        self.pretrained.as_deref_mut().ok_or_else(needs_pretrained)
+    }
+
+    pub(crate) fn tokenizer_mut(&mut self) -> Result<&mut Tokenizer> {
+        match &mut self.pretrained_mut()?.preprocessor {
+            Preprocessor::Tokenizer(tokenizer) => Ok(tokenizer),
+            Preprocessor::Images(_) => Err(reads_images()),
+        }
+    }
+
+    pub(crate) fn image_preprocessor(&self) -> Result<&ImagePreprocessor> {
+        match &self.pretrained()?.preprocessor {
+            Preprocessor::Images(preprocessor) => Ok(preprocessor),
+            Preprocessor::Tokenizer(_) => Err(invalid("the model reads texts, not images")),
+        }
+    }
+
+    pub(crate) fn has_answers(&self) -> bool {
+        self.role != Role::Prediction
+    }
+
+    /// The most tokens in a row, and whether the user gave that. The first data settles the default.
+    pub(crate) fn seq(&mut self, default: usize) -> Result<(usize, bool)> {
+        let pretrained = self.pretrained_mut()?;
+        Ok((*pretrained.seq.get_or_insert(default), pretrained.is_seq_given))
+    }
+
+    /// The task that follows from the settings, the model and the columns of the training data.
+    pub(super) fn find_task(&mut self) -> Result<Task> {
+        let (config, task) = (self.config()?, self.reading.task);
+        if config.kind() == ModelKind::ImageClassifier {
+            return Ok(Task::Classify);
+        }
+        let is_language = self.pretrained()?.is_for_language(self.reading);
+        let purpose = if is_language { Purpose::Language } else { Purpose::Labelled };
+        let may_switch = task.is_none() && !self.reading.is_version_1;
+        let asked = Asked { task, head: Task::of_head(config), may_switch, ..purpose.into() };
+        Ok(self.opened.insert(Source::open(&self.listing, self.reading, asked)?).task())
+    }
+
+    /// The files as rows for `task`, or with `None` for any task of a language model.
+    pub(crate) fn source(&mut self, task: Option<Task>) -> Result<Source> {
+        let purpose = match (task, self.role) {
+            (None, _) => Purpose::Language,
+            (_, Role::Prediction) => Purpose::Predict,
+            _ => Purpose::Labelled,
+        };
+        let mut source = match self.opened.take() {
+            Some(source) => source,
+            None => Source::open(&self.listing, self.reading, Asked { task, ..purpose.into() })?,
+        };
+        if purpose == Purpose::Language {
+            source.notice_rendered(self.tokenizer()?)?;
+        }
+        let (found, layout, path) = (source.task(), source.describe(), &*self.listing.path);
+        if let Some(asked) = task.or(self.reading.task).filter(|&asked| asked != found) {
+            let path = path.display();
             return Err(invalid(format_args!(
-                "{} holds {layout}, which does not suit --task {asked}",
-                path.display()
+                "{path} holds {layout}, which does not suit --task {asked}"
             )));
         }
-        on_event(Event::Reading { path, layout: &layout, task });
-        let (context, is_chats) =
-            (self.config.context_length(), matches!(task, Task::Chat | Task::Completion));
-        let default_seq =
-            if task == Task::Text { recipe::WINDOW_SEQ.min(context) } else { context };
-        let seq = *self.seq.get_or_insert(default_seq);
-        check_rows(self.batch, if task == Task::Text { seq } else { 1 })?;
-        // A classifier gives every text a label, if only from its start.
-        let may_cut = self.is_seq_given || seq < context || !is_chats;
-        let encoding = match tokenizer.eos_token() {
-            _ if task != Task::Text => Encoding::Rows { seq, may_cut },
-            Some(end) => Encoding::Documents { end },
-            None => {
-                return Err(invalid(
-                    "the model's tokenizer has no eos_token to end a document with; name one in tokenizer_config.json",
-                ));
-            }
-        };
-        let store = tokenize(&source, tokenizer, encoding, on_event)?;
-        self.is_templated |= store.summary.is_templated;
-        self.config.check_tokens(&[store.summary.largest_id])?;
-        Ok(if is_chats {
-            Data::Chats(Box::new(Chats { store }))
-        } else if let Encoding::Documents { end } = encoding {
-            if store.summary.tokens < 2 {
-                let path = path.display();
-                return Err(invalid(format_args!(
-                    "the model's tokenizer finds no tokens in {path}; give other text"
-                )));
-            }
-            Data::Text(Windows::new(store, seq, end))
-        } else {
-            let classes = self.classes(&store.summary.labels, store.summary.rows, path, role)?;
-            Data::Labelled(Box::new(Texts { store, classes, files: source.text_files() }))
-        })
+        (self.on_event)(Event::Reading { path, layout: &layout, task: found });
+        self.task.get_or_insert(found);
+        Ok(source)
     }
 
-    fn read_images(
-        &mut self,
-        preprocessor: ImagePreprocessor,
-        listing: &Listing,
-        role: Role,
-        on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Data> {
-        let (files, mut classes) = (images::find(listing, self.reading)?, Vec::new());
-        if role != Role::Prediction {
-            let (path, (labels, indices)) = (&listing.path, images::labels(&files)?);
-            on_event(Event::Reading {
-                path,
-                layout: &format!("{} images in {} classes", files.len(), labels.len()),
-                task: Task::Classify,
-            });
-            let of_labels = self.classes(&labels, files.len(), path, role)?;
-            classes.extend(indices.into_iter().map(|label| of_labels[label]));
-        }
-        let checksums = images::check(&files, &preprocessor, on_event)?;
-        Ok(Data::Labelled(Box::new(Images { preprocessor, files, classes, checksums })))
+    pub(crate) fn tokenize(&mut self, source: &Source, encoding: Encoding) -> Result<Store> {
+        let pretrained = self.pretrained.as_deref_mut().ok_or_else(needs_pretrained)?;
+        let tokenizer = pretrained.preprocessor.tokenizer().ok_or_else(reads_images)?;
+        let store = tokenize(source, tokenizer, encoding, self.on_event)?;
+        pretrained.is_templated |= store.summary.is_templated;
+        pretrained.config.check_tokens(&[store.summary.largest_id]).map(|()| store)
     }
 
-    /// The model's class for each of the data's labels.
-    fn classes(
+    /// The model's class for each of the `labels` that so many `rows` have.
+    pub(crate) fn classes(
         &mut self,
         labels: &[Label],
         rows: usize,
-        path: &Path,
-        role: Role,
+        task: Task,
     ) -> Result<Vec<usize>> {
-        if role == Role::Training {
-            self.config = self.config.clone().labels(labels::classes(labels, path, self.reading)?);
-            let (path, labels) = (path.display(), self.config.label_names().len());
-            if labels > rows / 2 {
+        if self.is_training() {
+            let (config, path) = (self.config()?, self.path());
+            // A little data often lacks some of the labels of a head that it is to improve.
+            let has_all = task != Task::Classify
+                && Task::of_head(config) == Some(task)
+                && labels::indices(labels, config.label_names()).is_ok();
+            let names = match has_all {
+                true => config.label_names().to_vec(),
+                false => labels::classes(labels, path, self.reading, task)?,
+            };
+            if task == Task::Classify && names.len() > rows / 2 {
+                let (path, labels) = (path.display(), names.len());
                 log::warn!(
                     "{path} has {labels} labels for only {rows} examples, which is too few to learn them from"
                 );
             }
+            self.use_labels(
+                names,
+                if task == Task::MultiLabel { Problem::SeveralLabels } else { Problem::OneLabel },
+            )?;
         }
-        labels::indices(labels, self.config.label_names())
+        labels::indices(labels, self.config()?.label_names())
     }
 }
 
-fn check_suits(reading: &Reading, config: &ModelConfig) -> Result<()> {
-    let problem = match (is_classifier(config), reading.task) {
-        (true, Some(task)) if task != Task::Classify => {
-            format!("the model is a classifier, and --task {task} needs a language model")
-        }
-        (true, _) if reading.chat_template.is_some() => {
-            "the model is a classifier, and takes no --chat-template".into()
-        }
-        (false, Some(Task::Classify)) => {
-            "the model is a language model; --task classify needs an encoder such as BERT".into()
-        }
-        _ => return Ok(()),
-    };
-    Err(invalid(problem))
+fn needs_pretrained() -> rushlight::Error {
+    invalid("the objective needs a Hugging Face model")
 }
 
-fn tokenizer(files: &ModelFiles, reading: &Reading) -> Result<Tokenizer> {
-    let mut tokenizer = Tokenizer::load(files)?;
-    if let Some(template) = &reading.chat_template {
-        tokenizer.use_chat_template(template)?;
-    }
-    if let Some(day) = &reading.date {
-        tokenizer.set_chat_date(day);
-    }
-    Ok(tokenizer)
+fn reads_images() -> rushlight::Error {
+    invalid("the model reads images, not texts")
 }

@@ -2,19 +2,16 @@
 
 use rushlight::nn::Lora;
 use rushlight::{DType, Device, Error, ErrorKind, Result};
-use rushlight_models::{ModelConfig, ModelKind};
+use rushlight_models::ModelConfig;
 
-use super::Reader;
 use crate::errors::{invalid, require_positive};
-use crate::{Length, TrainSettings};
+use crate::{Defaults, TrainSettings};
 
-/// Long enough for a few paragraphs, and short enough for quick steps on a CPU.
-pub(super) const WINDOW_SEQ: usize = 256;
 /// Past this, even the ids would strain the host before the device could refuse their logits.
 const MOST_TOKENS_IN_A_BATCH: usize = 1 << 26;
 /// A new head needs some hundred steps, however few its examples are.
-const CLASSIFIER_STEPS: usize = 200;
-const CLASSIFIER_EPOCHS: (usize, usize) = (3, 20);
+const WANTED_STEPS: usize = 200;
+const FROM_SCRATCH_LR: f64 = 6e-4;
 
 /// A run's settings with the defaults filled in.
 pub(crate) struct Recipe {
@@ -25,56 +22,44 @@ pub(crate) struct Recipe {
     /// The most tokens in a row. Images have none.
     pub seq: Option<usize>,
     pub lr: f64,
-    pub length: Length,
+    pub steps: usize,
+    /// Unless the run is measured in steps.
+    pub epochs: Option<usize>,
+    pub steps_in_epoch: usize,
 }
 
 impl Recipe {
-    /// For training on `count` rows that `reader` has read.
-    pub fn new(settings: &TrainSettings, reader: &Reader<'_>, count: usize) -> Self {
-        let Reader { config, batch, seq, .. } = reader;
-        let rows = batch.saturating_mul(settings.accumulate);
-        let mut epochs = 1;
-        if is_classifier(config) {
-            let (least, most) = CLASSIFIER_EPOCHS;
-            epochs = CLASSIFIER_STEPS.div_ceil(count.div_ceil(rows)).clamp(least, most);
-        }
-        let lr = settings.lr.unwrap_or_else(|| default_lr(settings, config));
+    /// For training on `count` rows.
+    pub fn new(
+        settings: &TrainSettings,
+        defaults: &Defaults,
+        seq: Option<usize>,
+        count: usize,
+    ) -> Self {
+        let (conditions, shaping) = (&settings.conditions, &settings.shaping);
+        let batch = conditions.batch.unwrap_or(defaults.batch).max(1);
+        let rows = batch.saturating_mul(conditions.accumulate.unwrap_or(1));
+        let steps_in_epoch = count.div_ceil(rows);
+        let usual = WANTED_STEPS
+            .div_ceil(steps_in_epoch)
+            .min(*defaults.epochs.end())
+            .max(*defaults.epochs.start());
+        let epochs = conditions.epochs.unwrap_or(usual.max(1));
+        let lr = match settings.fitting.lora {
+            _ if shaping.from_scratch => FROM_SCRATCH_LR,
+            Some(_) => defaults.lora_lr,
+            None => defaults.lr,
+        };
         Self {
-            batch: *batch,
+            batch,
             rows,
-            seq: *seq,
-            lr,
-            length: settings.length.unwrap_or(Length::Epochs(epochs)),
+            seq,
+            lr: shaping.lr.unwrap_or(lr),
+            steps: conditions.steps.unwrap_or(epochs.saturating_mul(steps_in_epoch)),
+            epochs: conditions.steps.is_none().then_some(epochs),
+            steps_in_epoch,
         }
     }
-}
-
-pub(super) fn is_classifier(config: &ModelConfig) -> bool {
-    config.kind() != ModelKind::CausalLm
-}
-
-pub(super) fn default_batch(config: &ModelConfig) -> usize {
-    if is_classifier(config) { 32 } else { 8 }
-}
-
-fn default_lr(settings: &TrainSettings, config: &ModelConfig) -> f64 {
-    match (config.kind(), settings.lora.is_some()) {
-        _ if settings.from_scratch => 6e-4,
-        (ModelKind::CausalLm, false) => 1e-4,
-        (ModelKind::CausalLm, true) => 2e-4,
-        (_, true) => 1e-3,
-        (ModelKind::ImageClassifier, false) => 1e-4,
-        // Wider encoders diverge at the rate that narrow ones need.
-        _ => match config.hidden_size() {
-            ..=512 => 2e-4,
-            513..=768 => 5e-5,
-            _ => 2e-5,
-        },
-    }
-}
-
-pub(crate) fn dtype_or_default(chosen: Option<DType>, device: &Device) -> DType {
-    chosen.unwrap_or_else(|| device.info().fastest_dtype())
 }
 
 pub(crate) fn check_fp8(is_wanted: bool, dtype: DType, device: &Device) -> Result<()> {

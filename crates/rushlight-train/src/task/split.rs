@@ -1,144 +1,72 @@
 //! Parts a run's data into what is trained on and what is held out for validation.
 
+use std::any::Any;
 use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use rushlight::{Device, Result};
+use rushlight::Result;
 use rushlight_models::Room;
 use serde_json::Value;
 
-use super::reader::{Data, Reader, Role};
-use super::windows::Windows;
-use super::{Batch, Content, Examples, PassRows, groups};
-use crate::data::Sets;
+use super::groups;
 use crate::errors::invalid;
-use crate::{Event, TrainSettings, Validation};
+use crate::objectives::{LanguageRows, Windows};
+use crate::{Content, Examples, TrainSettings, Unit};
 
 const DEFAULT_SHARE: f64 = 0.05;
 const DEFAULT_MOST_TOKENS: usize = 1 << 16;
 const DEFAULT_MOST_ROWS: usize = 1000;
 
-type Parts = (Box<dyn Examples>, Option<Box<dyn Examples>>);
+/// The rows to train on, and those to evaluate on.
+type Parts = (Subset, Option<Subset>);
 
-/// A run's data.
-pub(crate) struct Split {
-    pub training: Box<dyn Examples>,
-    pub validation: Option<Box<dyn Examples>>,
-    pub is_chats: bool,
+pub(super) fn parts(
+    data: Subset,
+    validation: Option<Subset>,
+    settings: &TrainSettings,
+) -> Result<Parts> {
+    let (path, is_version_1) = (settings.data()?, settings.reading.is_version_1);
+    Ok(match validation {
+        Some(validation) if is_version_1 => (data, Some(validation)),
+        Some(validation) => (without(data, &validation, path), Some(validation)),
+        None => hold_out(data, settings.val_fraction, is_version_1, path)?,
+    })
 }
 
-impl Split {
-    pub fn read(
-        reader: &mut Reader<'_>,
-        settings: &TrainSettings,
-        on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Self> {
-        Unsplit::read(reader, settings, on_event)?.split(reader, settings)
-    }
-}
-
-/// A run's data as its files hold it.
-pub(crate) struct Unsplit {
-    pub data: Data,
-    validation: Option<Data>,
-}
-
-impl Unsplit {
-    pub fn read(
-        reader: &mut Reader<'_>,
-        settings: &TrainSettings,
-        on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Self> {
-        let all = reader.list(&settings.data)?;
-        let given = match &settings.validation {
-            Validation::Data(path) => Some(reader.list(path)?),
-            _ => None,
-        };
-        let (training, validation) = if reader.is_version_1() {
-            (all, given)
-        } else {
-            let mut sets = Sets::of(&all, reader.is_classifier());
-            sets.require_training()?;
-            let is_given = given.is_some();
-            if let Some(given) = given {
-                sets.validate_on(Sets::of(&given, reader.is_classifier()));
-            } else if !matches!(settings.validation, Validation::Auto) {
-                sets.validate_on_none();
-            }
-            if sets.training.entries.len() < all.entries.len() {
-                on_event(Event::Remark {
-                    path: &all.path,
-                    remark: &sets.describe("validation on"),
-                });
-            }
-            let has_validation = is_given || !sets.validation.entries.is_empty();
-            (sets.training, has_validation.then_some(sets.validation))
-        };
-        let data = reader.read(&training, Role::Training, on_event)?;
-        let validation = validation.map(|files| reader.read(&files, Role::Evaluation, on_event));
-        Ok(Self { data, validation: validation.transpose()? })
-    }
-
-    pub fn split(self, reader: &Reader<'_>, settings: &TrainSettings) -> Result<Split> {
-        let Self { data, validation } = self;
-        let (is_chats, path) = (matches!(data, Data::Chats(_)), &settings.data);
-        let (training, validation) = match (validation, &settings.validation) {
-            (Some(validation), _) if reader.is_version_1() => {
-                (data.whole(), Some(validation.whole()))
-            }
-            (Some(validation), _) => (without(data, &validation, path), Some(validation.whole())),
-            (None, Validation::Fraction(fraction)) => {
-                hold_out(data, Some(*fraction), reader, path)?
-            }
-            (None, _) => hold_out(data, None, reader, path)?,
-        };
-        Ok(Split { training, validation, is_chats })
-    }
-}
-
-/// The rows to train on, and those to evaluate on. Text gives up its end. A table is often sorted,
-/// so it gives up scattered rows. Version 1 did not keep equal inputs together.
-fn hold_out(data: Data, fraction: Option<f64>, reader: &Reader<'_>, path: &Path) -> Result<Parts> {
+/// Text gives up its end. A table is often sorted, so it gives up scattered rows. Version 1 did not
+/// keep equal inputs together.
+fn hold_out(data: Subset, fraction: Option<f64>, is_version_1: bool, path: &Path) -> Result<Parts> {
     let wanted = held_out(&data, fraction, path)?;
-    let parts = match data {
-        _ if wanted == 0 => return Ok((data.whole(), None)),
-        Data::Text(windows) => {
-            let tokens = windows.scored() + 1;
-            let stretches = if reader.is_version_1() {
-                Vec::from_iter(std::iter::once(tokens - wanted..tokens))
-            } else {
-                groups::stretches(&windows.documents(), wanted)
-            };
-            let validation = windows.only(&stretches).map(|windows| Box::new(windows) as _);
-            let training = if validation.is_some() { windows.without(&stretches) } else { windows };
-            (Box::new(training) as _, validation)
-        }
-        Data::Chats(all) | Data::Labelled(all) => {
-            let validation = if reader.is_version_1() {
-                groups::rows(&*all, &Vec::from_iter(0..all.count() as u64), wanted)
-            } else {
-                rows_to_hold_out(&*all, wanted)
-            };
-            if validation.is_empty() {
-                (all, None)
-            } else {
-                let training =
-                    (0..all.count()).filter(|row| validation.binary_search(row).is_err());
-                let (training, all) = (training.collect(), Arc::<dyn Examples>::from(all));
-                let [training, validation] =
-                    [training, validation].map(|rows| Box::new(Subset { all: all.clone(), rows }));
-                (training as _, Some(validation as _))
-            }
-        }
-    };
-    if parts.1.is_none() {
-        log::warn!(
-            "{} has too few different inputs to spare any, so the run has no validation",
-            path.display()
-        );
+    if wanted == 0 {
+        return Ok((data, None));
     }
-    Ok(parts)
+    if let Some(windows) = data.windows() {
+        let tokens = windows.scored() + 1;
+        let stretches = if is_version_1 {
+            Vec::from_iter(std::iter::once(tokens - wanted..tokens))
+        } else {
+            groups::stretches(&windows.documents(), wanted)
+        };
+        if let Some(validation) = windows.only(&stretches) {
+            return Ok((windows.without(&stretches).into(), Some(validation.into())));
+        }
+    } else {
+        let validation = if is_version_1 {
+            groups::rows(&data, &Vec::from_iter(0..data.count() as u64), wanted)
+        } else {
+            rows_to_hold_out(&data, wanted)
+        };
+        if !validation.is_empty() {
+            let training = (0..data.count()).filter(|row| validation.binary_search(row).is_err());
+            return Ok((data.only(training.collect()), Some(data.only(validation))));
+        }
+    }
+    log::warn!(
+        "{} has too few different inputs to spare any, so the run has no validation",
+        path.display()
+    );
+    Ok((data, None))
 }
 
 /// Chats that start alike stay together, unless too many do, as when all open with a greeting.
@@ -173,7 +101,7 @@ fn rows_apart_from(all: &dyn Examples, other: &dyn Examples) -> Vec<usize> {
 
 /// `data` without the inputs that `validation` has too. If that is all of them, the user means to
 /// measure on the training data.
-fn without(data: Data, validation: &Data, path: &Path) -> Box<dyn Examples> {
+fn without(data: Subset, validation: &Subset, path: &Path) -> Subset {
     let leaves_out = |shared: usize, all: usize, unit: &str| {
         let (path, is_part) = (path.display(), shared < all);
         if shared > 0 && is_part {
@@ -187,24 +115,24 @@ fn without(data: Data, validation: &Data, path: &Path) -> Box<dyn Examples> {
         }
         shared > 0 && is_part
     };
-    match (data, validation) {
-        (Data::Text(windows), Data::Text(other)) => {
-            let shared = shared_documents(&windows, other);
+    match (data.windows(), validation.windows()) {
+        (Some(windows), Some(other)) => {
+            let shared = shared_documents(windows, other);
             let count = shared.iter().map(|tokens| tokens.len()).sum();
             let all =
                 windows.documents().iter().map(|it| it.tokens.len()).filter(|&it| it > 1).sum();
-            let is_cut = leaves_out(count, all, "tokens");
-            Box::new(if is_cut { windows.without(&shared) } else { windows })
+            if leaves_out(count, all, "tokens") { windows.without(&shared).into() } else { data }
         }
-        (Data::Chats(all), Data::Chats(other)) | (Data::Labelled(all), Data::Labelled(other)) => {
-            let rows = rows_apart_from(&*all, &**other);
-            if leaves_out(all.count() - rows.len(), all.count(), "rows") {
-                Box::new(Subset { all: all.into(), rows })
+        // Rows that only their objective knows cannot be compared.
+        (None, None) if !matches!(data.content(0), Content::Other) => {
+            let rows = rows_apart_from(&data, validation);
+            if leaves_out(data.count() - rows.len(), data.count(), "rows") {
+                data.only(rows)
             } else {
-                all
+                data
             }
         }
-        (data, _) => data.whole(),
+        _ => data,
     }
 }
 
@@ -216,10 +144,10 @@ fn shared_documents(windows: &Windows, other: &Windows) -> Vec<std::ops::Range<u
 }
 
 /// How many tokens or rows are for validation, unless that leaves none to train on.
-fn held_out(data: &Data, fraction: Option<f64>, path: &Path) -> Result<usize> {
-    let (count, most, unit) = match data {
-        Data::Text(windows) => (windows.scored(), DEFAULT_MOST_TOKENS, "tokens"),
-        Data::Chats(rows) | Data::Labelled(rows) => (rows.count(), DEFAULT_MOST_ROWS, "rows"),
+fn held_out(data: &Subset, fraction: Option<f64>, path: &Path) -> Result<usize> {
+    let (count, most, unit) = match data.windows() {
+        Some(windows) => (windows.scored(), DEFAULT_MOST_TOKENS, "tokens"),
+        None => (data.count(), DEFAULT_MOST_ROWS, "rows"),
     };
     // The product's rounding must not add a row.
     let share = |fraction: f64| (count as f64 * fraction * (1.0 - 1e-12)).ceil() as usize;
@@ -233,18 +161,63 @@ fn held_out(data: &Data, fraction: Option<f64>, path: &Path) -> Result<usize> {
     )))
 }
 
-struct Subset {
-    all: Arc<dyn Examples>,
-    rows: Vec<usize>,
+/// Some of the rows that an objective has read.
+#[derive(Clone)]
+pub(crate) struct Subset {
+    pub all: Arc<dyn Examples>,
+    /// Unless it has all.
+    rows: Option<Arc<[usize]>>,
+    pub fingerprint: Value,
+}
+
+impl From<Windows> for Subset {
+    fn from(windows: Windows) -> Self {
+        let fingerprint = windows.fingerprint().unwrap_or_default();
+        Self::whole(Arc::new(LanguageRows::from(windows)), fingerprint)
+    }
+}
+
+impl Subset {
+    pub fn whole(all: Arc<dyn Examples>, fingerprint: Value) -> Self {
+        Self { all, rows: None, fingerprint }
+    }
+
+    /// The number that the objective has for `row`.
+    pub fn in_all(&self, row: usize) -> usize {
+        self.rows.as_ref().map_or(row, |rows| rows[row])
+    }
+
+    /// These `rows` of a whole set.
+    fn only(&self, rows: Vec<usize>) -> Self {
+        let mut fingerprint = self.fingerprint.clone();
+        fingerprint["rows"] = rows.len().into();
+        Self { all: self.all.clone(), rows: Some(rows.into()), fingerprint }
+    }
+
+    pub fn language(&self) -> Option<&LanguageRows> {
+        (&*self.all as &dyn Any).downcast_ref()
+    }
+
+    fn windows(&self) -> Option<&Windows> {
+        self.language()?.windows()
+    }
 }
 
 impl Examples for Subset {
     fn count(&self) -> usize {
-        self.rows.len()
+        self.rows.as_ref().map_or_else(|| self.all.count(), |rows| rows.len())
     }
 
     fn scored_in(&self, row: usize) -> usize {
-        self.all.scored_in(self.rows[row])
+        self.all.scored_in(self.in_all(row))
+    }
+
+    fn scored_noun(&self) -> &'static str {
+        self.all.scored_noun()
+    }
+
+    fn unit(&self) -> Unit {
+        self.all.unit()
     }
 
     fn even_need(&self) -> Option<Room> {
@@ -252,30 +225,22 @@ impl Examples for Subset {
     }
 
     fn needs(&self, row: usize) -> Vec<Room> {
-        self.all.needs(self.rows[row])
+        self.all.needs(self.in_all(row))
+    }
+
+    fn label_names(&self) -> &[String] {
+        self.all.label_names()
     }
 
     fn class(&self, row: usize) -> Option<usize> {
-        self.all.class(self.rows[row])
+        self.all.class(self.in_all(row))
     }
 
     fn content(&self, row: usize) -> Content {
-        self.all.content(self.rows[row])
+        self.all.content(self.in_all(row))
     }
 
-    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
-        let mut pass = pass.clone();
-        pass.pieces.iter_mut().for_each(|piece| piece.row = self.rows[piece.row]);
-        self.all.batch(&pass, device)
-    }
-
-    fn former_checksum(&self) -> Option<u64> {
-        self.all.former_checksum()
-    }
-
-    fn fingerprint(&self) -> Value {
-        let mut fingerprint = self.all.fingerprint();
-        fingerprint["rows"] = self.rows.len().into();
-        fingerprint
+    fn inputs(&self, row: usize, with_answers: bool) -> Vec<u64> {
+        self.all.inputs(self.in_all(row), with_answers)
     }
 }

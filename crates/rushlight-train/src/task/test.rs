@@ -1,17 +1,19 @@
 //! A trained model, and the data to try it on.
 
-use rushlight::{DType, Device, Result};
-use rushlight_models::{ModelConfig, ModelFiles};
+use std::sync::Arc;
 
-use super::{Examples, Model, Reader, Role, dtype_or_default, recipe};
-use crate::data::Sets;
-use crate::errors::invalid;
-use crate::{EvalSettings, Event};
+use rushlight::{DType, Device, Result};
+use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
+
+use super::{Model, Pretrained, Reader, Role, Set, check_rows};
+use crate::data::{Listing, Sets};
+use crate::errors::{invalid, require_positive};
+use crate::{EvalSettings, Event, Task};
 
 /// A model to evaluate or to predict with, and its data.
 pub(crate) struct Test {
     pub model: Model,
-    pub examples: Box<dyn Examples>,
+    pub set: Set,
     /// The rows whose tokens bound a pass.
     pub batch: usize,
     pub dtype: DType,
@@ -25,11 +27,20 @@ impl Test {
         device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let mut reader = Reader::new(files, &settings.reading, settings.batch, settings.seq)?;
-        check_is_trained(&reader.config, role)?;
-        let mut data = reader.list(&settings.data)?;
+        let reading = &settings.reading;
+        check_rows(settings.batch.unwrap_or(1), 1)?;
+        let mut pretrained = Pretrained::load(files, reading, settings.seq)?;
+        let task = trained_task(&pretrained.config, reading.task, role)?;
+        let top_k = settings.top_k.filter(|_| role == Role::Prediction);
+        require_positive(&[("top_k", top_k.unwrap_or(1))])?;
+        if top_k.is_some() && !matches!(task, Task::Classify | Task::MultiLabel) {
+            return Err(invalid(format_args!(
+                "--top-k lists a classifier's labels, and the model's task is {task}"
+            )));
+        }
+        let mut data = Listing::of(&settings.data, true)?;
         if role == Role::Evaluation {
-            let sets = Sets::of(&data, reader.is_classifier()).for_evaluation(data);
+            let sets = Sets::of(&data, !task.is_of_language()).for_evaluation(data);
             if !sets.test.entries.is_empty() {
                 on_event(Event::Remark {
                     path: &settings.data,
@@ -38,22 +49,40 @@ impl Test {
             }
             data = sets.validation;
         }
-        let examples = reader.read(&data, role, on_event)?.whole();
-        let dtype = dtype_or_default(settings.dtype, device);
-        let config = reader.config.weights_dtype(dtype).four_bits(settings.four_bits);
-        let model = Model::new(&config, Some(files), device)?;
-        Ok(Self { model, examples, batch: reader.batch, dtype })
+        let mut objective = task.objective(&pretrained.config, top_k);
+        let all = objective.read(&mut Reader::new(
+            Some(&mut pretrained),
+            reading,
+            (data, role),
+            settings.batch,
+            on_event,
+        ))?;
+        let (objective, dtype) =
+            (Arc::from(objective), settings.dtype.unwrap_or_else(|| device.info().fastest_dtype()));
+        let config = pretrained.config.weights_dtype(dtype).four_bits(settings.four_bits);
+        let model = Model::new(&objective, Some(&config), Some(files), device)?;
+        let batch = settings.batch.unwrap_or_else(|| objective.defaults(Some(&config)).batch);
+        Ok(Self { model, set: Set::whole(objective, all, batch), batch, dtype })
     }
 }
 
-fn check_is_trained(config: &ModelConfig, role: Role) -> Result<()> {
-    match (recipe::is_classifier(config), config.label_names()) {
-        (true, []) => Err(invalid(
-            "the model has no labels yet; train it on labelled data, and give the run's model/ folder",
-        )),
-        (false, _) if role == Role::Prediction => {
-            Err(invalid("the model writes text and has no labels to predict; use generate"))
+/// The task that was `asked` for, or else that of the model's head. Any model of texts can embed.
+fn trained_task(config: &ModelConfig, asked: Option<Task>, role: Role) -> Result<Task> {
+    let is_language = config.kind() == ModelKind::CausalLm;
+    let problem = match (asked, Task::of_head(config)) {
+        (Some(Task::Embed), _) => return Ok(Task::Embed),
+        (asked, Some(head)) if asked.is_none_or(|asked| asked == head) => return Ok(head),
+        (Some(asked), Some(head)) => {
+            format!("the model was trained for --task {head}, not for --task {asked}")
         }
-        _ => Ok(()),
-    }
+        (asked, _) if is_language && asked.is_none_or(Task::is_of_language) => match role {
+            Role::Prediction => {
+                "the model writes text and has no labels to predict; use generate".into()
+            }
+            _ => return Ok(Task::Text),
+        },
+        _ => "the model has no labels yet; train it on labelled data, and give the run's folder"
+            .into(),
+    };
+    Err(invalid(problem))
 }

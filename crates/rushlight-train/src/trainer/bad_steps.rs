@@ -33,7 +33,7 @@ impl BadSteps {
         let problem = format!(
             "step {step} is not finite (loss {loss}, gradient norm {grad_norm}) and changed no weight"
         );
-        if !job.settings.skip_bad_steps {
+        if !job.settings.habits.skip_bad_steps {
             return Err(invalid(format_args!(
                 "{problem}; {}, or add --resume --skip-bad-steps",
                 job.remedy()

@@ -8,28 +8,24 @@ use rushlight::nn::Module;
 use serde_json::{Value, json};
 
 use super::Job;
-use super::description::{Conditions, Description, Inputs, Shaping};
-use crate::Validation;
+use super::description::Description;
+use crate::{TrainSettings, Unit};
 
 const LORA_TARGETS: &str = "/config/lora/targets";
 
 impl Job<'_> {
     pub(super) fn differences_from(&self, stored: &Description) -> Result<Differences> {
         let (mut now, mut differences) = (self.describe(), Differences::default());
-        self.respell(&mut now.shaping, stored)?;
-        differences.refuse("settings", &json!(stored.shaping), &json!(now.shaping));
+        self.respell(&mut now, stored)?;
+        differences.refuse("settings", &stored.shaping(), &now.shaping());
         self.compare_data(stored, &now, &mut differences);
-        let [before, after] = [stored, &now].map(|run| {
-            let Conditions { steps, batch, ranks, dtype, .. } = &run.conditions;
-            json!({"steps": steps, "batch": batch, "ranks": ranks, "dtype": dtype})
-        });
-        differences.tolerate("conditions", &before, &after);
-        if stored.conditions.division != now.conditions.division {
+        differences.tolerate("conditions", &stored.conditions(), &now.conditions());
+        if stored.division != now.division {
             let [before, after] =
                 ["divided for the earlier memory", "divided anew"].map(Value::from);
             differences.tolerate("the work of a step", &before, &after);
         }
-        if stored.conditions.had_padded_passes && self.training.even_need().is_none() {
+        if stored.had_padded_passes && self.training.even_need().is_none() {
             // Sums are rounded in another order, and dropout falls on other elements.
             differences.tolerate("the rows of a pass", &json!("padded"), &json!("packed"));
         }
@@ -43,10 +39,11 @@ impl Job<'_> {
             return;
         }
         let mut former = now.fingerprint.clone();
-        for (name, examples) in
+        for (name, set) in
             [("training", Some(&self.training)), ("validation", self.validation.as_ref())]
         {
-            if let Some(checksum) = examples.and_then(|examples| examples.former_checksum()) {
+            let chats = set.and_then(|set| set.rows.language()?.chats());
+            if let Some(checksum) = chats.and_then(|chats| chats.store.summary.former_checksum) {
                 former[name]["checksum"] = checksum.into();
             }
         }
@@ -55,22 +52,29 @@ impl Job<'_> {
                 ["as version 1 rendered them", "as at inference"].map(Value::from);
             return differences.tolerate("the chats' text", &before, &after);
         }
-        differences.refuse("settings", &data_settings(&stored.inputs), &data_settings(&now.inputs));
+        differences.refuse("settings", &data_settings(stored), &data_settings(now));
         differences.refuse("data fingerprint", &stored.fingerprint, &now.fingerprint);
     }
 
     /// Gives `now` the stored spelling of each setting that comes to the same.
-    fn respell(&self, now: &mut Shaping, stored: &Description) -> Result<()> {
-        let (lengths, stored) = ([stored.conditions.steps, self.steps], &stored.shaping);
-        if lengths.iter().any(|&run| now.warmup.steps_in(run) == stored.warmup.steps_in(run)) {
-            now.warmup = stored.warmup;
+    fn respell(&self, now: &mut Description, stored: &Description) -> Result<()> {
+        let (shaping, before) = (&mut now.settings.shaping, &stored.settings.shaping);
+        let warms_alike =
+            |&run: &usize| shaping.warmup().steps_in(run) == before.warmup().steps_in(run);
+        if [stored.steps, now.steps].iter().any(warms_alike) {
+            shaping.warmup = before.warmup;
         }
-        let config = &now.model["config"];
-        if dropout_rates(config, now.dropout) == dropout_rates(config, stored.dropout) {
-            now.dropout = stored.dropout;
+        let config = &now.start["config"];
+        if !config.is_null()
+            && dropout_rates(config, shaping.dropout) == dropout_rates(config, before.dropout)
+        {
+            shaping.dropout = before.dropout;
         }
-        if let Some(targets) = now.model.pointer_mut(LORA_TARGETS)
-            && let Some(stored) = stored.model.pointer(LORA_TARGETS)
+        if self.training.unit() == Unit::Tokens {
+            shaping.no_augment = before.no_augment;
+        }
+        if let Some(targets) = now.start.pointer_mut(LORA_TARGETS)
+            && let Some(stored) = stored.start.pointer(LORA_TARGETS)
             && self.layers_named_by(targets)? == self.layers_named_by(stored)?
         {
             *targets = stored.clone();
@@ -95,14 +99,15 @@ fn dropout_rates(config: &Value, all: Option<f64>) -> Vec<f64> {
     rates.filter_map(|(_, rate)| rate.as_f64()).map(|own| all.unwrap_or(own)).collect()
 }
 
-fn data_settings(inputs: &Inputs) -> Value {
-    let mut settings = json!(inputs.reading);
+fn data_settings(run: &Description) -> Value {
+    let TrainSettings { reading, val_data, val_fraction, .. } = &run.settings;
+    let mut settings = json!(reading);
     // A resume always takes the run's own.
     settings["date"] = Value::Null;
-    settings["val_fraction"] = match inputs.validation {
-        Some(Validation::Auto) => json!("default"),
-        Some(Validation::Fraction(fraction)) => json!(fraction),
-        Some(Validation::Data(_)) | None => json!("none"),
+    settings["val_fraction"] = match val_fraction {
+        Some(fraction) => json!(fraction),
+        None if val_data.is_some() || run.lacks_val_data => json!("none"),
+        None => json!("default"),
     };
     settings
 }

@@ -1,6 +1,7 @@
 //! What a run stores of itself, in each checkpoint and in `run.json`, so that it can be taken up
 //! again and is taken for no other.
 
+use std::ops::Not;
 use std::path::{Path, PathBuf};
 
 use rushlight::checkpoint::Saved;
@@ -11,84 +12,37 @@ use serde_json::{Value, json};
 use super::{Job, version_1};
 use crate::errors::invalid;
 use crate::memory::Division;
-use crate::settings::Warmup;
-use crate::{Decay, Length, Reading, Validation};
+use crate::{Conditions, Shaping, TrainSettings};
 
 pub(super) const VERSION: u64 = 2;
 
-/// A run with its defaults filled in, so that it outlasts a change of them.
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub(super) struct Description {
     pub version: u64,
-    pub inputs: Inputs,
-    pub shaping: Shaping,
+    /// Where the model was. Version 1 stored no path.
+    pub model: Option<PathBuf>,
+    /// With the defaults filled in, so that the run outlasts a change of them.
+    pub settings: TrainSettings,
+    /// The model's config, with any LoRA, and the checksum of its starting weights.
+    pub start: Value,
     /// Of the training rows and the validation rows.
     pub fingerprint: Value,
-    pub conditions: Conditions,
-    pub habits: Habits,
-}
-
-/// Where the model and the data were, and how the data was read. Only what comes of these is
-/// compared. Version 1 stored no path.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub(super) struct Inputs {
-    pub model: Option<PathBuf>,
-    pub data: Option<PathBuf>,
-    pub validation: Option<Validation>,
-    pub reading: Reading,
-}
-
-/// What decides the result, beside the data.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub(super) struct Shaping {
-    /// Its config, with any LoRA, and the checksum of its starting weights.
-    pub model: Value,
-    pub from_scratch: bool,
-    /// Rows in one step. A run that ran out of memory goes on with a smaller batch.
-    #[serde(rename = "batch times accumulate")]
-    pub rows: usize,
-    pub seq: Option<usize>,
-    pub lr: f64,
-    pub schedule: Decay,
-    pub warmup: Warmup,
-    pub weight_decay: f64,
-    pub clip: f64,
-    pub dropout: Option<f64>,
-    pub seed: u64,
-    pub shuffle: bool,
-}
-
-/// What may change, at the price of other bits.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub(super) struct Conditions {
-    pub steps: usize,
-    /// Version 1 stored only the steps.
-    pub length: Option<Length>,
     pub batch: usize,
+    /// Rows in one step. A run that ran out of memory goes on with a smaller batch.
+    pub rows: usize,
+    pub steps: usize,
     pub ranks: usize,
     /// As `--dtype` calls it.
     pub dtype: String,
     /// The device that the dtype was left to, unless it was asked for.
     pub dtype_left_to: Option<String>,
-    #[serde(default)]
     pub division: Division,
     /// True of a checkpoint of version 1.
-    #[serde(skip)]
+    #[serde(default, skip_serializing_if = "Not::not")]
     pub had_padded_passes: bool,
-}
-
-/// What may change freely.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-pub(super) struct Habits {
-    pub eval_every: Option<usize>,
-    pub save_every: Option<usize>,
-    pub keep: Option<usize>,
-    pub recompute: Option<bool>,
-    pub memory: Option<u64>,
-    pub merge: Option<bool>,
-    pub skip_bad_steps: bool,
-    pub shard_optimizer: bool,
+    /// True of such a run with validation data of its own, whose path was not stored.
+    #[serde(default, skip_serializing_if = "Not::not")]
+    pub lacks_val_data: bool,
 }
 
 impl Description {
@@ -115,10 +69,23 @@ impl Description {
     }
 
     fn checked(self, file: &Path) -> Result<Self> {
-        if self.conditions.batch == 0 {
+        if self.batch == 0 {
             return Err(not_ours(file, "its batch is 0"));
         }
         Ok(self)
+    }
+
+    /// All that decides the result, beside the data.
+    pub fn shaping(&self) -> Value {
+        let mut shaping = json!(self.settings.shaping);
+        shaping["model"] = self.start.clone();
+        shaping["batch times accumulate"] = self.rows.into();
+        shaping
+    }
+
+    /// What may change at the price of other bits.
+    pub fn conditions(&self) -> Value {
+        json!({"steps": self.steps, "batch": self.batch, "ranks": self.ranks, "dtype": self.dtype})
     }
 }
 
@@ -133,79 +100,71 @@ pub(super) fn device_name(device: &Device) -> String {
 
 impl Job<'_> {
     pub(super) fn describe(&self) -> Description {
-        let (settings, recipe) = (self.settings, &self.recipe);
-        let mut reading = settings.reading.clone();
+        let (computing, recipe) = (self.settings.computing, &self.recipe);
+        Description {
+            version: VERSION,
+            model: self.files.map(|files| lasting(files.name())),
+            settings: self.settings_in_full(),
+            start: self.model.describe(),
+            fingerprint: json!({
+                "training": self.training.rows.fingerprint,
+                "validation": self.validation.as_ref().map(|set| &set.rows.fingerprint),
+            }),
+            batch: recipe.batch,
+            rows: recipe.rows,
+            steps: recipe.steps,
+            ranks: self.ranks.size(),
+            dtype: computing.precision(self.dtype),
+            dtype_left_to: computing
+                .chosen_dtype()
+                .is_none()
+                .then(|| device_name(self.model.device())),
+            division: self.choice.division,
+            had_padded_passes: false,
+            lacks_val_data: false,
+        }
+    }
+
+    /// Without those that belong to one start of the run.
+    fn settings_in_full(&self) -> TrainSettings {
+        let (given, recipe) = (self.settings, &self.recipe);
+        let mut reading = given.reading.clone();
         reading.chat_template = reading.chat_template.as_deref().map(lasting);
         let tokenizer = self.model.preprocessor.as_ref().and_then(|it| it.tokenizer());
         reading.date = tokenizer.and_then(|tokenizer| tokenizer.chat_date());
-        let validation = match &settings.validation {
-            Validation::Data(path) => Validation::Data(lasting(path)),
-            share => share.clone(),
-        };
-        let is_dtype_given = settings.dtype.is_some() || settings.fp8;
-        Description {
-            version: VERSION,
-            inputs: Inputs {
-                model: Some(lasting(self.files.name())),
-                data: Some(lasting(&settings.data)),
-                validation: Some(validation),
-                reading,
+        TrainSettings {
+            data: given.data.as_deref().map(lasting),
+            val_data: given.val_data.as_deref().map(lasting),
+            out: None,
+            resume: false,
+            profile: None,
+            conditions: Conditions {
+                steps: recipe.epochs.is_none().then_some(recipe.steps),
+                epochs: recipe.epochs,
+                batch: Some(recipe.batch),
+                accumulate: Some(recipe.rows / recipe.batch),
             },
             shaping: Shaping {
-                model: self.model.describe(),
-                from_scratch: settings.from_scratch,
-                rows: recipe.rows,
                 seq: recipe.seq,
-                lr: recipe.lr,
-                schedule: settings.decay,
-                warmup: settings.warmup(),
-                weight_decay: settings.weight_decay,
-                clip: settings.clip,
-                dropout: settings.dropout,
-                seed: settings.seed,
-                shuffle: settings.shuffle,
+                lr: Some(recipe.lr),
+                ..given.shaping.with_defaults()
             },
-            fingerprint: json!({
-                "training": self.training.fingerprint(),
-                "validation": self.validation.as_ref().map(|examples| examples.fingerprint()),
-            }),
-            conditions: Conditions {
-                steps: self.steps,
-                length: Some(recipe.length),
-                batch: recipe.batch,
-                ranks: self.ranks.size(),
-                dtype: self.precision(),
-                dtype_left_to: (!is_dtype_given).then(|| device_name(self.model.device())),
-                division: self.choice.division,
-                had_padded_passes: false,
-            },
-            habits: Habits {
-                eval_every: settings.eval_every,
-                save_every: settings.save_every,
-                keep: Some(settings.keep),
-                recompute: settings.recompute,
-                memory: settings.memory,
-                merge: settings.merge,
-                skip_bad_steps: settings.skip_bad_steps,
-                shard_optimizer: settings.shard_optimizer,
-            },
+            habits: given.habits.with_defaults(),
+            reading,
+            ..given.clone()
         }
     }
 
     /// All that ranks must have in common to take the same steps at the same moments.
     pub(super) fn common_ground(&self) -> Value {
-        let Description { shaping, fingerprint, conditions, habits, .. } = self.describe();
+        let description = self.describe();
         json!({
             "version": env!("CARGO_PKG_VERSION"),
-            "settings": shaping,
-            "data": fingerprint,
-            "batch": conditions.batch,
-            "steps": conditions.steps,
-            "dtype": conditions.dtype,
-            "eval_every": self.eval_every,
-            "save_every": habits.save_every,
-            "skip_bad_steps": habits.skip_bad_steps,
-            "shard_optimizer": habits.shard_optimizer,
+            "settings": description.shaping(),
+            "data": description.fingerprint,
+            "conditions": description.conditions(),
+            "habits": description.settings.habits,
+            "evaluations": self.cadence,
         })
     }
 }

@@ -1,6 +1,7 @@
 //! Whether a run that has taken all its steps has made a model worth saving.
 
 use rushlight::Result;
+use rushlight_models::ModelKind;
 
 use super::Job;
 use super::run::Progress;
@@ -30,7 +31,7 @@ impl Job<'_> {
         final_loss: Option<f64>,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Option<String>> {
-        let steps = self.steps;
+        let steps = last.step;
         let Some(first) = first.as_ref().filter(|_| *skipped_steps <= steps / 2) else {
             return Ok(Some(format!("{skipped_steps} of its {steps} steps were not finite")));
         };
@@ -62,17 +63,21 @@ impl Job<'_> {
     fn is_sound(&self, first: &Metrics, on_event: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
         let count = self.training.count();
         let sample = Vec::from_iter((0..count).step_by(count.div_ceil(SAMPLED_ROWS)));
-        let choices =
-            self.model.classes().map_or(self.model.config().vocabulary_size(), <[_]>::len);
-        let guess = (choices as f64).ln();
+        let guess = match (self.training.label_names().len(), self.model.config()) {
+            (labels @ 2.., _) => (labels as f64).ln(),
+            (_, Some(config)) if config.kind() == ModelKind::CausalLm => {
+                (config.vocabulary_size() as f64).ln()
+            }
+            _ => f64::INFINITY,
+        };
         Ok(self.loss_on_rows_of(first, on_event)? < f64::from(first.loss) + MARGIN / 2.0
-            && self.evaluate_rows(&*self.training, &sample, on_event)?.loss < guess + MARGIN)
+            && self.evaluate_rows(&self.training, &sample, on_event)?.loss < guess + MARGIN)
     }
 
     /// The present model's loss on the rows that a step had.
     fn loss_on_rows_of(&self, step: &Metrics, on_event: &mut dyn FnMut(Event<'_>)) -> Result<f64> {
         let mut order = self.order();
         let rows = order.rows(step.step.saturating_sub(1));
-        Ok(self.evaluate_rows(&*self.training, rows, on_event)?.loss)
+        Ok(self.evaluate_rows(&self.training, rows, on_event)?.loss)
     }
 }

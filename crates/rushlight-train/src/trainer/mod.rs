@@ -12,6 +12,7 @@ mod reporting;
 mod room;
 mod run;
 mod saving;
+mod selection;
 mod stored;
 #[cfg(test)]
 mod tests;
@@ -27,26 +28,28 @@ use rushlight::nn::Module;
 use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelFiles, Room};
 
-use self::planning::Planning;
 pub(crate) use self::planning::plan_alone;
+use self::planning::{Loaded, Planning};
 use self::ranks::Ranks;
 use self::run::{Completed, Progress, Run};
+use self::selection::{Cadence, Standing};
 use self::stored::Stage;
 pub use self::stored::StoredRun;
 use crate::errors::invalid;
-use crate::memory::{Choice, Planned};
+use crate::memory::Choice;
+use crate::objective::erased::{AnyObjective, erase};
 use crate::order::Order;
 use crate::report::Report;
 use crate::run_folder::RunFolder;
-use crate::task::{Examples, Model, Packer, Recipe, Setup};
-use crate::{Event, Length, Metrics, Speed, TrainSettings, trace_file};
+use crate::task::{Model, Packer, Recipe, Set, Setup, Unsplit, check_fp8};
+use crate::{Event, Metrics, Objective, Speed, Status, Summary, Task, TrainSettings, trace_file};
 
 const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
 
 /// How a run ended.
 #[must_use]
 pub enum Ended {
-    /// Every step is taken and the model is saved.
+    /// Every step is taken, or the patience is spent, and the model is saved.
     Finished(Box<Trained>),
     /// [`TrainSettings::interrupt`] was set, and [`TrainSettings::resume`] continues from here.
     #[non_exhaustive]
@@ -65,25 +68,46 @@ pub struct Trained {
     pub folder: PathBuf,
     /// The last step's metrics.
     pub last: Metrics,
-    /// How many steps were passed over because they were not finite.
-    pub skipped_steps: usize,
+    /// What `summary.json` says, such as the selected step and its validation figures.
+    pub summary: Summary,
     /// The steady speed, unless a resumed run had no step left to take.
     pub speed: Option<Speed>,
 }
 
-/// Trains a model on the data, and writes `metrics.jsonl`, `tensorboard/`, `checkpoints/`, `model/`
-/// and `report.html` to the run's folder.
+impl Trained {
+    /// The model with the selected weights, if `M` is its objective's [type](Objective::Model).
+    pub fn model<M: std::any::Any>(&self) -> Option<&M> {
+        self.model.as_own()
+    }
+}
+
+/// Trains a model on the data, and writes `metrics.jsonl`, `tensorboard/`, `checkpoints/`, `model/`,
+/// `summary.json` and `report.html` to the run's folder.
 ///
 /// A folder that already holds a run is refused, unless the settings say to resume it. A step whose
 /// loss or gradient is not finite changes no weight and ends the run with an error, unless the
-/// settings say to pass over it. A run that has diverged by its end is an error, and saves no model.
+/// settings say to pass over it. A run that has diverged by its end is an error and saves no model,
+/// unless its best weights are from before that.
 pub fn train(
     model: &ModelFiles,
     settings: &TrainSettings,
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Ended> {
-    let ended = train_as(Ranks(None), model, settings, device, &mut on_event)?;
+    let ended = train_as(Ranks(None), None, Some(model), settings, device, &mut on_event)?;
+    Ok(ended.expect("the only rank is the first"))
+}
+
+/// [`train`] with an objective of your own. `model` is the Hugging Face model that it starts from, if any.
+pub fn train_with(
+    objective: impl Objective,
+    model: Option<&ModelFiles>,
+    settings: &TrainSettings,
+    device: &Device,
+    mut on_event: impl FnMut(Event<'_>),
+) -> Result<Ended> {
+    let ended =
+        train_as(Ranks(None), Some(erase(objective)), model, settings, device, &mut on_event)?;
     Ok(ended.expect("the only rank is the first"))
 }
 
@@ -100,21 +124,23 @@ pub fn train_among(
 ) -> Result<Option<Ended>> {
     comm.start();
     comm.set_interrupt(Some(settings.interrupt.clone()));
-    let ended = train_as(Ranks(Some(comm)), model, settings, comm.device(), &mut on_event);
+    let ended =
+        train_as(Ranks(Some(comm)), None, Some(model), settings, comm.device(), &mut on_event);
     let ended = ended.inspect_err(|error| comm.abort(error.clone()))?;
     comm.close().map(|()| ended)
 }
 
 fn train_as(
     ranks: Ranks<'_>,
-    model: &ModelFiles,
+    objective: Option<Box<dyn AnyObjective>>,
+    model: Option<&ModelFiles>,
     settings: &TrainSettings,
     device: &Device,
-    mut on_event: &mut dyn FnMut(Event<'_>),
+    on_event: &mut dyn FnMut(Event<'_>),
 ) -> Result<Option<Ended>> {
     // The cheap checks come first, so that a mistake is found before the weights are downloaded.
     settings.check()?;
-    let claim = || RunFolder::claim(&settings.out, settings.resume);
+    let claim = || RunFolder::claim(settings.out()?, settings.resume);
     let mut folder = ranks.is_first().then(claim).transpose()?;
     let stored = StoredRun::to_resume(settings, ranks.0)?;
     let settings = &completed(settings, stored.as_ref(), device)?;
@@ -124,7 +150,9 @@ fn train_as(
             trace_file::check(trace, device)?;
         }
     }
-    let setup = Setup::read(model, settings, device, &mut on_event)?;
+    let dtype = settings.computing.dtype_on(device);
+    check_fp8(settings.computing.is_fp8(), dtype, device)?;
+    let setup = Unsplit::read(objective, model, settings, on_event)?.split(settings, dtype)?;
     let mut job = Job::load(setup, model, settings, stored.as_ref(), ranks, device, on_event)?;
     ranks.agree(|| job.common_ground())?;
     ranks.check_batch_norm(&job.model, job.recipe.batch)?;
@@ -133,12 +161,18 @@ fn train_as(
         let Some(folder) = tidied else { return Ok(None) };
         job.take_up_tidied(folder, stored.as_ref(), on_event)
     })?;
-    let Completed { progress, speed, divergence } = match finished {
-        Some(progress) => Completed { progress, speed: None, divergence: None },
+    let completed = match finished {
+        Some(progress) => Completed {
+            progress,
+            speed: None,
+            status: Status::Finished,
+            divergence: None,
+            is_tidied: true,
+        },
         None => Run::start(&job, folder.as_mut(), on_event).and_then(Run::complete)?,
     };
-    let Progress { last, skipped_steps, .. } = progress;
-    let report = folder.as_ref().and_then(|folder| job.report(folder, &last, speed));
+    let reported = folder.as_ref().map(|folder| job.report(folder, &completed));
+    let Completed { progress: Progress { last, .. }, speed, status, divergence, .. } = completed;
     if let Some(sign) = divergence {
         // A rank that failed sooner could end rank 0 before it has written the report.
         ranks.on_first(|| Ok(()))?;
@@ -146,21 +180,14 @@ fn train_as(
             "the run has diverged, so its model was not saved: {sign}; {START_AGAIN}"
         )));
     }
-    if last.step < job.steps {
+    if status == Status::Interrupted {
         return Ok(Some(Ended::Interrupted { step: last.step }));
     }
-    let Some(folder) = folder else { return Ok(None) };
+    let Some((folder, (summary, report))) = folder.zip(reported) else { return Ok(None) };
     let Job { model, .. } = job;
     model.eval();
-    let folder = folder.result(settings.no_merge());
-    Ok(Some(Ended::Finished(Box::new(Trained {
-        model,
-        report,
-        folder,
-        last,
-        skipped_steps,
-        speed,
-    }))))
+    let folder = folder.result(settings.habits.no_merge);
+    Ok(Some(Ended::Finished(Box::new(Trained { model, report, folder, last, summary, speed }))))
 }
 
 /// `settings`, with what they leave to a `stored` run.
@@ -179,16 +206,16 @@ fn completed(
 
 /// The model and the data of a run, and its settings with the defaults filled in.
 struct Job<'a> {
-    files: &'a ModelFiles,
+    files: Option<&'a ModelFiles>,
     settings: &'a TrainSettings,
     ranks: Ranks<'a>,
+    task: Option<Task>,
     model: Model,
-    training: Box<dyn Examples>,
-    validation: Option<Box<dyn Examples>>,
+    training: Set,
+    validation: Option<Set>,
     recipe: Recipe,
     dtype: DType,
-    steps: usize,
-    eval_every: usize,
+    cadence: Cadence,
     choice: Choice,
     packer: Packer,
     /// Those of the packer's sizes that the run's steps have.
@@ -198,40 +225,46 @@ struct Job<'a> {
 impl<'a> Job<'a> {
     fn load(
         mut setup: Setup,
-        files: &'a ModelFiles,
+        files: Option<&'a ModelFiles>,
         settings: &'a TrainSettings,
         stored: Option<&StoredRun>,
         ranks: Ranks<'a>,
         device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let recipe = &mut setup.recipe;
-        let epoch = setup.training.count().div_ceil(recipe.rows);
-        let steps_and_interval = |length| match length {
-            Length::Steps(steps) => (steps, steps),
-            Length::Epochs(epochs) => (epochs.saturating_mul(epoch), epoch),
-        };
+        let (recipe, conditions) = (&mut setup.recipe, &settings.conditions);
         // Version 1 stored only its steps. If they are the default epochs', it evaluated after each.
-        if let Some(steps) = stored.map(|run| run.description.conditions.steps)
-            && settings.length.is_none()
-            && steps != steps_and_interval(recipe.length).0
+        if let Some(steps) = stored.map(|run| run.description.steps)
+            && conditions.steps.or(conditions.epochs).is_none()
+            && steps != recipe.steps
         {
-            recipe.length = Length::Steps(steps);
+            (recipe.steps, recipe.epochs) = (steps, None);
         }
-        let (steps, eval_every) = steps_and_interval(recipe.length);
-        if let Some(warmup) = settings.warmup.filter(|&warmup| warmup >= steps) {
+        let (steps, warmup) = (recipe.steps, settings.shaping.warmup().steps_in(recipe.steps));
+        if warmup >= steps {
             log::warn!(
                 "the run's {steps} steps end within its warm-up of {warmup}, before --lr is reached"
             );
         }
-        let eval_every = settings.eval_every.unwrap_or(eval_every);
+        let validation_rows = setup.validation.as_ref().map_or(0, |set| set.count());
+        if settings.habits.patience.is_some() && validation_rows == 0 {
+            return Err(invalid(
+                "--patience counts evaluations, and the run has no validation data",
+            ));
+        }
+        let cadence = Cadence::new(
+            settings.habits.eval_every,
+            recipe,
+            setup.training.count(),
+            validation_rows,
+        );
 
         let planning = Planning { setup: &setup, settings, stored, ranks };
-        let (mut model, Planned { choice, packer, .. }, sizes) =
-            planning.load(files, steps, device, on_event)?;
-        let Setup { preprocessor, training, validation, recipe, dtype, is_templated, .. } = setup;
-        model.preprocessor = Some(preprocessor);
-        if settings.lora.is_some() {
+        let Loaded { mut model, choice, packer, sizes } = planning.load(files, device, on_event)?;
+        let Setup { task, preprocessor, training, validation, recipe, dtype, is_templated, .. } =
+            setup;
+        model.preprocessor = preprocessor;
+        if settings.fitting.lora.is_some() {
             model.keep_adapter_apart()?;
         }
         if let Some(is_templated) = is_templated {
@@ -242,22 +275,17 @@ impl<'a> Job<'a> {
             files,
             settings,
             ranks,
+            task,
             model,
             training,
             validation,
             recipe,
             dtype,
-            steps,
-            eval_every,
+            cadence,
             choice,
             packer,
             sizes,
         })
-    }
-
-    /// What `--dtype` calls it.
-    fn precision(&self) -> String {
-        if self.settings.fp8 { "fp8".into() } else { self.dtype.to_string() }
     }
 
     /// Where there is no checkpoint, refuses to pass for the run whose checkpoints were deleted, and
@@ -277,27 +305,38 @@ impl<'a> Job<'a> {
             return Ok(None);
         }
         let finished = stored.filter(|run| run.stage == Stage::Finished);
-        if finished.is_none_or(|run| run.description.conditions.steps != self.steps) {
+        if finished.is_none_or(|run| run.description.steps != self.recipe.steps) {
             return Err(folder.cannot_resume());
         }
-        let result = folder.result(self.settings.no_merge());
-        let (last, skipped_steps) = folder.finished(self.steps, &result)?;
+        let result = folder.result(self.settings.habits.no_merge);
+        // A run that ran out of patience ended sooner.
+        let summary = Summary::read(folder.path()).ok().flatten();
+        let steps = summary.map_or(self.recipe.steps, |summary| summary.last_step);
+        let (last, skipped_steps) = folder.finished(steps, &result)?;
         if !changes.is_empty() {
             log::warn!("the run is finished, so this changes nothing: {}", changes.join("; "));
         }
         self.model.reload(self.files, &result, self.dtype)?;
-        on_event(self.started(self.steps)?);
-        Ok(Some(Progress { first: None, last, skipped_steps, loss_scale: None }))
+        on_event(self.started(steps)?);
+        Ok(Some(Progress {
+            first: None,
+            last,
+            skipped_steps,
+            loss_scale: None,
+            standing: Standing::default(),
+        }))
     }
 
     fn started(&self, done: usize) -> Result<Event<'static>> {
         Ok(Event::Started {
             parameters: self.model.num_parameters()?,
             trainable: self.model.trainable()?,
-            classes: self.model.classes().map(<[_]>::len),
+            classes: Some(self.training.label_names().len()).filter(|&count| count > 0),
+            scored_noun: self.training.scored_noun(),
+            unit: self.training.unit(),
             train_scored: self.training.scored(),
             validation_scored: self.validation.as_ref().map_or(0, |examples| examples.scored()),
-            steps: self.steps,
+            steps: self.recipe.steps,
             done,
             rows: self.recipe.rows,
             seq: self.recipe.seq,
@@ -309,9 +348,9 @@ impl<'a> Job<'a> {
     }
 
     /// The rows to evaluate on after `step`, if that is due.
-    fn validation_after(&self, step: usize) -> Option<&dyn Examples> {
+    fn validation_after(&self, step: usize) -> Option<&Set> {
         self.validation
-            .as_deref()
-            .filter(|_| step == self.steps || step.is_multiple_of(self.eval_every))
+            .as_ref()
+            .filter(|_| step == self.recipe.steps || self.cadence.is_due_after(step))
     }
 }

@@ -1,42 +1,65 @@
 //! The passes of a run's steps, and compiling all their sizes before the first.
 
 use std::sync::atomic::Ordering;
+use std::sync::{Mutex, PoisonError};
 
 use rushlight::Result;
+use rushlight_models::random::random;
 
 use super::Job;
-use crate::Event;
-use crate::step::Stepper;
-use crate::task::{PassRows, StepInput};
+use crate::feed::Feed;
+use crate::step::{Stepper, Stepping};
+use crate::task::StepInput;
+use crate::{Event, PassRows, Unit, WholeStep};
 
 /// The passes of one size whose gain makes up for the time of tuning it.
 const PASSES_THAT_REPAY_TUNING: usize = 300;
 
 impl Job<'_> {
-    /// This rank's rows in each step after the first `done`, without end.
-    fn own_rows_after(&self, done: usize) -> impl Iterator<Item = Vec<usize>> + Send {
-        let (mut order, ranks) = (self.order(), self.ranks);
-        (done..).map(move |step| ranks.share(order.rows(step).iter().copied()))
-    }
-
     /// This rank's input of each step after the first `done`.
-    pub(super) fn inputs_after(
-        &self,
-        done: usize,
-    ) -> impl Iterator<Item = Result<StepInput>> + Send {
-        let (examples, device, packer) = (&*self.training, self.model.device(), &self.packer);
-        // A lone pass at an epoch's end would need a plan of its own. Images get no filler, which
-        // would enter batch norm's statistics.
-        let adds_filler = !packer.updates_apart() && packer.adds_up() && !examples.is_of_images();
-        self.own_rows_after(done).take(self.steps - done).map(move |rows| {
-            let scored = rows.iter().map(|&row| examples.scored_in(row)).sum();
-            let mut passes = packer.split(examples, &rows);
+    pub(super) fn feed_after(&self, done: usize) -> Feed {
+        let (set, packer, device) =
+            (self.training.clone(), self.packer.clone(), self.model.device().clone());
+        let (order, share, shaping) =
+            (Mutex::new(self.order()), self.ranks.own_share(), &self.settings.shaping);
+        let (steps, epoch) = (self.recipe.steps, self.recipe.steps_in_epoch);
+        // The order draws from the seed itself.
+        let seed = (!shaping.no_augment).then(|| !shaping.seed());
+        // A lone pass at an epoch's end would need a plan of its own.
+        let adds_filler = !packer.updates_apart() && packer.adds_up() && set.unit() == Unit::Tokens;
+        Feed::start(self.model.device(), move |taken| {
+            let step = done + taken;
+            if step >= steps {
+                return Ok(StepInput::default());
+            }
+            let all = order.lock().unwrap_or_else(PoisonError::into_inner).rows(step).to_vec();
+            let own = share.of(all.iter().copied());
+            let mut passes = packer.split(&*set, &own);
             if passes.len() == 1 && adds_filler {
                 passes.push(PassRows::empty(passes[0].room));
             }
-            let batches = passes.iter().map(|pass| examples.batch(pass, device));
-            Ok(StepInput { batches: batches.collect::<Result<_>>()?, scored })
+            let seed = seed.map(|seed| random(seed, (step / epoch) as u64));
+            let batches =
+                passes.into_iter().map(|pass| set.batch(&PassRows { seed, ..pass }, &device));
+            Ok(StepInput {
+                batches: batches.collect::<Result<_>>()?,
+                scored: own.iter().map(|&row| set.scored_in(row)).sum(),
+                rows: all.into_iter().map(|row| set.rows.in_all(row)).collect(),
+            })
         })
+    }
+
+    /// Lets the objective complete the batches of a step.
+    pub(super) fn prepare(&self, input: &mut StepInput) -> Result<()> {
+        let (stepping, device) = (Stepping::of(self.settings, self.dtype), self.model.device());
+        let step = WholeStep { rows: &input.rows, stepping, device, comm: self.ranks.0 };
+        let batches = input.batches.iter_mut().map(|batch| &mut *batch.input).collect();
+        self.training.objective.prepare(
+            &*self.training.rows.all,
+            &*self.model.network,
+            batches,
+            &step,
+        )
     }
 
     /// Waits for the kernels of each size that the steps and the evaluations will have, and in a
@@ -50,7 +73,7 @@ impl Job<'_> {
             return Ok(());
         }
         let total = self.sizes.len();
-        let passes = self.steps.saturating_mul(self.packer.usual_passes());
+        let passes = self.recipe.steps.saturating_mul(self.packer.usual_passes());
         self.model.device().set_tuning(passes >= PASSES_THAT_REPAY_TUNING * total);
         on_event(Event::Compiling { done: 0, total });
         for (compiled, &room) in self.sizes.iter().rev().enumerate() {
@@ -58,7 +81,7 @@ impl Job<'_> {
                 break;
             }
             on_event(Event::Compiling { done: compiled, total });
-            stepper.rehearse(self.training.batch(&PassRows::empty(room), self.model.device())?)?;
+            stepper.rehearse(self.training.batch_like(room, self.model.device())?)?;
         }
         self.validation_scorer().map_or(Ok(()), |scorer| scorer.rehearse())?;
         self.model.device().set_tuning(true);

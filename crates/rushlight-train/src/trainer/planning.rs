@@ -3,15 +3,15 @@
 use std::collections::BTreeSet;
 
 use rushlight::{Device, Result};
-use rushlight_models::{ModelFiles, Room};
+use rushlight_models::{ModelConfig, ModelFiles, Room};
 
 use super::ranks::Ranks;
 use super::stored::StoredRun;
-use crate::memory::{Demand, Division, Planned};
+use crate::memory::{Choice, Demand, Division, Planned};
 use crate::order::Order;
 use crate::step::Stepping;
 use crate::task::{Bounds, Model, Packer, Setup, check_fp8};
-use crate::{Event, MemoryPlan, TrainSettings};
+use crate::{Event, MemoryPlan, Select, TrainSettings};
 
 /// A longer run is taken to use every size.
 const FORESEEN_STEPS: usize = 1024;
@@ -22,10 +22,11 @@ pub(crate) fn plan_alone(
     settings: &TrainSettings,
     device: &Device,
 ) -> Result<MemoryPlan> {
-    check_fp8(settings.fp8, setup.dtype, device)?;
+    check_fp8(settings.computing.is_fp8(), setup.dtype, device)?;
     let stored = StoredRun::to_resume(settings, None)?;
     let planning = Planning { setup, settings, stored: stored.as_ref(), ranks: Ranks(None) };
-    Ok(planning.demand(&|division| planning.packer(division)).plan(device)?.report)
+    let config = setup.config.as_ref().expect("it was read for a Hugging Face model");
+    Ok(planning.demand(config, &|division| planning.packer(division)).plan(device)?.report)
 }
 
 pub(super) struct Planning<'a> {
@@ -35,43 +36,88 @@ pub(super) struct Planning<'a> {
     pub ranks: Ranks<'a>,
 }
 
+/// A run's model, and how its steps fit the device.
+pub(super) struct Loaded {
+    pub model: Model,
+    pub choice: Choice,
+    pub packer: Packer,
+    /// Those of the packer's sizes that the run's steps have.
+    pub sizes: BTreeSet<Room>,
+}
+
 impl Planning<'_> {
-    /// The model of a run of so many `steps`, its plan, and the sizes of pass that it will have.
     pub fn load(
         &self,
-        files: &ModelFiles,
-        steps: usize,
+        files: Option<&ModelFiles>,
+        device: &Device,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Loaded> {
+        if let Some(config) = &self.setup.config {
+            let (model, Planned { choice, packer, .. }, sizes) =
+                self.load_planned(config, files, device, on_event)?;
+            return Ok(Loaded { model, choice, packer, sizes });
+        }
+        // A model of the user's own has none of the savings that a plan chooses among.
+        if let Some(bytes) = self.settings.computing.memory_bytes() {
+            device.limit_memory(bytes);
+        }
+        let packer = self.packer(Division::default());
+        Ok(Loaded {
+            model: self.build(None, None, device)?,
+            choice: Choice::default(),
+            sizes: self.sizes(&packer),
+            packer,
+        })
+    }
+
+    fn build(
+        &self,
+        config: Option<&ModelConfig>,
+        files: Option<&ModelFiles>,
+        device: &Device,
+    ) -> Result<Model> {
+        let shaping = &self.settings.shaping;
+        device.seed(shaping.seed());
+        Model::new(
+            &self.setup.training.objective,
+            config,
+            files.filter(|_| !shaping.from_scratch),
+            device,
+        )
+    }
+
+    fn load_planned(
+        &self,
+        config: &ModelConfig,
+        files: Option<&ModelFiles>,
         device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<(Model, Planned, BTreeSet<Room>)> {
-        let packer = |division| self.packer(division);
-        let (config, settings, before) =
-            (&self.setup.config, self.settings, device.stats().live_bytes());
+        let (packer, before) = (|division| self.packer(division), device.stats().live_bytes());
         let mut attempt = |demand: &Demand<'_>| {
             let mut planned = demand.plan(device)?;
             on_event(Event::Planned { plan: &planned.report });
-            let sizes = self.sizes(&planned.packer, steps);
+            let sizes = self.sizes(&planned.packer);
             let model = planned.build(
                 demand,
                 config,
                 |size| sizes.contains(&size),
                 device,
-                |config| {
-                    device.seed(settings.seed);
-                    Model::new(config, (!settings.from_scratch).then_some(files), device)
-                },
+                |config| self.build(Some(config), files, device),
             )?;
             Ok((model, planned, sizes))
         };
-        let (model, planned, sizes) = attempt(&self.demand(&packer))?;
+        let (model, planned, sizes) = attempt(&self.demand(config, &packer))?;
         // Only the files tell which tokens are untrained, which layers a continued adapter has, and
         // which bitsandbytes has left wide.
-        let (loaded, bytes) =
-            (model.config().clone(), device.stats().live_bytes().saturating_sub(before));
+        let (loaded, bytes) = (
+            model.config().unwrap_or(config).clone(),
+            device.stats().live_bytes().saturating_sub(before),
+        );
         if loaded.describe() == config.describe() && planned.has_room_for(bytes) {
             return Ok((model, planned, sizes));
         }
-        let mut demand = Demand { config: &loaded, ..self.demand(&packer) };
+        let mut demand = self.demand(&loaded, &packer);
         if let Some(mut planned) = planned.confirm(&mut demand, bytes, device)? {
             planned.compile_ahead(&demand, |size| sizes.contains(&size), device);
             return Ok((model, planned, sizes));
@@ -80,26 +126,31 @@ impl Planning<'_> {
         attempt(&demand)
     }
 
-    fn demand<'a>(&'a self, packer: &'a dyn Fn(Division) -> Packer) -> Demand<'a> {
-        let (Setup { config, training, validation, recipe, dtype, .. }, settings) =
+    fn demand<'a>(
+        &'a self,
+        config: &'a ModelConfig,
+        packer: &'a dyn Fn(Division) -> Packer,
+    ) -> Demand<'a> {
+        let (Setup { training, validation, recipe, dtype, .. }, settings) =
             (self.setup, self.settings);
         let is_first = self.ranks.is_first();
         Demand {
             config,
-            has_lora: settings.lora.is_some(),
+            has_lora: settings.fitting.lora.is_some(),
             stepping: Stepping::of(settings, *dtype),
-            training: &**training,
+            training,
             packer,
-            validation: validation.as_deref().map(|it| (it, self.ranks.share(0..it.count()))),
+            validation: validation.as_ref().map(|it| (it, self.ranks.share(0..it.count()))),
             batch: self.ranks.capacity(recipe.batch),
             rows: recipe.rows,
-            recompute: settings.recompute,
-            limit: settings.memory,
+            recompute: settings.fitting.recomputes(),
+            limit: settings.computing.memory_bytes(),
             ranks: self.ranks.size(),
-            is_sharded: settings.shard_optimizer,
+            is_sharded: settings.habits.shard_optimizer,
             saves_checkpoints: is_first,
-            saves_model: is_first && !(settings.lora.is_some() && settings.no_merge()),
-            stored: self.stored.map(|run| run.description.conditions.division),
+            saves_model: is_first && !settings.habits.no_merge,
+            keeps_best: validation.is_some() && settings.habits.select() == Select::Best,
+            stored: self.stored.map(|run| run.description.division),
             unforeseen: 0,
         }
     }
@@ -112,16 +163,18 @@ impl Planning<'_> {
     fn packer(&self, division: Division) -> Packer {
         let Setup { config, training, recipe, .. } = self.setup;
         // An adapter's gradients cost nothing to keep, and ranks send theirs in a plan of its own anyway.
-        let prefers_whole_steps =
-            self.settings.lora.is_none() && recipe.batch == recipe.rows && self.ranks.0.is_none();
+        let prefers_whole_steps = self.settings.fitting.lora.is_none()
+            && recipe.batch == recipe.rows
+            && self.ranks.0.is_none();
         let mut order = self.order();
         let epoch = order.steps_per_epoch();
         let of_step = |step| self.ranks.share(order.rows(step).iter().copied());
-        let bounds = Bounds::of(self.ranks.capacity(recipe.batch), config, division);
+        let bounds = Bounds::of(self.ranks.capacity(recipe.batch), config.as_ref(), division);
         Packer::for_training(&**training, epoch, of_step, bounds, prefers_whole_steps)
     }
 
-    fn sizes(&self, packer: &Packer, steps: usize) -> BTreeSet<Room> {
+    fn sizes(&self, packer: &Packer) -> BTreeSet<Room> {
+        let steps = self.setup.recipe.steps;
         if steps > FORESEEN_STEPS {
             return packer.sizes().iter().copied().collect();
         }

@@ -12,7 +12,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::errors::invalid;
-use crate::evaluate::Totals;
+use crate::evaluate::Scores;
 
 /// How often rank 0 tells the others that it is still at work.
 const HEARTBEAT: Duration = Duration::from_millis(200);
@@ -23,6 +23,19 @@ const SOUND_BATCH_NORM: usize = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Ranks<'a>(pub Option<&'a Communicator>);
+
+/// One rank's part of any rows.
+#[derive(Clone, Copy)]
+pub(super) struct Share {
+    rank: usize,
+    ranks: usize,
+}
+
+impl Share {
+    pub fn of(self, rows: impl Iterator<Item = usize>) -> Vec<usize> {
+        rows.skip(self.rank).step_by(self.ranks).collect()
+    }
+}
 
 impl Ranks<'_> {
     fn rank(self) -> usize {
@@ -40,7 +53,11 @@ impl Ranks<'_> {
 
     /// This rank's part of `rows`, which may be empty.
     pub fn share(self, rows: impl Iterator<Item = usize>) -> Vec<usize> {
-        rows.skip(self.rank()).step_by(self.size()).collect()
+        self.own_share().of(rows)
+    }
+
+    pub fn own_share(self) -> Share {
+        Share { rank: self.rank(), ranks: self.size() }
     }
 
     /// The rows that each rank needs room for, in a batch of `rows` over all ranks.
@@ -78,18 +95,43 @@ impl Ranks<'_> {
         comm.broadcast_state(&Vec::from_iter(buffers), 0)
     }
 
-    /// The sum of all ranks' totals, in f64.
-    pub fn add_up(self, own: Totals) -> Result<Totals> {
+    /// The scores of all ranks' [shares](Self::share) of some rows, in the order of those rows.
+    pub fn gather(self, own: Scores) -> Result<Scores> {
         let Some(comm) = self.0 else { return Ok(own) };
-        let own = vec![own.loss.to_bits().cast_signed(), own.correct as i64, own.scored as i64];
-        let all = comm.all_gather(&Tensor::from_vec(own, [3], comm.device()))?.wait()?;
-        let unpack = |&[loss, correct, scored]: &[i64; 3]| Totals {
-            loss: f64::from_bits(loss.cast_unsigned()),
-            correct: correct as usize,
-            scored: scored as usize,
-        };
-        let all = all.to_vec::<i64>()?;
-        Ok(all.as_chunks().0.iter().map(unpack).fold(Totals::default(), Totals::plus))
+        // Each row's outputs travel as their number and their bits.
+        let mut values = Vec::new();
+        for outputs in &own.outputs {
+            values.push(outputs.len() as i32);
+            values.extend(outputs.iter().map(|value| value.to_bits().cast_signed()));
+        }
+        let about = Tensor::from_vec(
+            vec![own.loss.to_bits().cast_signed(), values.len() as i64],
+            [2],
+            comm.device(),
+        );
+        let about = comm.all_gather(&about)?.wait()?.to_vec::<i64>()?;
+        let about: &[[i64; 2]] = about.as_chunks().0;
+        let longest = about.iter().map(|&[_, count]| count as usize).max().unwrap_or(0).max(1);
+        values.resize(longest, 0);
+        let all = comm
+            .all_gather(&Tensor::from_vec(values, [longest], comm.device()))?
+            .wait()?
+            .to_vec::<i32>()?;
+        let mut shares = Vec::from_iter(
+            all.chunks(longest).zip(about).map(|(own, it)| own[..it[1] as usize].iter()),
+        );
+        let outputs = (0..self.size()).cycle().map_while(|rank| {
+            let count = *shares[rank].next()? as usize;
+            Some(
+                shares[rank]
+                    .by_ref()
+                    .take(count)
+                    .map(|bits| f32::from_bits(bits.cast_unsigned()))
+                    .collect(),
+            )
+        });
+        let loss = about.iter().map(|&[loss, _]| f64::from_bits(loss.cast_unsigned())).sum();
+        Ok(Scores { loss, outputs: outputs.collect() })
     }
 
     /// Batch norm sees only this rank's part of a batch, which must be large enough to learn from.

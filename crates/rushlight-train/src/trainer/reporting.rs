@@ -1,59 +1,102 @@
-//! What a run says of itself in its report.
+//! What a run says of itself in its summary and its report.
 
 use rushlight::Result;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 
+use super::run::{Completed, Progress};
 use super::{Job, Trained};
-use crate::report::{self, Report};
+use crate::report::{self, MemoryFigures, Report, SpeedFigures, Summary};
 use crate::run_folder::RunFolder;
-use crate::{Metrics, Speed, Validation};
+use crate::settings::is_unsaid;
 
 impl Job<'_> {
-    /// Writes the report. One that a run with no step left finds is kept, since it has the speed.
+    /// Writes the summary and the report, unless a run with no step left finds them as they should be.
     pub(super) fn report(
         &self,
         folder: &RunFolder,
-        last: &Metrics,
-        speed: Option<Speed>,
-    ) -> Option<Report> {
-        if speed.is_none() && folder.report().exists() {
-            return None;
+        completed: &Completed,
+    ) -> (Summary, Option<Report>) {
+        let (mut summary, earlier) =
+            (self.summary(completed), Summary::read(folder.path()).ok().flatten());
+        if completed.speed.is_none() {
+            match earlier {
+                Some(earlier) if completed.is_tidied => return (earlier, None),
+                Some(earlier) => {
+                    (summary.speed, summary.memory) =
+                        (earlier.speed.clone(), earlier.memory.clone());
+                    let is_same = (earlier.status, earlier.selected_step)
+                        == (summary.status, summary.selected_step);
+                    if is_same && folder.report().exists() {
+                        return (summary, None);
+                    }
+                }
+                // The report of an earlier version has the speed.
+                None if folder.report().exists() => return (summary, None),
+                None => {}
+            }
         }
-        let title = format!("{} on {}", self.files.name().display(), self.settings.data.display());
-        let unit = if self.recipe.seq.is_some() { "tokens" } else { "images" };
-        let results = report::results(last, self.steps, speed, unit);
-        let report = Report::new(folder, &title, results, self.listed_settings());
-        report.write(&[]).inspect_err(|error| log::warn!("{error}")).ok().map(|()| report)
+        let report = Report::new(folder, &summary);
+        let written = folder.write_summary(&summary).and_then(|()| report.write(&[]));
+        (summary, written.inspect_err(|error| log::warn!("{error}")).ok().map(|()| report))
     }
 
-    fn listed_settings(&self) -> report::Rows {
-        let (settings, recipe) = (self.settings, &self.recipe);
-        let (val_data, val_fraction) = match &settings.validation {
-            Validation::Data(path) => (Some(path.to_string_lossy()), None),
-            Validation::Fraction(fraction) => (None, Some(fraction)),
-            Validation::Auto => (None, None),
-        };
-        let lora = settings.lora.as_ref();
-        let all = json!({
-            "--batch": recipe.batch, "--accumulate": settings.accumulate, "--seq": recipe.seq,
-            "--lr": recipe.lr, "--schedule": settings.decay, "--warmup": settings.warmup().steps_in(self.steps),
-            "--weight-decay": settings.weight_decay, "--clip": settings.clip,
-            "--dropout": settings.dropout, "--seed": settings.seed,
-            "--no-shuffle": !settings.shuffle, "--from-scratch": settings.from_scratch,
-            "--lora": lora.map(|it| it.rank), "--lora-alpha": lora.map(|it| it.alpha),
-            "--bits": self.model.config().has_four_bits().then_some(4), "--no-merge": settings.no_merge(),
-            "--val-data": val_data, "--val-fraction": val_fraction,
-            "--dtype": self.precision(), "Device": self.model.device().info().name(),
-            "Ranks": self.ranks.size(), "Training rows": self.training.count(),
-            "Validation rows": self.validation.as_ref().map(|examples| examples.count()),
-            "Rushlight": env!("CARGO_PKG_VERSION"),
+    fn summary(&self, Completed { progress, speed, status, .. }: &Completed) -> Summary {
+        let (Progress { last, skipped_steps, standing, .. }, select) =
+            (progress, self.settings.habits.select());
+        let selected = standing.selected(select, last.step);
+        let after = selected.map(|selected| &selected.evaluation);
+        let both = standing.before.as_ref().zip(after);
+        let warning = both.filter(|(before, after)| before.is_better_than(after)).map(|(before, after)| {
+            format!("Training made the model worse on the validation data: from {before} to {after}.")
         });
-        let rows = all.as_object().into_iter().flatten().filter_map(|(name, value)| match value {
-            Value::Null | Value::Bool(false) => None,
-            Value::String(text) => Some((name.clone(), text.clone())),
-            other => Some((name.clone(), other.to_string())),
-        });
-        rows.collect()
+        let shown = |path: &std::path::Path| path.to_string_lossy().into_owned();
+        Summary {
+            version: report::VERSION,
+            warning,
+            status: *status,
+            task: self.task,
+            model: self.files.map(|files| shown(files.name())),
+            data: self.settings.data.as_deref().map(shown).unwrap_or_default(),
+            steps: self.recipe.steps,
+            last_step: last.step,
+            skipped_steps: *skipped_steps,
+            last_loss: last.loss,
+            selected_step: selected.map_or(last.step, |selected| selected.step),
+            before: standing.before.as_ref().map(|before| before.figures()),
+            selected: after.map(|after| after.figures()),
+            labels: after.map(|after| after.labels.clone()).unwrap_or_default(),
+            confusions: after.map(|after| after.confusions.clone()).unwrap_or_default(),
+            validation_data: self.validation.as_ref().map(|set| set.rows.fingerprint.clone()),
+            speed: speed.map(|speed| SpeedFigures {
+                unit: self.training.unit().to_string(),
+                per_second: speed.items_per_second,
+                step_ms: 1e3 * speed.step_time.as_secs_f64(),
+            }),
+            memory: speed.map(|speed| MemoryFigures { peak_bytes: speed.peak_bytes }),
+            settings: self.listed_settings(),
+        }
+    }
+
+    fn listed_settings(&self) -> Map<String, Value> {
+        let (description, mut listed) = (self.describe(), Map::new());
+        let (mut settings, lora) =
+            (json!(description.settings), &description.start["config"]["lora"]);
+        settings["dtype"] = description.dtype.into();
+        settings["lora_alpha"] = lora["alpha"].clone();
+        for (name, value) in settings.as_object().expect("settings are a struct") {
+            if !is_unsaid(value) && !["data", "date", "is_version_1"].contains(&&**name) {
+                listed.insert(format!("--{}", name.replace('_', "-")), value.clone());
+            }
+        }
+        let others = [
+            ("Device", json!(self.model.device().info().name())),
+            ("Ranks", json!(self.ranks.size())),
+            ("Training rows", json!(self.training.count())),
+            ("Validation rows", json!(self.validation.as_ref().map_or(0, |set| set.count()))),
+            ("Rushlight", json!(env!("CARGO_PKG_VERSION"))),
+        ];
+        listed.extend(others.map(|(name, value)| (name.to_owned(), value)));
+        listed
     }
 }
 

@@ -6,6 +6,7 @@ use rushlight::nn::Module;
 use rushlight::{DType, Error, ErrorKind, Result};
 
 use super::Job;
+use crate::Select;
 use crate::run_folder::RunFolder;
 
 /// A trained weight and AdamW's two moments.
@@ -41,9 +42,9 @@ impl Need {
 impl Job<'_> {
     /// Refuses to take the steps after the first `done` if their results could not be saved.
     pub(super) fn check_room(&self, folder: &RunFolder, done: usize) -> Result<()> {
-        let (need, out) = (self.need(folder, done)?, &self.settings.out);
+        let (need, out) = (self.need(folder, done)?, folder.path());
         let largest = need.checkpoint.max(need.model);
-        let less = match self.settings.lora {
+        let less = match self.settings.fitting.lora {
             None => "--keep 1, --save-every 0 or --lora 8",
             Some(_) if need.model > 0.0 && !folder.gets_model(true) => {
                 "--keep 1, --save-every 0 or --no-merge"
@@ -75,20 +76,24 @@ impl Job<'_> {
     }
 
     fn need(&self, folder: &RunFolder, done: usize) -> Result<Need> {
-        let settings = self.settings;
+        let (habits, steps) = (&self.settings.habits, self.recipe.steps);
         let (all, trained) = (self.model.num_parameters()?, self.model.trainable()?);
         let trained = (trained * DType::F32.size()) as f64;
-        let (dtype, adapter) =
-            if settings.lora.is_some() { (self.dtype, trained) } else { (DType::F32, 0.0) };
-        let saves = match settings.save_every {
-            Some(0) => 1,
-            Some(every) => self.steps.div_ceil(every) - done / every,
-            // By the clock, which may be after any step.
-            None => self.steps - done,
+        let (dtype, adapter) = if self.settings.fitting.lora.is_some() {
+            (self.dtype, trained)
+        } else {
+            (DType::F32, 0.0)
         };
+        let saves = match habits.save_every {
+            Some(0) => 1,
+            Some(every) => steps.div_ceil(every) - done / every,
+            // By the clock, which may be after any step.
+            None => steps - done,
+        };
+        let keeps_best = self.validation.is_some() && habits.select() == Select::Best;
         Ok(Need {
-            checkpoint: VALUES_IN_A_CHECKPOINT as f64 * trained,
-            model: if folder.gets_model(settings.no_merge()) {
+            checkpoint: (VALUES_IN_A_CHECKPOINT + usize::from(keeps_best)) as f64 * trained,
+            model: if folder.gets_model(habits.no_merge) {
                 (all * dtype.size()) as f64
             } else {
                 0.0
@@ -96,7 +101,7 @@ impl Job<'_> {
             adapter,
             present: folder.count_checkpoints(),
             saves,
-            keep: settings.keep,
+            keep: habits.keep(),
         })
     }
 }

@@ -5,7 +5,6 @@
 //! is enough to make the rest again.
 
 use std::sync::atomic::Ordering;
-use std::thread;
 use std::time::{Duration, Instant};
 
 use rushlight::checkpoint::Resumed;
@@ -17,6 +16,7 @@ use super::bad_steps::BadSteps;
 use super::description::not_ours;
 use super::profiling::ProfileWindow;
 use super::saving::Saving;
+use super::selection::Standing;
 use super::votes::{Ballot, Decisions};
 use crate::errors::invalid;
 use crate::feed::Feed;
@@ -24,7 +24,7 @@ use crate::run_folder::RunFolder;
 use crate::speed::Stopwatch;
 use crate::step::{InFlight, Outcome, Stepper, Stepping};
 use crate::task::Work;
-use crate::{Evaluation, Event, Metrics, Speed};
+use crate::{Evaluation, Event, Metrics, Speed, Status};
 
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
 const SETTLING_STEPS: usize = 2;
@@ -40,12 +40,17 @@ pub(super) struct Progress {
     /// In a checkpoint of a run in f16: the scale of the loss, and the steps since it changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<(f32, i32)>,
+    #[serde(default)]
+    pub standing: Standing,
 }
 
 /// A run that has taken its last step, or was interrupted.
 pub(super) struct Completed {
     pub progress: Progress,
     pub speed: Option<Speed>,
+    pub status: Status,
+    /// Whether it had finished before, and its checkpoints are deleted.
+    pub is_tidied: bool,
     /// What shows that it has diverged, in which case no model was saved.
     pub divergence: Option<String>,
 }
@@ -67,6 +72,8 @@ pub(super) struct Run<'a> {
     last_save: Instant,
     stopwatch: Stopwatch,
     speed: Option<Speed>,
+    /// The evaluation of the starting weights, until the first step takes it into the progress.
+    before: Option<Evaluation>,
     progress: Option<Progress>,
     /// The last step that the device was given. Only that one can be saved.
     submitted: usize,
@@ -80,7 +87,7 @@ impl<'a> Run<'a> {
         on_event: &'a mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
         let (is_sharded, stepping) =
-            (job.settings.shard_optimizer, Stepping::of(job.settings, job.dtype));
+            (job.settings.habits.shard_optimizer, Stepping::of(job.settings, job.dtype));
         let mut stepper =
             Stepper::among(job.ranks.0, is_sharded, &job.model, stepping, job.choice.optimizer)?
                 .updates_apart(job.packer.updates_apart());
@@ -90,7 +97,7 @@ impl<'a> Run<'a> {
             stepper.restore_scale(position)?;
         }
         let done = progress.as_ref().map_or(0, |progress| progress.last.step);
-        saving.prepare(done)?;
+        saving.prepare(done, progress.as_ref().is_some_and(|it| it.is_finished(job)))?;
         on_event(job.started(done)?);
         let (last_save, stopwatch) = (Instant::now(), Stopwatch::start(job.model.device()));
         Ok(Self {
@@ -103,21 +110,21 @@ impl<'a> Run<'a> {
             last_save,
             stopwatch,
             speed: None,
+            before: None,
             progress,
             submitted: done,
         })
     }
 
-    /// Trains to the last step or an interrupt, and saves.
+    /// Trains to the last step, the end of its patience or an interrupt, and saves.
     pub fn complete(mut self) -> Result<Completed> {
         let resumed_at = self.done();
-        let trained =
-            if resumed_at < self.job.steps { self.train() } else { self.evaluate_finished() };
+        let trained = if self.is_finished() { self.evaluate_finished() } else { self.train() };
         if self.job.ranks.size() > 1 {
             // The other ranks may have no part in a save any more.
             trained.clone()?;
         }
-        let is_finished = self.done() == self.job.steps;
+        let is_finished = self.is_finished();
         // Its memory serves the copies that are saved.
         self.job.model.device().release_scratch();
         // A failed evaluation or save must not cost the steps since the last checkpoint.
@@ -129,52 +136,75 @@ impl<'a> Run<'a> {
             }),
             None => Ok(()),
         };
-        let mut divergence = None;
-        if let Some(progress) = self.progress.as_ref().filter(|_| is_finished) {
-            divergence = self.job.divergence(progress, self.saving.final_loss()?, self.on_event)?;
-            // A disk that has no room for a checkpoint may still have room for the model.
-            if divergence.is_none() {
-                self.job.model.device().release_scratch();
-                self.saving.save_model(self.on_event)?;
-            }
-        }
+        // A disk that has no room for a checkpoint may still have room for the model.
+        let divergence = if is_finished { self.save_unless_diverged()? } else { None };
         trained.and(saved)?;
+        let status = match divergence {
+            Some(_) => Status::Diverged,
+            None if is_finished => Status::Finished,
+            None => Status::Interrupted,
+        };
         let progress = self.progress.expect("a run takes a step before it stops");
-        Ok(Completed { progress, speed: self.speed, divergence })
+        Ok(Completed { progress, speed: self.speed, status, divergence, is_tidied: false })
+    }
+
+    /// Saves the result, or else returns what shows that the run has diverged.
+    fn save_unless_diverged(&mut self) -> Result<Option<String>> {
+        let (job, progress) = (self.job, self.progress.as_ref().expect("it is finished"));
+        let (standing, last) = (&progress.standing, progress.last.step);
+        if let Some(sign) =
+            job.divergence(progress, self.saving.final_loss(last)?, self.on_event)?
+        {
+            let selected = standing.selected(job.settings.habits.select(), last);
+            let Some(best) = selected.filter(|it| it.step < last && standing.has_gained()) else {
+                return Ok(Some(sign));
+            };
+            log::warn!(
+                "the run has diverged ({sign}), but its result is of step {}; a lower --lr may do better",
+                best.step
+            );
+        }
+        job.model.device().release_scratch();
+        self.saving.save_model(progress, self.on_event).map(|()| None)
     }
 
     fn done(&self) -> usize {
         self.progress.as_ref().map_or(0, |progress| progress.last.step)
     }
 
+    fn is_finished(&self) -> bool {
+        self.progress.as_ref().is_some_and(|progress| progress.is_finished(self.job))
+    }
+
     fn train(&mut self) -> Result<()> {
         let (job, done) = (self.job, self.done());
         job.compile_ahead(&mut self.stepper, self.on_event)?;
+        if let Some(set) = job.validation.as_ref().filter(|_| done == 0) {
+            let evaluation = self.before.insert(job.evaluate(set, self.on_event)?);
+            (self.on_event)(Event::Baseline { evaluation });
+        }
         let trace = job.settings.profile.as_deref().filter(|_| job.ranks.is_first());
-        let mut window = ProfileWindow::new(trace, done + 1..=job.steps);
+        let mut window = ProfileWindow::new(trace, done + 1..=job.recipe.steps);
         // A profile of the whole run also has the first batches' copies.
         window.before(done + 1, &job.model)?;
-        thread::scope(|scope| {
-            let feed = Feed::start(scope, job.model.device(), job.inputs_after(done))?;
-            self.take_steps(&feed, &mut window)
-        })?;
+        self.take_steps(job.feed_after(done), &mut window)?;
         window.finish(self.done(), self.on_event)
     }
 
-    fn take_steps(&mut self, feed: &Feed, window: &mut ProfileWindow<'_>) -> Result<()> {
-        let (job, settings) = (self.job, self.job.settings);
+    fn take_steps(&mut self, mut feed: Feed, window: &mut ProfileWindow<'_>) -> Result<()> {
+        let (job, settings, steps) = (self.job, self.job.settings, self.job.recipe.steps);
         let (mut in_flight, schedule) =
-            (InFlight::new(), settings.schedule(job.recipe.lr, job.steps));
-        for (step, taken) in (self.done() + 1..=job.steps).zip(1..) {
+            (InFlight::new(), settings.shaping.rates(job.recipe.lr, steps));
+        for (step, taken) in (self.done() + 1..=steps).zip(1..) {
             if taken <= SETTLING_STEPS + 1 {
                 self.stopwatch = Stopwatch::start(job.model.device());
             }
             window.before(step, &job.model)?;
-            let input = feed.take()?;
+            let mut input = feed.take()?;
             let (lr, work) = (schedule.lr(step - 1), input.work());
             self.submitted = step;
             let is_interrupted = || settings.interrupt.load(Ordering::Relaxed);
-            let is_save_due = settings.save_every.is_none()
+            let is_save_due = settings.habits.save_every.is_none()
                 && job.ranks.is_first()
                 && self.last_save.elapsed() >= DEFAULT_TIME_BETWEEN_SAVES;
             if is_save_due {
@@ -182,8 +212,9 @@ impl<'a> Run<'a> {
             }
             let ballot = Ballot { stops: is_interrupted(), saves: is_save_due, work };
             let votes = job.ranks.0.map(|comm| ballot.cast(comm)).transpose()?;
-            job.ranks.seed_step(settings.seed, step);
+            job.ranks.seed_step(settings.shaping.seed(), step);
             let result = self.stopwatch.time(step, || {
+                job.prepare(&mut input)?;
                 let result = self.stepper.step(input, lr)?;
                 let Some(votes) = votes else { return Ok(result) };
                 Ok(Tensor::cat(&[result, votes.ordered()?], 0))
@@ -200,9 +231,9 @@ impl<'a> Run<'a> {
                 }
                 (self.decisions.stop_after == Some(step), self.decisions.save_after == Some(step))
             };
-            let stops = is_asked_to_stop || step == job.steps;
+            let stops = is_asked_to_stop || step == steps;
             let saves = is_asked_to_save
-                || settings.save_every.is_some_and(|every| step.is_multiple_of(every));
+                || settings.habits.save_every.is_some_and(|every| step.is_multiple_of(every));
             // A checkpoint must not hold a step after one that turns out to stop the run.
             let wait = stops
                 || saves
@@ -217,7 +248,7 @@ impl<'a> Run<'a> {
                 window.finish(step, self.on_event)?;
                 self.stopwatch.exclude(start.elapsed());
             }
-            if stops || (is_alone && wait && is_interrupted()) {
+            if stops || self.is_finished() || (is_alone && wait && is_interrupted()) {
                 return saved;
             }
             if let Some(progress) = self.progress.as_mut().filter(|_| saves) {
@@ -233,14 +264,17 @@ impl<'a> Run<'a> {
         let (&Started { step, lr, .. }, &Outcome { loss, grad_norm, applied, .. }) =
             (started, outcome);
         let work = self.decisions.count(step, &outcome.appended).unwrap_or(started.work);
-        let skips_bad_steps = self.job.settings.skip_bad_steps;
+        let skips_bad_steps = self.job.settings.habits.skip_bad_steps;
         let speed = *self.speed.insert(self.stopwatch.lap(work));
         let earlier = self.progress.as_ref().map_or(0, |progress| progress.skipped_steps);
         let skipped_steps = earlier + usize::from(!applied);
         self.bad_steps.judge(self.job, step, outcome, skipped_steps)?;
-        let evaluated = self.evaluate(step);
+        let start = Instant::now();
+        let evaluated =
+            self.job.validation_after(step).map(|set| self.job.evaluate(set, self.on_event));
+        let evaluation = evaluated.as_ref().and_then(|evaluated| evaluated.as_ref().ok());
         let mut last = Metrics::new(step, loss, lr, grad_norm, !applied);
-        if let Ok(Some(evaluation)) = &evaluated {
+        if let Some(evaluation) = evaluation {
             last.set_validation(evaluation);
         }
         if last.val_loss.is_some_and(|loss| !loss.is_finite()) && !skips_bad_steps {
@@ -250,20 +284,21 @@ impl<'a> Run<'a> {
             )));
         }
         self.saving.in_folder(|folder| folder.append(&last))?;
-        (self.on_event)(Event::Step { metrics: &last, speed });
-        let first = self.progress.take().and_then(|progress| progress.first);
+        (self.on_event)(Event::Step { metrics: &last, evaluation, speed });
+        let (first, mut standing) = match self.progress.take() {
+            Some(Progress { first, standing, .. }) => (first, standing),
+            None => (None, Standing { before: self.before.take(), ..Standing::default() }),
+        };
+        let is_best = evaluation.is_some_and(|evaluation| standing.add(step, evaluation));
+        // After the last step, the weights stay as they are.
+        if is_best && step < self.job.recipe.steps {
+            self.saving.hold_as_best()?;
+        }
         let first = first.or_else(|| applied.then(|| last.clone()));
-        self.progress = Some(Progress { first, last, skipped_steps, loss_scale: None });
-        evaluated.map(drop)
-    }
-
-    /// The evaluation, if it is due after `step`. Its time is left out of the speed.
-    fn evaluate(&mut self, step: usize) -> Result<Option<Evaluation>> {
-        let Some(examples) = self.job.validation_after(step) else { return Ok(None) };
-        let start = Instant::now();
-        let evaluation = self.job.evaluate(examples, self.on_event)?;
+        self.progress = Some(Progress { first, last, skipped_steps, loss_scale: None, standing });
+        let Some(evaluated) = evaluated else { return Ok(()) };
         self.stopwatch.exclude(start.elapsed());
-        Ok(Some(evaluation))
+        evaluated.map(drop)
     }
 
     /// Evaluates the last step of a resumed run if the run before did not: its evaluation failed,
@@ -272,13 +307,12 @@ impl<'a> Run<'a> {
         if self.job.settings.profile.is_some() {
             log::warn!("no profile: the run has no step left to take");
         }
-        let is_lacking =
-            self.progress.as_ref().is_some_and(|progress| progress.last.val_loss.is_none());
-        if is_lacking
-            && let Some(evaluation) = self.evaluate(self.job.steps)?
-            && let Some(Progress { last, .. }) = &mut self.progress
+        if let Some(Progress { last, standing, .. }) = &mut self.progress
+            && let Some(set) = self.job.validation.as_ref().filter(|_| last.val_loss.is_none())
         {
+            let evaluation = self.job.evaluate(set, self.on_event)?;
             last.set_validation(&evaluation);
+            standing.add(last.step, &evaluation);
             self.saving.in_folder(|folder| folder.rewind(Some(last)))?;
         }
         Ok(())
@@ -286,6 +320,10 @@ impl<'a> Run<'a> {
 }
 
 impl Progress {
+    fn is_finished(&self, job: &Job<'_>) -> bool {
+        self.last.step == job.recipe.steps || self.standing.is_out_of(job.settings.habits.patience)
+    }
+
     pub fn of(resumed: &Resumed, steps: usize) -> Result<Self> {
         let (path, step) = (resumed.path().display(), resumed.step());
         if step > steps {

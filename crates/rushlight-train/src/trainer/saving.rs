@@ -1,17 +1,18 @@
 //! Checkpoints and the model, to and from the folder that only rank 0 has. All ranks call these together.
 
 use rushlight::Result;
-use rushlight::checkpoint::Checkpoints;
+use rushlight::checkpoint::{Checkpoints, Resumed};
 use rushlight::comm::Gathered;
 use rushlight::nn::Stateful;
 use serde_json::json;
 
 use super::description::Description;
 use super::run::Progress;
+use super::selection::{BestWeights, Standing};
 use super::stored::Stage;
 use super::{Job, divergence};
-use crate::Event;
 use crate::run_folder::RunFolder;
+use crate::{Event, Select};
 
 /// The model and the optimizer, under their names in a checkpoint.
 type State<'a> = [(&'static str, &'a dyn Stateful); 2];
@@ -22,6 +23,8 @@ pub(super) struct Saving<'a> {
     description: Description,
     /// What this process last wrote to `run.json`.
     stage: Option<Stage>,
+    /// Only rank 0 holds any.
+    best: BestWeights,
 }
 
 impl<'a> Saving<'a> {
@@ -29,28 +32,66 @@ impl<'a> Saving<'a> {
         let (description, mut files) = (job.describe(), None);
         if let Some(folder) = folder {
             let checkpoints = Checkpoints::new(folder.checkpoints(), job.model.device())?;
-            files =
-                Some((folder, checkpoints.keep(job.settings.keep).settings(json!(description))));
+            files = Some((
+                folder,
+                checkpoints.keep(job.settings.habits.keep()).settings(json!(description)),
+            ));
         }
-        Ok(Self { job, files, description, stage: None })
+        Ok(Self { job, files, description, stage: None, best: BestWeights::default() })
     }
 
-    /// Makes ready for the steps after the first `done`, if there are any.
-    pub fn prepare(&mut self, done: usize) -> Result<()> {
+    /// Makes ready for the steps after the first `done`, unless the run `is_finished`.
+    pub fn prepare(&mut self, done: usize, is_finished: bool) -> Result<()> {
         let job = self.job;
-        if done == job.steps {
-            return Ok(());
-        }
         job.ranks.on_first(|| {
-            job.check_room(self.files().0, done)?;
-            self.reach(if done == 0 { Stage::Started } else { Stage::Saved })
+            if !is_finished {
+                job.check_room(self.files().0, done)?;
+                self.reach(if done == 0 { Stage::Started } else { Stage::Saved })?;
+            }
+            self.files()
+                .0
+                .keep_model_files(done == 0, |folder| job.model.save_without_weights(folder))
         })
     }
 
+    fn keeps_best(&self) -> bool {
+        self.files.is_some() && self.job.settings.habits.select() == Select::Best
+    }
+
+    /// Holds the present weights as the best. The others need not call this.
+    pub fn hold_as_best(&mut self) -> Result<()> {
+        if self.keeps_best() { self.best.copy(self.job.model.changing()) } else { Ok(()) }
+    }
+
+    /// Whether the best weights are held, and are not those of the last step.
+    fn has_earlier_best(&self, progress: &Progress) -> bool {
+        self.keeps_best()
+            && progress.standing.best.as_ref().is_some_and(|best| best.step < progress.last.step)
+    }
+
+    /// Holds the best weights of the checkpoint that has just been loaded.
+    fn take_up_best(&mut self, resumed: &Resumed, progress: &mut Progress) -> Result<()> {
+        if self.has_earlier_best(progress) {
+            if let Some(best) = BestWeights::of_checkpoint(resumed.attached())? {
+                self.best = best;
+                return Ok(());
+            }
+            log::warn!(
+                "the run kept no best weights so far, so it selects from step {} on",
+                resumed.step()
+            );
+            let best = progress.standing.selected(Select::Last, resumed.step()).cloned();
+            progress.standing = Standing { best, since_best: 0, ..progress.standing.clone() };
+        }
+        if progress.standing.best.is_some() && resumed.step() < self.job.recipe.steps {
+            self.hold_as_best()?;
+        }
+        Ok(())
+    }
+
     /// See [`divergence::final_loss`].
-    pub fn final_loss(&mut self) -> Result<Option<f64>> {
-        let job = self.job;
-        job.ranks.on_first(|| Ok(divergence::final_loss(self.files().0, job.steps)))
+    pub fn final_loss(&mut self, steps: usize) -> Result<Option<f64>> {
+        self.job.ranks.on_first(|| Ok(divergence::final_loss(self.files().0, steps)))
     }
 
     /// Does `work` if this rank has the folder. The others need not call this.
@@ -72,17 +113,21 @@ impl<'a> Saving<'a> {
             let resumed = checkpoints.resume_with(&whole(state, gathered.as_ref()), |saved| {
                 job.differences_from(&Description::of_checkpoint(saved)?)
             })?;
-            let mut progress = resumed.map(|it| Progress::of(&it, job.steps)).transpose()?;
+            let mut progress =
+                resumed.as_ref().map(|it| Progress::of(it, job.recipe.steps)).transpose()?;
             folder.rewind(progress.as_ref().map(|progress| &progress.last))?;
             // Version 1 has its first step only in the metrics.
             if let Some(Progress { first: first @ None, .. }) = &mut progress {
                 *first = folder.metrics().find(|metrics| !metrics.skipped);
             }
+            if let Some((resumed, progress)) = resumed.as_ref().zip(progress.as_mut()) {
+                self.take_up_best(resumed, progress)?;
+            }
             Ok(progress)
         })?;
         if let Some(comm) = job.ranks.0.filter(|_| progress.is_some()) {
             comm.broadcast_state(model, 0)?;
-            match job.settings.shard_optimizer {
+            match job.settings.habits.shard_optimizer {
                 true => comm.scatter_state(gathered.as_ref(), optimizer)?,
                 false => comm.broadcast_state(optimizer, 0)?,
             }
@@ -114,12 +159,20 @@ impl<'a> Saving<'a> {
         })
     }
 
-    pub fn save_model(&mut self, on_event: &mut dyn FnMut(Event<'_>)) -> Result<()> {
+    /// Gives rank 0's model the selected weights, and saves it.
+    pub fn save_model(
+        &mut self,
+        progress: &Progress,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<()> {
         let job = self.job;
         job.ranks.on_first(|| {
+            if self.has_earlier_best(progress) {
+                job.model.changing().load_state_dict(self.best.wait()?)?;
+            }
             let (folder, _) = self.files();
-            on_event(Event::Saving { folder: &folder.result(job.settings.no_merge()) });
-            job.model.save(folder, job.settings.no_merge())?;
+            on_event(Event::Saving { folder: &folder.result(job.settings.habits.no_merge) });
+            job.model.save(folder, job.settings.habits.no_merge)?;
             self.reach(Stage::Finished)
         })
     }
@@ -137,6 +190,10 @@ impl<'a> Saving<'a> {
     }
 
     fn start(&mut self, progress: &Progress, state: State<'_>) -> Result<()> {
+        if self.has_earlier_best(progress) {
+            let best = self.best.for_checkpoint()?;
+            self.files().1.attach(best);
+        }
         let (folder, checkpoints) = self.files();
         checkpoints.save(progress.last.step, &state, json!(progress))?;
         // Syncing only now hides the wait behind the device's copies.
@@ -149,7 +206,11 @@ impl<'a> Saving<'a> {
         let Some(comm) = self.job.ranks.0 else { return Ok(None) };
         // A rank that has given up may have spoilt the last sums of the others.
         comm.barrier()?.wait()?;
-        if self.job.settings.shard_optimizer { comm.gather_state(optimizer) } else { Ok(None) }
+        if self.job.settings.habits.shard_optimizer {
+            comm.gather_state(optimizer)
+        } else {
+            Ok(None)
+        }
     }
 }
 

@@ -2,12 +2,11 @@
 
 use std::fs;
 use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rushlight::checkpoint::Saved;
 use rushlight::comm::Communicator;
-use rushlight::nn::Lora;
-use rushlight::{DType, Device, Result};
+use rushlight::{Device, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -15,8 +14,8 @@ use super::description::{Description, device_name, not_ours};
 use super::ranks::Ranks;
 use crate::errors::{cannot, invalid};
 use crate::run_folder::{CHECKPOINTS, DESCRIPTION, RunFolder};
-use crate::settings::Warmup;
-use crate::{Reading, TrainSettings, Validation};
+use crate::settings::fill;
+use crate::{Bits, Computing, Conditions, Fitting, Precision, TrainSettings};
 
 /// The run in a folder, as its newest checkpoint or else its `run.json` describes it.
 ///
@@ -27,8 +26,8 @@ use crate::{Reading, TrainSettings, Validation};
 /// use rushlight_models::ModelFiles;
 /// use rushlight_train::{StoredRun, TrainSettings, train};
 ///
-/// let mut settings = TrainSettings::new("", "run");
-/// settings.resume = true;
+/// let mut settings = TrainSettings::default();
+/// (settings.out, settings.resume) = (Some("run".into()), true);
 /// if let Some(run) = StoredRun::to_resume(&settings, None)? {
 ///     let model = ModelFiles::open(run.model()?, |_download| {})?;
 ///     let ended = train(&model, &settings, &rushlight::Device::best()?, |_event| {})?;
@@ -67,9 +66,9 @@ impl StoredRun {
         if !settings.resume {
             return Ok(None);
         }
-        let stored = ranks.on_first(|| Self::read(&settings.out))?;
+        let stored = ranks.on_first(|| Self::read(settings.out()?))?;
         // A whole command starts a run that saved nothing afresh, and owes it no setting.
-        let is_whole = !settings.data.as_os_str().is_empty();
+        let is_whole = settings.data.is_some();
         Ok(stored.filter(|run| run.stage != Stage::Started || !is_whole))
     }
 
@@ -98,118 +97,79 @@ impl StoredRun {
 
     /// The folder or the hub id of the model that the run started from.
     pub fn model(&self) -> Result<&Path> {
-        self.input(self.description.inputs.model.as_deref(), "--model")
+        self.input(self.description.model.as_deref(), "--model")
     }
 
-    /// Gives `settings` the run's value of all that they leave as [`TrainSettings::new`] set it,
-    /// for training on `device`. What is set afterwards counts as meant, even if it is a default.
+    /// Gives `settings` the run's value of all that they leave unsaid, for training on `device`.
     pub fn fill_in(&self, settings: &mut TrainSettings, device: Option<&Device>) -> Result<()> {
+        let stored = &self.description.settings;
         self.fill_in_data(settings)?;
-        if settings.is_filled_in {
-            return Ok(());
-        }
-        settings.is_filled_in = true;
-        self.fill_in_batch(settings);
-        self.fill_in_dtype(settings, device);
-        let Description { shaping, conditions, habits, .. } = &self.description;
-        let unsaid = TrainSettings::new("", "");
-        settings.length = settings.length.or(conditions.length);
-        settings.seq = settings.seq.or(shaping.seq);
-        settings.lr = settings.lr.or(Some(shaping.lr));
-        settings.dropout = settings.dropout.or(shaping.dropout);
-        fill(&mut settings.decay, unsaid.decay, shaping.schedule);
-        fill(&mut settings.weight_decay, unsaid.weight_decay, shaping.weight_decay);
-        fill(&mut settings.clip, unsaid.clip, shaping.clip);
-        fill(&mut settings.seed, unsaid.seed, shaping.seed);
-        fill(&mut settings.shuffle, unsaid.shuffle, shaping.shuffle);
-        fill(&mut settings.from_scratch, unsaid.from_scratch, shaping.from_scratch);
-        if settings.warmup.is_none() && settings.warmup_share == unsaid.warmup_share {
-            match shaping.warmup {
-                Warmup::Steps(steps) => settings.warmup = Some(steps),
-                Warmup::Share(share) => settings.warmup_share = share,
-            }
-        }
-        self.fill_in_lora(settings);
-        settings.four_bits |= shaping.model["config"]["bits"] == 4;
-
-        settings.eval_every = settings.eval_every.or(habits.eval_every);
-        settings.save_every = settings.save_every.or(habits.save_every);
-        settings.memory = settings.memory.or(habits.memory);
-        settings.recompute = settings.recompute.or(habits.recompute);
-        fill(&mut settings.keep, unsaid.keep, habits.keep.unwrap_or(unsaid.keep));
-        settings.merge = settings.merge.or(habits.merge);
-        settings.skip_bad_steps |= habits.skip_bad_steps;
-        settings.shard_optimizer |= habits.shard_optimizer;
+        self.fill_in_conditions(&mut settings.conditions);
+        self.fill_in_dtype(&mut settings.computing, device);
+        settings.computing.memory = settings.computing.memory.or(stored.computing.memory);
+        fill(&mut settings.shaping, &stored.shaping);
+        fill(&mut settings.habits, &stored.habits);
+        fill(&mut settings.fitting, &self.fitting());
         Ok(())
     }
 
     fn fill_in_data(&self, settings: &mut TrainSettings) -> Result<()> {
-        let inputs = &self.description.inputs;
-        if settings.data.as_os_str().is_empty() {
-            settings.data = self.input(inputs.data.as_deref(), "--data")?.to_owned();
+        let stored = &self.description.settings;
+        if settings.data.is_none() {
+            settings.data = Some(self.input(stored.data.as_deref(), "--data")?.to_owned());
         }
-        if settings.validation == Validation::Auto {
-            settings.validation = match &inputs.validation {
-                Some(Validation::Data(path)) => {
-                    Validation::Data(self.input(Some(path), "--val-data")?.to_owned())
-                }
-                Some(share) => share.clone(),
-                None => return Err(self.lacks("--val-data")),
-            };
+        if settings.val_data.is_none() && settings.val_fraction.is_none() {
+            settings.val_fraction = stored.val_fraction;
+            if stored.val_data.is_some() || self.description.lacks_val_data {
+                settings.val_data =
+                    Some(self.input(stored.val_data.as_deref(), "--val-data")?.to_owned());
+            }
         }
         // JSON cannot hold every path.
-        let template: Option<PathBuf> = settings.reading.chat_template.take();
-        let mut reading = json!(inputs.reading);
-        overlay(&mut reading, json!(settings.reading));
-        settings.reading = Reading::deserialize(reading).expect("both were readings");
+        let template = settings.reading.chat_template.take();
+        fill(&mut settings.reading, &stored.reading);
         settings.reading.chat_template = template.or(settings.reading.chat_template.take());
         Ok(())
     }
 
-    /// The two share out a step's rows, so one that is changed does not go with the other as stored.
-    fn fill_in_batch(&self, settings: &mut TrainSettings) {
-        let batch = self.description.conditions.batch;
-        let accumulate = self.description.shaping.rows / batch;
-        let keeps_batch = settings.batch.is_none_or(|given| given == batch);
-        if keeps_batch && [1, accumulate].contains(&settings.accumulate) {
-            (settings.batch, settings.accumulate) = (Some(batch), accumulate);
+    fn fill_in_conditions(&self, conditions: &mut Conditions) {
+        let Description { settings, batch, rows, .. } = &self.description;
+        if conditions.steps.is_none() && conditions.epochs.is_none() {
+            (conditions.steps, conditions.epochs) =
+                (settings.conditions.steps, settings.conditions.epochs);
+        }
+        // The two share out a step's rows, so another batch does not go with the stored accumulation.
+        if conditions.batch.get_or_insert(*batch) == batch {
+            conditions.accumulate.get_or_insert(rows / batch);
         }
     }
 
     /// A dtype that was left to one device is left to another one too, which may lack it.
-    fn fill_in_dtype(&self, settings: &mut TrainSettings, device: Option<&Device>) {
-        let conditions = &self.description.conditions;
-        let is_fp8 = conditions.dtype == "fp8";
-        let named = [DType::F32, DType::BF16, DType::F16]
-            .into_iter()
-            .find(|dtype| dtype.to_string() == conditions.dtype);
-        let dtype = if is_fp8 { Some(DType::BF16) } else { named };
-        let is_needed = match (&conditions.dtype_left_to, device) {
+    fn fill_in_dtype(&self, computing: &mut Computing, device: Option<&Device>) {
+        let Description { dtype, dtype_left_to, .. } = &self.description;
+        let is_needed = match (dtype_left_to, device) {
             (Some(chooser), Some(device)) => {
-                *chooser == device_name(device) && dtype != Some(device.info().fastest_dtype())
+                *chooser == device_name(device)
+                    && *dtype != device.info().fastest_dtype().to_string()
             }
             _ => true,
         };
-        if is_needed && settings.dtype.is_none() && !settings.fp8 {
-            (settings.dtype, settings.fp8) = (dtype, is_fp8);
+        if is_needed && computing.dtype.is_none() {
+            computing.dtype = Precision::deserialize(json!(dtype)).ok();
         }
     }
 
-    fn fill_in_lora(&self, settings: &mut TrainSettings) {
-        #[derive(Deserialize)]
-        struct Stored {
-            rank: usize,
-            alpha: f64,
-            dropout: f64,
-            targets: Vec<String>,
-        }
-        let stored = Stored::deserialize(&self.description.shaping.model["config"]["lora"]);
-        let Ok(stored) = stored else { return };
-        let lora = settings.lora.get_or_insert_with(|| Lora::new(stored.rank));
-        let unsaid = Lora::new(lora.rank);
-        lora.alpha = lora.chosen_alpha().unwrap_or(stored.alpha);
-        fill(&mut lora.dropout, unsaid.dropout, stored.dropout);
-        fill(&mut lora.targets, unsaid.targets, stored.targets);
+    /// With the LoRA and the bits that the model had, where the settings left those to it.
+    fn fitting(&self) -> Fitting {
+        let (mut fitting, config) =
+            (self.description.settings.fitting.clone(), &self.description.start["config"]);
+        let lora = &config["lora"];
+        fitting.lora = lora["rank"].as_u64().map(|rank| rank as usize);
+        (fitting.lora_alpha, fitting.lora_dropout) =
+            (lora["alpha"].as_f64(), lora["dropout"].as_f64());
+        fitting.lora_targets = Vec::deserialize(&lora["targets"]).unwrap_or_default();
+        fitting.bits = (config["bits"] == 4).then_some(Bits::Four);
+        fitting
     }
 
     /// A stored path, or an error that asks for `flag` in its place.
@@ -235,23 +195,5 @@ impl Description {
         let mut stored = json!(self);
         stored["stage"] = json!(stage);
         folder.write_description(&format!("{stored:#}\n"))
-    }
-}
-
-fn fill<T: PartialEq>(setting: &mut T, unsaid: T, stored: T) {
-    if *setting == unsaid {
-        *setting = stored;
-    }
-}
-
-/// Writes all of `given` that is not null, false or empty over `stored`.
-fn overlay(stored: &mut Value, given: Value) {
-    match given {
-        Value::Null | Value::Bool(false) => {}
-        Value::Array(items) if items.is_empty() => {}
-        Value::Object(fields) if stored.is_object() => {
-            fields.into_iter().for_each(|(key, value)| overlay(&mut stored[key], value));
-        }
-        said => *stored = said,
     }
 }

@@ -4,7 +4,6 @@ use rushlight_models::testing::save_tiny_gpt2;
 use serde_json::json;
 
 use super::*;
-use crate::Validation;
 
 /// 98 tokens with the end token, which make 12 windows of 8 and one of a single token.
 const TEXT: &str = "abcdefgh-abcdefgh-abcdefgh-ijklmnop-ijklmnop-ijklmnop-qrstuvwx-qrstuvwx-qrstuvwx-yz012345-6789ABC";
@@ -22,8 +21,9 @@ fn run(adjust: impl FnOnce(&mut TrainSettings)) -> Finished {
     save_tiny_gpt2(&model, json!({"n_positions": 96}));
     fs::write(&data, TEXT).unwrap();
     let mut settings = TrainSettings::new(data, out);
-    (settings.seq, settings.batch, settings.lr) = (Some(8), Some(4), Some(1e-2));
-    (settings.length, settings.validation) = (Some(Length::Epochs(2)), Validation::Fraction(0.0));
+    (settings.shaping.seq, settings.conditions.batch, settings.shaping.lr) =
+        (Some(8), Some(4), Some(1e-2));
+    (settings.conditions.epochs, settings.val_fraction) = (Some(2), Some(0.0));
     adjust(&mut settings);
 
     let device = Device::cpu().unwrap();
@@ -45,8 +45,8 @@ fn accumulation_equals_one_large_batch_however_the_scored_tokens_fall() {
     // The shuffle puts the short window among full ones, and an epoch ends with a batch that is all filler.
     let [whole, halves, rows] = [(4, 1), (2, 2), (1, 4)].map(|(batch, accumulate)| {
         run(|settings| {
-            (settings.batch, settings.accumulate, settings.dropout) =
-                (Some(batch), accumulate, Some(0.0))
+            (settings.conditions.batch, settings.conditions.accumulate, settings.shaping.dropout) =
+                (Some(batch), Some(accumulate), Some(0.0))
         })
     });
     for parts in [halves, rows] {
@@ -63,7 +63,9 @@ fn short_batches_and_new_rates_need_no_new_plan() {
     for accumulate in [1, 3] {
         let plans = |steps| {
             run(|settings| {
-                (settings.length, settings.accumulate) = (Some(Length::Steps(steps)), accumulate)
+                settings.conditions.epochs = None;
+                (settings.conditions.steps, settings.conditions.accumulate) =
+                    (Some(steps), Some(accumulate))
             })
             .plans[1]
         };
@@ -75,8 +77,10 @@ fn short_batches_and_new_rates_need_no_new_plan() {
 fn a_seed_fixes_the_whole_run_and_evaluation_does_not_disturb_it() {
     let weights = |seed, eval_every| {
         run(|settings| {
-            (settings.seed, settings.eval_every, settings.from_scratch) = (seed, eval_every, true);
-            settings.validation = Validation::Auto;
+            (settings.shaping.seed, settings.habits.eval_every, settings.shaping.from_scratch) =
+                (Some(seed), eval_every, true);
+            settings.val_fraction = None;
+            settings.habits.select = Some(crate::Select::Last);
         })
         .weights
     };
@@ -88,8 +92,8 @@ fn a_seed_fixes_the_whole_run_and_evaluation_does_not_disturb_it() {
 fn training_lowers_the_validation_loss_which_is_taken_after_each_epoch() {
     for dtype in [DType::F32, DType::BF16] {
         let finished = run(|settings| {
-            (settings.length, settings.dtype) = (Some(Length::Epochs(5)), Some(dtype));
-            settings.validation = Validation::Data(settings.data.clone());
+            (settings.conditions.epochs, settings.computing.dtype) = (Some(5), Some(dtype.into()));
+            (settings.val_fraction, settings.val_data) = (None, settings.data.clone());
         });
         let evaluated =
             finished.metrics.iter().filter_map(|line| Some((line.step, line.val_loss?)));
@@ -106,9 +110,10 @@ fn on_uneven_rows(settings: &mut TrainSettings) {
             (&TEXT[row..][..2 + row * 7 % 13], &TEXT[40..][..1 + row * 5 % 14]);
         json!({"prompt": prompt, "completion": completion}).to_string() + "\n"
     };
-    settings.data.set_extension("jsonl");
-    fs::write(&settings.data, String::from_iter((0..40).map(row))).unwrap();
-    (settings.seq, settings.dropout) = (None, Some(0.0));
+    let data = settings.data.as_mut().unwrap();
+    data.set_extension("jsonl");
+    fs::write(data, String::from_iter((0..40).map(row))).unwrap();
+    (settings.shaping.seq, settings.shaping.dropout) = (None, Some(0.0));
 }
 
 #[test]
@@ -116,7 +121,8 @@ fn uneven_rows_give_the_same_losses_however_they_are_split_into_passes() {
     let [whole, halves, rows] = [(6, 1), (3, 2), (1, 6)].map(|(batch, accumulate)| {
         run(|settings| {
             on_uneven_rows(settings);
-            (settings.batch, settings.accumulate) = (Some(batch), accumulate);
+            (settings.conditions.batch, settings.conditions.accumulate) =
+                (Some(batch), Some(accumulate));
         })
     });
     for parts in [halves, rows] {
@@ -130,11 +136,12 @@ fn uneven_rows_give_the_same_losses_however_they_are_split_into_passes() {
 
 #[test]
 fn nothing_is_compiled_after_the_first_step_on_uneven_rows() {
-    for (lora, accumulate) in [(None, 1), (None, 3), (Some(rushlight::nn::Lora::new(2)), 1)] {
+    for (lora, accumulate) in [(None, 1), (None, 3), (Some(2), 1)] {
         let finished = run(|settings| {
             on_uneven_rows(settings);
-            (settings.lora, settings.accumulate, settings.dropout) = (lora, accumulate, None);
-            settings.validation = Validation::Fraction(0.2);
+            (settings.fitting.lora, settings.conditions.accumulate, settings.shaping.dropout) =
+                (lora, Some(accumulate), None);
+            settings.val_fraction = Some(0.2);
         });
         let [first, last] = finished.plans;
         assert!(first == last && last < 25, "{first} plans and then {last}");

@@ -5,10 +5,9 @@ use rushlight::checkpoint::Saved;
 use serde::Deserialize;
 use serde_json::json;
 
-use super::description::{Conditions, Description, Habits, Inputs, Shaping, VERSION};
+use super::description::{Description, VERSION};
 use crate::run_folder::TENSORBOARD;
-use crate::settings::Warmup;
-use crate::{Reading, Validation};
+use crate::{Reading, Select, Shaping, TrainSettings, Warmup};
 
 /// What `"warmup": "default"` stood for.
 const WARMUP_SHARE: f64 = 0.05;
@@ -30,32 +29,33 @@ pub(super) fn migrate(saved: &Saved) -> serde_json::Result<Description> {
     let mut shaping = serde_json::Map::deserialize(stored)?;
     shaping.insert("warmup".into(), json!(warmup.unwrap_or(Warmup::Share(WARMUP_SHARE))));
     shaping.insert("dropout".into(), json!(stored["dropout"].as_f64()));
-    let validation = match stored["val_fraction"].as_f64() {
-        Some(fraction) => Some(Validation::Fraction(fraction)),
-        None if stored["val_fraction"] == "default" => Some(Validation::Auto),
-        // A file of its own, whose path was not stored.
-        None => None,
-    };
+    shaping.insert("no_shuffle".into(), json!(stored["shuffle"] == false));
+    shaping.insert("no_augment".into(), json!(true));
+    let val_fraction = stored["val_fraction"].as_f64();
     let reading = Reading { is_version_1: true, date: first_day(saved), ..Reading::default() };
-    // No device chose fp8. Of the other types, it is not known who did.
-    let dtype_left_to = (dtype != "fp8").then(|| saved.device.clone());
-    let ranks = ranks.unwrap_or(1);
+    let mut settings = TrainSettings {
+        shaping: Shaping::deserialize(shaping)?,
+        val_fraction,
+        reading,
+        ..TrainSettings::default()
+    };
+    settings.habits.select = Some(Select::Last);
     Ok(Description {
         version: VERSION,
-        inputs: Inputs { model: None, data: None, validation, reading },
-        shaping: Shaping::deserialize(shaping)?,
+        model: None,
+        settings,
+        start: stored["model"].clone(),
         fingerprint: saved.fingerprint.clone(),
-        conditions: Conditions {
-            steps,
-            length: None,
-            batch,
-            ranks,
-            dtype,
-            dtype_left_to,
-            division: Default::default(),
-            had_padded_passes: true,
-        },
-        habits: Habits::default(),
+        batch,
+        rows: usize::deserialize(&stored["batch times accumulate"])?,
+        steps,
+        ranks: ranks.unwrap_or(1),
+        // No device chose fp8. Of the other types, it is not known who did.
+        dtype_left_to: (dtype != "fp8").then(|| saved.device.clone()),
+        dtype,
+        division: Default::default(),
+        had_padded_passes: true,
+        lacks_val_data: val_fraction.is_none() && stored["val_fraction"] != "default",
     })
 }
 

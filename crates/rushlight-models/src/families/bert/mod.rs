@@ -1,7 +1,8 @@
-//! The settings of BERT and its relatives, RoBERTa and DistilBERT.
+//! The settings of BERT and its relatives: RoBERTa, XLM-RoBERTa, DistilBERT and MPNet.
 
 mod names;
 mod network;
+mod relative;
 
 use std::sync::Arc;
 
@@ -12,6 +13,7 @@ use serde_json::Value;
 
 pub(super) use self::names::Family;
 use self::network::Bert;
+use self::relative::BUCKETS;
 use crate::ModelKind;
 use crate::config::checks::{self, refuse_settings};
 use crate::errors::invalid;
@@ -20,7 +22,7 @@ use crate::layers::Layers;
 use crate::{Architecture, Network, Sizes, WeightMap};
 
 /// Fields have the names and defaults of BERT's `config.json`.
-#[derive(Deserialize, Serialize)]
+#[derive(Clone, Deserialize, Serialize)]
 #[serde(default)]
 pub(super) struct Settings {
     pub vocab_size: usize,
@@ -97,7 +99,9 @@ impl Distil {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct BertConfig {
+    pub(super) kind: ModelKind,
     pub(super) family: Family,
     pub(super) settings: Settings,
     pub(super) activation: Activation,
@@ -113,14 +117,27 @@ impl BertConfig {
         let is_distil = family == Family::DistilBert;
         if is_distil {
             settings = file.json::<Distil>()?.over(settings);
-        } else if family == Family::Roberta {
+        } else if family.follows_roberta() {
             let given: Value = file.json()?;
             if given["vocab_size"].is_null() {
-                settings.vocab_size = 50265;
+                settings.vocab_size = match family {
+                    Family::Roberta => 50265,
+                    Family::MpNet => 30527,
+                    _ => settings.vocab_size,
+                };
             }
-            if given["pad_token_id"].is_null() {
+            if given["pad_token_id"].is_null() || family == Family::MpNet {
                 settings.pad_token_id = Some(1);
             }
+        }
+        if family == Family::MpNet {
+            let buckets = file.json::<Value>()?["relative_attention_num_buckets"].take();
+            let is_other = !buckets.is_null() && buckets != BUCKETS;
+            refuse_settings(
+                file,
+                &[(&format!("relative_attention_num_buckets: {buckets}"), is_other)],
+            )?;
+            settings.classifier_dropout = None;
         }
         let named = |bert, distil| if is_distil { distil } else { bert };
         let activation =
@@ -162,7 +179,7 @@ impl BertConfig {
                 ("layer_norm_eps", settings.layer_norm_eps),
             ],
         )?;
-        let config = Self { family, settings, activation };
+        let config = Self { kind: ModelKind::TextClassifier, family, settings, activation };
         if config.sizes().context == 0 {
             let problem =
                 "positions count from pad_token_id + 1, which is past max_position_embeddings";
@@ -173,13 +190,17 @@ impl BertConfig {
 
     /// The id after which RoBERTa's positions start.
     pub(super) fn position_padding(&self) -> Option<usize> {
-        self.settings.pad_token_id.filter(|_| self.family == Family::Roberta)
+        self.settings.pad_token_id.filter(|_| self.family.follows_roberta())
     }
 }
 
 impl Architecture for BertConfig {
     fn kind(&self) -> ModelKind {
-        ModelKind::TextClassifier
+        self.kind
+    }
+
+    fn with_kind(&self, kind: ModelKind) -> Option<Arc<dyn Architecture>> {
+        super::suits_encoder(kind).then(|| Arc::new(Self { kind, ..self.clone() }) as _)
     }
 
     fn sizes(&self) -> Sizes {
@@ -193,7 +214,7 @@ impl Architecture for BertConfig {
     }
 
     fn weight_map(&self) -> WeightMap {
-        self.family.weight_map()
+        self.family.weight_map(self.kind)
     }
 
     fn describe(&self) -> Value {

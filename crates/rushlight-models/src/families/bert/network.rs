@@ -3,19 +3,22 @@
 use rushlight::nn::{Activation, Dropout, Embedding, LayerNorm, Linear, Module, Visitor};
 use rushlight::{AttentionOptions, DType, Result, Tensor};
 
+use super::relative::{BUCKETS, RelativeAttention};
 use super::{BertConfig, Family};
-use crate::heads::{Head, SequenceHead};
+use crate::heads::{Head, HiddenLayer, LabelHead, Pooling};
 use crate::layers::attention::attend;
 use crate::layers::paths::Paths;
 use crate::layers::{Layers, embed};
-use crate::{Backbone, Pass, Tokens};
+use crate::{Architecture, Backbone, ModelKind, Pass, Tokens};
 
 pub(super) struct Bert {
     /// Every layer below, under its family's name for it.
     paths: Paths,
     embeddings: Embeddings,
     blocks: Vec<Block>,
-    head: SequenceHead,
+    /// Only MPNet has one.
+    relative_bias: Option<Embedding>,
+    head: Option<LabelHead>,
 }
 
 struct Embeddings {
@@ -57,28 +60,54 @@ impl Bert {
         let blocks = (0..config.settings.num_hidden_layers)
             .map(|number| Block::new(config, number, layers, &mut paths))
             .collect::<Result<_>>()?;
-        let head = head(config, layers, &mut paths)?;
-        Ok(Self { paths, embeddings, blocks, head })
+        let (settings, mut relative_bias) = (&config.settings, None);
+        if config.family == Family::MpNet {
+            let table = layers.embedding(BUCKETS, settings.num_attention_heads)?;
+            relative_bias = Some(paths.name("mpnet.encoder.relative_attention_bias", table));
+        }
+        for pooler in config.weight_map().unused {
+            let width = settings.hidden_size;
+            paths.insert(&format!("{pooler}.dense"), layers.linear(width, width, true)?);
+        }
+        let head =
+            config.kind.has_labels().then(|| head(config, layers, &mut paths)).transpose()?;
+        Ok(Self { paths, embeddings, blocks, relative_bias, head })
     }
 }
 
 impl Backbone for Bert {
     fn states(&self, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
         let mut x = self.embeddings.forward(tokens);
+        if let Some(table) = &self.relative_bias {
+            let attention = RelativeAttention::new(table, tokens);
+            for block in &self.blocks {
+                x = pass
+                    .block(|_| block.forward(&x, &x, |parts, rate| attention.attend(parts, rate)));
+            }
+            return tokens.scored(&x);
+        }
         for (block, number) in self.blocks.iter().zip(1..) {
-            x = pass.block(|_| block.forward(&x, tokens, number == self.blocks.len()));
+            // The head reads only the scored tokens, so the last block gives just those.
+            let is_last = number == self.blocks.len();
+            let mix = |parts: [Tensor; 3], rate| {
+                let options = tokens.within_rows(AttentionOptions::new().dropout(rate), is_last);
+                attend(parts.map(|part| part.unsqueeze(0)), block.heads, &options).squeeze(0)
+            };
+            x = pass.block(|_| {
+                block.forward(&if is_last { tokens.scored(&x) } else { x.clone() }, &x, mix)
+            });
         }
         x
     }
 
     fn head(&self) -> Head<'_> {
-        Head::Sequence(&self.head)
+        self.head.as_ref().map_or(Head::None, Head::Labels)
     }
 }
 
 impl Embeddings {
     fn new(config: &BertConfig, layers: &Layers<'_>, paths: &mut Paths) -> Result<Self> {
-        let (settings, prefix) = (&config.settings, config.family.weight_map().prefix);
+        let (settings, prefix) = (&config.settings, config.weight_map().prefix);
         let (width, at) = (settings.hidden_size, |name: &str| format!("{prefix}embeddings.{name}"));
         let mut table = |name: &str, count| -> Result<_> {
             Ok(paths.name(&at(name), layers.embedding(count, width)?))
@@ -86,7 +115,7 @@ impl Embeddings {
         Ok(Self {
             words: table("word_embeddings", settings.vocab_size)?,
             positions: table("position_embeddings", settings.max_position_embeddings)?,
-            segments: (config.family != Family::DistilBert)
+            segments: (!matches!(config.family, Family::DistilBert | Family::MpNet))
                 .then(|| table("token_type_embeddings", settings.type_vocab_size))
                 .transpose()?,
             norm: paths.name(&at("LayerNorm"), layers.layer_norm(width, settings.layer_norm_eps)?),
@@ -104,8 +133,12 @@ impl Embeddings {
         };
         let mut x = embed(&self.words, &tokens.ids(), id(self.word_padding));
         if let Some(segments) = &self.segments {
-            // A single text lies wholly in the first segment.
-            x = x + segments.weight().tensor().narrow(0, 0, 1).to(DType::F32);
+            let table = segments.weight().tensor();
+            let of_type = |kind| table.narrow(0, kind, 1).to(DType::F32);
+            x = x + match tokens.second_texts().filter(|_| table.size(0) > 1) {
+                Some(is_second) => is_second.unsqueeze(1).select(of_type(1), of_type(0)),
+                None => of_type(0),
+            };
         }
         let x = x + embed(&self.positions, &positions, id(self.position_padding));
         self.dropout.forward(&self.norm.forward(&x))
@@ -136,7 +169,7 @@ impl Block {
     ) -> Result<Self> {
         let (settings, names) = (&config.settings, config.family.block_names());
         let (width, inner) = (settings.hidden_size, settings.intermediate_size);
-        let prefix = config.family.weight_map().prefix;
+        let prefix = config.weight_map().prefix;
         let at = |name: &str| format!("{prefix}{}.{number}.{name}", names.list);
         let square = || layers.linear(width, width, true);
         let norm = || layers.layer_norm(width, settings.layer_norm_eps);
@@ -157,14 +190,17 @@ impl Block {
         })
     }
 
-    /// Maps `[count, width]` to the same. The head reads only the scored tokens, so the last block
-    /// gives just those.
-    fn forward(&self, all: &Tensor, tokens: &Tokens, is_last: bool) -> Tensor {
-        let x = if is_last { tokens.scored(all) } else { all.clone() };
-        let parts = [self.query.forward(&x), self.key.forward(all), self.value.forward(all)];
-        let dropout = if self.dropout.is_training() { self.attention_dropout } else { 0.0 };
-        let options = tokens.within_rows(AttentionOptions::new().dropout(dropout), is_last);
-        let mixed = attend(parts.map(|part| part.unsqueeze(0)), self.heads, &options).squeeze(0);
+    /// Maps the states `x` of some of `all` tokens to the same. `mix` is the attention of queries, keys
+    /// and values, under a rate of dropout.
+    fn forward(
+        &self,
+        x: &Tensor,
+        all: &Tensor,
+        mix: impl FnOnce([Tensor; 3], f64) -> Tensor,
+    ) -> Tensor {
+        let parts = [self.query.forward(x), self.key.forward(all), self.value.forward(all)];
+        let mixed =
+            mix(parts, if self.dropout.is_training() { self.attention_dropout } else { 0.0 });
         let mut change = self.attention_output.forward(&mixed);
         if self.drops_attention_output {
             change = self.dropout.forward(&change);
@@ -175,15 +211,29 @@ impl Block {
     }
 }
 
-fn head(config: &BertConfig, layers: &Layers<'_>, paths: &mut Paths) -> Result<SequenceHead> {
+fn head(config: &BertConfig, layers: &Layers<'_>, paths: &mut Paths) -> Result<LabelHead> {
     let (family, settings) = (config.family, &config.settings);
-    let width = settings.hidden_size;
-    let rate = settings.classifier_dropout.unwrap_or(settings.hidden_dropout_prob);
-    Ok(SequenceHead {
-        pooler: paths.name(family.pooler(), layers.linear(width, width, true)?),
-        output: paths.name(family.weight_map().output, layers.linear(width, layers.labels, true)?),
-        dropout: paths.name("dropout", layers.dropout(rate)),
-        drops_input: family == Family::Roberta,
-        activation: if family == Family::DistilBert { Activation::Relu } else { Activation::Tanh },
+    let (width, is_on_texts) = (settings.hidden_size, config.kind == ModelKind::TextClassifier);
+    let own_rate =
+        settings.classifier_dropout.filter(|_| is_on_texts || family != Family::DistilBert);
+    let mut hidden = None;
+    if is_on_texts {
+        hidden = Some(HiddenLayer {
+            drops_input: family.follows_roberta(),
+            dense: paths.name(family.hidden_layer(), layers.linear(width, width, true)?),
+            activation: if family == Family::DistilBert {
+                Activation::Relu
+            } else {
+                Activation::Tanh
+            },
+            norm: None,
+        });
+    }
+    Ok(LabelHead {
+        pooling: Pooling::First,
+        hidden,
+        output: paths.name(config.weight_map().output, layers.linear(width, layers.labels, true)?),
+        dropout: paths
+            .name("dropout", layers.dropout(own_rate.unwrap_or(settings.hidden_dropout_prob))),
     })
 }

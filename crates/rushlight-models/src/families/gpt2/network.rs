@@ -75,7 +75,6 @@ impl Gpt2 {
                 dropout: layers.dropout(config.resid_pdrop),
             })
         };
-        let head = || layers.linear(width, config.vocab_size, false).map(TokenTable::from);
 
         Ok(Self {
             transformer: Transformer {
@@ -85,7 +84,11 @@ impl Gpt2 {
                 h: (0..config.n_layer).map(block).collect::<Result<_>>()?,
                 ln_f: norm()?,
             },
-            lm_head: (!config.tie_word_embeddings).then(head).transpose()?,
+            lm_head: layers.language_output(
+                width,
+                config.vocab_size,
+                config.tie_word_embeddings,
+            )?,
         })
     }
 }

@@ -56,7 +56,6 @@ impl Llama {
                 mlp: GatedMlp::new(width, inner, config.mlp_bias, config.activation, layers)?,
             })
         };
-        let head = || layers.linear(width, config.vocab_size, false).map(TokenTable::from);
 
         Ok(Self {
             model: Stack {
@@ -64,7 +63,11 @@ impl Llama {
                 layers: config.windows.iter().map(block).collect::<Result<_>>()?,
                 norm: norm()?,
             },
-            lm_head: (!config.tie_word_embeddings).then(head).transpose()?,
+            lm_head: layers.language_output(
+                width,
+                config.vocab_size,
+                config.tie_word_embeddings,
+            )?,
             padding: config.pad_token_id,
             rope: Rope::scaled(config.rope.clone()),
         })

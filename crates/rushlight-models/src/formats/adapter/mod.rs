@@ -19,7 +19,7 @@ use crate::files::{SmallFile, pretty};
 use crate::formats::weight_map::ends_in;
 use crate::formats::weights::Origin;
 use crate::model::SavedFiles;
-use crate::{Model, ModelConfig, ModelFiles, ModelKind};
+use crate::{Model, ModelConfig, ModelFiles, Problem};
 
 pub(crate) const CONFIG: &str = "adapter_config.json";
 pub(crate) const WEIGHTS: &str = "adapter_model.safetensors";
@@ -32,6 +32,8 @@ const LABELS: &str = "labels.json";
 const BASE: &str = "base_model.json";
 /// Of both these files.
 const VERSION: u32 = 1;
+/// Of labels with a `problem_type`, which a reader of the first version would pass over.
+const VERSION_WITH_PROBLEM: u32 = 2;
 
 /// Settings that change what an adapter computes, when they are on.
 const LACKING: [&str; 12] = [
@@ -56,6 +58,8 @@ pub(crate) struct AdapterConfig {
     pub revision: Option<String>,
     path: PathBuf,
     pub lora: Lora,
+    /// Such as `SEQ_CLS`.
+    pub task: Option<String>,
     /// The ends of the paths of modules that were copied and trained whole.
     copied_modules: Vec<String>,
     keeps_ties: bool,
@@ -65,6 +69,7 @@ pub(crate) struct AdapterConfig {
 #[derive(Deserialize)]
 struct Stored {
     base_model_name_or_path: Option<String>,
+    task_type: Option<String>,
     r: usize,
     lora_alpha: f64,
     #[serde(default)]
@@ -78,6 +83,8 @@ struct Stored {
 #[derive(Deserialize)]
 struct Labels {
     labels: Vec<String>,
+    #[serde(default)]
+    problem_type: Problem,
 }
 
 #[derive(Deserialize)]
@@ -124,6 +131,7 @@ impl AdapterConfig {
             revision: stored.revision.filter(|revision| revision != "main"),
             path: file.path.clone(),
             lora: Lora::new(rank).alpha(alpha),
+            task: stored.task_type,
             copied_modules: stored.modules_to_save.unwrap_or_default(),
             keeps_ties: stored.ensure_weight_tying == Some(true),
             token_indices: stored.trainable_token_indices,
@@ -174,18 +182,19 @@ fn read_own<T: DeserializeOwned>(files: &ModelFiles, name: &'static str) -> Resu
         return Ok(None);
     }
     let file = files.read(name)?;
+    let newest = if name == LABELS { VERSION_WITH_PROBLEM } else { VERSION };
     match file.json()? {
-        Versioned { version: VERSION } => file.json().map(Some),
+        Versioned { version } if (VERSION..=newest).contains(&version) => file.json().map(Some),
         Versioned { version } => Err(unsupported(
             &file.path,
-            format_args!("its version is {version}, not {VERSION}; use a newer Rushlight"),
+            format_args!("its version is {version}, not {newest}; use a newer Rushlight"),
         )),
     }
 }
 
 /// The labels that an adapter's head was trained for.
-pub(crate) fn labels(files: &ModelFiles) -> Result<Option<Vec<String>>> {
-    Ok(read_own(files, LABELS)?.map(|Labels { labels }| labels))
+pub(crate) fn labels(files: &ModelFiles) -> Result<Option<(Vec<String>, Problem)>> {
+    Ok(read_own(files, LABELS)?.map(|Labels { labels, problem_type }| (labels, problem_type)))
 }
 
 /// Whether an adapter records that its base was rounded to four bits.
@@ -221,12 +230,11 @@ pub(crate) fn saved_files(
     origin: Option<&Origin>,
 ) -> SavedFiles {
     let map = config.architecture.weight_map();
-    let task = [(ModelKind::CausalLm, "CAUSAL_LM"), (ModelKind::TextClassifier, "SEQ_CLS")];
     let head: Vec<_> = map.head.iter().filter_map(|path| path.rsplit('.').next()).collect();
     let is_whole = lora.alpha.fract() == 0.0;
     let mut settings = json!({
         "peft_type": "LORA",
-        "task_type": task.iter().find(|(kind, _)| *kind == config.kind()).map(|(_, name)| name),
+        "task_type": config.kind().peft_task(),
         "base_model_name_or_path": origin.map(|origin| &origin.base),
         "r": lora.rank,
         "lora_alpha": if is_whole { json!(lora.alpha as u64) } else { json!(lora.alpha) },
@@ -248,8 +256,13 @@ pub(crate) fn saved_files(
         }
         files.push((BASE, base));
     }
-    if config.kind() != ModelKind::CausalLm {
-        files.push((LABELS, json!({"version": VERSION, "labels": config.label_names()})));
+    if config.kind().has_labels() {
+        let mut labels = json!({"version": VERSION, "labels": config.label_names()});
+        if config.label_problem() != Problem::OneLabel {
+            labels["version"] = VERSION_WITH_PROBLEM.into();
+            labels["problem_type"] = json!(config.label_problem());
+        }
+        files.push((LABELS, labels));
     }
     files.into_iter().map(|(name, contents)| (name.to_owned(), pretty(&contents))).collect()
 }

@@ -38,10 +38,8 @@ impl TableChanges {
         };
         let mut rows = listed_rows(adapter, map)?;
         let Some(tables) = map.tables else { return Ok(Self::default()) };
-        let shard = Shard::open(files.path(WEIGHTS)?)?;
-        if let Some(name) =
-            shard.header.offset_keys().iter().find(|it| it.contains(".quant_state."))
-        {
+        let shard = Shard::of(files, WEIGHTS)?;
+        if let Some(name) = shard.tensors.keys().find(|it| it.contains(".quant_state.")) {
             let problem = format_args!(
                 "the adapter holds a weight in four bits ({name}); save it with save_embedding_layers=False"
             );
@@ -49,7 +47,7 @@ impl TableChanges {
         }
         let shape_of = |table: &str, part: &str| {
             let key = map.key(&format!("{table}.{part}"));
-            let mut tensors = shard.header.tensors().into_iter();
+            let mut tensors = shard.tensors.iter();
             tensors.find(|(name, _)| map.key(name) == key).map(|(_, info)| info.shape.clone())
         };
         let shapes = tables.map(|table| shape_of(table, "weight"));

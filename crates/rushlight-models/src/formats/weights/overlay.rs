@@ -9,7 +9,7 @@ use super::{Shard, round_unbiased};
 use crate::WeightMap;
 use crate::errors::{invalid, unsupported};
 use crate::formats::adapter::{self, TableChanges};
-use crate::layers::token_table::{ROWS, Rows};
+use crate::layers::token_table::{ROWS, Rows, pace};
 use crate::{ModelConfig, ModelFiles};
 
 const PICKLE: &str = "adapter_model.bin";
@@ -27,7 +27,7 @@ impl Weights {
         if self.changes.unties != config.is_untied_by_adapter {
             return Err(invalid(&self.model, "the config was not read from this adapter's folder"));
         }
-        let mut tensors = self.headers([files.path(adapter::WEIGHTS)?], true)?;
+        let mut tensors = self.headers([Shard::of(files, adapter::WEIGHTS)?], true)?;
         // With resized tables, `peft` also saves what its wrappers hold.
         let names: BTreeSet<_> = tensors.keys().cloned().collect();
         tensors.retain(|key, _| {
@@ -99,7 +99,10 @@ impl Weights {
             }
             let name = format!("{table}.{ROWS}");
             self.check_shapes([(name.clone(), vec![ids.len(), config.hidden_size()])])?;
-            taken[number] = Some(Rows { ids, values: self.take(&name, device)?.to(DType::F32) });
+            let is_scaled = self.get(&name).is_some_and(|stored| stored.shard.is_checkpoint);
+            let values = self.take(&name, device)?.to(DType::F32);
+            let values = if is_scaled { values * pace(config.hidden_size()) } else { values };
+            taken[number] = Some(Rows { ids, values });
         }
         Ok(taken)
     }
@@ -141,7 +144,7 @@ pub(crate) fn adapter_outputs(files: &ModelFiles, map: &WeightMap) -> Result<Opt
     if files.adapter().is_none() || map.output.is_empty() || !files.contains(adapter::WEIGHTS) {
         return Ok(None);
     }
-    let shard = Shard::open(files.path(adapter::WEIGHTS)?)?;
-    let info = shard.header.info(&format!("{}{}.weight", adapter::PREFIX, map.output));
+    let shard = Shard::of(files, adapter::WEIGHTS)?;
+    let info = shard.tensors.get(&format!("{}{}.weight", adapter::PREFIX, map.output));
     Ok(info.and_then(|info| info.shape.first().copied()))
 }

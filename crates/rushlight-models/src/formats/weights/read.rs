@@ -71,7 +71,10 @@ pub(crate) struct Origin {
 
 impl Weights {
     pub fn open(files: &ModelFiles, config: &ModelConfig) -> Result<Self> {
-        let map = config.architecture.weight_map();
+        let mut map = config.architecture.weight_map();
+        if files.checkpoint_for(WEIGHTS).is_some() {
+            map.transposed = &[];
+        }
         let mut weights = Self {
             model: files.name().to_owned(),
             base: files.lasting_name(),
@@ -85,7 +88,7 @@ impl Weights {
             packing: config.packing,
             checksums: Checksums::default(),
         };
-        let shards = shard_names(files)?.into_iter().map(|file| files.path(&file));
+        let shards = shard_names(files)?.into_iter().map(|file| Shard::of(files, &file));
         weights.tensors = weights.headers(shards.collect::<Result<Vec<_>>>()?, false)?;
         bitsandbytes::gather(&mut weights.tensors, &weights.map)?;
         weights.merge_tied()?;
@@ -95,16 +98,27 @@ impl Weights {
         Ok(weights)
     }
 
+    /// Finds a config that does not fit the weights, before a model of its size is built.
+    pub fn check_defining_shapes(&self, config: &ModelConfig) -> Result<()> {
+        let (of_files, mut shapes) =
+            (config.architecture.weight_map(), config.architecture.defining_shapes());
+        for (name, shape) in &mut shapes {
+            if of_files.is_transposed(name) != self.map.is_transposed(name) {
+                shape.reverse();
+            }
+        }
+        self.check_shapes(shapes)
+    }
+
     pub(super) fn headers(
         &self,
-        paths: impl IntoIterator<Item = PathBuf>,
+        shards: impl IntoIterator<Item = Shard>,
         is_from_adapter: bool,
     ) -> Result<BTreeMap<String, Stored>> {
         let mut tensors = BTreeMap::new();
-        for path in paths {
-            let shard = Rc::new(Shard::open(path)?);
-            for (name, info) in shard.header.tensors() {
-                let name = name.strip_prefix(adapter::PREFIX).unwrap_or(&name).to_owned();
+        for shard in shards.into_iter().map(Rc::new) {
+            for (name, info) in &shard.tensors {
+                let name = name.strip_prefix(adapter::PREFIX).unwrap_or(name).to_owned();
                 let key = self.map.key(&name);
                 if self.map.is_unwanted(&key) {
                     continue;

@@ -1,5 +1,6 @@
 //! One safetensors file, read a tensor at a time.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
@@ -8,21 +9,40 @@ use positioned_io::ReadAt;
 use rushlight::{Error, ErrorKind, Result};
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use crate::ModelFiles;
 use crate::errors::{cannot_read, damaged, invalid};
 
 /// The format's own limit.
 const LARGEST_HEADER: u64 = 100_000_000;
+/// The part of a checkpoint that holds the best weights, where they are of an earlier step.
+const BEST: &str = "attached.best.";
 
 pub(crate) struct Shard {
     pub path: PathBuf,
-    pub header: Metadata,
+    pub tensors: BTreeMap<String, TensorInfo>,
+    /// Its tensors are then as the parameters hold them, and not as files do.
+    pub is_checkpoint: bool,
     file: File,
     data_start: u64,
 }
 
 impl Shard {
+    /// The weights that a model has in `file`, or in the checkpoint that stands for it.
+    pub fn of(files: &ModelFiles, file: &str) -> Result<Self> {
+        let Some(checkpoint) = files.checkpoint_for(file) else {
+            return Self::open(files.path(file)?);
+        };
+        let all = Self::open(checkpoint.file.clone())?;
+        let has_best = checkpoint.are_best && all.tensors.keys().any(|it| it.starts_with(BEST));
+        let part = if has_best { BEST } else { "model." };
+        let tensors = all.tensors.into_iter();
+        let own =
+            tensors.filter_map(|(name, info)| Some((name.strip_prefix(part)?.to_owned(), info)));
+        Ok(Self { tensors: own.collect(), is_checkpoint: true, ..all })
+    }
+
     /// Reads the header, and checks every size in it against the file's.
-    pub fn open(path: PathBuf) -> Result<Self> {
+    fn open(path: PathBuf) -> Result<Self> {
         let unreadable = |error| cannot_read(&path, error);
         let mut file = File::open(&path).map_err(unreadable)?;
         let size = file.metadata().map_err(unreadable)?.len();
@@ -58,7 +78,9 @@ impl Shard {
                 format_args!("{state}: it has {size} bytes, not {expected}"),
             ));
         }
-        Ok(Self { path, header, file, data_start })
+        let tensors =
+            header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
+        Ok(Self { path, tensors, is_checkpoint: false, file, data_start })
     }
 
     pub fn read(&self, tensor: &TensorInfo) -> Result<Vec<u8>> {

@@ -3,15 +3,15 @@
 use serde_json::Value;
 
 use super::usual::{
-    BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, HISTORY, INDEX, LABEL, ORIGINAL, PROMPT, REASONING,
-    RESPONSE, SUBJECT, TEXT, is_one_of,
+    BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, HISTORY, INDEX, ORIGINAL, PROMPT, REASONING, RESPONSE,
+    SUBJECT, TEXT, is_one_of,
 };
-use super::{Columns, Layout, Purpose, Turns, listed, suggestion};
+use super::{Asked, Layout, Purpose, Turns, listed, suggestion};
 use crate::data::record::is_list_of_objects;
 use crate::data::table::same_name;
 use crate::data::{Reading, Task};
 
-const NO_TEXT: &str = "no column is plainly the text; name it with --text-column";
+pub(super) const NO_TEXT: &str = "no column is plainly the text; name it with --text-column";
 
 impl Layout {
     /// `first` holds a value of each of `names`. The error says what is missing, and which columns
@@ -20,15 +20,29 @@ impl Layout {
         names: &[&str],
         first: &[Value],
         reading: &Reading,
-        purpose: Purpose,
+        asked: &Asked,
     ) -> Result<Self, String> {
         let kept = names.iter().copied().filter(|name| !reading.ignores(name));
         let header = Header { names: kept.collect(), reading };
         let value = |column: &str| first.get(names.iter().position(|name| *name == column)?);
-        let layout = match purpose {
-            Purpose::Language => header.for_language(&value),
-            Purpose::Classify => header.for_classifier(),
-            Purpose::Predict => header.text_to_classify().map(|text| Self::Text { text }),
+        let layout = match asked.purpose {
+            _ if !asked.columns.is_empty() => {
+                let found = asked
+                    .columns
+                    .iter()
+                    .filter_map(|name| header.named(&Some(name.clone())).transpose());
+                found.collect::<Result<_, _>>().map(Self::Named)
+            }
+            Purpose::Language => match header.for_language(&value) {
+                language @ (Ok(Self::Text { .. }) | Err(_))
+                    if asked.may_switch && header.has_other_answers() =>
+                {
+                    header.with_answers(None, &value).or(language)
+                }
+                language => language,
+            },
+            Purpose::Labelled => header.with_answers(asked.task, &value),
+            Purpose::Predict => header.without_answers(asked.task, &value),
         };
         let layout =
             layout.map_err(|problem| format!("{problem}. The columns are {}", listed(names)))?;
@@ -45,9 +59,9 @@ impl Layout {
     }
 }
 
-struct Header<'a> {
-    names: Vec<&'a str>,
-    reading: &'a Reading,
+pub(super) struct Header<'a> {
+    pub names: Vec<&'a str>,
+    pub reading: &'a Reading,
 }
 
 impl Header<'_> {
@@ -56,9 +70,9 @@ impl Header<'_> {
         first: &dyn Fn(&str) -> Option<&'v Value>,
     ) -> Result<Layout, String> {
         let Reading { task, columns: given, .. } = self.reading;
-        if given.label.is_some() {
-            return Err("a language model takes no --label-column; train a classifier from an encoder such as \
-                        sentence-transformers/all-MiniLM-L6-v2, or name the label with --response-column"
+        if given.label.is_some() || given.pair.is_some() || given.negative.is_some() {
+            return Err("a language model's text takes no --label-column, --pair-column or --negative-column; train \
+                        with --task classify or --task embed, or name the label with --response-column"
                 .into());
         }
         let is_pair = given.prompt.is_some() || given.response.is_some();
@@ -87,7 +101,7 @@ impl Header<'_> {
             }
         }
         if text.is_none() {
-            text = self.one_of(TEXT, "--text-column", &None)?.or_else(|| self.only_other(&None));
+            text = self.one_of(TEXT, "--text-column", &None)?.or_else(|| self.only_other(&[]));
         }
         let Some(text) = text else {
             return Err(format!("{NO_TEXT}, or give --prompt-column and --response-column"));
@@ -116,9 +130,9 @@ impl Header<'_> {
         let mut response = response.or_else(|| self.first_of(RESPONSE, &[&prompt]));
         if is_given {
             prompt = prompt.or_else(|| {
-                self.first_of(CHAT, &[&response]).or_else(|| self.only_other(&response))
+                self.first_of(CHAT, &[&response]).or_else(|| self.only_other(&[&response]))
             });
-            response = response.or_else(|| self.only_other(&prompt));
+            response = response.or_else(|| self.only_other(&[&prompt]));
         }
         // A run of version 1 learned such a table's text alone, and goes on with that.
         if !self.reading.is_version_1 {
@@ -156,47 +170,6 @@ impl Header<'_> {
         Layout::Chat { turns, beside: BESIDE_MESSAGES.iter().filter_map(found).collect() }
     }
 
-    fn for_classifier(&self) -> Result<Layout, String> {
-        let label = self.named(&self.reading.columns.label)?;
-        let text = self.usual_text(&label)?;
-        let label = match label {
-            Some(label) => Some(label),
-            None => self.one_of(LABEL, "--label-column", &text)?,
-        };
-        let label = label.or_else(|| text.as_ref().and_then(|_| self.only_other(&text)));
-        match (text.or_else(|| label.as_ref().and_then(|_| self.only_other(&label))), label) {
-            (Some(text), Some(label)) => Ok(Layout::Labelled { text, label }),
-            (Some(_), None) => Err("no column is plainly the label, which a classifier needs; name it with --label-column".into()),
-            (None, Some(_)) => Err(NO_TEXT.into()),
-            (None, None) => Err("no columns are plainly the text and the label; name them with --text-column and \
-                                 --label-column, or add a header if the file has none"
-                .into()),
-        }
-    }
-
-    fn text_to_classify(&self) -> Result<String, String> {
-        // The rows to label need not have the label's column.
-        let label = self.named(&self.reading.columns.label).ok().flatten();
-        let label = label.or_else(|| self.first_of(LABEL, &[]));
-        self.usual_text(&None)?.or_else(|| self.only_other(&label)).ok_or_else(|| NO_TEXT.into())
-    }
-
-    /// A classifier's text, if it is given or has a usual name.
-    fn usual_text(&self, label: &Option<String>) -> Result<Option<String>, String> {
-        let Columns { text, prompt, response, .. } = &self.reading.columns;
-        if prompt.is_some() || response.is_some() {
-            return Err(
-                "this model is a classifier, which takes --text-column and --label-column; \
-                        for prompts and responses use a language model"
-                    .into(),
-            );
-        }
-        match self.named(text)? {
-            None => self.one_of(TEXT, "--text-column", label),
-            text => Ok(text),
-        }
-    }
-
     fn find(&self, wanted: &str) -> Option<String> {
         let exact = self.names.iter().find(|name| **name == wanted);
         exact
@@ -204,13 +177,13 @@ impl Header<'_> {
             .map(|&name| name.to_owned())
     }
 
-    fn named(&self, given: &Option<String>) -> Result<Option<String>, String> {
+    pub(super) fn named(&self, given: &Option<String>) -> Result<Option<String>, String> {
         let Some(given) = given else { return Ok(None) };
         let missing = || format!("there is no column {given:?}{}", suggestion(given, &self.names));
         self.find(given).map(Some).ok_or_else(missing)
     }
 
-    fn first_of(&self, usual: &[&str], taken: &[&Option<String>]) -> Option<String> {
+    pub(super) fn first_of(&self, usual: &[&str], taken: &[&Option<String>]) -> Option<String> {
         usual
             .iter()
             .map(|name| self.find(name))
@@ -218,7 +191,7 @@ impl Header<'_> {
     }
 
     /// The column with the first of the `usual` names, or else the only one with any of them.
-    fn one_of(
+    pub(super) fn one_of(
         &self,
         usual: &[&str],
         flag: &str,
@@ -236,11 +209,10 @@ impl Header<'_> {
     }
 
     /// The one column that is left beside `taken`, if it has a name rather than a first row's text.
-    fn only_other(&self, taken: &Option<String>) -> Option<String> {
-        let mut others = self
-            .names
-            .iter()
-            .filter(|name| Some(**name) != taken.as_deref() && !is_one_of(name, INDEX));
+    pub(super) fn only_other(&self, taken: &[&Option<String>]) -> Option<String> {
+        let mut others = self.names.iter().filter(|name| {
+            taken.iter().all(|taken| taken.as_deref() != Some(name)) && !is_one_of(name, INDEX)
+        });
         let is_name =
             |name: &str| name.split_whitespace().count() <= 3 && !name.contains(['.', '?', '!']);
         let only = others.next().filter(|name| others.next().is_none() && is_name(name));

@@ -1,17 +1,19 @@
 //! What the columns of a table mean.
 
 mod guess;
+mod labelled;
 mod spare;
 mod usual;
 
 use std::fmt::{self, Display};
 
+use clap::Args;
 use serde::{Deserialize, Serialize};
 
 pub(crate) use self::spare::{Spare, Suspicion};
 use self::usual::{
-    BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, HISTORY, LABEL, PROMPT, REASONING, RESPONSE, SUBJECT,
-    TEXT, is_one_of,
+    ANCHOR, BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, HISTORY, LABEL, PAIRS, POSITIVE, PROMPT,
+    REASONING, RESPONSE, SUBJECT, TAGS, TEXT, WORDS, is_one_of,
 };
 use super::Task;
 use super::table::same_name;
@@ -21,23 +23,39 @@ const MOST_LISTED: usize = 30;
 /// Names the columns of a table, where guessing would fail or err.
 ///
 /// Case, spaces, hyphens and underscores in a name do not matter.
-#[derive(Clone, Debug, Default, Deserialize, Serialize)]
+#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Columns {
-    /// The text to learn or to classify, or a chat's list of messages.
+    /// The column with the text, the words or the anchor, or with a chat's messages.
+    #[arg(id = "text_column", long = "text-column", value_name = "NAME", conflicts_with_all = ["prompt_column", "response_column"])]
+    #[serde(rename = "text_column")]
     pub text: Option<String>,
-    /// A classifier's label.
+    /// The column with the second text of a pair, or with the positive of an anchor.
+    #[arg(id = "pair_column", long = "pair-column", value_name = "NAME")]
+    #[serde(rename = "pair_column")]
+    pub pair: Option<String>,
+    /// The column with a text that an anchor should be far from.
+    #[arg(id = "negative_column", long = "negative-column", value_name = "NAME")]
+    #[serde(rename = "negative_column")]
+    pub negative: Option<String>,
+    /// The column with the label, the labels, the value or the tags.
+    #[arg(id = "label_column", long = "label-column", value_name = "NAME")]
+    #[serde(rename = "label_column")]
     pub label: Option<String>,
-    /// What the user says.
+    /// The column with what the user says.
+    #[arg(id = "prompt_column", long = "prompt-column", value_name = "NAME")]
+    #[serde(rename = "prompt_column")]
     pub prompt: Option<String>,
-    /// What the model should answer.
+    /// The column with what the model should answer.
+    #[arg(id = "response_column", long = "response-column", value_name = "NAME")]
+    #[serde(rename = "response_column")]
     pub response: Option<String>,
 }
 
 impl Columns {
     fn given(&self) -> impl Iterator<Item = &str> {
-        [&self.text, &self.label, &self.prompt, &self.response]
+        [&self.text, &self.pair, &self.negative, &self.label, &self.prompt, &self.response]
             .into_iter()
             .flatten()
             .map(String::as_str)
@@ -48,9 +66,13 @@ impl Columns {
     }
 
     /// The names that a header is likely to hold, each once.
-    pub(crate) fn likely(&self) -> Vec<String> {
-        let mut names = Vec::<String>::new();
-        for name in self.given().chain([TEXT, LABEL, CHAT, PROMPT, RESPONSE, DERIVED].concat()) {
+    pub(crate) fn likely(&self, asked: &Asked) -> Vec<String> {
+        let (mut names, mut usual) =
+            (Vec::<String>::new(), [TEXT, LABEL, CHAT, PROMPT, RESPONSE, DERIVED].concat());
+        if asked.purpose != Purpose::Language {
+            usual.extend([PAIRS.as_flattened(), ANCHOR, POSITIVE, WORDS, TAGS].concat());
+        }
+        for name in self.given().chain(asked.columns.iter().map(String::as_str)).chain(usual) {
             if !names.iter().any(|known| same_name(known, name)) {
                 names.push(name.to_owned());
             }
@@ -63,8 +85,28 @@ impl Columns {
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Purpose {
     Language,
-    Classify,
+    /// Any other task, with its answers.
+    Labelled,
     Predict,
+}
+
+/// What is known of the rows before they are read.
+#[derive(Clone)]
+pub(crate) struct Asked {
+    pub purpose: Purpose,
+    pub task: Option<Task>,
+    /// The task that the model has a head for, which decides where the rows do not.
+    pub head: Option<Task>,
+    /// Whether rows for a language model may turn out to be for another task.
+    pub may_switch: bool,
+    /// The columns that an objective of the user's own reads.
+    pub columns: Vec<String>,
+}
+
+impl From<Purpose> for Asked {
+    fn from(purpose: Purpose) -> Self {
+        Self { purpose, task: None, head: None, may_switch: false, columns: Vec::new() }
+    }
 }
 
 /// The columns that make a row, as the file spells them.
@@ -75,8 +117,25 @@ pub(crate) enum Layout {
     },
     Labelled {
         text: String,
+        pair: Option<String>,
         label: String,
     },
+    /// Two texts that are to be labelled.
+    Pair {
+        text: String,
+        pair: String,
+    },
+    Words {
+        words: String,
+        tags: Option<String>,
+    },
+    Similar {
+        anchor: String,
+        positive: String,
+        negatives: Vec<String>,
+    },
+    /// Those that an objective of the user's own has named.
+    Named(Vec<String>),
     /// Each column `beside` the turns comes after its key in the chat, such as `tools`.
     Chat {
         turns: Turns,
@@ -109,7 +168,15 @@ impl Layout {
     pub fn columns(&self) -> Vec<&str> {
         let names = match self {
             Self::Text { text } | Self::Rendered { text } => vec![text],
-            Self::Labelled { text, label } => vec![text, label],
+            Self::Labelled { text, pair, label } => {
+                [text].into_iter().chain(pair).chain([label]).collect()
+            }
+            Self::Pair { text, pair } => vec![text, pair],
+            Self::Words { words, tags } => [words].into_iter().chain(tags).collect(),
+            Self::Similar { anchor, positive, negatives } => {
+                [anchor, positive].into_iter().chain(negatives).collect()
+            }
+            Self::Named(names) => names.iter().collect(),
             Self::Completion { prompt, completion } => vec![prompt, completion],
             Self::Chat { turns, beside } => {
                 let mut names = match turns {
@@ -126,11 +193,13 @@ impl Layout {
         names.into_iter().map(String::as_str).collect()
     }
 
-    /// What a language model, or a classifier in training, makes of such rows.
+    /// What a model learns from such rows, unless their labels say more.
     pub fn task(&self) -> Task {
         match self {
             Self::Text { .. } => Task::Text,
-            Self::Labelled { .. } => Task::Classify,
+            Self::Labelled { .. } | Self::Pair { .. } | Self::Named(_) => Task::Classify,
+            Self::Words { .. } => Task::Tag,
+            Self::Similar { .. } => Task::Embed,
             Self::Chat { .. } | Self::Rendered { .. } => Task::Chat,
             Self::Completion { .. } => Task::Completion,
         }
@@ -141,9 +210,26 @@ impl Display for Layout {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Text { text } => write!(f, "text in {text:?}"),
-            Self::Labelled { text, label } => {
+            Self::Labelled { text, pair: None, label } => {
                 write!(f, "texts in {text:?} with labels in {label:?}")
             }
+            Self::Labelled { text, pair: Some(pair), label } => {
+                write!(f, "pairs in {text:?} and {pair:?} with labels in {label:?}")
+            }
+            Self::Pair { text, pair } => write!(f, "pairs in {text:?} and {pair:?}"),
+            Self::Words { words, tags } => {
+                write!(f, "words in {words:?}")?;
+                tags.iter().try_for_each(|tags| write!(f, " with tags in {tags:?}"))
+            }
+            Self::Similar { anchor, positive, negatives } => {
+                write!(f, "anchors in {anchor:?} with positives in {positive:?}")?;
+                if negatives.is_empty() {
+                    Ok(())
+                } else {
+                    write!(f, " and negatives in {}", listed(negatives))
+                }
+            }
+            Self::Named(names) => write!(f, "the columns {}", listed(names)),
             Self::Rendered { text } => write!(f, "chats in {text:?} that are rendered already"),
             Self::Completion { prompt, completion } => {
                 write!(f, "prompts in {prompt:?} with completions in {completion:?}")

@@ -6,7 +6,7 @@ use serde_json::Value;
 
 use super::usual::{
     BESIDE_MESSAGES, CHAT, CLASS, CONTEXT, DERIVED, HEADINGS, HISTORY, INDEX, LABEL, OTHER_PARTS,
-    PROMPT, PROVENANCE, REASONING, RESPONSE, SPLIT, TEXT, VERDICT, is_one_of,
+    PROMPT, PROVENANCE, REASONING, RESPONSE, SPLIT, TEXT, VALUE, VERDICT, is_one_of,
 };
 use super::{Layout, Purpose, Turns};
 use crate::data::table::{Row, same_name};
@@ -54,7 +54,7 @@ pub(crate) enum Suspicion {
     Answer,
     Verdict,
     Split,
-    /// A label beside a language model's text, which may be one of its words too.
+    /// A label beside texts that are learned without one. It may be one of their words too.
     Class,
 }
 
@@ -67,17 +67,21 @@ impl Layout {
         reading: &Reading,
         purpose: Purpose,
     ) -> Suspicion {
-        let has_answers = matches!(self, Self::Chat { .. } | Self::Completion { .. });
+        let has_answers =
+            matches!(self, Self::Chat { .. } | Self::Completion { .. } | Self::Similar { .. });
         // Who names the input's column has chosen among them.
         let given = &reading.columns;
         let is_chosen = given.text.is_some()
             || given.prompt.is_some()
+            || matches!(self, Self::Words { .. })
             || reading.task == Some(Task::Text)
             || (given.response.is_some() && same_name(name, "rejected"));
         if reading.ignores(name) {
             Suspicion::Aside
         } else if has_answers && is_one_of(name, VERDICT) {
             Suspicion::Verdict
+        } else if matches!(self, Self::Similar { .. }) && is_one_of(name, VALUE) {
+            Suspicion::Class
         } else if purpose != Purpose::Predict && is_one_of(name, SPLIT) {
             Suspicion::Split
         } else if is_chosen || is_one_of(name, INDEX) || name.to_lowercase().starts_with("original")

@@ -70,7 +70,42 @@ pub(super) const BESIDE_MESSAGES: [Names; 4] = [
     &["chat_template_kwargs"],
 ];
 
-/// Further parts of an example, which no layout takes.
+/// The two texts of a pair, in order.
+pub(super) const PAIRS: [[&str; 2]; 17] = [
+    ["text", "text_pair"],
+    ["sentence1", "sentence2"],
+    ["sentence_a", "sentence_b"],
+    ["text1", "text2"],
+    ["text_a", "text_b"],
+    ["question1", "question2"],
+    ["premise", "hypothesis"],
+    ["claim", "evidence"],
+    ["question", "sentence"],
+    ["question", "passage"],
+    ["question", "context"],
+    ["question", "answer"],
+    ["query", "passage"],
+    ["query", "document"],
+    ["query", "doc"],
+    ["query", "answer"],
+    ["query", "text"],
+];
+/// A label that is a number, if no other column is the label.
+pub(super) const VALUE: Names = &[
+    "score",
+    "similarity_score",
+    "similarity",
+    "relatedness_score",
+    "relevance",
+    "rating",
+    "value",
+];
+pub(super) const WORDS: Names = &["tokens", "words"];
+pub(super) const TAGS: Names = &["ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos"];
+pub(super) const ANCHOR: Names = &["anchor", "query", "question", "text", "sentence"];
+pub(super) const POSITIVE: Names = &["positive"];
+
+/// Further parts of an example, which a layout may leave out.
 pub(super) const OTHER_PARTS: Names = &[
     "text_pair",
     "text_a",

@@ -1,5 +1,6 @@
 //! Reads the rows of a table in any format, one at a time.
 
+pub(super) mod conll;
 mod delimited;
 mod grid;
 mod header;
@@ -37,13 +38,17 @@ pub(crate) enum Shape {
     Columns,
     /// In these sheets of a workbook.
     Sheets(Vec<String>),
+    /// A word on each line of so many fields, of which these are usually the word and its tag.
+    Sentences { width: usize, words: usize, tags: Option<usize> },
 }
 
 impl Shape {
     /// What the `number` of a row stands for.
     pub fn place(&self, number: usize) -> String {
         match self {
-            Self::Rows | Self::Row | Self::Settings => format!("line {number}"),
+            Self::Rows | Self::Row | Self::Settings | Self::Sentences { .. } => {
+                format!("line {number}")
+            }
             Self::Sheets(names) if names.len() > 1 => {
                 let (sheet, row) = (number / workbook::SHEET_ROWS, number % workbook::SHEET_ROWS);
                 format!("sheet {:?}, row {row}", names[sheet.min(names.len() - 1)])
@@ -116,6 +121,7 @@ pub(crate) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         Format::Workbook => workbook::read(file, wanted, visit),
         Format::Json => json::read(file, visit).map(|()| Vec::new()),
         Format::Parquet => parquet::read(file, wanted, visit).map(|()| Vec::new()),
+        Format::Conll => conll::read(file, visit).map(|()| Vec::new()),
         Format::Text => delimited::read_lines(file, visit).map(|()| Vec::new()),
     }
 }

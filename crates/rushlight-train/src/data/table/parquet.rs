@@ -159,6 +159,9 @@ fn element(list: &Type) -> &Type {
 
 /// The name of the class that `value` numbers, if there are `classes`. -1 stands for none.
 fn named(value: Value, classes: &[String]) -> Result<Value, String> {
+    if let Value::Array(items) = value {
+        return items.into_iter().map(|item| named(item, classes)).collect();
+    }
     match value.as_i64().filter(|_| !classes.is_empty()) {
         None => Ok(value),
         Some(-1) => Ok(Value::Null),
@@ -181,6 +184,8 @@ fn names_in(file: &DataFile, metadata: &FileMetaData, column: &str) -> Vec<Strin
     let text = pairs.find(|pair| pair.key == "huggingface").and_then(|pair| pair.value.as_ref());
     let about: Value = text.and_then(|text| text.parse().ok()).unwrap_or_default();
     let feature = &about["info"]["features"][column];
+    // Versions of `datasets` write a list of labels in either of these ways.
+    let feature = feature.get("feature").or(feature.get(0)).unwrap_or(feature);
     if feature["_type"] != "ClassLabel" || file.is_version_1 {
         return Vec::new();
     }

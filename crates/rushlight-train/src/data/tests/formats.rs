@@ -21,7 +21,7 @@ fn json_reads_the_same_whatever_is_put_around_its_rows() {
         json!({"authors": [{"name": "Ann"}], "tickets": rows}),
     ] {
         for text in [table.to_string(), format!("{table:#}")] {
-            assert_eq!(read("a.json", &text, Purpose::Classify).unwrap(), clean(), "{text}");
+            assert_eq!(read("a.json", &text, Purpose::Labelled).unwrap(), clean(), "{text}");
         }
     }
     for (table, phrase) in [
@@ -31,14 +31,14 @@ fn json_reads_the_same_whatever_is_put_around_its_rows() {
         (json!({"data": [rows[0], {"text": [], "label": 1}]}), "a.json, row 2"),
         (json!([rows[0], {"text": [], "label": 1}]), "a.json, row 2"),
     ] {
-        assert_refused(read("a.json", table.to_string(), Purpose::Classify), phrase);
+        assert_refused(read("a.json", table.to_string(), Purpose::Labelled), phrase);
     }
 }
 
 #[test]
 fn a_lone_row_with_a_list_is_not_taken_for_the_lists_wrapper() {
     let row = json!({"text": "a", "label": 1, "entities": [{"text": "b", "label": 2}]});
-    assert_eq!(read("a.json", row.to_string(), Purpose::Classify).unwrap(), json!([["a", "1"]]));
+    assert_eq!(read("a.json", row.to_string(), Purpose::Labelled).unwrap(), json!([["a", "1"]]));
 }
 
 #[test]
@@ -51,7 +51,7 @@ fn the_limit_of_a_row_is_not_that_of_the_object_around_the_rows() {
 #[test]
 fn numbers_that_json_lacks_are_missing_values() {
     let row = r#"{"a": NaN, "b": [Infinity, -Infinity], "text": "NaN \" NaN", "label": 1}"#;
-    assert_eq!(read("a.jsonl", row, Purpose::Classify).unwrap(), json!([["NaN \" NaN", "1"]]));
+    assert_eq!(read("a.jsonl", row, Purpose::Labelled).unwrap(), json!([["NaN \" NaN", "1"]]));
     assert_refused(read("a.jsonl", r#"{"text": NaN}"#, Purpose::Language), "has no value");
 }
 
@@ -67,7 +67,7 @@ fn joined_files_read_as_one() {
             "\u{feff}{\"text\": \"a\", \"label\": 1}\n\u{feff}{\"text\": \"b\", \"label\": 0}",
         ),
     ] {
-        assert_eq!(read(name, text, Purpose::Classify).unwrap(), rows, "{text}");
+        assert_eq!(read(name, text, Purpose::Labelled).unwrap(), rows, "{text}");
     }
 }
 
@@ -79,10 +79,10 @@ fn a_first_row_is_never_lost_as_a_header() {
     for text in ["thanks\nwhere is it\n", "no comment\nwhere is it\n", "a b c d\nreview\ne f\n"] {
         assert_refused(read("a.csv", text, Purpose::Language), "could be the header or a row");
     }
-    let late = read("a.csv", "a,1\ntext,label\nb,0\nc,1\n", Purpose::Classify);
+    let late = read("a.csv", "a,1\ntext,label\nb,0\nc,1\n", Purpose::Labelled);
     assert_refused(late, "line 2: rows stand above this header");
     for text in ["nice one,comment\nbuy now,spam\nagreed,comment\n", "review,1\nb,0\nc,1\n"] {
-        assert_refused(read("a.csv", text, Purpose::Classify), "line 1: this is a row");
+        assert_refused(read("a.csv", text, Purpose::Labelled), "line 1: this is a row");
     }
 }
 
@@ -107,7 +107,7 @@ fn packed_files_read_as_their_content() {
         ("a.parquet", parquet(Compression::LZ4_RAW)),
         ("a.parquet", parquet(Compression::BROTLI(Default::default()))),
     ] {
-        assert_eq!(read(name, bytes, Purpose::Classify).unwrap(), clean(), "{name}");
+        assert_eq!(read(name, bytes, Purpose::Labelled).unwrap(), clean(), "{name}");
     }
     assert_eq!(read("a.csv.xz", XZ, Purpose::Language).unwrap(), json!(["a"]));
     assert_refused(read("a.csv.xz", &XZ[..40], Purpose::Language), "cut short");
@@ -129,7 +129,7 @@ fn sheet(rows: &str) -> String {
 fn every_sheet_of_data_is_read_or_refused() {
     let with = |name, rows| {
         let sheets = [("Jan", sheet("text,label\na,1\nb,0")), (name, sheet(rows))];
-        read("a.xlsx", workbook_of(&sheets), Purpose::Classify)
+        read("a.xlsx", workbook_of(&sheets), Purpose::Labelled)
     };
     let both = json!([["a", "1"], ["b", "0"], ["c", "1"]]);
     assert_eq!(with("Feb", "text,label\nc,1").unwrap(), both);
@@ -221,7 +221,7 @@ fn class_labels_have_their_names_and_still_fit_a_model_that_numbers_them() {
     let labels = |is_version_1| {
         let listing = Listing::of(&folder.path().join("a.parquet"), true).unwrap();
         let reading = Reading { is_version_1, ..Reading::default() };
-        let source = Source::open(&listing, &reading, Purpose::Classify).unwrap();
+        let source = Source::open(&listing, &reading, Purpose::Labelled).unwrap();
         tokenize(&source, &tokenizer, Encoding::Rows { may_cut: true, seq: 8 }, &mut |_| {})
             .unwrap()
             .summary
@@ -232,5 +232,5 @@ fn class_labels_have_their_names_and_still_fit_a_model_that_numbers_them() {
     let indices = |classes: [&str; 2]| labels::indices(&labels(false), &classes.map(Into::into));
     assert_eq!(indices(["Neg", "Pos"]).unwrap(), [0, 1]);
     assert_eq!(indices(["LABEL_0", "LABEL_1"]).unwrap(), [1, 0]);
-    assert_refused(read("a.parquet", file(&[0, 2, 1]), Purpose::Classify), "row 2: \"label\" is 2");
+    assert_refused(read("a.parquet", file(&[0, 2, 1]), Purpose::Labelled), "row 2: \"label\" is 2");
 }

@@ -3,14 +3,15 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rushlight::{Device, Result};
-use rushlight_models::{Room, Row};
+use rushlight::Device;
+use rushlight_models::{Room, Row, Tokens};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::groups::Document;
-use super::{Batch, Content, Examples, PassRows};
+use super::even_tokens;
 use crate::data::Store;
+use crate::task::Document;
+use crate::{Content, Examples, PassRows};
 
 /// Window `i` reads the tokens `[i·seq, (i+1)·seq)` and predicts the next of each.
 pub(crate) struct Windows {
@@ -30,7 +31,7 @@ impl Windows {
     }
 
     /// Those of the whole store.
-    pub(super) fn documents(&self) -> Vec<Document> {
+    pub fn documents(&self) -> Vec<Document> {
         let (mut documents, mut checksum, mut start) = (Vec::new(), 0, 0);
         for (token, after) in self.store.tokens(0..self.store.summary.tokens).zip(1..) {
             checksum = xxh3_64_with_seed(&token.to_le_bytes(), checksum);
@@ -63,6 +64,11 @@ impl Windows {
             Some((stretch, *end))
         });
         Self { store: self.store.clone(), stretches: stretches.collect(), ..*self }
+    }
+
+    pub(super) fn tokens_of(&self, pass: &PassRows, device: &Device) -> Tokens {
+        let rows = Vec::from_iter(pass.rows().map(|row| Row::next_tokens(self.row(row))));
+        even_tokens(&rows, [pass.room.tokens / self.seq, self.seq], device)
     }
 
     fn tokens(&self) -> usize {
@@ -100,13 +106,12 @@ impl Examples for Windows {
         Some(Room { tokens: self.seq, scored: self.seq })
     }
 
-    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
-        let rows = Vec::from_iter(pass.rows().map(|row| Row::next_tokens(self.row(row))));
-        Ok(Batch::even(&rows, [pass.room.tokens / self.seq, self.seq], device))
+    fn needs(&self, row: usize) -> Vec<Room> {
+        vec![Room { tokens: self.scored_in(row), scored: self.scored_in(row) }]
     }
 
-    fn fingerprint(&self) -> Value {
-        json!({"tokens": self.scored(), "checksum": self.store.summary.checksum})
+    fn fingerprint(&self) -> Option<Value> {
+        Some(json!({"tokens": self.scored(), "checksum": self.store.summary.checksum}))
     }
 }
 

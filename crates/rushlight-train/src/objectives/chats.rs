@@ -5,28 +5,27 @@
 
 use std::ops::Range;
 
-use rushlight::{Device, Result};
-use rushlight_models::{Room, Row};
+use rushlight::Device;
+use rushlight_models::{Room, Row, Tokens};
 use serde_json::{Value, json};
 
-use super::{Batch, Content, Examples, PassRows};
-use crate::data::{SCORED, STARTS, Store};
+use crate::data::{ID_BITS, SCORED, Store};
+use crate::{Content, Examples, PassRows};
 
-pub(super) struct Chats {
+pub(crate) struct Chats {
     pub store: Store,
 }
 
 impl Chats {
     fn tokens(&self, range: Range<usize>) -> impl Iterator<Item = (u32, bool)> {
-        self.store.tokens(range).map(|token| (token & !(SCORED | STARTS), token & SCORED != 0))
+        self.store.tokens(range).map(|token| (token & ID_BITS, token & SCORED != 0))
     }
 
-    fn sequences(&self, row: usize) -> Vec<Range<usize>> {
-        let whole = self.store.row(row).0;
-        let flagged = self.store.tokens(whole.clone()).zip(whole.start..);
-        let later = flagged.filter(|(token, _)| token & STARTS != 0).map(|(_, at)| at);
-        let bounds = Vec::from_iter([whole.start].into_iter().chain(later).chain([whole.end]));
-        bounds.windows(2).map(|pair| pair[0]..pair[1]).collect()
+    pub(super) fn tokens_of(&self, pass: &PassRows, device: &Device) -> Tokens {
+        let sequences =
+            pass.pieces.iter().map(|it| self.store.sequences(it.row).swap_remove(it.part));
+        let rows = Vec::from_iter(sequences.map(|range| Row::next_tokens(self.tokens(range))));
+        Tokens::pack(&rows, pass.room, device)
     }
 }
 
@@ -39,12 +38,16 @@ impl Examples for Chats {
         self.store.row(row).1
     }
 
+    fn even_need(&self) -> Option<Room> {
+        None
+    }
+
     fn needs(&self, row: usize) -> Vec<Room> {
         let need = |sequence: Range<usize>| Room {
             tokens: sequence.len() - 1,
             scored: self.tokens(sequence).skip(1).filter(|&(_, is_scored)| is_scored).count(),
         };
-        self.sequences(row).into_iter().map(need).collect()
+        self.store.sequences(row).into_iter().map(need).collect()
     }
 
     fn content(&self, row: usize) -> Content {
@@ -53,21 +56,11 @@ impl Examples for Chats {
 
     fn parts(&self, row: usize) -> Vec<Content> {
         let content = |range| Content::Tokens(self.tokens(range).collect());
-        self.sequences(row).into_iter().map(content).collect()
+        self.store.sequences(row).into_iter().map(content).collect()
     }
 
-    fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
-        let sequences = pass.pieces.iter().map(|it| self.sequences(it.row).swap_remove(it.part));
-        let rows = Vec::from_iter(sequences.map(|range| Row::next_tokens(self.tokens(range))));
-        Ok(Batch::packed(&rows, pass.room, device))
-    }
-
-    fn fingerprint(&self) -> Value {
-        json!({"rows": self.count(), "checksum": self.store.summary.checksum})
-    }
-
-    fn former_checksum(&self) -> Option<u64> {
-        self.store.summary.former_checksum
+    fn fingerprint(&self) -> Option<Value> {
+        Some(json!({"rows": self.count(), "checksum": self.store.summary.checksum}))
     }
 }
 
@@ -76,6 +69,7 @@ mod tests {
     use rushlight::IGNORED_LABEL as NO;
 
     use super::*;
+    use crate::data::STARTS;
     use crate::task::{Bounds, Packer};
 
     #[test]
@@ -86,8 +80,8 @@ mod tests {
         let chats = Chats { store: Store::of_rows(&rows) };
         let packer = Packer::for_inference(&chats, &[0, 1], Bounds::undivided(2, 8));
         let [pass] = &packer.split(&chats, &[0, 1])[..] else { panic!("one pass holds them") };
-        let batch = chats.batch(pass, &Device::cpu().unwrap()).unwrap();
-        assert_eq!(batch.labels().to_vec::<i64>().unwrap(), [3, 3, 0, 5, 0, NO, NO, NO]);
-        assert_eq!((batch.work.all, batch.work.real), (8, 6));
+        let tokens = chats.tokens_of(pass, &Device::cpu().unwrap());
+        assert_eq!(tokens.targets().to_vec::<i64>().unwrap(), [3, 3, 0, 5, 0, NO, NO, NO]);
+        assert_eq!(tokens.count(), 8);
     }
 }

@@ -1,0 +1,234 @@
+//! The tasks beside a language model's and one label to a text.
+
+use std::fs;
+
+use rushlight_models::testing::{save_tiny_bert, save_tiny_llama};
+use serde_json::{Value, json};
+
+use crate::Sandbox;
+use crate::tasks::{assert_close, assert_resumes_exactly};
+
+const TRAIN: &str = "train --model start --data rows.jsonl --out run --device cpu";
+const LEARN: &str =
+    "--batch 8 --steps 80 --lr 0.01 --dropout 0 --save-every 78 --val-data rows.jsonl";
+const LETTERS: [&str; 4] = ["a", "b", "c", "d"];
+
+/// Each family of encoder, with a window that the rows exceed where it has one.
+fn encoders() -> [Value; 4] {
+    ["bert", "xlm-roberta", "mpnet", "modernbert"].map(|family| {
+        json!({
+            "model_type": family, "pad_token_id": 0, "hidden_size": 16, "hidden_act": "gelu",
+            "local_attention": 4, "global_attn_every_n_layers": 2, "initializer_range": 0.1,
+        })
+    })
+}
+
+/// A row for each two of the letters, and an encoder as `start`.
+fn with_rows(encoder: Value, row: impl Fn(usize, usize) -> Value) -> Sandbox {
+    let sandbox = Sandbox::new();
+    save_tiny_bert(&sandbox.path("start"), encoder);
+    let lines = (0..16).map(|number| format!("{}\n", row(number / 4, number % 4)));
+    sandbox.write("rows.jsonl", String::from_iter(lines));
+    sandbox
+}
+
+fn with_bert(row: impl Fn(usize, usize) -> Value) -> Sandbox {
+    with_rows(encoders()[0].clone(), row)
+}
+
+/// Trains as `task` and resumes. Returns the saved model's figures, which are those that were
+/// selected, and its predictions.
+#[track_caller]
+fn learned(sandbox: &Sandbox, task: &str, flags: &str) -> (Value, Vec<Value>) {
+    let command = format!("{TRAIN} {LEARN}{flags}");
+    let ran = sandbox.run(&command).succeeds();
+    assert!(ran.stderr.contains(&format!("(task: {task})")), "{ran:?}");
+    assert_resumes_exactly(sandbox, &command);
+    let flags = "--model run --data rows.jsonl --device cpu";
+    let figures = sandbox.run(&format!("eval {flags} --json")).json();
+    for (name, value) in figures.as_object().unwrap() {
+        assert_close(value, &sandbox.summary()["selected"][name]);
+    }
+    (figures, sandbox.run(&format!("predict {flags}")).lines())
+}
+
+fn text(one: usize, other: usize) -> String {
+    format!("{} {}", LETTERS[one], LETTERS[other])
+}
+
+#[test]
+fn a_pair_is_classified_by_its_second_text() {
+    let sandbox = with_bert(
+        |one, other| json!({"premise": LETTERS[one], "hypothesis": LETTERS[other], "label": LETTERS[other]}),
+    );
+    let (figures, _) = learned(&sandbox, "classify", "");
+    assert_eq!([&figures["accuracy"], &figures["macro_f1"]], [1.0, 1.0]);
+    let command = "predict --model run --data rows.jsonl --device cpu --top-k 9";
+    for (line, label) in sandbox.run(command).lines().iter().zip(LETTERS.iter().cycle()) {
+        let top = line["top"].as_array().unwrap();
+        let scores = Vec::from_iter(top.iter().map(|it| it["score"].as_f64().unwrap()));
+        assert_eq!([&line["label"], &top[0]["label"]], [label, label]);
+        assert!(scores.len() == 4 && scores.is_sorted_by(|one, next| one >= next), "{line}");
+        assert_close(&json!(scores.iter().sum::<f64>()), &json!(1));
+    }
+}
+
+#[test]
+fn numbers_with_fractions_are_values_to_regress_on() {
+    let sandbox =
+        with_bert(|one, other| json!({"text": text(one, other), "label": one as f64 / 2.0}));
+    let (figures, lines) = learned(&sandbox, "regress", "");
+    let errors = (0..).zip(&lines).map(|(row, line)| {
+        (line["value"].as_f64().unwrap() - f64::from(row / 4) / 2.0).powi(2) / 16.0
+    });
+    assert_close(&json!(errors.sum::<f64>()), &figures["mse"]);
+    assert!(figures["mse"].as_f64() < Some(0.01) && figures["spearman"].as_f64() > Some(0.95));
+}
+
+#[test]
+fn a_text_gets_several_labels_or_none() {
+    let labels = |one, other| {
+        Vec::from_iter((0..2).filter(|it| [one, other].contains(it)).map(|it| LETTERS[it]))
+    };
+    let sandbox =
+        with_bert(|one, other| json!({"text": text(one, other), "labels": labels(one, other)}));
+    let (figures, lines) = learned(&sandbox, "multi-label", "");
+    assert_eq!(figures["micro_f1"], 1.0);
+    for (row, line) in lines.iter().enumerate() {
+        let mut given =
+            Vec::from_iter(line["labels"].as_array().unwrap().iter().flat_map(Value::as_str));
+        given.sort();
+        assert_eq!(given, labels(row / 4, row % 4));
+    }
+}
+
+/// `ax` and `bx` are two pieces each, and make a name together.
+fn tagged(one: usize, other: usize) -> [Vec<&'static str>; 2] {
+    let phrases = [
+        (&["ax", "bx"][..], &["B-PER", "I-PER"][..]),
+        (&["c"], &["B-LOC"]),
+        (&["dd"], &["O"]),
+        (&["e", "f"], &["O", "O"]),
+    ];
+    [[phrases[one].0, phrases[other].0].concat(), [phrases[one].1, phrases[other].1].concat()]
+}
+
+#[test]
+fn every_encoder_tags_words_and_finds_spans_in_plain_text() {
+    for encoder in encoders() {
+        let sandbox = with_rows(encoder.clone(), |one, other| {
+            let [tokens, tags] = tagged(one, other);
+            json!({"tokens": tokens, "ner_tags": tags})
+        });
+        let (figures, lines) = learned(&sandbox, "tag", "");
+        assert_eq!([&figures["f1"], &figures["words"]], [&json!(1.0), &json!(48)], "{encoder}");
+        assert_eq!(lines[1]["tags"], json!(["B-PER", "I-PER", "B-LOC"]));
+
+        sandbox.write("new.txt", "ç  ax bx\n");
+        let line = sandbox.run("predict --model run --data new.txt --device cpu").json();
+        let spans = line["spans"].as_array().unwrap().iter();
+        let spans = spans.map(|it| json!([it["label"], it["text"], it["start"], it["end"]]));
+        assert_eq!(
+            json!(Vec::from_iter(spans)),
+            json!([["LOC", "ç", 0, 1], ["PER", "ax bx", 3, 8]])
+        );
+    }
+}
+
+#[test]
+fn a_conll_file_gives_what_lists_give() {
+    let sandbox = with_bert(|one, other| {
+        let [tokens, tags] = tagged(one, other);
+        json!({"tokens": tokens, "tags": tags})
+    });
+    let command = format!("{TRAIN} --steps 3 --batch 4");
+    sandbox.run(&command).succeeds();
+    let expected = sandbox.result();
+    for (start, between, end) in
+        [("", "\t", "\n"), ("\u{feff}-DOCSTART- -X- O\r\n\r\n", " NN ", "\r\n")]
+    {
+        let sentences = (0..16).map(|row| {
+            let [tokens, tags] = tagged(row / 4, row % 4);
+            String::from_iter(
+                tokens.iter().zip(tags).map(|(word, tag)| format!("{word}{between}{tag}{end}")),
+            )
+        });
+        sandbox.write("rows.conll", start.to_owned() + &Vec::from_iter(sentences).join(end));
+        fs::remove_dir_all(sandbox.path("run")).unwrap();
+        sandbox.run(&command.replace("jsonl", "conll")).succeeds();
+        assert!(sandbox.result() == expected, "{between:?}");
+    }
+}
+
+#[test]
+fn rows_whose_answers_do_not_fit_are_refused_by_line() {
+    let sandbox = with_bert(|_, _| json!({}));
+    for (first, second, phrase) in [
+        (
+            json!({"tokens": ["a"], "tags": ["O"]}),
+            json!({"tokens": ["a", "b"], "tags": ["B-X"]}),
+            "2 words",
+        ),
+        (json!({"text": "a", "label": 0.5}), json!({"text": "b", "label": "high"}), "\"high\""),
+    ] {
+        sandbox.write("rows.jsonl", format!("{first}\n{second}\n"));
+        let task = if first["tags"].is_null() { "regress" } else { "tag" };
+        sandbox.run(&format!("{TRAIN} --task {task}")).fails(&["rows.jsonl, line 2", phrase]);
+    }
+}
+
+/// Each anchor has a positive of its own, and some rows repeat it.
+fn triplet(one: usize, other: usize) -> Value {
+    let (other, repeats) = (other % 3, 1 + one);
+    json!({"anchor": text(one, other), "positive": format!("{one} {other}"), "negative": "z ".repeat(repeats)})
+}
+
+#[test]
+fn anchors_come_nearest_to_their_positives() {
+    let sandbox = with_bert(triplet);
+    let (figures, lines) = learned(&sandbox, "embed", "");
+    assert!(sandbox.summary()["before"]["mrr"].as_f64() < Some(0.7));
+    assert_eq!([&figures["mrr"], &figures["recall_at_1"]], [1.0, 1.0]);
+    assert_eq!(lines[0]["embedding"].as_array().unwrap().len(), 16);
+    assert!(sandbox.path("run/model/modules.json").exists());
+}
+
+#[test]
+fn negatives_span_the_step_however_it_is_split_into_passes_and_among_ranks() {
+    let sandbox = with_bert(triplet);
+    let [whole, parts @ ..] = [
+        "cpu --batch 6",
+        "cpu --batch 2 --accumulate 3",
+        "cpu,cpu --batch 6",
+        "cpu,cpu --batch 3 --accumulate 2",
+    ]
+    .map(|split| {
+        let flags = "--steps 4 --lr 0.003 --dropout 0 --val-fraction 0";
+        sandbox.run(&format!("{} {flags}", TRAIN.replace("cpu", split))).succeeds();
+        let metrics = sandbox.metrics();
+        fs::remove_dir_all(sandbox.path("run")).unwrap();
+        metrics
+    });
+    for (part, whole) in parts.iter().flat_map(|part| part.iter().zip(&whole)) {
+        assert_close(&part["loss"], &whole["loss"]);
+        let [part, whole] = [part, whole].map(|it| it["grad_norm"].as_f64().unwrap());
+        assert!((part / whole - 1.0).abs() < 1e-3, "{part} and {whole}");
+    }
+}
+
+#[test]
+fn a_decoder_classifies_by_its_last_token_with_or_without_adapters() {
+    for flags in ["", " --lora 4"] {
+        let sandbox =
+            with_bert(|one, other| json!({"text": text(one, other), "label": LETTERS[other]}));
+        fs::remove_dir_all(sandbox.path("start")).unwrap();
+        save_tiny_llama(&sandbox.path("start"), json!({}));
+        let (figures, _) = learned(&sandbox, "classify", flags);
+        assert_eq!(figures["accuracy"], 1.0);
+        if !flags.is_empty() {
+            let adapted =
+                sandbox.run("eval --model run/adapter --data rows.jsonl --device cpu --json");
+            assert_close(&adapted.json()["loss"], &figures["loss"]);
+        }
+    }
+}

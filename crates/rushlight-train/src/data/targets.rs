@@ -1,0 +1,159 @@
+//! What a column of labels holds: a class, a value, or several labels.
+
+use std::ops::ControlFlow;
+
+use rushlight::Result;
+use serde_json::Value;
+
+use super::columns::Layout;
+use super::source::Source;
+use super::table::{self, Wanted};
+use super::{labels, record};
+use crate::Task;
+
+/// The form is told from this many cells. Classes that turn out to be something else are refused.
+const SAMPLED_CELLS: usize = 10_000;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Target {
+    Class,
+    Value,
+    /// A list of the labels that apply.
+    Listed,
+    /// A list of a 0 or a 1 for each label.
+    Marked,
+    /// The labels that apply in one text, with commas, semicolons or bars between them.
+    Joined,
+}
+
+impl Target {
+    /// That of the labels in `source`, for `task` if it is known. The model has a head for `head`.
+    pub(super) fn of(source: &Source, task: Option<Task>, head: Option<Task>) -> Result<Self> {
+        if task == Some(Task::Regress) {
+            return Ok(Self::Value);
+        }
+        if task == Some(Task::Classify) || source.reading.is_version_1 {
+            return Ok(Self::Class);
+        }
+        let cells = sample(source)?;
+        let lists = Vec::from_iter(cells.iter().filter_map(record::as_list));
+        // A few cells in brackets are more likely the names of classes.
+        if lists.len() * 2 > cells.len() || (task == Some(Task::MultiLabel) && !lists.is_empty()) {
+            let is_mark =
+                |item: &Value| item.is_boolean() || [Some(0.0), Some(1.0)].contains(&item.as_f64());
+            let are_marks =
+                |list: &Vec<Value>| list.len() == lists[0].len() && list.iter().all(is_mark);
+            return Ok(if lists[0].len() > 1 && lists.iter().all(are_marks) {
+                Self::Marked
+            } else {
+                Self::Listed
+            });
+        }
+        if task == Some(Task::MultiLabel) {
+            return Ok(Self::Joined);
+        }
+        let numbers =
+            Vec::from_iter(cells.iter().filter_map(|it| labels::number(record::plain(it)?.trim())));
+        let has_fraction = numbers.iter().any(|number| number.fract() != 0.0);
+        let are_values =
+            numbers.len() * 2 > cells.len() && (has_fraction || head == Some(Task::Regress));
+        Ok(if are_values { Self::Value } else { Self::Class })
+    }
+
+    pub(super) fn task(self) -> Task {
+        match self {
+            Self::Class => Task::Classify,
+            Self::Value => Task::Regress,
+            _ => Task::MultiLabel,
+        }
+    }
+}
+
+/// The first labels that are not missing.
+fn sample(source: &Source) -> Result<Vec<Value>> {
+    let (mut cells, mut rows) = (Vec::new(), 0);
+    for part in &source.parts {
+        let Some(Layout::Labelled { label, .. }) =
+            part.layout.as_ref().filter(|_| rows < SAMPLED_CELLS)
+        else {
+            continue;
+        };
+        table::read(
+            &part.file,
+            Wanted { likely: &source.likely, needed: &[label], spare: &[] },
+            &mut |row| {
+                let is_short =
+                    |cell: &&Value| table::text_bytes(cell) <= super::limits::LABEL_BYTES;
+                cells.extend(
+                    row.get(label).filter(|cell| !is_missing(cell)).filter(is_short).cloned(),
+                );
+                rows += 1;
+                Ok(if rows < SAMPLED_CELLS {
+                    ControlFlow::Continue(())
+                } else {
+                    ControlFlow::Break(())
+                })
+            },
+        )?;
+    }
+    Ok(cells)
+}
+
+pub(super) fn is_missing(cell: &Value) -> bool {
+    cell.as_str().is_some_and(labels::is_missing)
+}
+
+/// The number in a cell. Spreadsheets in many languages write a comma for the point.
+pub(super) fn value(text: &str, column: &str) -> std::result::Result<f32, String> {
+    let text = text.trim();
+    if let Some((whole, fraction)) = text.split_once(',')
+        && fraction.len() == 3
+        && whole.parse::<i16>().is_ok_and(|whole| whole != 0 && whole.abs() < 1000)
+    {
+        return Err(format!(
+            "the comma in {text:?} may part thousands or a fraction; write a point, or no comma"
+        ));
+    }
+    let truth = ["false", "true"].iter().position(|truth| text.eq_ignore_ascii_case(truth));
+    let number = labels::number(&text.replacen(',', ".", 1)).or(truth.map(|truth| truth as f64));
+    number.map(|number| number as f32).filter(|number| number.is_finite()).ok_or_else(|| {
+        let shown = String::from_iter(text.chars().take(60));
+        format!(
+            "{column:?} holds {shown:?}, which is no number; correct it, or give --task classify"
+        )
+    })
+}
+
+/// Each label that a cell names, and whether it applies.
+pub(super) fn several(
+    cell: &Value,
+    target: Target,
+    column: &str,
+) -> std::result::Result<Vec<(String, bool)>, String> {
+    let name = |item: &Value| {
+        record::plain(item).ok_or_else(|| format!("{column:?} lists something that is no label"))
+    };
+    match (target, record::as_list(cell)) {
+        (Target::Marked, Some(marks)) => {
+            let applies = |mark: &Value| match (mark.as_bool(), mark.as_f64()) {
+                (Some(true), _) | (_, Some(1.0)) => Ok(true),
+                (Some(false), _) | (_, Some(0.0)) => Ok(false),
+                _ => Err(format!(
+                    "{column:?} holds {mark}, where the first rows have a 0 or a 1 for each label"
+                )),
+            };
+            marks
+                .iter()
+                .enumerate()
+                .map(|(number, mark)| Ok((number.to_string(), applies(mark)?)))
+                .collect()
+        }
+        (_, Some(items)) => items.iter().map(|item| Ok((name(item)?, true))).collect(),
+        (Target::Joined, None) => {
+            Ok(name(cell)?.split([',', ';', '|']).map(|it| (it.to_owned(), true)).collect())
+        }
+        (_, None) => Err(format!(
+            "{column:?} is not a list, as it is in other rows; write one such as [\"a\", \"b\"]"
+        )),
+    }
+}

@@ -1,0 +1,219 @@
+//! Reads all of a run's data, and settles its objective, its model's config and its defaults.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::sync::Arc;
+
+use rushlight::{DType, Result};
+use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
+use serde_json::json;
+
+use super::split::{self, Subset};
+use super::{
+    Preprocessor, Pretrained, Reader, Recipe, Role, Set, check_rows, check_trainable, for_training,
+};
+use crate::data::{Listing, Sets, Summing};
+use crate::errors::{cannot, invalid};
+use crate::objective::erased::AnyObjective;
+use crate::{Content, Event, Examples, Task, TrainSettings};
+
+/// A run's data as its files hold it.
+pub(crate) struct Unsplit {
+    objective: Arc<dyn AnyObjective>,
+    /// A built-in objective has one.
+    task: Option<Task>,
+    pub pretrained: Option<Pretrained>,
+    pub data: Subset,
+    validation: Option<Subset>,
+}
+
+/// The data of a run, and the config of its model. A model of the user's own has none.
+pub(crate) struct Setup {
+    pub task: Option<Task>,
+    pub config: Option<ModelConfig>,
+    pub preprocessor: Option<Preprocessor>,
+    pub training: Set,
+    pub validation: Option<Set>,
+    pub recipe: Recipe,
+    pub dtype: DType,
+    /// If the model learns answers: whether they are in a chat template.
+    pub is_templated: Option<bool>,
+}
+
+impl Unsplit {
+    /// Without an `objective`, it takes the one that suits the model and the data. It reads no weights.
+    pub fn read(
+        objective: Option<Box<dyn AnyObjective>>,
+        files: Option<&ModelFiles>,
+        settings: &TrainSettings,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Self> {
+        let (reading, batch) = (&settings.reading, settings.conditions.batch);
+        check_rows(batch.unwrap_or(1), 1)?;
+        let mut pretrained = load_pretrained(files, settings)?;
+        let has_classes = pretrained.as_ref().is_some_and(|it| !it.is_for_language(reading));
+        let (training, validation) = listings(settings, has_classes, on_event)?;
+
+        let mut reader =
+            Reader::new(pretrained.as_mut(), reading, (training, Role::Training), batch, on_event);
+        let (mut objective, task) = match objective {
+            Some(own) => (own, None),
+            None => {
+                let task = reader.find_task()?;
+                (task.objective(reader.config()?, None), Some(task))
+            }
+        };
+        let data = read_set(&mut *objective, &mut reader)?;
+        let task = reader.task.or(task);
+        let validation = validation.map(|listing| {
+            (reader.listing, reader.role, reader.checksum) = (listing, Role::Evaluation, None);
+            read_set(&mut *objective, &mut reader)
+        });
+        let validation = validation.transpose()?;
+        Ok(Self { objective: objective.into(), task, pretrained, data, validation })
+    }
+
+    /// Holds out the validation rows, for a run in `dtype`.
+    pub fn split(self, settings: &TrainSettings, dtype: DType) -> Result<Setup> {
+        let Self { objective, task, pretrained, data, validation } = self;
+        let (training, validation) = split::parts(data, validation, settings)?;
+        let defaults = objective.defaults(pretrained.as_ref().map(|it| &it.config));
+        let seq = pretrained.as_ref().and_then(|it| it.seq);
+        let recipe = Recipe::new(settings, &defaults, seq, training.count());
+        let set = |rows| Set {
+            objective: objective.clone(),
+            rows,
+            step_rows: recipe.rows.min(training.count()),
+        };
+        let (validation, training) = (validation.map(set), set(training.clone()));
+        let mut setup = Setup {
+            task,
+            config: None,
+            preprocessor: None,
+            training,
+            validation,
+            recipe,
+            dtype,
+            is_templated: None,
+        };
+        if let Some(Pretrained { config, preprocessor, is_templated, .. }) = pretrained {
+            let has_answers =
+                setup.training.rows.language().is_some_and(|rows| rows.chats().is_some());
+            setup.config = Some(config_to_train(config, &preprocessor, &setup, settings));
+            (setup.preprocessor, setup.is_templated) =
+                (Some(preprocessor), has_answers.then_some(is_templated));
+        }
+        Ok(setup)
+    }
+}
+
+/// Fails at once if the run could not train the model.
+fn load_pretrained(
+    files: Option<&ModelFiles>,
+    settings: &TrainSettings,
+) -> Result<Option<Pretrained>> {
+    let (fitting, lora) = (&settings.fitting, settings.fitting.adapters());
+    if lora.is_none()
+        && (fitting.lora_alpha.or(fitting.lora_dropout).is_some()
+            || !fitting.lora_targets.is_empty())
+    {
+        return Err(invalid(
+            "--lora-alpha, --lora-dropout and --lora-targets need --lora, or a run with LoRA to resume",
+        ));
+    }
+    if settings.habits.no_merge && lora.is_none() {
+        return Err(invalid("--no-merge needs --lora, or the run would save nothing"));
+    }
+    let Some(files) = files else {
+        if lora.is_some() || fitting.bits.is_some() || fitting.recompute {
+            return Err(invalid("--lora, --bits and --recompute need a Hugging Face model"));
+        }
+        return Ok(None);
+    };
+    let pretrained = Pretrained::load(files, &settings.reading, settings.shaping.seq)?;
+    let config = pretrained.config.four_bits(fitting.bits.is_some());
+    check_trainable(&config, lora.as_ref())?;
+    Ok(Some(Pretrained { config, ..pretrained }))
+}
+
+/// The files to train on, and any to validate on. With `has_classes`, a folder may be a class.
+fn listings(
+    settings: &TrainSettings,
+    has_classes: bool,
+    on_event: &mut dyn FnMut(Event<'_>),
+) -> Result<(Listing, Option<Listing>)> {
+    let is_version_1 = settings.reading.is_version_1;
+    let all = Listing::of(settings.data()?, !is_version_1)?;
+    let given =
+        settings.val_data.as_deref().map(|path| Listing::of(path, !is_version_1)).transpose()?;
+    if is_version_1 {
+        return Ok((all, given));
+    }
+    let mut sets = Sets::of(&all, has_classes);
+    sets.require_training()?;
+    let is_given = given.is_some();
+    if let Some(given) = given {
+        sets.validate_on(Sets::of(&given, has_classes));
+    } else if settings.val_fraction.is_some() {
+        sets.validate_on_none();
+    }
+    if sets.training.entries.len() < all.entries.len() {
+        on_event(Event::Remark { path: &all.path, remark: &sets.describe("validation on") });
+    }
+    let has_validation = is_given || !sets.validation.entries.is_empty();
+    Ok((sets.training, has_validation.then_some(sets.validation)))
+}
+
+fn read_set(objective: &mut dyn AnyObjective, reader: &mut Reader<'_>) -> Result<Subset> {
+    let all = objective.read(reader)?;
+    if all.count() == 0 {
+        return Err(invalid(format_args!("{} has no rows", reader.path().display())));
+    }
+    let fingerprint = match (all.fingerprint(), reader.checksum) {
+        (Some(own), _) => own,
+        (None, Some(checksum)) => json!({"rows": all.count(), "checksum": checksum}),
+        (None, None) => json!({"rows": all.count(), "checksum": checksum_of_files(reader)?}),
+    };
+    Ok(Subset::whole(all, fingerprint))
+}
+
+fn checksum_of_files(reader: &Reader<'_>) -> Result<u64> {
+    let mut sum = Summing::new(io::sink());
+    for path in reader.files().filter(|path| path.is_file()) {
+        let added = File::open(path).and_then(|mut file| io::copy(&mut file, &mut sum));
+        added
+            .and_then(|bytes| sum.write_all(&bytes.to_le_bytes()))
+            .map_err(|error| cannot("read", path, error))?;
+    }
+    Ok(sum.checksum.digest())
+}
+
+fn config_to_train(
+    config: ModelConfig,
+    preprocessor: &Preprocessor,
+    setup: &Setup,
+    settings: &TrainSettings,
+) -> ModelConfig {
+    let lora = settings.fitting.adapters();
+    let mut config = for_training(config, lora.as_ref(), setup.dtype);
+    if let Some(probability) = settings.shaping.dropout {
+        config = config.dropout(probability);
+    }
+    // A run of version 1 began without such rows, so its checkpoints have none.
+    if let Some(tokenizer) = preprocessor.tokenizer()
+        && lora.is_some()
+        && config.kind() == ModelKind::CausalLm
+        && !settings.reading.is_version_1
+    {
+        config = config.learn_tokens(tokenizer, tokens(&*setup.training));
+    }
+    config
+}
+
+/// Each id of each row, and whether it is scored.
+fn tokens(examples: &dyn Examples) -> impl Iterator<Item = (u32, bool)> {
+    (0..examples.count()).flat_map(|row| match examples.content(row) {
+        Content::Tokens(tokens) => tokens,
+        _ => Vec::new(),
+    })
+}
