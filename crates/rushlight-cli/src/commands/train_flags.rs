@@ -6,7 +6,7 @@ use clap::builder::Resettable::Reset;
 use clap::{Arg, ArgGroup, Args};
 use rushlight::comm::Communicator;
 use rushlight::{Device, Result};
-use rushlight_train::{Fitting, StoredRun, TrainSettings};
+use rushlight_train::{StoredRun, TrainSettings};
 
 use crate::flags::invalid;
 use crate::ranks::RankFlags;
@@ -75,12 +75,6 @@ impl Flags {
                 out.display()
             )));
         };
-        let Fitting { lora, lora_alpha, lora_dropout, lora_targets, .. } = &settings.fitting;
-        if lora.is_none() && (lora_alpha.or(*lora_dropout).is_some() || !lora_targets.is_empty()) {
-            return Err(invalid(
-                "--lora-alpha, --lora-dropout and --lora-targets need --lora, or a run with LoRA to resume".into(),
-            ));
-        }
         Ok((model, settings))
     }
 }

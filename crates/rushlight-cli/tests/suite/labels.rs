@@ -63,11 +63,33 @@ fn doubtful_labels_are_classes_only_on_request() {
         (["a", "['a', 'c']", "b"], "lists several labels"),
         (["EU", "NA", "APAC"], "\"NA\" may stand for a missing value"),
         (["0", "None", "1"], "\"None\" may stand for a missing value"),
+        (["yes", "-", "no"], "\"-\" may stand for a missing value"),
+        (["O", "B-PER", "I-PER"], "is a word's tag"),
         (["a", "A", "b"], "\"A\" differs only in case from \"a\""),
     ] {
         dry_run(&sandbox, &labels, "").fails(&["table.tsv, line 3", phrase, "--task classify"]);
         let ran = dry_run(&sandbox, &labels, " --task classify").succeeds();
         assert!(ran.stdout.contains("3 labels"), "{ran:?}");
+    }
+}
+
+#[test]
+fn minus_one_is_a_class_of_a_scale_and_doubtful_beside_counted_classes() {
+    let sandbox = with_bert();
+    dry_run(&sandbox, &["0", "-1", "1", "2"], "").fails(&["line 3", "missing value"]);
+    dry_run(&sandbox, &["0", "-1", "1"], "").succeeds();
+    dry_run(&sandbox, &["0", "-1", "1", "2", "-2"], "").succeeds();
+}
+
+#[test]
+fn brackets_hold_lists_only_where_some_hold_several_labels() {
+    let sandbox = with_bert();
+    for (labels, task, names) in [
+        (["[red, blue]", "[]", "[red]"], "multi-label", "blue, red"),
+        (["[bug]", "[idea]", "[bug]"], "classify", "[bug], [idea]"),
+    ] {
+        let ran = dry_run(&sandbox, &labels, "").succeeds();
+        assert!(ran.stderr.contains(task) && ran.stdout.contains(names), "{ran:?}");
     }
 }
 

@@ -144,36 +144,59 @@ fn a_conll_file_gives_what_lists_give() {
     let command = format!("{TRAIN} --steps 3 --batch 4");
     sandbox.run(&command).succeeds();
     let expected = sandbox.result();
-    for (start, between, end) in
-        [("", "\t", "\n"), ("\u{feff}-DOCSTART- -X- O\r\n\r\n", " NN ", "\r\n")]
-    {
+    for (start, line, end) in [
+        ("", "WORD\tTAG", "\n"),
+        ("", "TAG\tWORD", "\n"),
+        ("# first\n", "WORD TAG", "\n"),
+        ("# id 7 domain=en\n", "WORD _ _ TAG", "\n"),
+        ("\u{feff}-DOCSTART- -X- O\r\n\r\n", "WORD NN TAG", "\r\n"),
+    ] {
         let sentences = (0..16).map(|row| {
             let [tokens, tags] = tagged(row / 4, row % 4);
-            String::from_iter(
-                tokens.iter().zip(tags).map(|(word, tag)| format!("{word}{between}{tag}{end}")),
-            )
+            let filled = |(word, tag)| line.replace("WORD", word).replace("TAG", tag) + end;
+            String::from_iter(tokens.into_iter().zip(tags).map(filled))
         });
         sandbox.write("rows.conll", start.to_owned() + &Vec::from_iter(sentences).join(end));
         fs::remove_dir_all(sandbox.path("run")).unwrap();
         sandbox.run(&command.replace("jsonl", "conll")).succeeds();
-        assert!(sandbox.result() == expected, "{between:?}");
+        assert!(sandbox.result() == expected, "{line}");
     }
 }
 
 #[test]
-fn rows_whose_answers_do_not_fit_are_refused_by_line() {
+fn numbered_tags_are_measured_by_word_and_give_no_spans() {
+    let sandbox = with_bert(
+        |one, other| json!({"tokens": [LETTERS[one], LETTERS[other]], "ner_tags": [one, other]}),
+    );
+    let (figures, _) = learned(&sandbox, "tag", "");
+    assert!(figures["accuracy"] == 1.0 && figures["f1"].is_null(), "{figures}");
+    sandbox.write("new.txt", "b a");
+    let line = sandbox.run("predict --model run --data new.txt --device cpu").json();
+    assert_eq!(line, json!({"row": 1, "tags": ["1", "0"], "words": ["b", "a"]}));
+}
+
+#[test]
+fn rows_whose_answers_do_not_fit_are_refused() {
     let sandbox = with_bert(|_, _| json!({}));
-    for (first, second, phrase) in [
+    let words = |tags| json!({"tokens": ["a", "b"], "tags": tags});
+    let label = |label| json!({"text": "a", "label": label});
+    let pair = |positive| json!({"query": "a", "positive": positive});
+    for (flags, rows, phrase) in [
+        ("tag", [json!([0, 1]), json!([1])].map(words), "line 2: it has 2 words and 1 tags"),
+        ("tag", [json!([0, 1]), json!([1, -100])].map(words), "line 2: -100 is no tag"),
+        ("regress", [json!(0.5), json!("high")].map(label), "line 2: \"label\" holds \"high\""),
+        ("multi-label", [json!([0, 1]), json!([0.5, 1])].map(label), "line 2: \"label\" holds 0.5"),
         (
-            json!({"tokens": ["a"], "tags": ["O"]}),
-            json!({"tokens": ["a", "b"], "tags": ["B-X"]}),
-            "2 words",
+            "embed",
+            [json!(["b"]), json!(["b", "c"])].map(pair),
+            "line 2: \"positive\" must hold one",
         ),
-        (json!({"text": "a", "label": 0.5}), json!({"text": "b", "label": "high"}), "\"high\""),
+        ("embed", [json!("b"), json!("b")].map(pair), "only one positive"),
+        ("embed --batch 1", [json!("b"), json!("c")].map(pair), "teaches nothing"),
     ] {
-        sandbox.write("rows.jsonl", format!("{first}\n{second}\n"));
-        let task = if first["tags"].is_null() { "regress" } else { "tag" };
-        sandbox.run(&format!("{TRAIN} --task {task}")).fails(&["rows.jsonl, line 2", phrase]);
+        sandbox.write("rows.jsonl", format!("{}\n{}\n", rows[0], rows[1]));
+        sandbox.run(&format!("{TRAIN} --val-fraction 0 --task {flags}")).fails(&[phrase]);
+        assert!(!sandbox.path("run").exists());
     }
 }
 

@@ -19,12 +19,17 @@ pub fn logits(model: &TextClassifier, rows: &[&[u32]]) -> Vec<f32> {
     model.forward(&TextBatch::new(rows, model.device())).to_vec().unwrap()
 }
 
+/// ModernBERT's local layers see less than a row.
+fn encoder(family: &str) -> Tiny {
+    Tiny::bert(json!({"model_type": family, "hidden_dim": 16, "local_attention": 2}))
+}
+
 #[test]
 fn a_row_gets_the_same_logits_alone_and_in_a_batch() {
     let long = [7; 40];
     let rows = [ROWS[0], &long, ROWS[1]];
-    for family in ["bert", "roberta", "distilbert"] {
-        let tiny = Tiny::bert(json!({"model_type": family, "hidden_dim": 16}));
+    for family in ["bert", "roberta", "distilbert", "xlm-roberta", "mpnet", "modernbert"] {
+        let tiny = encoder(family);
         let model = load(&tiny, &tiny.config(), &cpu()).unwrap();
         let alone: Vec<_> = rows.iter().flat_map(|row| logits(&model, &[row])).collect();
         assert!(largest_difference(&logits(&model, &rows), &alone) < 1e-5, "{family}");
@@ -34,19 +39,28 @@ fn a_row_gets_the_same_logits_alone_and_in_a_batch() {
 
 #[test]
 fn a_batchs_gradient_is_the_sum_of_its_rows_on_every_device() {
-    let tiny = Tiny::bert(json!({}));
+    ["bert", "mpnet", "modernbert"].into_iter().for_each(assert_gradients_add_up);
+}
+
+fn assert_gradients_add_up(family: &str) {
+    // Enough rows that MPNet takes them in chunks.
+    let (tiny, rows) = (encoder(family), ROWS.repeat(6));
     let gradient = |device: &Device, batches: &[&[&[u32]]]| {
         let model = load(&tiny, &tiny.config(), device).unwrap();
         let losses =
             batches.iter().map(|rows| model.forward(&TextBatch::new(rows, device)).square().sum());
         let all = losses.reduce(|sum, loss| sum + loss).unwrap().backward();
         let parameters = model.named_parameters().unwrap();
-        let flat = parameters.iter().map(|(name, it)| all.get(it).expect(name).flatten(0, -1));
+        let trained = parameters.iter().filter(|(name, _)| !name.starts_with("mpnet.pooler"));
+        let flat = trained.map(|(name, it)| all.get(it).expect(name).flatten(0, -1));
         Tensor::cat(&flat.collect::<Vec<_>>(), 0).to_vec::<f32>().unwrap()
     };
-    let expected = gradient(&cpu(), &[&ROWS[..1], &ROWS[1..]]);
+    let expected = gradient(&cpu(), &Vec::from_iter(rows.chunks(2)));
     for device in rushlight::testing::devices() {
-        assert!(largest_difference(&gradient(&device, &[&ROWS]), &expected) < 1e-4, "{device}");
+        assert!(
+            largest_difference(&gradient(&device, &[&rows]), &expected) < 1e-4,
+            "{family} on {device}"
+        );
     }
 }
 
@@ -137,4 +151,25 @@ fn a_cut_text_keeps_its_frame() {
     assert_eq!(tokenizer.encode_truncated("Ab ç", 5).unwrap(), (vec![2, 4, 7, 8, 3], false));
     assert_eq!(tokenizer.encode_truncated("Ab ç", 4).unwrap(), (vec![2, 4, 7, 3], true));
     assert_eq!(tokenizer.eos_token(), None);
+}
+
+#[test]
+fn the_longer_text_of_a_pair_is_cut_first() {
+    let tokenizer = Tiny::bert(json!({})).tokenizer();
+    let pair = |most| {
+        let pair = tokenizer.encode_pair("a a a a", "b b", most).unwrap();
+        (pair.ids, pair.second_start, pair.was_cut)
+    };
+    assert_eq!(pair(9), (vec![2, 4, 4, 4, 4, 3, 6, 6, 3], Some(6), false));
+    assert_eq!(pair(7), (vec![2, 4, 4, 3, 6, 6, 3], Some(4), true));
+    assert_eq!(pair(5), (vec![2, 4, 3, 6, 3], Some(3), true));
+}
+
+#[test]
+fn every_word_is_scored_at_its_first_piece_in_rows_that_fit() {
+    let tokenizer = Tiny::bert(json!({})).tokenizer();
+    let rows = tokenizer.encode_words(&["ab", "\u{200b}", "cd"], 5).unwrap();
+    let rows = Vec::from_iter(rows.into_iter().map(|row| (row.ids, row.scored)));
+    let expected = [(vec![2, 4, 7, 1, 3], vec![(1, 0), (3, 1)]), (vec![2, 8, 11, 3], vec![(1, 2)])];
+    assert_eq!(rows, expected);
 }

@@ -14,6 +14,9 @@ use super::table::{self, Row};
 use super::targets::{self, Target};
 use super::{limits, record};
 
+const TAGGED_FORMS: &str =
+    "give each sentence one row with lists of words and tags, or save the file as CoNLL";
+
 /// The labels so far, in the order in which they first stand.
 #[derive(Default)]
 pub(super) struct Answers {
@@ -49,11 +52,17 @@ impl Answers {
                 }
             }
             Layout::Words { words, tags: Some(column) } => {
-                let words = record::texts(row, words).map_err(malformed)?;
+                let advised = |problem| malformed(format!("{problem}; {TAGGED_FORMS}"));
+                let words = record::texts(row, words).map_err(advised)?;
                 if row.get(column).is_none_or(targets::is_missing) || words.is_empty() {
                     return Ok(None);
                 }
-                let tags = record::texts(row, column).map_err(malformed)?;
+                let tags = record::texts(row, column).map_err(advised)?;
+                if tags.iter().any(|tag| tag == "-100") {
+                    return Err(malformed(
+                        "-100 is no tag; give whole words, each with its tag".into(),
+                    ));
+                }
                 if tags.len() != words.len() || tags.iter().any(|tag| tag.trim().is_empty()) {
                     let (words, tags) =
                         (words.len(), tags.iter().filter(|it| !it.trim().is_empty()).count());
@@ -65,7 +74,18 @@ impl Answers {
                 Content::Words { words, tags: tags.collect::<Result<_>>()? }
             }
             Layout::Similar { anchor, positive, negatives } => {
-                let mut texts = vec![text(anchor)?, text(positive)?];
+                let mut texts = vec![text(anchor)?];
+                match row.get(positive) {
+                    Some(Value::Array(_)) => {
+                        texts.extend(record::texts(row, positive).map_err(malformed)?)
+                    }
+                    _ => texts.push(text(positive)?),
+                }
+                if texts.len() != 2 {
+                    return Err(malformed(format!(
+                        "{positive:?} must hold one text; give each positive a row"
+                    )));
+                }
                 for column in negatives.iter().filter(|column| record::is_filled(row, column)) {
                     match row.get(column) {
                         Some(Value::Array(_)) => {

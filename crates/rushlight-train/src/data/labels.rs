@@ -161,6 +161,8 @@ fn check_are_classes(labels: &[Label]) -> Result<()> {
     let value = |label: &Label| number(&label.name.replacen(',', ".", 1));
     let numbers = labels.iter().filter(|label| value(label).is_some()).count();
     let all = HashSet::<_>::from_iter(labels.iter().map(|label| &*label.name));
+    let has_all = |names: [&str; 3]| names.iter().all(|name| all.contains(name));
+    let words = labels.iter().filter(|label| label.name.starts_with(char::is_alphabetic)).count();
     let mut letters = HashMap::new();
     for label in labels {
         let name = visible(&label.name);
@@ -170,10 +172,17 @@ fn check_are_classes(labels: &[Label]) -> Result<()> {
         }
         let is_odd_one = numbers >= 2 && numbers + 1 == labels.len();
         let may_be_missing = ["NA", "N/A", "n/a"].contains(&&*name)
-            || (is_odd_one && ["None", "none", "na", "?", "-"].contains(&&*name));
+            || (is_odd_one && ["None", "none", "na", "?", "-"].contains(&&*name))
+            // As in SNLI, for the rows on which its annotators did not agree.
+            || (name == "-1" && has_all(["0", "1", "2"]) && !all.contains("-2"))
+            || (name == "-" && words >= 2 && words + 1 == labels.len());
         // A file that names its classes has settled that.
         if may_be_missing && label.number.is_none() {
             return refuse(label, "may stand for a missing value; empty its cells");
+        }
+        if name.strip_prefix("B-").is_some_and(|kind| has_all(["O", &name, &format!("I-{kind}")])) {
+            let problem = "is a word's tag; give each sentence one row with lists of words and tags, save the file as CoNLL";
+            return refuse(label, problem);
         }
         let is_list = name.starts_with("['") || name.starts_with("[\"");
         let parts = Vec::from_iter(name.split([',', ';', '|']).map(str::trim));
@@ -218,6 +227,16 @@ pub(crate) fn indices(labels: &[Label], classes: &[String]) -> Result<Vec<usize>
                 "{place}: the label {name:?} could be the model's {:?} or its {:?}; spell it as one of them",
                 classes[one], classes[other]
             ))),
+            _ if self::number(name).is_some()
+                && classes
+                    .iter()
+                    .all(|it| it.starts_with(char::is_alphabetic) && !it.starts_with("LABEL_")) =>
+            {
+                Err(invalid(format_args!(
+                    "{place}: training never saw the label {name:?}; write the name that it stands for. The labels are {}",
+                    listed(classes),
+                )))
+            }
             _ => Err(invalid(format_args!(
                 "{place}: training never saw the label {name:?}{}; correct it, remove its examples, or add some to the training data. The labels are {}",
                 suggestion(name, classes),

@@ -196,7 +196,7 @@ impl Source {
         let guess = |names: &[String]| -> Result<Layout> {
             let names: Vec<_> = names.iter().map(String::as_str).collect();
             match file.shape {
-                Shape::Sentences { width, words, tags } => {
+                Shape::Sentences { width, words, tags, .. } => {
                     Layout::of_conll([Some(words), tags], width, reading, purpose)
                 }
                 _ => Layout::guess(&names, &first_values, reading, &self.asked),

@@ -36,7 +36,11 @@ impl Target {
             return Ok(Self::Class);
         }
         let cells = sample(source)?;
-        let lists = Vec::from_iter(cells.iter().filter_map(record::as_list));
+        let mut lists = Vec::from_iter(cells.iter().filter_map(as_list));
+        // Classes may have names such as `[BUG]`.
+        if lists.iter().all(|list| list.len() == 1) {
+            lists = cells.iter().filter_map(record::as_list).collect();
+        }
         // A few cells in brackets are more likely the names of classes.
         if lists.len() * 2 > cells.len() || (task == Some(Task::MultiLabel) && !lists.is_empty()) {
             let is_mark =
@@ -67,6 +71,15 @@ impl Target {
             _ => Task::MultiLabel,
         }
     }
+}
+
+/// Also one without quotes, such as `[red, blue]`, as Spark and people write it.
+fn as_list(cell: &Value) -> Option<Vec<Value>> {
+    record::as_list(cell).or_else(|| {
+        let items = cell.as_str()?.trim().strip_prefix('[')?.strip_suffix(']')?;
+        let is_plain = !items.contains(['[', ']', '"', '\'']);
+        is_plain.then(|| items.split(',').map(Value::from).collect())
+    })
 }
 
 /// The first labels that are not missing.
@@ -130,10 +143,14 @@ pub(super) fn several(
     target: Target,
     column: &str,
 ) -> std::result::Result<Vec<(String, bool)>, String> {
-    let name = |item: &Value| {
-        record::plain(item).ok_or_else(|| format!("{column:?} lists something that is no label"))
+    let name = |item: &Value| match item.as_f64() {
+        Some(share) if share.fract() != 0.0 => Err(format!(
+            "{column:?} holds {item}; list the labels that apply, or give each a 0 or a 1"
+        )),
+        _ => record::plain(item)
+            .ok_or_else(|| format!("{column:?} lists something that is no label")),
     };
-    match (target, record::as_list(cell)) {
+    match (target, as_list(cell)) {
         (Target::Marked, Some(marks)) => {
             let applies = |mark: &Value| match (mark.as_bool(), mark.as_f64()) {
                 (Some(true), _) | (_, Some(1.0)) => Ok(true),

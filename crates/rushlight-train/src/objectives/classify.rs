@@ -81,12 +81,20 @@ pub(super) fn measure_classes(
     outputs: &[(usize, Vec<f32>)],
     evaluation: &mut Evaluation,
 ) {
-    let names = data.label_names();
     let pairs = outputs
         .iter()
         .filter_map(|(row, outputs)| Some((data.class(*row)?, chosen(outputs).next()?.0)));
+    measure_pairs(&Vec::from_iter(pairs), data.label_names(), evaluation);
+}
+
+/// Each pair is the right class and the model's.
+pub(super) fn measure_pairs(
+    pairs: &[(usize, usize)],
+    names: &[String],
+    evaluation: &mut Evaluation,
+) {
     let mut counts = vec![Counts::default(); names.len()];
-    for (due, given) in pairs.clone() {
+    for &(due, given) in pairs {
         counts[due].due += 1;
         counts[given].given += 1;
         counts[due].right += usize::from(due == given);
@@ -96,7 +104,7 @@ pub(super) fn measure_classes(
     let macro_f1 = labels.iter().map(|label| label.f1).sum::<f64>() / labels.len() as f64;
     evaluation.measures.push(Measure::score("accuracy", share(total.right, total.due)));
     evaluation.measures.push(Measure::score("macro_f1", macro_f1));
-    (evaluation.labels, evaluation.confusions) = (labels, confusions(pairs, names));
+    (evaluation.labels, evaluation.confusions) = (labels, confusions(pairs.iter().copied(), names));
 }
 
 pub(super) fn predict_class(

@@ -13,8 +13,10 @@ use rushlight_models::{Embedder, ModelConfig, ModelKind, Tokens};
 use serde_json::{Map, Value};
 
 use super::{Texts, number};
+use crate::errors::invalid;
 use crate::{
-    Defaults, Evaluation, Loss, Measure, Objective, PassRows, Piece, Reader, Start, Task, WholeStep,
+    Defaults, Evaluation, Examples, Loss, Measure, Objective, PassRows, Piece, Reader, Start, Task,
+    WholeStep,
 };
 
 /// The factor on the cosines, as in `sentence-transformers`.
@@ -64,7 +66,16 @@ impl Objective for Embed {
 
     fn read(&mut self, reader: &mut Reader<'_>) -> Result<Texts> {
         reader.use_head(ModelKind::Embedder)?;
-        Texts::read(reader, Task::Embed)
+        let texts = Texts::read(reader, Task::Embed)?;
+        let mut candidates = (0..texts.count()).flat_map(|row| texts.checksums(row).split_off(1));
+        let first = candidates.next();
+        if reader.has_answers() && candidates.all(|other| Some(other) == first) {
+            let path = reader.path().display();
+            return Err(invalid(format_args!(
+                "{path} has only one positive and no negative, so an anchor has nothing to choose from"
+            )));
+        }
+        Ok(texts)
     }
 
     fn model(&self, start: &Start<'_>) -> Result<Embedder> {
@@ -84,6 +95,11 @@ impl Objective for Embed {
         step: &WholeStep<'_>,
     ) -> Result<()> {
         let (device, shape) = (model.device(), batches[0].shape);
+        if shape == [2, 1] {
+            return Err(invalid(
+                "a step of one row without negatives teaches nothing; raise --batch, or add rows",
+            ));
+        }
         let numbers = HashMap::<_, _>::from_iter(step.rows.iter().copied().zip(0..));
         let places = Vec::from_iter(batches.iter().map(|batch| {
             let mut places = vec![-1; shape[0] * shape[1]];

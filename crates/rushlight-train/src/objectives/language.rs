@@ -24,7 +24,7 @@ pub struct LanguageRows(Kind);
 
 enum Kind {
     Text(Windows),
-    Chats(Chats),
+    Chats(Box<Chats>),
 }
 
 impl Objective for Language {
@@ -101,7 +101,7 @@ impl From<Windows> for LanguageRows {
 
 impl From<Chats> for LanguageRows {
     fn from(chats: Chats) -> Self {
-        Self(Kind::Chats(chats))
+        Self(Kind::Chats(chats.into()))
     }
 }
 
@@ -117,7 +117,7 @@ impl LanguageRows {
     fn rows(&self) -> &dyn Examples {
         match &self.0 {
             Kind::Text(windows) => windows,
-            Kind::Chats(chats) => chats,
+            Kind::Chats(chats) => &**chats,
         }
     }
 }

@@ -6,7 +6,7 @@ use rushlight::{Device, Result};
 use rushlight_models::{ModelConfig, ModelKind, TokenClassifier, Tokenizer, Tokens};
 use serde_json::{Map, Value, json};
 
-use super::classify::chosen;
+use super::classify::{chosen, measure_pairs};
 use super::{Texts, labelling_defaults, number};
 use crate::measures::entities::entities;
 use crate::measures::labels::{Counts, confusions, figures, share};
@@ -29,7 +29,14 @@ impl Objective for Tag {
             reader.tokenizer_mut()?.add_prefix_space()?;
         }
         reader.use_head(ModelKind::TokenClassifier)?;
-        Texts::read_labelled(reader, Task::Tag)
+        let texts = Texts::read_labelled(reader, Task::Tag)?;
+        if reader.has_answers() && are_numbers(texts.label_names()) {
+            log::warn!(
+                "the tags of {} are numbers, which mark no entities, so only words are measured; write names such as B-PER for F1 and spans",
+                reader.path().display()
+            );
+        }
+        Ok(texts)
     }
 
     fn model(&self, start: &Start<'_>) -> Result<TokenClassifier> {
@@ -51,6 +58,13 @@ impl Objective for Tag {
         evaluation: &mut Evaluation,
     ) -> Result<()> {
         let names = data.label_names();
+        if are_numbers(names) {
+            let pairs = outputs.iter().flat_map(|(row, outputs)| {
+                data.labels(*row).zip(chosen(outputs).map(|(tag, _)| tag))
+            });
+            measure_pairs(&Vec::from_iter(pairs), names, evaluation);
+            return Ok(());
+        }
         let (mut counts, mut words) = (BTreeMap::<&str, Counts>::new(), Vec::new());
         for (row, outputs) in outputs {
             let pairs = Vec::from_iter(data.labels(*row).zip(chosen(outputs).map(|(tag, _)| tag)));
@@ -91,7 +105,9 @@ impl Objective for Tag {
                 json!({"label": kind, "text": text[start..end], "start": characters(start), "end": characters(end), "score": score})
             });
             fields.insert("words".into(), words.iter().map(|word| &text[word.clone()]).collect());
-            fields.insert("spans".into(), spans.collect());
+            if !are_numbers(data.label_names()) {
+                fields.insert("spans".into(), spans.collect());
+            }
         }
         Ok(fields)
     }
@@ -99,4 +115,9 @@ impl Objective for Tag {
     fn defaults(&self, config: Option<&ModelConfig>) -> Defaults {
         labelling_defaults(config)
     }
+}
+
+/// As `datasets` exports tags, and as `transformers` names those that it was not told.
+fn are_numbers(tags: &[String]) -> bool {
+    tags.iter().all(|tag| tag.trim_start_matches("LABEL_").parse::<i64>().is_ok())
 }

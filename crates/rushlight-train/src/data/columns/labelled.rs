@@ -63,7 +63,8 @@ impl Header<'_> {
                 _ => return Err("--task tag needs lists of words and of tags; name them with --text-column and --label-column".into()),
             }
         }
-        let has_positive = given.negative.is_some() || self.first_of(POSITIVE, &[]).is_some();
+        let has_positive =
+            given.negative.is_some() || self.first_of(self.positives(), &[]).is_some();
         let has_label = given.label.is_some() || self.first_of(LABEL, &[]).is_some();
         let has_anchor = self.first_of(&ANCHOR[..1], &[]).is_some();
         if task == Some(Task::Embed) || (guesses && has_positive && (has_anchor || !has_label)) {
@@ -136,7 +137,7 @@ impl Header<'_> {
             return Err("--task embed takes no --label-column".into());
         }
         let (anchor, positive) =
-            match (self.named_or(&given.pair, POSITIVE)?, self.pair_of_texts()?) {
+            match (self.named_or(&given.pair, self.positives())?, self.pair_of_texts()?) {
                 (None, Some((anchor, positive))) => (Some(anchor), Some(positive)),
                 (positive, _) => (self.named_or(&given.text, ANCHOR)?, positive),
             };
@@ -146,7 +147,7 @@ impl Header<'_> {
         let is_negative = |name: &&&str| {
             is_one_of(
                 name.trim_end_matches(|c: char| c.is_ascii_digit()),
-                &["negative", "neg", "hard_negative"],
+                &["negative", "negatives", "neg", "hard_negative", "hard_negatives"],
             )
         };
         let negatives = match self.named(&given.negative)? {
@@ -154,6 +155,11 @@ impl Header<'_> {
             None => self.names.iter().filter(is_negative).map(|&name| name.to_owned()).collect(),
         };
         Ok(Layout::Similar { anchor, positive, negatives })
+    }
+
+    /// Without `neg`, a `pos` is more likely a part of speech.
+    fn positives(&self) -> &'static [&'static str] {
+        if self.first_of(&["neg"], &[]).is_some() { &["positive", "pos"] } else { POSITIVE }
     }
 
     /// Two columns that are given, or have the usual names of a pair. Who names only one has chosen it.

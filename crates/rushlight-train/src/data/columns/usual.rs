@@ -90,7 +90,7 @@ pub(super) const PAIRS: [[&str; 2]; 17] = [
     ["query", "answer"],
     ["query", "text"],
 ];
-/// A label that is a number, if no other column is the label.
+/// The label, if no other column is the label.
 pub(super) const VALUE: Names = &[
     "score",
     "similarity_score",
@@ -99,6 +99,8 @@ pub(super) const VALUE: Names = &[
     "relevance",
     "rating",
     "value",
+    "gold_label",
+    "is_duplicate",
 ];
 pub(super) const WORDS: Names = &["tokens", "words"];
 pub(super) const TAGS: Names = &["ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos"];

@@ -26,10 +26,15 @@ fn fields(line: &str) -> Vec<&str> {
     }
 }
 
-/// A line may also start with the word `#`, and then has the fields of any other.
-fn is_comment(line: &str, width: usize) -> bool {
-    let is_remark = fields(line).len() != width || line.contains(" = ");
-    line.starts_with("-DOCSTART-") || (line.starts_with('#') && is_remark)
+/// A line may also start with the word `#`, and then has the fields of any other, and a tag in the
+/// field of the `entities`.
+fn is_comment(line: &str, width: usize, entities: Option<usize>) -> bool {
+    let is_remark = |own: Vec<&str>| {
+        own.len() != width
+            || line.contains(" = ")
+            || entities.is_some_and(|at| !is_entity_tag(own[at]))
+    };
+    line.starts_with("-DOCSTART-") || (line.starts_with('#') && is_remark(fields(line)))
 }
 
 fn is_header(fields: &[&str]) -> bool {
@@ -42,6 +47,10 @@ fn marks_entity(tag: &str) -> bool {
     matches!(tag.as_bytes(), [b'B' | b'I' | b'E' | b'S' | b'L' | b'U' | b'M', b'-', _, ..])
 }
 
+fn is_entity_tag(tag: &str) -> bool {
+    tag == "O" || marks_entity(tag)
+}
+
 /// Takes `file` for CoNLL if its name or its tags say so. If it `is_expected` to be, any tags will do.
 pub(crate) fn notice(file: &mut DataFile, is_expected: bool) -> Result<()> {
     if !matches!(file.format, Format::Text | Format::Delimited) || extension(&file.path) == "csv" {
@@ -49,10 +58,9 @@ pub(crate) fn notice(file: &mut DataFile, is_expected: bool) -> Result<()> {
     }
     let start = Start::of(file)?;
     let lines = Vec::from_iter(start.whole_lines().map(str::trim).filter(|line| !line.is_empty()));
-    let first = lines.iter().find(|line| !line.starts_with('#') && !line.starts_with("-DOCSTART-"));
-    let width = first.map_or(0, |line| fields(line).len());
-    let mut rows =
-        Vec::from_iter(lines.iter().filter(|it| !is_comment(it, width)).map(|it| fields(it)));
+    let is_word = |line: &str| !line.starts_with('#') && !line.starts_with("-DOCSTART-");
+    let width = lines.iter().find(|line| is_word(line)).map_or(0, |line| fields(line).len());
+    let mut rows = Vec::from_iter(lines.iter().filter(|it| is_word(it)).map(|it| fields(it)));
     if rows.first().is_some_and(|fields| is_header(fields)) {
         rows.remove(0);
     }
@@ -61,14 +69,16 @@ pub(crate) fn notice(file: &mut DataFile, is_expected: bool) -> Result<()> {
     rows.retain(|fields| fields.len() == width);
     let has_entities = |&column: &usize| {
         let tags = || rows.iter().map(|fields| fields[column]);
-        let known = tags().filter(|&tag| tag == "O" || marks_entity(tag)).count();
+        let known = tags().filter(|tag| is_entity_tag(tag)).count();
         known * 10 >= all * 9 && tags().any(marks_entity)
     };
     let is_numbered =
         width > 2 && rows.iter().all(|it| it[0].starts_with(|c: char| c.is_ascii_digit()));
-    let words = usize::from(is_numbered);
+    let has_tag_first = width == 2 && has_entities(&0) && !has_entities(&1);
+    let words = usize::from(is_numbered || has_tag_first);
     // CoNLL-2003 has chunks before its entities, and numbered files have nested entities after theirs.
-    let mut marked = (words + 1..width).filter(has_entities);
+    let mut marked =
+        (usize::from(!has_tag_first)..width).filter(|it| *it != words && has_entities(it));
     let entities = if is_numbered { marked.next() } else { marked.next_back() };
     let is_even = width > 1
         && rows.len() * 10 >= all * 9
@@ -80,15 +90,19 @@ pub(crate) fn notice(file: &mut DataFile, is_expected: bool) -> Result<()> {
             || (is_expected && is_even && file.format == Format::Text))
     {
         let usual = if is_numbered && width == UNIVERSAL_FIELDS { 3 } else { width - 1 };
-        let tags = Some(entities.unwrap_or(usual)).filter(|&tags| tags > words);
-        (file.format, file.shape) = (Format::Conll, Shape::Sentences { width, words, tags });
+        let (tags, has_entities) =
+            (entities.or((usual > words).then_some(usual)), entities.is_some());
+        (file.format, file.shape) =
+            (Format::Conll, Shape::Sentences { width, words, tags, has_entities });
     }
     Ok(())
 }
 
 /// Each sentence is a row, with a list for each field.
 pub(super) fn read(file: &DataFile, visit: Visit<'_>) -> Result<()> {
-    let Shape::Sentences { width, words, .. } = file.shape else { unreachable!("it was noticed") };
+    let Shape::Sentences { width, words, tags, has_entities } = file.shape else {
+        unreachable!("it was noticed")
+    };
     let (mut lists, mut first_line, mut bytes) = (vec![Vec::<Value>::new(); width], 0, 0);
     let mut end_sentence = |lists: &mut [Vec<Value>], number| {
         if lists[0].is_empty() {
@@ -107,8 +121,11 @@ pub(super) fn read(file: &DataFile, visit: Visit<'_>) -> Result<()> {
         let line = row.cells[0].1.as_str().expect("a line is text");
         let own = fields(line);
         // CoNLL-U numbers a contraction 1-2, and a word that is only understood 1.1.
-        let is_no_word = words == 1 && own[0].contains(['-', '.']);
-        if is_comment(line, width) || is_no_word || (first_line == 0 && is_header(&own)) {
+        let is_no_word = words == 1 && tags != Some(0) && own[0].contains(['-', '.']);
+        if is_comment(line, width, tags.filter(|_| has_entities))
+            || is_no_word
+            || (first_line == 0 && is_header(&own))
+        {
             return Ok(ControlFlow::Continue(()));
         }
         if own.len() != width {

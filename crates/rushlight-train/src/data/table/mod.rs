@@ -39,7 +39,7 @@ pub(crate) enum Shape {
     /// In these sheets of a workbook.
     Sheets(Vec<String>),
     /// A word on each line of so many fields, of which these are usually the word and its tag.
-    Sentences { width: usize, words: usize, tags: Option<usize> },
+    Sentences { width: usize, words: usize, tags: Option<usize>, has_entities: bool },
 }
 
 impl Shape {
