@@ -142,6 +142,11 @@ impl ModelFiles {
         self.adapter.as_ref().map_or(&self.base, |(source, _)| source)
     }
 
+    /// Whether the weights, or those of an adapter's base, are a checkpoint, which its run may delete.
+    pub fn rests_on_checkpoint(&self) -> bool {
+        self.base.checkpoint.is_some()
+    }
+
     /// The checkpoint that has the weights in the place of `file`.
     pub(crate) fn checkpoint_for(&self, file: &str) -> Option<&CheckpointWeights> {
         let source = self.source_of(file).filter(|source| source.checkpoint_holds(file))?;

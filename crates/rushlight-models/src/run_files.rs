@@ -39,7 +39,13 @@ pub(crate) fn resolve(path: &Path) -> Result<Option<(PathBuf, Option<CheckpointW
     let has_gone_on = stored.is_some_and(|run| run["stage"] == "saved");
     match (result, Saved::newest(path.join("checkpoints"))?) {
         (Some(result), newest) if newest.is_none() || !has_gone_on => Ok(Some((result, None))),
-        (_, Some(newest)) => of_checkpoint(path, newest.path, true).map(Some),
+        (_, Some(newest)) => {
+            let (run, file) = (path.display(), newest.path.display());
+            log::warn!(
+                "{run} has stopped early or diverged, so this takes the weights that it had selected in {file}"
+            );
+            of_checkpoint(path, newest.path, true).map(Some)
+        }
         _ if path.join("metrics.jsonl").exists() => {
             Err(invalid(path, "this run has saved neither a model nor a checkpoint yet"))
         }

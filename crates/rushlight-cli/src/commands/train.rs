@@ -172,7 +172,7 @@ fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: Unit) 
         text += &format!("; skipped {} that were not finite", summary.skipped_steps);
     }
     if steps < summary.steps {
-        text += &format!("; stopped before step {} for lack of a gain", summary.steps);
+        text += &format!("; stopped before step {} since its --patience was spent", summary.steps);
     }
     text.extend(gains(summary));
     if let Some(speed) = speed {

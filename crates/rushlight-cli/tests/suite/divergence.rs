@@ -2,6 +2,9 @@
 
 use std::fs;
 
+use rushlight_models::testing::save_tiny_bert;
+use serde_json::json;
+
 use crate::{Sandbox, TRAIN};
 
 const BARE: &str = "train --out run --resume --device cpu --no-sample";
@@ -27,6 +30,19 @@ fn a_diverged_run_fails_and_saves_no_model_however_often_it_is_resumed() {
         fs::remove_file(sandbox.path("run/metrics.jsonl")).unwrap();
         sandbox.run(BARE).fails(&["has diverged", sign]);
         assert!(!sandbox.path("run/model").exists() && !sandbox.path("run/adapter").exists());
+    }
+}
+
+#[test]
+fn a_lucky_evaluation_does_not_save_a_diverged_classifier() {
+    let sandbox = Sandbox::new();
+    save_tiny_bert(&sandbox.path("bert"), json!({}));
+    sandbox.write("a.csv", "text,label\na,x\nb,y\nc,y\nd,z\n");
+    for seed in 0..4 {
+        let flags = format!("--steps 20 --lr 50 --eval-every 1 --seed {seed} --out run{seed}");
+        let command =
+            format!("train --model bert --data a.csv --val-data a.csv --device cpu {flags}");
+        sandbox.run(&command).fails(&["has diverged"]);
     }
 }
 

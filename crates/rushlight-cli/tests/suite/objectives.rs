@@ -74,6 +74,36 @@ fn a_pair_is_classified_by_its_second_text() {
 }
 
 #[test]
+fn a_model_gets_pairs_only_if_it_learned_from_them_or_the_columns_are_named() {
+    let sandbox = with_bert(|one, other| json!({"text": text(one, other), "label": one}));
+    sandbox.write("pairs.csv", "question,answer,label\na,b,0\nc,d,1\n");
+    for (learned, other, column) in
+        [("rows.jsonl", "pairs.csv", "question"), ("pairs.csv", "rows.jsonl", "text")]
+    {
+        let command = TRAIN.replace("rows.jsonl", learned);
+        sandbox.run(&format!("{command} --steps 1 --lora 2 --val-fraction 0")).succeeds();
+        for model in ["run/model", "run/adapter"] {
+            let predict = format!("predict --model {model} --device cpu --data");
+            sandbox.run(&format!("{predict} {learned}")).succeeds();
+            sandbox.run(&format!("{predict} {other}")).fails(&["but the model learned from"]);
+            sandbox.run(&format!("{predict} {other} --text-column {column}")).succeeds();
+        }
+        fs::remove_dir_all(sandbox.path("run")).unwrap();
+    }
+}
+
+#[test]
+fn what_only_looks_like_another_task_is_classified() {
+    let sandbox = with_bert(|_, _| json!({}));
+    for table in ["text\tpositive\na b\t1\nc d\t0\n", &"a b\tB-Class\nc d\tE-Class\n".repeat(9)] {
+        let header = if table.starts_with("text") { "" } else { "text\tlabel\n" };
+        sandbox.write("a.tsv", header.to_owned() + table);
+        let ran = sandbox.run("train --model start --data a.tsv --val-fraction 0 --dry-run");
+        assert!(ran.succeeds().stderr.contains("(task: classify)"), "{table}");
+    }
+}
+
+#[test]
 fn numbers_with_fractions_are_values_to_regress_on() {
     let sandbox =
         with_bert(|one, other| json!({"text": text(one, other), "label": one as f64 / 2.0}));

@@ -66,6 +66,7 @@ fn labels_and_the_names_of_runs_stay_text_in_both_pages() {
         assert!(!["<script", "<img", "<u>"].iter().any(|tag| page.contains(tag)), "{page}");
     }
     sandbox.run("report run").succeeds();
-    sandbox.run("report run --out a.csv").fails(&["a.csv exists and is not a report"]);
+    sandbox.run("report run --out a.csv").fails(&["a.csv exists and is no comparison"]);
+    sandbox.run("report run --out run/report.html").fails(&["is no comparison"]);
     sandbox.run("report run bert").fails(&["bert has no steps"]);
 }

@@ -49,6 +49,21 @@ fn a_checkpoint_is_its_steps_model_and_a_stopped_run_is_its_best() {
 }
 
 #[test]
+fn a_killed_run_reports_its_best_step_and_is_no_base_for_a_lone_adapter() {
+    let (sandbox, command) = overfitting();
+    drop(sandbox.start_until(
+        &command.replace("--steps 60", "--steps 9999 --warmup 2 --save-every 50"),
+        60,
+    ));
+    sandbox.run("report run").succeeds();
+    let page = String::from_utf8(sandbox.read("comparison.html")).unwrap();
+    let loss = format!("→ {:.4}", lowest(&sandbox)["val_loss"].as_f64().unwrap());
+    assert!(page.contains(&loss) && page.contains("of 9999, not finished"), "{loss} in {page}");
+    let further = command.replace("--out run", "--out next").replace("tiny", "run");
+    sandbox.run(&format!("{further} --lora 2 --no-merge")).fails(&["base would be a checkpoint"]);
+}
+
+#[test]
 fn a_run_that_has_saved_nothing_says_so() {
     let (sandbox, command) = overfitting();
     drop(sandbox.start_until(&command.replace("--steps 60", "--steps 99999"), 2));

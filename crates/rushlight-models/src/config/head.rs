@@ -146,8 +146,9 @@ impl ModelConfig {
             }
             None => {}
         }
-        if let Some((names, problem)) = stored {
-            (self.labels.names, self.labels.problem) = (names, problem);
+        if let Some(adapter::Labels { labels, problem_type, reads_pairs }) = stored {
+            (self.labels.names, self.labels.problem) = (labels, problem_type);
+            self.labels.reads_pairs = reads_pairs;
         } else if let Some(count) =
             weights::adapter_outputs(files, &self.architecture.weight_map())?
             && count != self.labels.names.len()

@@ -38,6 +38,8 @@ pub(crate) struct Labels {
     /// Empty if the folder has no head that is supported.
     pub names: Vec<String>,
     pub problem: Problem,
+    /// Whether the head learned from pairs of texts. Only Rushlight writes that down.
+    pub reads_pairs: Option<bool>,
     /// Whether the caller gave them, and so expects to train the head.
     pub are_chosen: bool,
     /// Whether they are not those of the folder's head.
@@ -49,12 +51,13 @@ struct Stored {
     id2label: Option<BTreeMap<usize, Value>>,
     num_labels: Option<usize>,
     problem_type: Option<Problem>,
+    reads_pairs: Option<bool>,
 }
 
 impl Labels {
     /// Those of a classifier's config. A head with several values counts as none.
     pub fn parse(file: &SmallFile) -> Result<Self> {
-        let Stored { id2label, num_labels, problem_type } = file.json()?;
+        let Stored { id2label, num_labels, problem_type, reads_pairs } = file.json()?;
         let names: Vec<_> = match id2label {
             Some(names) if !names.keys().copied().eq(0..names.len()) => {
                 return Err(invalid(&file.path, "the ids in id2label must count up from 0"));
@@ -73,7 +76,11 @@ impl Labels {
         let problem = problem_type.unwrap_or(Problem::usual(names.len()));
         let is_supported =
             problem == Problem::SeveralLabels || problem == Problem::usual(names.len());
-        Ok(if is_supported { Self { names, problem, ..Self::default() } } else { Self::default() })
+        Ok(if is_supported {
+            Self { names, problem, reads_pairs, ..Self::default() }
+        } else {
+            Self::default()
+        })
     }
 
     /// Takes `names`, but keeps the order of the head if it has the same ones, however it spells them.
@@ -98,6 +105,7 @@ impl Labels {
         config.insert("id2label".into(), names.collect());
         config.insert("label2id".into(), numbered().map(|(id, name)| (name, id)).collect());
         config.insert("problem_type".into(), json!(self.problem));
+        config.extend(self.reads_pairs.map(|it| ("reads_pairs".to_owned(), it.into())));
         config.retain(|key, _| key != "num_labels" && key != "_num_labels");
     }
 }

@@ -210,6 +210,18 @@ impl ModelConfig {
         self
     }
 
+    /// Records whether a text classifier learns from pairs of texts, or from single ones.
+    #[must_use]
+    pub fn pairs(mut self, reads_pairs: bool) -> Self {
+        self.labels.reads_pairs = Some(reads_pairs);
+        self
+    }
+
+    /// What [`pairs`](Self::pairs) recorded. A model from another tool does not say.
+    pub fn reads_pairs(&self) -> Option<bool> {
+        self.labels.reads_pairs
+    }
+
     /// Freezes the model and gives it adapters. With no targets, they go on every linear layer of
     /// its blocks. A classifier's head is trained whole.
     ///

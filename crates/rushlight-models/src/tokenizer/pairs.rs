@@ -56,7 +56,11 @@ impl Tokenizer {
     /// special tokens always stay.
     pub fn encode_pair(&self, first: &str, second: &str, most: usize) -> Result<EncodedPair> {
         let [before, between, after] = &self.pair.ids;
-        let room = most.saturating_sub(before.len() + between.len() + after.len());
+        let frame = before.len() + between.len() + after.len();
+        let room = most.checked_sub(frame).filter(|&room| room >= 2).ok_or_else(|| {
+            let problem = format!("a pair needs at least {} tokens; raise --seq", frame + 2);
+            rushlight::Error::new(rushlight::ErrorKind::Invalid, problem)
+        })?;
         let (mut first, mut second) = (self.encode_bare(first)?, self.encode_bare(second)?);
         let was_cut = first.len() + second.len() > room;
         if was_cut {

@@ -105,6 +105,10 @@ impl Source {
         self.parts.iter().find_map(|part| part.layout.as_ref())
     }
 
+    pub fn has_pairs(&self) -> bool {
+        matches!(self.layout(), Some(Layout::Pair { .. } | Layout::Labelled { pair: Some(_), .. }))
+    }
+
     /// What a model learns from it, or predicts for it.
     pub fn task(&self) -> Task {
         match (self.asked.purpose, self.layout()) {

@@ -116,6 +116,10 @@ pub(super) fn is_missing(cell: &Value) -> bool {
     cell.as_str().is_some_and(labels::is_missing)
 }
 
+pub(super) fn is_value(text: &str) -> bool {
+    value(text, "").is_ok()
+}
+
 /// The number in a cell. Spreadsheets in many languages write a comma for the point.
 pub(super) fn value(text: &str, column: &str) -> std::result::Result<f32, String> {
     let text = text.trim();

@@ -9,7 +9,7 @@ pub(crate) type Entity<'a> = (&'a str, Range<usize>);
 /// no such prefix, such as `NOUN`, makes an entity of each word.
 fn parse(tag: &str) -> Option<(char, &str)> {
     let (prefix, kind) = tag.split_once(['-', '_']).unwrap_or((tag, ""));
-    match prefix {
+    match &*prefix.to_ascii_uppercase() {
         "O" if kind.is_empty() => None,
         "B" => Some(('B', kind)),
         "I" | "M" => Some(('I', kind)),
@@ -54,6 +54,7 @@ mod tests {
             of("S-A B-A E-A E-A B-a-b L-a-b"),
             [("A", 0..1), ("A", 1..3), ("A", 3..4), ("a-b", 4..6)]
         );
+        assert_eq!(of("o b-per i-per"), [("per", 1..3)]);
         assert_eq!(of("NOUN NOUN O B I"), [("NOUN", 0..1), ("NOUN", 1..2), ("", 3..5)]);
     }
 }

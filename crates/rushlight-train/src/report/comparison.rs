@@ -13,6 +13,9 @@ use super::{Status, Summary, facts};
 use crate::errors::invalid;
 use crate::run_folder::{read_metrics, write_whole};
 
+/// Tells these pages from other files.
+const MARK: &str = "<!-- A comparison by Rushlight -->";
+
 struct Run {
     name: String,
     summary: Summary,
@@ -20,11 +23,11 @@ struct Run {
 }
 
 /// Writes a page to `out` with the figures, the curves and the differing settings of the runs in `folders`.
-/// It replaces no file but a page that Rushlight wrote.
+/// It replaces no file but such a page.
 pub fn compare_runs(folders: &[impl AsRef<Path>], out: &Path) -> Result<()> {
-    if out.exists() && !fs::read_to_string(out).is_ok_and(|page| page.contains(html::GENERATOR)) {
+    if out.exists() && !fs::read_to_string(out).is_ok_and(|page| page.contains(MARK)) {
         let out = out.display();
-        return Err(invalid(format_args!("{out} exists and is not a report; give another --out")));
+        return Err(invalid(format_args!("{out} exists and is no comparison; give another --out")));
     }
     let runs =
         folders.iter().map(|folder| Run::read(folder.as_ref())).collect::<Result<Vec<_>>>()?;
@@ -61,11 +64,11 @@ pub fn compare_runs(folders: &[impl AsRef<Path>], out: &Path) -> Result<()> {
     let differing =
         side_by_side(&runs, settings).filter(|row| row[1..].iter().any(|it| *it != row[1]));
     page += &section("Settings that differ", &table(&header, differing));
-    write_whole(out, &(page + "</html>\n"))
+    write_whole(out, &(page + MARK + "</html>\n"))
 }
 
 impl Run {
-    /// A run that was killed, or is under way, has only its metrics, or a summary of an earlier end.
+    /// A run that was killed, or is under way, has the summary of its last checkpoint.
     fn read(folder: &Path) -> Result<Self> {
         let Some(last) = read_metrics(folder).last() else {
             let folder = folder.display();
@@ -73,38 +76,32 @@ impl Run {
                 "{folder} has no steps in a metrics.jsonl; give the --out of a run"
             )));
         };
-        let mut summary = Summary::read(folder)?.unwrap_or_default();
-        if summary.last_step != last.step {
-            let evaluated =
-                read_metrics(folder).filter(|metrics| metrics.val_loss.is_some()).last();
-            let figures = evaluated.as_ref().map(|metrics| {
-                let all = metrics
-                    .val_loss
-                    .map(|loss| ("loss", loss))
-                    .into_iter()
-                    .chain(metrics.measures());
-                Map::from_iter(all.map(|(name, value)| (name.to_owned(), value.into())))
-            });
-            summary = Summary {
-                warning: None,
-                status: if folder.join("model").exists() && summary.version == 0 {
-                    Status::Finished
-                } else {
-                    Status::Interrupted
-                },
-                steps: summary.steps.max(last.step),
-                last_step: last.step,
-                last_loss: last.loss,
-                selected_step: evaluated.map_or(last.step, |metrics| metrics.step),
-                selected: figures,
-                ..summary
-            };
+        let mut summary = Summary::read(folder)?.unwrap_or_else(|| from_metrics(folder));
+        if summary.version > 0 && summary.last_step != last.step {
+            summary.status = Status::Interrupted;
         }
+        (summary.steps, summary.last_step) = (summary.steps.max(last.step), last.step);
+        summary.last_loss = last.loss;
         Ok(Self {
             name: folder.display().to_string(),
             curves: Curves::of(folder, &summary),
             summary,
         })
+    }
+}
+
+/// For a run that has saved nothing yet, or is of version 1, which kept its last weights.
+fn from_metrics(folder: &Path) -> Summary {
+    let evaluated = read_metrics(folder).filter(|metrics| metrics.val_loss.is_some()).last();
+    let figures = evaluated.as_ref().map(|metrics| {
+        let all = metrics.val_loss.map(|loss| ("loss", loss)).into_iter().chain(metrics.measures());
+        Map::from_iter(all.map(|(name, value)| (name.to_owned(), value.into())))
+    });
+    Summary {
+        status: if folder.join("model").exists() { Status::Finished } else { Status::Interrupted },
+        selected_step: evaluated.map_or(0, |metrics| metrics.step),
+        selected: figures,
+        ..Summary::default()
     }
 }
 

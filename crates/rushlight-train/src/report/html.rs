@@ -2,9 +2,6 @@
 
 use serde_json::Value;
 
-/// Tells our pages from other files.
-pub(super) const GENERATOR: &str = r#"<meta name="generator" content="Rushlight">"#;
-
 /// A page up to its first heading.
 pub(super) fn opening(title: &str) -> String {
     let (title, style) = (escaped(title), include_str!("style.css"));
@@ -12,7 +9,6 @@ pub(super) fn opening(title: &str) -> String {
         r#"<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
-{GENERATOR}
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{title}</title>

@@ -82,7 +82,7 @@ fn facts(summary: &Summary) -> Vec<(&'static str, String)> {
     let rows = [
         ("Task", summary.task.map(|task| task.to_string())),
         ("Steps", Some(format!("{last_step} of {steps}{ending}"))),
-        ("Selected step", Some(summary.selected_step.to_string())),
+        ("Selected step", (summary.version > 0).then(|| summary.selected_step.to_string())),
         ("Last loss", Some(number(summary.last_loss.into()))),
         ("Speed", speed.as_ref().map(|it| format!("{:.0} {}/s", it.per_second, it.unit))),
         ("Time of a step", speed.as_ref().map(|it| format!("{:.1} ms", it.step_ms))),

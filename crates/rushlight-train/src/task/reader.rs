@@ -182,7 +182,26 @@ impl<'a> Reader<'a> {
         }
         (self.on_event)(Event::Reading { path, layout: &layout, task: found });
         self.task.get_or_insert(found);
+        if matches!(found, Task::Classify | Task::MultiLabel | Task::Regress) {
+            self.settle_pairs(source.has_pairs(), &layout)?;
+        }
         Ok(source)
+    }
+
+    /// A model that learned from pairs gets pairs, and no other does, unless the user names the columns.
+    fn settle_pairs(&mut self, has_pairs: bool, layout: &str) -> Result<()> {
+        let is_named = self.reading.columns.text.is_some() || self.reading.columns.pair.is_some();
+        if self.is_training() {
+            let config = &mut self.pretrained_mut()?.config;
+            *config = config.clone().pairs(has_pairs);
+        } else if self.config()?.reads_pairs() == Some(!has_pairs) && !is_named {
+            let (path, learned) =
+                (self.path().display(), if has_pairs { "single texts" } else { "pairs" });
+            return Err(invalid(format_args!(
+                "{path} holds {layout}, but the model learned from {learned}; say what it should read with --text-column, and any second text with --pair-column"
+            )));
+        }
+        Ok(())
     }
 
     pub(crate) fn tokenize(&mut self, source: &Source, encoding: Encoding) -> Result<Store> {

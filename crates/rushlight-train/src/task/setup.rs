@@ -130,6 +130,15 @@ fn load_pretrained(
         }
         return Ok(None);
     };
+    if lora.is_some() && files.rests_on_checkpoint() {
+        let problem = "an adapter's base would be a checkpoint, which its run may delete and peft cannot load";
+        if settings.habits.no_merge {
+            return Err(invalid(format_args!(
+                "{problem}; leave out --no-merge, or finish that run"
+            )));
+        }
+        log::warn!("{problem}; use this run's model/");
+    }
     let pretrained = Pretrained::load(files, &settings.reading, settings.shaping.seq)?;
     let config = pretrained.config.four_bits(fitting.bits.is_some());
     check_trainable(&config, lora.as_ref())?;

@@ -86,8 +86,7 @@ impl Trained {
 ///
 /// A folder that already holds a run is refused, unless the settings say to resume it. A step whose
 /// loss or gradient is not finite changes no weight and ends the run with an error, unless the
-/// settings say to pass over it. A run that has diverged by its end is an error and saves no model,
-/// unless its best weights are from before that.
+/// settings say to pass over it. A run that has diverged by its end is an error and saves no model.
 pub fn train(
     model: &ModelFiles,
     settings: &TrainSettings,
@@ -310,9 +309,17 @@ impl<'a> Job<'a> {
         }
         let result = folder.result(self.settings.habits.no_merge);
         // A run that ran out of patience ended sooner.
-        let summary = Summary::read(folder.path()).ok().flatten();
+        let summary =
+            Summary::read(folder.path()).ok().flatten().filter(|it| it.status == Status::Finished);
         let steps = summary.map_or(self.recipe.steps, |summary| summary.last_step);
         let (last, skipped_steps) = folder.finished(steps, &result)?;
+        if stored.is_some_and(|run| {
+            run.description.settings.habits.select() != self.settings.habits.select()
+        }) {
+            return Err(invalid(
+                "the run's checkpoints are deleted, so it has no other weights to --select",
+            ));
+        }
         if !changes.is_empty() {
             log::warn!("the run is finished, so this changes nothing: {}", changes.join("; "));
         }

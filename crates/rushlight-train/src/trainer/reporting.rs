@@ -5,7 +5,8 @@ use serde_json::{Map, Value, json};
 
 use super::run::{Completed, Progress};
 use super::{Job, Trained};
-use crate::report::{self, MemoryFigures, Report, SpeedFigures, Summary};
+use crate::Speed;
+use crate::report::{self, MemoryFigures, Report, SpeedFigures, Status, Summary};
 use crate::run_folder::RunFolder;
 use crate::settings::is_unsaid;
 
@@ -16,8 +17,10 @@ impl Job<'_> {
         folder: &RunFolder,
         completed: &Completed,
     ) -> (Summary, Option<Report>) {
-        let (mut summary, earlier) =
-            (self.summary(completed), Summary::read(folder.path()).ok().flatten());
+        let (mut summary, earlier) = (
+            self.summary(&completed.progress, completed.speed, completed.status),
+            Summary::read(folder.path()).ok().flatten(),
+        );
         if completed.speed.is_none() {
             match earlier {
                 Some(earlier) if completed.is_tidied => return (earlier, None),
@@ -40,7 +43,12 @@ impl Job<'_> {
         (summary, written.inspect_err(|error| log::warn!("{error}")).ok().map(|()| report))
     }
 
-    fn summary(&self, Completed { progress, speed, status, .. }: &Completed) -> Summary {
+    pub(super) fn summary(
+        &self,
+        progress: &Progress,
+        speed: Option<Speed>,
+        status: Status,
+    ) -> Summary {
         let (Progress { last, skipped_steps, standing, .. }, select) =
             (progress, self.settings.habits.select());
         let selected = standing.selected(select, last.step);
@@ -53,7 +61,7 @@ impl Job<'_> {
         Summary {
             version: report::VERSION,
             warning,
-            status: *status,
+            status,
             task: self.task,
             model: self.files.map(|files| shown(files.name())),
             data: self.settings.data.as_deref().map(shown).unwrap_or_default(),

@@ -151,18 +151,9 @@ impl<'a> Run<'a> {
     /// Saves the result, or else returns what shows that the run has diverged.
     fn save_unless_diverged(&mut self) -> Result<Option<String>> {
         let (job, progress) = (self.job, self.progress.as_ref().expect("it is finished"));
-        let (standing, last) = (&progress.standing, progress.last.step);
-        if let Some(sign) =
-            job.divergence(progress, self.saving.final_loss(last)?, self.on_event)?
-        {
-            let selected = standing.selected(job.settings.habits.select(), last);
-            let Some(best) = selected.filter(|it| it.step < last && standing.has_gained()) else {
-                return Ok(Some(sign));
-            };
-            log::warn!(
-                "the run has diverged ({sign}), but its result is of step {}; a lower --lr may do better",
-                best.step
-            );
+        let final_loss = self.saving.final_loss(progress.last.step)?;
+        if let Some(sign) = job.divergence(progress, final_loss, self.on_event)? {
+            return Ok(Some(sign));
         }
         job.model.device().release_scratch();
         self.saving.save_model(progress, self.on_event).map(|()| None)
@@ -254,6 +245,10 @@ impl<'a> Run<'a> {
             if let Some(progress) = self.progress.as_mut().filter(|_| saves) {
                 progress.loss_scale = self.stepper.scale_position()?;
                 self.saving.save(progress, self.stepper.state())?;
+                // A run that is killed then still says how it stood.
+                let summary = job.summary(progress, self.speed, Status::Interrupted);
+                let written = self.saving.in_folder(|folder| folder.write_summary(&summary));
+                written.unwrap_or_else(|error| log::warn!("{error}"));
             }
         }
         Ok(())

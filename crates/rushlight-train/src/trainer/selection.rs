@@ -67,19 +67,22 @@ pub(super) struct Standing {
     pub before: Option<Evaluation>,
     pub best: Option<Evaluated>,
     pub latest: Option<Evaluated>,
-    /// The evaluations after the best.
+    /// The evaluations since the last gain.
     pub since_best: usize,
 }
 
 impl Standing {
-    /// Takes in the evaluation after `step`, and says whether it is the best so far.
+    /// Takes in the evaluation after `step`, and says whether it is the best so far. Of two that
+    /// cannot be told apart that is the later, which has learned more, but is no gain.
     pub fn add(&mut self, step: usize, evaluation: &Evaluation) -> bool {
-        let is_best = evaluation.loss.is_finite()
-            && self.best.as_ref().is_none_or(|best| evaluation.is_better_than(&best.evaluation));
+        let best = self.best.as_ref().map(|best| &best.evaluation);
+        let is_best =
+            evaluation.loss.is_finite() && best.is_none_or(|it| !it.is_better_than(evaluation));
+        let is_gain = is_best && best.is_none_or(|best| evaluation.is_better_than(best));
         self.latest = Some(Evaluated { step, evaluation: evaluation.clone() });
-        self.since_best += 1;
+        self.since_best = if is_gain { 0 } else { self.since_best + 1 };
         if is_best {
-            (self.best, self.since_best) = (self.latest.clone(), 0);
+            self.best = self.latest.clone();
         }
         is_best
     }
@@ -92,12 +95,6 @@ impl Standing {
     pub fn selected(&self, select: Select, step: usize) -> Option<&Evaluated> {
         let last = self.latest.as_ref().filter(|latest| latest.step == step);
         self.best.as_ref().filter(|_| select == Select::Best).or(last)
-    }
-
-    /// Whether the best weights are better than those that the run started from.
-    pub fn has_gained(&self) -> bool {
-        let both = self.best.as_ref().zip(self.before.as_ref());
-        both.is_some_and(|(best, before)| best.evaluation.is_better_than(before))
     }
 }
 
@@ -158,6 +155,15 @@ mod tests {
             Recipe { batch: 10, rows: 10, seq: None, lr: 0.0, steps, epochs, steps_in_epoch };
         let cadence = Cadence::new(None, &recipe, 10 * steps_in_epoch, validation_rows);
         (1..=steps).filter(|&step| cadence.is_due_after(step)).collect()
+    }
+
+    #[test]
+    fn a_tie_goes_to_the_later_step_and_spends_patience() {
+        let mut standing = Standing::default();
+        for (step, loss) in (1..).zip([2.0, 1.0, 1.0, f64::NAN]) {
+            standing.add(step, &Evaluation { loss, ..Evaluation::default() });
+        }
+        assert_eq!((standing.best.unwrap().step, standing.since_best), (3, 2));
     }
 
     #[test]

@@ -81,10 +81,11 @@ struct Stored {
 }
 
 #[derive(Deserialize)]
-struct Labels {
-    labels: Vec<String>,
+pub(crate) struct Labels {
+    pub labels: Vec<String>,
     #[serde(default)]
-    problem_type: Problem,
+    pub problem_type: Problem,
+    pub reads_pairs: Option<bool>,
 }
 
 #[derive(Deserialize)]
@@ -193,8 +194,8 @@ fn read_own<T: DeserializeOwned>(files: &ModelFiles, name: &'static str) -> Resu
 }
 
 /// The labels that an adapter's head was trained for.
-pub(crate) fn labels(files: &ModelFiles) -> Result<Option<(Vec<String>, Problem)>> {
-    Ok(read_own(files, LABELS)?.map(|Labels { labels, problem_type }| (labels, problem_type)))
+pub(crate) fn labels(files: &ModelFiles) -> Result<Option<Labels>> {
+    read_own(files, LABELS)
 }
 
 /// Whether an adapter records that its base was rounded to four bits.
@@ -261,6 +262,9 @@ pub(crate) fn saved_files(
         if config.label_problem() != Problem::OneLabel {
             labels["version"] = VERSION_WITH_PROBLEM.into();
             labels["problem_type"] = json!(config.label_problem());
+        }
+        if let Some(reads_pairs) = config.reads_pairs() {
+            labels["reads_pairs"] = reads_pairs.into();
         }
         files.push((LABELS, labels));
     }

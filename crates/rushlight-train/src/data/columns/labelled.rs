@@ -5,8 +5,9 @@ use serde_json::Value;
 use super::guess::{Header, NO_TEXT};
 use super::usual::{ANCHOR, CLASS, LABEL, PAIRS, POSITIVE, TAGS, TEXT, VALUE, WORDS, is_one_of};
 use super::{Columns, Layout, Purpose};
-use crate::data::record::is_list;
+use crate::data::record::{self, is_list};
 use crate::data::table::conll;
+use crate::data::targets;
 use crate::{Reading, Task};
 
 /// The first row's value in a column.
@@ -63,8 +64,12 @@ impl Header<'_> {
                 _ => return Err("--task tag needs lists of words and of tags; name them with --text-column and --label-column".into()),
             }
         }
+        // A `positive` may also be a label of 0 or 1.
+        let is_text = |column: String| {
+            !first(&column).and_then(record::plain).is_some_and(|it| targets::is_value(&it))
+        };
         let has_positive =
-            given.negative.is_some() || self.first_of(self.positives(), &[]).is_some();
+            given.negative.is_some() || self.first_of(self.positives(), &[]).is_some_and(is_text);
         let has_label = given.label.is_some() || self.first_of(LABEL, &[]).is_some();
         let has_anchor = self.first_of(&ANCHOR[..1], &[]).is_some();
         if task == Some(Task::Embed) || (guesses && has_positive && (has_anchor || !has_label)) {
@@ -136,11 +141,10 @@ impl Header<'_> {
         if given.label.is_some() {
             return Err("--task embed takes no --label-column".into());
         }
-        let (anchor, positive) =
-            match (self.named_or(&given.pair, self.positives())?, self.pair_of_texts()?) {
-                (None, Some((anchor, positive))) => (Some(anchor), Some(positive)),
-                (positive, _) => (self.named_or(&given.text, ANCHOR)?, positive),
-            };
+        let (anchor, positive) = match self.named_or(&given.pair, self.positives())? {
+            None => self.pair_of_texts()?.unzip(),
+            positive => (self.named_or(&given.text, ANCHOR)?, positive),
+        };
         let Some((anchor, positive)) = anchor.zip(positive) else {
             return Err("an embedding model learns from an anchor and a positive; name them with --text-column and --pair-column".into());
         };

@@ -72,6 +72,8 @@ pub(crate) fn notice(file: &mut DataFile, is_expected: bool) -> Result<()> {
         let known = tags().filter(|tag| is_entity_tag(tag)).count();
         known * 10 >= all * 9 && tags().any(marks_entity)
     };
+    // Classes such as `B-Class` stand beside whole texts.
+    let has_texts = rows.iter().filter(|fields| fields[0].contains(' ')).count() * 2 > all;
     let is_numbered =
         width > 2 && rows.iter().all(|it| it[0].starts_with(|c: char| c.is_ascii_digit()));
     let has_tag_first = width == 2 && has_entities(&0) && !has_entities(&1);
@@ -80,13 +82,17 @@ pub(crate) fn notice(file: &mut DataFile, is_expected: bool) -> Result<()> {
     let mut marked =
         (usize::from(!has_tag_first)..width).filter(|it| *it != words && has_entities(it));
     let entities = if is_numbered { marked.next() } else { marked.next_back() };
+    // The file's first entity may come after the part that was seen.
+    let is_last_outside =
+        !is_numbered && !has_tag_first && rows.iter().all(|it| it[width - 1] == "O");
+    let entities = entities.map(|column| if is_last_outside { width - 1 } else { column });
     let is_even = width > 1
         && rows.len() * 10 >= all * 9
         && !rows.iter().flatten().any(|it| it.starts_with('['));
     let is_named = EXTENSIONS.contains(&extension(&file.path).as_str());
     if width > 0
         && (is_named
-            || entities.is_some()
+            || (entities.is_some() && !has_texts)
             || (is_expected && is_even && file.format == Format::Text))
     {
         let usual = if is_numbered && width == UNIVERSAL_FIELDS { 3 } else { width - 1 };
@@ -114,11 +120,13 @@ pub(super) fn read(file: &DataFile, visit: Visit<'_>) -> Result<()> {
     };
     let mut is_stopped = false;
     delimited::read_lines(file, &mut |row| {
-        if row.empty_before > 0 && end_sentence(&mut lists, first_line)?.is_break() {
+        let line = row.cells[0].1.as_str().expect("a line is text");
+        if (row.empty_before > 0 || line.starts_with("-DOCSTART-"))
+            && end_sentence(&mut lists, first_line)?.is_break()
+        {
             is_stopped = true;
             return Ok(ControlFlow::Break(()));
         }
-        let line = row.cells[0].1.as_str().expect("a line is text");
         let own = fields(line);
         // CoNLL-U numbers a contraction 1-2, and a word that is only understood 1.1.
         let is_no_word = words == 1 && tags != Some(0) && own[0].contains(['-', '.']);
