@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use clap::Args;
 use rushlight::DType;
 use rushlight_train::parse::positive;
-use rushlight_train::{EvalSettings, Reading};
+use rushlight_train::{EvalSettings, Reading, Sampling};
 
 use crate::flags::ModelFlag;
 
@@ -17,17 +17,20 @@ pub struct InputFlags {
     /// The most tokens in a row [default: the model's context, or 256 of a language model's plain text]
     #[arg(long, value_name = "N", value_parser = positive)]
     seq: Option<usize>,
-    /// Rows in a batch; no pass is larger than a batch [default: 32, or 8 for a language model]
+    /// Rows in a batch; no pass is larger than a batch [default: 32, or 8 for a language model's loss]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
     #[command(flatten)]
     reading: Reading,
+    #[command(flatten)]
+    sampling: Sampling,
 }
 
 impl InputFlags {
     pub fn settings(&self, model: &ModelFlag, dtype: DType) -> EvalSettings {
         let mut settings = EvalSettings::new(&self.data);
         settings.reading = self.reading.clone();
+        settings.sampling = self.sampling.clone();
         settings.batch = self.batch;
         settings.seq = self.seq;
         settings.dtype = Some(dtype);

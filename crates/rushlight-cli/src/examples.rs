@@ -18,16 +18,22 @@ Examples:
 
 pub const EVAL: &str = "\
 Examples:
-  rushlight eval --model run/model --data test.csv --json";
+  rushlight eval --model run/model --data test.csv --json
+  rushlight eval --model run/model --data problems.jsonl --grader number";
 
 pub const GENERATE: &str = "\
 Examples:
   rushlight generate --model run/model --prompt Once --max-tokens 200
   rushlight generate --model run/model --chat --prompt Hello --temperature 0";
 
+pub const CHAT: &str = "\
+Examples:
+  rushlight chat --model run/model";
+
 pub const PREDICT: &str = "\
 Examples:
   rushlight predict --model run/model --data new.csv > labels.jsonl
+  rushlight predict --model run/model --data prompts.jsonl --max-tokens 200 > answers.jsonl
   rushlight predict --model microsoft/resnet-50 --data photos --top-k 5";
 
 pub const REPORT: &str = "\
@@ -52,7 +58,7 @@ mod tests {
 
     #[test]
     fn every_example_is_a_valid_command() {
-        let all = [ALL, TRAIN, EVAL, GENERATE, PREDICT, REPORT, BENCH, COMPLETIONS];
+        let all = [ALL, TRAIN, EVAL, GENERATE, CHAT, PREDICT, REPORT, BENCH, COMPLETIONS];
         for line in all.into_iter().flat_map(|text| text.lines().skip(1)) {
             let words = line.split_whitespace().take_while(|&word| word != ">");
             let error = crate::Cli::try_parse_from(words).err();

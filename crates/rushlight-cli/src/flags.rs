@@ -112,13 +112,6 @@ fn device_name(text: &str) -> Result<(), &'static str> {
     }
 }
 
-pub fn probability(text: &str) -> Result<f64, &'static str> {
-    text.parse()
-        .ok()
-        .filter(|&value| value > 0.0 && value <= 1.0)
-        .ok_or("expected a number above 0, up to 1")
-}
-
 pub fn invalid(message: String) -> Error {
     Error::new(ErrorKind::Invalid, message)
 }

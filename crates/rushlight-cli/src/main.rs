@@ -10,6 +10,7 @@ mod output;
 mod progress;
 mod ranks;
 mod signals;
+mod writer;
 
 use std::process::ExitCode;
 use std::time::Instant;
@@ -18,7 +19,7 @@ use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 use rushlight::ErrorKind;
 
 use crate::commands::{
-    bench, bench_pipeline, completions, devices, eval, generate, predict, report, train,
+    bench, bench_pipeline, chat, completions, devices, eval, generate, predict, report, train,
     train_flags,
 };
 use crate::signals::Signals;
@@ -40,13 +41,16 @@ enum Command {
     /// Fine-tune a model on text, chats, labelled examples or pairs, or train one from scratch
     #[command(after_help = examples::TRAIN)]
     Train(Box<train_flags::Flags>),
-    /// Measure a model's loss, and its perplexity or its task's measures
+    /// Measure a model's loss and its task's measures, or grade its answers
     #[command(after_help = examples::EVAL)]
     Eval(eval::Flags),
     /// Continue a prompt, or answer it
     #[command(after_help = examples::GENERATE)]
     Generate(generate::Flags),
-    /// Label, score, tag or embed each input, as JSON lines
+    /// Hold a conversation with a model
+    #[command(after_help = examples::CHAT)]
+    Chat(chat::Flags),
+    /// Answer, label, score, tag or embed each input, as JSON lines
     #[command(after_help = examples::PREDICT)]
     Predict(predict::Flags),
     /// Write one page that compares runs
@@ -92,6 +96,7 @@ fn main() -> ExitCode {
         ),
         Command::Eval(flags) => (eval::run(flags), "lower --batch, which keeps the result"),
         Command::Predict(flags) => (predict::run(&flags), "lower --batch, which keeps the result"),
+        Command::Chat(flags) => (chat::run(&flags), "use a smaller model or another --device"),
         Command::Report(flags) => (report::run(&flags), "close other programs"),
         Command::Generate(flags) => {
             (generate::run(&flags), "use a smaller model or another --device")

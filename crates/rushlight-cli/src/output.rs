@@ -67,6 +67,11 @@ pub fn note(text: impl Display) {
     }
 }
 
+/// Prints what stands before a line that the user types.
+pub fn ask(text: &str) {
+    io::stderr().write_all(text.as_bytes()).ok();
+}
+
 /// Prints the error that ends the process, unless another thread has.
 pub fn error(text: impl Display) {
     static PRINTED: Once = Once::new();

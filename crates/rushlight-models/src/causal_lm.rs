@@ -42,7 +42,7 @@ impl CausalLm {
 
     /// An empty cache in `dtype`, for one sequence of up to `capacity` tokens.
     pub fn kv_cache(&self, capacity: usize, dtype: DType) -> Result<KvCache> {
-        KvCache::new(self.config().architecture.sizes(), capacity, dtype, self.device())
+        KvCache::new(self.config().architecture.sizes(), &[0], capacity, dtype, self.device())
     }
 
     /// Reads `ids`, which is `[1, positions]`, after what `cache` holds, and returns the logits
@@ -53,10 +53,11 @@ impl CausalLm {
     /// If the cache or the model's context has no room for them.
     #[track_caller]
     pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor {
-        let count = ids.size(1);
-        let cache = cache.advance(count);
-        let states = self.states(&Tokens::continuing(ids, cache.start), Some(cache));
-        self.compute(|| self.head().logits(&states.narrow(0, count - 1, 1)))
+        let (tokens, cache) = cache.advance(ids, self.config().context_length());
+        let (rows, count) = (ids.size(0), ids.size(1));
+        let states = self.states(&tokens, Some(cache));
+        let last = states.reshape([rows, count, states.size(1)]).narrow(1, count - 1, 1);
+        self.compute(|| self.head().logits(&last.squeeze(1)))
     }
 
     #[track_caller]

@@ -86,6 +86,12 @@ enum Layout {
         first: usize,
     },
     Packed(Packed),
+    /// Rows that are padded on the left to one length, from the column `first` on, as in generation.
+    Aligned {
+        pads: Arc<[usize]>,
+        first: usize,
+        positions: Tensor,
+    },
 }
 
 #[derive(Clone)]
@@ -194,6 +200,18 @@ impl Tokens {
         Self { ids: ids.clone(), targets: None, layout }
     }
 
+    /// `ids` of `[rows, length]` from the column `first` on, of rows that start after their `pads`. A
+    /// row that has ended may go on past the `context`, and its positions then stay at the last.
+    pub(crate) fn aligned(ids: &Tensor, pads: Arc<[usize]>, first: usize, context: usize) -> Self {
+        let of_row = |&pad: &usize| {
+            let columns = first..first + ids.size(1);
+            columns.map(move |column| column.saturating_sub(pad).min(context - 1) as i64)
+        };
+        let positions = pads.iter().flat_map(of_row).collect();
+        let positions = Tensor::from_vec(positions, [ids.numel()], ids.device());
+        Self { ids: ids.clone(), targets: None, layout: Layout::Aligned { pads, first, positions } }
+    }
+
     /// How many there are, with the filler.
     pub fn count(&self) -> usize {
         self.ids.numel()
@@ -214,6 +232,7 @@ impl Tokens {
             Layout::Packed(packed) => {
                 Tensor::arange(self.count(), self.device()) - &packed.bounds[0]
             }
+            Layout::Aligned { positions, .. } => positions.clone(),
         }
     }
 
@@ -308,24 +327,35 @@ impl Tokens {
     /// The ids of packed rows.
     pub(crate) fn packed_rows(&self) -> Option<&[Vec<u32>]> {
         match &self.layout {
-            Layout::Even { .. } => None,
+            Layout::Even { .. } | Layout::Aligned { .. } => None,
             Layout::Packed(packed) => Some(&packed.rows),
         }
     }
 
     /// How many entries attention's batch has. Each is a run of the same number of tokens.
     pub(crate) fn entries(&self) -> usize {
-        match self.layout {
-            Layout::Even { rows, .. } => rows,
+        match &self.layout {
+            Layout::Even { rows, .. } => *rows,
             Layout::Packed(_) => 1,
+            Layout::Aligned { pads, .. } => pads.len(),
         }
     }
 
-    /// The positions of each row in one of the [`entries`](Self::entries).
+    /// After how many tokens the positions repeat.
+    pub(crate) fn period(&self) -> usize {
+        if let Layout::Even { length, .. } = self.layout { length } else { self.count() }
+    }
+
+    /// The positions of each row, or run of padding, in one [`period`](Self::period).
     pub(crate) fn spans(&self) -> Vec<Range<usize>> {
         match &self.layout {
             &Layout::Even { length, first, .. } => std::iter::once(first..first + length).collect(),
             Layout::Packed(packed) => packed.rows.iter().map(|row| 0..row.len()).collect(),
+            Layout::Aligned { pads, first, .. } => {
+                let end = first + self.ids.size(1);
+                let of_row = |&pad: &usize| [*first..pad, first.saturating_sub(pad)..end - pad];
+                pads.iter().flat_map(of_row).filter(|span| !span.is_empty()).collect()
+            }
         }
     }
 
@@ -337,6 +367,7 @@ impl Tokens {
     ) -> AttentionOptions {
         match &self.layout {
             Layout::Even { .. } => options,
+            Layout::Aligned { .. } => unreachable!("the cache has their ranges"),
             Layout::Packed(Packed { bounds: [starts, ends], .. }) if only_scored => {
                 options.ranges(&self.scored(starts), &self.scored(ends))
             }

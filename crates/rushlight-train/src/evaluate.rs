@@ -7,11 +7,15 @@ use rushlight::nn::Module;
 use rushlight::{DType, Device, Draft, Result, Tensor, autocast, no_grad};
 use rushlight_models::ModelFiles;
 
+use crate::answer::Questions;
 use crate::errors::{F16_RANGE, invalid};
+use crate::grading::Judge;
 use crate::memory::Division;
 use crate::step::InFlight;
-use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, inference_groups};
-use crate::{Evaluation, Event, Loss, Reading};
+use crate::task::{
+    Batch, Bounds, Model, Packer, Pretrained, Role, Set, Test, Trial, inference_groups,
+};
+use crate::{Evaluation, Event, Grading, Loss, Reading, Sampling};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
 #[derive(Clone, Debug)]
@@ -29,8 +33,10 @@ pub struct EvalSettings {
     pub dtype: Option<DType>,
     /// Rounds the linear layers of the model's blocks to NF4 as they load.
     pub four_bits: bool,
-    /// Has each prediction of a classifier list this many of the likeliest labels.
-    pub top_k: Option<usize>,
+    /// How a language model answers. Its `top_k` also has a classifier list so many of the likeliest labels.
+    pub sampling: Sampling,
+    /// Has [`evaluate`] grade a language model's answers.
+    pub grading: Grading,
 }
 
 impl EvalSettings {
@@ -43,26 +49,77 @@ impl EvalSettings {
             seq: None,
             dtype: None,
             four_bits: false,
-            top_k: None,
+            sampling: Sampling::default(),
+            grading: Grading::default(),
         }
+    }
+
+    pub(crate) fn dtype_on(&self, device: &Device) -> DType {
+        self.dtype.unwrap_or_else(|| device.info().fastest_dtype())
     }
 }
 
-/// Loads a model and scores the data as training would.
+/// Loads a model and scores the data as training would. With a grader, a language model also answers each
+/// prompt, and the measures are `grade` and `cut_off`. The loss is then NaN, unless the grader is a built-in one and
+/// each row has an answer to score.
 pub fn evaluate(
     model: &ModelFiles,
     settings: &EvalSettings,
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Evaluation> {
-    let Test { model, set, batch, dtype } =
-        Test::load(Role::Evaluation, model, settings, device, &mut on_event)?;
+    let trial = Trial::open(Role::Evaluation, model, settings, &mut on_event)?;
+    if settings.grading.grader.is_none() && settings.grading.grader_command.is_none() {
+        return score(&trial.load(model, settings, device, &mut on_event)?, &mut on_event);
+    }
+    let Trial { pretrained, data, task, .. } = trial;
+    if !task.is_of_language() {
+        return Err(invalid(format_args!(
+            "a grader is for a model that writes text, and this one's task is {task}"
+        )));
+    }
+    let questions = Questions::read(pretrained, &data, settings, &mut on_event)?;
+    let judge = Judge::start(&settings.grading, &questions.prompts)?;
+    let (scored, scored_noun) = (questions.prompts.len(), "answers".into());
+    let mut evaluation =
+        Evaluation { loss: f64::NAN, scored, scored_noun, ..Evaluation::default() };
+    // What only a grader reads would be refused as unused in a row to score.
+    if settings.grading.grader.is_none() || !questions.prompts.iter().all(|it| it.has_answer_turn) {
+        questions.grade(
+            &questions.load_model(model, device)?,
+            judge,
+            &mut evaluation,
+            &mut on_event,
+        )?;
+        return Ok(evaluation);
+    }
+    let pretrained = Pretrained::load(model, &settings.reading, settings.seq)?;
+    let test = Trial { role: Role::Evaluation, pretrained, data, task }.load(
+        model,
+        settings,
+        device,
+        &mut |_| {},
+    )?;
+    evaluation = score(&test, &mut on_event)?;
+    questions.grade(
+        test.model.as_own().expect("it writes text"),
+        judge,
+        &mut evaluation,
+        &mut on_event,
+    )?;
+    Ok(evaluation)
+}
+
+fn score(
+    Test { model, set, batch, dtype }: &Test,
+    on_event: &mut dyn FnMut(Event<'_>),
+) -> Result<Evaluation> {
     let rows = Vec::from_iter(0..set.count());
     let mut report = |done| on_event(Event::Evaluating { done, total: rows.len() });
-    let scorer = Scorer::new(&model, &set, &rows, batch, dtype);
-    let evaluation = scorer.score(&rows, &mut report)?.evaluation(&set, &rows)?;
+    let scorer = Scorer::new(model, set, &rows, *batch, *dtype);
+    let evaluation = scorer.score(&rows, &mut report)?.evaluation(set, &rows)?;
     if !evaluation.loss.is_finite() {
-        let cause = match dtype {
+        let cause = match *dtype {
             DType::F16 => F16_RANGE,
             _ => "the model's weights are damaged, or its training diverged",
         };

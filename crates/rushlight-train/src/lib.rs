@@ -21,12 +21,14 @@
 //! # Ok::<(), rushlight::Error>(())
 //! ```
 
+mod answer;
 mod bench;
 mod data;
 mod errors;
 mod evaluate;
 mod events;
 mod feed;
+mod grading;
 mod measures;
 mod memory;
 mod objective;
@@ -64,8 +66,8 @@ pub use report::{MemoryFigures, SpeedFigures, Status, Summary, compare_runs};
 #[doc(hidden)]
 pub use settings::parse;
 pub use settings::{
-    Bits, Computing, Conditions, Decay, Fitting, Habits, Precision, Select, Shaping, TrainSettings,
-    Warmup,
+    Bits, Computing, Conditions, Decay, Fitting, Grader, Grading, Habits, Precision, Sampling,
+    Select, Shaping, TrainSettings, Warmup,
 };
 pub use speed::Speed;
 pub use task::Reader;

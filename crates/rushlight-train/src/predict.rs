@@ -6,9 +6,10 @@ use rushlight::{Device, Result};
 use rushlight_models::ModelFiles;
 use serde_json::{Map, Value, json};
 
+use crate::answer::Questions;
 use crate::errors::invalid;
 use crate::evaluate::Scorer;
-use crate::task::{Role, Test};
+use crate::task::{Role, Test, Trial};
 use crate::{EvalSettings, Event};
 
 /// What a model makes of one input.
@@ -20,7 +21,7 @@ pub struct Prediction {
     /// The row's cell in the column `id`, if the table has one.
     pub id: Option<Value>,
     /// By task: `label` and `score`; `value`; `labels` and `scores`; `tags`, with `words` and `spans` of a
-    /// plain text; or `embedding`. With [`top_k`](EvalSettings::top_k) there is also `top`.
+    /// plain text; `embedding`; or `text`, `tokens` and `finish`. With a classifier's [`top_k`](crate::Sampling::top_k) there is also `top`.
     pub answer: Map<String, Value>,
     /// The input's file, if it is an image or one text.
     pub path: Option<PathBuf>,
@@ -57,8 +58,12 @@ pub fn predict(
     mut on_event: impl FnMut(Event<'_>),
     mut take: impl FnMut(Prediction) -> Result<()>,
 ) -> Result<()> {
-    let Test { model, set, batch, dtype } =
-        Test::load(Role::Prediction, model, settings, device, &mut on_event)?;
+    let trial = Trial::open(Role::Prediction, model, settings, &mut on_event)?;
+    if trial.task.is_of_language() {
+        let questions = Questions::read(trial.pretrained, &trial.data, settings, &mut on_event)?;
+        return questions.predict(&questions.load_model(model, device)?, &mut on_event, take);
+    }
+    let Test { model, set, batch, dtype } = trial.load(model, settings, device, &mut on_event)?;
     let (rows, data) = (Vec::from_iter(0..set.count()), &*set.rows.all);
     let mut report = |done| on_event(Event::Evaluating { done, total: rows.len() });
     let answer = |row, outputs: Vec<f32>| {

@@ -3,7 +3,7 @@
 use clap::Args;
 use indicatif::HumanCount;
 use rushlight::Result;
-use rushlight_train::evaluate;
+use rushlight_train::{Grading, evaluate};
 use serde_json::json;
 
 use crate::data_flags::InputFlags;
@@ -21,17 +21,16 @@ pub struct Flags {
     #[command(flatten)]
     input: InputFlags,
     #[command(flatten)]
+    grading: Grading,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
 pub fn run(flags: Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
-    let evaluation = evaluate(
-        &flags.model.open()?,
-        &flags.input.settings(&flags.model, dtype),
-        &device,
-        progress::data,
-    )?;
+    let mut settings = flags.input.settings(&flags.model, dtype);
+    settings.grading = flags.grading;
+    let evaluation = evaluate(&flags.model.open()?, &settings, &device, progress::data)?;
     if flags.json {
         return output::result(json!(evaluation.figures()));
     }

@@ -2,6 +2,7 @@
 
 pub mod bench;
 pub mod bench_pipeline;
+pub mod chat;
 pub mod completions;
 pub mod devices;
 mod dry_run;

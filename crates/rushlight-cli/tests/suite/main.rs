@@ -1,5 +1,6 @@
 //! Tests of the real binary, on a tiny model that they make themselves and with no network.
 
+mod answers;
 mod bad_input;
 mod best_weights;
 mod chats;

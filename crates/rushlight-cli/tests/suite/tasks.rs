@@ -170,7 +170,7 @@ fn a_table_that_does_not_suit_the_model_is_explained() {
         ),
         (CLASSIFY.replace("table", "one"), &["at least two"]),
         (CLASSIFY.replace("table", "blank"), &["no row of blank.csv has a label"]),
-        ("predict --model tiny --data table.csv --device cpu".into(), &["use generate"]),
+        ("eval --model bert --data table.csv --grader exact --device cpu".into(), &["writes text"]),
         ("generate --model bert --prompt a --device cpu".into(), &["use predict"]),
     ] {
         sandbox.run(&command).fails(phrases);

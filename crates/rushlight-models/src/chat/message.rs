@@ -98,6 +98,16 @@ impl Chat {
         Self { messages, tools: Vec::new(), variables: Map::new() }
     }
 
+    /// Adds a turn at the end.
+    pub fn push(&mut self, message: Message) {
+        self.messages.push(message);
+    }
+
+    /// Takes out the last turn if it is the assistant's, and gives its text.
+    pub fn take_answer(&mut self) -> Option<String> {
+        self.messages.pop_if(|last| last.role == ASSISTANT).map(|last| last.content)
+    }
+
     /// Whether a message has neither text nor a call.
     pub fn has_empty_message(&self) -> bool {
         self.messages.iter().any(Message::is_blank)

@@ -57,6 +57,11 @@ impl Tokenizer {
         self.only_row(&row, most)
     }
 
+    /// The tokens from which a model writes what [`encode_completion`](Self::encode_completion) teaches it.
+    pub fn encode_completion_prompt(&self, prompt: &str) -> Result<Vec<u32>> {
+        self.encode_part(&[self.frame(prompt)?.0, prompt].concat(), false)
+    }
+
     /// The row of a chat that [has been rendered](Self::is_rendered_chat), of at most `most` tokens.
     /// Its answers are scored, or all of it where they cannot be told from the rest.
     pub fn encode_rendered_chat(&self, text: &str, most: usize) -> Result<ChatRows> {

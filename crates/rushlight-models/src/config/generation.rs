@@ -22,8 +22,8 @@ const LACKING: [(&str, f64); 15] = [
     ("penalty_alpha", 0.0),
 ];
 /// The same, for those that greedy decoding pays no heed to.
-const LACKING_IN_DRAWS: [(&str, f64); 4] =
-    [("min_p", 0.0), ("typical_p", 1.0), ("epsilon_cutoff", 0.0), ("eta_cutoff", 0.0)];
+const LACKING_IN_DRAWS: [(&str, f64); 3] =
+    [("typical_p", 1.0), ("epsilon_cutoff", 0.0), ("eta_cutoff", 0.0)];
 
 #[derive(Clone, Default)]
 pub(crate) struct GenerationDefaults {
@@ -31,6 +31,7 @@ pub(crate) struct GenerationDefaults {
     pub stop: Vec<u32>,
     pub top_k: Option<usize>,
     pub top_p: Option<f64>,
+    pub min_p: Option<f64>,
     pub repetition_penalty: Option<f64>,
     /// A setting that is on and that Rushlight lacks. It matters only to generation.
     pub lacking: Option<&'static str>,
@@ -54,6 +55,7 @@ impl GenerationDefaults {
         }
         self.top_k = get("top_k").and_then(|count| usize::deserialize(count).ok());
         self.top_p = get("top_p").and_then(Value::as_f64);
+        self.min_p = get("min_p").and_then(Value::as_f64);
         self.repetition_penalty = get("repetition_penalty").and_then(Value::as_f64);
         let is_on = |value: &Value, off: f64| {
             value.as_f64() != Some(off) && value.as_array().is_none_or(|list| !list.is_empty())

@@ -1,19 +1,21 @@
-//! Continues a prompt, a token at a time.
+//! Continues prompts, a token at a time.
 
+mod batch;
 mod cache;
 mod sampler;
 
 use std::ops::ControlFlow;
 
-use rushlight::{DType, Error, ErrorKind, Result, Tensor};
+use rushlight::{DType, Result};
 
+use self::batch::Sequence;
 pub(crate) use self::cache::CacheView;
 pub use self::cache::KvCache;
-use self::sampler::Sampler;
 use crate::CausalLm;
+use crate::random::random;
 
-/// Caches come in multiples of this, so that texts of much the same length share a plan.
-const CACHE_STEP: usize = 64;
+/// So many batches of prompts are sorted by length together. Their results wait for each other.
+const SORTED_BATCHES: usize = 8;
 
 /// How [`CausalLm::generate`] continues a prompt.
 #[derive(Clone, Debug)]
@@ -29,6 +31,9 @@ pub struct GenerateSettings {
     /// Draws only from the fewest likeliest tokens whose probabilities add up to this; 1 is all.
     /// By default, what the model says, or else all.
     pub top_p: Option<f64>,
+    /// Draws only from the tokens that are at least this share as likely as the likeliest. By default,
+    /// what the model says, or else 0.
+    pub min_p: Option<f64>,
     /// Above 1, holds back the tokens that are in the text already. By default, what the model
     /// says, or else 1.
     pub repetition_penalty: Option<f64>,
@@ -36,6 +41,8 @@ pub struct GenerateSettings {
     pub seed: u64,
     /// The type to compute in. By default, the one that the device prefers.
     pub dtype: Option<DType>,
+    /// The most prompts that [`CausalLm::generate_all`] continues at once. 32 by default.
+    pub batch: usize,
 }
 
 impl Default for GenerateSettings {
@@ -45,9 +52,11 @@ impl Default for GenerateSettings {
             temperature: 0.7,
             top_k: None,
             top_p: None,
+            min_p: None,
             repetition_penalty: None,
             seed: 0,
             dtype: None,
+            batch: 32,
         }
     }
 }
@@ -91,68 +100,49 @@ impl CausalLm {
         settings: &GenerateSettings,
         mut on_token: impl FnMut(u32) -> ControlFlow<()>,
     ) -> Result<Generated> {
-        let config = self.config();
-        let prompt = if prompt.is_empty() { config.generation.start.as_slice() } else { prompt };
-        let (length, context) = (prompt.len(), config.context_length());
-        let refuse = |message: String| Err(Error::new(ErrorKind::Invalid, message));
-        if length == 0 {
-            return refuse(
-                "the prompt is empty and the model has no start token; give some text".into(),
-            );
-        }
-        if length > context {
-            return refuse(format!(
-                "the prompt has {length} tokens, but the model reads at most {context}; shorten it"
-            ));
-        }
-        let in_draws = config.generation.lacking_in_draws.filter(|_| settings.temperature > 0.0);
-        if let Some(setting) = config.generation.lacking.or(in_draws) {
-            let message = format!(
-                "the model's generation config sets {setting}, which is not supported; remove it"
-            );
-            return Err(Error::new(ErrorKind::Unsupported, message));
-        }
-        config.check_tokens(prompt)?;
-        let sampler = Sampler::new(settings, config, prompt)?;
-        let dtype = match config.weights_dtype {
-            DType::F32 => settings.dtype.unwrap_or_else(|| self.device().info().preferred_dtype()),
-            narrow => narrow,
-        };
-        let limit = settings.max_tokens;
-        self.inference(dtype, || self.decode(prompt, limit, sampler, dtype, &mut on_token))
+        let mut rows = [Sequence::new(self, 0, prompt, settings, settings.seed)?];
+        self.decode(&mut rows, self.generating_dtype(settings), &mut |_, token| on_token(token))?;
+        let [row] = rows;
+        Ok(row.finish().1)
     }
 
-    fn decode(
+    /// Continues many prompts in batches, and hands `take` each one's number and result, in order.
+    /// `on_token` gets each token with its prompt's number, and may end that prompt's text.
+    ///
+    /// A prompt's random numbers follow from the seed and its number, and not from its neighbours.
+    pub fn generate_all(
         &self,
-        prompt: &[u32],
-        max_tokens: usize,
-        mut sampler: Sampler,
-        dtype: DType,
-        on_token: &mut dyn FnMut(u32) -> ControlFlow<()>,
-    ) -> Result<Generated> {
-        // The last new token is never read, so it needs no position.
-        let limit = max_tokens.min(self.config().context_length() + 1 - prompt.len());
-        let capacity = prompt.len() + limit.saturating_sub(1);
-        let mut cache = self.kv_cache(capacity.next_multiple_of(CACHE_STEP), dtype)?;
-        let mut tokens = Vec::new();
-        let mut unread: Vec<i64> = prompt.iter().map(|&id| id.into()).collect();
-        while tokens.len() < limit {
-            let logits = self.device().step(|| {
-                let shape = [1, unread.len()];
-                let ids = Tensor::from_vec(unread, shape, self.device());
-                self.next_logits(&ids, &mut cache).to(DType::F32)
-            })?;
-            let token = sampler.choose(logits.to_vec()?)?;
-            if self.config().generation.stop.contains(&token) {
-                return Ok(Generated { tokens, stop: Stop::EndToken });
+        prompts: &[impl AsRef<[u32]>],
+        settings: &GenerateSettings,
+        mut on_token: impl FnMut(usize, u32) -> ControlFlow<()>,
+        mut take: impl FnMut(usize, Generated) -> Result<()>,
+    ) -> Result<()> {
+        let (dtype, batch) = (self.generating_dtype(settings), settings.batch.max(1));
+        let size = batch.saturating_mul(SORTED_BATCHES);
+        for (group, first) in prompts.chunks(size).zip((0..).step_by(size)) {
+            let rows = group.iter().zip(first..).map(|(prompt, number)| {
+                let seed = random(settings.seed, number as u64);
+                Sequence::new(self, number, prompt.as_ref(), settings, seed)
+            });
+            let mut rows = rows.collect::<Result<Vec<_>>>()?;
+            rows.sort_by_key(|row| std::cmp::Reverse(row.prompt.len()));
+            let mut waiting = &mut rows[..];
+            while let Some(longest) = waiting.first() {
+                let count = self.rows_that_fit(longest, dtype).min(batch).min(waiting.len());
+                let rows = waiting.split_off_mut(..count).expect("it has that many");
+                self.decode(rows, dtype, &mut on_token)?;
             }
-            tokens.push(token);
-            if on_token(token).is_break() {
-                return Ok(Generated { tokens, stop: Stop::Interrupted });
-            }
-            unread = vec![token.into()];
+            let mut results = Vec::from_iter(rows.into_iter().map(Sequence::finish));
+            results.sort_by_key(|&(number, _)| number);
+            results.into_iter().try_for_each(|(number, result)| take(number, result))?;
         }
-        let stop = if limit < max_tokens { Stop::ContextFull } else { Stop::MaxTokens };
-        Ok(Generated { tokens, stop })
+        Ok(())
+    }
+
+    fn generating_dtype(&self, settings: &GenerateSettings) -> DType {
+        match self.config().weights_dtype {
+            DType::F32 => settings.dtype.unwrap_or_else(|| self.device().info().preferred_dtype()),
+            narrow => narrow,
+        }
     }
 }

@@ -14,6 +14,7 @@ pub(crate) struct Sampler {
     temperature: f64,
     top_k: usize,
     top_p: f64,
+    min_p: f64,
     repetition_penalty: f64,
     seen: HashSet<u32>,
     seed: u64,
@@ -25,11 +26,14 @@ impl Sampler {
         let (temperature, own) = (settings.temperature, &config.generation);
         let top_k = settings.top_k.or(own.top_k).filter(|&count| count > 0).unwrap_or(usize::MAX);
         let top_p = settings.top_p.or(own.top_p).unwrap_or(1.0);
+        let min_p = settings.min_p.or(own.min_p).unwrap_or(0.0);
         let penalty = settings.repetition_penalty.or(own.repetition_penalty).unwrap_or(1.0);
         let problem = if !(0.0..f64::INFINITY).contains(&temperature) {
             format!("the temperature must be 0 or more, not {temperature}")
         } else if !(0.0..=1.0).contains(&top_p) {
             format!("top-p must be from 0 to 1, not {top_p}")
+        } else if !(0.0..=1.0).contains(&min_p) {
+            format!("min-p must be from 0 to 1, not {min_p}")
         } else if !(penalty.is_finite() && penalty > 0.0) {
             format!("the repetition penalty must be above 0, not {penalty}")
         } else {
@@ -37,6 +41,7 @@ impl Sampler {
                 temperature,
                 top_k,
                 top_p,
+                min_p,
                 repetition_penalty: penalty,
                 seen: prompt.iter().copied().collect(),
                 seed: settings.seed,
@@ -46,8 +51,8 @@ impl Sampler {
         Err(Error::new(ErrorKind::Invalid, problem))
     }
 
-    /// Applies the penalty, the temperature, top-k and top-p, in the order of `transformers`.
-    pub fn choose(&mut self, mut logits: Vec<f32>) -> Result<u32> {
+    /// Applies the penalty, the temperature, top-k, top-p and min-p, in the order of `transformers`.
+    pub fn choose(&mut self, logits: &mut [f32]) -> Result<u32> {
         let penalty = self.repetition_penalty as f32;
         for &id in &self.seen {
             let logit = &mut logits[id as usize];
@@ -59,7 +64,7 @@ impl Sampler {
             let message = "the model's output is not finite; its weights are damaged, its training diverged, or it overflows --dtype f16";
             return Err(Error::new(ErrorKind::Invalid, message));
         }
-        let token = if self.temperature == 0.0 { best } else { self.draw(&logits, logits[best]) };
+        let token = if self.temperature == 0.0 { best } else { self.draw(logits, logits[best]) };
         self.seen.insert(token as u32);
         Ok(token as u32)
     }
@@ -76,9 +81,11 @@ impl Sampler {
             tokens.select_nth_unstable_by(self.top_k, likeliest_first);
             tokens.truncate(self.top_k);
         }
-        if exceeds_top_k || self.top_p < 1.0 {
+        if exceeds_top_k || self.top_p < 1.0 || self.min_p > 0.0 {
             tokens.sort_unstable_by(likeliest_first);
         }
+        // The likeliest token has the weight 1.
+        let likely = tokens.partition_point(|it| it.1 >= self.min_p);
         let mut total = 0.0;
         for (_, weight) in &mut tokens {
             total += *weight;
@@ -86,7 +93,7 @@ impl Sampler {
         }
         let reaching = |sum: f64| tokens[tokens.partition_point(|it| it.1 < sum)];
         let (_, kept) = reaching(self.top_p * total);
-        reaching(self.uniform() * kept).0
+        reaching(self.uniform() * kept.min(tokens[likely - 1].1)).0
     }
 
     /// A number in `[0, 1)`.
@@ -109,8 +116,8 @@ mod tests {
             Sampler::new(&settings, &ModelConfig::preset("gpt2").unwrap(), &[]).unwrap();
         let mut shares = [0.0; 4];
         for _ in 0..4000 {
-            let logits = [0.1f32, 0.2, 0.3, 0.4].map(f32::ln).to_vec();
-            shares[sampler.choose(logits).unwrap() as usize] += 1.0 / 4000.0;
+            let mut logits = [0.1f32, 0.2, 0.3, 0.4].map(f32::ln);
+            shares[sampler.choose(&mut logits).unwrap() as usize] += 1.0 / 4000.0;
         }
         shares
     }
@@ -127,7 +134,7 @@ mod tests {
             Sampler::new(&settings, &ModelConfig::preset("gpt2").unwrap(), &[]).unwrap();
         let logits = Vec::from_iter((0..1000).map(|id| (id % 3) as f32));
         assert_eq!(
-            [(); 8].map(|()| sampler.choose(logits.clone()).unwrap()),
+            [(); 8].map(|()| sampler.choose(&mut logits.clone()).unwrap()),
             [5, 2, 11, 8, 5, 2, 5, 5]
         );
     }
@@ -142,6 +149,7 @@ mod tests {
             (shares(|it| it.top_p = Some(0.75)), [0.0, 2.0, 3.0, 4.0]),
             (shares(|it| it.top_p = Some(0.0)), [0.0, 0.0, 0.0, 1.0]),
             (shares(|it| (it.top_k, it.top_p) = (Some(3), Some(0.75))), [0.0, 0.0, 3.0, 4.0]),
+            (shares(|it| it.min_p = Some(0.6)), [0.0, 0.0, 3.0, 4.0]),
             (shares(|it| it.repetition_penalty = Some(2.0)), [1.0, 4.0, 9.0, 16.0]),
         ] {
             let total: f64 = weights.iter().sum();

@@ -44,7 +44,7 @@ impl Rope {
     /// The angles of `tokens`. Where the scaling depends on a text's length, each row has its own.
     pub fn angles(&self, tokens: &Tokens) -> Angles {
         let (spans, pairs) = (tokens.spans(), self.usual_frequencies.len());
-        let shape = [tokens.count() / tokens.entries().max(1), 1, pairs];
+        let shape = [tokens.period(), 1, pairs];
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((last_spans, angles @ Angles { waves: [cos, _] })) = &kept.last
             && (last_spans, cos.shape(), cos.device()) == (&spans, &shape[..], tokens.device())

@@ -1,6 +1,7 @@
 use std::ops::ControlFlow;
 
 use rushlight::DType;
+use rushlight_models::random::random;
 use rushlight_models::testing::edit_json;
 use rushlight_models::{CausalLm, GenerateSettings, Generated, Stop};
 use serde_json::json;
@@ -89,9 +90,82 @@ fn the_models_own_settings_apply_or_are_refused() {
     edit_json(&tiny.path("generation_config.json"), json!({"top_k": 1, "num_beams": 1}));
     let model = tiny.load();
     assert_eq!(generate(&model, 6, 5.0, 0).tokens, generate(&model, 6, 0.0, 0).tokens);
-    edit_json(&tiny.path("generation_config.json"), json!({"min_p": 0.1}));
+    edit_json(&tiny.path("generation_config.json"), json!({"typical_p": 0.1}));
     assert_eq!(generate(&tiny.load(), 6, 0.0, 0).tokens.len(), 6);
-    assert_fails(tiny.load().generate(&[5], &GenerateSettings::default()), "min_p");
+    assert_fails(tiny.load().generate(&[5], &GenerateSettings::default()), "typical_p");
     edit_json(&tiny.path("generation_config.json"), json!({"no_repeat_ngram_size": 3}));
     assert_fails(tiny.load().generate(&[5], &GenerateSettings::default()), "no_repeat_ngram_size");
+}
+
+/// Seeded prompts of 1 to 30 tokens.
+fn prompts(count: u64) -> Vec<Vec<u32>> {
+    let prompt = |row| (0..=random(1, row) % 30).map(|at| random(row, at) as u32 % 200).collect();
+    (0..count).map(prompt).collect()
+}
+
+fn generate_all(
+    model: &CausalLm,
+    prompts: &[Vec<u32>],
+    settings: &GenerateSettings,
+) -> Vec<(Vec<u32>, Stop)> {
+    let mut all = Vec::new();
+    let take = |number, Generated { tokens, stop, .. }| {
+        assert_eq!(number, all.len());
+        all.push((tokens, stop));
+        Ok(())
+    };
+    model.generate_all(prompts, settings, |_, _| ControlFlow::Continue(()), take).unwrap();
+    all
+}
+
+#[test]
+fn each_row_of_a_batch_gets_the_tokens_that_it_gets_alone() {
+    let ends = json!(Vec::from_iter(0..12));
+    let dynamic = json!({"rope_type": "dynamic", "factor": 4.0});
+    for tiny in [
+        Tiny::new(json!({"eos_token_id": ends})),
+        Tiny::llama(json!({"model_type": "mistral", "sliding_window": 3, "eos_token_id": ends})),
+        Tiny::llama(json!({"rope_scaling": dynamic, "max_position_embeddings": 32})),
+    ] {
+        let (mut settings, prompts) = (GenerateSettings::default(), prompts(7));
+        (settings.max_tokens, settings.temperature, settings.batch) = (8, 0.0, 4);
+        let model = tiny.load();
+        let alone = prompts.iter().map(|prompt| model.generate(prompt, &settings).unwrap());
+        let alone = Vec::from_iter(alone.map(|it| (it.tokens, it.stop)));
+        for device in rushlight::testing::devices() {
+            settings.dtype = Some(DType::F32);
+            assert_eq!(
+                generate_all(&tiny.load_on(&device).unwrap(), &prompts, &settings),
+                alone,
+                "{device}"
+            );
+        }
+    }
+}
+
+#[test]
+fn a_rows_draws_follow_from_its_number_and_not_from_its_neighbours() {
+    let (model, mut prompts) = (Tiny::llama(json!({})).load(), prompts(20));
+    let mut settings = GenerateSettings::default();
+    (prompts[1], settings.max_tokens) = (prompts[0].clone(), 5);
+    let together = generate_all(&model, &prompts, &settings);
+    assert_ne!(together[0], together[1]);
+    (prompts[0], settings.batch) = (vec![7; 40], 2);
+    assert_eq!(generate_all(&model, &prompts, &settings)[1..], together[1..]);
+}
+
+#[test]
+fn a_cache_that_grows_keeps_what_it_holds() {
+    let model = Tiny::llama(json!({"eos_token_id": null})).load();
+    let (mut settings, prompts) = (GenerateSettings::default(), prompts(2));
+    (settings.max_tokens, settings.temperature) = (220, 0.0);
+    for (prompt, (tokens, _)) in prompts.iter().zip(generate_all(&model, &prompts, &settings)) {
+        let ids = Vec::from_iter(prompt.iter().chain(&tokens).map(|&id| i64::from(id)));
+        let likeliest =
+            model.forward(&row(&ids, &model)).argmax(-1, false).to_vec::<i64>().unwrap();
+        assert!(
+            tokens.len() == 220
+                && likeliest[prompt.len() - 1..ids.len() - 1] == ids[prompt.len()..]
+        );
+    }
 }

@@ -126,7 +126,7 @@ impl Layout {
                     .is_rendered_chat(text_of(text)?)
                     .then(|| Self::Rendered { text: text.clone() })
             }
-            Self::Chat { turns: Turns::Pair { prompt, response, .. }, .. } => {
+            Self::Chat { turns: Turns::Pair { prompt, response: Some(response), .. }, .. } => {
                 let is_rendered =
                     tokenizer.is_rendered_chat(&[text_of(prompt)?, text_of(response)?].concat());
                 is_rendered.then(|| Self::Completion {

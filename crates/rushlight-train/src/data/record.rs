@@ -91,8 +91,9 @@ pub(super) fn chat(row: &Row, turns: &Turns, beside: &[(&str, String)]) -> Resul
         Turns::Listed(column) => list(row, column)?,
         Turns::Pair { history, prompt, context, reasoning, response } => {
             let mut messages = earlier_turns(row, history)?;
-            let (asked, answer) =
-                (asking(row, prompt, context)?, answering(row, response, reasoning)?);
+            let asked = asking(row, prompt, context)?;
+            let answer = response.as_ref().map(|column| answering(row, column, reasoning));
+            let answer = answer.transpose()?.unwrap_or_default();
             // The messages of a preferred answer often start with the prompt again.
             let is_same = |(one, other): (&Value, &Value)| {
                 ["role", "content"].iter().all(|key| one[key].is_string() && one[key] == other[key])

@@ -25,7 +25,7 @@ use crate::{Event, Task};
 /// This much text waits for the tokenizer, counting each row as at least `LEAST_ROW_BYTES`.
 const BYTES_AT_ONCE: usize = 2 << 20;
 const LEAST_ROW_BYTES: usize = 128;
-const ID: &str = "id";
+pub(super) const ID: &str = "id";
 
 /// How text becomes tokens.
 #[derive(Clone, Copy, Debug)]

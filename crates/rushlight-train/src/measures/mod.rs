@@ -18,7 +18,7 @@ pub struct Evaluation {
     pub loss: f64,
     /// How many items were scored.
     pub scored: usize,
-    /// What they are: `tokens`, `words` or `examples`.
+    /// What they are: `tokens`, `words`, `examples` or `answers`.
     pub scored_noun: String,
     /// The task's measures, of which the first selects the best weights.
     pub measures: Vec<Measure>,
@@ -119,10 +119,12 @@ impl Evaluation {
 /// Such as `loss 0.3121, accuracy 91.40%, macro_f1 0.9137`.
 impl Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "loss {:.4}", self.loss)?;
-        self.measures
-            .iter()
-            .try_for_each(|it| write!(f, ", {} {}", it.name, shown(&it.name, it.value)))
+        let loss = Some(("loss", self.loss)).filter(|_| self.scored_noun != "answers");
+        let all = loss.into_iter().chain(self.measures.iter().map(|it| (&*it.name, it.value)));
+        f.write_str(
+            &Vec::from_iter(all.map(|(name, value)| format!("{name} {}", shown(name, value))))
+                .join(", "),
+        )
     }
 }
 
@@ -130,7 +132,7 @@ impl Display for Evaluation {
 pub(crate) fn shown(name: &str, value: f64) -> String {
     match name {
         _ if value.is_nan() => "undefined".into(),
-        "accuracy" => format!("{:.2}%", 100.0 * value),
+        "accuracy" | "cut_off" => format!("{:.2}%", 100.0 * value),
         _ => format!("{value:.4}"),
     }
 }

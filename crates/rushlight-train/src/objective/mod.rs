@@ -74,7 +74,7 @@ pub trait Objective: Send + Sync + 'static {
         _row: usize,
         _outputs: &[f32],
     ) -> Result<Map<String, Value>> {
-        Err(invalid("the model writes text and has no labels to predict; use generate"))
+        Err(invalid("the objective makes no predictions"))
     }
 
     /// For the settings that are left unsaid. `config` is that of a Hugging Face model.

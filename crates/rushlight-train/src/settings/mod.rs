@@ -4,6 +4,7 @@
 //! the check of a resume and the ranks' agreement. A field's name is its flag's, and its comment is
 //! the flag's help. What is `None`, `false` or empty is left to the default, or to the run that is resumed.
 
+mod answering;
 mod device;
 mod overlay;
 mod values;
@@ -17,6 +18,7 @@ use rushlight::Result;
 use rushlight::optim::Schedule;
 use serde::{Deserialize, Serialize};
 
+pub use self::answering::{Grader, Grading, Sampling};
 pub use self::device::{Bits, Computing, Fitting, Precision};
 pub(crate) use self::overlay::{fill, is_unsaid};
 pub use self::values::parse;

@@ -83,6 +83,13 @@ pub mod parse {
             .ok_or("expected a number from 0 to below 1")
     }
 
+    pub(crate) fn probability(text: &str) -> Parsed<f64> {
+        non_negative(text)
+            .ok()
+            .filter(|&value| value > 0.0 && value <= 1.0)
+            .ok_or("expected a number above 0, up to 1")
+    }
+
     pub(crate) fn gigabytes(text: &str) -> Parsed<f64> {
         let is_a_byte = |gigabytes: &f64| gigabytes * 1e9 >= 0.5;
         non_negative(text)

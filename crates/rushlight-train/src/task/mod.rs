@@ -24,4 +24,4 @@ pub(crate) use self::recipe::{
     Recipe, check_fp8, check_rows, check_shape, check_trainable, for_training,
 };
 pub(crate) use self::setup::{Setup, Unsplit};
-pub(crate) use self::test::Test;
+pub(crate) use self::test::{Test, Trial};

@@ -19,25 +19,25 @@ pub(crate) struct Test {
     pub dtype: DType,
 }
 
-impl Test {
-    pub fn load(
+/// The same before the data and the weights are read.
+pub(crate) struct Trial {
+    pub role: Role,
+    pub pretrained: Pretrained,
+    pub data: Listing,
+    pub task: Task,
+}
+
+impl Trial {
+    pub fn open(
         role: Role,
         files: &ModelFiles,
         settings: &EvalSettings,
-        device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
         let reading = &settings.reading;
         check_rows(settings.batch.unwrap_or(1), 1)?;
-        let mut pretrained = Pretrained::load(files, reading, settings.seq)?;
-        let task = trained_task(&pretrained.config, reading.task, role)?;
-        let top_k = settings.top_k.filter(|_| role == Role::Prediction);
-        require_positive(&[("top_k", top_k.unwrap_or(1))])?;
-        if top_k.is_some() && !matches!(task, Task::Classify | Task::MultiLabel) {
-            return Err(invalid(format_args!(
-                "--top-k lists a classifier's labels, and the model's task is {task}"
-            )));
-        }
+        let pretrained = Pretrained::load(files, reading, settings.seq)?;
+        let task = trained_task(&pretrained.config, reading.task)?;
         let mut data = Listing::of(&settings.data, true)?;
         if role == Role::Evaluation {
             let sets = Sets::of(&data, !task.is_of_language()).for_evaluation(data);
@@ -49,6 +49,24 @@ impl Test {
             }
             data = sets.validation;
         }
+        Ok(Self { role, pretrained, data, task })
+    }
+
+    pub fn load(
+        self,
+        files: &ModelFiles,
+        settings: &EvalSettings,
+        device: &Device,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Test> {
+        let (Self { role, mut pretrained, data, task }, reading) = (self, &settings.reading);
+        let top_k = settings.sampling.top_k.filter(|_| role == Role::Prediction);
+        require_positive(&[("top_k", top_k.unwrap_or(1))])?;
+        if top_k.is_some() && !matches!(task, Task::Classify | Task::MultiLabel) {
+            return Err(invalid(format_args!(
+                "--top-k lists a classifier's labels, and the model's task is {task}"
+            )));
+        }
         let mut objective = task.objective(&pretrained.config, top_k);
         let all = objective.read(&mut Reader::new(
             Some(&mut pretrained),
@@ -57,17 +75,16 @@ impl Test {
             settings.batch,
             on_event,
         ))?;
-        let (objective, dtype) =
-            (Arc::from(objective), settings.dtype.unwrap_or_else(|| device.info().fastest_dtype()));
+        let (objective, dtype) = (Arc::from(objective), settings.dtype_on(device));
         let config = pretrained.config.weights_dtype(dtype).four_bits(settings.four_bits);
         let model = Model::new(&objective, Some(&config), Some(files), device)?;
         let batch = settings.batch.unwrap_or_else(|| objective.defaults(Some(&config)).batch);
-        Ok(Self { model, set: Set::whole(objective, all, batch), batch, dtype })
+        Ok(Test { model, set: Set::whole(objective, all, batch), batch, dtype })
     }
 }
 
 /// The task that was `asked` for, or else that of the model's head. Any model of texts can embed.
-fn trained_task(config: &ModelConfig, asked: Option<Task>, role: Role) -> Result<Task> {
+fn trained_task(config: &ModelConfig, asked: Option<Task>) -> Result<Task> {
     let is_language = config.kind() == ModelKind::CausalLm;
     let problem = match (asked, Task::of_head(config)) {
         (Some(Task::Embed), _) => return Ok(Task::Embed),
@@ -75,12 +92,9 @@ fn trained_task(config: &ModelConfig, asked: Option<Task>, role: Role) -> Result
         (Some(asked), Some(head)) => {
             format!("the model was trained for --task {head}, not for --task {asked}")
         }
-        (asked, _) if is_language && asked.is_none_or(Task::is_of_language) => match role {
-            Role::Prediction => {
-                "the model writes text and has no labels to predict; use generate".into()
-            }
-            _ => return Ok(Task::Text),
-        },
+        (asked, _) if is_language && asked.is_none_or(Task::is_of_language) => {
+            return Ok(Task::Text);
+        }
         _ => "the model has no labels yet; train it on labelled data, and give the run's folder"
             .into(),
     };

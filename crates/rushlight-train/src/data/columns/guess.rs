@@ -33,6 +33,7 @@ impl Layout {
                     .filter_map(|name| header.named(&Some(name.clone())).transpose());
                 found.collect::<Result<_, _>>().map(Self::Named)
             }
+            Purpose::Language if asked.is_answering => header.to_answer(&value),
             Purpose::Language => match header.for_language(&value) {
                 language @ (Ok(Self::Text { .. }) | Err(_))
                     if asked.may_switch && header.has_other_answers() =>
@@ -91,7 +92,7 @@ impl Header<'_> {
                 return Ok(self.chat(Turns::Listed(turns)));
             }
             if let Some((prompt, response)) = self.prompt_and_response()? {
-                return Ok(self.chat(self.pair(prompt, response)));
+                return Ok(self.chat(self.pair(prompt, Some(response))));
             }
             if is_pair {
                 return Err("name both --prompt-column and --response-column".into());
@@ -122,6 +123,21 @@ impl Header<'_> {
         }
     }
 
+    /// As for training, but a prompt needs no response.
+    fn to_answer<'v>(&self, first: &dyn Fn(&str) -> Option<&'v Value>) -> Result<Layout, String> {
+        let Reading { task, columns: given, .. } = self.reading;
+        let layout = self.for_language(first);
+        let has_turns = matches!(layout, Ok(Layout::Chat { .. } | Layout::Completion { .. }));
+        if has_turns || given.text.is_some() || given.response.is_some() || given.label.is_some() {
+            return layout;
+        }
+        match (self.named(&given.prompt)?.or_else(|| self.first_of(PROMPT, &[])), task) {
+            (None, _) => layout,
+            (Some(text), Some(Task::Text | Task::Completion)) => Ok(Layout::Text { text }),
+            (Some(prompt), _) => Ok(self.chat(self.pair(prompt, None))),
+        }
+    }
+
     fn prompt_and_response(&self) -> Result<Option<(String, String)>, String> {
         let given = &self.reading.columns;
         let (prompt, response) = (self.named(&given.prompt)?, self.named(&given.response)?);
@@ -142,7 +158,7 @@ impl Header<'_> {
         Ok(prompt.zip(response))
     }
 
-    fn pair(&self, prompt: String, response: String) -> Turns {
+    fn pair(&self, prompt: String, response: Option<String>) -> Turns {
         let is_instruction = same_name(&prompt, "instruction");
         // A run of version 1 goes on without the columns that it began without.
         let takes_all = !self.reading.is_version_1;
@@ -153,13 +169,14 @@ impl Header<'_> {
         if is_instruction && takes_all {
             following.splice(..0, SUBJECT.iter().copied());
         }
-        if takes_all && response.to_lowercase().starts_with("target") {
+        if takes_all && response.iter().any(|it| it.to_lowercase().starts_with("target")) {
             following.extend(ORIGINAL);
         }
         let following = following.iter().filter_map(|name| self.find(name));
-        let following = following.filter(|name| !is_alone && *name != prompt && *name != response);
+        let following = following
+            .filter(|name| !is_alone && *name != prompt && Some(name) != response.as_ref());
         let context = following.collect();
-        let taken = [&Some(prompt.clone()), &Some(response.clone())];
+        let taken = [&Some(prompt.clone()), &response];
         let history = self.first_of(HISTORY, &taken).filter(|_| !is_alone);
         let reasoning = self.first_of(REASONING, &taken).filter(|_| takes_all);
         Turns::Pair { history, prompt, context, reasoning, response }

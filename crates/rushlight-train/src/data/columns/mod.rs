@@ -99,13 +99,22 @@ pub(crate) struct Asked {
     pub head: Option<Task>,
     /// Whether rows for a language model may turn out to be for another task.
     pub may_switch: bool,
+    /// Whether prompts are to be answered, and so need no response.
+    pub is_answering: bool,
     /// The columns that an objective of the user's own reads.
     pub columns: Vec<String>,
 }
 
 impl From<Purpose> for Asked {
     fn from(purpose: Purpose) -> Self {
-        Self { purpose, task: None, head: None, may_switch: false, columns: Vec::new() }
+        Self {
+            purpose,
+            task: None,
+            head: None,
+            may_switch: false,
+            is_answering: false,
+            columns: Vec::new(),
+        }
     }
 }
 
@@ -160,7 +169,8 @@ pub(crate) enum Turns {
         /// What follows the prompt.
         context: Vec<String>,
         reasoning: Option<String>,
-        response: String,
+        /// Prompts that are to be answered may have none.
+        response: Option<String>,
     },
 }
 
@@ -183,7 +193,7 @@ impl Layout {
                     Turns::Listed(turns) => vec![turns],
                     Turns::Pair { history, prompt, context, reasoning, response } => {
                         let asked = history.iter().chain([prompt]).chain(context);
-                        asked.chain(reasoning).chain([response]).collect()
+                        asked.chain(reasoning).chain(response).collect()
                     }
                 };
                 names.extend(beside.iter().map(|(_, name)| name));
@@ -255,12 +265,20 @@ impl Display for Turns {
                     .try_for_each(|name| write!(f, "earlier turns in {name:?}, then "))?;
                 write!(f, "prompts in {prompt:?}")?;
                 context.iter().try_for_each(|name| write!(f, " and {name:?}"))?;
+                let Some(response) = response else { return Ok(()) };
                 write!(f, " with ")?;
                 reasoning.iter().try_for_each(|name| write!(f, "reasoning in {name:?} and "))?;
                 write!(f, "responses in {response:?}")
             }
         }
     }
+}
+
+/// Whether `name` is that of a column with what a model should say.
+pub(super) fn is_answer(name: &str) -> bool {
+    [RESPONSE, DERIVED, LABEL, REASONING, &["chosen", "rejected"]]
+        .iter()
+        .any(|names| is_one_of(name, names))
 }
 
 /// Whether `name` is that of a column which only some chats fill.

@@ -121,7 +121,9 @@ impl Layout {
     fn last_answer<'a>(&self, row: &'a Row) -> Option<&'a Value> {
         match self {
             Self::Completion { completion: answer, .. }
-            | Self::Chat { turns: Turns::Pair { response: answer, .. }, .. } => row.get(answer),
+            | Self::Chat { turns: Turns::Pair { response: Some(answer), .. }, .. } => {
+                row.get(answer)
+            }
             Self::Chat { turns: Turns::Listed(turns), .. } => {
                 let is_question = |turn: &Value| turn["role"] == "user" || turn["from"] == "human";
                 match row.get(turns)? {

@@ -1,0 +1,112 @@
+//! A grader of the user's own, as a process that answers each line of JSON with a number.
+//!
+//! Threads do the writing and the reading, so that no pipe can hold the run up past the timeout.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::thread;
+use std::time::Duration;
+
+use rushlight::Result;
+use serde_json::json;
+
+use crate::data::Prompt;
+use crate::errors::invalid;
+
+const USUAL_TIMEOUT_SECONDS: usize = 60;
+/// How long a grader gets to end by itself, once its input has.
+const GRACE: Duration = Duration::from_secs(2);
+const LONGEST_LINE: u64 = 200;
+
+pub(crate) struct GraderCommand {
+    child: Child,
+    /// Dropping this closes the grader's input.
+    questions: Option<Sender<String>>,
+    replies: Receiver<String>,
+    timeout: Duration,
+}
+
+impl GraderCommand {
+    pub fn start(command: &str, timeout_seconds: Option<usize>) -> Result<Self> {
+        let started = shell(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
+        let mut child =
+            started.map_err(|error| invalid(format_args!("cannot start the grader: {error}")))?;
+        let (mut input, output) =
+            child.stdin.take().zip(child.stdout.take()).expect("both are piped");
+        let ((questions, asked), (replied, replies)) =
+            (mpsc::channel::<String>(), mpsc::sync_channel(0));
+        thread::spawn(move || asked.iter().try_for_each(|line| input.write_all(line.as_bytes())));
+        thread::spawn(move || {
+            let (mut output, mut line) = (BufReader::new(output), Vec::new());
+            while output
+                .by_ref()
+                .take(LONGEST_LINE)
+                .read_until(b'\n', &mut line)
+                .is_ok_and(|read| read > 0)
+                && replied.send(String::from_utf8_lossy(&line).trim().to_owned()).is_ok()
+            {
+                line.clear();
+            }
+        });
+        let timeout = Duration::from_secs(timeout_seconds.unwrap_or(USUAL_TIMEOUT_SECONDS) as u64);
+        Ok(Self { child, questions: Some(questions), replies, timeout })
+    }
+
+    /// The error says what the grader did.
+    pub fn grade(&mut self, prompt: &Prompt, completion: &str) -> std::result::Result<f64, String> {
+        let question =
+            json!({"prompt": prompt.asked, "completion": completion, "row": prompt.cells});
+        // A grader that no longer reads shows by its reply.
+        self.questions.iter().for_each(|questions| drop(questions.send(format!("{question}\n"))));
+        match self.replies.recv_timeout(self.timeout) {
+            Ok(line) => line.parse().ok().filter(|grade: &f64| grade.is_finite()).ok_or_else(|| {
+                format!("wrote {line:?}, which is no number; it may write other things to its standard error")
+            }),
+            Err(RecvTimeoutError::Timeout) => Err(format!(
+                "gave no grade within {} s; have it flush its output after each line, or raise --grader-timeout",
+                self.timeout.as_secs()
+            )),
+            Err(RecvTimeoutError::Disconnected) => {
+                Err("ended without a grade; it must go on reading lines until its input ends".into())
+            }
+        }
+    }
+
+    /// A further line means that grades went to the wrong answers.
+    pub fn finish(mut self) -> std::result::Result<(), String> {
+        self.questions = None;
+        match self.replies.recv_timeout(GRACE) {
+            Ok(line) => Err(format!("wrote more lines than there are answers, such as {line:?}")),
+            Err(_) => Ok(()),
+        }
+    }
+}
+
+/// With all that it has started, which could otherwise hold our standard error open.
+impl Drop for GraderCommand {
+    fn drop(&mut self) {
+        #[cfg(any(target_os = "linux", target_os = "macos"))]
+        {
+            use rustix::process::{Pid, Signal, kill_process_group};
+            kill_process_group(Pid::from_child(&self.child), Signal::KILL).ok();
+        }
+        self.child.kill().and_then(|()| self.child.wait()).ok();
+    }
+}
+
+#[cfg(unix)]
+fn shell(command: &str) -> Command {
+    use std::os::unix::process::CommandExt;
+    let mut shell = Command::new("sh");
+    shell.args(["-c", command]).process_group(0);
+    shell
+}
+
+#[cfg(windows)]
+fn shell(command: &str) -> Command {
+    use std::os::windows::process::CommandExt;
+    let mut shell = Command::new("cmd");
+    shell.arg("/C").raw_arg(command);
+    shell
+}
