@@ -44,6 +44,9 @@ impl<'a> Questions<'a> {
             layout: &source.describe(),
             task: source.task(),
         });
+        if settings.grading.grader.is_some() {
+            on_event(Event::Remark { path: &data.path, remark: &source.describe_right_answer() });
+        }
         let mut questions = Self { pretrained, settings, prompts: Vec::new() };
         let keeps_cells = settings.grading.grader_command.is_some();
         questions.prompts = source.prompts(questions.tokenizer(), keeps_cells)?;

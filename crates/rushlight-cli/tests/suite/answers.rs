@@ -38,7 +38,10 @@ fn each_layout_is_answered_as_generate_answers_its_prompt() {
         prompts.map(|it| generate(&sandbox, &format!("--prompt {it}{flags}"))["tokens"].take())
     };
     let (plain, chatted) = (alone(""), alone(" --chat"));
-    let layouts: [(fn(&str) -> Value, _, _); 7] = [
+    type Row = fn(&str) -> Value;
+    let layouts: [(Row, _, _); 9] = [
+        (|it| json!({"text": it}), " --task chat", &chatted),
+        (|it| json!({"prompt": it, "answer": ["a", "b"]}), "", &chatted),
         (|it| json!({"prompt": it, "id": it}), "", &chatted),
         (|it| json!({"question": it, "answer": "b", "label": false}), "", &chatted),
         (|it| json!({"messages": [{"role": "user", "content": it}]}), "", &chatted),
@@ -133,6 +136,20 @@ fn answers_end_at_stop_strings_and_are_graded() {
         [json!({"question": "a", "answer": "2"}), json!({"question": "b", "answer": "many"})],
     );
     run("eval --data rows.jsonl --grader number").fails(&["rows.jsonl, line 2", "no number"]);
+    let chat = json!([{"role": "user", "content": "b"}]);
+    for (row, column) in [
+        (json!({"problem": "b", "solution": "so 4", "answer": 3}), "answer"),
+        (json!({"prompt": "b", "rejected": "4", "chosen": "3"}), "chosen"),
+        (json!({"prompt": "b", "category": "4", "expected": "3"}), "expected"),
+        (json!({"messages": chat, "reasoning": "4", "answer": "3"}), "answer"),
+    ] {
+        write(&sandbox, [row]);
+        let ran = run("eval --data rows.jsonl --json --grader exact");
+        assert!(ran.stderr.contains(&format!("against the column {column:?}")), "{ran:?}");
+        assert_eq!(ran.json()["grade"], 1.0);
+    }
+    write(&sandbox, [json!({"question": "b", "answer": {"a": 1}})]);
+    assert_eq!(run("eval --data rows.jsonl --json --grader json").json()["grade"], 0.0);
     write(&sandbox, [json!({"question": "a"})]);
     run("eval --data rows.jsonl --grader exact").fails(&["rows.jsonl, line 1", "no answer"]);
 }
@@ -176,10 +193,21 @@ fn a_command_that_fails_is_named_with_its_row_and_ended() {
         ("sleep 600; echo 1", ["line 1", "no grade within 2 s"]),
         ("echo 1; echo nan; sleep 600", ["line 2", "wrote \"nan\""]),
         ("yes x | tr -d '\\n'", ["line 1", "is no number"]),
+        ("while read -r line; do echo 1; done; exit 3", ["the grader", "status: 3"]),
         ("yes 1", ["the grader", "more lines"]),
     ] {
         graded_by(&sandbox, script).fails(&phrases);
     }
+}
+
+#[cfg(unix)]
+#[test]
+fn a_busy_grader_does_not_outlive_a_killed_command() {
+    let sandbox = with_llama();
+    write(&sandbox, [json!({"prompt": "a"})]);
+    // Our standard error stays open, and this call waits, for as long as the grader lives.
+    let ran = graded_by(&sandbox, "kill -s KILL $PPID; sleep 100; echo alive >&2");
+    assert!(ran.status.is_none() && !ran.stderr.contains("alive"), "{ran:?}");
 }
 
 #[test]

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use rushlight::Result;
 use rushlight_models::{Chat, Message, Tokenizer};
-use serde_json::{Map, Value};
+use serde_json::{Map, Value, json};
 
 use super::columns::{Layout, Turns, is_answer};
 use super::file::DataFile;
@@ -12,7 +12,7 @@ use super::other_columns::OtherColumns;
 use super::table::{self, Row, Wanted, same_name};
 use super::tokenize::ID;
 use super::unused::UnusedParts;
-use super::{Source, record};
+use super::{Source, Task, record};
 
 pub(crate) struct Prompt {
     pub tokens: Vec<u32>,
@@ -28,8 +28,22 @@ pub(crate) struct Prompt {
     pub place: String,
 }
 
+impl Prompt {
+    /// A cell of messages stands for its last turn, and any other structure for its JSON.
+    fn take_answer_from(&mut self, cell: Option<&Value>) {
+        let turns =
+            cell.and_then(record::as_messages).map(|messages| json!({"messages": messages}));
+        let answer = match turns {
+            Some(turns) => Chat::from_json(turns, &[]).ok().and_then(|mut chat| chat.take_answer()),
+            None => cell.map(|cell| record::plain(cell).unwrap_or_else(|| cell.to_string())),
+        };
+        self.has_answer_turn &= answer == self.answer;
+        self.answer = answer;
+    }
+}
+
 impl Source {
-    /// A prompt for each row, or each line of plain text. With `keeps_cells` every column has a use.
+    /// A prompt for each row, or each line of plain text.
     pub fn prompts(&self, tokenizer: &Tokenizer, keeps_cells: bool) -> Result<Vec<Prompt>> {
         let (mut prompts, mut unused) = (Vec::new(), UnusedParts::default());
         let lines = Layout::Text { text: "text".into() };
@@ -37,16 +51,16 @@ impl Source {
             let (file, layout) = (&part.file, part.layout.as_ref().unwrap_or(&lines));
             let mut needed = layout.columns();
             let names = part.names.iter().map(String::as_str);
-            needed.extend(names.filter(|name| keeps_cells || is_answer(name)).chain([ID]));
+            needed.extend(names.clone().filter(|name| is_answer(name)).chain([ID]));
             let mut others = OtherColumns::new(self, part, layout, &needed);
-            let spare = others.worth_reading(&mut unused);
+            let spare =
+                if keeps_cells { names.collect() } else { others.worth_reading(&mut unused) };
+            let right = layout.right_answer(&part.names, &self.reading);
             table::read(
                 file,
                 Wanted { likely: &self.likely, needed: &needed, spare: &spare },
                 &mut |row| {
-                    if !keeps_cells {
-                        others.count(&row, &mut unused);
-                    }
+                    others.count(&row, &mut unused);
                     // Results are matched to rows by their position.
                     let empty = (1..=row.empty_before).rev().map(|before| Row {
                         number: row.number - before,
@@ -55,6 +69,9 @@ impl Source {
                     });
                     for row in Vec::from_iter(empty).into_iter().chain([row]) {
                         let mut prompt = self.prompt(&row, file, layout, tokenizer, &mut unused)?;
+                        if let Some(column) = right {
+                            prompt.take_answer_from(row.get(column));
+                        }
                         prompt.cells.extend(row.cells.into_iter().filter(|_| keeps_cells));
                         prompts.push(prompt);
                     }
@@ -62,8 +79,25 @@ impl Source {
                 },
             )?;
         }
-        unused.check(prompts.len(), true, &self.reading)?;
+        match unused.check(prompts.len(), true, &self.reading) {
+            // They may be meant for the grader alone.
+            Err(error) if keeps_cells => {
+                log::warn!("the model does not see all that the grader does. {error}")
+            }
+            checked => checked?,
+        }
         if prompts.is_empty() { Err(self.empty()) } else { Ok(prompts) }
+    }
+
+    /// What the answers of the first table are graded against.
+    pub fn describe_right_answer(&self) -> String {
+        let column = self
+            .parts
+            .iter()
+            .find_map(|part| part.layout.as_ref()?.right_answer(&part.names, &self.reading));
+        column.map_or("grading against each chat's last turn".into(), |it| {
+            format!("grading against the column {it:?}")
+        })
     }
 
     fn prompt(
@@ -79,6 +113,8 @@ impl Source {
         let text = |column: &str| {
             row.get(column).map(|_| record::text(row, column)).transpose().map_err(malformed)
         };
+        let is_templated =
+            matches!(layout, Layout::Chat { .. }) || self.reading.task == Some(Task::Chat);
         let rendered = layout.as_rendered(row, &self.reading, tokenizer);
         let (tokens, asked, answer) = match rendered.as_ref().unwrap_or(layout) {
             Layout::Chat { turns, beside } => {
@@ -113,22 +149,21 @@ impl Source {
             }
             plain => {
                 let prompt = text(plain.columns()[0])?.unwrap_or_default();
-                (tokenizer.encode_completion_prompt(&prompt), prompt.into(), None)
+                let tokens = match is_templated {
+                    true => tokenizer
+                        .encode_chat_prompt(&Chat::new(vec![Message::new("user", &prompt)])),
+                    false => tokenizer.encode_completion_prompt(&prompt),
+                };
+                (tokens, prompt.into(), None)
             }
         };
-        let is_apart = |name: &str| is_answer(name) && !layout.columns().contains(&name);
-        let apart = row
-            .cells
-            .iter()
-            .filter(|(name, _)| is_apart(name))
-            .find_map(|(_, cell)| record::plain(cell));
         let has_id = row.cells.iter().any(|(name, _)| same_name(name, ID));
         Ok(Prompt {
             tokens: tokens.map_err(failed)?,
-            is_templated: matches!(layout, Layout::Chat { .. }),
+            is_templated,
             asked,
             has_answer_turn: answer.is_some(),
-            answer: answer.or(apart),
+            answer,
             id: has_id.then(|| row.get(ID).cloned().unwrap_or_default()),
             cells: Map::new(),
             place: file.place(row.number),
@@ -136,11 +171,15 @@ impl Source {
     }
 }
 
-/// `turns` without a response that `row` leaves empty.
+/// `turns` without a response that `row` leaves empty, or fills with a value to grade against.
 fn answerable(turns: &Turns, row: &Row) -> Turns {
     let mut turns = turns.clone();
     if let Turns::Pair { response, .. } = &mut turns {
-        response.take_if(|column| !record::is_filled(row, column));
+        let is_turn =
+            |cell: &Value| record::plain(cell).is_some() || record::as_messages(cell).is_some();
+        response.take_if(|column| {
+            !record::is_filled(row, column) || !row.get(column).is_some_and(is_turn)
+        });
     }
     turns
 }

@@ -54,9 +54,18 @@ pub(super) fn is_list_of_objects(value: &Value) -> bool {
 /// The messages in a cell that may also be plain text, or text that is JSON of another kind.
 fn messages_in(value: &Value) -> Option<Vec<Value>> {
     let items = as_list(value)?;
-    let has = |item: &Value, keys: [&str; 2]| keys.iter().all(|key| item.get(key).is_some());
-    let is_message = |item: &Value| has(item, ["role", "content"]) || has(item, ["from", "value"]);
     (value.is_array() || items.first().is_some_and(is_message)).then_some(items)
+}
+
+/// The same, or a single message, but no other list or object.
+pub(super) fn as_messages(value: &Value) -> Option<Vec<Value>> {
+    let items = if value.is_object() { vec![value.clone()] } else { messages_in(value)? };
+    items.first().is_some_and(is_message).then_some(items)
+}
+
+fn is_message(item: &Value) -> bool {
+    let has = |keys: [&str; 2]| keys.iter().all(|key| item.get(key).is_some());
+    has(["role", "content"]) || has(["from", "value"])
 }
 
 fn list(row: &Row, column: &str) -> Result<Vec<Value>> {

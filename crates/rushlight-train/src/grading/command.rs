@@ -2,11 +2,11 @@
 //!
 //! Threads do the writing and the reading, so that no pipe can hold the run up past the timeout.
 
-use std::io::{BufRead, BufReader, Read, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use rushlight::Result;
 use serde_json::json;
@@ -15,12 +15,13 @@ use crate::data::Prompt;
 use crate::errors::invalid;
 
 const USUAL_TIMEOUT_SECONDS: usize = 60;
-/// How long a grader gets to end by itself, once its input has.
-const GRACE: Duration = Duration::from_secs(2);
+const POLL: Duration = Duration::from_millis(10);
 const LONGEST_LINE: u64 = 200;
 
 pub(crate) struct GraderCommand {
     child: Child,
+    /// Ends all that the grader has started when its input closes, as it does however we end.
+    warden: Option<Child>,
     /// Dropping this closes the grader's input.
     questions: Option<Sender<String>>,
     replies: Receiver<String>,
@@ -29,9 +30,8 @@ pub(crate) struct GraderCommand {
 
 impl GraderCommand {
     pub fn start(command: &str, timeout_seconds: Option<usize>) -> Result<Self> {
-        let started = shell(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn();
-        let mut child =
-            started.map_err(|error| invalid(format_args!("cannot start the grader: {error}")))?;
+        let (mut child, warden) = spawn(command)
+            .map_err(|error| invalid(format_args!("cannot start the grader: {error}")))?;
         let (mut input, output) =
             child.stdin.take().zip(child.stdout.take()).expect("both are piped");
         let ((questions, asked), (replied, replies)) =
@@ -50,7 +50,7 @@ impl GraderCommand {
             }
         });
         let timeout = Duration::from_secs(timeout_seconds.unwrap_or(USUAL_TIMEOUT_SECONDS) as u64);
-        Ok(Self { child, questions: Some(questions), replies, timeout })
+        Ok(Self { child, warden, questions: Some(questions), replies, timeout })
     }
 
     /// The error says what the grader did.
@@ -73,40 +73,62 @@ impl GraderCommand {
         }
     }
 
-    /// A further line means that grades went to the wrong answers.
+    /// Waits for it to end. A further line means that grades went to the wrong answers.
     pub fn finish(mut self) -> std::result::Result<(), String> {
         self.questions = None;
-        match self.replies.recv_timeout(GRACE) {
-            Ok(line) => Err(format!("wrote more lines than there are answers, such as {line:?}")),
-            Err(_) => Ok(()),
+        let asked = Instant::now();
+        while asked.elapsed() < self.timeout {
+            match self.replies.recv_timeout(POLL) {
+                Ok(line) if !line.is_empty() => {
+                    return Err(format!(
+                        "wrote more lines than there are answers, such as {line:?}"
+                    ));
+                }
+                Err(RecvTimeoutError::Disconnected) => match self.child.try_wait() {
+                    Ok(None) => thread::sleep(POLL),
+                    Ok(Some(status)) if !status.success() => {
+                        return Err(format!("ended with {status}"));
+                    }
+                    _ => return Ok(()),
+                },
+                _ => {}
+            }
         }
+        log::warn!("the grader did not end with its input, and was stopped");
+        Ok(())
     }
 }
 
-/// With all that it has started, which could otherwise hold our standard error open.
 impl Drop for GraderCommand {
     fn drop(&mut self) {
-        #[cfg(any(target_os = "linux", target_os = "macos"))]
-        {
-            use rustix::process::{Pid, Signal, kill_process_group};
-            kill_process_group(Pid::from_child(&self.child), Signal::KILL).ok();
-        }
         self.child.kill().and_then(|()| self.child.wait()).ok();
+        // Waiting closes its input.
+        self.warden.iter_mut().for_each(|warden| drop(warden.wait()));
     }
 }
 
+/// The grader and its warden, in a process group of their own.
 #[cfg(unix)]
-fn shell(command: &str) -> Command {
+fn spawn(command: &str) -> io::Result<(Child, Option<Child>)> {
     use std::os::unix::process::CommandExt;
-    let mut shell = Command::new("sh");
-    shell.args(["-c", command]).process_group(0);
-    shell
+    let shell = |script: &str, group: u32, output: Stdio| {
+        Command::new("sh")
+            .args(["-c", script])
+            .process_group(group as i32)
+            .stdin(Stdio::piped())
+            .stdout(output)
+            .spawn()
+    };
+    let warden = shell("read -r line; kill -s KILL 0", 0, Stdio::null())?;
+    Ok((shell(command, warden.id(), Stdio::piped())?, Some(warden)))
 }
 
 #[cfg(windows)]
-fn shell(command: &str) -> Command {
+fn spawn(command: &str) -> io::Result<(Child, Option<Child>)> {
     use std::os::windows::process::CommandExt;
     let mut shell = Command::new("cmd");
-    shell.arg("/C").raw_arg(command);
-    shell
+    Ok((
+        shell.arg("/C").raw_arg(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?,
+        None,
+    ))
 }

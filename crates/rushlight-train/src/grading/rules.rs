@@ -9,7 +9,10 @@ use crate::Grader;
 
 /// A minus right after a digit or a letter is a hyphen, as in `3-5`. Commas part thousands.
 static NUMBER: LazyLock<Regex> = LazyLock::new(|| {
-    let pattern = r"(?:(?-u:\B)[-−][$€£]?)?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?-u:\b)|[0-9]+)(?:\.[0-9]+)?|(?-u:\B)\.[0-9]+)";
+    let pattern = r"(?x)
+        (?:(?-u:\B)[-−][$€£]?)?
+        (?:(?:[0-9]{1,3}(?:,[0-9]{3})+(?-u:\b)|[0-9]+)(?:\.[0-9]+)? | (?-u:\B)\.[0-9]+)
+        (?:[eE][-+]?[0-9]{1,3}(?-u:\b) | /[1-9][0-9]*)?";
     Regex::new(pattern).expect("a valid pattern")
 });
 
@@ -26,20 +29,32 @@ impl Grader {
     }
 }
 
-/// Whether it is negative, and its digits before and after the point. A float would round long ones.
-fn last_number(text: &str) -> Option<(bool, String, String)> {
-    let number = NUMBER.find_iter(text).last()?.as_str();
-    let digits = number.replace(|c: char| !c.is_ascii_digit() && c != '.', "");
-    let (whole, fraction) = digits.split_once('.').unwrap_or((&digits, ""));
-    let (whole, fraction) = (whole.trim_start_matches('0'), fraction.trim_end_matches('0'));
-    let is_zero = whole.is_empty() && fraction.is_empty();
-    Some((number.starts_with(['-', '−']) && !is_zero, whole.into(), fraction.into()))
+/// Its sign, its digits without zeros around them, and their power of ten. A float would round long ones.
+fn last_number(text: &str) -> Option<(bool, String, i64)> {
+    // As LaTeX writes them.
+    let text = text.replace("{,}", ",").replace("\\$", "$");
+    let number = NUMBER.find_iter(&text).last()?.as_str();
+    let mut size = number.trim_start_matches(['-', '−', '$', '€', '£']).replace(',', "");
+    if let Some((above, below)) = size.split_once('/') {
+        size = (above.parse::<f64>().ok()? / below.parse::<f64>().ok()?).to_string();
+    }
+    let (digits, power) = size.split_once(['e', 'E']).unwrap_or((&size, "0"));
+    let (whole, fraction) = digits.split_once('.').unwrap_or((digits, ""));
+    let all = [whole, fraction].concat();
+    let kept = all.trim_end_matches('0');
+    let power = power.parse::<i64>().ok()? + whole.len() as i64 - kept.len() as i64;
+    Some(match kept.trim_start_matches('0') {
+        "" => (false, String::new(), 0),
+        digits => (number.starts_with(['-', '−']), digits.into(), power),
+    })
 }
 
+/// That of the whole text, or else of its first code block.
 fn json(text: &str) -> Option<Value> {
-    let text = text.trim();
-    let block = text.strip_prefix("```").and_then(|rest| rest.strip_suffix("```"));
-    block.map_or(text, |block| block.strip_prefix("json").unwrap_or(block)).parse().ok()
+    text.parse().ok().or_else(|| {
+        let block = text.split("```").nth(1)?;
+        block.parse().or_else(|_| block.trim_start_matches(char::is_alphabetic).parse()).ok()
+    })
 }
 
 /// Unlike `==`, it takes 1.0 for 1.
@@ -75,6 +90,10 @@ mod tests {
             ),
             (Number, "-0.5", &["x = −.50", "-$0.5"], &["0.5", "1-0.5", "-5"]),
             (Number, "3", &["1,2,3", "is 3.", "No.3"], &["1,003", "0.3"]),
+            (Number, "1/4", &["0.25", "2/8"], &["3/4", "4"]),
+            (Number, "1e-7", &["0.0000001"], &["7", "1"]),
+            (Number, "-10000", &[r"-\$10{,}000", "-1E4"], &["-1000"]),
+            (Json, "[1]", &["Here:\n```JSON\n[1]\n```"], &["Here: [1]"]),
             (Number, "2345", &["1,2345"], &["12,345"]),
             (Number, "9007199254740993", &["9007199254740993.0"], &["9007199254740992"]),
             (

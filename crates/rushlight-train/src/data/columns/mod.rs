@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 
 pub(crate) use self::spare::{Spare, Suspicion};
 use self::usual::{
-    ANCHOR, BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, HISTORY, LABEL, PAIRS, POSITIVE, PROMPT,
-    REASONING, RESPONSE, SUBJECT, TAGS, TEXT, WORDS, is_one_of,
+    ANCHOR, BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, FINAL_ANSWER, HISTORY, LABEL, PAIRS, POSITIVE,
+    PROMPT, REASONING, RESPONSE, SUBJECT, TAGS, TEXT, WORDS, is_one_of,
 };
-use super::Task;
 use super::table::same_name;
+use super::{Reading, Task};
 
 const MOST_LISTED: usize = 30;
 
@@ -203,6 +203,27 @@ impl Layout {
         names.into_iter().map(String::as_str).collect()
     }
 
+    /// Of `names`, the column with the answer to grade against, unless that is a chat's last turn.
+    pub fn right_answer<'a>(&'a self, names: &'a [String], reading: &Reading) -> Option<&'a str> {
+        let own = match self {
+            Self::Chat { turns: Turns::Pair { response, .. }, .. } => response.as_deref(),
+            Self::Completion { completion, .. } => Some(&**completion),
+            _ => None,
+        };
+        let is_free = |name: &&str| {
+            !reading.ignores(name) && (own == Some(name) || !self.columns().contains(name))
+        };
+        let first_of = |usual: &[&str]| {
+            let free = || names.iter().map(String::as_str).filter(is_free);
+            usual.iter().find_map(|usual| free().find(|name| same_name(name, usual)))
+        };
+        match self {
+            _ if reading.columns.response.is_some() => own,
+            Self::Chat { turns: Turns::Listed(_), .. } => first_of(FINAL_ANSWER),
+            _ => first_of(FINAL_ANSWER).or(own).or_else(|| first_of(&["chosen", "label"])),
+        }
+    }
+
     /// What a model learns from such rows, unless their labels say more.
     pub fn task(&self) -> Task {
         match self {
@@ -276,7 +297,7 @@ impl Display for Turns {
 
 /// Whether `name` is that of a column with what a model should say.
 pub(super) fn is_answer(name: &str) -> bool {
-    [RESPONSE, DERIVED, LABEL, REASONING, &["chosen", "rejected"]]
+    [RESPONSE, DERIVED, LABEL, REASONING, FINAL_ANSWER, &["chosen", "rejected"]]
         .iter()
         .any(|names| is_one_of(name, names))
 }

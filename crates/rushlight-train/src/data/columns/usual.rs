@@ -102,6 +102,8 @@ pub(super) const VALUE: Names = &[
     "gold_label",
     "is_duplicate",
 ];
+/// What an answer is graded against, also beside a worked solution.
+pub(super) const FINAL_ANSWER: Names = &["final_answer", "answer", "ground_truth", "expected"];
 pub(super) const WORDS: Names = &["tokens", "words"];
 pub(super) const TAGS: Names = &["ner_tags", "tags", "ner", "labels", "label", "pos_tags", "upos"];
 pub(super) const ANCHOR: Names = &["anchor", "query", "question", "text", "sentence"];
