@@ -30,6 +30,16 @@ struct Answer {
     is_cut: bool,
 }
 
+impl EvalSettings {
+    fn generating_on(&self, device: &Device) -> GenerateSettings {
+        let mut settings = GenerateSettings::default();
+        (settings.max_tokens, settings.temperature) = (Sampling::ANSWER_TOKENS, 0.0);
+        settings.batch = self.batch.unwrap_or(settings.batch);
+        settings.dtype = Some(self.dtype_on(device));
+        self.sampling.over(settings)
+    }
+}
+
 impl<'a> Questions<'a> {
     pub fn read(
         pretrained: Pretrained,
@@ -116,10 +126,7 @@ impl<'a> Questions<'a> {
         mut take: impl FnMut(usize, Answer) -> Result<()>,
     ) -> Result<usize> {
         let (sampling, total) = (&self.settings.sampling, self.prompts.len());
-        let mut settings = GenerateSettings::default();
-        (settings.max_tokens, settings.temperature) = (Sampling::ANSWER_TOKENS, 0.0);
-        settings.batch = self.settings.batch.unwrap_or(settings.batch);
-        let settings = sampling.over(settings);
+        let settings = self.settings.generating_on(model.device());
 
         let (streams, mut cut) = (RefCell::new(HashMap::new()), 0);
         let on_token = |row, token| {
@@ -164,5 +171,20 @@ impl<'a> Questions<'a> {
         }
         stream.stop_at(&self.settings.sampling.stop);
         Ok(stream)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use rushlight::DType;
+
+    use super::*;
+
+    #[test]
+    fn answers_are_in_f32_if_that_is_asked_of_a_device_that_prefers_bf16() {
+        let (mut settings, device) = (EvalSettings::new("a.csv"), rushlight::testing::dry_run());
+        assert_eq!(settings.generating_on(&device).dtype, Some(DType::BF16));
+        settings.dtype = Some(DType::F32);
+        assert_eq!(settings.generating_on(&device).dtype, Some(DType::F32));
     }
 }
