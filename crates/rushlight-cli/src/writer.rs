@@ -60,8 +60,7 @@ impl Writer {
     ) -> Result<(String, Generated)> {
         let mut stream = self.tokenizer.text_stream();
         if continued.is_some() {
-            // Some tokenizers drop the space before a text's first word.
-            prompt.iter().try_for_each(|&token| stream.push(token).map(drop))?;
+            stream.skip(prompt)?;
         }
         stream.stop_at(&self.stops);
         // The prompt waits for the first token, so that a failure prints no result.

@@ -10,15 +10,15 @@ use rushlight_models::{
 };
 use serde_json::{Map, json};
 
-use crate::data::{Asked, Listing, Prompt, Purpose, Source};
+use crate::data::{Asked, Prompt, Purpose, Source};
 use crate::errors::invalid;
 use crate::grading::Judge;
-use crate::task::Pretrained;
+use crate::task::Trial;
 use crate::{EvalSettings, Evaluation, Event, Measure, Prediction, Sampling};
 
 /// Prompts that suit a model.
 pub(crate) struct Questions<'a> {
-    pretrained: Pretrained,
+    pub trial: Trial,
     settings: &'a EvalSettings,
     pub prompts: Vec<Prompt>,
 }
@@ -42,11 +42,11 @@ impl EvalSettings {
 
 impl<'a> Questions<'a> {
     pub fn read(
-        pretrained: Pretrained,
-        data: &Listing,
+        trial: Trial,
         settings: &'a EvalSettings,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
+        let data = &trial.data;
         let asked = Asked { is_answering: true, ..Purpose::Language.into() };
         let source = Source::open(data, &settings.reading, asked)?;
         on_event(Event::Reading {
@@ -57,10 +57,10 @@ impl<'a> Questions<'a> {
         if settings.grading.grader.is_some() {
             on_event(Event::Remark { path: &data.path, remark: &source.describe_right_answer() });
         }
-        let mut questions = Self { pretrained, settings, prompts: Vec::new() };
+        let mut questions = Self { trial, settings, prompts: Vec::new() };
         let keeps_cells = settings.grading.grader_command.is_some();
         questions.prompts = source.prompts(questions.tokenizer(), keeps_cells)?;
-        let config = &questions.pretrained.config;
+        let config = &questions.trial.pretrained.config;
         let most = settings.seq.unwrap_or(config.context_length());
         for Prompt { tokens, place, .. } in &questions.prompts {
             if tokens.len() > most {
@@ -74,11 +74,12 @@ impl<'a> Questions<'a> {
     }
 
     fn tokenizer(&self) -> &Tokenizer {
-        self.pretrained.preprocessor.tokenizer().expect("a language model has one")
+        self.trial.pretrained.preprocessor.tokenizer().expect("a language model has one")
     }
 
     pub fn load_model(&self, files: &ModelFiles, device: &Device) -> Result<CausalLm> {
-        let config = self.pretrained.config.clone().weights_dtype(self.settings.dtype_on(device));
+        let config =
+            self.trial.pretrained.config.clone().weights_dtype(self.settings.dtype_on(device));
         CausalLm::load(&config.four_bits(self.settings.four_bits), files, device)
     }
 
@@ -165,9 +166,8 @@ impl<'a> Questions<'a> {
     /// For the text that follows the prompt of `row`.
     fn stream(&self, row: usize) -> Result<TextStream<'_>> {
         let mut stream = self.tokenizer().text_stream();
-        // Some tokenizers drop the space before a text's first word.
         if !self.prompts[row].is_templated {
-            self.prompts[row].tokens.iter().try_for_each(|&token| stream.push(token).map(drop))?;
+            stream.skip(&self.prompts[row].tokens)?;
         }
         stream.stop_at(&self.settings.sampling.stop);
         Ok(stream)

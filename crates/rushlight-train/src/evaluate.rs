@@ -12,9 +12,7 @@ use crate::errors::{F16_RANGE, invalid};
 use crate::grading::Judge;
 use crate::memory::Division;
 use crate::step::InFlight;
-use crate::task::{
-    Batch, Bounds, Model, Packer, Pretrained, Role, Set, Test, Trial, inference_groups,
-};
+use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, Trial, inference_groups};
 use crate::{Evaluation, Event, Grading, Loss, Reading, Sampling};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
@@ -68,17 +66,17 @@ pub fn evaluate(
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Evaluation> {
-    let trial = Trial::open(Role::Evaluation, model, settings, &mut on_event)?;
+    let mut trial = Trial::open(Role::Evaluation, model, settings, &mut on_event)?;
     if settings.grading.grader.is_none() && settings.grading.grader_command.is_none() {
         return score(&trial.load(model, settings, device, &mut on_event)?, &mut on_event);
     }
-    let Trial { pretrained, data, task, .. } = trial;
+    let task = trial.task;
     if !task.is_of_language() {
         return Err(invalid(format_args!(
             "a grader is for a model that writes text, and this one's task is {task}"
         )));
     }
-    let questions = Questions::read(pretrained, &data, settings, &mut on_event)?;
+    let mut questions = Questions::read(trial, settings, &mut on_event)?;
     let judge = Judge::start(&settings.grading, &questions.prompts)?;
     let (scored, scored_noun) = (questions.prompts.len(), "answers".into());
     let mut evaluation =
@@ -93,13 +91,7 @@ pub fn evaluate(
         )?;
         return Ok(evaluation);
     }
-    let pretrained = Pretrained::load(model, &settings.reading, settings.seq)?;
-    let test = Trial { role: Role::Evaluation, pretrained, data, task }.load(
-        model,
-        settings,
-        device,
-        &mut |_| {},
-    )?;
+    let test = questions.trial.load(model, settings, device, &mut |_| {})?;
     evaluation = score(&test, &mut on_event)?;
     questions.grade(
         test.model.as_own().expect("it writes text"),

@@ -58,9 +58,9 @@ pub fn predict(
     mut on_event: impl FnMut(Event<'_>),
     mut take: impl FnMut(Prediction) -> Result<()>,
 ) -> Result<()> {
-    let trial = Trial::open(Role::Prediction, model, settings, &mut on_event)?;
+    let mut trial = Trial::open(Role::Prediction, model, settings, &mut on_event)?;
     if trial.task.is_of_language() {
-        let questions = Questions::read(trial.pretrained, &trial.data, settings, &mut on_event)?;
+        let questions = Questions::read(trial, settings, &mut on_event)?;
         return questions.predict(&questions.load_model(model, device)?, &mut on_event, take);
     }
     let Test { model, set, batch, dtype } = trial.load(model, settings, device, &mut on_event)?;

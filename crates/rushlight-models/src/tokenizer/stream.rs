@@ -33,6 +33,12 @@ impl Tokenizer {
 }
 
 impl<'a> TextStream<'a> {
+    /// Passes over a `prompt` that the text continues. Without that, some tokenizers drop the space
+    /// before the first new word.
+    pub fn skip(&mut self, prompt: &[u32]) -> Result<()> {
+        prompt.iter().try_for_each(|&token| self.push(token).map(drop))
+    }
+
     /// From here on, has the text end before the first of these strings that it comes to.
     pub fn stop_at(&mut self, stops: &'a [String]) {
         self.stops = stops;

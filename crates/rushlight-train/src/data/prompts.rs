@@ -62,12 +62,7 @@ impl Source {
                 &mut |row| {
                     others.count(&row, &mut unused);
                     // Results are matched to rows by their position.
-                    let empty = (1..=row.empty_before).rev().map(|before| Row {
-                        number: row.number - before,
-                        cells: Vec::new(),
-                        empty_before: 0,
-                    });
-                    for row in Vec::from_iter(empty).into_iter().chain([row]) {
+                    for row in row.empty_rows_before().chain([row]) {
                         let mut prompt = self.prompt(&row, file, layout, tokenizer, &mut unused)?;
                         if let Some(column) = right {
                             prompt.take_answer_from(row.get(column));

@@ -161,8 +161,7 @@ impl<'a> Pipeline<'a> {
 
     /// Adds a row to label, after the empty ones before it, since results are matched by position.
     fn add_input(&mut self, row: &Row, file: &'a DataFile, layout: &Layout) -> Result<()> {
-        for before in (1..=row.empty_before).rev() {
-            let empty = Row { number: row.number - before, cells: Vec::new(), empty_before: 0 };
+        for empty in row.empty_rows_before() {
             self.add_input(&empty, file, layout)?;
         }
         if row.cells.iter().any(|(name, _)| same_name(name, ID)) {

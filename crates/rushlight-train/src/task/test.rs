@@ -21,7 +21,7 @@ pub(crate) struct Test {
 
 /// The same before the data and the weights are read.
 pub(crate) struct Trial {
-    pub role: Role,
+    role: Role,
     pub pretrained: Pretrained,
     pub data: Listing,
     pub task: Task,
@@ -53,13 +53,13 @@ impl Trial {
     }
 
     pub fn load(
-        self,
+        &mut self,
         files: &ModelFiles,
         settings: &EvalSettings,
         device: &Device,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Test> {
-        let (Self { role, mut pretrained, data, task }, reading) = (self, &settings.reading);
+        let (role, task, pretrained) = (self.role, self.task, &mut self.pretrained);
         let top_k = settings.sampling.top_k.filter(|_| role == Role::Prediction);
         require_positive(&[("top_k", top_k.unwrap_or(1))])?;
         if top_k.is_some() && !matches!(task, Task::Classify | Task::MultiLabel) {
@@ -69,14 +69,14 @@ impl Trial {
         }
         let mut objective = task.objective(&pretrained.config, top_k);
         let all = objective.read(&mut Reader::new(
-            Some(&mut pretrained),
-            reading,
-            (data, role),
+            Some(pretrained),
+            &settings.reading,
+            (self.data.clone(), role),
             settings.batch,
             on_event,
         ))?;
         let (objective, dtype) = (Arc::from(objective), settings.dtype_on(device));
-        let config = pretrained.config.weights_dtype(dtype).four_bits(settings.four_bits);
+        let config = pretrained.config.clone().weights_dtype(dtype).four_bits(settings.four_bits);
         let model = Model::new(&objective, Some(&config), Some(files), device)?;
         let batch = settings.batch.unwrap_or_else(|| objective.defaults(Some(&config)).batch);
         Ok(Test { model, set: Set::whole(objective, all, batch), batch, dtype })

@@ -67,6 +67,12 @@ pub(crate) struct Row {
 }
 
 impl Row {
+    /// The empty rows that were passed over just before it.
+    pub fn empty_rows_before(&self) -> impl Iterator<Item = Row> + use<> {
+        let numbers = self.number - self.empty_before..self.number;
+        numbers.map(|number| Row { number, cells: Vec::new(), empty_before: 0 })
+    }
+
     /// The cell of `column`, unless it is missing or null.
     pub fn get(&self, column: &str) -> Option<&Value> {
         let exact = self.cells.iter().find(|(name, _)| name == column);
