@@ -1,6 +1,7 @@
 //! The steps that do little but move memory.
 
-use rushlight_ir::library::{Call, IndexAdd, Role};
+use rushlight_ir::backend::IndexFault;
+use rushlight_ir::library::{Call, IndexAdd, PutRows, Role};
 use rushlight_ir::plan::Place;
 
 use crate::program::{Launch, Run};
@@ -55,5 +56,32 @@ pub fn index_add(action: IndexAdd, call: Call, workers: &Workers) -> Launch {
             };
             sums.iter_mut().zip(terms).for_each(|(sum, term)| *sum += term);
         }
+    })
+}
+
+/// One thread does it all, since equal indices would have several write one row.
+pub fn put_rows(put: PutRows, call: Call) -> Launch {
+    let row_bytes = put.width * put.dtype.size();
+    Launch::new(Job { tasks: 1, cycles: put.count * row_bytes / BYTES_PER_CYCLE }, move |run| {
+        let [target, indices, values] =
+            [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call.place(role)));
+        // SAFETY: the plan's promise.
+        let (target, indices, values): (&mut [u8], &[i32], &[u8]) = unsafe {
+            let target = target.slice_mut(put.rows * row_bytes);
+            (target, indices.slice(put.count), values.slice(put.count * row_bytes))
+        };
+        let mut fault = None;
+        for (&index, row) in indices.iter().zip(values.chunks_exact(row_bytes)) {
+            match usize::try_from(index) {
+                Ok(at) if at < put.rows => {
+                    target[at * row_bytes..][..row_bytes].copy_from_slice(row)
+                }
+                Ok(_) => {
+                    fault = fault.or(Some(IndexFault { index: index.into(), limit: put.rows }))
+                }
+                Err(_) => {}
+            }
+        }
+        fault
     })
 }

@@ -53,6 +53,9 @@ impl Launch {
             Library::AttentionGrad(problem) => attention::prepare_backward(problem, call, workers),
             Library::Convolution(problem) => convolution::prepare(problem, call, workers),
             Library::IndexAdd(add) => Ok(moves::index_add(add, call, workers)),
+            Library::PutRows(put) => Ok(moves::put_rows(put, call)),
+            Library::PagedAttention(op) => attention::prepare_paged(op, call, workers),
+            Library::PackedProduct(op) => matmul::prepare_packed(op, call, workers),
             Library::Sort(sort) => sort::prepare(sort, call, workers),
             Library::Custom(_) => unreachable!("a kernel's fallback is recorded for the CPU"),
         }
@@ -110,6 +113,7 @@ impl CpuProgram {
                 places.into_iter().map(twin).collect::<Result<_>>().map(Launch::last_first)
             }
             Action::Matmul(action) => matmul::prepare(action, workers),
+            Action::Abreast(_) => unreachable!("the CPU takes one product at a time"),
             Action::Narrow(_) => unreachable!("the CPU takes no 8-bit factors"),
             Action::FusedMatmul(_) => unreachable!("the CPU fuses nothing into a matmul"),
             Action::Library(call) => Launch::of_library(*call, workers),

@@ -174,6 +174,10 @@ impl Target for Device {
         kernels::most_twins(kernel)
     }
 
+    fn runs_abreast_in(&self, action: &Action) -> Option<DType> {
+        kernels::FewRows::of(action, &self.shared.context.card.gpu).map(|product| product.dtype)
+    }
+
     fn fuses_into_matmul(&self, fused: &FusedMatmul) -> bool {
         kernels::suits_fused_matmul(fused, &self.shared.context.card.gpu)
     }

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rushlight_ir::convolution::Role;
-use rushlight_ir::library::Call;
+use rushlight_ir::library::{Call, Library};
 use rushlight_ir::plan::{Action, Narrowing, Place, Step};
 use rushlight_ir::{Error, Plan, Result};
 
@@ -12,11 +12,14 @@ use crate::attention::AttentionPlan;
 use crate::convolution::ConvolutionPlan;
 use crate::device::Shared;
 use crate::driver::{Address, Stream};
-use crate::kernels::{self, Source};
+use crate::kernels::{self, FewRows, Source};
 use crate::matmul::{self, Bench, LibraryMatmul};
 use crate::modules::Function;
 use crate::provider::{self, OwnKernels, Provider, Run, Site};
 use crate::threads::join;
+
+/// The first CUDA whose graphs keep the overlap of chained kernels.
+pub(crate) const FIRST_TO_CHAIN: (u32, u32) = (12, 3);
 
 /// The address of a place in the current run.
 pub(crate) type Resolve<'a> = &'a dyn Fn(Place) -> Address;
@@ -26,6 +29,7 @@ pub(crate) enum Launch {
     /// Our own kernels. A copy or a fill has none.
     Kernels(Vec<Function>),
     Matmul(LibraryMatmul),
+    FewRows(Function, Vec<FewRows>),
     Own(Box<dyn OwnKernels>, Vec<Function>, Box<Call>),
     Attention(Arc<AttentionPlan>, Box<Call>),
     Convolution(Arc<ConvolutionPlan>, [Place; 3]),
@@ -41,6 +45,7 @@ pub(crate) fn prepare(plan: &Plan, shared: &Shared) -> Result<Vec<Launch>> {
 fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>> {
     let launch = |step: &Step| {
         Ok(Some(match &step.action {
+            action if FewRows::of(action, &shared.gpu()).is_some() => return Ok(None),
             Action::Matmul(matmul) => match LibraryMatmul::new(matmul, &shared.cublas) {
                 Ok(matmul) => Launch::Matmul(matmul),
                 Err(reason) if matmul.scales.is_some() => return Err(reason),
@@ -67,13 +72,15 @@ fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>>
 }
 
 fn own_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Launch>> {
-    let sources = plan.steps.iter().map(|step| generated(&step.action, shared));
-    let sources: Vec<Vec<Source>> = sources.collect::<Result<_>>()?;
+    let sources = sources_of(plan, shared, shared.context.card.driver_version)?;
     let counts: Vec<_> = sources.iter().map(Vec::len).collect();
     let sources: Vec<_> = sources.into_iter().flatten().collect();
     let mut functions = shared.modules.load(&sources)?.into_iter();
     let launch = |(step, count): (&Step, usize)| {
-        let functions = functions.by_ref().take(count).collect();
+        let mut functions = Vec::from_iter(functions.by_ref().take(count));
+        if let Some(products) = FewRows::all_of(&step.action, &shared.gpu()) {
+            return Ok(Launch::FewRows(functions.remove(0), products));
+        }
         if let Action::Library(call) = &step.action
             && let Provider::Own(own) = provider_of(call, shared)?
         {
@@ -89,9 +96,32 @@ fn provider_of(call: &Call, site: &dyn Site) -> Result<Provider> {
     provider::choose(&call.op, site).map_err(Error::Unsupported)
 }
 
+/// The kernels of each step. Those of a decoding step are so short that they are chained, where the
+/// GPU and a `driver`'s graphs can do that.
+pub(crate) fn sources_of(
+    plan: &Plan,
+    site: &dyn Site,
+    driver: (u32, u32),
+) -> Result<Vec<Vec<Source>>> {
+    let decodes = |step: &Step| matches!(&step.action, Action::Library(call) if matches!(call.op, Library::PagedAttention(_)));
+    let chains = site.gpu().compute_capability >= (9, 0)
+        && driver >= FIRST_TO_CHAIN
+        && kernels::tunable("CHAIN", 1) == 1
+        && plan.inputs.iter().all(|input| !input.on_host)
+        && plan.steps.iter().any(decodes);
+    let of_step = |step: &Step| {
+        let sources = generated(&step.action, site)?;
+        Ok(if chains { sources.into_iter().map(Source::chained).collect() } else { sources })
+    };
+    plan.steps.iter().map(of_step).collect()
+}
+
 /// The kernels of an action that no library runs.
 pub(crate) fn generated(action: &Action, site: &dyn Site) -> Result<Vec<Source>> {
     let gpu = &site.gpu();
+    if let Some(products) = FewRows::all_of(action, gpu) {
+        return Ok(vec![kernels::few_rows(&products, gpu)]);
+    }
     Ok(match action {
         Action::Kernel { kernel, .. } => vec![kernels::fused(kernel, gpu)],
         Action::Twins { kernel, places } => vec![kernels::twins(kernel, places.len(), gpu)],
@@ -101,7 +131,9 @@ pub(crate) fn generated(action: &Action, site: &dyn Site) -> Result<Vec<Source>>
             Provider::Own(own) => own.sources(call, gpu),
             Provider::CudnnAttention(_) | Provider::CudnnConvolution(_) => Vec::new(),
         },
-        Action::Matmul(_) | Action::Copy { .. } | Action::Fill { .. } => Vec::new(),
+        Action::Matmul(_) | Action::Abreast(_) | Action::Copy { .. } | Action::Fill { .. } => {
+            Vec::new()
+        }
     })
 }
 
@@ -112,6 +144,7 @@ pub(crate) fn workspace_bytes(
     libraries: Option<&Shared>,
 ) -> Result<usize> {
     Ok(match action {
+        _ if FewRows::of(action, &site.gpu()).is_some() => 0,
         Action::Matmul(matmul) if libraries.is_some() => matmul::workspace_bytes(matmul),
         Action::Narrow(_) => kernels::NARROW_WORKSPACE,
         Action::Library(call) => match (provider_of(call, site)?, libraries) {
@@ -158,13 +191,18 @@ impl Launch {
         stream: &Stream,
     ) -> Result<()> {
         let workspace = step.workspace.map_or(0, |workspace| resolve(workspace.place));
-        let run = Run { resolve, workspace, stream };
+        let run = Run { resolve, workspace, fault, stream };
         // SAFETY: each kernel gets the parameters that its generator documents, and the caller
         // vouches for the memory.
         unsafe {
             let functions = match self {
                 Launch::Kernels(functions) => functions,
                 Launch::Matmul(matmul) => return matmul.queue(resolve, workspace, stream),
+                Launch::FewRows(function, products) => {
+                    let places = products.iter().flat_map(|product| product.places);
+                    let table = Vec::from_iter(places.map(|place| place.map_or(0, resolve)));
+                    return function.launch_on_struct(&table, stream);
+                }
                 Launch::Convolution(plan, places) => {
                     return plan.queue(places.map(resolve), workspace, stream);
                 }
@@ -193,7 +231,9 @@ impl Launch {
                     vec![resolve(from), workspace, resolve(scale), straight, turned]
                 }
                 Action::Matmul(ref matmul) => matmul::addresses(matmul, resolve).to_vec(),
-                Action::Library(_) => unreachable!("a library op is launched by its provider"),
+                Action::Library(_) | Action::Abreast(_) => {
+                    unreachable!("these have launches of their own")
+                }
             };
             functions.iter().try_for_each(|function| function.launch(&arguments, stream))
         }

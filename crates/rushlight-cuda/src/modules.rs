@@ -52,6 +52,7 @@ pub(crate) struct Function {
     grid: [u32; 3],
     block: [u32; 3],
     shared_bytes: u32,
+    is_chained: bool,
 }
 
 impl Function {
@@ -75,23 +76,41 @@ impl Function {
         stream: &Stream,
     ) -> Result<()> {
         let mut pointers: Vec<_> = arguments.map(<*const c_void>::cast_mut).collect();
-        let ([x, y, z], [threads_x, threads_y, threads_z]) = (self.grid, self.block);
+        let (grid, block) = (self.grid, self.block);
+        // SAFETY: zeros are a valid attribute.
+        let mut early: sys::CUlaunchAttribute = unsafe { std::mem::zeroed() };
+        early.id = sys::CUlaunchAttributeID::CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION;
+        early.value.programmaticStreamSerializationAllowed = 1;
+        let config = sys::CUlaunchConfig {
+            gridDimX: grid[0],
+            gridDimY: grid[1],
+            gridDimZ: grid[2],
+            blockDimX: block[0],
+            blockDimY: block[1],
+            blockDimZ: block[2],
+            sharedMemBytes: self.shared_bytes,
+            hStream: stream.raw(),
+            attrs: &mut early,
+            numAttrs: self.is_chained.into(),
+        };
         // SAFETY: the caller vouches for the arguments, which the driver copies before it returns.
         unsafe {
-            call!(cuLaunchKernel(
+            call!(cuLaunchKernelEx(
+                &config,
                 self.module.function.0,
-                x,
-                y,
-                z,
-                threads_x,
-                threads_y,
-                threads_z,
-                self.shared_bytes,
-                stream.raw(),
                 pointers.as_mut_ptr(),
-                null_mut(),
+                null_mut()
             ))
         }
+    }
+
+    /// [`Function::launch`] for a kernel whose one parameter is a struct of these `fields`.
+    ///
+    /// # Safety
+    /// As there.
+    pub unsafe fn launch_on_struct(&self, fields: &[Address], stream: &Stream) -> Result<()> {
+        // SAFETY: the caller vouches for the fields.
+        unsafe { self.launch_with(std::iter::once(fields.as_ptr().cast()), stream) }
     }
 }
 
@@ -177,6 +196,7 @@ impl Modules {
             grid: source.grid,
             block: source.block,
             shared_bytes: source.shared_bytes,
+            is_chained: source.is_chained(),
         };
         Ok(keys.iter().zip(sources).map(function).collect())
     }

@@ -73,6 +73,10 @@ impl Target for Offline {
         kernels::most_twins(kernel)
     }
 
+    fn runs_abreast_in(&self, action: &Action) -> Option<DType> {
+        kernels::FewRows::of(action, &self.0).map(|product| product.dtype)
+    }
+
     fn fuses_into_matmul(&self, fused: &FusedMatmul) -> bool {
         kernels::suits_fused_matmul(fused, &self.0)
     }
@@ -93,8 +97,8 @@ pub fn check_compiles(graph: &Graph) -> Result<()> {
     static CHECKED: Mutex<BTreeSet<u128>> = Mutex::new(BTreeSet::new());
     let nvrtc = Nvrtc::newest()?;
     let plan = rushlight_ir::compile(graph, &OFFLINE_H100)?;
-    let sources = plan.steps.iter().map(|step| launch::generated(&step.action, &OFFLINE_H100));
-    let unchecked: BTreeMap<_, _> = (sources.collect::<Result<Vec<_>>>()?.into_iter().flatten())
+    let sources = launch::sources_of(&plan, &OFFLINE_H100, launch::FIRST_TO_CHAIN)?;
+    let unchecked: BTreeMap<_, _> = (sources.into_iter().flatten())
         .map(|source| (cache_key(&source, H100.compute_capability, false, nvrtc), source))
         .filter(|(key, _)| !lock(&CHECKED).contains(key))
         .collect();

@@ -5,11 +5,13 @@ use std::sync::Arc;
 use rushlight_ir::Result;
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::custom::CustomKernel;
-use rushlight_ir::library::{AttentionProblem, Call, IndexAdd, Library, Role, Sort};
+use rushlight_ir::library::{
+    AttentionProblem, Call, IndexAdd, Library, PagedAttention, PutRows, Role, Sort,
+};
 
 use crate::attention::{Family, OwnAttention, cudnn_scratch_bytes, suits_cudnn};
 use crate::driver::{Address, Stream};
-use crate::kernels::attention::{hopper, mma};
+use crate::kernels::attention::{hopper, mma, paged};
 use crate::kernels::{self, Gpu, Source};
 use crate::launch::Resolve;
 use crate::modules::Function;
@@ -55,6 +57,8 @@ pub(crate) trait OwnKernels: Send {
 pub(crate) struct Run<'a> {
     pub resolve: Resolve<'a>,
     pub workspace: Address,
+    /// The record of the first index out of range.
+    pub fault: Address,
     pub stream: &'a Stream,
 }
 
@@ -68,6 +72,9 @@ pub(crate) fn choose(op: &Library, site: &dyn Site) -> std::result::Result<Provi
             None => Provider::CudnnConvolution(*problem),
         },
         Library::IndexAdd(add) => Provider::Own(Box::new(*add)),
+        Library::PutRows(put) => Provider::Own(Box::new(*put)),
+        Library::PagedAttention(op) => Provider::Own(Box::new(*op)),
+        Library::PackedProduct(_) => unreachable!("it is launched as any product of few rows"),
         Library::Sort(sort) => Provider::Own(Box::new(*sort)),
         Library::Custom(kernel) => Provider::Own(Box::new(kernel.clone())),
     })
@@ -134,6 +141,38 @@ impl OwnKernels for IndexAdd {
             [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call, role));
         // SAFETY: these are the kernels' parameters, and the caller vouches for the memory.
         unsafe { run.launch_each(functions, &[target, indices, values, run.workspace]) }
+    }
+}
+
+impl OwnKernels for PutRows {
+    fn sources(&self, call: &Call, _: &Gpu) -> Vec<Source> {
+        vec![kernels::put_rows(self, call)]
+    }
+
+    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
+        let mut arguments = Vec::from_iter(call.places().map(run.resolve));
+        arguments.extend([self.rows as u64, self.count as u64, run.fault]);
+        // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
+        unsafe { run.launch_each(functions, &arguments) }
+    }
+}
+
+impl OwnKernels for PagedAttention {
+    fn sources(&self, _: &Call, gpu: &Gpu) -> Vec<Source> {
+        paged::paged(self, gpu)
+    }
+
+    fn workspace_bytes(&self, gpu: &Gpu) -> usize {
+        paged::paged_workspace(self, gpu)
+    }
+
+    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
+        use Role::*;
+        let roles = [Queries, Cache, Pages, Lengths, Window, Scale, Cap, Sinks, Output];
+        let mut fields = Vec::from(roles.map(|role| call.optional(role).map_or(0, run.resolve)));
+        fields.extend([run.workspace, run.fault, self.pages as u64, self.width as u64]);
+        // SAFETY: these are the kernels' arguments, and the caller vouches for the memory.
+        functions.iter().try_for_each(|one| unsafe { one.launch_on_struct(&fields, run.stream) })
     }
 }
 

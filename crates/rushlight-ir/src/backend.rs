@@ -94,6 +94,12 @@ pub trait Target {
         1
     }
 
+    /// If this can be part of an [`Action::Abreast`], the type that it must share with the others. Of
+    /// its places, only the alignment is final.
+    fn runs_abreast_in(&self, _: &Action) -> Option<DType> {
+        None
+    }
+
     /// The device's memory, if large plans are to save some of it at a small cost in time.
     fn memory_bytes(&self) -> Option<usize> {
         None

@@ -11,6 +11,7 @@ use crate::convolution::{Pooling, Role, Window};
 use crate::custom::CustomKernel;
 use crate::layout::Shape;
 pub use crate::library::AttentionOptions;
+use crate::library::{PackedProduct, PagedAttention};
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
 use crate::{DType, Literal};
 
@@ -158,7 +159,8 @@ pub enum Op {
     Select,
     /// Conversion to the node's type, as [`crate::kernel::Instr::Convert`] defines it.
     Cast,
-    /// `(key)`: every element is [`crate::random::uniform`] of its row-major index.
+    /// `(keys)`: the elements fall into equal runs, one for each key, and each is
+    /// [`crate::random::uniform`] of its index within its run.
     Random,
     /// The argument, whose elements must lie in `0..limit`.
     CheckIndex(usize),
@@ -181,6 +183,8 @@ pub enum Op {
     /// `(base [rows, width], indices [count], values [count, width])`: adds each row of values to
     /// the row of base that its index names. The indices are `i64` and known to be in range.
     IndexAdd,
+    /// `(base [rows, width], indices [count], values [count, width])`: see [`crate::library::PutRows`].
+    PutRows,
     /// `(f32 or i64 keys)`: the `i64` positions that sort each row, as many as the node's rows hold.
     /// Equal keys keep their order, the zeros are equal, and NaN is the greatest key.
     #[allow(missing_docs)]
@@ -203,6 +207,21 @@ pub enum Op {
     /// [`AttentionOptions::gradient_arguments`] give the gradients of q, k and v, each with
     /// positions before heads.
     AttentionGrad(AttentionOptions),
+    /// Its arguments are [`PagedAttention::arguments`].
+    PagedAttention(Box<PagedAttention>),
+    /// Its arguments are the operands that it reads.
+    PackedProduct(Box<PackedProduct>),
+}
+
+impl Op {
+    /// Whether it can meet an index that is out of range.
+    pub fn checks_indices(&self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            CheckIndex(_) | PutRows | PagedAttention(_) | Composite(self::Composite::CrossEntropy)
+        )
+    }
 }
 
 /// Formulas that expand into primitives. They compute in f32 and round once.

@@ -82,20 +82,7 @@ impl Step {
 
     /// Every address that the step touches.
     pub(crate) fn places_mut(&mut self) -> impl Iterator<Item = &mut Place> {
-        let places = match &mut self.action {
-            Action::Kernel { places, .. } => places.iter_mut().collect(),
-            Action::Twins { places, .. } => places.iter_mut().flatten().collect(),
-            Action::Matmul(matmul) => matmul.places_mut().collect(),
-            Action::FusedMatmul(fused) => {
-                fused.matmul.places_mut().chain(&mut fused.places).collect()
-            }
-            Action::Narrow(Narrowing { from, scale, copies, .. }) => {
-                copies.iter_mut().flatten().chain([from, scale]).collect()
-            }
-            Action::Library(call) => call.places_mut().collect(),
-            Action::Copy { from, to, .. } => vec![from, to],
-            Action::Fill { to, .. } => vec![to],
-        };
+        let places = self.action.places_mut();
         places.into_iter().chain(self.workspace.as_mut().map(|workspace| &mut workspace.place))
     }
 }
@@ -144,6 +131,8 @@ pub enum Action {
         places: Vec<Vec<Place>>,
     },
     Matmul(Matmul),
+    /// Products of few rows, of which none depends on another, in one launch.
+    Abreast(Vec<Action>),
     FusedMatmul(Box<FusedMatmul>),
     Narrow(Narrowing),
     Library(Box<Call>),
@@ -168,6 +157,24 @@ impl From<Call> for Action {
 }
 
 impl Action {
+    fn places_mut(&mut self) -> Vec<&mut Place> {
+        match self {
+            Action::Kernel { places, .. } => places.iter_mut().collect(),
+            Action::Twins { places, .. } => places.iter_mut().flatten().collect(),
+            Action::Matmul(matmul) => matmul.places_mut().collect(),
+            Action::Abreast(actions) => actions.iter_mut().flat_map(Action::places_mut).collect(),
+            Action::FusedMatmul(fused) => {
+                fused.matmul.places_mut().chain(&mut fused.places).collect()
+            }
+            Action::Narrow(Narrowing { from, scale, copies, .. }) => {
+                copies.iter_mut().flatten().chain([from, scale]).collect()
+            }
+            Action::Library(call) => call.places_mut().collect(),
+            Action::Copy { from, to, .. } => vec![from, to],
+            Action::Fill { to, .. } => vec![to],
+        }
+    }
+
     /// Whether this only fills dead memory with [`POISON`].
     pub fn is_poison(&self) -> bool {
         matches!(self, Action::Fill { byte: POISON, .. })

@@ -30,6 +30,9 @@ impl Display for Action {
                 summarize(kernel, f)
             }
             Action::Matmul(matmul) => matmul.fmt(f),
+            Action::Abreast(actions) => f.write_str(
+                &Vec::from_iter(actions.iter().map(Action::to_string)).join(", beside "),
+            ),
             Action::FusedMatmul(fused) => {
                 write!(f, "{}, into ", fused.matmul)?;
                 summarize(&fused.kernel, f)

@@ -52,7 +52,9 @@ mod variable;
 pub use autograd::{Gradients, custom_gradient, recompute, recompute_around_attention};
 #[cfg(feature = "wgpu")]
 pub use device::WgpuHandles;
-pub use device::{Device, DeviceInfo, Draft, PlannedStep, RandomState, Stats, StepOutput};
+pub use device::{
+    Device, DeviceInfo, Draft, PlannedStep, RandomState, RepeatedStep, Stats, StepOutput,
+};
 pub use dtype::{DType, Element};
 pub use error::{Error, ErrorKind, Result};
 pub use four_bit::{BlockScales, FourBit};

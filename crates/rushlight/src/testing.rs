@@ -266,7 +266,7 @@ pub struct PlanReport {
     pub steps: usize,
     /// The number of launches of fused kernels.
     pub kernels: usize,
-    /// The number of matrix products.
+    /// The number of launches of matrix products.
     pub matmuls: usize,
     /// For each variable that another stream waits for, the products before it is finished.
     pub matmuls_before_awaited: Vec<usize>,
@@ -280,6 +280,8 @@ pub struct PlanReport {
     pub narrowings: usize,
     /// The number of index-adds.
     pub index_adds: usize,
+    /// The number of times that rows are put into place.
+    pub puts: usize,
     /// The number of sorts.
     pub sorts: usize,
     /// The number of the user's own kernels.
@@ -331,11 +333,13 @@ pub fn last_plan(device: &Device) -> PlanReport {
         report.steps += 1;
         *match &step.action {
             Action::Kernel { .. } | Action::Twins { .. } => &mut report.kernels,
-            Action::Matmul(_) | Action::FusedMatmul(_) => &mut report.matmuls,
+            Action::Matmul(_) | Action::Abreast(_) | Action::FusedMatmul(_) => &mut report.matmuls,
             Action::Narrow(_) => &mut report.narrowings,
             Action::Library(call) => match call.op {
                 Library::Convolution(_) => &mut report.convolutions,
-                Library::Attention(_) => &mut report.attentions,
+                Library::PackedProduct(_) => &mut report.matmuls,
+                Library::PutRows(_) => &mut report.puts,
+                Library::Attention(_) | Library::PagedAttention(_) => &mut report.attentions,
                 Library::AttentionGrad(_) => &mut report.attention_grads,
                 Library::IndexAdd(_) => &mut report.index_adds,
                 Library::Sort(_) => &mut report.sorts,

@@ -1,15 +1,14 @@
-//! The forward pass, with a softmax that is corrected as each block of keys comes in.
+//! The forward pass.
 
 use std::ops::Range;
 
 use rushlight_ir::Result;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
 
+use super::softmax::{Softmax, rescale};
 use super::{Context, Head, KEYS, QUERIES, cycles, fill_unseen, product_scratch, whole_vectors};
-use crate::math::Math;
 use crate::matmul::{Product, View};
 use crate::program::Launch;
-use crate::reduce::{fold, larger};
 use crate::workers::{Job, Workers, carve, carved};
 
 pub fn prepare_forward(problem: AttentionProblem, call: Call, workers: &Workers) -> Result<Launch> {
@@ -30,37 +29,13 @@ fn scratch_parts(problem: &AttentionProblem) -> [usize; 2] {
     [QUERIES * KEYS, QUERIES * problem.head_size]
 }
 
-/// What a query's softmax has seen so far.
-#[derive(Clone, Copy)]
-struct Softmax {
-    highest: f32,
-    /// The sum of `exp(score - highest)`.
-    sum: f32,
-}
-
-impl Softmax {
-    /// Turns `scores` into weights, and returns the factor that brings earlier weights in line.
-    #[inline(always)]
-    fn absorb(&mut self, math: Math, scores: &mut [f32]) -> f32 {
-        let highest = larger(self.highest, fold(scores, f32::NEG_INFINITY, larger));
-        // While every score is -∞, the weights are 0 and not NaN: a later key may still count.
-        let shift = if highest == f32::NEG_INFINITY { 0.0 } else { highest };
-        for score in scores.iter_mut() {
-            *score = math.exp(*score - shift);
-        }
-        let correction = math.exp(self.highest - shift);
-        *self = Softmax { highest, sum: self.sum * correction + fold(scores, 0.0, |a, b| a + b) };
-        correction
-    }
-}
-
 fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mut [f32]) {
     let Context { isa, scale, cap, dropout, .. } = *context;
     let (m, size) = (queries.len(), context.problem.head_size);
     let ([scores, outputs], scratch) = carve(scratch, scratch_parts(&context.problem));
     let outputs = &mut outputs[..m * size];
     outputs.fill(0.0);
-    let mut softmaxes = [Softmax { highest: f32::NEG_INFINITY, sum: 0.0 }; QUERIES];
+    let mut softmaxes = [Softmax::EMPTY; QUERIES];
     let q = context.of_queries(Role::Queries, head).at(queries.start, 0);
     for keys in context.key_blocks(head, &queries) {
         let [k, v] =
@@ -79,12 +54,7 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
                 move |math| {
                     // Whole vectors are faster than a ragged end, so the row is padded with -∞.
                     let part = whole_vectors(&seen);
-                    match cap {
-                        Some(cap) => row[part.clone()]
-                            .iter_mut()
-                            .for_each(|score| *score = cap * math.tanh(*score * (scale / cap))),
-                        None => row[part.clone()].iter_mut().for_each(|score| *score *= scale),
-                    }
+                    rescale(math, &mut row[part.clone()], scale, cap);
                     fill_unseen(row, &part, &seen, f32::NEG_INFINITY);
                     let padded = &mut row[part.clone()];
                     let correction = softmax.absorb(math, padded);
@@ -108,13 +78,8 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
     // SAFETY: the plan's promise, and no other task has these queries.
     let logs: &mut [f32] = unsafe { context.log_sum_exp(head, queries.start).slice_mut(m) };
     let sink = context.sink(head);
-    for ((output, mut softmax), log) in outputs.chunks_exact_mut(size).zip(softmaxes).zip(logs) {
-        let correction = sink.map_or(1.0, |sink| isa.run(|math| softmax.absorb(math, &mut [sink])));
-        // A query that sees no key keeps its zeros.
-        if softmax.sum != 0.0 {
-            output.iter_mut().for_each(|value| *value = *value * correction / softmax.sum);
-        }
-        *log = softmax.highest + softmax.sum.ln();
+    for ((output, softmax), log) in outputs.chunks_exact_mut(size).zip(softmaxes).zip(logs) {
+        *log = softmax.finish(isa, sink, output);
     }
     // SAFETY: as above.
     unsafe {

@@ -2,6 +2,8 @@
 
 mod backward;
 mod forward;
+mod paged;
+mod softmax;
 
 use std::ops::Range;
 
@@ -14,6 +16,7 @@ use crate::memory::Address;
 use crate::program::Run;
 pub use backward::prepare_backward;
 pub use forward::prepare_forward;
+pub use paged::prepare_paged;
 
 /// The size of a block of scores. Few queries waste little above the diagonal of a causal mask.
 const QUERIES: usize = 48;

@@ -4,6 +4,7 @@
 mod avx2;
 mod micro;
 mod pack;
+mod packed;
 mod product;
 mod vector;
 mod view;
@@ -14,6 +15,7 @@ use rushlight_ir::{DType, Result};
 use crate::program::{Launch, Run};
 use crate::workers::{Job, LINE, Workers, carve, carved};
 use micro::MicroKernels;
+pub use packed::prepare_packed;
 pub use product::{Product, scratch_floats};
 pub use view::View;
 

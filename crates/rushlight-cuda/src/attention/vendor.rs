@@ -198,7 +198,7 @@ impl AttentionPlan {
     /// # Safety
     /// This must be the plan of `call`, whose memory must be allocated until it has run.
     pub unsafe fn queue(&self, call: &Call, run: &Run<'_>) -> Result<()> {
-        let Run { resolve, workspace, stream } = *run;
+        let Run { resolve, workspace, stream, .. } = *run;
         let address = |binding: &Binding| match binding {
             Binding::Operand(role) => call
                 .optional(*role)

@@ -1,5 +1,7 @@
 // A block takes one tile of the columns in BLOCK_ROWS rows. Each of its TEAMS takes a row at a time.
 $signature($parameters) {
+    let_next_start();
+    await_earlier();
     const Block block = BLOCKS > GRID_WIDTH ? (Block)blockIdx.y * GRID_WIDTH + blockIdx.x : blockIdx.x;
     if (BLOCKS > GRID_WIDTH && block >= BLOCKS) return;
     const u32 team = TEAMS == 1 ? 0 : threadIdx.x / TEAM;

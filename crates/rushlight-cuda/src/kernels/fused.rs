@@ -164,7 +164,7 @@ fn constants(kernel: &Kernel, geometry: &Geometry) -> String {
 pub(super) fn parameters(kernel: &Kernel) -> String {
     let pointers = kernel.operands.iter().enumerate().map(|(number, operand)| {
         let constness = if is_stored(kernel, number) { "" } else { "const " };
-        let restrict = if may_alias(kernel, number) { "" } else { " __restrict__" };
+        let restrict = if may_alias(kernel, number) { "" } else { " UNSHARED" };
         format!("\n    {constness}{:?}::Bits*{restrict} p{number},", operand.dtype)
     });
     pointers.collect::<String>() + "\n    u64* __restrict__ fault"

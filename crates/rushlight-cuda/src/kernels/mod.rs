@@ -5,6 +5,7 @@
 mod addressing;
 pub(crate) mod attention;
 mod custom;
+mod few_rows;
 mod fused;
 mod fused_matmul;
 mod geometry;
@@ -12,6 +13,7 @@ mod index_add;
 mod narrow;
 mod passes;
 mod precision;
+mod put_rows;
 mod scalar;
 mod sort;
 mod values;
@@ -19,10 +21,12 @@ mod values;
 use rushlight_ir::backend::Limits;
 
 pub(crate) use custom::custom;
+pub(crate) use few_rows::{FewRows, few_rows};
 pub(crate) use fused::{fused, most_twins, twins};
 pub(crate) use fused_matmul::{fused_matmul, suits_fused_matmul};
 pub(crate) use index_add::{index_add, index_add_workspace};
 pub(crate) use narrow::{NARROW_WORKSPACE, narrow};
+pub(crate) use put_rows::put_rows;
 pub(crate) use sort::{sort, sort_workspace};
 
 /// What the generated kernels, cuBLASLt and cuDNN ask of a plan.
@@ -37,7 +41,11 @@ pub(crate) const LIMITS: Limits = Limits {
 /// What every source starts with.
 pub(crate) const MACHINE: &str = include_str!("machine.cuh");
 pub(crate) const SCALAR: &str = include_str!("scalar.cuh");
+const WARP_PRODUCT: &str = include_str!("warp_product.cuh");
 const HOPPER: &str = concat!(include_str!("hopper.cuh"), include_str!("tensor_cores.cuh"));
+
+/// See `machine.cuh`.
+const CHAINED: &str = "#define CHAINED\n";
 
 /// A kernel and how to launch it.
 #[derive(Clone, Debug)]
@@ -49,6 +57,22 @@ pub(crate) struct Source {
     pub block: [u32; 3],
     /// Dynamic shared memory.
     pub shared_bytes: u32,
+}
+
+impl Source {
+    /// The same, made to start while earlier kernels still run, if it knows to wait for them.
+    pub fn chained(self) -> Source {
+        let waits = self.code.contains("await_earlier();");
+        if waits { Source { code: format!("{CHAINED}{}", self.code), ..self } } else { self }
+    }
+
+    pub fn is_chained(&self) -> bool {
+        self.code.starts_with(CHAINED)
+    }
+}
+
+pub(crate) fn tunable(name: &str, usual: usize) -> usize {
+    std::env::var(format!("TUNE_{name}")).map_or(usual, |it| it.parse().unwrap())
 }
 
 /// What the generator must know about a GPU.

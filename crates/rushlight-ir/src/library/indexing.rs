@@ -1,4 +1,4 @@
-//! Sorting, and adding rows by their indices.
+//! Sorting, and adding or putting rows by their indices.
 
 use std::fmt;
 
@@ -64,5 +64,40 @@ impl LibraryOp for IndexAdd {
 impl fmt::Display for IndexAdd {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "index-add {} rows to {}x{}", self.count, self.rows, self.width)
+    }
+}
+
+/// `target[indices[i]] = values[i]` for each `i`, in place. A negative index puts nothing, and nor
+/// does one past the end, which is an index fault. Equal indices must come with equal values.
+#[derive(Clone, Copy, Debug)]
+pub struct PutRows {
+    /// The rows of the target.
+    pub rows: usize,
+    /// The elements in a row.
+    pub width: usize,
+    /// The number of indices.
+    pub count: usize,
+    /// The type of the target and the values.
+    pub dtype: DType,
+}
+
+impl LibraryOp for PutRows {
+    fn operands(&self) -> Vec<Operand> {
+        let target = Operand::read(Role::Target, &[self.rows, self.width], self.dtype, Form::Dense);
+        vec![
+            Operand { usage: Use::Updated, ..target },
+            Operand::read(Role::Indices, &[self.count], DType::I32, Form::Dense),
+            Operand::read(Role::Values, &[self.count, self.width], self.dtype, Form::Dense),
+        ]
+    }
+
+    fn bytes(&self) -> u64 {
+        product(&[2, self.count, self.width, self.dtype.size()])
+    }
+}
+
+impl fmt::Display for PutRows {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "put {} rows into {} {}x{}", self.count, self.dtype, self.rows, self.width)
     }
 }

@@ -7,13 +7,17 @@
 mod attention;
 mod indexing;
 mod operand;
+mod packed;
+mod paged;
 
 use std::fmt;
 use std::sync::Arc;
 
 pub use self::attention::{AttentionOptions, AttentionProblem};
-pub use self::indexing::{IndexAdd, Sort};
+pub use self::indexing::{IndexAdd, PutRows, Sort};
 pub use self::operand::{Form, HeadOrder, Heads, Location, Operand, Role, Use};
+pub use self::packed::PackedProduct;
+pub use self::paged::PagedAttention;
 use crate::convolution::ConvolutionProblem;
 use crate::custom::CustomKernel;
 use crate::plan::Place;
@@ -48,7 +52,10 @@ pub enum Library {
     Attention(AttentionProblem),
     AttentionGrad(AttentionProblem),
     Convolution(ConvolutionProblem),
+    PagedAttention(PagedAttention),
+    PackedProduct(PackedProduct),
     IndexAdd(IndexAdd),
+    PutRows(PutRows),
     Sort(Sort),
     Custom(Arc<CustomKernel>),
 }
@@ -61,6 +68,9 @@ impl Library {
             Library::AttentionGrad(problem) => ask(&attention::Gradient(*problem)),
             Library::Convolution(problem) => ask(problem),
             Library::IndexAdd(add) => ask(add),
+            Library::PutRows(put) => ask(put),
+            Library::PagedAttention(attention) => ask(attention),
+            Library::PackedProduct(product) => ask(product),
             Library::Sort(sort) => ask(sort),
             Library::Custom(kernel) => ask(&**kernel),
         }

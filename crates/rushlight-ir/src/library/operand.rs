@@ -11,7 +11,7 @@ pub enum Role {
     Queries,
     /// Of an attention, or of a sort.
     Keys,
-    /// Of an attention, or of an index-add.
+    /// Of an attention, or the rows that are added or put.
     Values,
     Scale,
     DropoutKey,
@@ -19,6 +19,10 @@ pub enum Role {
     Ranges,
     Cap,
     Sinks,
+    Cache,
+    Pages,
+    Lengths,
+    Window,
     Output,
     LogSumExp,
     OutputGrad,
@@ -27,6 +31,9 @@ pub enum Role {
     ValuesGrad,
     Input,
     Weight,
+    Meanings,
+    ScaleCodes,
+    ScaleMeanings,
     Indices,
     Target,
     /// An array of a user's kernel, numbered over its inputs and then its outputs.

@@ -6,6 +6,7 @@
 mod array;
 mod attention;
 mod convolution;
+mod decoding;
 mod formulas;
 mod primitives;
 
@@ -139,6 +140,8 @@ impl Evaluator {
                 Op::Part(part) => vec![results[node.args[0]][part].clone()],
                 Op::Attention(options) => attention::forward(options, &args),
                 Op::AttentionGrad(options) => attention::backward(options, &args),
+                Op::PagedAttention(ref op) => vec![decoding::attend(op, &args, &mut fault)],
+                Op::PackedProduct(ref op) => vec![decoding::multiply(op, &args)],
                 Op::Convolution(result, ref window) => {
                     vec![convolution::convolve(result, window, &node.shape, &args)]
                 }

@@ -28,8 +28,9 @@ pub(super) fn evaluate(node: &Node, args: &[&Array], fault: &mut Option<IndexFau
         }
         Op::Cast => cast(&full(0), node.dtype),
         Op::Random => {
-            let key = args[0].ints()[0] as u64;
-            Array::new(shape, (0..count).map(|at| f64::from(random::uniform(key, at as u64))))
+            let (keys, run) = (args[0].ints(), count / args[0].len().max(1));
+            let draw = |at: usize| random::uniform(keys[at / run] as u64, (at % run) as u64);
+            Array::new(shape, (0..count).map(|at| f64::from(draw(at))))
         }
         Op::CheckIndex(limit) => {
             Array::new(shape, args[0].ints().iter().map(|&at| checked(at, limit, fault) as i64))
@@ -65,12 +66,26 @@ pub(super) fn evaluate(node: &Node, args: &[&Array], fault: &mut Option<IndexFau
             }
             Array::new(shape, sums)
         }
+        Op::PutRows => {
+            let (mut sources, width) = (Vec::from_iter(0..count), shape[1]);
+            for (position, &index) in args[1].ints().iter().enumerate() {
+                if index >= 0 && checked(index, shape[0], fault) as i64 == index {
+                    let row = &mut sources[index as usize * width..][..width];
+                    zip(row, count + position * width..).for_each(|(source, at)| *source = at);
+                }
+            }
+            end_to_end(&[args[0], args[2]]).take(shape, sources)
+        }
         Op::ArgSort { descending } => argsort(args[0], descending, shape),
         Op::Custom(_) => unreachable!("a kernel's fallback is recorded for the oracle"),
         Op::Matmul => matmul(args[0], args[1], shape),
         Op::Input(_) | Op::Scalar(_) | Op::Part(_) => unreachable!("the evaluator reads these"),
         Op::Convolution(..) | Op::Pool(..) => unreachable!("these slide a window"),
-        Op::Composite(_) | Op::Attention(_) | Op::AttentionGrad(_) => {
+        Op::Composite(_)
+        | Op::Attention(_)
+        | Op::AttentionGrad(_)
+        | Op::PagedAttention(_)
+        | Op::PackedProduct(_) => {
             unreachable!("these are not primitives")
         }
     }

@@ -54,8 +54,8 @@ pub(super) enum Work {
     },
     /// Reads the factors, then the bias and the addend if it has them.
     Matmul(Product),
-    /// Reads its arguments, of which one that it updates lives [`Home::Within`] it. Its parts, if
-    /// it has any, follow it.
+    /// Reads its arguments. If it updates the first, that is a variable or lives [`Home::Within`]
+    /// it. Its parts, if it has any, follow it.
     Library(Box<Library>),
     Part,
     /// Does nothing: all that it reads lives [`Home::Within`] it.

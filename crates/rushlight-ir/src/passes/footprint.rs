@@ -35,6 +35,7 @@ impl Footprint {
                 places.iter().for_each(|places| own.kernel(kernel, places));
             }
             Action::Matmul(matmul) => own.matmul(matmul),
+            Action::Abreast(actions) => actions.iter().for_each(|it| own.extend(Footprint::of(it))),
             Action::FusedMatmul(fused) => {
                 own.matmul(&fused.matmul);
                 own.kernel(&fused.kernel, &fused.places);

@@ -107,7 +107,7 @@ fn hazards(flow: &mut Flow, groups: &Groups) -> Vec<(ValueId, GroupId)> {
             .partition(|&(reader, _)| groups.group_of[reader] == groups.group_of[write]);
         let is_one_step = match &flow.values[write].work {
             Work::Concat => false,
-            Work::Library(op) => !op.updates_in_place(),
+            Work::Library(op) => !op.updates_in_place() || flow.values[write].reads[0].value == old,
             _ => true,
         };
         if is_one_step && own.iter().all(|&read| reads_where_it_writes(flow, groups, write, read)) {
@@ -127,7 +127,8 @@ fn reads_where_it_writes(
     (reader, position): (ValueId, usize),
 ) -> bool {
     let (written, reader) = (&flow.values[write], &flow.values[reader]);
-    match written.work {
+    match &written.work {
+        Work::Library(op) => op.updates_in_place() && position == 0,
         Work::Matmul(product) => product.has_addend && position == reader.reads.len() - 1,
         Work::Map(_) => {
             reader.can_fuse(position)

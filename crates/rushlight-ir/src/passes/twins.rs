@@ -1,4 +1,5 @@
-//! Runs equal kernels in one launch, such as the updates of all parameters of one shape.
+//! Runs equal kernels in one launch, such as the updates of all parameters of one shape, and
+//! likewise products of few rows, such as a decoding step's queries, keys and values.
 //!
 //! A kernel that has an equal somewhere in the plan is put off until a step needs its results or
 //! its operands' memory. Equal ones that wait together and do not depend on each other are twins.
@@ -9,9 +10,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::Entry;
 use super::footprint::Footprint;
-use crate::Target;
 use crate::kernel::Kernel;
 use crate::plan::{Action, Region, Step};
+use crate::{DType, Target};
 
 /// A kernel that writes more than this to the arena does not wait. One that reads more waits only
 /// until another step writes more.
@@ -21,9 +22,19 @@ const MOST_HELD_BYTES: usize = 128 << 20;
 /// Bounds the comparisons for each step.
 const MOST_WAITING: usize = 1024;
 
-/// Kernels that wait to run as one step.
+/// Each product that runs abreast of others adds its own code to their kernel.
+const MOST_ABREAST: usize = 4;
+
+/// What the members of one step have in common.
+#[derive(Clone, PartialEq, Eq, Hash)]
+enum Form {
+    Kernel(Arc<Kernel>),
+    Product(DType),
+}
+
+/// Steps that wait to run as one.
 struct Set {
-    kernel: Arc<Kernel>,
+    form: Form,
     members: Vec<Entry>,
     footprint: Footprint,
     /// Above that of every set that must run first.
@@ -41,8 +52,8 @@ pub(super) fn gather(
     target: &dyn Target,
 ) -> Vec<Entry> {
     let forms: Vec<_> = entries.iter().map(|(step, _)| form(step, urgent, target)).collect();
-    let mut counts: FxHashMap<&Arc<Kernel>, usize> = FxHashMap::default();
-    forms.iter().flatten().for_each(|kernel| *counts.entry(kernel).or_default() += 1);
+    let mut counts: FxHashMap<&Form, usize> = FxHashMap::default();
+    forms.iter().flatten().for_each(|form| *counts.entry(form).or_default() += 1);
     if counts.values().all(|&count| count == 1) {
         return entries;
     }
@@ -50,14 +61,18 @@ pub(super) fn gather(
     for (entry, form) in entries.into_iter().zip(&forms) {
         let footprint = Footprint::of(&entry.0.action);
         let [read, written] = [false, true].map(|role| footprint.arena_bytes(temporaries, role));
-        let Some(kernel) = form.as_ref().filter(|form| counts[form] > 1 && written <= SMALL_BYTES)
+        let Some(form) = form.as_ref().filter(|form| counts[form] > 1 && written <= SMALL_BYTES)
         else {
             let takes_much = written > SMALL_BYTES;
             line.run(|set| (takes_much && set.holds_large) || set.footprint.conflicts(&footprint));
             line.done.push(entry);
             continue;
         };
-        let set = line.set_for(kernel, &footprint, target.most_twins(kernel));
+        let most = match form {
+            Form::Kernel(kernel) => target.most_twins(kernel),
+            Form::Product(_) => MOST_ABREAST,
+        };
+        let set = line.set_for(form, &footprint, most);
         set.members.push(entry);
         set.footprint.extend(footprint);
         set.holds_large |= read > SMALL_BYTES;
@@ -70,17 +85,21 @@ pub(super) fn gather(
     line.done
 }
 
-/// The kernel of a step that may wait, without the alignments that no device has a use for.
-fn form(step: &Step, urgent: &FxHashSet<usize>, target: &dyn Target) -> Option<Arc<Kernel>> {
-    let Action::Kernel { kernel, places } = &step.action else { return None };
+/// The form of a step that may wait. A kernel's lacks the alignments that no device has a use for.
+fn form(step: &Step, urgent: &FxHashSet<usize>, target: &dyn Target) -> Option<Form> {
     let is_urgent = |region| matches!(region, Region::Input(input) if urgent.contains(&input));
+    let Action::Kernel { kernel, places } = &step.action else {
+        let dtype = target.runs_abreast_in(&step.action)?;
+        let is_urgent = Footprint::of(&step.action).regions().any(|(region, _)| is_urgent(region));
+        return (!is_urgent).then_some(Form::Product(dtype));
+    };
     if target.most_twins(kernel) < 2 || places.iter().any(|place| is_urgent(place.region)) {
         return None;
     }
     let mut kernel = Kernel::clone(kernel);
     let single_columns = kernel.operands.iter_mut().filter(|one| one.access.cols.is_empty());
     single_columns.for_each(|operand| operand.alignment = operand.dtype.size());
-    Some(Arc::new(kernel))
+    Some(Form::Kernel(Arc::new(kernel)))
 }
 
 #[derive(Default)]
@@ -92,16 +111,15 @@ struct Line {
 
 impl Line {
     /// A set with room that runs after all that conflict with `footprint`.
-    fn set_for(&mut self, kernel: &Arc<Kernel>, footprint: &Footprint, most: usize) -> &mut Set {
+    fn set_for(&mut self, form: &Form, footprint: &Footprint, most: usize) -> &mut Set {
         let last_conflict = self.waiting.iter().rfind(|set| set.footprint.conflicts(footprint));
         let level = last_conflict.map_or(0, |set| set.level + 1);
-        let fits =
-            |set: &Set| set.level >= level && set.members.len() < most && set.kernel == *kernel;
+        let fits = |set: &Set| set.level >= level && set.members.len() < most && set.form == *form;
         let position = self.waiting.iter().position(fits).unwrap_or_else(|| {
             let position = self.waiting.partition_point(|set| set.level <= level);
-            let (kernel, (members, held_bytes, holds_large)) = (kernel.clone(), Default::default());
+            let (form, (members, held_bytes, holds_large)) = (form.clone(), Default::default());
             let footprint = Footprint::empty();
-            let set = Set { kernel, members, footprint, level, held_bytes, holds_large };
+            let set = Set { form, members, footprint, level, held_bytes, holds_large };
             self.waiting.insert(position, set);
             position
         });
@@ -134,14 +152,16 @@ impl Set {
             return self.members.remove(0);
         }
         let source = self.members[0].0.source;
-        let (mut all_places, mut all_origins) = (Vec::new(), Vec::new());
-        for (step, origins) in self.members {
-            let Action::Kernel { places, .. } = step.action else {
-                unreachable!("only kernels wait")
-            };
-            all_places.push(places);
-            all_origins.extend(origins);
-        }
-        (Step::new(Action::Twins { kernel: self.kernel, places: all_places }, source), all_origins)
+        let (steps, origins): (Vec<Step>, Vec<_>) = self.members.into_iter().unzip();
+        let actions = steps.into_iter().map(|step| step.action);
+        let places = |action| match action {
+            Action::Kernel { places, .. } => places,
+            _ => unreachable!("only kernels have a kernel's form"),
+        };
+        let action = match self.form {
+            Form::Kernel(kernel) => Action::Twins { kernel, places: actions.map(places).collect() },
+            Form::Product(_) => Action::Abreast(actions.collect()),
+        };
+        (Step::new(action, source), origins.concat())
     }
 }

@@ -65,6 +65,7 @@ pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
             Library::IndexAdd(add) => index_add::workspace_bytes(add),
             Library::Sort(sort) => sort::workspace_bytes(sort.rows * sort.cols),
             Library::Attention(_) | Library::Convolution(_) | Library::Custom(_) => 0,
+            Library::PagedAttention(_) | Library::PackedProduct(_) | Library::PutRows(_) => 0,
         },
         _ => 0,
     }
@@ -77,6 +78,7 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
         Action::Kernel { kernel, places } => vec![fused::job(kernel, places, device)],
         Action::Matmul(product) => matmul::jobs(product, workspace, device),
         Action::Twins { .. } => unreachable!("the device takes one list of operands at a time"),
+        Action::Abreast(_) => unreachable!("the device takes one product at a time"),
         Action::Narrow(_) => unreachable!("the device takes no 8-bit factors"),
         Action::FusedMatmul(_) => unreachable!("the device fuses nothing into a matmul"),
         Action::Library(call) => match &call.op {
@@ -89,6 +91,9 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
             Library::Sort(sort) => {
                 let [keys, positions] = [Role::Keys, Role::Indices].map(|role| call.place(role));
                 sort::jobs(sort, keys, Some(positions), workspace())
+            }
+            Library::PagedAttention(_) | Library::PackedProduct(_) | Library::PutRows(_) => {
+                return Err(rushlight_ir::Error::Unsupported(format!("no shader for {}", call.op)));
             }
             Library::Custom(kernel) => vec![custom::job(kernel, &Vec::from_iter(call.places()))],
         },

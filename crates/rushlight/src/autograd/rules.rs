@@ -46,6 +46,13 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         }
         Op::Gather(axis) => only(x.sums_at(*axis, &args[1], g)),
         Op::IndexAdd => vec![Some(g.clone()), None, Some(g.pick(0, &args[1].unsqueeze(1)))],
+        Op::PutRows => {
+            let (indices, zero) = (args[1].unsqueeze(1), g.constant(0.0));
+            let first = indices.constant(0.0);
+            let picked = g.pick(0, &indices.maximum(&first).checked_below(g.size(0)));
+            let of_base = g.put_rows(&args[1], &zero.expand(args[2].shape()));
+            vec![Some(of_base), None, Some(indices.ge(first).select(picked, zero))]
+        }
         Op::Matmul => both([x, &args[1]], || g.matmul(&args[1].t()), || x.t().matmul(g)),
         Op::Convolution(result, window) => images::convolution(*result, window, args, g),
         Op::Pool(kind, window) => only(images::pool(*kind, window, args, y, g)),
@@ -54,6 +61,7 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         // The backward pass collects the gradients of slices itself.
         Op::Slice { .. } => return None,
         Op::Part(_) | Op::AttentionGrad(_) => return None,
+        Op::PagedAttention(_) | Op::PackedProduct(_) => return None,
         Op::Input(_) | Op::Scalar(_) | Op::Const(_) | Op::Iota => return None,
         Op::Random | Op::CheckIndex(_) | Op::ArgSort { .. } | Op::Custom(_) => return None,
     })

@@ -7,6 +7,7 @@ pub(crate) mod executor;
 mod info;
 mod memory;
 mod random;
+mod repeated;
 mod step;
 #[cfg(feature = "wgpu")]
 mod wgpu;
@@ -27,6 +28,7 @@ use self::absent::wgpu;
 pub use self::draft::{Draft, PlannedStep};
 pub use self::info::{DeviceInfo, Stats};
 pub use self::random::RandomState;
+pub use self::repeated::RepeatedStep;
 pub use self::step::StepOutput;
 #[cfg(feature = "wgpu")]
 pub use self::wgpu::WgpuHandles;

@@ -11,11 +11,13 @@ pub(crate) mod node;
 mod plan_cache;
 mod profiling;
 pub(crate) mod recent;
+mod recording;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use rushlight_ir::backend::{Bindings, Buffer, Download, IndexFault};
-use rushlight_ir::graph::{Composite, Economy, Op};
+use rushlight_ir::graph::Economy;
+use rushlight_ir::plan::SCALAR_SLOT_BYTES;
 use rushlight_ir::{self as ir, Backend, Graph};
 
 pub(crate) use self::ahead::Ahead;
@@ -28,6 +30,7 @@ pub(crate) use self::lanes::Lane;
 use self::memory::{Hosted, Scratch};
 use self::node::{Data, Stored};
 use self::plan_cache::PlanCache;
+pub(crate) use self::recording::Recording;
 use crate::profile::{HostWork, Recorder};
 use crate::variable::PendingWrite;
 use crate::{Error, ErrorKind, Result, Tensor};
@@ -140,24 +143,12 @@ impl Engine {
             return Ok(());
         }
         let (inputs, inherited) = self.bind_all(&mut graph, &inputs)?;
-        let checks_indices = graph.nodes.iter().any(|node| {
-            matches!(node.op, Op::CheckIndex(_) | Op::Composite(Composite::CrossEntropy))
-        });
+        let checks_indices = graph.nodes.iter().any(|node| node.op.checks_indices());
         let stored: Vec<Stored> =
             outputs.iter().map(|t| self.home_for(t)).collect::<Result<_>>()?;
         self.select(graph).map_err(|error| self.error(error))?;
-        let (arenas, host) = self.scratch_for_plan()?;
-
         let buffers: Vec<Buffer> = stored.iter().map(|stored| stored.buffer.clone()).collect();
-        let (inputs, arenas, host) = (&inputs, &arenas, host.as_ref());
-        let bindings = Bindings { inputs, outputs: &buffers, arenas, host, scalars: &scalars };
-        let result = self.launch(&bindings).map_err(|error| self.error(error));
-        let run = self.health.next_run();
-        match &result {
-            Err(error) if error.kind() == ErrorKind::OutOfMemory => return result,
-            Err(error) => self.health.launch_failed(run, error.clone()),
-            Ok(()) => {}
-        }
+        let (result, run) = self.run_selected(&inputs, &buffers, &scalars)?;
         // A run that cannot fault is as sound as its inputs, so a bad index spares a new model.
         let run = if checks_indices || result.is_err() { run } else { inherited };
         for (tensor, stored) in outputs.iter().zip(stored) {
@@ -165,6 +156,26 @@ impl Engine {
         }
         writes.iter().for_each(|write| write.commit(run));
         result
+    }
+
+    /// How the launch of the selected plan went, and the run's number. After an outer error, no
+    /// buffer has changed.
+    fn run_selected(
+        &mut self,
+        inputs: &[Buffer],
+        outputs: &[Buffer],
+        scalars: &[[u8; SCALAR_SLOT_BYTES]],
+    ) -> Result<(Result<()>, u64)> {
+        let (arenas, host) = self.scratch_for_plan()?;
+        let bindings = Bindings { inputs, outputs, arenas: &arenas, host: host.as_ref(), scalars };
+        let result = self.launch(&bindings).map_err(|error| self.error(error));
+        let run = self.health.next_run();
+        match &result {
+            Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error.clone()),
+            Err(error) => self.health.launch_failed(run, error.clone()),
+            Ok(()) => {}
+        }
+        Ok((result, run))
     }
 
     /// The buffers of `inputs`, and the latest run that any depends on. `graph` learns where they lie.

@@ -41,9 +41,7 @@ impl PlanCache {
     /// Takes the program for `graph` to the end of the cache, compiling it if need be.
     pub fn select(&mut self, graph: Graph, backend: &dyn Backend) -> ir::Result<()> {
         // Hashing would read the whole graph; comparing stops at the first node that differs.
-        if let Some(found) = self.entries.iter().rposition(|entry| entry.graph == graph) {
-            self.entries[found..].rotate_left(1);
-            self.hits += 1;
+        if self.hit(|entry| entry.graph == graph) {
             return Ok(());
         }
         self.misses += 1;
@@ -72,6 +70,18 @@ impl PlanCache {
         }
         self.entries.push(Entry { number: self.misses, graph, program, came_ahead });
         Ok(())
+    }
+
+    /// Selects the program that had this number, if it is still there.
+    pub fn select_again(&mut self, number: u64) -> bool {
+        self.hit(|entry| entry.number == number)
+    }
+
+    fn hit(&mut self, is_wanted: impl Fn(&Entry) -> bool) -> bool {
+        let Some(found) = self.entries.iter().rposition(is_wanted) else { return false };
+        self.entries[found..].rotate_left(1);
+        self.hits += 1;
+        true
     }
 
     pub fn selected(&mut self) -> &mut dyn Program {

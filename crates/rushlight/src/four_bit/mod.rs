@@ -2,6 +2,9 @@
 
 mod rounding;
 
+use rushlight_ir::graph::Op;
+use rushlight_ir::library::PackedProduct;
+
 use crate::nn::invalid;
 use crate::{DType, Device, Result, Tensor, Variable};
 
@@ -190,6 +193,34 @@ impl Packed {
         let values = entries.reshape([blocks, block]) * scales;
         let values = values.to(self.dtype).reshape([blocks * block]);
         values.fixed_slice(0, 0, self.shape.iter().product()).reshape(&self.shape)
+    }
+
+    /// `x · valuesᵀ` without the values ever being stored, if `x` has few rows and the blocks suit.
+    #[track_caller]
+    pub fn product(&self, x: &Tensor) -> Option<Tensor> {
+        let &[outputs @ (1..), inputs @ (1..)] = &self.shape[..] else { return None };
+        let (codes, rows) = (self.codes.tensor(), x.numel() / inputs);
+        let suits = x.shape().last() == Some(&inputs)
+            && (1..=PackedProduct::MOST_ROWS).contains(&rows)
+            && 2 * codes.size(1) == PackedProduct::BLOCK
+            && inputs.is_multiple_of(PackedProduct::BLOCK);
+        if !suits {
+            return None;
+        }
+        // The bytes up to 15 stand for each code once in the second half.
+        let meanings = self.meanings.tensor().fixed_slice(0, 1, 1).fixed_slice(1, 0, 16);
+        let (blocks, mut group) = (codes.size(0), None);
+        let mut args = vec![x.clone(), codes, meanings, self.scales.tensor()];
+        if let Some(Nested { codes, numbers }) = &self.nested {
+            let codes = codes.tensor();
+            group = Some(codes.size(1));
+            args.extend([codes.flatten(0, 1).fixed_slice(0, 0, blocks), numbers.tensor()]);
+        }
+        let (dtype, weight_dtype) = (x.dtype().ir(), self.dtype.ir());
+        let op = PackedProduct { rows, inputs, outputs, dtype, weight_dtype, group };
+        let (op, shape) = (Op::PackedProduct(Box::new(op)), [rows, outputs][..].into());
+        let product = Tensor::record(op, &Vec::from_iter(&args), shape, x.dtype());
+        Some(product.reshape(x.shape_with(x.rank() - 1, outputs)))
     }
 
     #[track_caller]

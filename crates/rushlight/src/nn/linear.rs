@@ -60,12 +60,16 @@ impl Linear {
         let bias = self.bias.as_ref().map(|bias| bias.tensor());
         // Rounded once, so that the two gradients meet inside a product.
         let x = x.autocast();
-        // The backward pass decodes a packed weight again, or all would be held wide at once.
-        let region = self.weight.is_packed().then(Region::begin);
-        let mut y = x.linear(&self.weight.tensor(), bias.as_ref());
-        if let Some(region) = region {
-            y = region.end(y);
-        }
+        let y = match (self.weight.packed_product(&x), bias) {
+            (Some(product), Some(bias)) => product + bias.autocast(),
+            (Some(product), None) => product,
+            (None, bias) => {
+                // The backward pass decodes a packed weight again, or all would be held wide at once.
+                let region = self.weight.is_packed().then(Region::begin);
+                let y = x.linear(&self.weight.tensor(), bias.as_ref());
+                if let Some(region) = region { region.end(y) } else { y }
+            }
+        };
         match self.adapter.get() {
             Some(adapter) => y + adapter.forward(&x, self.mode.is_training()),
             None => y,

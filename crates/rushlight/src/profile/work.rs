@@ -29,6 +29,7 @@ pub(super) fn bytes(action: &Action) -> u64 {
             // The search for the largest magnitude reads the matrix too.
             product(&[*lines, *length, 2 * size_of::<u16>() + copies.iter().flatten().count()])
         }
+        Action::Abreast(actions) => actions.iter().map(bytes).sum(),
         Action::Library(call) => call.op.describe(|op| op.bytes()),
         Action::Copy { bytes, .. } => product(&[2, *bytes]),
         Action::Fill { bytes, .. } => *bytes as u64,
@@ -46,6 +47,7 @@ pub(super) fn flops(action: &Action) -> u64 {
     match action {
         &Action::Matmul(Matmul { batch, m, n, k, .. }) => product(&[2, batch, m, n, k]),
         Action::FusedMatmul(fused) => flops(&Action::Matmul(fused.matmul.clone())),
+        Action::Abreast(actions) => actions.iter().map(flops).sum(),
         Action::Library(call) => call.op.describe(|op| op.flops()),
         _ => 0,
     }

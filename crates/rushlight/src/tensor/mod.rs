@@ -48,7 +48,7 @@ pub use self::rearrange::Padding;
 pub use self::resize::Interpolation;
 pub use self::slice::{Span, Spans};
 pub use self::window::PerAxis;
-use crate::engine::node::{Kind, Node, Recipe, State, Tracking};
+use crate::engine::node::{Data, Kind, Node, Recipe, State, Stored, Tracking};
 use crate::scope::Scope;
 use crate::{DType, Device};
 
@@ -136,6 +136,17 @@ impl Tensor {
     #[track_caller]
     pub(crate) fn record_only(op: Op, args: &[&Tensor], shape: Shape, dtype: DType) -> Tensor {
         Tensor::with_state(shape, dtype, args[0].device(), State::of_op(op, args, dtype))
+    }
+
+    #[track_caller]
+    pub(crate) fn of_stored(
+        stored: Stored,
+        shape: &[usize],
+        dtype: DType,
+        device: &Device,
+    ) -> Tensor {
+        let state = State { data: Some(Data::Stored(stored)), ..State::default() };
+        Tensor::with_state(shape.into(), dtype, device, state)
     }
 
     /// A node with this tensor's value.

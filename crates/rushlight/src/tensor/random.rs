@@ -1,6 +1,8 @@
-//! Random draws that are made of uniform ones. All come from the device's seeded sequence.
+//! Random draws that are made of uniform ones. All but keyed ones come from the device's seeded sequence.
 
 use std::ops::Range;
+
+use rushlight_ir::graph::Op;
 
 use crate::{DType, Device, Tensor};
 
@@ -13,6 +15,16 @@ impl Tensor {
     pub fn randn_like(&self) -> Tensor {
         self.check_float("randn_like");
         Tensor::randn(self.shape(), self.device()).to(self.dtype())
+    }
+
+    /// A new last dimension of `count` uniform `f32` draws from `0..1` for each of these `i64` keys.
+    /// The draws follow from their key alone, which should itself be random in all its bits.
+    #[track_caller]
+    pub fn rand_from_keys(&self, count: usize) -> Tensor {
+        assert!(self.dtype() == DType::I64, "rand_from_keys: the keys must be i64, not {self:?}");
+        let mut shape = self.own_shape();
+        shape.push(count);
+        Tensor::record(Op::Random, &[self], shape, DType::F32)
     }
 
     /// `i64` numbers drawn uniformly from `range`.

@@ -47,6 +47,34 @@ impl Tensor {
         self.add_at(axis, &self.lay_along(axis, &self.checked_indices(axis, indices)), source)
     }
 
+    /// This matrix with each row of `rows` in the place that the one-dimensional `indices` name.
+    /// Assigned to the [`Variable`](crate::Variable) that it came from, it writes only those rows.
+    ///
+    /// A negative index puts nothing, and one past the end fails the next read. Equal indices must
+    /// come with equal rows.
+    #[track_caller]
+    pub fn put_rows(&self, indices: &Tensor, rows: &Tensor) -> Tensor {
+        let fits = (self.rank(), indices.rank()) == (2, 1)
+            && self.size(0) > 0
+            && rows.shape() == [indices.numel(), self.size(1)]
+            && rows.dtype() == self.dtype();
+        assert!(fits, "cannot put {rows:?} into {self:?} at the indices {indices:?}");
+        let args = [self, &indices.narrow_indices(), rows];
+        Tensor::record(Op::PutRows, &args, self.own_shape(), self.dtype())
+    }
+
+    /// These integers as `i32`. One that is too large for that stays too large for an index.
+    #[track_caller]
+    pub(super) fn narrow_indices(&self) -> Tensor {
+        assert!(self.dtype().is_integer(), "indices must be integers, not {self:?}");
+        if self.dtype() == DType::I32 {
+            return self.clone();
+        }
+        let wide = self.to(DType::I64);
+        let [least, most] = [i32::MIN, i32::MAX].map(|bound| wide.constant(bound.into()));
+        wide.maximum(least).minimum(most).to(DType::I32)
+    }
+
     /// A new last dimension of `classes` `i64` zeros, with a one at each of these indices. An index
     /// out of range fails the next read.
     #[track_caller]

@@ -94,6 +94,11 @@ impl State {
         self.packed.as_ref().map_or(self.stored.shape(), |packed| &packed.shape)
     }
 
+    /// Whether the buffer holds the value, and no tensor stands for that.
+    fn is_unseen(&self) -> bool {
+        self.packed.is_none() && self.assigned.is_none() && Arc::strong_count(&self.stored.0) == 1
+    }
+
     fn current(&self) -> &Tensor {
         self.assigned.as_ref().unwrap_or(&self.stored)
     }
@@ -186,8 +191,7 @@ impl Variable {
         }
         let mut engine = value.device().engine();
         let mut state = self.state();
-        let is_unseen = state.assigned.is_none() && Arc::strong_count(&state.stored.0) == 1;
-        if is_unseen && value.host_bytes().is_some() {
+        if state.is_unseen() && value.host_bytes().is_some() {
             *state = State::in_buffer(&mut engine, state.buffer.clone(), value)?;
             return Ok(());
         }
@@ -203,13 +207,8 @@ impl Variable {
     /// load other variables meanwhile. After an error, the values are undefined.
     pub fn load_from(&self, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
         let (device, shape, dtype) = (self.device(), self.shape(), self.dtype());
-        let is_unseen = |state: &State| {
-            state.packed.is_none()
-                && state.assigned.is_none()
-                && Arc::strong_count(&state.stored.0) == 1
-        };
         let zeros = Tensor::zeros(shape, dtype, &device);
-        if !is_unseen(&self.state()) {
+        if !self.state().is_unseen() {
             self.replace(&zeros)?;
         }
         let (buffer, bytes) = (self.state().buffer.clone(), zeros.0.bytes());
@@ -262,6 +261,22 @@ impl Variable {
         let copies = state.narrow_copy.iter().flat_map(Variable::buffers);
         let parts = state.packed.iter().flat_map(|it| it.variables()).flat_map(Variable::buffers);
         copies.chain(parts).chain([state.buffer.clone()]).collect()
+    }
+
+    pub(crate) fn lies_in(&self, buffer: &Buffer) -> bool {
+        Arc::ptr_eq(&self.state().buffer, buffer)
+    }
+
+    /// Whether its buffer may change with no assignment being recorded.
+    pub(crate) fn is_unseen(&self) -> bool {
+        let state = self.state();
+        state.is_unseen() && state.narrow_copy.is_none()
+    }
+
+    /// Takes note that `run` has made such a change.
+    pub(crate) fn was_overwritten(&self, run: u64) {
+        let state = self.state();
+        state.stored.0.set_stored(Stored { buffer: state.buffer.clone(), run, is_variable: true });
     }
 
     fn state(&self) -> MutexGuard<'_, State> {
@@ -319,7 +334,7 @@ impl fmt::Debug for Variable {
 
 /// An assignment that a flush is carrying out.
 pub(crate) struct PendingWrite {
-    variable: Variable,
+    pub variable: Variable,
     pub buffer: Buffer,
     pub old: Tensor,
     pub new: Tensor,

@@ -68,6 +68,18 @@ impl Parameter {
         self.0.state().packed.is_some()
     }
 
+    /// `x · selfᵀ` straight from four bits, where that is faster and no gradient is wanted.
+    #[track_caller]
+    pub(crate) fn packed_product(&self, x: &Tensor) -> Option<Tensor> {
+        let packed = self.0.state().packed.clone()?;
+        let Scope { tracks_gradients, autocast, .. } = Scope::current();
+        // The values are rounded to their first type and to the input's, and to none between.
+        let rounds_alike =
+            self.dtype() == x.dtype() || (self.dtype() == DType::F32 && autocast == x.dtype());
+        (rounds_alike && !tracks_gradients).then_some(())?;
+        packed.product(x)
+    }
+
     /// The current value. While the parameter is trainable, gradients flow back to it from here.
     #[track_caller]
     pub fn tensor(&self) -> Tensor {

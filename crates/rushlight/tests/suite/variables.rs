@@ -195,3 +195,32 @@ fn leaving_the_step_out_changes_no_result() {
         assert_close(&train(false), &train(true).to_vec().unwrap());
     });
 }
+
+#[test]
+fn a_repeated_step_is_recorded_once_and_follows_its_variables() {
+    on_every_device(|device| {
+        let [total, factor] =
+            [0.0, 2.0].map(|it| Variable::new(&floats(&[it], [1], device)).unwrap());
+        let (mut step, recordings) = (rushlight::RepeatedStep::default(), std::cell::Cell::new(0));
+        let mut add = |terms: Tensor| {
+            let record = |terms: &Tensor| {
+                recordings.set(recordings.get() + 1);
+                total.assign(&(total.tensor() + terms.sum() * factor.tensor()));
+                total.tensor()
+            };
+            (step.run(&terms, record).unwrap().item::<f32>().unwrap(), recordings.get())
+        };
+        let one = |term: f32| floats(&[term], [1], device);
+        assert_eq!([add(one(1.0)), add(one(2.0) + 1.0)], [(2.0, 1), (8.0, 1)]);
+        factor.assign(&one(10.0));
+        assert_eq!(add(one(1.0)), (18.0, 1));
+        factor.replace(&one(1.0)).unwrap();
+        assert_eq!(add(one(1.0)), (19.0, 2));
+        total.replace(&one(100.0)).unwrap();
+        assert_eq!(add(one(1.0)), (101.0, 3));
+        assert_eq!(add(floats(&[1.0, 2.0], [2], device)), (104.0, 4));
+        let held = total.tensor();
+        assert_eq!(add(floats(&[3.0, 3.0], [2], device)).0, 110.0);
+        assert_exact(&held, &[104.0]);
+    });
+}

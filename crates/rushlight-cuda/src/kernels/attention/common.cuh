@@ -7,17 +7,6 @@
 
 INLINE u32 lane() { return threadIdx.x % WARP; }
 
-INLINE u32 pair_of(float low, float high) {
-    if (IS_BF16) return bf16_pair(low, high);
-#if __CUDA_ARCH__ >= 800
-    u32 pair;
-    asm("cvt.rn.f16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
-    return pair;
-#else
-    return f16_bits(low) | (u32)f16_bits(high) << 16;
-#endif
-}
-
 INLINE float half_of(u32 pair, u32 high) { return IS_BF16 ? BF16::widen(pair >> 16 * high) : F16::widen(pair >> 16 * high); }
 
 INLINE u32 shared_start() {

@@ -1,9 +1,10 @@
-//! The source of fused attention, in two families of kernels, and what those share.
+//! The source of fused attention, in two families of kernels, and what those share. `paged` stands apart.
 //!
 //! Lengths are arguments to all of them, so a new length compiles nothing.
 
 pub(crate) mod hopper;
 pub(crate) mod mma;
+pub(crate) mod paged;
 
 use rushlight_ir::DType;
 use rushlight_ir::library::AttentionProblem;
@@ -56,8 +57,14 @@ fn code(name: &str, threads: usize, problem: &AttentionProblem, body: &[&str]) -
         ("u32 HEAD_SIZE", problem.head_size),
         ("u32 IS_BF16", (problem.dtype == DType::BF16).into()),
     ]);
-    let head =
-        [MACHINE, SCALAR, &common, include_str!("arguments.cuh"), include_str!("common.cuh")];
+    let head = [
+        MACHINE,
+        SCALAR,
+        &common,
+        include_str!("../pair.cuh"),
+        include_str!("arguments.cuh"),
+        include_str!("common.cuh"),
+    ];
     [&head, body].concat().join("\n").replace("$name", name)
 }
 

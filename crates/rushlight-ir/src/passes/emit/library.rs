@@ -33,14 +33,24 @@ pub(super) fn matmul(flow: &Flow, id: ValueId, product: Product, storage: &Stora
     })
 }
 
+/// The copy that starts an op off from a variable, unless its result replaces that variable.
+pub(super) fn start(flow: &Flow, id: ValueId, op: &Library, storage: &Storage) -> Option<Action> {
+    let value = &flow.values[id];
+    let updated = value.reads.first().filter(|_| op.updates_in_place())?;
+    let (from, to) = (storage.locate(updated).0, storage.locate_whole(id).0);
+    (from != to).then_some(Action::Copy { from, to, bytes: value.len * value.dtype.size() })
+}
+
 pub(super) fn call(flow: &Flow, id: ValueId, op: &Library, storage: &Storage) -> Action {
     let value = &flow.values[id];
     let mut reads = value.reads.iter();
     let mut results = if value.parts() == 0 { id.. } else { id + 1.. };
     Action::from(Call::new(op.clone(), |operand| {
         let (place, layout) = match operand.usage {
-            Use::Read | Use::Updated => {
-                storage.locate(reads.next().expect("each argument has a read"))
+            Use::Read => storage.locate(reads.next().expect("each argument has a read")),
+            Use::Updated => {
+                reads.next();
+                storage.locate_whole(id)
             }
             Use::Written => storage.locate_whole(results.next().expect("the range has no end")),
         };

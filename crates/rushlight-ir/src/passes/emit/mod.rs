@@ -26,7 +26,13 @@ pub(super) fn steps(
                 kernel::action(flow, groups, group, storage)
             }
             Work::Matmul(product) => library::matmul(flow, id, product, storage),
-            Work::Library(ref op) => library::call(flow, id, op, storage),
+            Work::Library(ref op) => {
+                if let Some(copy) = library::start(flow, id, op, storage) {
+                    steps.push(Step::new(copy, flow.values[id].source));
+                    origins.push(vec![flow.values[id].source.node as NodeId]);
+                }
+                library::call(flow, id, op, storage)
+            }
         };
         steps.push(Step::new(action, flow.values[members[members.len() - 1]].source));
         origins.push(members.iter().map(|&id| flow.values[id].source.node as NodeId).collect());

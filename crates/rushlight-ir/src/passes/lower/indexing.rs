@@ -1,9 +1,9 @@
-//! Gathers, index-adds and concatenation.
+//! Gathers, index-adds, puts and concatenation.
 
 use super::{Lowering, View};
 use crate::graph::{Node, NodeId, Op};
 use crate::layout::{Axis, Layout};
-use crate::library::{IndexAdd, Library};
+use crate::library::{IndexAdd, Library, PutRows};
 use crate::passes::flow::{Home, Map, Product, Read, Value, Work};
 use crate::passes::operands::MatrixStrides;
 
@@ -32,6 +32,15 @@ impl Lowering<'_> {
         }
         let add = IndexAdd { rows: node.shape[0], width: node.shape[1], count };
         self.library_on(Library::IndexAdd(add), &[base, indices, values], node)
+    }
+
+    pub(super) fn put_rows(&mut self, node: &Node) -> View {
+        let count = self.graph.nodes[node.args[1]].numel();
+        if count == 0 {
+            return self.view(node.args[0], &Layout::dense(&node.shape));
+        }
+        let put = PutRows { rows: node.shape[0], width: node.shape[1], count, dtype: node.dtype };
+        self.library(Library::PutRows(put), node)
     }
 
     /// Folds `sum + other` into an index-add onto zeros, as a tied embedding's gradient is.

@@ -26,6 +26,7 @@ impl Lowering<'_> {
                 "{op}"
             );
             reads.push(match operand.usage {
+                Use::Updated if self.is_variable(arg) => self.read(arg),
                 Use::Updated => self.place_within(arg, Layout::dense(&operand.shape)),
                 _ => self.read_as(arg, |layout| operand.suits(layout, alignment)),
             });
@@ -40,6 +41,14 @@ impl Lowering<'_> {
             self.value(Work::Part, [view.read.clone()], result.numel(), result.dtype);
         }
         view
+    }
+
+    /// Whether `node` is all of a variable on the device, which an op may update where it lies.
+    fn is_variable(&self, node: NodeId) -> bool {
+        let read = self.read(node);
+        let Work::Input(input) = self.flow.values[read.value].work else { return false };
+        let input = self.graph.inputs[input];
+        input.is_variable && !input.on_host && self.flow.is_whole(&read)
     }
 
     /// Whether `value` is a result that its op can write through the strides of `layout`.

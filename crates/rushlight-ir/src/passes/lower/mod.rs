@@ -91,11 +91,7 @@ impl Lowering<'_> {
             Op::Select => self.map(Map::Select, node),
             Op::Cast => self.widened_matmul(node).unwrap_or_else(|| self.map(Map::Cast, node)),
             Op::CheckIndex(limit) => self.map(Map::CheckIndex(*limit), node),
-            Op::Random => {
-                let key = self.broadcast(node.args[0], &node.shape);
-                let index = self.index(node.numel(), DType::I64).read;
-                self.value(Work::Map(Map::Random), [key, index], node.numel(), node.dtype)
-            }
+            Op::Random => self.random(node),
             Op::Reshape => self.view(node.args[0], &of_argument()),
             Op::Broadcast => self.view(node.args[0], &of_argument().broadcast(&node.shape)),
             Op::Slice { axis, start } => {
@@ -107,6 +103,9 @@ impl Lowering<'_> {
             Op::Concat(axis) => self.concat(*axis, node),
             Op::Gather(axis) => self.gather(*axis, node),
             Op::IndexAdd => self.index_add(node.args[0], node),
+            Op::PutRows => self.put_rows(node),
+            Op::PagedAttention(op) => self.library(Library::PagedAttention(**op), node),
+            Op::PackedProduct(op) => self.library(Library::PackedProduct(**op), node),
             Op::ArgSort { descending } => self.sort(*descending, node),
             Op::Custom(kernel) => self.library(Library::Custom(kernel.clone()), node),
             Op::Matmul => self.matmul(node),
@@ -154,6 +153,15 @@ impl Lowering<'_> {
 
     fn index(&mut self, len: usize, dtype: DType) -> View {
         self.value(Work::Map(Map::Index(Layout::dense(&[len]).coalesced())), [], len, dtype)
+    }
+
+    fn random(&mut self, node: &Node) -> View {
+        let (len, runs) = (node.numel(), self.graph.nodes[node.args[0]].numel());
+        let shape = [runs, len / runs];
+        let key = self.view(node.args[0], &Layout::dense(&[runs, 1]).broadcast(&shape)).read;
+        let within_run = Map::Index(Layout::dense(&shape[1..]).broadcast(&shape).coalesced());
+        let index = self.value(Work::Map(within_run), [], len, DType::I64).read;
+        self.value(Work::Map(Map::Random), [key, index], len, node.dtype)
     }
 
     fn filled(&mut self, value: f64, node: &Node) -> View {

@@ -7,6 +7,7 @@ mod activations;
 mod arranging;
 mod attention;
 mod attention_ranges;
+mod decoding;
 mod elementwise;
 mod functions;
 mod images;

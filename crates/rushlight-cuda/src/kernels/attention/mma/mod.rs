@@ -123,6 +123,7 @@ fn sweep(
         &shape,
         &settings(problem),
         SOFTMAX,
+        crate::kernels::WARP_PRODUCT,
         include_str!("mma.cuh"),
         include_str!("sweep.cuh"),
         entry,

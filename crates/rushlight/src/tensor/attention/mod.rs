@@ -1,5 +1,7 @@
 //! Scaled dot-product attention.
 
+mod paged;
+
 use rushlight_ir::Literal;
 use rushlight_ir::graph::Op;
 use rushlight_ir::library::{self, Role};
@@ -102,6 +104,20 @@ impl AttentionOptions {
         AttentionOptions { sinks: Some(sinks.clone()), ..self }
     }
 
+    /// The factor on the scores, once the settings that bear on each score are known to fit.
+    #[track_caller]
+    fn checked_scale(&self, heads: usize, head_size: usize) -> f64 {
+        if let Some(cap) = self.soft_cap {
+            let fits = cap > 0.0 && (cap as f32).is_normal();
+            assert!(fits, "attention: the soft cap {cap} is not positive and finite");
+        }
+        if let Some(sinks) = &self.sinks {
+            let fits = sinks.dtype().is_float() && sinks.shape() == [heads];
+            assert!(fits, "attention: the sinks must be {heads} floats, not {sinks:?}");
+        }
+        self.scale.unwrap_or(1.0 / (head_size as f64).sqrt())
+    }
+
     /// The keys of each query as one operand, unless it sees all of them or just a causal mask's.
     #[track_caller]
     fn key_ranges(&self, q: &Tensor, keys: usize) -> Option<Tensor> {
@@ -172,19 +188,11 @@ impl Tensor {
 
         let rate = options.dropout as f32;
         assert!((0.0..1.0).contains(&rate), "attention: the dropout rate {rate} is not in 0..1");
-        let scale = options.scale.unwrap_or(1.0 / (size as f64).sqrt());
+        let scale = options.checked_scale(heads, size);
         if let Some(mask) = &options.mask {
             let scores = [batch, heads, queries, k.size(2)];
             let fits = mask.dtype() == DType::Bool && mask.expands_to(&scores);
             assert!(fits, "attention: the mask must be bool and fit {scores:?}, not {mask:?}");
-        }
-        if let Some(cap) = options.soft_cap {
-            let fits = cap > 0.0 && (cap as f32).is_normal();
-            assert!(fits, "attention: the soft cap {cap} is not positive and finite");
-        }
-        if let Some(sinks) = &options.sinks {
-            let fits = sinks.dtype().is_float() && sinks.shape() == [heads];
-            assert!(fits, "attention: the sinks must be {heads} floats, not {sinks:?}");
         }
         let ranges = options.key_ranges(&q, k.size(2));
         let settings = library::AttentionOptions {
