@@ -93,7 +93,7 @@ impl Job {
             let mut cache = model.kv_cache(self.rows[0].len(), DType::F32)?;
             let mut logits = Vec::new();
             for piece in [start].into_iter().chain(rest.chunks(1)) {
-                let next = || model.next_logits(&ids(piece, 1), &mut cache);
+                let next = || model.next_logits(piece, &mut cache);
                 logits.push(device.step(|| model.inference(DType::F32, next))?);
             }
             self.write("cached", &Tensor::cat(&logits, 0))?;

@@ -93,16 +93,12 @@ impl<'a> Pass<'a> {
         options: AttentionOptions,
         window: Option<usize>,
     ) -> Tensor {
-        let [query, mut key, mut value] = parts.map(|part| in_entries(&part, tokens));
-        let stored = self.cache.as_mut().and_then(|cache| cache.extend(&key, &value, window));
-        let options = match (stored, window) {
-            (Some(stored), _) => {
-                (key, value) = (stored.keys, stored.values);
-                options.ranges(&stored.starts, &stored.ends)
-            }
-            (None, Some(size)) => tokens.within_rows(options.causal(true).window(size), false),
-            (None, None) => tokens.within_rows(options.causal(true), false),
-        };
+        if let Some(cache) = &mut self.cache {
+            return cache.attend(parts, options, window).flatten(1, 2);
+        }
+        let [query, key, value] = parts.map(|part| in_entries(&part, tokens));
+        let options = options.causal(true).window(window.unwrap_or(usize::MAX));
+        let options = tokens.within_rows(options, false);
         let mixed = query.attention(&key, &value, &options).transpose(1, 2);
         mixed.reshape([tokens.count(), query.size(1) * query.size(3)])
     }

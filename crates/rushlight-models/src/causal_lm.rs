@@ -1,10 +1,10 @@
 //! A language model of any supported architecture.
 
-use rushlight::{DType, Device, Result, Tensor};
+use rushlight::{Device, Result, Tensor};
 
 use crate::heads::LanguageHead;
 use crate::model::wraps_model;
-use crate::{KvCache, Model, ModelConfig, ModelFiles, ModelKind, Tokens};
+use crate::{Model, ModelConfig, ModelFiles, ModelKind, Tokens};
 
 /// A model that predicts each next token, such as GPT-2, Llama, Mistral, Qwen2 or Qwen3.
 pub struct CausalLm {
@@ -40,26 +40,6 @@ impl CausalLm {
         self.through_head(tokens, |head, states| head.summed_loss(states, &tokens.targets()))
     }
 
-    /// An empty cache in `dtype`, for one sequence of up to `capacity` tokens.
-    pub fn kv_cache(&self, capacity: usize, dtype: DType) -> Result<KvCache> {
-        KvCache::new(self.config().architecture.sizes(), &[0], capacity, dtype, self.device())
-    }
-
-    /// Reads `ids`, which is `[1, positions]`, after what `cache` holds, and returns the logits
-    /// `[1, vocabulary]` of the token that follows them.
-    ///
-    /// # Panics
-    ///
-    /// If the cache or the model's context has no room for them.
-    #[track_caller]
-    pub fn next_logits(&self, ids: &Tensor, cache: &mut KvCache) -> Tensor {
-        let (tokens, cache) = cache.advance(ids, self.config().context_length());
-        let (rows, count) = (ids.size(0), ids.size(1));
-        let states = self.states(&tokens, Some(cache));
-        let last = states.reshape([rows, count, states.size(1)]).narrow(1, count - 1, 1);
-        self.compute(|| self.head().logits(&last.squeeze(1)))
-    }
-
     #[track_caller]
     fn through_head(
         &self,
@@ -70,7 +50,7 @@ impl CausalLm {
         self.compute(|| finish(self.head(), &states))
     }
 
-    fn head(&self) -> LanguageHead<'_> {
+    pub(crate) fn head(&self) -> LanguageHead<'_> {
         self.language_head().expect("its kind was checked")
     }
 }

@@ -78,20 +78,35 @@ pub struct Tokens {
 
 #[derive(Clone)]
 enum Layout {
-    /// Rows of one length, which start at the position `first` and are scored throughout. They need
-    /// no ranges of keys, so vendors' attention takes them too.
+    /// Rows of one length, which are scored throughout. They need no ranges of keys, so vendors'
+    /// attention takes them too.
     Even {
         rows: usize,
         length: usize,
-        first: usize,
     },
     Packed(Packed),
-    /// Rows that are padded on the left to one length, from the column `first` on, as in generation.
-    Aligned {
-        pads: Arc<[usize]>,
-        first: usize,
+    /// Pieces of rows whose earlier tokens a cache holds. All are scored, unless there are `places`.
+    Continuing {
         positions: Tensor,
+        spans: Spans,
+        places: Option<Tensor>,
     },
+}
+
+/// What the host knows of the tokens' positions.
+#[derive(Clone, PartialEq)]
+pub(crate) enum Spans {
+    /// Those of one [period](Tokens::period), up to the filler.
+    Listed(Vec<Span>),
+    /// Only that each token is the last of its text so far, and lies below this position.
+    LastBelow(usize),
+}
+
+/// Neighbouring tokens of one text.
+#[derive(Clone, PartialEq)]
+pub(crate) struct Span {
+    pub positions: Range<usize>,
+    pub text_length: usize,
 }
 
 #[derive(Clone)]
@@ -190,26 +205,22 @@ impl Tokens {
         };
         let fits = targets.is_none_or(|targets| targets.shape() == ids.shape());
         assert!(fits, "the ids are {ids:?}, but the targets {targets:?}");
-        let layout = Layout::Even { rows, length, first: 0 };
+        let layout = Layout::Even { rows, length };
         Self { ids: ids.clone(), targets: targets.cloned(), layout }
     }
 
-    /// One row that continues after `first` tokens.
-    pub(crate) fn continuing(ids: &Tensor, first: usize) -> Self {
-        let layout = Layout::Even { rows: 1, length: ids.numel(), first };
-        Self { ids: ids.clone(), targets: None, layout }
-    }
-
-    /// `ids` of `[rows, length]` from the column `first` on, of rows that start after their `pads`. A
-    /// row that has ended may go on past the `context`, and its positions then stay at the last.
-    pub(crate) fn aligned(ids: &Tensor, pads: Arc<[usize]>, first: usize, context: usize) -> Self {
-        let of_row = |&pad: &usize| {
-            let columns = first..first + ids.size(1);
-            columns.map(move |column| column.saturating_sub(pad).min(context - 1) as i64)
-        };
-        let positions = pads.iter().flat_map(of_row).collect();
-        let positions = Tensor::from_vec(positions, [ids.numel()], ids.device());
-        Self { ids: ids.clone(), targets: None, layout: Layout::Aligned { pads, first, positions } }
+    pub(crate) fn continuing(
+        ids: &Tensor,
+        positions: &Tensor,
+        spans: Spans,
+        places: Option<&Tensor>,
+    ) -> Self {
+        let (positions, places) = (positions.to(DType::I64), places.cloned());
+        Self {
+            ids: ids.to(DType::I64),
+            targets: None,
+            layout: Layout::Continuing { positions, spans, places },
+        }
     }
 
     /// How many there are, with the filler.
@@ -225,30 +236,29 @@ impl Tokens {
     /// Integers `[count]`: each token's position in its row.
     pub fn positions(&self) -> Tensor {
         match &self.layout {
-            &Layout::Even { rows, length, first } => {
-                let positions = Tensor::arange(length, self.device()) + first;
-                positions.expand([rows, length]).flatten(0, 1)
+            &Layout::Even { rows, length } => {
+                Tensor::arange(length, self.device()).expand([rows, length]).flatten(0, 1)
             }
             Layout::Packed(packed) => {
                 Tensor::arange(self.count(), self.device()) - &packed.bounds[0]
             }
-            Layout::Aligned { positions, .. } => positions.clone(),
+            Layout::Continuing { positions, .. } => positions.clone(),
         }
     }
 
     /// `[count, width]`: the vector of each token's position, from a table of `[positions, width]`.
     pub fn at_positions(&self, table: &Tensor) -> Tensor {
-        let Layout::Even { rows, length, first } = self.layout else {
+        let Layout::Even { rows, length } = self.layout else {
             return self.positions().embedding(table);
         };
-        table.narrow(0, first, length).expand([rows, length, table.size(1)]).flatten(0, 1)
+        table.narrow(0, 0, length).expand([rows, length, table.size(1)]).flatten(0, 1)
     }
 
     /// Picks the scored tokens' entries from the `[count, ..]` of all tokens.
     pub fn scored(&self, all: &Tensor) -> Tensor {
-        match &self.layout {
-            Layout::Packed(Packed { places: Some(places), .. }) => all.index_select(0, places),
-            _ => all.clone(),
+        match self.places() {
+            Some(places) => all.index_select(0, places),
+            None => all.clone(),
         }
     }
 
@@ -267,9 +277,16 @@ impl Tokens {
     }
 
     pub(crate) fn scored_count(&self) -> usize {
+        self.places().map_or(self.count(), Tensor::numel)
+    }
+
+    /// The scored tokens, unless all are.
+    fn places(&self) -> Option<&Tensor> {
         match &self.layout {
-            Layout::Packed(Packed { places: Some(places), .. }) => places.numel(),
-            _ => self.count(),
+            Layout::Even { .. } => None,
+            Layout::Packed(Packed { places, .. }) | Layout::Continuing { places, .. } => {
+                places.as_ref()
+            }
         }
     }
 
@@ -327,7 +344,7 @@ impl Tokens {
     /// The ids of packed rows.
     pub(crate) fn packed_rows(&self) -> Option<&[Vec<u32>]> {
         match &self.layout {
-            Layout::Even { .. } | Layout::Aligned { .. } => None,
+            Layout::Even { .. } | Layout::Continuing { .. } => None,
             Layout::Packed(packed) => Some(&packed.rows),
         }
     }
@@ -336,8 +353,7 @@ impl Tokens {
     pub(crate) fn entries(&self) -> usize {
         match &self.layout {
             Layout::Even { rows, .. } => *rows,
-            Layout::Packed(_) => 1,
-            Layout::Aligned { pads, .. } => pads.len(),
+            Layout::Packed(_) | Layout::Continuing { .. } => 1,
         }
     }
 
@@ -346,16 +362,14 @@ impl Tokens {
         if let Layout::Even { length, .. } = self.layout { length } else { self.count() }
     }
 
-    /// The positions of each row, or run of padding, in one [`period`](Self::period).
-    pub(crate) fn spans(&self) -> Vec<Range<usize>> {
+    pub(crate) fn spans(&self) -> Spans {
+        let whole = |length| Span { positions: 0..length, text_length: length };
         match &self.layout {
-            &Layout::Even { length, first, .. } => std::iter::once(first..first + length).collect(),
-            Layout::Packed(packed) => packed.rows.iter().map(|row| 0..row.len()).collect(),
-            Layout::Aligned { pads, first, .. } => {
-                let end = first + self.ids.size(1);
-                let of_row = |&pad: &usize| [*first..pad, first.saturating_sub(pad)..end - pad];
-                pads.iter().flat_map(of_row).filter(|span| !span.is_empty()).collect()
+            &Layout::Even { length, .. } => Spans::Listed(vec![whole(length)]),
+            Layout::Packed(packed) => {
+                Spans::Listed(packed.rows.iter().map(|row| whole(row.len())).collect())
             }
+            Layout::Continuing { spans, .. } => spans.clone(),
         }
     }
 
@@ -367,7 +381,7 @@ impl Tokens {
     ) -> AttentionOptions {
         match &self.layout {
             Layout::Even { .. } => options,
-            Layout::Aligned { .. } => unreachable!("the cache has their ranges"),
+            Layout::Continuing { .. } => unreachable!("the cache has their ranges"),
             Layout::Packed(Packed { bounds: [starts, ends], .. }) if only_scored => {
                 options.ranges(&self.scored(starts), &self.scored(ends))
             }

@@ -1,125 +1,101 @@
-//! The keys and values of the tokens that a model has already read.
+//! The keys, values and ids of the tokens that a model has read, in pages that are written in place.
 
-use std::sync::Arc;
+use rushlight::{AttentionOptions, DType, Device, Result, Tensor, Variable};
 
-use rushlight::{DType, Device, Padding, Result, Tensor, Variable};
+use super::pages::PAGE_SIZE;
+use super::pass::Lists;
+use crate::Sizes;
 
-use crate::{Sizes, Tokens};
-
-/// The attention keys and values of one sequence, from [`CausalLm::kv_cache`](crate::CausalLm::kv_cache).
-///
-/// Its buffers have a fixed size and its length is a run-time value, so reading one more token
-/// replays the same plan each time.
-pub struct KvCache {
-    /// Keys and values for each layer, as `[rows, heads, capacity, head_size]`.
-    layers: Vec<[Variable; 2]>,
-    /// In a batch, the columns before each row's first token, so that all rows end in one column.
-    pads: Option<(Arc<[usize]>, Tensor)>,
-    capacity: usize,
-    length: usize,
+pub(super) struct Cache {
+    /// For each layer, `[slots, 2 × key heads × head size]`.
+    layers: Vec<Variable>,
+    /// `[slots, 1]`.
+    pub ids: Variable,
 }
 
-impl KvCache {
-    /// It has a row for each of `pads`.
-    pub(crate) fn new(
-        sizes: Sizes,
-        pads: &[usize],
-        capacity: usize,
-        dtype: DType,
-        device: &Device,
-    ) -> Result<Self> {
-        let shape = [pads.len(), sizes.key_value_heads, capacity, sizes.head_size];
-        let buffer = || Variable::new(&Tensor::zeros(shape, dtype, device));
-        let layers =
-            (0..sizes.layers).map(|_| Ok([buffer()?, buffer()?])).collect::<Result<_>>()?;
-        let columns = Vec::from_iter(pads.iter().map(|&pad| pad as i64));
-        let pads = (pads != [0])
-            .then(|| (pads.into(), Tensor::from_vec(columns, [pads.len(), 1], device)));
-        Ok(Self { layers, pads, capacity, length: 0 })
+impl Cache {
+    pub fn new(sizes: Sizes, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
+        let buffer =
+            |width, dtype| Variable::new(&Tensor::zeros([pages * PAGE_SIZE, width], dtype, device));
+        let layers = (0..sizes.layers).map(|_| buffer(token_size(sizes), dtype));
+        Ok(Self { layers: layers.collect::<Result<_>>()?, ids: buffer(1, DType::I32)? })
     }
 
-    /// What each token of a row takes.
-    pub(crate) fn token_bytes(sizes: Sizes, dtype: DType) -> usize {
-        2 * sizes.layers * sizes.key_value_heads * sizes.head_size * dtype.size()
+    /// What each page takes while the cache grows, when one layer exists twice.
+    pub fn page_bytes(sizes: Sizes, dtype: DType) -> usize {
+        PAGE_SIZE * ((sizes.layers + 1) * token_size(sizes) * dtype.size() + size_of::<i32>())
     }
 
-    pub(crate) fn is_full(&self) -> bool {
-        self.length == self.capacity
+    pub fn pages(&self) -> usize {
+        self.ids.shape()[0] / PAGE_SIZE
     }
 
-    /// Keeps what it holds in buffers of a larger `capacity`.
-    pub(crate) fn grow(&mut self, capacity: usize) -> Result<()> {
-        let widths = [[0, 0], [0, capacity - self.capacity]];
-        for buffer in self.layers.as_flattened_mut() {
-            *buffer = Variable::new(&buffer.tensor().pad(&widths, Padding::Constant(0.0)))?;
+    /// Keeps what it holds in more `pages`.
+    pub fn grow(&self, pages: usize) -> Result<()> {
+        let (added, device) = ((pages - self.pages()) * PAGE_SIZE, self.ids.device());
+        for buffer in self.layers.iter().chain([&self.ids]) {
+            let zeros = || Tensor::zeros([added, buffer.shape()[1]], buffer.dtype(), &device);
+            buffer.replace(&Tensor::cat(&[buffer.tensor(), zeros()], 0))?;
+            // The old buffer goes once the new one is filled.
+            device.step(|| buffer.tensor())?;
         }
-        self.capacity = capacity;
         Ok(())
     }
 
-    /// Takes the next positions for `ids`, which is `[rows, positions]`, in a model of this `context`.
-    #[track_caller]
-    pub(crate) fn advance(&mut self, ids: &Tensor, context: usize) -> (Tokens, CacheView<'_>) {
-        let (start, capacity, count) = (self.length, self.capacity, ids.size(1));
-        assert!(
-            start + count <= capacity,
-            "a KV cache for {capacity} tokens holds {start}, so it cannot take {count} more"
-        );
-        self.length += count;
-        let tokens = match &self.pads {
-            Some((pads, _)) => Tokens::aligned(ids, pads.clone(), start, context),
-            None => Tokens::continuing(ids, start),
-        };
-        let pads = self.pads.as_ref().map(|(_, pads)| pads);
-        (tokens, CacheView { layers: self.layers.iter(), pads, start })
+    pub fn view<'a>(&'a self, lists: &'a Lists<Tensor>) -> CacheView<'a> {
+        CacheView { layers: self.layers.iter(), lists }
     }
 }
 
-/// The cache as one forward pass sees it.
-pub(crate) struct CacheView<'a> {
-    /// Those that the pass has not reached.
-    layers: std::slice::Iter<'a, [Variable; 2]>,
-    /// `[rows, 1]`.
-    pads: Option<&'a Tensor>,
-    /// The column of the pass's first token.
-    start: usize,
+fn token_size(sizes: Sizes) -> usize {
+    2 * sizes.key_value_heads * sizes.head_size
 }
 
-/// A layer's keys and values, and the range of them that each new token sees.
-pub(crate) struct Stored {
-    pub keys: Tensor,
-    pub values: Tensor,
-    pub starts: Tensor,
-    pub ends: Tensor,
+/// The cache as one pass sees it.
+pub(crate) struct CacheView<'a> {
+    /// Those that the pass has not reached.
+    layers: std::slice::Iter<'a, Variable>,
+    lists: &'a Lists<Tensor>,
 }
 
 impl CacheView<'_> {
-    /// Adds to the next layer. A lone prompt sees only itself, so nothing is returned for it.
+    /// Adds the keys and values to the next layer, and attends to that. All is `[count, heads, head size]`.
     #[track_caller]
-    pub fn extend(
+    pub fn attend(
         &mut self,
-        key: &Tensor,
-        value: &Tensor,
+        parts: [Tensor; 3],
+        options: AttentionOptions,
         window: Option<usize>,
-    ) -> Option<Stored> {
-        let [keys, values] =
+    ) -> Tensor {
+        let layer =
             self.layers.next().expect("the model attends more often than its sizes have layers");
-        let store = |buffer: &Variable, new: &Tensor| {
-            let all = buffer.tensor().slice_scatter(&new.to(buffer.dtype()), 2, self.start);
-            buffer.assign(&all);
-            all.to(new.dtype())
-        };
-        let (keys, values) = (store(keys, key), store(values, value));
-        let (keys, values) = match (self.start, self.pads) {
-            (0, None) => return None,
-            (0, _) => (key.clone(), value.clone()),
-            _ => (keys, values),
-        };
-        let ends = Tensor::arange(key.size(2), key.device()) + (self.start + 1);
-        let mut starts = &ends - window.unwrap_or(keys.size(2));
-        if let Some(pads) = self.pads {
-            starts = starts.maximum(pads).minimum(&ends);
+        let Lists { slots, starts, ends, key_slots, lengths, pages, .. } = self.lists;
+        let [query, key, value] = parts.map(|part| part.to(layer.dtype()));
+        let (heads, size) = (key.size(1), key.size(2));
+        let new = Tensor::cat(&[key, value].map(|part| part.flatten(1, 2)), 1);
+        layer.assign(&layer.tensor().put_rows(slots, &new));
+        let all = layer.tensor();
+        if key_slots.numel() == 0 {
+            let all = all.reshape([all.size(0) / PAGE_SIZE, PAGE_SIZE, 2, heads, size]);
+            return query.paged_attention(
+                &all,
+                pages,
+                lengths,
+                &options.window(window.unwrap_or(usize::MAX)),
+            );
         }
-        Some(Stored { keys, values, starts, ends })
+        // Many queries share each key of a prompt, so collecting the keys costs little beside
+        // what the kernels of training gain.
+        let seen = all.index_select(0, key_slots).reshape([key_slots.numel(), 2, heads, size]);
+        let seen = seen.permute([1, 2, 0, 3]).chunk(2, 0);
+        let starts = match window {
+            Some(window) => starts.maximum(ends - window.min(key_slots.numel())),
+            None => starts.clone(),
+        };
+        let query = query.transpose(0, 1).unsqueeze(0);
+        query
+            .attention(&seen[0], &seen[1], &options.ranges(&starts, ends))
+            .squeeze(0)
+            .transpose(0, 1)
     }
 }

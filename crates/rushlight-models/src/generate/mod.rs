@@ -1,21 +1,28 @@
 //! Continues prompts, a token at a time.
 
-mod batch;
+mod answers;
 mod cache;
+mod engine;
+mod limits;
+mod pages;
+mod pass;
+mod reading;
 mod sampler;
+mod scheduler;
 
 use std::ops::ControlFlow;
 
 use rushlight::{DType, Result};
 
-use self::batch::Sequence;
+use self::answers::Answers;
 pub(crate) use self::cache::CacheView;
-pub use self::cache::KvCache;
+use self::engine::Engine;
+use self::pass::Piece;
+pub use self::reading::KvCache;
+use self::sampler::Sampler;
+use self::scheduler::Scheduler;
 use crate::CausalLm;
 use crate::random::random;
-
-/// So many batches of prompts are sorted by length together. Their results wait for each other.
-const SORTED_BATCHES: usize = 8;
 
 /// How [`CausalLm::generate`] continues a prompt.
 #[derive(Clone, Debug)]
@@ -41,7 +48,7 @@ pub struct GenerateSettings {
     pub seed: u64,
     /// The type to compute in. By default, the one that the device prefers.
     pub dtype: Option<DType>,
-    /// The most prompts that [`CausalLm::generate_all`] continues at once. 32 by default.
+    /// The most prompts that [`CausalLm::generate_all`] continues at once, where memory allows. 256 by default.
     pub batch: usize,
 }
 
@@ -56,7 +63,7 @@ impl Default for GenerateSettings {
             repetition_penalty: None,
             seed: 0,
             dtype: None,
-            batch: 32,
+            batch: 256,
         }
     }
 }
@@ -100,13 +107,16 @@ impl CausalLm {
         settings: &GenerateSettings,
         mut on_token: impl FnMut(u32) -> ControlFlow<()>,
     ) -> Result<Generated> {
-        let mut rows = [Sequence::new(self, 0, prompt, settings, settings.seed)?];
-        self.decode(&mut rows, self.generating_dtype(settings), &mut |_, token| on_token(token))?;
-        let [row] = rows;
-        Ok(row.finish().1)
+        let mut result = None;
+        let take = |_, generated| {
+            result = Some(generated);
+            Ok(())
+        };
+        self.generate_all(&[prompt], settings, |_, token| on_token(token), take)?;
+        Ok(result.expect("each prompt has a result"))
     }
 
-    /// Continues many prompts in batches, and hands `take` each one's number and result, in order.
+    /// Continues many prompts side by side, and hands `take` each one's number and result, in order.
     /// `on_token` gets each token with its prompt's number, and may end that prompt's text.
     ///
     /// A prompt's random numbers follow from the seed and its number, and not from its neighbours.
@@ -117,26 +127,58 @@ impl CausalLm {
         mut on_token: impl FnMut(usize, u32) -> ControlFlow<()>,
         mut take: impl FnMut(usize, Generated) -> Result<()>,
     ) -> Result<()> {
-        let (dtype, batch) = (self.generating_dtype(settings), settings.batch.max(1));
-        let size = batch.saturating_mul(SORTED_BATCHES);
-        for (group, first) in prompts.chunks(size).zip((0..).step_by(size)) {
-            let rows = group.iter().zip(first..).map(|(prompt, number)| {
-                let seed = random(settings.seed, number as u64);
-                Sequence::new(self, number, prompt.as_ref(), settings, seed)
-            });
-            let mut rows = rows.collect::<Result<Vec<_>>>()?;
-            rows.sort_by_key(|row| std::cmp::Reverse(row.prompt.len()));
-            let mut waiting = &mut rows[..];
-            while let Some(longest) = waiting.first() {
-                let count = self.rows_that_fit(longest, dtype).min(batch).min(waiting.len());
-                let rows = waiting.split_off_mut(..count).expect("it has that many");
-                self.decode(rows, dtype, &mut on_token)?;
+        let prompts = Vec::from_iter(prompts.iter().map(AsRef::as_ref));
+        self.continue_all(&prompts, settings, &mut on_token, &mut take)
+    }
+
+    fn continue_all(
+        &self,
+        prompts: &[&[u32]],
+        settings: &GenerateSettings,
+        on_token: &mut dyn FnMut(usize, u32) -> ControlFlow<()>,
+        take: &mut dyn FnMut(usize, Generated) -> Result<()>,
+    ) -> Result<()> {
+        let (sampler, mut answers) =
+            (Sampler::new(settings, self.config())?, Answers::new(self.config()));
+        let requests =
+            prompts.iter().filter_map(|it| answers.expect(it, settings.max_tokens).transpose());
+        let requests = requests.collect::<Result<Vec<_>>>()?;
+        let dtype = self.generating_dtype(settings);
+        let mut engine = Engine::new(self, sampler, dtype, &requests, settings.batch)?;
+        let mut scheduler = Scheduler::new(requests, engine.limits);
+        let key = |it: &Piece<'_>| {
+            random(random(settings.seed, it.number as u64), it.draw.unwrap_or(0) as u64)
+        };
+        // A GPU always has the next pass queued while the host looks at the tokens of the one before.
+        let runs_ahead = self.device().info().backend() != "cpu";
+        let mut queued = None;
+        loop {
+            let (pieces, pages) = scheduler.next_pass();
+            let drawing = Vec::from_iter(pieces.iter().map(|it| it.draw.map(|_| it.number)));
+            let mut due = None;
+            if !pieces.is_empty() {
+                due = Some((drawing, engine.submit(&pieces, pages, key)?));
             }
-            let mut results = Vec::from_iter(rows.into_iter().map(Sequence::finish));
-            results.sort_by_key(|&(number, _)| number);
-            results.into_iter().try_for_each(|(number, result)| take(number, result))?;
+            let is_last = due.is_none();
+            if runs_ahead {
+                std::mem::swap(&mut due, &mut queued);
+            }
+            if let Some((drawing, tokens)) = due {
+                for (number, token) in drawing.into_iter().zip(tokens.to_vec::<i32>()?) {
+                    if let Some(number) = number
+                        && answers.add(number, token, on_token)?
+                    {
+                        scheduler.stop(number);
+                    }
+                }
+            }
+            while let Some((number, generated)) = answers.take_first() {
+                take(number, generated)?;
+            }
+            if is_last {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
     fn generating_dtype(&self, settings: &GenerateSettings) -> DType {

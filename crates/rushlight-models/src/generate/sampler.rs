@@ -1,29 +1,31 @@
-//! Chooses each next token from its logits.
+//! Chooses each row's next token from its logits, on the device.
 
-use std::collections::HashSet;
+use rushlight::{DType, Error, ErrorKind, Kernel, Result, Tensor, autocast, no_grad};
 
-use rushlight::{Error, ErrorKind, Result};
-
-use crate::random::random;
+use super::pages::PAGE_SIZE;
+use super::pass::Lists;
 use crate::{GenerateSettings, ModelConfig};
 
-/// Tokens this much less likely than the best are not worth sorting.
-const NEGLIGIBLE: f64 = 1e-12;
+/// Below this, `-ln(1 - x)` is its series, since a GPU's logarithm is coarse near 1.
+const SMALL_DRAW: f64 = 1.0 / 64.0;
 
-pub(crate) struct Sampler {
+pub(super) struct Sampler {
     temperature: f64,
     top_k: usize,
     top_p: f64,
     min_p: f64,
     repetition_penalty: f64,
-    seen: HashSet<u32>,
-    seed: u64,
-    draws: u64,
 }
 
 impl Sampler {
-    pub fn new(settings: &GenerateSettings, config: &ModelConfig, prompt: &[u32]) -> Result<Self> {
+    pub fn new(settings: &GenerateSettings, config: &ModelConfig) -> Result<Self> {
         let (temperature, own) = (settings.temperature, &config.generation);
+        if let Some(setting) = own.lacking.or(own.lacking_in_draws.filter(|_| temperature > 0.0)) {
+            let message = format!(
+                "the model's generation config sets {setting}, which is not supported; remove it"
+            );
+            return Err(Error::new(ErrorKind::Unsupported, message));
+        }
         let top_k = settings.top_k.or(own.top_k).filter(|&count| count > 0).unwrap_or(usize::MAX);
         let top_p = settings.top_p.or(own.top_p).unwrap_or(1.0);
         let min_p = settings.min_p.or(own.min_p).unwrap_or(0.0);
@@ -37,126 +39,200 @@ impl Sampler {
         } else if !(penalty.is_finite() && penalty > 0.0) {
             format!("the repetition penalty must be above 0, not {penalty}")
         } else {
-            return Ok(Self {
-                temperature,
-                top_k,
-                top_p,
-                min_p,
-                repetition_penalty: penalty,
-                seen: prompt.iter().copied().collect(),
-                seed: settings.seed,
-                draws: 0,
-            });
+            return Ok(Self { temperature, top_k, top_p, min_p, repetition_penalty: penalty });
         };
         Err(Error::new(ErrorKind::Invalid, problem))
     }
 
-    /// Applies the penalty, the temperature, top-k, top-p and min-p, in the order of `transformers`.
-    pub fn choose(&mut self, logits: &mut [f32]) -> Result<u32> {
-        let penalty = self.repetition_penalty as f32;
-        for &id in &self.seen {
-            let logit = &mut logits[id as usize];
-            *logit = if *logit < 0.0 { *logit * penalty } else { *logit / penalty };
-        }
-        let best =
-            (0..logits.len()).fold(0, |best, id| if logits[id] > logits[best] { id } else { best });
-        if !logits[best].is_finite() || logits.iter().any(|logit| logit.is_nan()) {
-            let message = "the model's output is not finite; its weights are damaged, its training diverged, or it overflows --dtype f16";
-            return Err(Error::new(ErrorKind::Invalid, message));
-        }
-        let token = if self.temperature == 0.0 { best } else { self.draw(logits, logits[best]) };
-        self.seen.insert(token as u32);
-        Ok(token as u32)
-    }
-
-    fn draw(&mut self, logits: &[f32], best: f32) -> usize {
-        let weights =
-            logits.iter().map(|&logit| (f64::from(logit - best) / self.temperature).exp());
-        let mut tokens: Vec<_> = weights.enumerate().filter(|it| it.1 > NEGLIGIBLE).collect();
-        let likeliest_first = |left: &(usize, f64), right: &(usize, f64)| {
-            right.1.total_cmp(&left.1).then(left.0.cmp(&right.0))
+    /// `i32` `[rows]`, with -1 where the logits are not finite. It applies the penalty, the temperature,
+    /// top-k, top-p and min-p, in the order of `transformers`. `ids` are those of the cache.
+    pub fn choose(&self, logits: &Tensor, lists: &Lists<Tensor>, ids: &Tensor) -> Tensor {
+        let choose = || {
+            let logits = self.penalized(logits.to(DType::F32), lists, ids);
+            let best = logits.max_dim(1, true);
+            let scores = if self.temperature == 0.0 {
+                logits
+            } else {
+                let [high, low] = [&lists.high_keys, &lists.low_keys].map(|it| it.to(DType::I64));
+                self.race(&(&best - logits), &(high * (1i64 << 32) + low))
+            };
+            best.squeeze(1).is_finite().select(scores.argmax(1, false), -1).to(DType::I32)
         };
-        let exceeds_top_k = self.top_k < tokens.len();
-        if exceeds_top_k {
-            tokens.select_nth_unstable_by(self.top_k, likeliest_first);
-            tokens.truncate(self.top_k);
-        }
-        if exceeds_top_k || self.top_p < 1.0 || self.min_p > 0.0 {
-            tokens.sort_unstable_by(likeliest_first);
-        }
-        // The likeliest token has the weight 1.
-        let likely = tokens.partition_point(|it| it.1 >= self.min_p);
-        let mut total = 0.0;
-        for (_, weight) in &mut tokens {
-            total += *weight;
-            *weight = total;
-        }
-        let reaching = |sum: f64| tokens[tokens.partition_point(|it| it.1 < sum)];
-        let (_, kept) = reaching(self.top_p * total);
-        reaching(self.uniform() * kept.min(tokens[likely - 1].1)).0
+        no_grad(|| autocast(DType::F32, choose))
     }
 
-    /// A number in `[0, 1)`.
-    fn uniform(&mut self) -> f64 {
-        let bits = random(self.seed, self.draws);
-        self.draws += 1;
-        (bits >> 11) as f64 / (1u64 << 53) as f64
+    fn penalized(&self, logits: Tensor, lists: &Lists<Tensor>, ids: &Tensor) -> Tensor {
+        let (penalty, device) = (self.repetition_penalty, logits.device());
+        if penalty == 1.0 {
+            return logits;
+        }
+        let (rows, positions) = (logits.size(0), lists.pages.size(1) * PAGE_SIZE);
+        let by_page = ids.reshape([ids.numel() / PAGE_SIZE, PAGE_SIZE]);
+        let texts = by_page.index_select(0, &lists.pages.flatten(0, 1)).reshape([rows, positions]);
+        let places =
+            texts.to(DType::I64) + Tensor::arange(rows, device).unsqueeze(1) * logits.size(1);
+        let is_real =
+            Tensor::arange(positions, device).lt(lists.lengths.to(DType::I64).unsqueeze(1));
+        let marks = Tensor::ones([rows * positions, 1], DType::Bool, device);
+        let is_seen = Tensor::zeros([logits.numel(), 1], DType::Bool, device)
+            .put_rows(&is_real.select(places, -1).flatten(0, 1), &marks);
+        let lowered = logits.lt(0.0).select(&logits * penalty, &logits / penalty);
+        is_seen.reshape(logits.shape()).select(lowered, &logits)
+    }
+
+    /// Scores whose highest is the drawn token's, from how far each logit lies below the best.
+    ///
+    /// Each token waits an exponential time, at the rate of its weight, and the first one wins. Unlike
+    /// a walk along summed weights, that seldom changes its choice when the logits round otherwise.
+    fn race(&self, gaps: &Tensor, keys: &Tensor) -> Tensor {
+        let temperature = self.temperature.clamp(1e-30, 1e30);
+        // A draw of 0 would win whatever its weight.
+        let draws = keys.rand_from_keys(gaps.size(1)).maximum(0.5 / f64::from(1 << 24));
+        let series = &draws * (1.0 + &draws * (0.5 + &draws / 3.0));
+        let waits = draws.lt(SMALL_DRAW).select(series, -(1.0 - &draws).log());
+        let mut is_kept = gaps.le(-self.min_p.ln() * temperature);
+        if self.top_k < gaps.size(1) || self.top_p < 1.0 {
+            is_kept = is_kept & gaps.le(self.cutoff(gaps, temperature));
+        }
+        is_kept.select(-(gaps / temperature + waits.log()), f32::NEG_INFINITY)
+    }
+
+    /// `[rows, 1]`: the widest gap that top-k and top-p leave. Tokens that tie with the last stay too.
+    fn cutoff(&self, gaps: &Tensor, temperature: f64) -> Tensor {
+        let (count, device) = (self.top_k.min(gaps.size(1)), gaps.device());
+        let by_sorting = |[gaps, ..]: [&Tensor; 4]| {
+            let least = gaps.topk(count, 1, false).0;
+            let last = least.narrow(1, count - 1, 1);
+            if self.top_p == 1.0 {
+                return [last];
+            }
+            let weights = |gaps: &Tensor| (gaps / -temperature).exp();
+            let total = gaps.le(&last).select(weights(gaps), 0.0).sum_dim(1, true);
+            let reaches = weights(&least).cumsum(1).ge(total * self.top_p);
+            [reaches.select(&least, last).min_dim(1, true)]
+        };
+        let kernel = Kernel::new("cutoff", ["gaps", "top_k", "top_p", "temperature"], ["cutoff"])
+            .cuda(include_str!("cutoff.cu"))
+            .threads([1024, 1, 1])
+            .groups([gaps.size(0), 1, 1]);
+        let top_k = Tensor::full([], count as i64, DType::I64, device);
+        let [top_p, temperature] =
+            [self.top_p, temperature].map(|it| Tensor::full([], it, DType::F32, device));
+        let [cutoff] = kernel.run([gaps, &top_k, &top_p, &temperature], by_sorting);
+        cutoff
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use super::*;
+    use rushlight::Device;
+    use rushlight::testing::devices;
 
-    /// The share of draws that each of four tokens gets, whose probabilities are 0.1 to 0.4.
-    fn shares(change: impl FnOnce(&mut GenerateSettings)) -> [f64; 4] {
+    use super::*;
+    use crate::generate::pass::{PassSizes, Piece, pack, unpack};
+    use crate::random::random;
+
+    fn sampler(change: impl FnOnce(&mut GenerateSettings)) -> Sampler {
         let mut settings = GenerateSettings { temperature: 1.0, ..GenerateSettings::default() };
         change(&mut settings);
-        let mut sampler =
-            Sampler::new(&settings, &ModelConfig::preset("gpt2").unwrap(), &[]).unwrap();
-        let mut shares = [0.0; 4];
-        for _ in 0..4000 {
-            let mut logits = [0.1f32, 0.2, 0.3, 0.4].map(f32::ln);
-            shares[sampler.choose(&mut logits).unwrap() as usize] += 1.0 / 4000.0;
-        }
-        shares
+        Sampler::new(&settings, &ModelConfig::preset("gpt2").unwrap()).unwrap()
     }
 
-    #[test]
-    fn a_seed_fixes_the_draws_and_top_k_keeps_the_lowest_ids_of_a_tie() {
-        let settings = GenerateSettings {
-            temperature: 1.0,
-            top_k: Some(4),
-            seed: 7,
-            ..GenerateSettings::default()
+    /// The choices of `rows` that have these logits, after the text 3, 1, 3.
+    fn choices(sampler: &Sampler, logits: &[f32], rows: usize, device: &Device) -> Vec<i32> {
+        let piece = |number| Piece {
+            number,
+            positions: 2..3,
+            ids: None,
+            text_length: 3,
+            draw: Some(0),
+            pages: &[0],
         };
-        let mut sampler =
-            Sampler::new(&settings, &ModelConfig::preset("gpt2").unwrap(), &[]).unwrap();
-        let logits = Vec::from_iter((0..1000).map(|id| (id % 3) as f32));
-        assert_eq!(
-            [(); 8].map(|()| sampler.choose(&mut logits.clone()).unwrap()),
-            [5, 2, 11, 8, 5, 2, 5, 5]
+        let sizes = PassSizes { tokens: rows, keys: 0, rows, width: 1 };
+        let lists = pack(
+            &Vec::from_iter((0..rows).map(piece)),
+            sizes,
+            |it| random(5, it.number as u64),
+            device,
         );
+        let ids = Tensor::from_vec([&[3, 1, 3][..], &[2; 13]].concat(), [16, 1], device);
+        let logits = Tensor::from_vec(logits.repeat(rows), [rows, logits.len()], device);
+        device
+            .step(|| sampler.choose(&logits, &unpack(&lists, sizes), &ids))
+            .unwrap()
+            .to_vec()
+            .unwrap()
     }
 
     #[test]
     fn draws_follow_the_probabilities_that_the_settings_leave() {
-        for (found, weights) in [
-            (shares(|_| {}), [1.0, 2.0, 3.0, 4.0]),
-            (shares(|it| it.temperature = 0.5), [1.0, 4.0, 9.0, 16.0]),
-            (shares(|it| it.temperature = 0.0), [0.0, 0.0, 0.0, 1.0]),
-            (shares(|it| it.top_k = Some(2)), [0.0, 0.0, 3.0, 4.0]),
-            (shares(|it| it.top_p = Some(0.75)), [0.0, 2.0, 3.0, 4.0]),
-            (shares(|it| it.top_p = Some(0.0)), [0.0, 0.0, 0.0, 1.0]),
-            (shares(|it| (it.top_k, it.top_p) = (Some(3), Some(0.75))), [0.0, 0.0, 3.0, 4.0]),
-            (shares(|it| it.min_p = Some(0.6)), [0.0, 0.0, 3.0, 4.0]),
-            (shares(|it| it.repetition_penalty = Some(2.0)), [1.0, 4.0, 9.0, 16.0]),
-        ] {
-            let total: f64 = weights.iter().sum();
-            for (share, weight) in found.into_iter().zip(weights) {
-                let fits =
-                    (share - weight / total).abs() < 0.03 && (share == 0.0) == (weight == 0.0);
-                assert!(fits, "{found:?} for {weights:?}");
+        let all = [
+            (sampler(|_| {}), [1.0, 2.0, 3.0, 4.0]),
+            (sampler(|it| it.temperature = 0.5), [1.0, 4.0, 9.0, 16.0]),
+            (sampler(|it| it.temperature = 0.0), [0.0, 0.0, 0.0, 1.0]),
+            (sampler(|it| it.temperature = 1e-300), [0.0, 0.0, 0.0, 1.0]),
+            (sampler(|it| (it.temperature, it.top_k) = (1e300, Some(2))), [0.0, 0.0, 1.0, 1.0]),
+            (sampler(|it| it.top_k = Some(2)), [0.0, 0.0, 3.0, 4.0]),
+            (sampler(|it| it.top_p = Some(0.75)), [0.0, 2.0, 3.0, 4.0]),
+            (sampler(|it| it.top_p = Some(0.0)), [0.0, 0.0, 0.0, 1.0]),
+            (sampler(|it| (it.top_k, it.top_p) = (Some(3), Some(0.75))), [0.0, 0.0, 3.0, 4.0]),
+            (sampler(|it| it.min_p = Some(0.6)), [0.0, 0.0, 3.0, 4.0]),
+            (sampler(|it| it.min_p = Some(1.0)), [0.0, 0.0, 0.0, 1.0]),
+            (sampler(|it| it.repetition_penalty = Some(2.0)), [10.0, 4.0, 30.0, 16.0]),
+        ];
+        for device in devices() {
+            for (sampler, weights) in &all {
+                let drawn = choices(sampler, &[0.1f32, 0.2, 0.3, 0.4].map(f32::ln), 4000, &device);
+                for (token, weight) in (0..).zip(weights) {
+                    let share = drawn.iter().filter(|&&it| it == token).count() as f64 / 4000.0;
+                    let fits = (share - weight / weights.iter().sum::<f64>()).abs() < 0.03;
+                    assert!(
+                        fits && (share == 0.0) == (*weight == 0.0),
+                        "{device}: {share} for {weights:?}"
+                    );
+                }
+            }
+        }
+    }
+
+    #[test]
+    fn a_wide_row_keeps_the_fewest_tokens_that_top_k_and_top_p_allow_and_their_ties() {
+        let gap = |id: u64| if id == 77 { 0.0 } else { (random(1, id) % 4000) as f32 / 64.0 };
+        let gaps = Vec::from_iter((0..20_011).map(gap));
+        let mut sorted = gaps.clone();
+        sorted.sort_by(f32::total_cmp);
+        for (top_k, top_p) in [(1, 1.0), (50, 1.0), (0, 0.9), (0, 0.3), (300, 0.8)] {
+            let last = sorted[if top_k == 0 { sorted.len() } else { top_k } - 1];
+            let weights =
+                sorted.iter().filter(|&&gap| gap <= last).map(|&gap| (f64::from(gap) / -0.7).exp());
+            let mut left = top_p * weights.clone().sum::<f64>();
+            let count = weights
+                .take_while(|weight| {
+                    left -= weight;
+                    left + weight > 0.0
+                })
+                .count();
+            let expected = sorted.partition_point(|&gap| gap <= sorted[count - 1]);
+            let sampler = sampler(|it| (it.top_k, it.top_p) = (Some(top_k), Some(top_p)));
+            for device in devices() {
+                let gaps = Tensor::from_vec(gaps.repeat(2), [2, gaps.len()], &device);
+                let kept = gaps.le(sampler.cutoff(&gaps, 0.7)).to(DType::I64).sum_dim(1, false);
+                assert_eq!(
+                    kept.to_vec::<i64>().unwrap(),
+                    [expected as i64; 2],
+                    "{device}: {top_k}, {top_p}"
+                );
+            }
+        }
+    }
+
+    #[test]
+    fn logits_that_are_not_finite_choose_nothing() {
+        for device in devices() {
+            for sampler in [sampler(|it| it.temperature = 0.0), sampler(|it| it.top_p = Some(0.9))]
+            {
+                let choice = |odd: f32| choices(&sampler, &[0.0, odd, 50.0, 0.0], 1, &device)[0];
+                assert_eq!([f32::NAN, f32::INFINITY, f32::NEG_INFINITY].map(choice), [-1, -1, 2]);
             }
         }
     }

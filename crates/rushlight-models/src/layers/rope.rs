@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::{Mutex, PoisonError};
 
-use rushlight::Tensor;
+use rushlight::{Device, Tensor};
 
 use super::RopeSettings;
 use crate::Tokens;
+use crate::tokens::{Span, Spans};
 
 /// Rotary positions. The angles are worked out on the host, as GPUs' sines are coarse for large ones.
 pub struct Rope {
@@ -21,7 +22,7 @@ struct Kept {
     /// The cosines and sines of the first positions, at the usual frequencies.
     waves: [Vec<f32>; 2],
     /// Even rows ask for the same angles in each step.
-    last: Option<(Vec<Range<usize>>, Angles)>,
+    last: Option<(Vec<Span>, Angles)>,
 }
 
 /// The cosine and sine by which each of a pass's tokens turns each pair in a head.
@@ -43,30 +44,44 @@ impl Rope {
 
     /// The angles of `tokens`. Where the scaling depends on a text's length, each row has its own.
     pub fn angles(&self, tokens: &Tokens) -> Angles {
-        let (spans, pairs) = (tokens.spans(), self.usual_frequencies.len());
-        let shape = [tokens.period(), 1, pairs];
+        match tokens.spans() {
+            Spans::Listed(spans) => self.of_spans(spans, tokens.period(), tokens.device()),
+            Spans::LastBelow(end) => {
+                let last = |position| Span {
+                    positions: position..position + 1,
+                    text_length: position + 1,
+                };
+                let all = self.of_spans((0..end).map(last).collect(), end, tokens.device());
+                Angles { waves: all.waves.map(|wave| wave.index_select(0, &tokens.positions())) }
+            }
+        }
+    }
+
+    /// Those of `spans`, filled up to `count` tokens.
+    fn of_spans(&self, spans: Vec<Span>, count: usize, device: &Device) -> Angles {
+        let pairs = self.usual_frequencies.len();
+        let shape = [count, 1, pairs];
         let mut kept = self.kept.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some((last_spans, angles @ Angles { waves: [cos, _] })) = &kept.last
-            && (last_spans, cos.shape(), cos.device()) == (&spans, &shape[..], tokens.device())
+            && (last_spans, cos.shape(), cos.device()) == (&spans, &shape[..], device)
         {
             return angles.clone();
         }
         let mut all = [(); 2].map(|()| Vec::with_capacity(shape[0] * pairs));
-        for span in &spans {
-            let frequencies = self.settings.frequencies(span.end);
-            if frequencies != self.usual_frequencies {
-                self.append(&mut all, span.clone(), &frequencies);
+        for Span { positions: span, text_length } in &spans {
+            if self.settings.stretches_for(*text_length) {
+                self.append(&mut all, span.clone(), &self.settings.frequencies(*text_length));
                 continue;
             }
             let unknown = kept.waves[0].len() / pairs..span.end;
-            self.append(&mut kept.waves, unknown, &frequencies);
+            self.append(&mut kept.waves, unknown, &self.usual_frequencies);
             for (all, known) in all.iter_mut().zip(&kept.waves) {
                 all.extend_from_slice(&known[span.start * pairs..span.end * pairs]);
             }
         }
         let waves = all.map(|mut values| {
             values.resize(shape[0] * pairs, 0.0);
-            Tensor::from_vec(values, shape, tokens.device())
+            Tensor::from_vec(values, shape, device)
         });
         kept.last.insert((spans, Angles { waves })).1.clone()
     }

@@ -139,6 +139,15 @@ impl RopeSettings {
         factor.unwrap_or(self.max_position_embeddings as f64 / original)
     }
 
+    /// Whether a text of `length` tokens has other frequencies than the shortest.
+    pub(super) fn stretches_for(&self, length: usize) -> bool {
+        match self.scaling {
+            Scaling::Dynamic { .. } => length > self.max_position_embeddings,
+            Scaling::LongRope { original, .. } => length as f64 > original,
+            _ => false,
+        }
+    }
+
     /// The angle per position of each pair, for a text of `length` tokens.
     pub(super) fn frequencies(&self, length: usize) -> Vec<f64> {
         let size = self.head_dim as f64;

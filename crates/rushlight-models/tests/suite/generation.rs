@@ -1,6 +1,6 @@
 use std::ops::ControlFlow;
 
-use rushlight::DType;
+use rushlight::{DType, Device};
 use rushlight_models::random::random;
 use rushlight_models::testing::edit_json;
 use rushlight_models::{CausalLm, GenerateSettings, Generated, Stop};
@@ -23,7 +23,7 @@ fn cached_logits_equal_those_of_a_full_pass() {
         let full: Vec<_> = full.chunks(model.config().vocabulary_size()).collect();
         let mut cache = model.kv_cache(9, DType::F32).unwrap();
         for span in [0..2, 2..3, 3..5, 5..6] {
-            let next = model.next_logits(&row(&IDS[span.clone()], &model), &mut cache);
+            let next = model.next_logits(&IDS.map(|id| id as u32)[span.clone()], &mut cache);
             let difference = largest_difference(&next.to_vec().unwrap(), full[span.end - 1]);
             assert!(difference < 1e-5, "{span:?}: {difference}");
         }
@@ -154,18 +154,91 @@ fn a_rows_draws_follow_from_its_number_and_not_from_its_neighbours() {
     assert_eq!(generate_all(&model, &prompts, &settings)[1..], together[1..]);
 }
 
+/// Asserts that each of `tokens` is the likeliest in one pass over the whole text.
+fn assert_greedy(model: &CausalLm, prompt: &[u32], tokens: &[u32]) {
+    let ids = Vec::from_iter(prompt.iter().chain(tokens).map(|&id| i64::from(id)));
+    let likeliest = model.forward(&row(&ids, model)).argmax(-1, false).to_vec::<i64>().unwrap();
+    assert_eq!(likeliest[prompt.len() - 1..ids.len() - 1], ids[prompt.len()..]);
+}
+
+fn greedy(max_tokens: usize) -> GenerateSettings {
+    let mut settings = GenerateSettings::default();
+    (settings.max_tokens, settings.temperature, settings.dtype) =
+        (max_tokens, 0.0, Some(DType::F32));
+    settings
+}
+
 #[test]
 fn a_cache_that_grows_keeps_what_it_holds() {
-    let model = Tiny::llama(json!({"eos_token_id": null})).load();
-    let (mut settings, prompts) = (GenerateSettings::default(), prompts(2));
-    (settings.max_tokens, settings.temperature) = (220, 0.0);
-    for (prompt, (tokens, _)) in prompts.iter().zip(generate_all(&model, &prompts, &settings)) {
-        let ids = Vec::from_iter(prompt.iter().chain(&tokens).map(|&id| i64::from(id)));
-        let likeliest =
-            model.forward(&row(&ids, &model)).argmax(-1, false).to_vec::<i64>().unwrap();
-        assert!(
-            tokens.len() == 220
-                && likeliest[prompt.len() - 1..ids.len() - 1] == ids[prompt.len()..]
-        );
+    let tiny = Tiny::llama(json!({"eos_token_id": null, "max_position_embeddings": 4096}));
+    let (model, prompt) =
+        (tiny.load(), Vec::from_iter((0..1530).map(|at| random(3, at) as u32 % 200)));
+    let tokens = model.generate(&prompt, &greedy(560)).unwrap().tokens;
+    assert_eq!(tokens.len(), 560);
+    assert_greedy(&model, &prompt, &tokens);
+}
+
+#[test]
+fn long_and_equal_prompts_get_their_own_answers_in_pieces_and_shared_pages() {
+    let stretched = json!({"rope_type": "dynamic", "factor": 64.0});
+    for changes in [
+        json!({"model_type": "mistral", "sliding_window": 40, "max_position_embeddings": 4096}),
+        json!({"rope_scaling": stretched, "max_position_embeddings": 64}),
+    ] {
+        let tiny = Tiny::llama(changes.clone());
+        edit_json(&tiny.path("generation_config.json"), json!({"eos_token_id": []}));
+        let text = |length| Vec::from_iter((0..length).map(|at| random(length, at) as u32 % 200));
+        let (prompts, model) = ([33, 2100, 33, 16, 2100, 33].map(text), tiny.load());
+        // Under dynamic scaling, only the first new token has the angles of a full pass.
+        let count = if changes["rope_scaling"].is_null() { 3 } else { 1 };
+        let expected = generate_all(&model, &prompts, &greedy(count));
+        for (prompt, (tokens, _)) in prompts.iter().zip(&expected) {
+            assert_greedy(&model, prompt, tokens);
+        }
+        if let Ok(device) = Device::cuda(0) {
+            assert_eq!(
+                generate_all(&tiny.load_on(&device).unwrap(), &prompts, &greedy(count)),
+                expected
+            );
+        }
     }
+}
+
+#[test]
+fn the_penalty_counts_the_prompt_and_each_new_token() {
+    let tiny = Tiny::llama(json!({"eos_token_id": null}));
+    let (mut settings, prompts) = (greedy(20), prompts(3));
+    settings.repetition_penalty = Some(1e6);
+    for device in rushlight::testing::devices() {
+        let answers = generate_all(&tiny.load_on(&device).unwrap(), &prompts, &settings);
+        for (prompt, (tokens, _)) in prompts.iter().zip(answers) {
+            let is_new =
+                |at: usize| !prompt.contains(&tokens[at]) && !tokens[..at].contains(&tokens[at]);
+            assert!((0..20).all(is_new), "{device}: {tokens:?} after {prompt:?}");
+        }
+    }
+}
+
+#[test]
+fn little_memory_takes_fewer_rows_at_once_and_changes_no_token() {
+    let tiny = Tiny::llama(json!({"eos_token_id": null}));
+    let run = |room: Option<u64>| {
+        let model = tiny.load();
+        let (device, weights) = (model.device(), model.device().stats().live_bytes());
+        room.into_iter().for_each(|room| device.limit_buffers(weights + room));
+        (generate_all(&model, &prompts(60), &greedy(40)), device.stats().peak_bytes() - weights)
+    };
+    let (expected, taken) = run(None);
+    assert_eq!(run(Some(taken / 8)).0, expected);
+}
+
+#[test]
+fn unused_room_for_tokens_takes_no_memory() {
+    let tiny = Tiny::llama(json!({"eos_token_id": null, "max_position_embeddings": 1 << 24}));
+    let peak = |max_tokens| {
+        let model = tiny.load();
+        model.generate_streaming(&[5], &greedy(max_tokens), |_| ControlFlow::Break(())).unwrap();
+        model.device().stats().peak_bytes()
+    };
+    assert_eq!(peak(usize::MAX), peak(512));
 }

@@ -43,7 +43,7 @@ fn the_cache_and_chosen_places_agree_with_a_full_pass() {
     let full: Vec<_> = full.chunks(model.config().vocabulary_size()).collect();
     let mut cache = model.kv_cache(9, DType::F32).unwrap();
     for span in [0..3, 3..4, 4..6] {
-        let next = model.next_logits(&row(&IDS[span.clone()], &model), &mut cache);
+        let next = model.next_logits(&IDS.map(|id| id as u32)[span.clone()], &mut cache);
         assert!(largest_difference(&next.to_vec().unwrap(), full[span.end - 1]) < 1e-5, "{span:?}");
     }
 }
