@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use clap::builder::Resettable::Reset;
 use clap::error::{ContextKind, ErrorKind};
 use clap::parser::ValueSource;
-use clap::{Arg, ArgMatches, Command};
+use clap::{Arg, ArgAction, ArgMatches, Command};
 use toml::de::{DeTable, DeValue};
 
 const TRAIN: &str = "train";
@@ -69,10 +69,8 @@ fn read(path: &Path, train: &Command, given: &ArgMatches) -> Result<Vec<String>,
         let Some(flag) = flag.filter(|_| long != CONFIG && long != "help") else {
             return Err(here(unknown(train, &long, value.get_ref().is_table())));
         };
-        let Some(argument) = argument(flag, &long, value.get_ref()).map_err(here)? else {
-            continue;
-        };
-        all.push(argument.clone());
+        let arguments = arguments(flag, &long, value.get_ref()).map_err(here)?;
+        all.extend(arguments.clone());
         // Parsing after each key finds the line of a bad value, a repeat or a conflict.
         if let Err(error) = train.clone().try_get_matches_from(&all) {
             let message = error.to_string();
@@ -80,7 +78,7 @@ fn read(path: &Path, train: &Command, given: &ArgMatches) -> Result<Vec<String>,
             return Err(here(summary.trim_start_matches("error: ").to_owned()));
         }
         if !is_overridden(flag, train, given) {
-            wanted.push(argument);
+            wanted.extend(arguments);
         }
     }
     Ok(wanted)
@@ -98,26 +96,27 @@ fn unknown(train: &Command, long: &str, is_table: bool) -> String {
     format!("unknown key {long}; {advice}")
 }
 
-/// The flag as it would be typed, or `None` for a switch that is off or a list that is empty.
-fn argument(flag: &Arg, long: &str, value: &DeValue<'_>) -> Result<Option<String>, String> {
+/// The flag as it would be typed, which is nothing for a switch that is off or a list that is empty.
+fn arguments(flag: &Arg, long: &str, value: &DeValue<'_>) -> Result<Vec<String>, String> {
+    let typed = |text: &str| format!("--{long}={text}");
     let text = match (flag.get_action().takes_values(), value) {
-        (false, DeValue::Boolean(is_on)) => return Ok(is_on.then(|| format!("--{long}"))),
+        (false, DeValue::Boolean(is_on)) => {
+            return Ok(Vec::from_iter(is_on.then(|| format!("--{long}"))));
+        }
         (false, _) => return Err(format!("{long} must be true or false")),
         (true, DeValue::String(text)) => text.to_string(),
         (true, DeValue::Float(number)) => number.as_str().to_owned(),
         (true, DeValue::Integer(number)) => i128::from_str_radix(number.as_str(), number.radix())
             .map_err(|error| format!("{long}: {error}"))?
             .to_string(),
-        (true, DeValue::Array(items)) if flag.get_value_delimiter().is_some() => {
-            if items.is_empty() {
-                return Ok(None);
-            }
-            let names: Option<Vec<_>> = items.iter().map(|item| item.get_ref().as_str()).collect();
-            names.ok_or_else(|| format!("{long} must be a list of quoted strings"))?.join(",")
+        (true, DeValue::Array(items)) if matches!(flag.get_action(), ArgAction::Append) => {
+            let each: Option<_> =
+                items.iter().map(|item| item.get_ref().as_str().map(typed)).collect();
+            return each.ok_or_else(|| format!("{long} must be a list of quoted strings"));
         }
         (true, _) => return Err(format!("{long} must be a number or a quoted string")),
     };
-    Ok(Some(format!("--{long}={text}")))
+    Ok(vec![typed(&text)])
 }
 
 /// Whether the command line has this flag, or one that stands in its place as `--epochs` does for `--steps`.

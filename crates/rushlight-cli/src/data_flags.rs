@@ -5,9 +5,9 @@ use std::path::PathBuf;
 use clap::Args;
 use rushlight::DType;
 use rushlight_train::parse::positive;
-use rushlight_train::{EvalSettings, Reading, Sampling};
+use rushlight_train::{EvalSettings, Reading};
 
-use crate::flags::ModelFlag;
+use crate::flags::{ModelFlag, WritingFlags};
 
 #[derive(Args)]
 pub struct InputFlags {
@@ -23,14 +23,15 @@ pub struct InputFlags {
     #[command(flatten)]
     reading: Reading,
     #[command(flatten)]
-    sampling: Sampling,
+    writing: WritingFlags,
 }
 
 impl InputFlags {
     pub fn settings(&self, model: &ModelFlag, dtype: DType) -> EvalSettings {
         let mut settings = EvalSettings::new(&self.data);
         settings.reading = self.reading.clone();
-        settings.sampling = self.sampling.clone();
+        settings.sampling = self.writing.sampling.clone();
+        settings.seed = self.writing.seed;
         settings.batch = self.batch;
         settings.seq = self.seq;
         settings.dtype = Some(dtype);

@@ -11,6 +11,7 @@ Examples:
   rushlight train --model distilbert/distilgpt2 --data book.txt --out run --steps 500
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --dry-run
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run --lora 8
+  rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data problems.jsonl --out run --grader number
   rushlight train --model sentence-transformers/all-MiniLM-L6-v2 --data tickets.csv --out run
   rushlight train --model answerdotai/ModernBERT-base --data entities.conll --out run --patience 3
   rushlight train --model microsoft/resnet-50 --data photos --out run

@@ -4,8 +4,8 @@ use std::path::{Path, PathBuf};
 
 use clap::Args;
 use rushlight::{DType, Device, Error, ErrorKind, Result};
-use rushlight_models::ModelFiles;
-use rushlight_train::{Bits, Computing};
+use rushlight_models::{GenerateSettings, ModelFiles};
+use rushlight_train::{Bits, Computing, Sampling};
 
 use crate::{output, progress};
 
@@ -26,6 +26,24 @@ impl ModelFlag {
 
     pub fn four_bits(&self) -> bool {
         self.bits.is_some()
+    }
+}
+
+/// For the commands that have no other use for a seed, unlike `train`.
+#[derive(Args)]
+pub struct WritingFlags {
+    #[command(flatten)]
+    pub sampling: Sampling,
+    /// The same seed gives the same text
+    #[arg(long, value_name = "N", default_value_t = 0, help_heading = "Writing")]
+    pub seed: u64,
+}
+
+impl WritingFlags {
+    /// `defaults` with what these say, but for the stop strings.
+    pub fn over(&self, mut defaults: GenerateSettings) -> GenerateSettings {
+        defaults.seed = self.seed;
+        self.sampling.over(defaults)
     }
 }
 

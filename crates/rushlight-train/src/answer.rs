@@ -1,190 +1,120 @@
-//! A language model's answers to a file of prompts.
+//! A language model's answers to prompts.
 
 use std::cell::RefCell;
 use std::collections::HashMap;
 use std::ops::ControlFlow;
 
-use rushlight::{Device, Result};
-use rushlight_models::{
-    CausalLm, GenerateSettings, Generated, ModelFiles, Stop, TextStream, Tokenizer,
-};
-use serde_json::{Map, json};
+use rushlight::{Error, Result};
+use rushlight_models::{CausalLm, GenerateSettings, Generated, Stop, TextStream, Tokenizer};
+use serde::{Deserialize, Serialize};
 
-use crate::data::{Asked, Prompt, Purpose, Source};
-use crate::errors::invalid;
-use crate::grading::Judge;
-use crate::task::Trial;
-use crate::{EvalSettings, Evaluation, Event, Measure, Prediction, Sampling};
+use crate::data::Prompt;
 
-/// Prompts that suit a model.
-pub(crate) struct Questions<'a> {
-    pub trial: Trial,
-    settings: &'a EvalSettings,
-    pub prompts: Vec<Prompt>,
-}
-
-struct Answer {
-    text: String,
-    tokens: Vec<u32>,
+#[derive(Deserialize, Serialize)]
+pub(crate) struct Answer {
+    pub text: String,
+    pub tokens: Vec<u32>,
     /// Whether it ran out of tokens before it ended.
-    is_cut: bool,
+    pub is_cut: bool,
 }
 
-impl EvalSettings {
-    fn generating_on(&self, device: &Device) -> GenerateSettings {
-        let mut settings = GenerateSettings::default();
-        (settings.max_tokens, settings.temperature) = (Sampling::ANSWER_TOKENS, 0.0);
-        settings.batch = self.batch.unwrap_or(settings.batch);
-        settings.dtype = Some(self.dtype_on(device));
-        self.sampling.over(settings)
-    }
+/// A model, and how it writes.
+pub(crate) struct Answerer<'a> {
+    pub model: &'a CausalLm,
+    pub tokenizer: &'a Tokenizer,
+    pub settings: GenerateSettings,
+    pub stop: &'a [String],
 }
 
-impl<'a> Questions<'a> {
-    pub fn read(
-        trial: Trial,
-        settings: &'a EvalSettings,
-        on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<Self> {
-        let data = &trial.data;
-        let asked = Asked { is_answering: true, ..Purpose::Language.into() };
-        let source = Source::open(data, &settings.reading, asked)?;
-        on_event(Event::Reading {
-            path: &data.path,
-            layout: &source.describe(),
-            task: source.task(),
-        });
-        if settings.grading.grader.is_some() {
-            on_event(Event::Remark { path: &data.path, remark: &source.describe_right_answer() });
-        }
-        let mut questions = Self { trial, settings, prompts: Vec::new() };
-        let keeps_cells = settings.grading.grader_command.is_some();
-        questions.prompts = source.prompts(questions.tokenizer(), keeps_cells)?;
-        let config = &questions.trial.pretrained.config;
-        let most = settings.seq.unwrap_or(config.context_length());
-        for Prompt { tokens, place, .. } in &questions.prompts {
-            if tokens.len() > most {
-                let count = tokens.len();
-                return Err(invalid(format_args!(
-                    "{place}: the prompt has {count} tokens, but the model is to read at most {most}; shorten it"
-                )));
-            }
-        }
-        Ok(questions)
-    }
+/// An answer that is being written.
+struct Draft<'a> {
+    stream: TextStream<'a>,
+    text: String,
+}
 
-    fn tokenizer(&self) -> &Tokenizer {
-        self.trial.pretrained.preprocessor.tokenizer().expect("a language model has one")
-    }
+/// What the two callbacks of generation share.
+struct Writing<'a, F> {
+    answerer: &'a Answerer<'a>,
+    prompts: &'a [&'a Prompt],
+    /// A model's config learns of this end token only when it is saved.
+    learned_end: Option<u32>,
+    drafts: HashMap<usize, Draft<'a>>,
+    check: F,
+    /// It waits here for the next answer, since a token cannot fail.
+    failure: Option<Error>,
+}
 
-    pub fn load_model(&self, files: &ModelFiles, device: &Device) -> Result<CausalLm> {
-        let config =
-            self.trial.pretrained.config.clone().weights_dtype(self.settings.dtype_on(device));
-        CausalLm::load(&config.four_bits(self.settings.four_bits), files, device)
-    }
-
-    pub fn predict(
+impl Answerer<'_> {
+    /// Hands `take` each answer in order. `check` is called for each token and each answer, and its
+    /// error ends the work.
+    pub fn answer(
         &self,
-        model: &CausalLm,
-        on_event: &mut dyn FnMut(Event<'_>),
-        mut take: impl FnMut(Prediction) -> Result<()>,
-    ) -> Result<()> {
-        let predicted = |row: usize, Answer { text, tokens, is_cut }| {
-            let finish = if is_cut { "length" } else { "stop" };
-            let fields =
-                [("text", json!(text)), ("tokens", json!(tokens)), ("finish", json!(finish))];
-            let answer = Map::from_iter(fields.map(|(key, value)| (key.to_owned(), value)));
-            take(Prediction { row: row + 1, id: self.prompts[row].id.clone(), answer, path: None })
-        };
-        self.answer(model, on_event, predicted).map(drop)
-    }
-
-    /// Adds the mean grade, and the share of the answers that were cut off.
-    pub fn grade(
-        &self,
-        model: &CausalLm,
-        mut judge: Judge,
-        evaluation: &mut Evaluation,
-        on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<()> {
-        let (mut sum, count) = (0.0, self.prompts.len() as f64);
-        let add = |row: usize, answer: Answer| {
-            judge.grade(&self.prompts[row], &answer.text).map(|grade| sum += grade)
-        };
-        let cut = self.answer(model, on_event, add)?;
-        evaluation.measures.extend([
-            Measure::score("grade", sum / count),
-            Measure::error("cut_off", cut as f64 / count),
-        ]);
-        judge.finish()
-    }
-
-    /// Hands `take` each answer in order, and returns how many were cut off.
-    fn answer(
-        &self,
-        model: &CausalLm,
-        on_event: &mut dyn FnMut(Event<'_>),
+        prompts: &[&Prompt],
+        check: impl FnMut() -> Result<()>,
         mut take: impl FnMut(usize, Answer) -> Result<()>,
-    ) -> Result<usize> {
-        let (sampling, total) = (&self.settings.sampling, self.prompts.len());
-        let settings = self.settings.generating_on(model.device());
+    ) -> Result<()> {
+        let writing = RefCell::new(Writing {
+            answerer: self,
+            prompts,
+            learned_end: self.tokenizer.learned_stop_token(),
+            drafts: HashMap::new(),
+            check,
+            failure: None,
+        });
+        self.model.generate_all(
+            &Vec::from_iter(prompts.iter().map(|prompt| &prompt.tokens)),
+            &self.settings,
+            |row, token| writing.borrow_mut().on_token(row, token),
+            |row, generated| take(row, writing.borrow_mut().finish(row, generated)?),
+        )
+    }
+}
 
-        let (streams, mut cut) = (RefCell::new(HashMap::new()), 0);
-        let on_token = |row, token| {
-            if sampling.stop.is_empty() {
-                return ControlFlow::Continue(());
-            }
-            // A token that cannot be decoded is reported with the whole text.
-            let mut streams = streams.borrow_mut();
-            let stream = streams.entry(row).or_insert_with(|| self.stream(row));
-            let has_stopped =
-                stream.as_mut().is_ok_and(|it| it.push(token).is_ok() && it.has_stopped());
-            if has_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) }
-        };
-        let finished = |row, Generated { tokens, stop, .. }| {
-            streams.borrow_mut().remove(&row);
-            let mut stream = self.stream(row)?;
-            let text =
-                tokens.iter().map(|&token| stream.push(token)).collect::<Result<String>>()?;
-            let is_cut = matches!(stop, Stop::MaxTokens | Stop::ContextFull);
-            cut += usize::from(is_cut);
-            take(row, Answer { text: text + &stream.finish()?, tokens, is_cut })?;
-            on_event(Event::Evaluating { done: row + 1, total });
-            Ok(())
-        };
-        let prompts = Vec::from_iter(self.prompts.iter().map(|prompt| &prompt.tokens));
-        model.generate_all(&prompts, &settings, on_token, finished)?;
-        if cut > 0 {
-            let most = settings.max_tokens;
-            log::warn!(
-                "{cut} of {total} answers were cut off, by --max-tokens {most} or by the model's context"
-            );
+impl<'a, F: FnMut() -> Result<()>> Writing<'a, F> {
+    fn on_token(&mut self, row: usize, token: u32) -> ControlFlow<()> {
+        match (self.check)().and_then(|()| self.add(row, token)) {
+            Ok(flow) if self.failure.is_none() => return flow,
+            Ok(_) => {}
+            Err(error) => self.failure = Some(error),
         }
-        Ok(cut)
+        ControlFlow::Break(())
     }
 
-    /// For the text that follows the prompt of `row`.
-    fn stream(&self, row: usize) -> Result<TextStream<'_>> {
-        let mut stream = self.tokenizer().text_stream();
+    fn add(&mut self, row: usize, token: u32) -> Result<ControlFlow<()>> {
+        if Some(token) == self.learned_end {
+            return Ok(ControlFlow::Break(()));
+        }
+        let mut draft = self.take_draft(row)?;
+        draft.text += &draft.stream.push(token)?;
+        let has_stopped = draft.stream.has_stopped();
+        self.drafts.insert(row, draft);
+        Ok(if has_stopped { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
+    }
+
+    fn finish(
+        &mut self,
+        row: usize,
+        Generated { mut tokens, stop, .. }: Generated,
+    ) -> Result<Answer> {
+        if let Some(error) = self.failure.take() {
+            return Err(error);
+        }
+        (self.check)()?;
+        let Draft { stream, text } = self.take_draft(row)?;
+        tokens.pop_if(|last| Some(*last) == self.learned_end);
+        let is_cut = matches!(stop, Stop::MaxTokens | Stop::ContextFull);
+        Ok(Answer { text: text + &stream.finish()?, tokens, is_cut })
+    }
+
+    fn take_draft(&mut self, row: usize) -> Result<Draft<'a>> {
+        if let Some(draft) = self.drafts.remove(&row) {
+            return Ok(draft);
+        }
+        let mut stream = self.answerer.tokenizer.text_stream();
         if !self.prompts[row].is_templated {
             stream.skip(&self.prompts[row].tokens)?;
         }
-        stream.stop_at(&self.settings.sampling.stop);
-        Ok(stream)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use rushlight::DType;
-
-    use super::*;
-
-    #[test]
-    fn answers_are_in_f32_if_that_is_asked_of_a_device_that_prefers_bf16() {
-        let (mut settings, device) = (EvalSettings::new("a.csv"), rushlight::testing::dry_run());
-        assert_eq!(settings.generating_on(&device).dtype, Some(DType::BF16));
-        settings.dtype = Some(DType::F32);
-        assert_eq!(settings.generating_on(&device).dtype, Some(DType::F32));
+        stream.stop_at(self.answerer.stop);
+        Ok(Draft { stream, text: String::new() })
     }
 }

@@ -2,15 +2,17 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use rushlight::nn::Module;
 use rushlight::{DType, Device, Draft, Result, Tensor, autocast, no_grad};
 use rushlight_models::ModelFiles;
 
-use crate::answer::Questions;
+use crate::data::Picked;
 use crate::errors::{F16_RANGE, invalid};
 use crate::grading::Judge;
 use crate::memory::Division;
+use crate::questions::Questions;
 use crate::step::InFlight;
 use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, Trial, inference_groups};
 use crate::{Evaluation, Event, Grading, Loss, Reading, Sampling};
@@ -33,6 +35,8 @@ pub struct EvalSettings {
     pub four_bits: bool,
     /// How a language model answers. Its `top_k` also has a classifier list so many of the likeliest labels.
     pub sampling: Sampling,
+    /// The same seed gives the same answers.
+    pub seed: u64,
     /// Has [`evaluate`] grade a language model's answers.
     pub grading: Grading,
 }
@@ -48,6 +52,7 @@ impl EvalSettings {
             dtype: None,
             four_bits: false,
             sampling: Sampling::default(),
+            seed: 0,
             grading: Grading::default(),
         }
     }
@@ -66,39 +71,31 @@ pub fn evaluate(
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Evaluation> {
+    let grading = &settings.grading;
+    grading.check()?;
     let mut trial = Trial::open(Role::Evaluation, model, settings, &mut on_event)?;
-    if settings.grading.grader.is_none() && settings.grading.grader_command.is_none() {
+    if !grading.is_on() {
         return score(&trial.load(model, settings, device, &mut on_event)?, &mut on_event);
     }
-    let task = trial.task;
-    if !task.is_of_language() {
-        return Err(invalid(format_args!(
-            "a grader is for a model that writes text, and this one's task is {task}"
-        )));
-    }
-    let mut questions = Questions::read(trial, settings, &mut on_event)?;
-    let judge = Judge::start(&settings.grading, &questions.prompts)?;
-    let (scored, scored_noun) = (questions.prompts.len(), "answers".into());
-    let mut evaluation =
-        Evaluation { loss: f64::NAN, scored, scored_noun, ..Evaluation::default() };
+    grading.check_task(trial.task)?;
+    let mut questions = Questions::read(trial, settings, Picked::Filled, &mut on_event)?;
+    grading.check_prompts(&questions.prompts)?;
+    let judge = Judge::start(grading, Arc::default())?;
     // What only a grader reads would be refused as unused in a row to score.
-    if settings.grading.grader.is_none() || !questions.prompts.iter().all(|it| it.has_answer_turn) {
-        questions.grade(
-            &questions.load_model(model, device)?,
-            judge,
-            &mut evaluation,
-            &mut on_event,
-        )?;
-        return Ok(evaluation);
-    }
-    let test = questions.trial.load(model, settings, device, &mut |_| {})?;
-    evaluation = score(&test, &mut on_event)?;
-    questions.grade(
-        test.model.as_own().expect("it writes text"),
-        judge,
-        &mut evaluation,
-        &mut on_event,
-    )?;
+    let has_loss =
+        grading.grader.is_some() && questions.prompts.iter().all(|it| it.has_answer_turn);
+    let (mut evaluation, grades) = if has_loss {
+        let test = questions.trial.load(model, settings, device, &mut |_| {})?;
+        let writer = test.model.as_own().expect("it writes text");
+        (score(&test, &mut on_event)?, questions.grade(writer, judge, &mut on_event)?)
+    } else {
+        let (scored, scored_noun) = (questions.prompts.len(), "answers".into());
+        (
+            Evaluation { loss: f64::NAN, scored, scored_noun, ..Evaluation::default() },
+            questions.grade(&questions.load_model(model, device)?, judge, &mut on_event)?,
+        )
+    };
+    grades.add_to(&mut evaluation);
     Ok(evaluation)
 }
 

@@ -94,6 +94,14 @@ pub enum Event<'a> {
         /// On the validation data.
         evaluation: &'a Evaluation,
     },
+    /// A resumed run has made the evaluation that its last step lacked.
+    #[non_exhaustive]
+    CaughtUp {
+        /// That step.
+        step: usize,
+        /// On the validation data.
+        evaluation: &'a Evaluation,
+    },
     /// A step has ended. Steps are reported in order, while the device works on later ones.
     #[non_exhaustive]
     Step {
@@ -179,7 +187,8 @@ impl Metrics {
         let measures = evaluation.measures.iter();
         self.measures =
             measures.map(|it| (format!("{VALIDATION}{}", it.name), it.value.into())).collect();
-        self.val_examples = (!self.measures.is_empty()).then_some(evaluation.scored);
+        self.val_examples =
+            (!self.measures.is_empty()).then_some(evaluation.graded.unwrap_or(evaluation.scored));
     }
 
     /// The measures on the validation data that are defined, where it was evaluated.

@@ -36,6 +36,7 @@ pub mod objectives;
 mod order;
 mod predict;
 mod preview;
+mod questions;
 mod report;
 mod run_folder;
 mod sample;
@@ -62,7 +63,7 @@ pub use objective::{
 pub use objectives::Task;
 pub use predict::{Prediction, predict};
 pub use preview::{Example, Preview, Span, preview, preview_on};
-pub use report::{MemoryFigures, SpeedFigures, Status, Summary, compare_runs};
+pub use report::{AnsweredPrompt, MemoryFigures, SpeedFigures, Status, Summary, compare_runs};
 #[doc(hidden)]
 pub use settings::parse;
 pub use settings::{

@@ -6,9 +6,10 @@ use rushlight::{Device, Result};
 use rushlight_models::ModelFiles;
 use serde_json::{Map, Value, json};
 
-use crate::answer::Questions;
+use crate::data::Picked;
 use crate::errors::invalid;
 use crate::evaluate::Scorer;
+use crate::questions::Questions;
 use crate::task::{Role, Test, Trial};
 use crate::{EvalSettings, Event};
 
@@ -60,7 +61,7 @@ pub fn predict(
 ) -> Result<()> {
     let mut trial = Trial::open(Role::Prediction, model, settings, &mut on_event)?;
     if trial.task.is_of_language() {
-        let questions = Questions::read(trial, settings, &mut on_event)?;
+        let questions = Questions::read(trial, settings, Picked::All, &mut on_event)?;
         return questions.predict(&questions.load_model(model, device)?, &mut on_event, take);
     }
     let Test { model, set, batch, dtype } = trial.load(model, settings, device, &mut on_event)?;

@@ -109,7 +109,7 @@ fn read(
     });
     let examples = examples.collect::<Result<_>>()?;
     let (rows, scored, scored_noun) = (data.count(), data.scored(), data.scored_noun());
-    let setup = unsplit.split(settings, dtype)?;
+    let setup = unsplit.split(settings, dtype, on_event)?;
     let (train_scored, validation_scored) =
         (setup.training.scored(), setup.validation.as_ref().map_or(0, |it| it.scored()));
     Ok((

@@ -7,7 +7,7 @@ use rushlight::{Error, ErrorKind, Result};
 use rushlight_models::{Chat, GenerateSettings, Message, Stop};
 use rushlight_train::Sampling;
 
-use crate::flags::{DeviceFlags, ModelFlag};
+use crate::flags::{DeviceFlags, ModelFlag, WritingFlags};
 use crate::output;
 use crate::writer::Unloaded;
 
@@ -22,7 +22,7 @@ pub struct Flags {
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     system: Option<String>,
     #[command(flatten)]
-    sampling: Sampling,
+    writing: WritingFlags,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -31,7 +31,7 @@ pub fn run(flags: &Flags) -> Result<()> {
     let mut defaults = GenerateSettings::default();
     defaults.max_tokens = Sampling::ANSWER_TOKENS;
     let unloaded = Unloaded::open(&flags.model, &flags.device, true)?;
-    let mut writer = unloaded.load(flags.sampling.over(defaults), &flags.sampling.stop)?;
+    let mut writer = unloaded.load(flags.writing.over(defaults), &flags.writing.sampling.stop)?;
     let start = Chat::new(flags.system.iter().map(|text| Message::new("system", text)).collect());
     let (mut chat, is_typed) = (start.clone(), io::stdin().is_terminal());
     if is_typed {

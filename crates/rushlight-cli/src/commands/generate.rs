@@ -3,10 +3,9 @@
 use clap::Args;
 use rushlight::Result;
 use rushlight_models::{Chat, GenerateSettings, Message, Tokenizer};
-use rushlight_train::Sampling;
 use serde_json::json;
 
-use crate::flags::{DeviceFlags, ModelFlag};
+use crate::flags::{DeviceFlags, ModelFlag, WritingFlags};
 use crate::output;
 use crate::writer::Unloaded;
 
@@ -28,7 +27,7 @@ pub struct Flags {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    sampling: Sampling,
+    writing: WritingFlags,
     #[command(flatten)]
     device: DeviceFlags,
 }
@@ -48,8 +47,8 @@ impl Flags {
 pub fn run(flags: &Flags) -> Result<()> {
     let unloaded = Unloaded::open(&flags.model, &flags.device, flags.chat)?;
     let prompt = flags.prompt(&unloaded.tokenizer)?;
-    let writer =
-        unloaded.load(flags.sampling.over(GenerateSettings::default()), &flags.sampling.stop)?;
+    let writer = unloaded
+        .load(flags.writing.over(GenerateSettings::default()), &flags.writing.sampling.stop)?;
     let generated = if flags.json {
         let (text, generated) = writer.write(&prompt, None, |_| Ok(true))?;
         output::result(json!({"text": text, "prompt_tokens": prompt, "tokens": generated.tokens}))?;

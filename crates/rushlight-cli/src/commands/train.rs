@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use indicatif::{DecimalBytes, HumanCount};
 use rushlight::{DType, Result};
 use rushlight_models::GenerateSettings;
-use rushlight_train::{Ended, Event, Summary, Trained, Unit, train, train_among};
+use rushlight_train::{Ended, Event, Summary, TrainSettings, Trained, Unit, train, train_among};
 
 use super::dry_run;
 use super::train_flags::Flags;
@@ -58,9 +58,12 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
         Ended::Finished(trained) => trained,
         Ended::Interrupted { step, .. } => {
             signals.join_interrupted_ranks();
-            output::note(format_args!(
-                "saved step {step} of {total_steps}; run the same command with --resume to continue"
-            ));
+            match step {
+                0 => output::note("stopped before the first step, so there was nothing to save"),
+                _ => output::note(format_args!(
+                    "saved step {step} of {total_steps}; run the same command with --resume to continue"
+                )),
+            }
             return Ok(());
         }
     };
@@ -71,7 +74,7 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     }
     if !flags.no_sample && signals.status().is_none() {
         // The run is complete and saved, so a sample that fails does not fail it.
-        match sample(&trained, flags, settings.shaping.seed(), dtype) {
+        match sample(&trained, flags, &settings, dtype) {
             Ok(Some(text)) => {
                 trained.report_samples(&[&text]).unwrap_or_else(|error| log::warn!("{error}"));
                 output::result(format_args!("\nSample:\n{text}"))?;
@@ -121,6 +124,10 @@ fn show(event: Event<'_>, total_steps: usize, unit: Unit) {
         Event::Baseline { evaluation, .. } => {
             progress::clear();
             output::note(format_args!("before training: validation {evaluation}"));
+        }
+        Event::CaughtUp { step, evaluation, .. } => {
+            progress::clear();
+            output::note(format_args!("step {step}/{total_steps}  validation {evaluation}"));
         }
         Event::Step { metrics, evaluation, speed, .. } => {
             let (step, total) = (metrics.step, total_steps);
@@ -204,9 +211,14 @@ fn millis(time: Duration) -> String {
     format!("{:.1} ms", time.as_secs_f64() * 1e3)
 }
 
-fn sample(trained: &Trained, flags: &Flags, seed: u64, dtype: DType) -> Result<Option<String>> {
-    let mut settings = GenerateSettings::default();
-    settings.seed = seed;
+fn sample(
+    trained: &Trained,
+    flags: &Flags,
+    run: &TrainSettings,
+    dtype: DType,
+) -> Result<Option<String>> {
+    let mut settings = run.sampling.over(GenerateSettings::default());
+    settings.seed = run.shaping.seed();
     settings.dtype = Some(dtype);
     trained.sample(flags.sample.as_deref(), &settings)
 }

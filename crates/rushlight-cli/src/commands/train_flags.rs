@@ -13,6 +13,8 @@ use crate::ranks::RankFlags;
 
 /// The flags from which LoRA may get its rank.
 const HAS_RANK: &str = "has_rank";
+/// The flags from which a grader may get its command.
+const HAS_COMMAND: &str = "has_command";
 
 fn needs_rank(flag: Arg) -> Arg {
     flag.requires(Reset).requires(HAS_RANK)
@@ -22,6 +24,8 @@ fn needs_rank(flag: Arg) -> Arg {
 #[command(
     allow_negative_numbers = true,
     group(ArgGroup::new(HAS_RANK).args(["lora", "resume"]).multiple(true)),
+    group(ArgGroup::new(HAS_COMMAND).args(["grader_command", "resume"]).multiple(true)),
+    mut_arg("grader_timeout", |flag| flag.requires(Reset).requires(HAS_COMMAND)),
     mut_arg("data", |flag| flag.required_unless_present("resume")),
     mut_arg("out", |flag| flag.required_unless_present("dry_run")),
     mut_arg("from_scratch", |flag| flag.conflicts_with("lora")),

@@ -11,14 +11,14 @@ const FLAGS: &str = "--model llama --max-tokens 6 --device cpu";
 const TEMPLATE: &str = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<|endoftext|>{% endfor %}\
     {% if add_generation_prompt %}<assistant>{% endif %}";
 
-fn with_llama() -> Sandbox {
+pub fn with_llama() -> Sandbox {
     let sandbox = Sandbox::new();
     save_tiny_llama(&sandbox.path("llama"), json!({}));
     sandbox.write("llama/chat_template.jinja", TEMPLATE);
     sandbox
 }
 
-fn write(sandbox: &Sandbox, rows: impl IntoIterator<Item = Value>) {
+pub fn write(sandbox: &Sandbox, rows: impl IntoIterator<Item = Value>) {
     sandbox.write("rows.jsonl", String::from_iter(rows.into_iter().map(|row| format!("{row}\n"))));
 }
 
@@ -90,6 +90,40 @@ fn no_part_of_a_prompt_is_lost_in_silence() {
     write(&sandbox, [json!({"prompt": "q", "tools": tools}), json!({"prompt": "q"})]);
     let lines = predict(&sandbox, "").lines();
     assert_ne!(lines[0]["tokens"], lines[1]["tokens"]);
+}
+
+#[test]
+fn empty_prompts_and_empty_rows_are_named() {
+    let sandbox = with_llama();
+    write(&sandbox, ["a", " ", ""].map(|it| json!({"prompt": it})));
+    let ran = predict(&sandbox, "");
+    assert!(
+        ran.stderr.contains("2 of 3 prompts are empty") && ran.stderr.contains("line 2"),
+        "{ran:?}"
+    );
+    assert_eq!(ran.lines().len(), 3);
+
+    sandbox.write("rows.csv", "prompt,answer\na,1\n,\nb,2\n");
+    let ran = sandbox.run(&format!("predict {FLAGS} --data rows.csv"));
+    ran.fails(&["rows.csv, line 3", "the row is empty"]);
+    // As in training, there is nothing to grade in such a row.
+    let figures =
+        sandbox.run(&format!("eval {FLAGS} --data rows.csv --grader exact --json")).json();
+    assert_eq!(figures["tokens"], 4);
+}
+
+#[cfg(unix)]
+#[test]
+fn the_loss_and_the_grade_can_both_come_from_a_pipe() {
+    use std::io::Write;
+
+    let (sandbox, (reader, mut writer)) = (with_llama(), std::io::pipe().unwrap());
+    writeln!(writer, "{}", json!({"prompt": "a", "answer": "1"})).unwrap();
+    drop(writer);
+    let mut eval =
+        sandbox.command(&format!("eval {FLAGS} --data /dev/stdin --grader exact --json"));
+    let figures = Ran::from(eval.stdin(reader)).json();
+    assert!(figures["loss"].is_f64() && figures["grade"].is_f64(), "{figures}");
 }
 
 /// It has learned to answer `a` with `1 or 2`, and `b` with `3`.

@@ -9,6 +9,7 @@ mod commands;
 mod config_file;
 mod divergence;
 mod four_bit;
+mod graded_runs;
 mod half_precision;
 mod held_out;
 mod hub;

@@ -42,7 +42,7 @@ mod version_1;
 pub use self::columns::Columns;
 pub(crate) use self::columns::{Asked, Purpose};
 pub(crate) use self::listing::{Entry, Listing};
-pub(crate) use self::prompts::Prompt;
+pub(crate) use self::prompts::{Picked, Prompt};
 pub use self::reading::Reading;
 pub use self::rows::Record;
 pub(crate) use self::sets::Sets;

@@ -9,10 +9,33 @@ use serde_json::{Map, Value, json};
 use super::columns::{Layout, Turns, is_answer};
 use super::file::DataFile;
 use super::other_columns::OtherColumns;
+use super::store::Tally;
 use super::table::{self, Row, Wanted, same_name};
 use super::tokenize::ID;
 use super::unused::UnusedParts;
 use super::{Source, Task, record};
+use crate::errors::invalid;
+
+/// The rows that become prompts.
+#[derive(Clone, Copy)]
+pub(crate) enum Picked<'a> {
+    /// The empty ones too, since results are matched to rows by their position.
+    All,
+    /// Those that training reads.
+    Filled,
+    /// Those of the filled ones with these rising numbers, from 0. Training has checked their columns.
+    Only(&'a [usize]),
+}
+
+impl Picked<'_> {
+    fn has(self, number: usize) -> bool {
+        if let Self::Only(rows) = self { rows.binary_search(&number).is_ok() } else { true }
+    }
+
+    fn ends_before(self, number: usize) -> bool {
+        matches!(self, Self::Only(rows) if rows.last().is_none_or(|&last| last < number))
+    }
+}
 
 pub(crate) struct Prompt {
     pub tokens: Vec<u32>,
@@ -29,6 +52,41 @@ pub(crate) struct Prompt {
 }
 
 impl Prompt {
+    pub fn check_length(&self, most: usize) -> Result<()> {
+        let (place, count) = (&self.place, self.tokens.len());
+        if count > most {
+            return Err(invalid(format_args!(
+                "{place}: the prompt has {count} tokens, but the model is to read at most {most}; shorten it"
+            )));
+        }
+        Ok(())
+    }
+
+    fn is_empty(&self) -> bool {
+        let is_blank = |text: &Value| text.as_str().is_some_and(|it| it.trim().is_empty());
+        match &self.asked {
+            Value::Array(messages) => messages.iter().all(|message| is_blank(&message["content"])),
+            text => is_blank(text),
+        }
+    }
+
+    /// Takes the last answer out of a chat that has been through a template, if that ends with one.
+    fn take_rendered_answer(&mut self, tokenizer: &Tokenizer) -> Result<()> {
+        let text = self.asked.as_str().unwrap_or_default();
+        let Some(row) = tokenizer.encode_rendered_chat(text, usize::MAX)?.rows.pop() else {
+            return Ok(());
+        };
+        // Where the turns cannot be told apart, all after the first token is scored.
+        let last_read = row.scored.iter().rposition(|is_scored| !is_scored).unwrap_or(0);
+        if let (1.., [answer @ .., _end]) = (last_read, &row.ids[last_read + 1..]) {
+            self.tokens = row.ids[..=last_read].to_vec();
+            self.asked = tokenizer.decode(&self.tokens)?.into();
+            self.answer = Some(tokenizer.decode(answer)?);
+            (self.is_templated, self.has_answer_turn) = (true, true);
+        }
+        Ok(())
+    }
+
     /// A cell of messages stands for its last turn, and any other structure for its JSON.
     fn take_answer_from(&mut self, cell: Option<&Value>) {
         let turns =
@@ -43,9 +101,14 @@ impl Prompt {
 }
 
 impl Source {
-    /// A prompt for each row, or each line of plain text.
-    pub fn prompts(&self, tokenizer: &Tokenizer, keeps_cells: bool) -> Result<Vec<Prompt>> {
-        let (mut prompts, mut unused) = (Vec::new(), UnusedParts::default());
+    /// A prompt for each of the `picked` rows, or lines of plain text.
+    pub fn prompts(
+        &self,
+        tokenizer: &Tokenizer,
+        picked: Picked<'_>,
+        keeps_cells: bool,
+    ) -> Result<Vec<Prompt>> {
+        let (mut prompts, mut unused, mut read) = (Vec::new(), UnusedParts::default(), 0);
         let lines = Layout::Text { text: "text".into() };
         for part in &self.parts {
             let (file, layout) = (&part.file, part.layout.as_ref().unwrap_or(&lines));
@@ -60,10 +123,28 @@ impl Source {
                 file,
                 Wanted { likely: &self.likely, needed: &needed, spare: &spare },
                 &mut |row| {
+                    if picked.ends_before(read) {
+                        return Ok(ControlFlow::Break(()));
+                    }
+                    read += 1;
+                    if !picked.has(read - 1) {
+                        return Ok(ControlFlow::Continue(()));
+                    }
                     others.count(&row, &mut unused);
-                    // Results are matched to rows by their position.
-                    for row in row.empty_rows_before().chain([row]) {
+                    let takes_all = matches!(picked, Picked::All);
+                    for row in row.empty_rows_before().filter(|_| takes_all).chain([row]) {
                         let mut prompt = self.prompt(&row, file, layout, tokenizer, &mut unused)?;
+                        let rendered = layout.as_rendered(&row, &self.reading, tokenizer);
+                        if !takes_all
+                            && matches!(
+                                rendered.as_ref().unwrap_or(layout),
+                                Layout::Rendered { .. }
+                            )
+                        {
+                            prompt
+                                .take_rendered_answer(tokenizer)
+                                .map_err(|error| file.at(row.number, error))?;
+                        }
                         if let Some(column) = right {
                             prompt.take_answer_from(row.get(column));
                         }
@@ -74,6 +155,10 @@ impl Source {
                 },
             )?;
         }
+        if let Picked::Only(_) = picked {
+            return Ok(prompts);
+        }
+        warn_of_empty(&prompts);
         match unused.check(prompts.len(), true, &self.reading) {
             // They may be meant for the grader alone.
             Err(error) if keeps_cells => {
@@ -118,8 +203,9 @@ impl Source {
                 let mut chat =
                     Chat::from_json(json.clone(), &self.reading.ignore).map_err(failed)?;
                 let (answer, mut messages) = (chat.take_answer(), json["messages"].take());
-                if let (Some(_), Value::Array(messages)) = (&answer, &mut messages) {
-                    messages.pop();
+                if let Value::Array(messages) = &mut messages {
+                    messages.pop_if(|_| answer.is_some());
+                    messages.iter_mut().for_each(record::give_usual_keys);
                 }
                 let asked = match (turns, &messages[0]["content"], &messages[1]) {
                     (Turns::Pair { .. }, Value::String(only), Value::Null) => only.clone().into(),
@@ -163,6 +249,19 @@ impl Source {
             cells: Map::new(),
             place: file.place(row.number),
         })
+    }
+}
+
+fn warn_of_empty(prompts: &[Prompt]) {
+    let mut empty = Tally::default();
+    for prompt in prompts.iter().filter(|prompt| prompt.is_empty()) {
+        empty.add(|| prompt.place.clone());
+    }
+    if let Tally { count: count @ 1.., first } = empty {
+        let all = prompts.len();
+        log::warn!(
+            "{count} of {all} prompts are empty, and are answered as they are (the first: {first})"
+        );
     }
 }
 

@@ -37,6 +37,10 @@ pub struct Reading {
     /// The day that the chat template of a resumed run wrote when the run began.
     #[arg(skip)]
     pub(crate) date: Option<String>,
+    /// Whether a grader has a use for a column of right answers beside the responses.
+    #[arg(skip)]
+    #[serde(skip)]
+    pub(crate) is_graded: bool,
 }
 
 impl Reading {

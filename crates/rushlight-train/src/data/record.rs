@@ -8,10 +8,16 @@ use super::table::Row;
 
 type Result<T> = std::result::Result<T, String>;
 
+/// Marks a message as one that is only read.
+const MASKED: &str = "masked";
+
 pub(super) fn cell<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
     row.get(column).ok_or_else(|| {
         let filled = row.cells.iter().filter(|(_, value)| !value.is_null());
         let names: Vec<_> = filled.map(|(name, _)| name).collect();
+        if names.is_empty() {
+            return format!("the row is empty; fill in {column:?}, or remove the row");
+        }
         format!(
             "{column:?} has no value; fill it in or remove the row. Values are in {}",
             listed(&names)
@@ -66,6 +72,24 @@ pub(super) fn as_messages(value: &Value) -> Option<Vec<Value>> {
 fn is_message(item: &Value) -> bool {
     let has = |keys: [&str; 2]| keys.iter().all(|key| item.get(key).is_some());
     has(["role", "content"]) || has(["from", "value"])
+}
+
+/// Gives one of a [`chat`]'s messages a `role` and a `content`, if it was written as ShareGPT does.
+pub(super) fn give_usual_keys(message: &mut Value) {
+    let Some(fields) = message.as_object_mut() else { return };
+    fields.shift_remove(MASKED);
+    if let Some(speaker) = fields.shift_remove("from") {
+        let role = match speaker.as_str() {
+            Some("human") => "user".into(),
+            Some("gpt" | "function_call") => "assistant".into(),
+            Some("observation") => "tool".into(),
+            _ => speaker,
+        };
+        fields.entry("role").or_insert(role);
+    }
+    if let Some(content) = fields.shift_remove("value") {
+        fields.entry("content").or_insert(content);
+    }
 }
 
 fn list(row: &Row, column: &str) -> Result<Vec<Value>> {
@@ -146,7 +170,7 @@ fn asking(row: &Row, prompt: &str, context: &[String]) -> Result<Vec<Value>> {
     if let Some(mut messages) = messages_in(cell(row, prompt)?) {
         refuse_beside_messages(context, prompt)?;
         for message in messages.iter_mut().filter_map(Value::as_object_mut) {
-            message.insert("masked".into(), true.into());
+            message.insert(MASKED.into(), true.into());
         }
         return Ok(messages);
     }

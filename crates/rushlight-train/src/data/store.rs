@@ -17,7 +17,7 @@ use super::labels::Label;
 use super::unused::UnusedParts;
 
 /// Changes with anything that gives the same files other tokens or another summary.
-pub(super) const REVISION: u32 = 3;
+pub(super) const REVISION: u32 = 4;
 /// That of the layout of the tokens and the rows. It enters the checksum that checkpoints record.
 pub(super) const VERSION: u32 = 3;
 const MAGIC: &[u8; 12] = b"RUSHLIGHTTOK";
@@ -51,6 +51,8 @@ pub(crate) struct Summary {
     pub labels: Vec<Label>,
     pub cut: Tally,
     pub unscored: Tally,
+    /// For each of those, how many rows were kept before it.
+    pub kept_before_unscored: Vec<usize>,
     pub empty: Tally,
     pub unlabelled: Tally,
     pub unanswered: Tally,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_128;
 
 use super::answers::Answers;
-use super::columns::{Layout, Purpose};
+use super::columns::{Layout, Purpose, is_final_answer};
 use super::documents::{self};
 use super::exchange::Exchange;
 use super::file::DataFile;
@@ -48,7 +48,7 @@ pub(crate) fn tokenize(
         (&file.path, file.checksum, how, layout, class)
     });
     let is_input = source.asked.purpose == Purpose::Predict;
-    let Reading { task, columns, ignore, .. } = &source.reading;
+    let Reading { task, columns, ignore, is_graded, .. } = &source.reading;
     let version = (store::VERSION, store::REVISION, env!("CARGO_PKG_VERSION"));
     let key = format!(
         "{:?}",
@@ -57,7 +57,7 @@ pub(crate) fn tokenize(
             tokenizer.checksum(),
             encoding,
             (is_input, source.task(), source.target),
-            (task, columns, ignore),
+            (task, columns, ignore, is_graded),
             Vec::from_iter(parts)
         )
     );
@@ -117,6 +117,8 @@ impl<'a> Pipeline<'a> {
             };
             let mut needed = layout.columns();
             needed.extend(is_input.then_some(ID));
+            let right = layout.right_answer(&part.names, &source.reading);
+            needed.extend(right.filter(|it| source.reading.is_graded && is_final_answer(it)));
             let mut others = OtherColumns::new(source, part, layout, &needed);
             let spare = others.worth_reading(&mut self.writer.summary.unused);
             let wanted = Wanted { likely: &source.likely, needed: &needed, spare: &spare };
@@ -304,6 +306,7 @@ impl<'a> Pipeline<'a> {
                 }
                 Content::Exchange { .. } if tokens.is_empty() => {
                     item.count_if(true, &mut writer.summary.unscored);
+                    writer.summary.kept_before_unscored.push(writer.summary.rows);
                     continue;
                 }
                 _ => writer.add_sequences(&tokens),

@@ -4,6 +4,8 @@
 
 use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -26,10 +28,15 @@ pub(crate) struct GraderCommand {
     questions: Option<Sender<String>>,
     replies: Receiver<String>,
     timeout: Duration,
+    interrupt: Arc<AtomicBool>,
 }
 
 impl GraderCommand {
-    pub fn start(command: &str, timeout_seconds: Option<usize>) -> Result<Self> {
+    pub fn start(
+        command: &str,
+        timeout_seconds: Option<usize>,
+        interrupt: Arc<AtomicBool>,
+    ) -> Result<Self> {
         let (mut child, warden) = spawn(command)
             .map_err(|error| invalid(format_args!("cannot start the grader: {error}")))?;
         let (mut input, output) =
@@ -50,7 +57,7 @@ impl GraderCommand {
             }
         });
         let timeout = Duration::from_secs(timeout_seconds.unwrap_or(USUAL_TIMEOUT_SECONDS) as u64);
-        Ok(Self { child, warden, questions: Some(questions), replies, timeout })
+        Ok(Self { child, warden, questions: Some(questions), replies, timeout, interrupt })
     }
 
     /// The error says what the grader did.
@@ -59,7 +66,7 @@ impl GraderCommand {
             json!({"prompt": prompt.asked, "completion": completion, "row": prompt.cells});
         // A grader that no longer reads shows by its reply.
         self.questions.iter().for_each(|questions| drop(questions.send(format!("{question}\n"))));
-        match self.replies.recv_timeout(self.timeout) {
+        match self.next_line() {
             Ok(line) => line.parse().ok().filter(|grade: &f64| grade.is_finite()).ok_or_else(|| {
                 format!("wrote {line:?}, which is no number; it may write other things to its standard error")
             }),
@@ -73,17 +80,33 @@ impl GraderCommand {
         }
     }
 
-    /// Waits for it to end. A further line means that grades went to the wrong answers.
+    fn next_line(&self) -> std::result::Result<String, RecvTimeoutError> {
+        let asked = Instant::now();
+        while self.waits_since(asked) {
+            match self.replies.recv_timeout(POLL) {
+                Err(RecvTimeoutError::Timeout) => {}
+                reply => return reply,
+            }
+        }
+        Err(RecvTimeoutError::Timeout)
+    }
+
+    fn waits_since(&self, start: Instant) -> bool {
+        start.elapsed() < self.timeout && !self.interrupt.load(Ordering::Relaxed)
+    }
+
+    /// Fails if a line follows the last grade.
+    pub fn check_silence(&self) -> std::result::Result<(), String> {
+        self.replies.recv_timeout(POLL).map_or(Ok(()), |line| refuse_extra(&line))
+    }
+
+    /// Waits for it to end.
     pub fn finish(mut self) -> std::result::Result<(), String> {
         self.questions = None;
         let asked = Instant::now();
-        while asked.elapsed() < self.timeout {
+        while self.waits_since(asked) {
             match self.replies.recv_timeout(POLL) {
-                Ok(line) if !line.is_empty() => {
-                    return Err(format!(
-                        "wrote more lines than there are answers, such as {line:?}"
-                    ));
-                }
+                Ok(line) => refuse_extra(&line)?,
                 Err(RecvTimeoutError::Disconnected) => match self.child.try_wait() {
                     Ok(None) => thread::sleep(POLL),
                     Ok(Some(status)) if !status.success() => {
@@ -91,12 +114,20 @@ impl GraderCommand {
                     }
                     _ => return Ok(()),
                 },
-                _ => {}
+                Err(RecvTimeoutError::Timeout) => {}
             }
         }
         log::warn!("the grader did not end with its input, and was stopped");
         Ok(())
     }
+}
+
+/// A further line means that grades went to the wrong answers.
+fn refuse_extra(line: &str) -> std::result::Result<(), String> {
+    if line.is_empty() {
+        return Ok(());
+    }
+    Err(format!("wrote more lines than there are answers, such as {line:?}"))
 }
 
 impl Drop for GraderCommand {

@@ -3,28 +3,58 @@
 mod command;
 mod rules;
 
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+
 use rushlight::Result;
+use serde::{Deserialize, Serialize};
 
 use self::command::GraderCommand;
+use crate::answer::Answer;
 use crate::data::Prompt;
 use crate::errors::invalid;
-use crate::{Grader, Grading};
+use crate::{Evaluation, Grader, Grading, Measure, Task};
 
 pub(crate) enum Judge {
     Rule(Grader),
     Command(GraderCommand),
 }
 
-impl Judge {
-    /// The one that `grading` names. It refuses `prompts` that it could not grade.
-    pub fn start(grading: &Grading, prompts: &[Prompt]) -> Result<Self> {
-        let rule = match (grading.grader, &grading.grader_command) {
-            (Some(rule), None) => rule,
-            (None, Some(command)) => {
-                return GraderCommand::start(command, grading.grader_timeout).map(Self::Command);
-            }
-            _ => return Err(invalid("give --grader or --grader-command, and not both")),
-        };
+/// The sums over the answers that have been graded.
+#[derive(Default, Deserialize, Serialize)]
+pub(crate) struct Grades {
+    sum: f64,
+    cut: usize,
+    count: usize,
+}
+
+impl Grades {
+    /// Adds the mean grade, as the measure that selects, and the share of the answers that were cut off.
+    pub fn add_to(&self, evaluation: &mut Evaluation) {
+        let count = self.count as f64;
+        let measures = [
+            Measure::score("grade", self.sum / count),
+            Measure::error("cut_off", self.cut as f64 / count),
+        ];
+        evaluation.measures.splice(..0, measures);
+        evaluation.graded = Some(self.count);
+    }
+}
+
+impl Grading {
+    /// Refuses a grader for a `task` that has no answers in words.
+    pub(crate) fn check_task(&self, task: Task) -> Result<()> {
+        if self.is_on() && !task.is_of_language() {
+            return Err(invalid(format_args!(
+                "a grader is for a model that writes text, and this one's task is {task}"
+            )));
+        }
+        Ok(())
+    }
+
+    /// Refuses the `prompts` that a built-in grader could not grade.
+    pub(crate) fn check_prompts(&self, prompts: &[Prompt]) -> Result<()> {
+        let Some(rule) = self.grader else { return Ok(()) };
         for Prompt { answer, place, .. } in prompts {
             let problem = match answer.as_deref().filter(|it| !it.trim().is_empty()) {
                 None => {
@@ -38,23 +68,49 @@ impl Judge {
             };
             return Err(invalid(format_args!("{place}: {problem}")));
         }
-        Ok(Self::Rule(rule))
+        Ok(())
     }
+}
 
-    pub fn grade(&mut self, prompt: &Prompt, completion: &str) -> Result<f64> {
-        match self {
-            Self::Rule(rule) => {
-                Ok(prompt.answer.as_ref().is_some_and(|due| rule.accepts(completion, due)).into())
+impl Judge {
+    /// The one that `grading` names. Once `interrupt` is set, a command is no longer waited for.
+    pub fn start(grading: &Grading, interrupt: Arc<AtomicBool>) -> Result<Self> {
+        match &grading.grader_command {
+            Some(command) => {
+                GraderCommand::start(command, grading.grader_timeout, interrupt).map(Self::Command)
             }
-            Self::Command(command) => command
-                .grade(prompt, completion)
-                .map_err(|problem| invalid(format_args!("{}: the grader {problem}", prompt.place))),
+            None => Ok(Self::Rule(grading.grader.expect("a grader is named"))),
         }
     }
 
-    /// Fails if a command has more to say than it was asked.
+    /// Adds the grade of `answer` to `grades`.
+    pub fn grade(&mut self, prompt: &Prompt, answer: &Answer, grades: &mut Grades) -> Result<()> {
+        grades.sum += match self {
+            Self::Rule(rule) => {
+                prompt.answer.as_ref().is_some_and(|due| rule.accepts(&answer.text, due)).into()
+            }
+            Self::Command(command) => {
+                command.grade(prompt, &answer.text).map_err(|problem| at(prompt, &problem))?
+            }
+        };
+        grades.cut += usize::from(answer.is_cut);
+        grades.count += 1;
+        Ok(())
+    }
+
+    /// Fails if a command has written on after the grade of the `last` prompt so far.
+    pub fn check_silence(&self, last: &Prompt) -> Result<()> {
+        let Self::Command(command) = self else { return Ok(()) };
+        command.check_silence().map_err(|problem| at(last, &problem))
+    }
+
+    /// Fails if a command has more to say than it was asked, or ends badly.
     pub fn finish(self) -> Result<()> {
         let Self::Command(command) = self else { return Ok(()) };
         command.finish().map_err(|problem| invalid(format_args!("the grader {problem}")))
     }
+}
+
+fn at(prompt: &Prompt, problem: &str) -> rushlight::Error {
+    invalid(format_args!("{}: the grader {problem}", prompt.place))
 }

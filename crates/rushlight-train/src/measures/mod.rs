@@ -20,6 +20,9 @@ pub struct Evaluation {
     pub scored: usize,
     /// What they are: `tokens`, `words`, `examples` or `answers`.
     pub scored_noun: String,
+    /// How many answers a grader scored.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub graded: Option<usize>,
     /// The task's measures, of which the first selects the best weights.
     pub measures: Vec<Measure>,
     /// The figures of each label that the data has or the model gave.

@@ -39,6 +39,7 @@ impl Objective for Language {
             let (seq, is_given) = reader.seq(context)?;
             let store = reader
                 .tokenize(&source, Encoding::Rows { seq, may_cut: is_given || seq < context })?;
+            reader.chats = Some(source);
             return Ok(Chats { store }.into());
         }
         let (seq, _) = reader.seq(WINDOW_SEQ.min(context))?;

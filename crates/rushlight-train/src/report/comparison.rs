@@ -9,7 +9,7 @@ use serde_json::Map;
 use super::chart::{self, Curve, Line, draw};
 use super::curves::Curves;
 use super::html::{self, section, table};
-use super::{Status, Summary, facts};
+use super::{Status, Summary, answers, facts};
 use crate::errors::invalid;
 use crate::run_folder::{read_metrics, write_whole};
 
@@ -58,6 +58,9 @@ pub fn compare_runs(folders: &[impl AsRef<Path>], out: &Path) -> Result<()> {
     };
     page += &table(&header, side_by_side(&runs, figures));
     page += &section("By step", &charts(&runs));
+    for Run { name, summary, .. } in &runs {
+        page += &section(&format!("Answers of {name}"), &answers::table(summary));
+    }
     let settings = |it: &Summary| {
         it.settings.iter().map(|(name, value)| (name.clone(), html::typed(value))).collect()
     };

@@ -45,6 +45,15 @@ pub(super) fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>
     }
 }
 
+/// A [`table`] whose cells keep their lines, in columns of one width.
+pub(super) fn table_of_texts(
+    header: &[&str],
+    rows: impl IntoIterator<Item = Vec<String>>,
+) -> String {
+    let table = table(header, rows);
+    if table.is_empty() { table } else { format!("<div class=\"texts\">{table}</div>\n") }
+}
+
 /// A setting's value as it would be typed.
 pub(super) fn typed(value: &Value) -> String {
     match value {

@@ -1,5 +1,6 @@
 //! `report.html`, `summary.json`, and the page that compares runs.
 
+mod answers;
 mod chart;
 mod comparison;
 mod curves;
@@ -10,6 +11,7 @@ use std::path::PathBuf;
 
 use rushlight::Result;
 
+pub use self::answers::AnsweredPrompt;
 use self::chart::{Line, draw, number};
 pub use self::comparison::compare_runs;
 use self::curves::Curves;
@@ -45,6 +47,7 @@ impl Report {
         page +=
             &table(&[], facts(summary).into_iter().map(|(name, value)| vec![name.into(), value]));
         page += &section("By step", &charts(&Curves::of(folder.path(), summary), summary));
+        page += &section("Answers", &answers::table(summary));
         let confusions = summary
             .confusions
             .iter()

@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::errors::{cannot, invalid};
 use crate::measures::{null_as_nan, shown};
 use crate::run_folder::SUMMARY;
-use crate::{Confusion, LabelFigures, Task};
+use crate::{AnsweredPrompt, Confusion, LabelFigures, Task};
 
 pub(crate) const VERSION: u64 = 1;
 
@@ -53,6 +53,9 @@ pub struct Summary {
     pub labels: Vec<LabelFigures>,
     /// The most common mistakes at that step.
     pub confusions: Vec<Confusion>,
+    /// A few validation prompts of a run on chats or completions, with the model's answers.
+    #[serde(default)]
+    pub answers: Vec<AnsweredPrompt>,
     /// It is equal for runs that were evaluated on the same tokens or images.
     pub validation_data: Option<Value>,
     /// Each flag's value with the defaults filled in, and where the run ran.

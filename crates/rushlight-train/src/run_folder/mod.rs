@@ -201,6 +201,11 @@ impl RunFolder {
         self.metrics.rewind(last)
     }
 
+    /// Puts `last` in the place of the last step's metrics.
+    pub fn amend(&mut self, last: &Metrics) -> Result<()> {
+        self.rewind(Some(last)).map(|()| self.events.append(last))
+    }
+
     pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
         self.metrics.append(metrics).map(|()| self.events.append(metrics))
     }

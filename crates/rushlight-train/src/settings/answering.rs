@@ -1,16 +1,20 @@
 //! The settings of how a language model answers, and of how its answers are graded.
 
 use clap::{Args, ValueEnum};
+use rushlight::{DType, Result};
 use rushlight_models::GenerateSettings;
+use serde::{Deserialize, Serialize};
 
 use super::parse::{non_negative, positive, probability};
+use crate::errors::{invalid, require_positive};
 
 /// How each next token is chosen, and where a text ends.
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
 #[command(next_help_heading = "Writing")]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Sampling {
-    /// The most new tokens [default: 512, or 64 for generate]
+    /// The most new tokens [default: 512, or 64 for generate and for a run without a grader]
     #[arg(long, value_name = "N")]
     pub max_tokens: Option<usize>,
     /// Higher is more varied; 0 always takes the likeliest token [default: 0.7 for generate and chat, and else 0]
@@ -31,9 +35,6 @@ pub struct Sampling {
     /// End the text before this string; give the flag once for each.
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
     pub stop: Vec<String>,
-    /// The same seed gives the same text.
-    #[arg(long, value_name = "N", default_value_t = 0)]
-    pub seed: u64,
 }
 
 impl Sampling {
@@ -45,14 +46,30 @@ impl Sampling {
         defaults.max_tokens = self.max_tokens.unwrap_or(defaults.max_tokens);
         defaults.temperature = self.temperature.unwrap_or(defaults.temperature);
         (defaults.top_k, defaults.top_p, defaults.min_p) = (self.top_k, self.top_p, self.min_p);
-        (defaults.repetition_penalty, defaults.seed) = (self.repetition_penalty, self.seed);
+        defaults.repetition_penalty = self.repetition_penalty;
         defaults
+    }
+
+    /// The same with the defaults for answers, which are whole and greedy.
+    pub(crate) fn with_defaults(&self) -> Self {
+        Self {
+            max_tokens: self.max_tokens.or(Some(Self::ANSWER_TOKENS)),
+            temperature: self.temperature.or(Some(0.0)),
+            ..self.clone()
+        }
+    }
+
+    pub(crate) fn for_answers(&self, seed: u64, dtype: DType) -> GenerateSettings {
+        let mut settings = self.with_defaults().over(GenerateSettings::default());
+        (settings.seed, settings.dtype) = (seed, Some(dtype));
+        settings
     }
 }
 
 /// What scores a model's answers, if anything does.
-#[derive(Args, Clone, Debug, Default)]
+#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
 #[command(next_help_heading = "Grading")]
+#[serde(default)]
 #[non_exhaustive]
 pub struct Grading {
     /// Have the model answer each prompt, and score that against the row's answer.
@@ -66,8 +83,23 @@ pub struct Grading {
     pub grader_timeout: Option<usize>,
 }
 
+impl Grading {
+    pub(crate) fn is_on(&self) -> bool {
+        self.grader.is_some() || self.grader_command.is_some()
+    }
+
+    /// Refuses what the flags' parsers would.
+    pub(crate) fn check(&self) -> Result<()> {
+        if self.grader.is_some() && self.grader_command.is_some() {
+            return Err(invalid("give --grader or --grader-command, and not both"));
+        }
+        require_positive(&[("grader_timeout", self.grader_timeout.unwrap_or(1))])
+    }
+}
+
 /// When an answer is right.
-#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+#[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Grader {
     /// It is the row's, apart from space around it.

@@ -62,6 +62,14 @@ pub struct TrainSettings {
     #[command(flatten)]
     #[serde(flatten)]
     pub habits: Habits,
+    /// What scores its answers to the validation prompts. The grade then selects the best weights.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub grading: Grading,
+    /// How it writes those answers, and the few that the report shows.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub sampling: Sampling,
     /// How its data is read.
     #[command(flatten)]
     #[serde(flatten)]
@@ -128,7 +136,7 @@ pub struct Shaping {
     /// Override every dropout rate in the model's config.
     #[arg(long, value_name = "P", value_parser = fraction)]
     pub dropout: Option<f64>,
-    /// Seeds the data's order, dropout, crops, fresh weights and the sample [default: 0]
+    /// Seeds the data's order, dropout, crops, fresh weights, answers and the sample [default: 0]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,
     /// Take the rows in the data's order.
@@ -264,6 +272,7 @@ impl TrainSettings {
             ("lora", fitting.lora),
         ];
         require_positive(&counts.map(|(name, count)| (name, count.unwrap_or(1))))?;
+        self.grading.check()?;
         let share = if let Warmup::Share(share) = shaping.warmup() { Some(share) } else { None };
         for (name, value, limit) in [
             ("lr", shaping.lr, f64::INFINITY),

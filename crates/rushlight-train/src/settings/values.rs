@@ -23,7 +23,7 @@ pub enum Decay {
 #[serde(rename_all = "lowercase")]
 #[non_exhaustive]
 pub enum Select {
-    /// Those with the best first measure on the validation data, or else the lowest loss.
+    /// Those with the best grade or first measure on the validation data, or else the lowest loss.
     Best,
     /// Those after the last step.
     Last,

@@ -7,6 +7,7 @@ mod model;
 mod packer;
 mod pass_sizes;
 mod pretrained;
+mod prompts;
 mod reader;
 mod recipe;
 mod setup;
@@ -18,6 +19,7 @@ pub(crate) use self::groups::Document;
 pub(crate) use self::model::Model;
 pub(crate) use self::packer::{Bounds, Packer, inference_groups};
 pub(crate) use self::pretrained::{Preprocessor, Pretrained};
+pub(crate) use self::prompts::SHOWN_PROMPTS;
 pub use self::reader::Reader;
 pub(crate) use self::reader::Role;
 pub(crate) use self::recipe::{

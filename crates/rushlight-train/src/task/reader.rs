@@ -31,6 +31,8 @@ pub struct Reader<'a> {
     pub(super) role: Role,
     /// What was opened to find the task. A pipe can be opened only once.
     pub(super) opened: Option<Source>,
+    /// The chats or completions that were read, whose prompts a run may answer.
+    pub(crate) chats: Option<Source>,
     /// That of the training data, once it is known.
     pub(super) task: Option<Task>,
     /// Of the tables that were read as they stand.
@@ -53,6 +55,7 @@ impl<'a> Reader<'a> {
             batch,
             role,
             opened: None,
+            chats: None,
             task: None,
             checksum: None,
         }

@@ -12,10 +12,10 @@ use super::split::{self, Subset};
 use super::{
     Preprocessor, Pretrained, Reader, Recipe, Role, Set, check_rows, check_trainable, for_training,
 };
-use crate::data::{Listing, Sets, Summing};
+use crate::data::{Listing, Prompt, Sets, Source, Summing};
 use crate::errors::{cannot, invalid};
 use crate::objective::erased::AnyObjective;
-use crate::{Content, Event, Examples, Task, TrainSettings};
+use crate::{Content, Event, Examples, Reading, Task, TrainSettings};
 
 /// A run's data as its files hold it.
 pub(crate) struct Unsplit {
@@ -25,6 +25,8 @@ pub(crate) struct Unsplit {
     pub pretrained: Option<Pretrained>,
     pub data: Subset,
     validation: Option<Subset>,
+    /// The files that the validation rows come from, if they are chats or completions.
+    chats: Option<Source>,
 }
 
 /// The data of a run, and the config of its model. A model of the user's own has none.
@@ -34,6 +36,8 @@ pub(crate) struct Setup {
     pub preprocessor: Option<Preprocessor>,
     pub training: Set,
     pub validation: Option<Set>,
+    /// The validation prompts that the model answers.
+    pub prompts: Vec<Prompt>,
     pub recipe: Recipe,
     pub dtype: DType,
     /// If the model learns answers: whether they are in a chat template.
@@ -48,7 +52,8 @@ impl Unsplit {
         settings: &TrainSettings,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let (reading, batch) = (&settings.reading, settings.conditions.batch);
+        let reading = &Reading { is_graded: settings.grading.is_on(), ..settings.reading.clone() };
+        let batch = settings.conditions.batch;
         check_rows(batch.unwrap_or(1), 1)?;
         let mut pretrained = load_pretrained(files, settings)?;
         let has_classes = pretrained.as_ref().is_some_and(|it| !it.is_for_language(reading));
@@ -60,6 +65,7 @@ impl Unsplit {
             Some(own) => (own, None),
             None => {
                 let task = reader.find_task()?;
+                settings.grading.check_task(task)?;
                 (task.objective(reader.config()?, None), Some(task))
             }
         };
@@ -67,15 +73,21 @@ impl Unsplit {
         let task = reader.task.or(task);
         let validation = validation.map(|listing| {
             (reader.listing, reader.role, reader.checksum) = (listing, Role::Evaluation, None);
+            reader.chats = None;
             read_set(&mut *objective, &mut reader)
         });
-        let validation = validation.transpose()?;
-        Ok(Self { objective: objective.into(), task, pretrained, data, validation })
+        let (validation, chats) = (validation.transpose()?, reader.chats);
+        Ok(Self { objective: objective.into(), task, pretrained, data, validation, chats })
     }
 
     /// Holds out the validation rows, for a run in `dtype`.
-    pub fn split(self, settings: &TrainSettings, dtype: DType) -> Result<Setup> {
-        let Self { objective, task, pretrained, data, validation } = self;
+    pub fn split(
+        self,
+        settings: &TrainSettings,
+        dtype: DType,
+        on_event: &mut dyn FnMut(Event<'_>),
+    ) -> Result<Setup> {
+        let Self { objective, task, pretrained, data, validation, chats } = self;
         let (training, validation) = split::parts(data, validation, settings)?;
         let defaults = objective.defaults(pretrained.as_ref().map(|it| &it.config));
         let seq = pretrained.as_ref().and_then(|it| it.seq);
@@ -92,6 +104,7 @@ impl Unsplit {
             preprocessor: None,
             training,
             validation,
+            prompts: Vec::new(),
             recipe,
             dtype,
             is_templated: None,
@@ -103,6 +116,7 @@ impl Unsplit {
             (setup.preprocessor, setup.is_templated) =
                 (Some(preprocessor), has_answers.then_some(is_templated));
         }
+        setup.prompts = setup.read_prompts(chats.as_ref(), settings, on_event)?;
         Ok(setup)
     }
 }

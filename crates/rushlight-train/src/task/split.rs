@@ -187,6 +187,16 @@ impl Subset {
         self.rows.as_ref().map_or(row, |rows| rows[row])
     }
 
+    /// For chats, the number of each among the rows of its tables. A whole set also has the rows that
+    /// gave nothing to score, since `eval` grades those too.
+    pub fn in_tables(&self) -> Option<Vec<usize>> {
+        let summary = &self.language()?.chats()?.store.summary;
+        let Some(rows) = &self.rows else { return Some(Vec::from_iter(0..summary.read)) };
+        let left_out_before =
+            |row| summary.kept_before_unscored.partition_point(|&kept| kept <= row);
+        Some(rows.iter().map(|&row| row + left_out_before(row)).collect())
+    }
+
     /// These `rows` of a whole set.
     fn only(&self, rows: Vec<usize>) -> Self {
         let mut fingerprint = self.fingerprint.clone();

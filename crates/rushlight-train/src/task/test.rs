@@ -6,7 +6,7 @@ use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
 
 use super::{Model, Pretrained, Reader, Role, Set, check_rows};
-use crate::data::{Listing, Sets};
+use crate::data::{Listing, Sets, Source};
 use crate::errors::{invalid, require_positive};
 use crate::{EvalSettings, Event, Task};
 
@@ -25,6 +25,8 @@ pub(crate) struct Trial {
     pub pretrained: Pretrained,
     pub data: Listing,
     pub task: Task,
+    /// The data, if it has been opened already. A pipe can be opened only once.
+    pub opened: Option<Source>,
 }
 
 impl Trial {
@@ -49,7 +51,7 @@ impl Trial {
             }
             data = sets.validation;
         }
-        Ok(Self { role, pretrained, data, task })
+        Ok(Self { role, pretrained, data, task, opened: None })
     }
 
     pub fn load(
@@ -68,13 +70,16 @@ impl Trial {
             )));
         }
         let mut objective = task.objective(&pretrained.config, top_k);
-        let all = objective.read(&mut Reader::new(
+        let mut reader = Reader::new(
             Some(pretrained),
             &settings.reading,
             (self.data.clone(), role),
             settings.batch,
             on_event,
-        ))?;
+        );
+        reader.opened = self.opened.take();
+        let all = objective.read(&mut reader)?;
+        drop(reader);
         let (objective, dtype) = (Arc::from(objective), settings.dtype_on(device));
         let config = pretrained.config.clone().weights_dtype(dtype).four_bits(settings.four_bits);
         let model = Model::new(&objective, Some(&config), Some(files), device)?;

@@ -19,6 +19,10 @@ impl Job<'_> {
         self.respell(&mut now, stored)?;
         differences.refuse("settings", &stored.shaping(), &now.shaping());
         self.compare_data(stored, &now, &mut differences);
+        differences.refuse("settings", &stored.grading(), &now.grading());
+        // A command that has failed may have to be mended.
+        let [before, after] = [stored, &now].map(|run| json!(run.settings.grading.grader_command));
+        differences.tolerate("--grader-command", &before, &after);
         differences.tolerate("conditions", &stored.conditions(), &now.conditions());
         if stored.division != now.division {
             let [before, after] =

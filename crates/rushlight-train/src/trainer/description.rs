@@ -83,6 +83,17 @@ impl Description {
         shaping
     }
 
+    /// All that makes one grade comparable with another, but for the text of a grader's command.
+    pub fn grading(&self) -> Value {
+        let TrainSettings { grading, sampling, .. } = &self.settings;
+        let mut settings = if grading.is_on() { json!(sampling) } else { json!({}) };
+        settings["grader"] = match grading.grader_command {
+            Some(_) => json!("a command"),
+            None => json!(grading.grader),
+        };
+        settings
+    }
+
     /// What may change at the price of other bits.
     pub fn conditions(&self) -> Value {
         json!({"steps": self.steps, "batch": self.batch, "ranks": self.ranks, "dtype": self.dtype})
@@ -150,6 +161,10 @@ impl Job<'_> {
                 ..given.shaping.with_defaults()
             },
             habits: given.habits.with_defaults(),
+            sampling: match given.grading.is_on() {
+                true => given.sampling.with_defaults(),
+                false => given.sampling.clone(),
+            },
             reading,
             ..given.clone()
         }
@@ -165,6 +180,8 @@ impl Job<'_> {
             "conditions": description.conditions(),
             "habits": description.settings.habits,
             "evaluations": self.cadence,
+            "grading": description.grading(),
+            "prompts": self.prompts.len(),
         })
     }
 }

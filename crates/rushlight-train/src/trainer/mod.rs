@@ -1,9 +1,11 @@
 //! Sets a run up, from its settings or from a checkpoint.
 
+mod answering;
 mod bad_steps;
 mod comparison;
 mod description;
 mod divergence;
+mod examiner;
 mod passes;
 mod planning;
 mod profiling;
@@ -18,6 +20,7 @@ mod stored;
 mod tests;
 mod validation;
 mod version_1;
+mod vigil;
 mod votes;
 
 use std::collections::BTreeSet;
@@ -32,9 +35,10 @@ pub(crate) use self::planning::plan_alone;
 use self::planning::{Loaded, Planning};
 use self::ranks::Ranks;
 use self::run::{Completed, Progress, Run};
-use self::selection::{Cadence, Standing};
+use self::selection::{Cadence, PASSES_IN_AN_ANSWER, Standing};
 use self::stored::Stage;
 pub use self::stored::StoredRun;
+use crate::data::Prompt;
 use crate::errors::invalid;
 use crate::memory::Choice;
 use crate::objective::erased::{AnyObjective, erase};
@@ -54,7 +58,7 @@ pub enum Ended {
     /// [`TrainSettings::interrupt`] was set, and [`TrainSettings::resume`] continues from here.
     #[non_exhaustive]
     Interrupted {
-        /// The last step, of which a checkpoint is saved.
+        /// The last step, of which a checkpoint is saved, or 0 if the starting weights were still being graded.
         step: usize,
     },
 }
@@ -151,7 +155,8 @@ fn train_as(
     }
     let dtype = settings.computing.dtype_on(device);
     check_fp8(settings.computing.is_fp8(), dtype, device)?;
-    let setup = Unsplit::read(objective, model, settings, on_event)?.split(settings, dtype)?;
+    let setup =
+        Unsplit::read(objective, model, settings, on_event)?.split(settings, dtype, on_event)?;
     let mut job = Job::load(setup, model, settings, stored.as_ref(), ranks, device, on_event)?;
     ranks.agree(|| job.common_ground())?;
     ranks.check_batch_norm(&job.model, job.recipe.batch)?;
@@ -165,19 +170,20 @@ fn train_as(
             progress,
             speed: None,
             status: Status::Finished,
-            divergence: None,
+            failure: None,
             is_tidied: true,
         },
-        None => Run::start(&job, folder.as_mut(), on_event).and_then(Run::complete)?,
+        None => match Run::start(&job, folder.as_mut(), on_event).and_then(Run::complete)? {
+            Some(completed) => completed,
+            None => return Ok(Some(Ended::Interrupted { step: 0 })),
+        },
     };
     let reported = folder.as_ref().map(|folder| job.report(folder, &completed));
-    let Completed { progress: Progress { last, .. }, speed, status, divergence, .. } = completed;
-    if let Some(sign) = divergence {
+    let Completed { progress: Progress { last, .. }, speed, status, failure, .. } = completed;
+    if let Some(problem) = failure {
         // A rank that failed sooner could end rank 0 before it has written the report.
         ranks.on_first(|| Ok(()))?;
-        return Err(invalid(format_args!(
-            "the run has diverged, so its model was not saved: {sign}; {START_AGAIN}"
-        )));
+        return Err(invalid(problem));
     }
     if status == Status::Interrupted {
         return Ok(Some(Ended::Interrupted { step: last.step }));
@@ -212,6 +218,8 @@ struct Job<'a> {
     model: Model,
     training: Set,
     validation: Option<Set>,
+    /// The validation prompts that the model answers: all with a grader, and else a few.
+    prompts: Vec<Prompt>,
     recipe: Recipe,
     dtype: DType,
     cadence: Cadence,
@@ -251,17 +259,27 @@ impl<'a> Job<'a> {
                 "--patience counts evaluations, and the run has no validation data",
             ));
         }
+        let graded = if settings.grading.is_on() { setup.prompts.len() } else { 0 };
         let cadence = Cadence::new(
             settings.habits.eval_every,
             recipe,
             setup.training.count(),
-            validation_rows,
+            validation_rows + graded * PASSES_IN_AN_ANSWER,
         );
 
         let planning = Planning { setup: &setup, settings, stored, ranks };
         let Loaded { mut model, choice, packer, sizes } = planning.load(files, device, on_event)?;
-        let Setup { task, preprocessor, training, validation, recipe, dtype, is_templated, .. } =
-            setup;
+        let Setup {
+            task,
+            preprocessor,
+            training,
+            validation,
+            prompts,
+            recipe,
+            dtype,
+            is_templated,
+            ..
+        } = setup;
         model.preprocessor = preprocessor;
         if settings.fitting.lora.is_some() {
             model.keep_adapter_apart()?;
@@ -278,6 +296,7 @@ impl<'a> Job<'a> {
             model,
             training,
             validation,
+            prompts,
             recipe,
             dtype,
             cadence,

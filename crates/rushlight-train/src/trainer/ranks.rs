@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use crate::errors::invalid;
 use crate::evaluate::Scores;
 
-/// How often rank 0 tells the others that it is still at work.
-const HEARTBEAT: Duration = Duration::from_millis(200);
+/// How often a rank tells the others that it is still at work.
+pub(super) const HEARTBEAT: Duration = Duration::from_millis(200);
 /// Room for the random draws of one step.
 const DRAWS_PER_STEP: u64 = 1 << 32;
 /// From this many images on, a batch's statistics are close enough to the data's.
@@ -38,7 +38,7 @@ impl Share {
 }
 
 impl Ranks<'_> {
-    fn rank(self) -> usize {
+    pub fn rank(self) -> usize {
         self.0.map_or(0, Communicator::rank)
     }
 
@@ -132,6 +132,18 @@ impl Ranks<'_> {
         });
         let loss = about.iter().map(|&[loss, _]| f64::from_bits(loss.cast_unsigned())).sum();
         Ok(Scores { loss, outputs: outputs.collect() })
+    }
+
+    /// Each rank's `own` value, in the order of the ranks.
+    pub fn exchange<T: Serialize + DeserializeOwned>(self, own: T) -> Result<Vec<T>> {
+        let Some(comm) = self.0 else { return Ok(vec![own]) };
+        let own = json!(own).to_string();
+        let of_rank = |rank| {
+            serde_json::from_str(&comm.broadcast_text(&own, rank)?).map_err(|error| {
+                Error::new(ErrorKind::Communication, format!("from rank {rank}: {error}"))
+            })
+        };
+        (0..self.size()).map(of_rank).collect()
     }
 
     /// Batch norm sees only this rank's part of a batch, which must be large enough to learn from.

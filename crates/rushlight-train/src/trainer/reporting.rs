@@ -6,7 +6,7 @@ use serde_json::{Map, Value, json};
 use super::run::{Completed, Progress};
 use super::{Job, Trained};
 use crate::Speed;
-use crate::report::{self, MemoryFigures, Report, SpeedFigures, Status, Summary};
+use crate::report::{self, AnsweredPrompt, MemoryFigures, Report, SpeedFigures, Status, Summary};
 use crate::run_folder::RunFolder;
 use crate::settings::is_unsaid;
 
@@ -53,6 +53,7 @@ impl Job<'_> {
             (progress, self.settings.habits.select());
         let selected = standing.selected(select, last.step);
         let after = selected.map(|selected| &selected.evaluation);
+        let answers = selected.map_or(&[][..], |selected| &selected.answers);
         let both = standing.before.as_ref().zip(after);
         let warning = both.filter(|(before, after)| before.is_better_than(after)).map(|(before, after)| {
             format!("Training made the model worse on the validation data: from {before} to {after}.")
@@ -74,6 +75,7 @@ impl Job<'_> {
             selected: after.map(|after| after.figures()),
             labels: after.map(|after| after.labels.clone()).unwrap_or_default(),
             confusions: after.map(|after| after.confusions.clone()).unwrap_or_default(),
+            answers: AnsweredPrompt::list(&self.prompts, &standing.answers_before, answers),
             validation_data: self.validation.as_ref().map(|set| set.rows.fingerprint.clone()),
             speed: speed.map(|speed| SpeedFigures {
                 unit: self.training.unit().to_string(),

@@ -11,20 +11,21 @@ use rushlight::checkpoint::Resumed;
 use rushlight::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::Job;
 use super::bad_steps::BadSteps;
 use super::description::not_ours;
+use super::examiner::{Examiner, Halt};
 use super::profiling::ProfileWindow;
 use super::saving::Saving;
-use super::selection::Standing;
+use super::selection::{Evaluated, Standing};
 use super::votes::{Ballot, Decisions};
+use super::{Job, START_AGAIN};
 use crate::errors::invalid;
 use crate::feed::Feed;
 use crate::run_folder::RunFolder;
 use crate::speed::Stopwatch;
 use crate::step::{InFlight, Outcome, Stepper, Stepping};
-use crate::task::Work;
-use crate::{Evaluation, Event, Metrics, Speed, Status};
+use crate::task::{Set, Work};
+use crate::{Event, Metrics, Speed, Status};
 
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
 const SETTLING_STEPS: usize = 2;
@@ -51,8 +52,8 @@ pub(super) struct Completed {
     pub status: Status,
     /// Whether it had finished before, and its checkpoints are deleted.
     pub is_tidied: bool,
-    /// What shows that it has diverged, in which case no model was saved.
-    pub divergence: Option<String>,
+    /// Why no model was saved: it has diverged, or its answers could not be graded.
+    pub failure: Option<String>,
 }
 
 /// What the host knows of a step before the device has ended it.
@@ -67,13 +68,16 @@ pub(super) struct Run<'a> {
     on_event: &'a mut dyn FnMut(Event<'_>),
     stepper: Stepper<'a>,
     saving: Saving<'a>,
+    examiner: Examiner<'a>,
+    /// Why the last evaluation was given up. The run then saves and stops, and a resume makes up for it.
+    halt: Option<Halt>,
     decisions: Decisions,
     bad_steps: BadSteps,
     last_save: Instant,
     stopwatch: Stopwatch,
     speed: Option<Speed>,
     /// The evaluation of the starting weights, until the first step takes it into the progress.
-    before: Option<Evaluation>,
+    before: Standing,
     progress: Option<Progress>,
     /// The last step that the device was given. Only that one can be saved.
     submitted: usize,
@@ -105,26 +109,29 @@ impl<'a> Run<'a> {
             on_event,
             stepper,
             saving,
+            examiner: Examiner::new(job),
+            halt: None,
             decisions: Decisions::default(),
             bad_steps: BadSteps::default(),
             last_save,
             stopwatch,
             speed: None,
-            before: None,
+            before: Standing::default(),
             progress,
             submitted: done,
         })
     }
 
-    /// Trains to the last step, the end of its patience or an interrupt, and saves.
-    pub fn complete(mut self) -> Result<Completed> {
+    /// Trains to the last step, the end of its patience or an interrupt, and saves. `None` means
+    /// that it was interrupted before its first step.
+    pub fn complete(mut self) -> Result<Option<Completed>> {
         let resumed_at = self.done();
-        let trained = if self.is_finished() { self.evaluate_finished() } else { self.train() };
+        let trained = self.catch_up().and_then(|()| self.train());
         if self.job.ranks.size() > 1 {
             // The other ranks may have no part in a save any more.
             trained.clone()?;
         }
-        let is_finished = self.is_finished();
+        let is_finished = self.is_finished() && self.halt.is_none();
         // Its memory serves the copies that are saved.
         self.job.model.device().release_scratch();
         // A failed evaluation or save must not cost the steps since the last checkpoint.
@@ -144,8 +151,24 @@ impl<'a> Run<'a> {
             None if is_finished => Status::Finished,
             None => Status::Interrupted,
         };
-        let progress = self.progress.expect("a run takes a step before it stops");
-        Ok(Completed { progress, speed: self.speed, status, divergence, is_tidied: false })
+        let done = self.done();
+        let failure = match self.halt {
+            Some(Halt::Failed(problem)) if done == 0 => return Err(invalid(problem)),
+            Some(Halt::Failed(problem)) => Some(format!(
+                "{problem}\nStep {done} is saved. Mend the cause, and continue with --resume."
+            )),
+            _ => divergence.map(|sign| {
+                format!("the run has diverged, so its model was not saved: {sign}; {START_AGAIN}")
+            }),
+        };
+        let speed = self.speed;
+        Ok(self.progress.map(|progress| Completed {
+            progress,
+            speed,
+            status,
+            failure,
+            is_tidied: false,
+        }))
     }
 
     /// Saves the result, or else returns what shows that the run has diverged.
@@ -156,7 +179,20 @@ impl<'a> Run<'a> {
             return Ok(Some(sign));
         }
         job.model.device().release_scratch();
-        self.saving.save_model(progress, self.on_event).map(|()| None)
+        self.saving.save_model(progress, self.on_event)?;
+        self.examiner.finish()?;
+        self.show_selected_answers().map(|()| None)
+    }
+
+    /// Has the selected weights, which the model now holds, answer if no grader has asked them to.
+    fn show_selected_answers(&mut self) -> Result<()> {
+        if self.job.settings.grading.is_on() {
+            return Ok(());
+        }
+        let answers = self.job.answers_to_show()?;
+        let Progress { standing, last, .. } = self.progress.as_mut().expect("it is finished");
+        standing.give_selected(answers, self.job.settings.habits.select(), last.step);
+        Ok(())
     }
 
     fn done(&self) -> usize {
@@ -169,10 +205,25 @@ impl<'a> Run<'a> {
 
     fn train(&mut self) -> Result<()> {
         let (job, done) = (self.job, self.done());
+        if self.halt.is_some() {
+            return Ok(());
+        }
+        if self.is_finished() {
+            if job.settings.profile.is_some() {
+                log::warn!("no profile: the run has no step left to take");
+            }
+            return Ok(());
+        }
         job.compile_ahead(&mut self.stepper, self.on_event)?;
         if let Some(set) = job.validation.as_ref().filter(|_| done == 0) {
-            let evaluation = self.before.insert(job.evaluate(set, self.on_event)?);
-            (self.on_event)(Event::Baseline { evaluation });
+            let Some(Evaluated { evaluation, mut answers, .. }) = self.evaluate(set, 0)? else {
+                return Ok(());
+            };
+            (self.on_event)(Event::Baseline { evaluation: &evaluation });
+            if !job.settings.grading.is_on() {
+                answers = job.answers_to_show()?;
+            }
+            (self.before.before, self.before.answers_before) = (Some(evaluation), answers);
         }
         let trace = job.settings.profile.as_deref().filter(|_| job.ranks.is_first());
         let mut window = ProfileWindow::new(trace, done + 1..=job.recipe.steps);
@@ -239,7 +290,11 @@ impl<'a> Run<'a> {
                 window.finish(step, self.on_event)?;
                 self.stopwatch.exclude(start.elapsed());
             }
-            if stops || self.is_finished() || (is_alone && wait && is_interrupted()) {
+            if stops
+                || self.halt.is_some()
+                || self.is_finished()
+                || (is_alone && wait && is_interrupted())
+            {
                 return saved;
             }
             if let Some(progress) = self.progress.as_mut().filter(|_| saves) {
@@ -265,9 +320,9 @@ impl<'a> Run<'a> {
         let skipped_steps = earlier + usize::from(!applied);
         self.bad_steps.judge(self.job, step, outcome, skipped_steps)?;
         let start = Instant::now();
-        let evaluated =
-            self.job.validation_after(step).map(|set| self.job.evaluate(set, self.on_event));
-        let evaluation = evaluated.as_ref().and_then(|evaluated| evaluated.as_ref().ok());
+        let attempt = self.job.validation_after(step).map(|set| self.evaluate(set, step));
+        let evaluated = attempt.as_ref().and_then(|attempt| attempt.as_ref().ok()?.as_ref());
+        let evaluation = evaluated.map(|evaluated| &evaluated.evaluation);
         let mut last = Metrics::new(step, loss, lr, grad_norm, !applied);
         if let Some(evaluation) = evaluation {
             last.set_validation(evaluation);
@@ -282,35 +337,45 @@ impl<'a> Run<'a> {
         (self.on_event)(Event::Step { metrics: &last, evaluation, speed });
         let (first, mut standing) = match self.progress.take() {
             Some(Progress { first, standing, .. }) => (first, standing),
-            None => (None, Standing { before: self.before.take(), ..Standing::default() }),
+            None => (None, std::mem::take(&mut self.before)),
         };
-        let is_best = evaluation.is_some_and(|evaluation| standing.add(step, evaluation));
-        // After the last step, the weights stay as they are.
-        if is_best && step < self.job.recipe.steps {
-            self.saving.hold_as_best()?;
+        if let Some(evaluated) = evaluated {
+            self.saving.weigh(evaluated.clone(), &mut standing)?;
         }
         let first = first.or_else(|| applied.then(|| last.clone()));
         self.progress = Some(Progress { first, last, skipped_steps, loss_scale: None, standing });
-        let Some(evaluated) = evaluated else { return Ok(()) };
+        let Some(attempt) = attempt else { return Ok(()) };
         self.stopwatch.exclude(start.elapsed());
-        evaluated.map(drop)
+        attempt.map(drop)
     }
 
-    /// Evaluates the last step of a resumed run if the run before did not: its evaluation failed,
-    /// or it was meant to be longer.
-    fn evaluate_finished(&mut self) -> Result<()> {
-        if self.job.settings.profile.is_some() {
-            log::warn!("no profile: the run has no step left to take");
-        }
-        if let Some(Progress { last, standing, .. }) = &mut self.progress
-            && let Some(set) = self.job.validation.as_ref().filter(|_| last.val_loss.is_none())
-        {
-            let evaluation = self.job.evaluate(set, self.on_event)?;
-            last.set_validation(&evaluation);
-            standing.add(last.step, &evaluation);
-            self.saving.in_folder(|folder| folder.rewind(Some(last)))?;
-        }
-        Ok(())
+    /// Evaluates the last step of a resumed run if that is due and the run before did not: its
+    /// evaluation failed or was interrupted, or it was meant to be longer.
+    fn catch_up(&mut self) -> Result<()> {
+        let (job, step) = (self.job, self.done());
+        let Some(Progress { last: Metrics { val_loss: None, .. }, standing, .. }) = &self.progress
+        else {
+            return Ok(());
+        };
+        // A loss that was not finite is stored as none, and must not spend the patience twice.
+        let was_evaluated = standing.latest.as_ref().is_some_and(|latest| latest.step == step);
+        let due = match self.is_finished() {
+            true => job.validation.as_ref(),
+            false => job.validation_after(step).filter(|_| !was_evaluated),
+        };
+        let Some(set) = due else { return Ok(()) };
+        let Some(evaluated) = self.evaluate(set, step)? else { return Ok(()) };
+        (self.on_event)(Event::CaughtUp { step, evaluation: &evaluated.evaluation });
+        let Progress { last, standing, .. } = self.progress.as_mut().expect("it was resumed");
+        last.set_validation(&evaluated.evaluation);
+        self.saving.weigh(evaluated, standing)?;
+        self.saving.in_folder(|folder| folder.amend(last))
+    }
+
+    /// `None` means that the run is to halt.
+    fn evaluate(&mut self, set: &Set, step: usize) -> Result<Option<Evaluated>> {
+        let evaluated = self.examiner.evaluate(set, step, self.on_event)?;
+        Ok(evaluated.map_err(|halt| self.halt = Some(halt)).ok())
     }
 }
 

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::description::Description;
 use super::run::Progress;
-use super::selection::{BestWeights, Standing};
+use super::selection::{BestWeights, Evaluated, Standing};
 use super::stored::Stage;
 use super::{Job, divergence};
 use crate::run_folder::RunFolder;
@@ -58,8 +58,14 @@ impl<'a> Saving<'a> {
         self.files.is_some() && self.job.settings.habits.select() == Select::Best
     }
 
-    /// Holds the present weights as the best. The others need not call this.
-    pub fn hold_as_best(&mut self) -> Result<()> {
+    /// Adds the evaluation of the present weights to `standing`, and holds them if they are the best.
+    pub fn weigh(&mut self, evaluated: Evaluated, standing: &mut Standing) -> Result<()> {
+        // After the last step, the weights stay as they are.
+        let will_change = evaluated.step < self.job.recipe.steps;
+        if standing.add(evaluated) && will_change { self.hold_as_best() } else { Ok(()) }
+    }
+
+    fn hold_as_best(&mut self) -> Result<()> {
         if self.keeps_best() { self.best.copy(self.job.model.changing()) } else { Ok(()) }
     }
 

@@ -13,6 +13,8 @@ use crate::{Evaluation, Select};
 const SHARE_OF_TIME: usize = 10;
 /// Forward passes that take about as long as one with its backward pass.
 pub(super) const PASSES_IN_A_STEP: usize = 3;
+/// Forward passes over a row that are taken to cost as much as answering it.
+pub(super) const PASSES_IN_AN_ANSWER: usize = 10;
 const MOST_EVALUATIONS: usize = 20;
 /// Each evaluation also waits for the device, and may copy the weights.
 const FEWEST_STEPS_BETWEEN: usize = 5;
@@ -28,6 +30,7 @@ pub(super) struct Cadence {
 
 impl Cadence {
     /// It follows from counts and never from the clock, so that a resumed run selects the same weights.
+    /// An evaluation costs as much as a forward pass over `validation_rows`.
     pub fn new(
         every: Option<usize>,
         recipe: &Recipe,
@@ -57,6 +60,9 @@ impl Cadence {
 pub(super) struct Evaluated {
     pub step: usize,
     pub evaluation: Evaluation,
+    /// To the prompts that the report shows, where they were written.
+    #[serde(default)]
+    pub answers: Vec<String>,
 }
 
 /// What a run's evaluations have shown so far. Checkpoints hold it.
@@ -65,6 +71,8 @@ pub(super) struct Evaluated {
 pub(super) struct Standing {
     /// Of the starting weights, which are never selected.
     pub before: Option<Evaluation>,
+    /// Their answers to the prompts that the report shows.
+    pub answers_before: Vec<String>,
     pub best: Option<Evaluated>,
     pub latest: Option<Evaluated>,
     /// The evaluations since the last gain.
@@ -72,14 +80,15 @@ pub(super) struct Standing {
 }
 
 impl Standing {
-    /// Takes in the evaluation after `step`, and says whether it is the best so far. Of two that
+    /// Takes in an evaluation, and says whether it is the best so far. Of two that
     /// cannot be told apart that is the later, which has learned more, but is no gain.
-    pub fn add(&mut self, step: usize, evaluation: &Evaluation) -> bool {
+    pub fn add(&mut self, evaluated: Evaluated) -> bool {
+        let evaluation = &evaluated.evaluation;
         let best = self.best.as_ref().map(|best| &best.evaluation);
         let is_best =
             evaluation.loss.is_finite() && best.is_none_or(|it| !it.is_better_than(evaluation));
         let is_gain = is_best && best.is_none_or(|best| evaluation.is_better_than(best));
-        self.latest = Some(Evaluated { step, evaluation: evaluation.clone() });
+        self.latest = Some(evaluated);
         self.since_best = if is_gain { 0 } else { self.since_best + 1 };
         if is_best {
             self.best = self.latest.clone();
@@ -95,6 +104,16 @@ impl Standing {
     pub fn selected(&self, select: Select, step: usize) -> Option<&Evaluated> {
         let last = self.latest.as_ref().filter(|latest| latest.step == step);
         self.best.as_ref().filter(|_| select == Select::Best).or(last)
+    }
+
+    /// Notes the `answers` of the [selected](Self::selected) weights.
+    pub fn give_selected(&mut self, answers: Vec<String>, select: Select, step: usize) {
+        let selected = self.selected(select, step).map(|selected| selected.step);
+        for evaluated in self.best.iter_mut().chain(&mut self.latest) {
+            if Some(evaluated.step) == selected {
+                evaluated.answers = answers.clone();
+            }
+        }
     }
 }
 
@@ -161,7 +180,8 @@ mod tests {
     fn a_tie_goes_to_the_later_step_and_spends_patience() {
         let mut standing = Standing::default();
         for (step, loss) in (1..).zip([2.0, 1.0, 1.0, f64::NAN]) {
-            standing.add(step, &Evaluation { loss, ..Evaluation::default() });
+            let evaluation = Evaluation { loss, ..Evaluation::default() };
+            standing.add(Evaluated { step, evaluation, answers: Vec::new() });
         }
         assert_eq!((standing.best.unwrap().step, standing.since_best), (3, 2));
     }

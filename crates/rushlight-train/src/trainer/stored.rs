@@ -109,6 +109,8 @@ impl StoredRun {
         settings.computing.memory = settings.computing.memory.or(stored.computing.memory);
         fill(&mut settings.shaping, &stored.shaping);
         fill(&mut settings.habits, &stored.habits);
+        fill(&mut settings.grading, &stored.grading);
+        fill(&mut settings.sampling, &stored.sampling);
         fill(&mut settings.fitting, &self.fitting());
         Ok(())
     }

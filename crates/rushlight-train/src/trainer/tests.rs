@@ -147,3 +147,33 @@ fn nothing_is_compiled_after_the_first_step_on_uneven_rows() {
         assert!(first == last && last < 25, "{first} plans and then {last}");
     }
 }
+
+#[test]
+fn an_interrupt_between_two_answers_saves_the_step_and_a_resume_grades_it() {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu().unwrap());
+    let [model, data, out] = ["model", "data.csv", "run"].map(|name| folder.path().join(name));
+    save_tiny_gpt2(&model, json!({}));
+    fs::write(&data, "prompt,completion\na,1\nb,2\nc,3\n").unwrap();
+    let (model, mut settings) =
+        (ModelFiles::folder(model).unwrap(), TrainSettings::new(&data, out));
+    (settings.val_data, settings.reading.task) = (Some(data), Some(Task::Completion));
+    (settings.grading.grader, settings.sampling.max_tokens) = (Some(crate::Grader::Exact), Some(2));
+    (settings.conditions.steps, settings.resume) = (Some(1), true);
+
+    // The loss takes all rows in one pass, so only an answer is reported alone.
+    let (mut is_training, mut answers) = (false, 0);
+    let ended = train(&model, &settings, &device, |event| match event {
+        Event::Baseline { .. } => is_training = true,
+        Event::Evaluating { done: 1 | 2, .. } if is_training => {
+            answers += 1;
+            settings.interrupt.store(true, std::sync::atomic::Ordering::Relaxed);
+        }
+        _ => {}
+    });
+    assert!(matches!(ended, Ok(Ended::Interrupted { step: 1 })) && answers == 1);
+
+    settings.interrupt = Default::default();
+    let ended = train(&model, &settings, &device, |_| {}).unwrap();
+    let Ended::Finished(trained) = ended else { panic!("interrupted") };
+    assert!(trained.last.measures().map(|(name, _)| name).eq(["grade", "cut_off"]));
+}

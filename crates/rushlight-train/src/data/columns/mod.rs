@@ -302,6 +302,11 @@ pub(super) fn is_answer(name: &str) -> bool {
         .any(|names| is_one_of(name, names))
 }
 
+/// Whether `name` is that of a column to grade against, also beside a worked solution.
+pub(super) fn is_final_answer(name: &str) -> bool {
+    is_one_of(name, FINAL_ANSWER)
+}
+
 /// Whether `name` is that of a column which only some chats fill.
 pub(super) fn is_optional(name: &str) -> bool {
     let optional = [CONTEXT, SUBJECT, HISTORY, REASONING];
