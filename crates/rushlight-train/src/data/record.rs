@@ -16,7 +16,9 @@ pub(super) fn cell<'a>(row: &'a Row, column: &str) -> Result<&'a Value> {
         let filled = row.cells.iter().filter(|(_, value)| !value.is_null());
         let names: Vec<_> = filled.map(|(name, _)| name).collect();
         if names.is_empty() {
-            return format!("the row is empty; fill in {column:?}, or remove the row");
+            return format!(
+                "{column:?} has no value, since the row is empty; fill it in or remove it"
+            );
         }
         format!(
             "{column:?} has no value; fill it in or remove the row. Values are in {}",
