@@ -76,11 +76,13 @@ fn grading_changes_no_step() {
 
 #[test]
 fn both_pages_show_answers_before_and_after_a_resumed_run_as_text() {
-    for task in ["chat", "completion"] {
+    for (task, devices) in [("chat", "cpu"), ("completion", "cpu,cpu")] {
         let (sandbox, writing) = (with_questions(), format!("--max-tokens 4 --task {task}"));
         for steps in [4, 8] {
             let short = SHORT.replace("steps 8", &format!("steps {steps}"));
-            sandbox.run(&format!("{TRAIN} {short} --task {task} --device cpu --resume")).succeeds();
+            sandbox
+                .run(&format!("{TRAIN} {short} --task {task} --device {devices} --resume"))
+                .succeeds();
         }
         assert_eq!(shown(&sandbox, "prompt"), ["a", "b", "c", "<b>d"]);
         assert_eq!(shown(&sandbox, "before"), predicted(&sandbox, "llama", &writing));
@@ -264,6 +266,8 @@ fn a_run_that_ends_while_it_grades_is_saved_and_goes_on_as_if_unbroken() {
         assert!(ran.stderr.contains("--grader-command was"), "{ran:?}");
         assert!(sandbox.result() == unbroken.result());
         assert_eq!(sandbox.summary()["answers"], unbroken.summary()["answers"]);
+        // The last checkpoint now has its grade, so nothing is asked again.
+        ending(&flags, 1, "exit").succeeds();
     }
 }
 

@@ -21,12 +21,17 @@ impl Job<'_> {
         if self.prompts.is_empty() {
             return Ok(Vec::new());
         }
-        self.ranks.on_first(|| {
-            let answers = self.answer(&Vec::from_iter(&self.prompts), || Ok(()), |_| {});
-            let answers =
-                answers.inspect_err(|error| log::warn!("no answers for the report: {error}"));
-            Ok(answers.unwrap_or_default().into_iter().map(|answer| answer.text).collect())
-        })
+        let (mut vigil, mut texts) =
+            (Vigil::start(self.ranks, &self.settings.interrupt)?, Vec::new());
+        if self.ranks.is_first() {
+            // They are few and short, and no resume would make up for them, so an interrupt waits.
+            let keep_in_touch = || vigil.is_interrupted().map(drop);
+            match self.answer(&Vec::from_iter(&self.prompts), keep_in_touch, |_| {}) {
+                Ok(answers) => texts.extend(answers.into_iter().map(|answer| answer.text)),
+                Err(error) => log::warn!("no answers for the report: {error}"),
+            }
+        }
+        vigil.finish().map(|_| texts)
     }
 
     /// The answers to all prompts, of which each rank writes a share. All ranks get the same result.

@@ -4,7 +4,7 @@ use rushlight::Result;
 use rushlight_models::ModelKind;
 
 use super::Job;
-use super::run::Progress;
+use super::progress::Progress;
 use crate::run_folder::RunFolder;
 use crate::{Event, Metrics};
 

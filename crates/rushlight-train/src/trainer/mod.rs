@@ -9,6 +9,7 @@ mod examiner;
 mod passes;
 mod planning;
 mod profiling;
+mod progress;
 mod ranks;
 mod reporting;
 mod room;
@@ -33,8 +34,9 @@ use rushlight_models::{ModelFiles, Room};
 
 pub(crate) use self::planning::plan_alone;
 use self::planning::{Loaded, Planning};
+use self::progress::Progress;
 use self::ranks::Ranks;
-use self::run::{Completed, Progress, Run};
+use self::run::{Completed, Run};
 use self::selection::{Cadence, PASSES_IN_AN_ANSWER, Standing};
 use self::stored::Stage;
 pub use self::stored::StoredRun;

@@ -3,7 +3,8 @@
 use rushlight::Result;
 use serde_json::{Map, Value, json};
 
-use super::run::{Completed, Progress};
+use super::progress::Progress;
+use super::run::Completed;
 use super::{Job, Trained};
 use crate::Speed;
 use crate::report::{self, AnsweredPrompt, MemoryFigures, Report, SpeedFigures, Status, Summary};

@@ -7,14 +7,12 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rushlight::checkpoint::Resumed;
 use rushlight::{Result, Tensor};
-use serde::{Deserialize, Serialize};
 
 use super::bad_steps::BadSteps;
-use super::description::not_ours;
 use super::examiner::{Examiner, Halt};
 use super::profiling::ProfileWindow;
+use super::progress::Progress;
 use super::saving::Saving;
 use super::selection::{Evaluated, Standing};
 use super::votes::{Ballot, Decisions};
@@ -30,20 +28,6 @@ use crate::{Event, Metrics, Speed, Status};
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
 const SETTLING_STEPS: usize = 2;
 const DEFAULT_TIME_BETWEEN_SAVES: Duration = Duration::from_secs(600);
-
-/// How far a run has come. The step's number is the whole position in the data.
-#[derive(Deserialize, Serialize)]
-pub(super) struct Progress {
-    /// The first step that was finite.
-    pub first: Option<Metrics>,
-    pub last: Metrics,
-    pub skipped_steps: usize,
-    /// In a checkpoint of a run in f16: the scale of the loss, and the steps since it changed.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub loss_scale: Option<(f32, i32)>,
-    #[serde(default)]
-    pub standing: Standing,
-}
 
 /// A run that has taken its last step, or was interrupted.
 pub(super) struct Completed {
@@ -79,6 +63,8 @@ pub(super) struct Run<'a> {
     /// The evaluation of the starting weights, until the first step takes it into the progress.
     before: Standing,
     progress: Option<Progress>,
+    /// Whether this process has added a step or an evaluation to the progress.
+    has_advanced: bool,
     /// The last step that the device was given. Only that one can be saved.
     submitted: usize,
 }
@@ -118,6 +104,7 @@ impl<'a> Run<'a> {
             speed: None,
             before: Standing::default(),
             progress,
+            has_advanced: false,
             submitted: done,
         })
     }
@@ -125,7 +112,6 @@ impl<'a> Run<'a> {
     /// Trains to the last step, the end of its patience or an interrupt, and saves. `None` means
     /// that it was interrupted before its first step.
     pub fn complete(mut self) -> Result<Option<Completed>> {
-        let resumed_at = self.done();
         let trained = self.catch_up().and_then(|()| self.train());
         if self.job.ranks.size() > 1 {
             // The other ranks may have no part in a save any more.
@@ -135,7 +121,7 @@ impl<'a> Run<'a> {
         // Its memory serves the copies that are saved.
         self.job.model.device().release_scratch();
         // A failed evaluation or save must not cost the steps since the last checkpoint.
-        let can_save = self.done() > resumed_at && self.done() == self.submitted;
+        let can_save = self.has_advanced && self.done() == self.submitted;
         let saved = match self.progress.as_mut().filter(|_| can_save) {
             Some(progress) => self.stepper.scale_position().and_then(|position| {
                 progress.loss_scale = position;
@@ -344,6 +330,7 @@ impl<'a> Run<'a> {
         }
         let first = first.or_else(|| applied.then(|| last.clone()));
         self.progress = Some(Progress { first, last, skipped_steps, loss_scale: None, standing });
+        self.has_advanced = true;
         let Some(attempt) = attempt else { return Ok(()) };
         self.stopwatch.exclude(start.elapsed());
         attempt.map(drop)
@@ -369,6 +356,7 @@ impl<'a> Run<'a> {
         let Progress { last, standing, .. } = self.progress.as_mut().expect("it was resumed");
         last.set_validation(&evaluated.evaluation);
         self.saving.weigh(evaluated, standing)?;
+        self.has_advanced = true;
         self.saving.in_folder(|folder| folder.amend(last))
     }
 
@@ -376,21 +364,5 @@ impl<'a> Run<'a> {
     fn evaluate(&mut self, set: &Set, step: usize) -> Result<Option<Evaluated>> {
         let evaluated = self.examiner.evaluate(set, step, self.on_event)?;
         Ok(evaluated.map_err(|halt| self.halt = Some(halt)).ok())
-    }
-}
-
-impl Progress {
-    fn is_finished(&self, job: &Job<'_>) -> bool {
-        self.last.step == job.recipe.steps || self.standing.is_out_of(job.settings.habits.patience)
-    }
-
-    pub fn of(resumed: &Resumed, steps: usize) -> Result<Self> {
-        let (path, step) = (resumed.path().display(), resumed.step());
-        if step > steps {
-            return Err(invalid(format_args!(
-                "{path} is of step {step}, but the run is to end after step {steps}; raise --steps or --epochs"
-            )));
-        }
-        Self::deserialize(resumed.position()).map_err(|error| not_ours(resumed.path(), error))
     }
 }

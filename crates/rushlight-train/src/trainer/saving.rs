@@ -7,7 +7,7 @@ use rushlight::nn::Stateful;
 use serde_json::json;
 
 use super::description::Description;
-use super::run::Progress;
+use super::progress::Progress;
 use super::selection::{BestWeights, Evaluated, Standing};
 use super::stored::Stage;
 use super::{Job, divergence};
