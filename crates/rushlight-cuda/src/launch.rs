@@ -106,22 +106,23 @@ pub(crate) fn sources_of(
     let decodes = |step: &Step| matches!(&step.action, Action::Library(call) if matches!(call.op, Library::PagedAttention(_)));
     let chains = site.gpu().compute_capability >= (9, 0)
         && driver >= FIRST_TO_CHAIN
-        && kernels::tunable("CHAIN", 1) == 1
         && plan.inputs.iter().all(|input| !input.on_host)
         && plan.steps.iter().any(decodes);
+    let written = chains.then(|| plan.written_regions());
+    let is_written = |place: Place| written.as_ref().is_none_or(|all| all.contains(&place.region));
     let of_step = |step: &Step| {
-        let sources = generated(&step.action, site)?;
+        let sources = match FewRows::all_of(&step.action, &site.gpu()) {
+            Some(products) => vec![kernels::few_rows(&products, &is_written, &site.gpu())],
+            None => generated(&step.action, site)?,
+        };
         Ok(if chains { sources.into_iter().map(Source::chained).collect() } else { sources })
     };
     plan.steps.iter().map(of_step).collect()
 }
 
-/// The kernels of an action that no library runs.
+/// The kernels of an action that no library runs, and that is no product of few rows.
 pub(crate) fn generated(action: &Action, site: &dyn Site) -> Result<Vec<Source>> {
     let gpu = &site.gpu();
-    if let Some(products) = FewRows::all_of(action, gpu) {
-        return Ok(vec![kernels::few_rows(&products, gpu)]);
-    }
     Ok(match action {
         Action::Kernel { kernel, .. } => vec![kernels::fused(kernel, gpu)],
         Action::Twins { kernel, places } => vec![kernels::twins(kernel, places.len(), gpu)],

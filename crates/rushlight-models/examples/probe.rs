@@ -1,17 +1,18 @@
-//! Rushlight's half of `benchmarks/check_models.py`.
+//! Rushlight's half of `check_models.py` and `check_generation.py` in `benchmarks`.
 //!
 //! Reads a job from each line of standard input, and answers it with a line of JSON. Tensors go
 //! into the job's `out` folder, as files of little-endian f32.
 
 use std::error::Error;
 use std::fs;
+use std::ops::ControlFlow;
 use std::path::PathBuf;
 
 use rushlight::nn::{Lora, Module};
 use rushlight::{DType, Device, Tensor};
 use rushlight_models::{
-    CausalLm, Chat, GenerateSettings, Model, ModelConfig, ModelFiles, ModelKind, Room, Row,
-    TextBatch, TextClassifier, Tokenizer, Tokens,
+    CausalLm, Chat, GenerateSettings, Generated, Model, ModelConfig, ModelFiles, ModelKind, Room,
+    Row, TextBatch, TextClassifier, Tokenizer, Tokens,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -41,7 +42,10 @@ struct Job {
     four_bits: bool,
     texts: Vec<String>,
     chats: Vec<Chat>,
-    /// Continues each chat greedily for this many tokens.
+    /// Ids to continue side by side, up to `batch` at once.
+    prompts: Vec<Vec<u32>>,
+    batch: usize,
+    /// Continues each chat and prompt greedily for this many tokens.
     generate: usize,
 }
 
@@ -145,7 +149,15 @@ impl Job {
         let model = (self.generate > 0).then(load).transpose()?;
         let mut settings = GenerateSettings::default();
         (settings.max_tokens, settings.temperature) = (self.generate, 0.0);
-        settings.dtype = Some(DType::F32);
+        (settings.dtype, settings.batch) = (Some(DType::F32), self.batch);
+        let mut replies = Vec::new();
+        if let Some(model) = &model {
+            let take = |_, reply: Generated| {
+                replies.push(reply.tokens);
+                Ok(())
+            };
+            model.generate_all(&self.prompts, &settings, |_, _| ControlFlow::Continue(()), take)?;
+        }
         let mut chats = Vec::new();
         for chat in &self.chats {
             let (whole, prompt) =
@@ -158,7 +170,8 @@ impl Job {
             );
         }
         let texts = self.texts.iter().map(|text| tokenizer.encode(text));
-        Ok(json!({"chats": chats, "texts": texts.collect::<rushlight::Result<Vec<_>>>()?}))
+        let texts = texts.collect::<rushlight::Result<Vec<_>>>()?;
+        Ok(json!({"chats": chats, "replies": replies, "texts": texts}))
     }
 
     fn write(&self, name: &str, tensor: &Tensor) -> Result<()> {

@@ -20,14 +20,14 @@ struct Addresses {
     const float* scale_meanings;
 };
 
-// These pass by the L1 cache, which keeps the rows.
+// The caches drop these first (cs), and so keep the rows.
 INLINE void load_once(Words<16>& to, const void* from) {
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+    asm volatile("ld.global.cs.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to.word[0]), "=r"(to.word[1]), "=r"(to.word[2]), "=r"(to.word[3]) : "l"(from));
 }
 
 INLINE void load_once(Words<8>& to, const void* from) {
-    asm volatile("ld.global.L1::no_allocate.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(to.word[0]), "=r"(to.word[1]) : "l"(from));
+    asm volatile("ld.global.cs.L2::128B.v2.u32 {%0, %1}, [%2];" : "=r"(to.word[0]), "=r"(to.word[1]) : "l"(from));
 }
 
 template <class P> INLINE bool is_input(u32 input) { return P::INPUTS % ROUND == 0 || input < P::INPUTS; }
@@ -93,13 +93,17 @@ template <class P> INLINE void store_sum(const Addresses& at, u32 row, u32 outpu
 template <class P, class Weights> INLINE void on_tensor_cores(const Addresses& at, u32 block) {
     constexpr u32 ROW_TILES = (P::ROWS + 15) / 16, OF_WARP = 8 * P::TILES, OF_BLOCK = WARPS / P::SPLIT * OF_WARP;
     const u32 warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
-    // The weights do not wait for the earlier kernels, so the memory stays busy while those end.
-    if (P::PREFETCHED > 0 && threadIdx.x < OF_BLOCK && block * OF_BLOCK + threadIdx.x < P::OUTPUTS && block < P::EARLY_BLOCKS) {
-        prefetch((const u8*)at.weight + (block * OF_BLOCK + threadIdx.x) * P::WEIGHT_BYTES, P::PREFETCHED);
-    }
-    if (TRIGGER == 0) let_next_start();
+    let_next_start();
+    Weights weights[P::TILES];
+    // Past the last output it repeats that one, and nothing is stored.
+    const auto load = [&](u32 first) {
+        EACH(tile, P::TILES) weights[tile].load(at, min(block * OF_BLOCK + warp / P::SPLIT * OF_WARP + 8 * tile + quad, P::OUTPUTS - 1), first);
+    };
+    // Weights that no step of the plan writes need not wait, so the memory stays busy while the earlier kernels end.
+    const u32 start = warp % P::SPLIT * ROUND;
+    if (P::IS_SETTLED) load(start);
     await_earlier();
-    if (TRIGGER == 1) let_next_start();
+    if (!P::IS_SETTLED) load(start);
     __shared__ float meanings[16];
     if constexpr (P::IS_PACKED) {
         if (threadIdx.x < 16) meanings[threadIdx.x] = global(at.meanings)[threadIdx.x];
@@ -107,10 +111,7 @@ template <class P, class Weights> INLINE void on_tensor_cores(const Addresses& a
     }
 
     float sums[ROW_TILES][P::TILES][4] = {};
-    for (u32 first = warp % P::SPLIT * ROUND; first < P::INPUTS; first += P::SPLIT * ROUND) {
-        Weights weights[P::TILES];
-        // Past the last output it repeats that one, and nothing is stored.
-        EACH(tile, P::TILES) weights[tile].load(at, min(block * OF_BLOCK + warp / P::SPLIT * OF_WARP + 8 * tile + quad, P::OUTPUTS - 1), first);
+    for (u32 first = start; first < P::INPUTS; first += P::SPLIT * ROUND) {
         EACH(half, 8) {
             Words<16> rows[2 * ROW_TILES] = {};
             const u32 input = first + 32 * half + 8 * member;
@@ -126,8 +127,8 @@ template <class P, class Weights> INLINE void on_tensor_cores(const Addresses& a
                 }
             }
         }
+        if (P::INPUTS > P::SPLIT * ROUND && first + P::SPLIT * ROUND < P::INPUTS) load(first + P::SPLIT * ROUND);
     }
-    if (TRIGGER == 2) let_next_start();
 
     extern __shared__ float shared[];
     const auto of_warps = (float (*)[P::ROWS][OF_WARP])shared;
@@ -171,5 +172,5 @@ template <class P> INLINE void on_plain_cores(const Addresses& at, u32 block) {
 $products
 struct Table { Addresses of[$count]; };
 
-extern "C" __global__ void __launch_bounds__(THREADS) $name(const Table table) {
+extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) $name(const Table table) {
 $calls}

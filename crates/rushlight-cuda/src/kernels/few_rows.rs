@@ -5,15 +5,13 @@ use rushlight_ir::library::{Call, Library, PackedProduct, Role};
 use rushlight_ir::plan::{Action, Matmul, Matrix, Place};
 
 use super::addressing::WIDEST_ACCESS;
-use super::{Gpu, MACHINE, SCALAR, Source, WARP_PRODUCT, tunable};
+use super::{Gpu, MACHINE, SCALAR, Source, WARP_PRODUCT};
 
 const WARPS: usize = 8;
 /// The inputs that a warp takes at a time.
 const ROUND: usize = 256;
 /// The most rows of a dense product: one left factor of the tensor cores.
 const MOST_ROWS: usize = 16;
-/// What a launch prefetches, which must stay in the L2 cache until it is read.
-const PREFETCHED_BYTES: usize = 16 << 20;
 
 /// One product that these kernels take.
 pub(crate) struct FewRows {
@@ -57,7 +55,7 @@ impl FewRows {
             (matrix.place.offset | (2 * matrix.pitch) | (2 * k)).is_multiple_of(WIDEST_ACCESS)
         };
         let suits = batch == 1
-            && m <= tunable("MOST_ROWS", MOST_ROWS)
+            && m <= MOST_ROWS
             && n.max(k) < 1 << 30
             && has_tensor_cores(input_dtype, gpu)
             && (!a.transposed && b.transposed)
@@ -110,18 +108,19 @@ impl FewRows {
         }
     }
 
-    /// The bytes of so many weights.
-    fn bytes(&self, weights: usize) -> usize {
-        if self.packing.is_some() { weights / 2 } else { weights * 2 }
-    }
-
     /// The warps that share their outputs, and the tiles of 8 outputs that they have.
     fn geometry(&self, gpu: &Gpu) -> (usize, usize) {
         let split = 1 << self.inputs.div_ceil(ROUND).min(WARPS).ilog2();
         // Two tiles load the rows half as often, but there must be blocks enough.
-        let shares_rows = self.rows > tunable("ROWS_FOR_TWO", 4) || self.packing.is_some();
+        let shares_rows = self.rows > 4 || self.packing.is_some();
         let is_wide = self.outputs * split / (16 * WARPS) >= gpu.multiprocessors;
         (split, if shares_rows && is_wide { 2 } else { 1 })
+    }
+
+    /// Left to itself, the compiler saves registers by having a thread's loads wait for each other.
+    fn resident_blocks(&self, gpu: &Gpu) -> usize {
+        let holds_much = self.packing.is_none() && self.geometry(gpu).1 > 1;
+        if holds_much || self.rows > MOST_ROWS { 2 } else { 4 }
     }
 
     fn blocks(&self, gpu: &Gpu) -> usize {
@@ -130,10 +129,10 @@ impl FewRows {
         self.outputs.div_ceil(if has_tensor_cores { WARPS / split * tiles * 8 } else { WARPS })
     }
 
-    /// Its struct of constants. The first `early_blocks` prefetch `block_bytes` each.
-    fn declare(&self, name: &str, early_blocks: usize, block_bytes: usize, gpu: &Gpu) -> String {
+    /// Its struct of constants.
+    fn declare(&self, name: &str, is_written: &dyn Fn(Place) -> bool, gpu: &Gpu) -> String {
         let ((split, tiles), [input, weight, addend, output]) = (self.geometry(gpu), self.pitches);
-        let of_output = block_bytes / (WARPS / split * tiles * 8) / 128 * 128;
+        let mut of_weight = self.places[1..2].iter().chain(&self.places[5..]).flatten();
         let constants = [
             ("u32 ROWS", self.rows),
             ("u32 INPUTS", self.inputs),
@@ -142,11 +141,9 @@ impl FewRows {
             ("u32 TILES", tiles),
             ("u64 INPUT_PITCH", input),
             ("u64 WEIGHT_PITCH", weight),
-            ("u64 WEIGHT_BYTES", self.bytes(weight)),
             ("u64 ADDEND_PITCH", addend),
             ("u64 OUTPUT_PITCH", output),
-            ("u32 EARLY_BLOCKS", early_blocks),
-            ("u32 PREFETCHED", self.bytes(self.inputs).min(of_output)),
+            ("u32 IS_SETTLED", of_weight.all(|&place| !is_written(place)).into()),
             ("u32 HAS_BIAS", self.places[2].is_some().into()),
             ("u32 HAS_ADDEND", self.places[3].is_some().into()),
             ("u32 IS_PACKED", self.packing.is_some().into()),
@@ -171,14 +168,16 @@ fn has_tensor_cores(dtype: DType, gpu: &Gpu) -> bool {
 }
 
 /// One launch for products of one type. Its one parameter has the places of each, end to end.
-pub(crate) fn few_rows(products: &[FewRows], gpu: &Gpu) -> Source {
-    let all_blocks: usize = products.iter().map(|product| product.blocks(gpu)).sum();
-    let early_blocks = all_blocks.min(tunable("EARLY", 4) * gpu.multiprocessors);
-    let block_bytes = (tunable("PREFETCH", PREFETCHED_BYTES >> 20) << 20) / early_blocks;
+/// `is_written` says whether a step of the plan may write there.
+pub(crate) fn few_rows(
+    products: &[FewRows],
+    is_written: &dyn Fn(Place) -> bool,
+    gpu: &Gpu,
+) -> Source {
     let (mut declared, mut calls, mut first) = (String::new(), String::new(), 0);
     for (number, product) in products.iter().enumerate() {
         let own = format!("P{number}");
-        declared += &product.declare(&own, early_blocks.saturating_sub(first), block_bytes, gpu);
+        declared += &product.declare(&own, is_written, gpu);
         let function = match (has_tensor_cores(product.dtype, gpu), product.packing) {
             (true, Some(_)) => format!("on_tensor_cores<{own}, Packed<{own}>>"),
             (true, None) => format!("on_tensor_cores<{own}, Dense<{own}>>"),
@@ -202,13 +201,16 @@ pub(crate) fn few_rows(products: &[FewRows], gpu: &Gpu) -> Source {
     let constants = super::constants(&[
         ("u32 THREADS", 32 * WARPS),
         ("u32 IS_BF16", is_bf16.into()),
-        ("u32 TRIGGER", tunable("TRIGGER", 1)),
+        (
+            "u32 RESIDENT_BLOCKS",
+            products.iter().map(|it| it.resident_blocks(gpu)).min().unwrap_or(1),
+        ),
     ]);
     Source {
         name,
         code: [MACHINE, SCALAR, &constants, include_str!("pair.cuh"), WARP_PRODUCT, &entry]
             .join("\n"),
-        grid: [all_blocks as u32, 1, 1],
+        grid: [first as u32, 1, 1],
         block: [32 * WARPS as u32, 1, 1],
         shared_bytes: (WARPS * of_warp.max().unwrap_or(0) * size_of::<f32>()) as u32,
     }

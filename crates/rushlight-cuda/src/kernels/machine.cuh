@@ -15,20 +15,15 @@ constexpr u32 WARP = 32;
 constexpr u32 WHOLE_WARP = 0xffffffffu;
 
 // A chained kernel starts while those before it still run, so that its launch costs no time. Until `await_earlier`, it
-// may only prefetch. Its pointers promise nothing, or the compiler could move their loads ahead of the wait.
+// may only read what none of them writes. Its pointers promise nothing, or the compiler could move their loads ahead of the wait.
 #ifdef CHAINED
 #define UNSHARED
 INLINE void let_next_start() { asm volatile("griddepcontrol.launch_dependents;"); }
 INLINE void await_earlier() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
-// Brings memory to the L2 cache. 16 divides the address and the size.
-INLINE void prefetch(const void* from, u32 bytes) {
-    asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-}
 #else
 #define UNSHARED __restrict__
 INLINE void let_next_start() {}
 INLINE void await_earlier() {}
-INLINE void prefetch(const void*, u32) {}
 #endif
 
 // Spares each access through a pointer from a table the test for shared memory.

@@ -71,10 +71,6 @@ impl Source {
     }
 }
 
-pub(crate) fn tunable(name: &str, usual: usize) -> usize {
-    std::env::var(format!("TUNE_{name}")).map_or(usual, |it| it.parse().unwrap())
-}
-
 /// What the generator must know about a GPU.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Gpu {

@@ -1,12 +1,13 @@
 //! The memory that steps touch, and which of them may therefore change places.
 
+use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::DType;
 use crate::kernel::{Instr, Kernel};
 use crate::layout::reach;
 use crate::library::Use;
 use crate::plan::{Action, Matmul, Matrix, Narrowing, Place, Region, Step};
+use crate::{DType, Plan};
 
 /// The ranges of memory that a step may read or write.
 #[derive(Clone, Debug)]
@@ -19,6 +20,14 @@ struct Touch {
     region: Region,
     bytes: Range<usize>,
     is_written: bool,
+}
+
+impl Plan {
+    /// The buffers that some step writes to.
+    pub fn written_regions(&self) -> BTreeSet<Region> {
+        let touches = self.steps.iter().flat_map(|step| Footprint::with_workspace(step).touches);
+        touches.filter(|touch| touch.is_written).map(|touch| touch.region).collect()
+    }
 }
 
 impl Footprint {

@@ -1,10 +1,12 @@
-//! What full-size training steps cost on an H100, so that a lost fusion shows without one.
+//! What full-size steps cost on an H100, so that a lost fusion shows without one.
+
+use std::ops::ControlFlow;
 
 use rushlight::autocast_fp8;
 use rushlight::nn::Lora;
 use rushlight::prelude::*;
-use rushlight::testing::{PlanReport, dry_run, last_plan};
-use rushlight_models::{CausalLm, ModelConfig, ModelFiles, Room, Tokens};
+use rushlight::testing::{PlanReport, dry_run, dry_run_with_nvrtc, last_plan};
+use rushlight_models::{CausalLm, GenerateSettings, ModelConfig, ModelFiles, Room, Tokens};
 
 /// The plan of a bf16 step, and the most bytes that the device held.
 fn planned(config: &ModelConfig, shape: [usize; 2]) -> (PlanReport, u64) {
@@ -139,4 +141,30 @@ fn the_head_goes_by_chunks_under_any_loss_and_whole_logits_are_reported() {
     });
     let [warning] = &by_hand.kept_whole[..] else { panic!("{:?}", by_hand.kept_whole) };
     assert!(warning.contains("65536x50257") && warning.contains(" GB"), "{warning}");
+}
+
+#[test]
+fn a_decoding_step_copies_nothing_and_multiplies_siblings_abreast() {
+    let mut settings = GenerateSettings::default();
+    (settings.max_tokens, settings.top_p, settings.repetition_penalty) = (3, Some(0.9), Some(1.1));
+    let dense = ModelConfig::preset("smollm2-135m").unwrap().weights_dtype(DType::BF16);
+    let adapted = dense.clone().lora(Lora::new(16));
+    // The launches of products in each of the 30 layers.
+    for (config, rows, launches) in
+        [(&dense, 1, 4), (&dense, 9, 4), (&adapted, 1, 12), (&dense, 200, 7)]
+    {
+        let device = dry_run_with_nvrtc().unwrap_or_else(dry_run);
+        let (model, prompts) = (CausalLm::new(config, &device).unwrap(), vec![[5, 6]; rows]);
+        model
+            .generate_all(&prompts, &settings, |_, _| ControlFlow::Continue(()), |_, _| Ok(()))
+            .unwrap();
+        let plan = last_plan(&device);
+        assert_eq!(
+            (plan.copies, plan.state_copies, plan.fallbacks.len(), plan.sorts),
+            (0, 0, 0, 0)
+        );
+        assert_eq!((plan.attentions, plan.matmuls), (30, 30 * launches + 1), "{rows} rows");
+        // The logits in a few forms, and nothing of the size of a layer's cache.
+        assert!(plan.arena_bytes < (12 << 20) + rows * 49152 * 16, "{}", plan.arena_bytes);
+    }
 }

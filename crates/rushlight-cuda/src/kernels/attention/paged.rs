@@ -3,7 +3,7 @@
 use rushlight_ir::library::PagedAttention;
 
 use crate::kernels::addressing::WIDEST_ACCESS;
-use crate::kernels::{Gpu, MACHINE, SCALAR, Source, constants, tunable};
+use crate::kernels::{Gpu, MACHINE, SCALAR, Source, constants};
 
 const THREADS: usize = 128;
 const WARP: usize = 32;
@@ -12,7 +12,7 @@ const HELD_ELEMENTS: usize = 64;
 /// The blocks that keep a multiprocessor's memory busy.
 const RESIDENT_BLOCKS: usize = 4;
 /// Each part costs the second launch a load, so a row is split no finer than this.
-const FEWEST_POSITIONS: usize = 128;
+const FEWEST_POSITIONS: usize = 256;
 const MOST_SPLITS: usize = 64;
 
 struct Geometry {
@@ -29,12 +29,9 @@ impl Geometry {
         let team = (op.head_size / lanes).next_power_of_two().clamp(4, WARP);
         let (slots, sharing) = (op.head_size.div_ceil(lanes * team), op.heads / op.kv_heads);
         let most = (HELD_ELEMENTS / (slots * lanes)).clamp(1, 8);
-        // Sharing the loads of keys pays only once there are blocks enough.
-        let most = if op.rows * op.heads <= tunable("UNGROUPED", 0) { 1 } else { most };
         let group = (1..=most).rfind(|group| sharing.is_multiple_of(*group)).unwrap_or(1);
         let wanted = RESIDENT_BLOCKS * gpu.multiprocessors / (op.rows * op.heads / group);
-        let splits =
-            wanted.min(op.positions() / tunable("FEWEST", FEWEST_POSITIONS)).clamp(1, MOST_SPLITS);
+        let splits = wanted.min(op.positions() / FEWEST_POSITIONS).clamp(1, MOST_SPLITS);
         Geometry { lanes, team, slots, group, splits }
     }
 }
