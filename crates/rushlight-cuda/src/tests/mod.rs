@@ -1,6 +1,7 @@
 //! Plans built by hand, run on a GPU or only compiled. A test that lacks either says that it skipped.
 
 mod attention;
+mod decoding;
 mod kernels;
 mod matmul;
 mod providers;
