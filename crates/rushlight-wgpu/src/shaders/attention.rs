@@ -170,9 +170,11 @@ impl Pass {
             .set("CAPPED", problem.capped)
             .set("SINKS", problem.has_sinks)
             .list("HEADS", &self.heads);
+        let sources =
+            [include_str!("wgsl/softmax.wgsl"), include_str!("wgsl/attention.wgsl"), main];
         Job {
             name: name.into(),
-            code: template.expand(include_str!("wgsl/attention.wgsl")) + &template.expand(main),
+            code: sources.map(|source| template.expand(source)).concat(),
             args: self.args,
             operands: self.operands,
             checks_indices: false,

@@ -4,6 +4,7 @@ use rushlight_ir::DType;
 use rushlight_ir::layout::{Axis, reach};
 use rushlight_ir::plan::{Matmul, Matrix, Place};
 
+use super::few_rows;
 use super::job::{Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
 use super::template::Template;
 use super::windows::QUAD_BYTES;
@@ -79,6 +80,9 @@ impl Tile {
 
 pub(super) fn workspace_bytes(product: &Matmul, device: &Capabilities) -> usize {
     let Matmul { batch, m, n, k, .. } = *product;
+    if few_rows::suits(product) {
+        return 0;
+    }
     match Tile::choose(product, device).map(|tile| k.div_ceil(tile.slice_depth(product, device))) {
         None | Some(1) => 0,
         Some(slices) => batch * slices * m * n.next_multiple_of(4) * size_of::<f32>(),
@@ -91,6 +95,9 @@ pub(super) fn jobs(
     device: &Capabilities,
 ) -> Vec<Job> {
     let Some(tile) = Tile::choose(product, device) else { return vec![by_elements(product, None)] };
+    if few_rows::suits(product) {
+        return vec![few_rows::of_floats(product, device)];
+    }
     let depth = tile.slice_depth(product, device);
     if depth >= product.k {
         return vec![by_tiles(product, tile, depth)];
@@ -119,7 +126,7 @@ fn results(product: &Matmul) -> impl Iterator<Item = (&'static str, Matrix)> {
     all.into_iter().filter_map(|(name, matrix)| Some((name, matrix?)))
 }
 
-fn operand(name: &str, matrix: Matrix, dtype: DType, args: &mut Args) -> Operand {
+pub(super) fn operand(name: &str, matrix: Matrix, dtype: DType, args: &mut Args) -> Operand {
     args.sizes_of(name, [("pitch", matrix.pitch), ("batch_stride", matrix.batch_stride)]);
     let operand = Operand::new(name, matrix.place, dtype);
     if name == "output" { operand.written() } else { operand }
@@ -127,6 +134,31 @@ fn operand(name: &str, matrix: Matrix, dtype: DType, args: &mut Args) -> Operand
 
 fn template(product: &Matmul) -> Template {
     Template::default().set("BIAS", product.bias.is_some()).set("ADDEND", product.addend.is_some())
+}
+
+/// The function that stores a quad of sums, with their bias and addend.
+pub(super) fn finishing(product: &Matmul) -> String {
+    template(product).expand(include_str!("wgsl/matmul_finish.wgsl"))
+}
+
+/// The operands of [`finishing`], where a workgroup has `rows` by `cols` sums of one slice.
+pub(super) fn tiled_results(
+    product: &Matmul,
+    [rows, cols]: [usize; 2],
+    slices: usize,
+    args: &mut Args,
+) -> Vec<Operand> {
+    let Matmul { batch, m, n, .. } = *product;
+    let tiled = |(name, matrix): (&str, Matrix)| {
+        // What lies between the rows of a result is not ours to overwrite, but that of the sums is.
+        let width = if name == "output" && slices == 1 { n } else { 0 };
+        operand(name, matrix, product.output_dtype, args)
+            .in_quads(&[matrix.pitch, matrix.batch_stride, width])
+            .walking(0, cols, &[axis(n, 1)])
+            .walking(1, rows, &[axis(m, matrix.pitch)])
+            .walking(2, 1, &[axis(batch * slices, matrix.batch_stride)])
+    };
+    results(product).map(tiled).collect()
 }
 
 fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
@@ -151,19 +183,10 @@ fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
         factor("a", a, 1, rows, axis(m, strides(a)[0]), strides(a)[1]),
         factor("b", b, 0, cols, axis(n, strides(b)[1]), strides(b)[0]),
     ];
-    for (name, matrix) in results(product) {
-        // What lies between the rows of a result is not ours to overwrite, but that of the sums is.
-        let width = if name == "output" && slices == 1 { n } else { 0 };
-        let result = operand(name, matrix, product.output_dtype, &mut args)
-            .in_quads(&[matrix.pitch, matrix.batch_stride, width])
-            .walking(0, cols, &[axis(n, 1)])
-            .walking(1, rows, &[axis(m, matrix.pitch)])
-            .walking(2, 1, &[axis(batch * slices, matrix.batch_stride)]);
-        operands.push(result);
-    }
+    operands.extend(tiled_results(product, [rows, cols], slices, &mut args));
 
     let along_depth = [("a", !a.transposed), ("b", b.transposed)];
-    let code = template(product)
+    let main = Template::default()
         .set("THREADS_DOWN", tile.threads[0])
         .set("THREADS_ACROSS", tile.threads[1])
         .set("DOWN", tile.quads[0])
@@ -174,7 +197,7 @@ fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
         .expand(include_str!("wgsl/matmul.wgsl"));
     Job {
         name: "a matmul".into(),
-        code,
+        code: finishing(product) + &main,
         args,
         operands,
         checks_indices: false,

@@ -2,12 +2,15 @@
 
 mod attention;
 mod custom;
+mod few_rows;
 mod fused;
 mod index_add;
 mod job;
 mod library;
 mod matmul;
 mod moves;
+mod paged;
+mod put_rows;
 mod sort;
 mod split;
 mod template;
@@ -64,8 +67,9 @@ pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
             Library::AttentionGrad(problem) => attention::workspace_bytes(problem),
             Library::IndexAdd(add) => index_add::workspace_bytes(add),
             Library::Sort(sort) => sort::workspace_bytes(sort.rows * sort.cols),
+            Library::PagedAttention(op) => paged::workspace_bytes(op, device),
             Library::Attention(_) | Library::Convolution(_) | Library::Custom(_) => 0,
-            Library::PagedAttention(_) | Library::PackedProduct(_) | Library::PutRows(_) => 0,
+            Library::PackedProduct(_) | Library::PutRows(_) => 0,
         },
         _ => 0,
     }
@@ -92,9 +96,9 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
                 let [keys, positions] = [Role::Keys, Role::Indices].map(|role| call.place(role));
                 sort::jobs(sort, keys, Some(positions), workspace())
             }
-            Library::PagedAttention(_) | Library::PackedProduct(_) | Library::PutRows(_) => {
-                return Err(rushlight_ir::Error::Unsupported(format!("no shader for {}", call.op)));
-            }
+            Library::PagedAttention(op) => paged::jobs(op, call, workspace(), device)?,
+            Library::PackedProduct(op) => vec![few_rows::of_packed(op, call, device)],
+            Library::PutRows(put) => vec![put_rows::job(put, call, device)],
             Library::Custom(kernel) => vec![custom::job(kernel, &Vec::from_iter(call.places()))],
         },
         &Action::Copy { from, to, bytes } => vec![moves::copy(from, to, bytes, device)],

@@ -22,10 +22,15 @@ pub(super) fn fill(to: Place, bytes: usize, byte: u8, device: &Capabilities) -> 
     }
 }
 
+/// The type in which runs of `bytes` move between `places`.
+pub(super) fn cell_type(places: &[Place], bytes: usize) -> DType {
+    let has_words = places.iter().fold(bytes, |all, place| all | place.offset).is_multiple_of(4);
+    if has_words { DType::I32 } else { DType::U8 }
+}
+
 /// A kernel that stores `value` to the first of `places`.
 fn kernel(value: Instr, places: &[Place], bytes: usize) -> Kernel {
-    let has_words = places.iter().fold(bytes, |all, place| all | place.offset).is_multiple_of(4);
-    let dtype = if has_words { DType::I32 } else { DType::U8 };
+    let dtype = cell_type(places, bytes);
     let cols = bytes / dtype.size();
     let access = Access { rows: Axes::new(), cols: Axes::from_slice(&[axis(cols, 1)]) };
     Kernel {

@@ -1,6 +1,3 @@
-// The softmax is kept relative to the greatest score so far, and rescaled when that grows.
-const LOWEST = -0x1p127f;
-
 @compute @workgroup_size(SIDE * SIDE)
 fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let group = first_group() + local_group;

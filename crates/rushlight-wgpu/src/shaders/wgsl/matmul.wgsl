@@ -59,19 +59,6 @@ fn stage_$F(block: Block, values: mat4x4f) {
 }
 #end
 
-// `matrix` counts the slices of all batch entries. There is a bias or an addend only with one slice.
-fn finish(matrix: u32, row: u32, column: u32, sum: vec4f) {
-    let count = select(0u, remaining(column, args.lines_b), row < args.lines_a);
-    var value = sum;
-#if $BIAS
-    value += load4_bias(column, count);
-#end
-#if $ADDEND
-    value += load4_addend(matrix * args.batch_stride_addend + row * args.pitch_addend + column, count);
-#end
-    store4_output(matrix * args.batch_stride_output + row * args.pitch_output + column, count, value);
-}
-
 @compute @workgroup_size(THREADS_DOWN * THREADS_ACROSS)
 fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let group = first_group() + local_group;

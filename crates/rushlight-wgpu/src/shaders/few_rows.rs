@@ -1,0 +1,152 @@
+//! Products of a few rows and a weight of floats or of four bits, which are bound by reading it.
+
+use rushlight_ir::DType;
+use rushlight_ir::library::{Call, PackedProduct, Role};
+use rushlight_ir::plan::{Matmul, Matrix};
+
+use super::job::{Arg, Args, Job, Operand, WORK_OF_ACCESS, axis};
+use super::matmul::{finishing, operand, tiled_results};
+use super::sort::dense;
+use super::template::Template;
+use crate::capabilities::Capabilities;
+
+const THREADS: usize = 64;
+/// The sums of so many rows fill the workgroup memory that WebGPU promises.
+const MOST_ROWS: usize = 16;
+/// A longer sum is better cut into slices.
+const LONGEST_SUM: usize = 1 << 15;
+/// The pieces in a block of the depth. See `few_rows.wgsl`.
+const PIECES_IN_BLOCK: usize = 8;
+/// A smaller team would read too little of a line at once.
+const FEWEST_LANES: usize = 16;
+
+pub(super) fn suits(product: &Matmul) -> bool {
+    let Matmul { m, k, a, b, .. } = *product;
+    m <= MOST_ROWS && k <= LONGEST_SUM && !a.transposed && b.transposed
+}
+
+pub(super) fn of_floats(product: &Matmul, device: &Capabilities) -> Job {
+    let Matmul { batch, n, k, b, .. } = *product;
+    let (teams, mut args) = (Teams::of(product, device), Args::default());
+    let weight = operand("b", b, product.input_dtype, &mut args)
+        .in_quads(&[b.pitch, b.batch_stride, k])
+        .walking(0, teams.lines(), &[axis(n, b.pitch)])
+        .walking(2, 1, &[axis(batch, b.batch_stride)])
+        .spanning(&[axis(k, 1)]);
+    let fetch = Template::default().expand(include_str!("wgsl/few_rows_floats.wgsl"));
+    teams.job("a matmul of few rows", fetch, args, vec![weight])
+}
+
+pub(super) fn of_packed(op: &PackedProduct, call: &Call, device: &Capabilities) -> Job {
+    let product = as_matmul(op, call);
+    let (teams, mut args) = (Teams::of(&product, device), Args::default());
+    let by_lines = |name, role, dtype, per_block: usize| {
+        let len = op.inputs / PackedProduct::BLOCK * per_block;
+        Operand::new(name, call.place(role), dtype)
+            .walking(0, teams.lines(), &[axis(op.outputs, len)])
+            .spanning(&[axis(len, 1)])
+    };
+    let table = |name, role, len| dense(name, call.place(role), DType::F32, len);
+    let mut weight = vec![
+        by_lines("codes", Role::Weight, DType::I32, PIECES_IN_BLOCK),
+        table("meanings", Role::Meanings, 16),
+    ];
+    if let Some(group) = op.group {
+        args.add("group", Arg::Size(group));
+        args.add("zero", Arg::Bits(0));
+        weight.extend([
+            table("scales", Role::Scale, op.blocks().div_ceil(group)),
+            by_lines("scale_codes", Role::ScaleCodes, DType::U8, 1),
+            table("scale_meanings", Role::ScaleMeanings, 257),
+        ]);
+    } else {
+        weight.push(by_lines("scales", Role::Scale, DType::F32, 1));
+    }
+    let mut roundings = vec![op.weight_dtype, op.dtype];
+    roundings.dedup();
+    let fetch = Template::default()
+        .set("NESTED", op.group.is_some())
+        .list("ROUNDINGS", roundings)
+        .expand(include_str!("wgsl/few_rows_packed.wgsl"));
+    teams.job("a product in four bits", fetch, args, weight)
+}
+
+/// The product that `op` would be if its weight were floats.
+fn as_matmul(op: &PackedProduct, call: &Call) -> Matmul {
+    let matrix = |role, transposed, pitch| Matrix {
+        place: call.place(role),
+        transposed,
+        pitch,
+        batch_stride: 0,
+    };
+    Matmul {
+        batch: 1,
+        m: op.rows,
+        n: op.outputs,
+        k: op.inputs,
+        input_dtype: op.dtype,
+        output_dtype: op.dtype,
+        a: matrix(Role::Input, false, op.inputs),
+        b: matrix(Role::Weight, true, op.inputs),
+        bias: None,
+        addend: None,
+        output: matrix(Role::Output, false, op.outputs),
+        fp8: None,
+        scales: None,
+    }
+}
+
+/// How a product is dealt out to teams of threads.
+struct Teams<'a> {
+    product: &'a Matmul,
+    /// The rows of a workgroup, in few sizes since each is a shader of its own.
+    rows: usize,
+    /// The pieces in a line of the weight, and the threads that share them.
+    pieces: usize,
+    lanes: usize,
+}
+
+impl Teams<'_> {
+    fn of<'a>(product: &'a Matmul, device: &Capabilities) -> Teams<'a> {
+        let Matmul { batch, m, n, k, .. } = *product;
+        let rows = if m <= 2 { m } else { m.next_multiple_of(4).min(MOST_ROWS) };
+        let pieces = k.div_ceil(PackedProduct::BLOCK) * PIECES_IN_BLOCK;
+        let to_occupy = device.busy_threads / (batch * n.div_ceil(4));
+        let lanes = 1 << to_occupy.clamp(FEWEST_LANES, THREADS).min(pieces).ilog2();
+        Teams { product, rows, pieces, lanes }
+    }
+
+    /// The lines of the weight that a workgroup takes.
+    fn lines(&self) -> usize {
+        4 * THREADS / self.lanes
+    }
+
+    /// `fetch` defines `fetch_piece`, which reads `operands` with the help of `args`.
+    fn job(&self, name: &str, fetch: String, mut args: Args, mut operands: Vec<Operand>) -> Job {
+        let Teams { product, rows, pieces, lanes } = *self;
+        let Matmul { batch, m, n, k, a, .. } = *product;
+        args.sizes([("lines_a", m), ("lines_b", n), ("k", k), ("pieces", pieces)]);
+        let input = operand("a", a, product.input_dtype, &mut args)
+            .in_quads(&[a.pitch, a.batch_stride, k])
+            .walking(1, rows, &[axis(m, a.pitch)])
+            .walking(2, 1, &[axis(batch, a.batch_stride)])
+            .spanning(&[axis(k, 1)]);
+        operands.push(input);
+        operands.extend(tiled_results(product, [rows, self.lines()], 1, &mut args));
+        let main = Template::default()
+            .set("THREADS", THREADS)
+            .set("ROWS", rows)
+            .set("LANES", lanes)
+            .expand(include_str!("wgsl/few_rows.wgsl"));
+        Job {
+            name: name.into(),
+            code: fetch + &finishing(product) + &main,
+            args,
+            operands,
+            checks_indices: false,
+            groups: [n.div_ceil(self.lines()), m.div_ceil(rows), batch],
+            work: (self.lines() * k) as u64 * (2 * rows as u64 + WORK_OF_ACCESS / 4),
+            rounds: pieces.div_ceil(lanes) + (rows.div_ceil(lanes) + 1) * (lanes + 2),
+        }
+    }
+}
