@@ -2,7 +2,7 @@
 
 use rushlight::DType::{BF16, F16, F32, I32, I64, U8};
 use rushlight::prelude::*;
-use rushlight::{ErrorKind, testing};
+use rushlight::{ErrorKind, FourBit, testing};
 
 use crate::support::{Tolerance, assert_all, assert_exact, check, floats, integers};
 
@@ -122,6 +122,58 @@ fn every_kind_of_step_on_tensors_that_take_several_buffers() {
         let [q, k, v] = [(); 3].map(|()| inputs.float(&[8, 2, 32, 16], F32));
         q.attention(&k, &v, &AttentionOptions::new().causal(true))
     });
+}
+
+#[test]
+fn decoding_with_a_cache_and_weights_that_take_many_buffers() {
+    let Some(device) = testing::wgpu_with_buffers_of(16 << 10) else { return };
+    let devices = [device];
+    for (dtype, size) in [(F32, 12), (BF16, 25)] {
+        check(
+            &devices,
+            &format!("a cache of {dtype} in more buffers than a shader has"),
+            |inputs| {
+                let pages = inputs.integer(&[2, 20], I32, 0..100);
+                let slots = integers(&[799, -1, 0, 85], [4], &inputs.device);
+                let lengths = integers(&[160, 3], [2], &inputs.device);
+                let [cache, new] = [800, 4].map(|tokens| inputs.float(&[tokens, 4 * size], dtype));
+                let (cache, queries) =
+                    (cache.put_rows(&slots, &new), inputs.float(&[2, 6, size], dtype));
+                let (in_pages, options) =
+                    (cache.reshape([100, 8, 2, 2, size]), AttentionOptions::new());
+                let seen =
+                    no_grad(|| queries.paged_attention(&in_pages, &pages, &lengths, &options));
+                no_grad(|| Tensor::cat(&[seen.reshape([3, 4 * size]), cache], 0))
+            },
+        );
+    }
+    check(&devices, "a product of few rows", |inputs| {
+        let weight = inputs.float(&[301, 132], F32);
+        let x = inputs.float(&[3, 132], F32);
+        no_grad(|| x.linear(&weight, None))
+    });
+    let shape = [1501, 192];
+    let values = FourBit::round(&Tensor::randn(shape, &Device::cpu().unwrap())).unwrap();
+    check(&devices, "a product in four bits", |inputs| {
+        let weight = Parameter::packed_zeros(&shape, F32, &inputs.device).unwrap();
+        weight.pack(&values).unwrap();
+        let x = inputs.float(&[2, 192], F32);
+        no_grad(|| Linear::from_parameters(weight, None).unwrap().forward(&x))
+    });
+}
+
+#[test]
+fn paged_attention_to_a_head_that_is_too_large_is_an_error_that_names_the_limit() {
+    let Some(device) = testing::wgpu("wgpu-default") else { return };
+    let ones = |shape: &[usize]| Tensor::ones(shape, F32, &device);
+    let (pages, lengths) = (integers(&[0], [1, 1], &device), integers(&[2], [1], &device));
+    let attend = |size| {
+        let (queries, cache) = (ones(&[1, 1, size]), ones(&[1, 2, 2, 1, size]));
+        queries.paged_attention(&cache, &pages, &lengths, &AttentionOptions::new())
+    };
+    assert_all(&attend(896), 1.0, 1e-6);
+    let error = attend(897).to_vec::<f32>().unwrap_err().to_string();
+    assert!(error.contains("heads of up to 896"), "{error}");
 }
 
 #[test]
