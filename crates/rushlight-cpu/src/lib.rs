@@ -11,6 +11,7 @@ mod attention;
 mod buffers;
 mod cast;
 mod convolution;
+mod crew;
 mod device;
 mod host;
 mod isa;
@@ -21,6 +22,7 @@ mod memory;
 mod moves;
 mod program;
 mod reduce;
+mod simd;
 mod sort;
 #[cfg(test)]
 mod tests;

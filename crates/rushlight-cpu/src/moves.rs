@@ -62,7 +62,7 @@ pub fn index_add(action: IndexAdd, call: Call, workers: &Workers) -> Launch {
 /// One thread does it all, since equal indices would have several write one row.
 pub fn put_rows(put: PutRows, call: Call) -> Launch {
     let row_bytes = put.width * put.dtype.size();
-    Launch::new(Job { tasks: 1, cycles: put.count * row_bytes / BYTES_PER_CYCLE }, move |run| {
+    Launch::new(move |run| {
         let [target, indices, values] =
             [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call.place(role)));
         // SAFETY: the plan's promise.

@@ -21,19 +21,14 @@ use crate::{attention, convolution, matmul, moves, sort};
 /// inside its region and is aligned to its element type, and what a step writes overlaps nothing
 /// else that it uses, except as [`rushlight_ir::plan`] and [`rushlight_ir::kernel`] allow.
 pub struct Launch {
-    job: Job,
     body: Box<Body>,
 }
 
 type Body = dyn Fn(&Run<'_>) -> Option<IndexFault> + Send + Sync;
 
 impl Launch {
-    /// `job` is what `body` gives the workers.
-    pub fn new(
-        job: Job,
-        body: impl Fn(&Run<'_>) -> Option<IndexFault> + Send + Sync + 'static,
-    ) -> Launch {
-        Launch { job, body: Box::new(body) }
+    pub fn new(body: impl Fn(&Run<'_>) -> Option<IndexFault> + Send + Sync + 'static) -> Launch {
+        Launch { body: Box::new(body) }
     }
 
     /// A step that checks no indices and only runs the tasks of `job`.
@@ -41,7 +36,7 @@ impl Launch {
         job: Job,
         task: impl Fn(&Run<'_>, usize, &mut [f32]) + Send + Sync + 'static,
     ) -> Launch {
-        Launch::new(job, move |run| {
+        Launch::new(move |run| {
             run.workers.run(job, &|number, scratch| task(run, number, scratch));
             None
         })
@@ -63,7 +58,7 @@ impl Launch {
 
     /// Only tests plan twins for a CPU. In this order, two that depend on each other go wrong.
     fn last_first(twins: Vec<Launch>) -> Launch {
-        Launch::new(twins[0].job, move |run| {
+        Launch::new(move |run| {
             twins.iter().rev().fold(None, |fault, twin| (twin.body)(run).or(fault))
         })
     }
@@ -97,8 +92,6 @@ pub struct CpuProgram {
     launches: Vec<Launch>,
     /// An aligned copy of the scalar slots.
     scalars: Block,
-    /// Whether any step is large enough for several threads.
-    parallel: bool,
     shared: Arc<Shared>,
 }
 
@@ -121,9 +114,8 @@ impl CpuProgram {
             Action::Fill { to, bytes, byte } => Ok(moves::fill(to, bytes, byte)),
         });
         let launches: Vec<Launch> = launches.collect::<Result<_>>()?;
-        let parallel = launches.iter().any(|launch| workers.threads_of(launch.job) > 1);
         let scalars = Block::new(plan.scalars * rushlight_ir::plan::SCALAR_SLOT_BYTES)?;
-        Ok(CpuProgram { plan, launches, scalars, parallel, shared: Arc::clone(shared) })
+        Ok(CpuProgram { plan, launches, scalars, shared: Arc::clone(shared) })
     }
 }
 
@@ -152,7 +144,7 @@ impl CpuProgram {
     fn run_steps(
         &mut self,
         bindings: &Bindings<'_>,
-        mut around: impl FnMut(&mut dyn FnMut()) + Send,
+        mut around: impl FnMut(&mut dyn FnMut()),
     ) -> Result<()> {
         let fault = &mut *lock(&self.shared.fault);
         let slots = bindings.scalars.get(..self.plan.scalars).ok_or_else(too_few)?;
@@ -165,11 +157,9 @@ impl CpuProgram {
             host: bindings.host.map(|it| address_of(it, self.plan.host_bytes)).transpose()?,
             scalars: self.scalars.touch(),
         };
-        run.workers.enter(self.parallel, || {
-            for launch in &self.launches {
-                around(&mut || *fault = fault.or((launch.body)(&run)));
-            }
-        });
+        for launch in &self.launches {
+            around(&mut || *fault = fault.or((launch.body)(&run)));
+        }
         Ok(())
     }
 }

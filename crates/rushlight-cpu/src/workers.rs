@@ -3,14 +3,14 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-use rayon_core::{ThreadPool, ThreadPoolBuilder};
 use rushlight_ir::{Error, Result};
 
+use crate::crew::Crew;
 use crate::isa::Isa;
 use crate::memory::Block;
 
-/// The least work that is worth waking a thread for. Unit tests share even small steps.
-const CYCLES_PER_THREAD: usize = if cfg!(test) { 1 } else { 100_000 };
+/// The least work that is worth handing to a thread. Unit tests share even small steps.
+const CYCLES_PER_THREAD: usize = if cfg!(test) { 1 } else { 20_000 };
 
 /// The floats in a cache line.
 pub const LINE: usize = 16;
@@ -26,24 +26,20 @@ pub struct Job {
 
 pub struct Workers {
     pub isa: Isa,
-    /// Absent if there is one thread, which is then the caller's.
-    pool: Option<ThreadPool>,
+    /// The threads beside the caller's, if there are any.
+    crew: Option<Crew>,
     scratch: Vec<Mutex<Block>>,
 }
 
 impl Workers {
     pub fn new(isa: Isa, threads: usize) -> Result<Workers> {
-        let pool = (threads > 1).then(|| {
-            let name = |index| format!("rushlight-cpu-{index}");
-            ThreadPoolBuilder::new().num_threads(threads).thread_name(name).build()
-        });
-        let pool = pool.transpose().map_err(|error| {
+        let crew = (threads > 1).then(|| Crew::new(threads - 1)).transpose().map_err(|error| {
             Error::Unavailable(format!(
                 "cannot start {threads} threads ({error}); set RUSHLIGHT_THREADS to a smaller number"
             ))
         })?;
         let scratch = (0..threads).map(|_| Block::new(0).map(Mutex::new)).collect::<Result<_>>()?;
-        Ok(Workers { isa, pool, scratch })
+        Ok(Workers { isa, crew, scratch })
     }
 
     /// How many threads share work of this length, if it has enough tasks.
@@ -51,19 +47,8 @@ impl Workers {
         (cycles / CYCLES_PER_THREAD).clamp(1, self.scratch.len())
     }
 
-    pub fn threads_of(&self, job: Job) -> usize {
+    fn threads_of(&self, job: Job) -> usize {
         self.threads_for(job.cycles).min(job.tasks)
-    }
-
-    /// Runs a series of jobs, from a thread of the pool if any of them is `parallel`.
-    ///
-    /// A thread outside the pool would fall asleep at the end of every job, and would wait even
-    /// for a helper that has not started yet.
-    pub fn enter(&self, parallel: bool, jobs: impl FnOnce() + Send) {
-        match &self.pool {
-            Some(pool) if parallel => pool.install(jobs),
-            _ => jobs(),
-        }
     }
 
     /// Makes sure that the tasks of `job` will get at least `floats` of scratch.
@@ -92,11 +77,8 @@ impl Workers {
                 (first..job.tasks.min(first + batch)).for_each(|number| task(number, scratch));
             }
         };
-        match &self.pool {
-            Some(pool) if threads > 1 => pool.in_place_scope(|scope| {
-                (1..threads).for_each(|thread| scope.spawn(move |_| work(thread)));
-                work(0);
-            }),
+        match &self.crew {
+            Some(crew) if threads > 1 => crew.share(threads - 1, work),
             _ => work(0),
         }
     }

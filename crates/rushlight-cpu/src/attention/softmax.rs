@@ -29,6 +29,14 @@ impl Softmax {
         correction
     }
 
+    /// Takes in what `other` has seen, and returns the factors that bring the weights of each in line.
+    pub fn join(&mut self, math: Math, other: Softmax) -> [f32; 2] {
+        let (mut factors, mut both) = ([self.highest, other.highest], Softmax::EMPTY);
+        both.absorb(math, &mut factors);
+        *self = Softmax { sum: self.sum * factors[0] + other.sum * factors[1], ..both };
+        factors
+    }
+
     /// Turns the weighted sum of the values into the query's output, and returns the log-sum-exp.
     pub fn finish(mut self, isa: Isa, sink: Option<f32>, output: &mut [f32]) -> f32 {
         let correction = sink.map_or(1.0, |sink| isa.run(|math| self.absorb(math, &mut [sink])));

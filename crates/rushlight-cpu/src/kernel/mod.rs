@@ -39,14 +39,14 @@ impl Kernels {
     ) -> Result<Launch> {
         let Some(patch) = Patch::of(&kernel, &places) else {
             let code = self.lower(kernel, workers)?;
-            return Ok(Launch::new(code.job(), move |run| {
+            return Ok(Launch::new(move |run| {
                 Execution::new(&code, run.workers, &addresses(run, &places)).run()
             }));
         };
         let flags = Block::new(patch.flags.rows)?;
         let flag_code = self.lower(Arc::new(patch.flags), workers)?;
         let code = self.lower(Arc::new(patch.update), workers)?;
-        Ok(Launch::new(code.job(), move |run| {
+        Ok(Launch::new(move |run| {
             let mut operands = addresses(run, &places);
             operands.push(flags.touch());
             Execution::new(&flag_code, run.workers, &operands).run();

@@ -6,6 +6,7 @@ mod micro;
 mod pack;
 mod packed;
 mod product;
+mod streaming;
 mod vector;
 mod view;
 

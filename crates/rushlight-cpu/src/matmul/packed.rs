@@ -1,85 +1,224 @@
-//! The product of a few rows and a weight in four bits. A task decodes one row of it at a time.
+//! The product of a few rows and a weight in four bits, which is decoded a block at a time.
 
-use half::{bf16, f16};
+use std::iter::zip;
+use std::ops::Range;
+
 use rushlight_ir::library::{Call, PackedProduct, Role};
 use rushlight_ir::{DType, Result};
 
-use super::View;
+use super::streaming::{Block, ByColumns, COLUMNS};
+use super::{PRODUCTS_PER_CYCLE, View};
+use crate::memory::Address;
 use crate::program::{Launch, Run};
-use crate::reduce::dots;
+use crate::simd::{self, Codes, Loop, Simd, Table, VECTORS_IN_BLOCK, WIDTH};
 use crate::workers::{Job, Workers, carve, carved};
 
 const BLOCK: usize = PackedProduct::BLOCK;
 /// The outputs of one task.
-const COLUMNS: usize = 64;
+const OUTPUTS: usize = 96;
+/// How many multiply-adds take as long as decoding one value.
+const DECODING_COST: usize = 6;
+/// How many bytes ahead the codes are asked for.
+const AHEAD: usize = 2048;
 
 pub fn prepare_packed(op: PackedProduct, call: Call, workers: &Workers) -> Result<Launch> {
-    let job = Job { tasks: op.outputs.div_ceil(COLUMNS), cycles: op.outputs * op.inputs };
+    let cycles =
+        (op.blocks() * (BLOCK / PRODUCTS_PER_CYCLE)).saturating_mul(op.rows + DECODING_COST);
+    let job = Job { tasks: op.outputs.div_ceil(OUTPUTS), cycles };
     workers.reserve(job, carved(scratch_parts(&op)))?;
     Ok(Launch::of_tasks(job, move |run, task, scratch| multiply(&op, &call, run, task, scratch)))
 }
 
-/// The floats for the input, for a row of the weight, and for the sums.
-fn scratch_parts(op: &PackedProduct) -> [usize; 3] {
-    [op.rows * op.inputs, op.inputs, op.rows * COLUMNS]
+/// The floats for the input, the scales, the tables and values of a few outputs, and the sums.
+fn scratch_parts(op: &PackedProduct) -> [usize; 5] {
+    let blocks = op.inputs / BLOCK;
+    [
+        op.rows * op.inputs,
+        OUTPUTS * blocks,
+        COLUMNS * blocks * 16,
+        COLUMNS * op.inputs,
+        op.rows * OUTPUTS,
+    ]
 }
 
 fn multiply(op: &PackedProduct, call: &Call, run: &Run<'_>, task: usize, scratch: &mut [f32]) {
     let (isa, address) = (run.workers.isa, |role| run.address(call.place(role)));
     let view =
         |role, pitch| View { address: address(role), dtype: op.dtype, transposed: false, pitch };
-    let ([input, weights, sums], _) = carve(scratch, scratch_parts(op));
+    let ([input, scales, tables, decoded, sums], _) = carve(scratch, scratch_parts(op));
+    let (first, outputs) = (task * OUTPUTS, OUTPUTS.min(op.outputs - task * OUTPUTS));
+    let blocks = first * (op.inputs / BLOCK)..(first + outputs) * (op.inputs / BLOCK);
+    let sums = &mut sums[..op.rows * outputs];
     // SAFETY: the plan's promise.
-    let (input, codes, meanings, scales, nested) = unsafe {
-        let nested = op.group.map(|group| {
-            let codes: &[u8] = address(Role::ScaleCodes).slice(op.blocks());
-            (group, codes, address(Role::ScaleMeanings).slice::<f32>(257))
-        });
-        (
-            view(Role::Input, op.inputs).read(isa, 0, input),
-            address(Role::Weight).slice::<u8>(op.blocks() * BLOCK / 2),
-            address(Role::Meanings).slice::<f32>(16),
-            address(Role::Scale).slice::<f32>(op.blocks().div_ceil(op.group.unwrap_or(1))),
-            nested,
-        )
+    let (input, weight) = unsafe {
+        let weight = Weight {
+            codes: &address(Role::Weight).slice(op.blocks())[blocks.clone()],
+            scales: scales_of(op, address, blocks, scales),
+            meanings: &address(Role::Meanings).slice(1)[0],
+            roundings: [op.weight_dtype, op.dtype],
+        };
+        (view(Role::Input, op.inputs).read(isa, 0, input), weight)
     };
-    let scale = |block: usize| match nested {
-        Some((group, codes, book)) => {
-            book[usize::from(codes[block])] * scales[block / group] + book[256]
-        }
-        None => scales[block],
-    };
-    let (first, columns) = (task * COLUMNS, COLUMNS.min(op.outputs - task * COLUMNS));
-    for column in 0..columns {
-        for (values, block) in
-            weights.chunks_exact_mut(BLOCK).zip((first + column) * op.inputs / BLOCK..)
-        {
-            let scale = scale(block);
-            let table: [f32; 16] = std::array::from_fn(|code| {
-                rounded(rounded(meanings[code] * scale, op.weight_dtype), op.dtype)
-            });
-            for (at, byte) in codes[block * BLOCK / 2..][..BLOCK / 2].iter().enumerate() {
-                values[at] = table[usize::from(byte >> 4)];
-                values[at + BLOCK / 2] = table[usize::from(byte & 15)];
-            }
-        }
-        for (row, input) in input.chunks_exact(op.inputs).enumerate() {
-            [sums[row * columns + column]] = isa.run(
-                #[inline(always)]
-                |math| dots(math, input, [weights]),
-            );
-        }
-    }
+    let tables = tables.as_chunks_mut().0;
+    simd::run(isa, Task { weight, input, inputs: op.inputs, tables, decoded, sums });
     // SAFETY: the plan's promise, and no other task has these columns.
-    unsafe {
-        view(Role::Output, op.outputs).at(0, first).write(isa, &sums[..op.rows * columns], columns)
-    };
+    unsafe { view(Role::Output, op.outputs).at(0, first).write(isa, sums, outputs) };
 }
 
-fn rounded(value: f32, dtype: DType) -> f32 {
+/// The scales of `blocks`, which are worked out in `buffer` if they are nested.
+///
+/// # Safety
+/// `address` gives the operands of `op`, which nothing writes while the result lives.
+unsafe fn scales_of<'a>(
+    op: &PackedProduct,
+    address: impl Fn(Role) -> Address,
+    blocks: Range<usize>,
+    buffer: &'a mut [f32],
+) -> &'a [f32] {
+    let count = op.blocks().div_ceil(op.group.unwrap_or(1));
+    // SAFETY: the caller's promise.
+    let scales: &[f32] = unsafe { address(Role::Scale).slice(count) };
+    let Some(group) = op.group else { return &scales[blocks] };
+    // SAFETY: as above.
+    let (codes, meanings): (&[u8], &[f32]) = unsafe {
+        (address(Role::ScaleCodes).slice(op.blocks()), address(Role::ScaleMeanings).slice(257))
+    };
+    for number in blocks.start / group..blocks.end.div_ceil(group) {
+        let own = blocks.start.max(number * group)..blocks.end.min((number + 1) * group);
+        let (factor, offset) = (scales[number], meanings[256]);
+        for (scale, &code) in buffer[own.start - blocks.start..].iter_mut().zip(&codes[own]) {
+            *scale = meanings[usize::from(code)] * factor + offset;
+        }
+    }
+    &buffer[..blocks.len()]
+}
+
+/// The blocks of some outputs.
+struct Weight<'a> {
+    codes: &'a [Codes],
+    scales: &'a [f32],
+    meanings: &'a [[f32; WIDTH]; 2],
+    roundings: [DType; 2],
+}
+
+impl Weight<'_> {
+    /// Works out the values that each block from `first` can have. In one loop with the lookups,
+    /// these would have to wait for it.
+    #[inline(always)]
+    fn fill_tables<S: Simd, const IS_BF16: bool>(
+        &self,
+        simd: S,
+        first: usize,
+        tables: &mut [Table],
+    ) {
+        let [low, high] = [simd.load(&self.meanings[0]), simd.load(&self.meanings[1])];
+        let [stored, computed] = self.roundings;
+        let mut ahead = Address(self.codes[first..].as_ptr().cast_mut().cast()).plus(AHEAD);
+        for (table, &scale) in tables.iter_mut().zip(&self.scales[first..]) {
+            ahead.prefetch(1);
+            ahead = ahead.plus(size_of::<Codes>());
+            let scale = simd.splat(scale);
+            let mut entries = rounded(simd, [simd.mul(low, scale), simd.mul(high, scale)], stored);
+            if computed != stored {
+                entries = rounded(simd, entries, computed);
+            }
+            *table = simd.table::<IS_BF16>(entries);
+        }
+    }
+}
+
+#[inline(always)]
+fn rounded<S: Simd>(simd: S, [low, high]: [S::Vector; 2], dtype: DType) -> [S::Vector; 2] {
     match dtype {
-        DType::BF16 => bf16::from_f32(value).into(),
-        DType::F16 => f16::from_f32(value).into(),
-        _ => value,
+        DType::BF16 => [simd.round_to_bf16(low), simd.round_to_bf16(high)],
+        DType::F16 => [simd.round_to_f16(low), simd.round_to_f16(high)],
+        _ => [low, high],
+    }
+}
+
+/// `sums = input * weightᵀ`.
+struct Task<'a> {
+    weight: Weight<'a>,
+    input: &'a [f32],
+    inputs: usize,
+    tables: &'a mut [Table],
+    decoded: &'a mut [f32],
+    sums: &'a mut [f32],
+}
+
+impl Loop for Task<'_> {
+    #[inline(always)]
+    fn run<S: Simd>(self, simd: S) {
+        // Rounding a bf16 to f16 only takes bits away.
+        if self.weight.roundings.contains(&DType::BF16) {
+            self.multiply::<S, true>(simd)
+        } else {
+            self.multiply::<S, false>(simd)
+        }
+    }
+}
+
+impl Task<'_> {
+    #[inline(always)]
+    fn multiply<S: Simd, const IS_BF16: bool>(self, simd: S) {
+        let Task { weight, input, inputs, tables, decoded, sums } = self;
+        let (blocks, rows) = (inputs / BLOCK, input.len() / inputs);
+        let outputs = sums.len() / rows;
+        let mut totals = [[0.0; WIDTH]; PackedProduct::MOST_ROWS];
+        for first in (0..outputs).step_by(COLUMNS) {
+            let n = COLUMNS.min(outputs - first);
+            let (tables, codes) = (&mut tables[..n * blocks], &weight.codes[first * blocks..]);
+            weight.fill_tables::<S, IS_BF16>(simd, first * blocks, tables);
+            if rows == 1 {
+                let mut lanes = [simd.splat(0.0); COLUMNS];
+                for (lanes, at) in lanes.iter_mut().zip((0..n).map(|output| output * blocks)) {
+                    *lanes = dot::<S, IS_BF16>(simd, input, &tables[at..], &codes[at..]);
+                }
+                totals[0][..COLUMNS].copy_from_slice(&simd.totals(lanes));
+            } else {
+                decode::<S, IS_BF16>(simd, tables, codes, decoded);
+                let (b, totals) =
+                    (View::of(decoded, inputs).transpose(), totals.as_flattened_mut());
+                // SAFETY: `decoded` has these `n` lines of floats, and is next written after this.
+                ByColumns(unsafe { Block::<f32>::new(input, b, [inputs, n], totals) }).run(simd);
+            }
+            for (row, totals) in totals[..rows].iter().enumerate() {
+                sums[row * outputs + first..][..n].copy_from_slice(&totals[..n]);
+            }
+        }
+    }
+}
+
+/// A single row meets the values in the registers that they are decoded in.
+#[inline(always)]
+fn dot<S: Simd, const IS_BF16: bool>(
+    simd: S,
+    row: &[f32],
+    tables: &[Table],
+    codes: &[Codes],
+) -> S::Vector {
+    let blocks = row.as_chunks::<WIDTH>().0.as_chunks::<VECTORS_IN_BLOCK>().0;
+    let mut parts = [simd.splat(0.0); 4];
+    for (factors, (table, codes)) in zip(blocks, zip(tables, codes)) {
+        let values = simd.look_up::<IS_BF16>(table, codes);
+        for i in 0..VECTORS_IN_BLOCK {
+            parts[i % 4] = simd.mul_add(simd.load(&factors[i]), values[i], parts[i % 4]);
+        }
+    }
+    simd.add(simd.add(parts[0], parts[1]), simd.add(parts[2], parts[3]))
+}
+
+#[inline(always)]
+fn decode<S: Simd, const IS_BF16: bool>(
+    simd: S,
+    tables: &[Table],
+    codes: &[Codes],
+    to: &mut [f32],
+) {
+    let blocks = to.as_chunks_mut::<WIDTH>().0.as_chunks_mut::<VECTORS_IN_BLOCK>().0;
+    for (to, (table, codes)) in zip(blocks, zip(tables, codes)) {
+        for (to, vector) in zip(to, simd.look_up::<IS_BF16>(table, codes)) {
+            *to = simd.to_array(vector);
+        }
     }
 }

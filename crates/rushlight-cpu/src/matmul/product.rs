@@ -36,7 +36,7 @@ pub struct Product {
 
 /// The scratch for any product with sizes up to these.
 pub fn scratch_floats(isa: Isa, m: usize, n: usize, k: usize) -> usize {
-    carved(scratch_parts(MicroKernels::of(isa), m, n, k)).max(vector::scratch_floats(n, k))
+    carved(scratch_parts(MicroKernels::of(isa), m, n, k)).max(vector::scratch_floats(m, n, k))
 }
 
 fn scratch_parts(micro: MicroKernels, m: usize, n: usize, k: usize) -> [usize; 3] {

@@ -2,11 +2,14 @@
 
 mod attention;
 mod convolution;
+mod crew;
 mod device;
 mod kernel;
 mod math;
 mod matmul;
 mod naive;
+mod packed;
+mod paged;
 
 use half::{bf16, f16};
 use rushlight_ir::backend::{Bindings, IndexFault, Program};
