@@ -83,9 +83,9 @@ unsafe fn scales_of<'a>(
     let (codes, meanings): (&[u8], &[f32]) = unsafe {
         (address(Role::ScaleCodes).slice(op.blocks()), address(Role::ScaleMeanings).slice(257))
     };
-    for number in blocks.start / group..blocks.end.div_ceil(group) {
+    let (groups, offset) = (blocks.start / group..blocks.end.div_ceil(group), meanings[256]);
+    for (number, &factor) in zip(groups.clone(), &scales[groups]) {
         let own = blocks.start.max(number * group)..blocks.end.min((number + 1) * group);
-        let (factor, offset) = (scales[number], meanings[256]);
         for (scale, &code) in buffer[own.start - blocks.start..].iter_mut().zip(&codes[own]) {
             *scale = meanings[usize::from(code)] * factor + offset;
         }
