@@ -17,7 +17,7 @@ pub struct InputFlags {
     /// The most tokens in a row [default: the model's context, or 256 of a language model's plain text]
     #[arg(long, value_name = "N", value_parser = positive)]
     seq: Option<usize>,
-    /// Rows in a batch; no pass is larger than a batch [default: 32, or 8 for a language model's loss]
+    /// Rows in a batch; no pass is larger than a batch [default: 32, or for a language model 8 for its loss and up to 256 for its answers]
     #[arg(long, value_name = "N", value_parser = positive)]
     batch: Option<usize>,
     #[command(flatten)]

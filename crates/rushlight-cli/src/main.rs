@@ -76,6 +76,9 @@ enum Bench {
     Pipeline(bench_pipeline::Flags),
 }
 
+const TO_EVALUATE_IN_LESS: &str =
+    "lower --batch, which keeps the result; for answers, shorten the prompts or lower --max-tokens";
+
 fn main() -> ExitCode {
     let started = Instant::now();
     quiet_wayland();
@@ -94,8 +97,8 @@ fn main() -> ExitCode {
             train::run(&flags, &signals, started),
             "lower --batch and raise --accumulate by the same factor, which keeps the result; or leave room for other programs with --memory",
         ),
-        Command::Eval(flags) => (eval::run(flags), "lower --batch, which keeps the result"),
-        Command::Predict(flags) => (predict::run(&flags), "lower --batch, which keeps the result"),
+        Command::Eval(flags) => (eval::run(flags), TO_EVALUATE_IN_LESS),
+        Command::Predict(flags) => (predict::run(&flags), TO_EVALUATE_IN_LESS),
         Command::Chat(flags) => (chat::run(&flags), "use a smaller model or another --device"),
         Command::Report(flags) => (report::run(&flags), "close other programs"),
         Command::Generate(flags) => {

@@ -108,6 +108,7 @@ pub(crate) fn sources_of(
         && driver >= FIRST_TO_CHAIN
         && plan.inputs.iter().all(|input| !input.on_host)
         && plan.steps.iter().any(decodes);
+    // Each run starts with a copy, which waits for all earlier runs, so only this plan's writes count.
     let written = chains.then(|| plan.written_regions());
     let is_written = |place: Place| written.as_ref().is_none_or(|all| all.contains(&place.region));
     let of_step = |step: &Step| {

@@ -1,7 +1,7 @@
 //! `rushlight predict`.
 
 use clap::Args;
-use rushlight::Result;
+use rushlight::{Error, ErrorKind, Result};
 use rushlight_train::{Prediction, predict};
 
 use crate::data_flags::InputFlags;
@@ -22,6 +22,12 @@ pub struct Flags {
 pub fn run(flags: &Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
     let settings = flags.input.settings(&flags.model, dtype);
-    let print = |prediction: Prediction| output::result(prediction.into_json());
-    predict(&flags.model.open()?, &settings, &device, progress::data, print)
+    let mut is_read = true;
+    let print = |prediction: Prediction| {
+        is_read = output::part(format_args!("{}\n", prediction.into_json()))?;
+        if is_read { Ok(()) } else { Err(Error::new(ErrorKind::Io, "nobody reads")) }
+    };
+    let result = predict(&flags.model.open()?, &settings, &device, progress::data, print);
+    // A reader that has gone away, as `head` has, ends the work and is no failure.
+    if is_read { result } else { Ok(()) }
 }

@@ -261,3 +261,24 @@ fn a_chat_remembers_its_turns_until_it_starts_again() {
     let second = sandbox.run(&format!("predict {flags} --data rows.jsonl")).json();
     assert_eq!(ran.stdout, format!("1 or 2\n{}\n3\n", second["text"].as_str().unwrap()));
 }
+
+#[test]
+fn flags_for_writing_that_are_out_of_range_are_refused_as_they_are_read() {
+    for flag in ["--min-p 2", "--repetition-penalty 0"] {
+        let ran =
+            Sandbox::new().run(&format!("train --model absent --data absent --out run {flag}"));
+        assert!(ran.stderr.contains("expected a number from"), "{ran:?}");
+    }
+}
+
+#[test]
+fn predict_ends_when_nobody_reads() {
+    let sandbox = with_llama();
+    write(&sandbox, ["a", "b"].map(|text| json!({"text": text})));
+    let mut command = sandbox.command(&format!("predict {FLAGS} --data rows.jsonl"));
+    let (reader, writer) = std::io::pipe().unwrap();
+    drop(reader);
+    // That warning follows the last answer.
+    assert!(predict(&sandbox, "").stderr.contains("were cut off"));
+    assert!(!Ran::from(command.stdout(writer)).succeeds().stderr.contains("were cut off"));
+}

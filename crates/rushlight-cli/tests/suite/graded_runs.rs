@@ -158,12 +158,14 @@ fn a_resume_keeps_the_grading_of_the_config_file_and_refuses_another() {
     for (flags, phrase) in [
         ("--grader exact", r#"grader was "contains" and is now "exact""#),
         ("--grader-command cat", r#"is now "a command""#),
-        ("--max-tokens 5", "max_tokens was 4 and is now 5"),
+        ("--top-k 5", "top_k was 3 and is now 5"),
         ("--stop z", r#"stop was ["x,y","z"]"#),
     ] {
         sandbox.run(&format!("{resume} {flags}")).fails(&[phrase]);
     }
-    sandbox.run(&format!("{resume} --steps 10 --temperature 0")).succeeds();
+    let ran =
+        sandbox.run(&format!("{resume} --steps 10 --temperature 0 --max-tokens 2")).succeeds();
+    assert!(ran.stderr.contains("--max-tokens"), "{ran:?}");
     assert!(sandbox.metrics()[9]["val_grade"].is_f64());
 }
 

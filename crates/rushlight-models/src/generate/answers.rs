@@ -13,7 +13,8 @@ struct Answer {
     tokens: Vec<u32>,
     /// The most new tokens, and what it means to reach them.
     limit: (usize, Stop),
-    stop: Option<Stop>,
+    /// An error waits for its turn too, so that no earlier answer is lost.
+    end: Option<Result<Stop>>,
 }
 
 pub(super) struct Answers<'a> {
@@ -46,45 +47,41 @@ impl<'a> Answers<'a> {
             room if room < max_tokens => (room, Stop::ContextFull),
             _ => (max_tokens, Stop::MaxTokens),
         };
-        let (number, stop) = (self.kept.len(), (most_tokens == 0).then_some(stop));
-        self.kept.insert(number, Answer { tokens: Vec::new(), limit, stop });
-        Ok(stop.is_none().then_some(Request { number, prompt, most_tokens }))
+        let (number, end) = (self.kept.len(), (most_tokens == 0).then_some(Ok(stop)));
+        self.kept.insert(number, Answer { tokens: Vec::new(), limit, end });
+        Ok((most_tokens > 0).then_some(Request { number, prompt, most_tokens }))
     }
 
-    /// Returns whether the answer has ended before its limit. A token that was drawn after its end is dropped.
+    /// Returns the token if the answer goes on after it. One that was drawn after the end is dropped.
     pub fn add(
         &mut self,
         number: usize,
         token: i32,
         on_token: &mut dyn FnMut(usize, u32) -> ControlFlow<()>,
-    ) -> Result<bool> {
-        let Some(answer) = self.kept.get_mut(&number).filter(|it| it.stop.is_none()) else {
-            return Ok(false);
-        };
-        let Ok(token) = u32::try_from(token) else {
-            return refuse(
+    ) -> Option<u32> {
+        let answer = self.kept.get_mut(&number).filter(|it| it.end.is_none())?;
+        answer.end = match u32::try_from(token) {
+            Err(_) => Some(refuse(
                 "the model's output is not finite; its weights are damaged, its training diverged, or it overflows --dtype f16",
-            );
+            )),
+            Ok(token) if self.config.generation.stop.contains(&token) => Some(Ok(Stop::EndToken)),
+            Ok(token) => {
+                answer.tokens.push(token);
+                if on_token(number, token).is_break() {
+                    Some(Ok(Stop::Interrupted))
+                } else {
+                    (answer.tokens.len() == answer.limit.0).then_some(Ok(answer.limit.1))
+                }
+            }
         };
-        if self.config.generation.stop.contains(&token) {
-            answer.stop = Some(Stop::EndToken);
-            return Ok(true);
-        }
-        answer.tokens.push(token);
-        if on_token(number, token).is_break() {
-            answer.stop = Some(Stop::Interrupted);
-            return Ok(true);
-        }
-        answer.stop = (answer.tokens.len() == answer.limit.0).then_some(answer.limit.1);
-        Ok(false)
+        answer.end.is_none().then_some(token as u32)
     }
 
     /// The first answer, if it has ended.
-    pub fn take_first(&mut self) -> Option<(usize, Generated)> {
-        let first = self.kept.first_entry()?;
-        let stop = first.get().stop?;
-        let (number, Answer { tokens, .. }) = first.remove_entry();
-        Some((number, Generated { tokens, stop }))
+    pub fn take_first(&mut self) -> Option<(usize, Result<Generated>)> {
+        let first = self.kept.first_entry().filter(|first| first.get().end.is_some())?;
+        let (number, Answer { tokens, end, .. }) = first.remove_entry();
+        Some((number, end?.map(|stop| Generated { tokens, stop })))
     }
 }
 

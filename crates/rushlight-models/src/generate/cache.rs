@@ -21,9 +21,9 @@ impl Cache {
         Ok(Self { layers: layers.collect::<Result<_>>()?, ids: buffer(1, DType::I32)? })
     }
 
-    /// What each page takes while the cache grows, when one layer exists twice.
+    /// What a page takes in one layer.
     pub fn page_bytes(sizes: Sizes, dtype: DType) -> usize {
-        PAGE_SIZE * ((sizes.layers + 1) * token_size(sizes) * dtype.size() + size_of::<i32>())
+        PAGE_SIZE * token_size(sizes) * dtype.size()
     }
 
     pub fn pages(&self) -> usize {

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use rushlight::{DType, Readback, RepeatedStep, Result, Tensor};
+use rushlight::{DType, Error, ErrorKind, Readback, RepeatedStep, Result, Tensor};
 
 use super::cache::Cache;
 use super::limits::Limits;
@@ -20,6 +20,8 @@ const FEWEST_PAGES: usize = 16;
 const GROWTH: usize = 4;
 /// One prompt of up to this many tokens leaves nothing to plan.
 const SHORT_PROMPT: usize = 256;
+/// What a lookup can reach under WebGPU's default limits.
+const LARGEST_WGPU_LAYER: usize = 512 << 20;
 /// What a device of unknown size is taken to have free.
 const ASSUMED_ROOM: usize = 2_000_000_000;
 
@@ -46,13 +48,9 @@ impl<'a> Engine<'a> {
         let (limits, cache) =
             (Limits::widest(requests, batch, device), Cache::new(sizes, 1, dtype, device)?);
         let mut engine = Self { model, sampler, dtype, limits, cache, decoding: HashMap::new() };
-        let scratch = engine.fit_passes(requests)?;
-        let fitting = engine.room().saturating_sub(scratch) / Cache::page_bytes(sizes, dtype);
-        engine.limits.pages = leading_bits(fitting.min(i32::MAX as usize / PAGE_SIZE) / 16 * 15);
+        engine.limits.pages = engine.fit_cache(requests)?;
 
-        let at_first = |it: &Request<'_>| {
-            Request { most_tokens: it.most_tokens.min(FIRST_ROOM), ..*it }.most_pages()
-        };
+        let at_first = |request: &Request<'_>| request.pages_for(FIRST_ROOM);
         let pages: usize = requests.iter().take(engine.limits.rows).map(at_first).sum();
         // Later prompts may be longer than the first.
         let pages = if requests.len() > engine.limits.rows { pages + pages / 4 } else { pages };
@@ -63,19 +61,14 @@ impl<'a> Engine<'a> {
 
     /// Queues a pass, for which the cache needs `pages`. The result has a token for each piece, or -1
     /// where the logits are not finite.
-    pub fn submit(
-        &mut self,
-        pieces: &[Piece<'_>],
-        pages: usize,
-        key: impl Fn(&Piece<'_>) -> u64,
-    ) -> Result<Readback> {
+    pub fn submit(&mut self, pieces: &[Piece<'_>], pages: usize, seed: u64) -> Result<Readback> {
         if pages > self.cache.pages() {
             self.decoding.clear();
             let usual = (GROWTH * self.cache.pages()).max(pages).min(self.limits.pages);
             self.cache.grow(if pages <= usual { usual } else { pages + pages / 8 })?;
         }
         let (device, sizes) = (self.model.device(), self.limits.sizes_for(pieces));
-        let lists = pack(pieces, sizes, key, device);
+        let lists = pack(pieces, sizes, seed, device);
         if sizes.keys > 0 {
             return device.step(|| self.record(&lists, sizes, pieces))?.read();
         }
@@ -90,7 +83,8 @@ impl<'a> Engine<'a> {
         let logits =
             self.model.inference(self.dtype, || self.model.read(&self.cache, &lists, pieces));
         let tokens = self.sampler.choose(&logits, &lists, &ids.tensor());
-        ids.assign(&ids.tensor().put_rows(&lists.next_slots, &tokens.maximum(0).unsqueeze(1)));
+        let kept = lists.known.lt(0).select(tokens.maximum(0), &lists.known);
+        ids.assign(&ids.tensor().put_rows(&lists.next_slots, &kept.unsqueeze(1)));
         tokens
     }
 
@@ -99,14 +93,40 @@ impl<'a> Engine<'a> {
         room.map_or(ASSUMED_ROOM, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX))
     }
 
-    /// Shrinks the passes until their plans leave half of the room to the cache, and returns what they need.
-    fn fit_passes(&mut self, requests: &[Request<'_>]) -> Result<usize> {
-        let half = self.room() / 2;
-        let prompt = requests.iter().map(|request| request.prompt.len()).max().unwrap_or(0);
-        let text = requests.iter().map(Request::positions).max().unwrap_or(0);
-        if requests.len() <= 1 && prompt <= SHORT_PROMPT {
-            return Ok(half);
+    /// The pages that there is room for beside the passes. A prompt that needs more is refused.
+    fn fit_cache(&mut self, requests: &[Request<'_>]) -> Result<usize> {
+        let longest = requests.iter().max_by_key(|request| request.prompt.len());
+        let sizes = self.model.config().architecture.sizes();
+        let of_layer = Cache::page_bytes(sizes, self.dtype);
+        let mut room = self.room() / 2;
+        if let Some(longest) =
+            longest.filter(|it| requests.len() > 1 || it.prompt.len() > SHORT_PROMPT)
+        {
+            let (scratch, free) = (self.fit_passes(requests, longest.prompt.len())?, self.room());
+            let needed = (longest.pages_for(1) * of_layer * sizes.layers).saturating_add(scratch);
+            if needed > free && self.model.device().room_bytes().is_some() {
+                let (number, tokens) = (longest.number + 1, longest.prompt.len());
+                let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e6);
+                let message = format!(
+                    "prompt {number} has {tokens} tokens, which take {needed:.1} MB to read, but {free:.1} MB are free"
+                );
+                return Err(Error::new(ErrorKind::OutOfMemory, message));
+            }
+            room = free.saturating_sub(scratch);
         }
+        // While the cache grows, one layer exists twice.
+        let pages = room / (of_layer * (sizes.layers + 1)).max(1) / 16 * 15;
+        let is_wgpu = self.model.device().info().backend() == "wgpu";
+        let most = if is_wgpu { LARGEST_WGPU_LAYER / of_layer.max(1) } else { usize::MAX };
+        Ok(leading_bits(pages.min(most).min(i32::MAX as usize / PAGE_SIZE)))
+    }
+
+    /// Shrinks the passes until their plans leave half of the room to the cache, and returns what they need.
+    fn fit_passes(&mut self, requests: &[Request<'_>], prompt: usize) -> Result<usize> {
+        let half = self.room() / 2;
+        // A list of pages for the whole limit would take room that mostly goes unused.
+        let text =
+            requests.iter().map(|it| it.pages_for(FIRST_ROOM) * PAGE_SIZE).max().unwrap_or(0);
         let of_decoding = loop {
             let bytes = self.scratch_bytes(self.limits.of_decoding(self.limits.rows, text))?;
             if bytes <= half || self.limits.rows == 1 {
@@ -128,7 +148,7 @@ impl<'a> Engine<'a> {
 
     fn scratch_bytes(&self, sizes: PassSizes) -> Result<usize> {
         let device = self.model.device();
-        let draft = device.draft(|| self.record(&pack(&[], sizes, |_| 0, device), sizes, &[]))?;
+        let draft = device.draft(|| self.record(&pack(&[], sizes, 0, device), sizes, &[]))?;
         let step = device.plan(draft)?;
         // Two passes are under way, and a device may keep a copy of what each is given.
         Ok(usize::try_from(step.scratch_bytes() + 4 * step.passing_bytes()).unwrap_or(usize::MAX))

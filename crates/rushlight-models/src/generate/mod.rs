@@ -12,17 +12,16 @@ mod scheduler;
 
 use std::ops::ControlFlow;
 
-use rushlight::{DType, Result};
+use rushlight::{DType, Error, Result};
 
 use self::answers::Answers;
 pub(crate) use self::cache::CacheView;
 use self::engine::Engine;
-use self::pass::Piece;
+use self::pass::Next;
 pub use self::reading::KvCache;
 use self::sampler::Sampler;
 use self::scheduler::Scheduler;
 use crate::CausalLm;
-use crate::random::random;
 
 /// How [`CausalLm::generate`] continues a prompt.
 #[derive(Clone, Debug)]
@@ -120,6 +119,8 @@ impl CausalLm {
     /// `on_token` gets each token with its prompt's number, and may end that prompt's text.
     ///
     /// A prompt's random numbers follow from the seed and its number, and not from its neighbours.
+    /// Where the model's output is not finite, the error comes in that prompt's turn. Errors count
+    /// the prompts from 1.
     pub fn generate_all(
         &self,
         prompts: &[impl AsRef<[u32]>],
@@ -140,24 +141,32 @@ impl CausalLm {
     ) -> Result<()> {
         let (sampler, mut answers) =
             (Sampler::new(settings, self.config())?, Answers::new(self.config()));
-        let requests =
-            prompts.iter().filter_map(|it| answers.expect(it, settings.max_tokens).transpose());
-        let requests = requests.collect::<Result<Vec<_>>>()?;
+        let about = |number: usize, error: Error| match prompts.len() {
+            1 => error,
+            _ => Error::new(error.kind(), format!("prompt {}: {error}", number + 1)),
+        };
+        let mut requests = Vec::new();
+        for (number, prompt) in prompts.iter().enumerate() {
+            requests.extend(
+                answers
+                    .expect(prompt, settings.max_tokens)
+                    .map_err(|error| about(number, error))?,
+            );
+        }
         let dtype = self.generating_dtype(settings);
         let mut engine = Engine::new(self, sampler, dtype, &requests, settings.batch)?;
         let mut scheduler = Scheduler::new(requests, engine.limits);
-        let key = |it: &Piece<'_>| {
-            random(random(settings.seed, it.number as u64), it.draw.unwrap_or(0) as u64)
-        };
         // A GPU always has the next pass queued while the host looks at the tokens of the one before.
         let runs_ahead = self.device().info().backend() != "cpu";
         let mut queued = None;
         loop {
             let (pieces, pages) = scheduler.next_pass();
-            let drawing = Vec::from_iter(pieces.iter().map(|it| it.draw.map(|_| it.number)));
+            let drawing = Vec::from_iter(
+                pieces.iter().map(|it| matches!(it.next, Next::Draw(_)).then_some(it.number)),
+            );
             let mut due = None;
             if !pieces.is_empty() {
-                due = Some((drawing, engine.submit(&pieces, pages, key)?));
+                due = Some((drawing, engine.submit(&pieces, pages, settings.seed)?));
             }
             let is_last = due.is_none();
             if runs_ahead {
@@ -165,15 +174,15 @@ impl CausalLm {
             }
             if let Some((drawing, tokens)) = due {
                 for (number, token) in drawing.into_iter().zip(tokens.to_vec::<i32>()?) {
-                    if let Some(number) = number
-                        && answers.add(number, token, on_token)?
-                    {
-                        scheduler.stop(number);
+                    let Some(number) = number else { continue };
+                    match answers.add(number, token, on_token) {
+                        Some(token) => scheduler.note(number, token),
+                        None => scheduler.stop(number),
                     }
                 }
             }
             while let Some((number, generated)) = answers.take_first() {
-                take(number, generated)?;
+                take(number, generated.map_err(|error| about(number, error))?)?;
             }
             if is_last {
                 return Ok(());

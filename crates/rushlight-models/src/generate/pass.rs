@@ -5,6 +5,7 @@ use std::ops::Range;
 use rushlight::{Device, Tensor};
 
 use super::pages::PAGE_SIZE;
+use crate::random::random;
 
 /// Some tokens of one sequence. A pass reads either pieces of prompts, or one drawn token of each sequence.
 pub(super) struct Piece<'a> {
@@ -14,9 +15,18 @@ pub(super) struct Piece<'a> {
     pub ids: Option<&'a [u32]>,
     /// The length that the text would have if it were read in one go, on which its angles may depend.
     pub text_length: usize,
-    /// If a token is drawn after it, how many were before.
-    pub draw: Option<usize>,
+    pub next: Next,
     pub pages: &'a [u32],
+}
+
+/// What follows a piece.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Next {
+    MoreOfPrompt,
+    /// A token that is drawn now, after so many others.
+    Draw(usize),
+    /// One that was drawn before its sequence had to give way.
+    Known(u32),
 }
 
 impl Piece<'_> {
@@ -25,10 +35,11 @@ impl Piece<'_> {
         self.pages[position / PAGE_SIZE] as usize * PAGE_SIZE + position % PAGE_SIZE
     }
 
-    /// That of the token after it, if that has one.
+    /// That of the token after it, if that is a new one and will be read.
     pub fn next_slot(&self) -> Option<usize> {
         let next = self.positions.end;
-        (next < self.pages.len() * PAGE_SIZE).then(|| self.slot(next))
+        (self.next != Next::MoreOfPrompt && next < self.pages.len() * PAGE_SIZE)
+            .then(|| self.slot(next))
     }
 }
 
@@ -60,15 +71,16 @@ pub(super) struct Lists<T> {
     pub lasts: T,
     pub lengths: T,
     pub pages: T,
-    /// For each row, the slot of the drawn token or -1, and the halves of its random key.
+    /// For each row, the next token's slot and its id, each or -1, and the halves of its random key.
     pub next_slots: T,
+    pub known: T,
     pub high_keys: T,
     pub low_keys: T,
 }
 
 impl<T> Lists<T> {
     /// Each list with its length and its filler.
-    fn each(&mut self, sizes: PassSizes) -> [(&mut T, usize, i32); 12] {
+    fn each(&mut self, sizes: PassSizes) -> [(&mut T, usize, i32); 13] {
         let PassSizes { tokens, keys, rows, width } = sizes;
         [
             (&mut self.ids, tokens, 0),
@@ -81,19 +93,15 @@ impl<T> Lists<T> {
             (&mut self.lengths, rows, 0),
             (&mut self.pages, rows * width, 0),
             (&mut self.next_slots, rows, -1),
+            (&mut self.known, rows, -1),
             (&mut self.high_keys, rows, 0),
             (&mut self.low_keys, rows, 0),
         ]
     }
 }
 
-/// The lists of `pieces`, end to end. `key` gives the random key of a piece's draw.
-pub(super) fn pack(
-    pieces: &[Piece<'_>],
-    sizes: PassSizes,
-    key: impl Fn(&Piece<'_>) -> u64,
-    device: &Device,
-) -> Tensor {
+/// The lists of `pieces`, end to end. A draw's key follows from `seed`, its sequence and its count.
+pub(super) fn pack(pieces: &[Piece<'_>], sizes: PassSizes, seed: u64, device: &Device) -> Tensor {
     let mut lists = Lists::<Vec<i32>>::default();
     for piece @ Piece { positions, ids, pages, .. } in pieces {
         let (first_key, slot) = (lists.key_slots.len(), |position| piece.slot(position) as i32);
@@ -113,8 +121,13 @@ pub(super) fn pack(
             .pages
             .extend(pages[..positions.end.div_ceil(PAGE_SIZE)].iter().map(|&page| page as i32));
         lists.pages.resize(lists.lasts.len() * sizes.width, 0);
-        lists.next_slots.push(piece.draw.and(piece.next_slot()).map_or(-1, |slot| slot as i32));
-        let key = key(piece);
+        lists.next_slots.push(piece.next_slot().map_or(-1, |slot| slot as i32));
+        let (known, key) = match piece.next {
+            Next::MoreOfPrompt => (-1, 0),
+            Next::Draw(count) => (-1, random(random(seed, piece.number as u64), count as u64)),
+            Next::Known(token) => (token as i32, 0),
+        };
+        lists.known.push(known);
         lists.high_keys.push((key >> 32) as i32);
         lists.low_keys.push(key as i32);
     }
@@ -128,7 +141,7 @@ pub(super) fn pack(
     Tensor::from_vec(all, shape, device)
 }
 
-/// The reverse of [`pack`]. Views cost nothing, and one upload is quicker than twelve.
+/// The reverse of [`pack`]. Views cost nothing, and one upload is quicker than many.
 pub(super) fn unpack(all: &Tensor, sizes: PassSizes) -> Lists<Tensor> {
     let one = || all.clone();
     let mut lists = Lists {
@@ -142,6 +155,7 @@ pub(super) fn unpack(all: &Tensor, sizes: PassSizes) -> Lists<Tensor> {
         lengths: one(),
         pages: one(),
         next_slots: one(),
+        known: one(),
         high_keys: one(),
         low_keys: one(),
     };

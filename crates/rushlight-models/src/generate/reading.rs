@@ -4,7 +4,7 @@ use rushlight::{DType, Result, Tensor};
 
 use super::cache::Cache;
 use super::pages::PAGE_SIZE;
-use super::pass::{Lists, PassSizes, Piece, pack, unpack};
+use super::pass::{Lists, Next, PassSizes, Piece, pack, unpack};
 use crate::tokens::{Span, Spans};
 use crate::{CausalLm, Tokens};
 
@@ -26,19 +26,25 @@ impl CausalLm {
     ///
     /// # Panics
     ///
-    /// If there is no id, or the cache has no room for them.
+    /// If there is no id, or the cache or the model's context has no room for them.
     #[track_caller]
     pub fn next_logits(&self, ids: &[u32], cache: &mut KvCache) -> Tensor {
         let (start, end, width) = (cache.length, cache.length + ids.len(), cache.cache.pages());
-        let fits = start < end && end <= width * PAGE_SIZE;
+        let fits = start < end && end <= self.config().context_length().min(width * PAGE_SIZE);
         assert!(fits, "a KV cache that holds {start} tokens cannot take {} more", ids.len());
         cache.length = end;
         let (ids, pages) = (Some(ids), &Vec::from_iter(0..width as u32));
-        let pieces =
-            [Piece { number: 0, positions: start..end, ids, text_length: end, draw: None, pages }];
+        let pieces = [Piece {
+            number: 0,
+            positions: start..end,
+            ids,
+            text_length: end,
+            next: Next::MoreOfPrompt,
+            pages,
+        }];
         let keys = if end - start == 1 { 0 } else { end };
         let sizes = PassSizes { tokens: end - start, keys, rows: 1, width };
-        let lists = unpack(&pack(&pieces, sizes, |_| 0, self.device()), sizes);
+        let lists = unpack(&pack(&pieces, sizes, 0, self.device()), sizes);
         self.read(&cache.cache, &lists, &pieces)
     }
 

@@ -129,7 +129,7 @@ mod tests {
     use rushlight::testing::devices;
 
     use super::*;
-    use crate::generate::pass::{PassSizes, Piece, pack, unpack};
+    use crate::generate::pass::{Next, PassSizes, Piece, pack, unpack};
     use crate::random::random;
 
     fn sampler(change: impl FnOnce(&mut GenerateSettings)) -> Sampler {
@@ -145,16 +145,11 @@ mod tests {
             positions: 2..3,
             ids: None,
             text_length: 3,
-            draw: Some(0),
+            next: Next::Draw(0),
             pages: &[0],
         };
         let sizes = PassSizes { tokens: rows, keys: 0, rows, width: 1 };
-        let lists = pack(
-            &Vec::from_iter((0..rows).map(piece)),
-            sizes,
-            |it| random(5, it.number as u64),
-            device,
-        );
+        let lists = pack(&Vec::from_iter((0..rows).map(piece)), sizes, 5, device);
         let ids = Tensor::from_vec([&[3, 1, 3][..], &[2; 13]].concat(), [16, 1], device);
         let logits = Tensor::from_vec(logits.repeat(rows), [rows, logits.len()], device);
         device

@@ -1,6 +1,7 @@
 use std::ops::ControlFlow;
 
-use rushlight::{DType, Device};
+use rushlight::nn::Module;
+use rushlight::{DType, Tensor};
 use rushlight_models::random::random;
 use rushlight_models::testing::edit_json;
 use rushlight_models::{CausalLm, GenerateSettings, Generated, Stop};
@@ -195,9 +196,11 @@ fn long_and_equal_prompts_get_their_own_answers_in_pieces_and_shared_pages() {
         for (prompt, (tokens, _)) in prompts.iter().zip(&expected) {
             assert_greedy(&model, prompt, tokens);
         }
-        if let Ok(device) = Device::cuda(0) {
+        for device in
+            rushlight::testing::devices().iter().filter(|it| it.info().backend() == "cuda")
+        {
             assert_eq!(
-                generate_all(&tiny.load_on(&device).unwrap(), &prompts, &greedy(count)),
+                generate_all(&tiny.load_on(device).unwrap(), &prompts, &greedy(count)),
                 expected
             );
         }
@@ -233,6 +236,38 @@ fn little_memory_takes_fewer_rows_at_once_and_changes_no_token() {
 }
 
 #[test]
+fn sequences_that_give_way_go_on_with_the_same_tokens() {
+    let stretched = json!({"rope_type": "dynamic", "factor": 8.0});
+    let tiny = Tiny::llama(
+        json!({"eos_token_id": null, "rope_scaling": stretched, "max_position_embeddings": 64}),
+    );
+    let (mut settings, prompts) = (greedy(300), prompts(6));
+    (settings.temperature, settings.repetition_penalty) = (0.3, Some(1.5));
+    let is_quick = |device: &rushlight::Device| {
+        device.info().backend() == "cuda" || device.info().id() == "cpu"
+    };
+    for device in rushlight::testing::devices().into_iter().filter(is_quick) {
+        let model = tiny.load_on(&device).unwrap();
+        let (weights, plans) = (device.stats().live_bytes(), || device.stats().plan_hits());
+        let (expected, passes) = (generate_all(&model, &prompts, &settings), plans());
+        device.release_scratch();
+        device.limit_buffers(weights + (device.stats().peak_bytes() - weights) * 2 / 3);
+        assert_eq!(generate_all(&model, &prompts, &settings), expected, "{device}");
+        assert!(plans() - passes > passes + 100, "{device}: all fitted at once");
+    }
+}
+
+#[test]
+fn a_prompt_that_cannot_fit_is_refused_before_any_answer() {
+    let model = Tiny::llama(json!({"max_position_embeddings": 1 << 16})).load();
+    model.device().limit_buffers(model.device().stats().live_bytes() + 1_000_000);
+    let take = |_, _| panic!("there is an answer");
+    let prompts = [vec![5], vec![6; 30_000]];
+    let result = model.generate_all(&prompts, &greedy(2), |_, _| ControlFlow::Continue(()), take);
+    assert_fails(result, "prompt 2 has 30000 tokens");
+}
+
+#[test]
 fn unused_room_for_tokens_takes_no_memory() {
     let tiny = Tiny::llama(json!({"eos_token_id": null, "max_position_embeddings": 1 << 24}));
     let peak = |max_tokens| {
@@ -240,5 +275,27 @@ fn unused_room_for_tokens_takes_no_memory() {
         model.generate_streaming(&[5], &greedy(max_tokens), |_| ControlFlow::Break(())).unwrap();
         model.device().stats().peak_bytes()
     };
-    assert_eq!(peak(usize::MAX), peak(512));
+    assert_eq!(peak(usize::MAX), peak(600));
+}
+
+#[test]
+fn output_that_is_not_finite_names_its_prompt_and_loses_no_earlier_answer() {
+    let model = Tiny::llama(json!({"tie_word_embeddings": false, "eos_token_id": null})).load();
+    let parameters = model.named_parameters().unwrap();
+    let (_, table) = parameters.iter().find(|(name, _)| name.contains("embed_tokens")).unwrap();
+    let is_damaged = Tensor::arange(table.shape()[0], model.device()).eq(9).unsqueeze(1);
+    table.assign(&is_damaged.select(f32::NAN, table.tensor().detach()));
+    let mut taken = Vec::new();
+    let take = |number, _| {
+        taken.push(number);
+        Ok(())
+    };
+    let result = model.generate_all(
+        &[[5], [6], [9], [7]],
+        &greedy(1),
+        |_, _| ControlFlow::Continue(()),
+        take,
+    );
+    assert_fails(result, "prompt 3: the model's output is not finite");
+    assert_eq!(taken, [0, 1]);
 }

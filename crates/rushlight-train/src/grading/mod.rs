@@ -93,6 +93,9 @@ impl Judge {
                 command.grade(prompt, &answer.text).map_err(|problem| at(prompt, &problem))?
             }
         };
+        if !grades.sum.is_finite() {
+            return Err(at(prompt, "wrote grades that are too large to add up"));
+        }
         grades.cut += usize::from(answer.is_cut);
         grades.count += 1;
         Ok(())

@@ -5,7 +5,7 @@ use rushlight::{DType, Result};
 use rushlight_models::GenerateSettings;
 use serde::{Deserialize, Serialize};
 
-use super::parse::{non_negative, positive, probability};
+use super::parse::{factor, non_negative, positive, probability, share};
 use crate::errors::{invalid, require_positive};
 
 /// How each next token is chosen, and where a text ends.
@@ -27,10 +27,10 @@ pub struct Sampling {
     #[arg(long, value_name = "P", value_parser = probability)]
     pub top_p: Option<f64>,
     /// Draw from the tokens that are at least this share as likely as the likeliest [default: the model's]
-    #[arg(long, value_name = "P", value_parser = non_negative)]
+    #[arg(long, value_name = "P", value_parser = share)]
     pub min_p: Option<f64>,
     /// Above 1, makes tokens that have stood before less likely [default: the model's]
-    #[arg(long, value_name = "X", value_parser = non_negative)]
+    #[arg(long, value_name = "X", value_parser = factor)]
     pub repetition_penalty: Option<f64>,
     /// End the text before this string; give the flag once for each.
     #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]

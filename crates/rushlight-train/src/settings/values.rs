@@ -83,6 +83,15 @@ pub mod parse {
             .ok_or("expected a number from 0 to below 1")
     }
 
+    pub(crate) fn share(text: &str) -> Parsed<f64> {
+        non_negative(text).ok().filter(|&value| value <= 1.0).ok_or("expected a number from 0 to 1")
+    }
+
+    pub(crate) fn factor(text: &str) -> Parsed<f64> {
+        let is_moderate = |value: &f64| (1e-9..=1e9).contains(value);
+        text.parse().ok().filter(is_moderate).ok_or("expected a number from 1e-9 to 1e9")
+    }
+
     pub(crate) fn probability(text: &str) -> Parsed<f64> {
         non_negative(text)
             .ok()

@@ -24,8 +24,15 @@ impl Job<'_> {
         let (mut vigil, mut texts) =
             (Vigil::start(self.ranks, &self.settings.interrupt)?, Vec::new());
         if self.ranks.is_first() {
-            // They are few and short, and no resume would make up for them, so an interrupt waits.
-            let keep_in_touch = || vigil.is_interrupted().map(drop);
+            // No resume would make up for them, so an interrupt waits for answers of the usual length.
+            let mut patience = (SHOWN_TOKENS + 2) * self.prompts.len();
+            let keep_in_touch = || {
+                patience = patience.saturating_sub(1);
+                match vigil.is_interrupted()? && patience == 0 {
+                    true => Err(invalid("it was interrupted")),
+                    false => Ok(()),
+                }
+            };
             match self.answer(&Vec::from_iter(&self.prompts), keep_in_touch, |_| {}) {
                 Ok(answers) => texts.extend(answers.into_iter().map(|answer| answer.text)),
                 Err(error) => log::warn!("no answers for the report: {error}"),

@@ -23,6 +23,11 @@ impl Job<'_> {
         // A command that has failed may have to be mended.
         let [before, after] = [stored, &now].map(|run| json!(run.settings.grading.grader_command));
         differences.tolerate("--grader-command", &before, &after);
+        if stored.settings.grading.is_on() {
+            // Answers may outgrow the memory.
+            let [before, after] = [stored, &now].map(|run| json!(run.settings.sampling.max_tokens));
+            differences.tolerate("--max-tokens", &before, &after);
+        }
         differences.tolerate("conditions", &stored.conditions(), &now.conditions());
         if stored.division != now.division {
             let [before, after] =

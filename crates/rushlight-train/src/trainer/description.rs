@@ -83,10 +83,11 @@ impl Description {
         shaping
     }
 
-    /// All that makes one grade comparable with another, but for the text of a grader's command.
+    /// All that makes one grade comparable with another, but for what a failure may force to change.
     pub fn grading(&self) -> Value {
         let TrainSettings { grading, sampling, .. } = &self.settings;
         let mut settings = if grading.is_on() { json!(sampling) } else { json!({}) };
+        settings["max_tokens"] = Value::Null;
         settings["grader"] = match grading.grader_command {
             Some(_) => json!("a command"),
             None => json!(grading.grader),

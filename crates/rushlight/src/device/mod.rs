@@ -61,6 +61,8 @@ pub(crate) struct Shared {
     /// The variables assigned since the last flush.
     pub assigned: Mutex<Vec<Weak<variable::Shared>>>,
     pub live_nodes: AtomicUsize,
+    /// Counts the times that a variable may have left its memory.
+    pub moves: AtomicUsize,
     #[cfg(feature = "wgpu")]
     wgpu: Option<WgpuHandles>,
 }
@@ -75,6 +77,7 @@ impl Shared {
             random: Mutex::new(RandomState::new(0, 0, 0)),
             assigned: Mutex::default(),
             live_nodes: AtomicUsize::new(0),
+            moves: AtomicUsize::new(0),
             #[cfg(feature = "wgpu")]
             wgpu: None,
         }

@@ -12,7 +12,7 @@ use crate::{DType, Device, Result, Tensor};
 ///
 /// From run to run, only the given tensor and the values of variables change. Branches, numbers and
 /// random draws stay as they were recorded. It is recorded anew if the given tensor has another shape or
-/// type, or if a variable has been replaced and none of its old tensors is left.
+/// type, or if any variable of the device has been loaded, replaced or dropped.
 ///
 /// ```
 /// use rushlight::RepeatedStep;
@@ -51,14 +51,16 @@ impl RepeatedStep {
         };
         let kind = (given.shape().to_vec(), given.dtype(), device.clone());
         let kept = self.0.take().filter(|(recorded, _)| *recorded == kind);
-        let (buffers, mut recording) = match kept.and_then(|(_, it)| Some((it.buffers()?, it))) {
+        let (buffers, mut recording) = match kept
+            .and_then(|(_, it)| Some((it.buffers(device)?, it)))
+        {
             Some(found) => found,
             None => {
                 let recording = device.pretend(
                     || record(&given).detach(),
                     |roots| device.engine().record(&given, roots[0], &PendingWrite::drain(device)),
                 )?;
-                match recording.buffers() {
+                match recording.buffers(device) {
                     Some(buffers) => (buffers, recording),
                     None => return device.step(|| record(&given)),
                 }

@@ -1,6 +1,7 @@
 //! A captured step that runs again without being recorded.
 
 use std::any::Any;
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Weak};
 
 use rushlight_ir::Graph;
@@ -11,7 +12,7 @@ use super::Engine;
 use super::capture::{Binding, Capture};
 use super::node::Stored;
 use crate::variable::PendingWrite;
-use crate::{DType, Result, Tensor, Variable};
+use crate::{DType, Device, Result, Tensor, Variable};
 
 /// It holds no tensor, since a held value of a variable would be copied out by each later write.
 pub(crate) struct Recording {
@@ -20,7 +21,9 @@ pub(crate) struct Recording {
     plan: Option<u64>,
     inputs: Vec<Source>,
     scalars: Vec<[u8; SCALAR_SLOT_BYTES]>,
-    written: Vec<(Variable, Buffer)>,
+    written: Vec<Variable>,
+    /// The device's count of them when it was recorded.
+    moves: usize,
     /// The result's place among the outputs, its shape and its type.
     result: (usize, Vec<usize>, DType),
 }
@@ -28,25 +31,25 @@ pub(crate) struct Recording {
 enum Source {
     Given,
     Constant(Buffer),
-    /// Weak, so that it shows when the variable has moved.
+    /// Weak, so that the memory goes with the variable.
     Variable(Weak<dyn Any + Send + Sync>),
 }
 
 impl Recording {
-    /// The buffer of each input but the given one, unless a variable has moved.
-    pub fn buffers(&self) -> Option<Vec<Option<Buffer>>> {
+    /// The buffer of each input but the given one, unless a variable may have moved.
+    pub fn buffers(&self, device: &Device) -> Option<Vec<Option<Buffer>>> {
         let buffer = |source: &Source| match source {
             Source::Given => Some(None),
             Source::Constant(buffer) => Some(Some(buffer.clone())),
             Source::Variable(buffer) => buffer.upgrade().map(Some),
         };
-        self.written.iter().all(|(variable, buffer)| variable.lies_in(buffer)).then_some(())?;
+        (self.moves == device.shared().moves.load(Relaxed)).then_some(())?;
         self.inputs.iter().map(buffer).collect()
     }
 
     /// Whether nobody would notice the values that it overwrites going.
     pub fn may_overwrite(&self) -> bool {
-        self.written.iter().all(|(variable, _)| variable.is_unseen())
+        self.written.iter().all(Variable::is_unseen)
     }
 }
 
@@ -76,8 +79,9 @@ impl Engine {
         let inputs = inputs.iter().map(source).collect::<Result<_>>()?;
         let place = outputs.iter().position(|output| Arc::ptr_eq(&output.0, &result.0));
         let result = (place.expect("a root is an output"), result.shape().into(), result.dtype());
-        let written = writes.iter().map(|it| (it.variable.clone(), it.buffer.clone())).collect();
-        Ok(Recording { graph, plan: None, inputs, scalars, written, result })
+        let written = writes.iter().map(|it| it.variable.clone()).collect();
+        let moves = given.device().shared().moves.load(Relaxed);
+        Ok(Recording { graph, plan: None, inputs, scalars, written, moves, result })
     }
 
     /// `buffers` are those of the recording.
@@ -89,7 +93,7 @@ impl Engine {
     ) -> Result<Tensor> {
         let Recording { graph, plan, scalars, written, result: (place, shape, dtype), .. } =
             recording;
-        for (variable, _) in &*written {
+        for variable in &*written {
             self.stored(&variable.tensor())?;
         }
         let own = self.stored(given)?.buffer;
@@ -103,7 +107,7 @@ impl Engine {
             *plan = Some(self.plans.selected_entry().0);
         }
         let (launched, run) = self.run_selected(&inputs, &outputs, scalars)?;
-        written.iter().for_each(|(variable, _)| variable.was_overwritten(run));
+        written.iter().for_each(|variable| variable.was_overwritten(run));
         let stored = Stored { buffer: outputs[*place].clone(), run, is_variable: false };
         launched.map(|()| Tensor::of_stored(stored, shape, *dtype, given.device()))
     }

@@ -104,6 +104,12 @@ impl State {
     }
 }
 
+impl Drop for State {
+    fn drop(&mut self) {
+        self.stored.device().shared().moves.fetch_add(1, Ordering::Relaxed);
+    }
+}
+
 impl Variable {
     /// A variable that starts as `value`. Its memory is taken now; `value` is computed when first needed.
     pub fn new(value: &Tensor) -> Result<Variable> {
@@ -261,10 +267,6 @@ impl Variable {
         let copies = state.narrow_copy.iter().flat_map(Variable::buffers);
         let parts = state.packed.iter().flat_map(|it| it.variables()).flat_map(Variable::buffers);
         copies.chain(parts).chain([state.buffer.clone()]).collect()
-    }
-
-    pub(crate) fn lies_in(&self, buffer: &Buffer) -> bool {
-        Arc::ptr_eq(&self.state().buffer, buffer)
     }
 
     /// Whether its buffer may change with no assignment being recorded.

@@ -214,6 +214,7 @@ fn a_repeated_step_is_recorded_once_and_follows_its_variables() {
         assert_eq!([add(one(1.0)), add(one(2.0) + 1.0)], [(2.0, 1), (8.0, 1)]);
         factor.assign(&one(10.0));
         assert_eq!(add(one(1.0)), (18.0, 1));
+        let _old_value = factor.tensor();
         factor.replace(&one(1.0)).unwrap();
         assert_eq!(add(one(1.0)), (19.0, 2));
         total.replace(&one(100.0)).unwrap();
