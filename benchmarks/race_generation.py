@@ -12,6 +12,7 @@ is. The peers compile side by side, and then take turns.
 import argparse
 import contextlib
 import json
+import math
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,9 @@ from race import MODELS, make_model
 
 NEW_TOKENS = 256
 ALONE = 5
+# Rushlight's default.
+BATCH = 256
+H100_BYTES_PER_SECOND = 3.35e12
 
 
 @dataclass
@@ -97,11 +101,19 @@ def cache_bytes(run: Run, lengths: list[int]) -> float:
     return float(of_token * (sum(lengths) / len(lengths) + NEW_TOKENS / 2))
 
 
+def bandwidth_share(run: Run, result: dict[str, float], lengths: list[int]) -> float:
+    """Of the bytes that Rushlight's decoding steps must read, over the whole time."""
+    steps = result["tokens"] if run.is_alone else math.ceil(len(lengths) / BATCH) * NEW_TOKENS
+    read = steps * weight_bytes(run) + result["tokens"] * cache_bytes(run, lengths)
+    return read / result["seconds"] / H100_BYTES_PER_SECOND
+
+
 def report(run: Run, result: dict[str, float], lengths: list[int]) -> None:
     if "tokens" in result:
         result["tokens_per_second"] = result["tokens"] / result["seconds"]
-    sizes = {"weight_bytes": weight_bytes(run), "cache_bytes_per_token": cache_bytes(run, lengths)}
-    rounded = {key: round(value, 2) for key, value in (result | sizes).items()}
+    if run.tool == "rushlight":
+        result["share_of_h100_bandwidth"] = bandwidth_share(run, result, lengths)
+    rounded = {key: round(value, 2) for key, value in result.items()}
     print(json.dumps({"job": run.job, "tool": run.tool} | rounded), flush=True)
 
 
