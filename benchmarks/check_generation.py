@@ -7,8 +7,6 @@ check_generation.py target/release/examples/probe
 
 import argparse
 import functools
-import sys
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,7 +14,7 @@ from typing import Any
 import peft
 import torch
 
-from check_models import INSTRUCT, Checks, load, save_tiny, tf
+from check_models import INSTRUCT, Checks, checking, load, save_tiny, tf
 from model_cases import DECODERS
 
 NEW_TOKENS = 24
@@ -85,14 +83,9 @@ def main() -> None:
     parser.add_argument("--only", nargs="*", choices=list(parts), default=list(parts))
     args = parser.parse_args()
 
-    torch.manual_seed(0)
-    tf.logging.set_verbosity_error()
-    tf.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as scratch:
-        checks = Checks(args.probe.resolve(), args.device, Path(scratch))
+    with checking(args.probe, args.device) as checks:
         for part in args.only:
             parts[part](checks)
-    sys.exit(f"{checks.failures} checks failed" if checks.failures else 0)
 
 
 if __name__ == "__main__":

@@ -6,11 +6,13 @@ check_models.py target/release/examples/probe
 """
 
 import argparse
+import contextlib
 import itertools
 import json
 import subprocess
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -69,6 +71,18 @@ class Checks:
             differences.append((found.view(tensor.shape) - tensor).abs().max())
         largest = torch.stack(differences).max().item()
         self.report(what, largest <= limit, f"{largest:.1e} over {len(expected)} tensors")
+
+
+@contextlib.contextmanager
+def checking(probe: Path, device: str) -> Iterator[Checks]:
+    """Ends the program afterwards, with a failure if any check has failed."""
+    torch.manual_seed(0)
+    tf.logging.set_verbosity_error()
+    tf.logging.disable_progress_bar()
+    with tempfile.TemporaryDirectory() as scratch:
+        checks = Checks(probe.resolve(), device, Path(scratch))
+        yield checks
+    sys.exit(f"{checks.failures} checks failed" if checks.failures else 0)
 
 
 def load(model: str | Path, is_decoder: bool, **settings: Any) -> Any:
@@ -336,11 +350,7 @@ def main() -> None:
     parser.add_argument("--pretrained", nargs="+", default=[BASE, ENCODER])
     args = parser.parse_args()
 
-    torch.manual_seed(0)
-    tf.logging.set_verbosity_error()
-    tf.logging.disable_progress_bar()
-    with tempfile.TemporaryDirectory() as scratch:
-        checks = Checks(args.probe.resolve(), args.device, Path(scratch))
+    with checking(args.probe, args.device) as checks:
         if "architectures" in args.only:
             check_architectures(checks)
         if "adapters" in args.only:
@@ -353,7 +363,6 @@ def main() -> None:
         if "chats" in args.only:
             check_sentence_pieces(checks)
             check_chats(checks)
-    sys.exit(f"{checks.failures} checks failed" if checks.failures else 0)
 
 
 if __name__ == "__main__":
