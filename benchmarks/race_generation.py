@@ -62,7 +62,7 @@ def predict(binary: Path, run: Run, new_tokens: int) -> list[tuple[float, int]]:
     command += ["--max-tokens", str(new_tokens), *run.flags]
     command += ["--batch", "1"] if run.is_alone else []
     start = time.monotonic()
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True) as process:
         lines = [(time.monotonic() - start, line) for line in process.stdout or []]
     if process.returncode:
         raise RuntimeError(f"rushlight failed in {run.job}")
