@@ -243,10 +243,9 @@ fn sequences_that_give_way_go_on_with_the_same_tokens() {
     );
     let (mut settings, prompts) = (greedy(300), prompts(6));
     (settings.temperature, settings.repetition_penalty) = (0.3, Some(1.5));
-    let is_quick = |device: &rushlight::Device| {
-        device.info().backend() == "cuda" || device.info().id() == "cpu"
-    };
-    for device in rushlight::testing::devices().into_iter().filter(is_quick) {
+    // wgpu runs a pass ahead as CUDA does, and has no libraries whose scratch would dwarf this cache.
+    let suits = |it: &rushlight::Device| it.info().backend() == "wgpu" || it.info().id() == "cpu";
+    for device in rushlight::testing::devices().into_iter().filter(suits) {
         let model = tiny.load_on(&device).unwrap();
         let (weights, plans) = (device.stats().live_bytes(), || device.stats().plan_hits());
         let (expected, passes) = (generate_all(&model, &prompts, &settings), plans());
