@@ -63,7 +63,6 @@ impl<'a> Engine<'a> {
     /// where the logits are not finite.
     pub fn submit(&mut self, pieces: &[Piece<'_>], pages: usize, seed: u64) -> Result<Readback> {
         if pages > self.cache.pages() {
-            self.decoding.clear();
             let usual = (GROWTH * self.cache.pages()).max(pages).min(self.limits.pages);
             self.cache.grow(if pages <= usual { usual } else { pages + pages / 8 })?;
         }

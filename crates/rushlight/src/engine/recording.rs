@@ -22,7 +22,7 @@ pub(crate) struct Recording {
     inputs: Vec<Source>,
     scalars: Vec<[u8; SCALAR_SLOT_BYTES]>,
     written: Vec<Variable>,
-    /// The device's count of them when it was recorded.
+    /// How often the device's variables had moved when it was recorded.
     moves: usize,
     /// The result's place among the outputs, its shape and its type.
     result: (usize, Vec<usize>, DType),

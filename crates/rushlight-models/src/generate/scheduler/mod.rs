@@ -49,6 +49,10 @@ struct Sequence<'a> {
 }
 
 impl Sequence<'_> {
+    fn number(&self) -> usize {
+        self.request.number
+    }
+
     /// The pages that newcomers leave to it. They follow from its length and not from its limit, so
     /// room that goes unused keeps nobody waiting.
     fn claim(&self) -> usize {
@@ -123,18 +127,17 @@ impl<'a> Scheduler<'a> {
 
     /// Keeps a sequence's next token, in case it has to give way.
     pub fn note(&mut self, number: usize, token: u32) {
-        let by_number = |sequence: &Sequence<'_>| sequence.request.number;
-        if let Ok(place) = self.running.binary_search_by_key(&number, by_number) {
+        if let Ok(place) = self.running.binary_search_by_key(&number, Sequence::number) {
             self.running[place].tokens.push(token);
-        } else if let Ok(place) = self.waiting.binary_search_by_key(&number, by_number) {
+        } else if let Ok(place) = self.waiting.binary_search_by_key(&number, Sequence::number) {
             self.waiting[place].tokens.push(token);
         }
     }
 
     /// Ends a sequence before its limit. Passes that were planned before may still read it.
     pub fn stop(&mut self, number: usize) {
-        self.retire(|sequence| sequence.request.number == number);
-        if let Ok(place) = self.waiting.binary_search_by_key(&number, |it| it.request.number) {
+        self.retire(|sequence| sequence.number() == number);
+        if let Ok(place) = self.waiting.binary_search_by_key(&number, Sequence::number) {
             self.waiting.remove(place);
         }
     }
