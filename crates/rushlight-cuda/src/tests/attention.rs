@@ -296,7 +296,8 @@ fn our_own_gradient_compiles_and_fits_a_multiprocessor() {
 fn other_heads_and_types_are_right() {
     let long = AttentionProblem { batch: 1, heads: 4, queries: 150, keys: 150, ..BASE };
     let mut problems = Vec::from_iter(
-        [24, 32, 72, 96, 136, 192, 256].map(|head_size| AttentionProblem { head_size, ..long }),
+        [24, 32, 72, 96, 136, 192, 256, 384, 512]
+            .map(|head_size| AttentionProblem { head_size, ..long }),
     );
     problems.push(AttentionProblem { keys: 150, causal: false, dtype: F16, ..BASE });
     parallel_map(&problems, |&problem| check(problem, |_, _, _| None));

@@ -94,7 +94,7 @@ fn what_no_kernel_can_do_is_declined_with_a_reason() {
 #[test]
 fn every_head_size_fits_every_gpus_shared_memory() {
     for gpu in older_gpus().into_iter().chain([H100]) {
-        for head_size in (8..=256).step_by(8) {
+        for head_size in (8..=256).step_by(8).chain([384, 512]) {
             for source in sources(AttentionProblem { head_size, dtype: F16, ..RANGED }, gpu) {
                 let bytes = source.shared_bytes as usize;
                 assert!(bytes <= gpu.max_shared_bytes, "{} of {head_size} on {gpu:?}", source.name);
@@ -137,6 +137,7 @@ fn the_kernels_compile_for_the_oldest_and_the_newest_gpus() {
         (every_option, turing),
         (AttentionProblem { head_size: 256, ..BASE }, newest),
         (every_option, H100),
+        (AttentionProblem { head_size: 512, ..every_option }, H100),
         (AttentionProblem { head_size: 200, ..RANGED }, H100),
     ] {
         parallel_map(&sources(problem, gpu), |source| {

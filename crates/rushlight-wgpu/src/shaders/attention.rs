@@ -10,8 +10,8 @@ use super::template::Template;
 
 /// The positions of a workgroup, and the dimensions of a head that it stages at once.
 const TILE: usize = 32;
-/// Beyond this, a thread's sums would be far from fitting in its registers.
-const LARGEST_HEAD: usize = 256;
+/// A thread's sums outgrow its registers even before this, but that is better than storing all scores.
+const LARGEST_HEAD: usize = 512;
 /// With fewer scores than this in a head, nearly all of a tile would be padding.
 const FEWEST_SCORES: usize = 64;
 /// The most rounds that finding the queries of a tile of keys takes.

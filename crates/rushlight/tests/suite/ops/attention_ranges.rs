@@ -139,7 +139,10 @@ const MANY_ROWS: [i64; 9] = [1, 300, 64, 5, 129, 700, 63, 2, 200];
 
 /// Too large for the oracle, so the CPU is the reference. The sizes are those of the batch, the heads,
 /// the key heads and a head.
-fn check_on_cuda(sizes: [[usize; 4]; 2], options: fn([usize; 4], &Device) -> AttentionOptions) {
+fn check_on_cuda<const N: usize>(
+    sizes: [[usize; 4]; N],
+    options: fn([usize; 4], &Device) -> AttentionOptions,
+) {
     let tokens = MANY_ROWS.iter().sum::<i64>() as usize;
     let results = |sizes @ [batch, heads, kv_heads, size]: [usize; 4], dtype, device: &Device| {
         device.set_random_state(rushlight::RandomState::new(1, 0, 0));
@@ -186,7 +189,7 @@ fn many_whole_rows_with_dropout_on_cuda() {
 
 #[test]
 fn many_rows_in_windows_and_cut_short_on_cuda() {
-    check_on_cuda([[2, 4, 1, 256], [3, 6, 3, 72]], |[batch, ..], device| {
+    check_on_cuda([[2, 4, 1, 256], [3, 6, 3, 72], [1, 4, 1, 512]], |[batch, ..], device| {
         let lengths = Tensor::arange(batch, device) * 500 + 400;
         packed(&MANY_ROWS, true, device).window(150).lengths(&lengths).soft_cap(3.0)
     });

@@ -19,10 +19,10 @@ const PAIR_BYTES: usize = 8;
 const RECORD: &str = include_str!("record.cuh");
 
 /// Whether these kernels can run what the `mma.sync` ones can. Smaller heads, or so few queries,
-/// would leave most of their tiles empty.
+/// would leave most of their tiles empty, and a larger head's sums would not fit a warpgroup.
 pub(crate) fn suits(problem: &AttentionProblem, gpu: &Gpu) -> bool {
     gpu.compute_capability == (9, 0)
-        && problem.head_size > BOX / 2
+        && (BOX / 2 + 1..=4 * BOX).contains(&problem.head_size)
         && problem.queries.min(problem.keys) > 16
 }
 

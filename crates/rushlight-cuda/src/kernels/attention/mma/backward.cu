@@ -26,7 +26,8 @@ INLINE void find_terms(Terms (&terms)[BLOCKS][2], const Place& place) {
     // Apart from the loads, so that those are all in flight at once: the compiler moves none past a store.
     EACH_ROW(block, lower) {
         const u32 query = place.row(block, lower);
-        if (lane() % 4 == 0 && query < args.queries) args.terms[place.query_number(place.head, query)] = terms[block][lower];
+        const bool writes = place.slice == 0 && lane() % 4 == 0 && query < args.queries;
+        if (writes) args.terms[place.query_number(place.head, query)] = terms[block][lower];
     }
 }
 
@@ -48,6 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
         Scores weights, slopes, bends;
         first.pair_up(weights, span.tiles[0]);
         second.pair_up(slopes, span.tiles[1]);
+        place.join_slices(weights), place.join_slices(slopes);
 
         Terms terms[SPAN / 8][2];
         if (BY_KEY) load_terms(terms, span);

@@ -6,7 +6,9 @@ constexpr float SLACK = 8.0f;
 
 // Flips the signs of the warp's queries.
 INLINE void negate_rows(Tile tile) {
-    for (u32 word = lane(); word < WARP_ROWS * PITCH / 4; word += WARP) shared_at<u32>(tile.start + 4 * word) ^= 0x80008000u;
+    for (u32 word = lane(); word < WARP_ROWS * SLICE_BYTES / 4; word += WARP) {
+        shared_at<u32>(tile.start + 4 * word / SLICE_BYTES * PITCH + 4 * word % SLICE_BYTES) ^= 0x80008000u;
+    }
     __syncwarp();
 }
 
@@ -33,6 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
     place.sweep(begin, [&](const Span& span, bool has_unseen) INLINED {
         Scores scores;
         queries.pair_up(scores, span.tiles[0]);
+        place.join_slices(scores);
         if (CAPPED) EACH_SCORE(block, eighth, i) scores[block][eighth][i] = quick_tanh(scores[block][eighth][i] * steepness);
         if (has_unseen) place.hide_unseen(scores, span, -INFINITE);
 
@@ -69,7 +72,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
         const Softmax softmax(shifts[block][lower], row_sum(totals[block][lower]), sink);
         scale_row(sums, block, lower, softmax.factor);
         const u32 query = place.row(block, lower);
-        if (lane() % 4 == 0 && query < args.queries) {
+        if (place.slice == 0 && lane() % 4 == 0 && query < args.queries) {
             args.log_sum_exp[place.query_number(place.head, query)] = softmax.log_sum;
         }
     }

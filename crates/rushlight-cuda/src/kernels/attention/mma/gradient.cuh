@@ -17,8 +17,8 @@ INLINE void finish(Vectors& sums, float factor, const Place& place, const Heads&
     const u64 part = (u64)(which * args.batch + place.entry) * args.kv_heads * args.parts + place.head;
     EACH_ROW(block, lower) {
         const u32 key = place.row(block, lower);
-        float2* const vector = (float2*)(global(args.part_sums) + (part * args.keys + key) * HEAD_SIZE) + lane() % 4;
-        if (key < args.keys) EACH(number, HEAD_SIZE / 8) {
+        float2* const vector = (float2*)(global(args.part_sums) + (part * args.keys + key) * HEAD_SIZE + place.slice * SLICE_SIZE) + lane() % 4;
+        if (key < args.keys) EACH(number, SLICE_SIZE / 8) {
             vector[4 * number] = make_float2(sums[block][number][2 * lower], sums[block][number][2 * lower + 1]);
         }
     }

@@ -16,10 +16,10 @@ template <int BYTES> INLINE void copy_or_clear(u32 to, const void* from, bool is
 #endif
 }
 
-// A head, filled up with zeros to whole factors of 16.
-constexpr u32 STEPS = (HEAD_SIZE + 15) / 16;
+// The part of a head that one warp works on, and that filled up with zeros to whole factors of 16.
+constexpr u32 SLICE_SIZE = HEAD_SIZE / SLICES, STEPS = (SLICE_SIZE + 15) / 16;
 // The bytes of a tile's row: whole lines of 128, each of which spans all 32 banks.
-constexpr u32 PITCH = (HEAD_SIZE + 63) / 64 * 128;
+constexpr u32 PITCH = (HEAD_SIZE + 63) / 64 * 128, SLICE_BYTES = PITCH / SLICES;
 
 // Vectors of a head in shared memory, one to a row, from an address that 128 divides.
 //
@@ -32,6 +32,8 @@ struct Tile {
     INLINE u32 chunk(u32 row, u32 number) const { return start + row * PITCH + (number ^ row % 8) * 16; }
     // `rows` is a multiple of 8, which leaves the swizzle as it is.
     INLINE Tile below(u32 rows) const { return {start + rows * PITCH}; }
+    // A slice is whole lines, within which the swizzle stays.
+    INLINE Tile sliced(u32 slice) const { return {start + slice * SLICE_BYTES}; }
 
     // Starts copying HEIGHT vectors, of which those from `count` on become zeros. Eight threads take one line.
     template <u32 HEIGHT> INLINE void fetch(const u16* from, u64 stride, u32 count) const {

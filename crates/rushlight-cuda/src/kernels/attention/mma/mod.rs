@@ -6,14 +6,14 @@ mod tiling;
 use rushlight_ir::DType;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
 
-use self::tiling::{Pass, Tiling};
+use self::tiling::{LARGEST_SLICE, Pass, Tiling};
 use super::{SOFTMAX, Workspace, code, plain, settings, sum_of_parts};
 use crate::kernels::{Gpu, Source, constants};
 
 const TURING: (u32, u32) = (7, 5);
 const AMPERE: (u32, u32) = (8, 0);
-/// Beyond this, one warp's sums would not fit in its registers.
-const LARGEST_HEAD: usize = 256;
+/// The heads that two warps share. Each half is whole lines of a tile.
+const SLICED_HEADS: [usize; 2] = [384, 512];
 /// Positions, and the blocks of a launch, are counted in 32 bits with room to step past the end.
 const LARGEST_COUNT: usize = 1 << 30;
 
@@ -31,8 +31,12 @@ pub(crate) fn decline(problem: &AttentionProblem, gpu: &Gpu) -> Option<String> {
         "fused attention on CUDA needs bf16 or f16, not f32".into()
     } else if dtype == DType::BF16 && gpu.compute_capability < AMPERE {
         "fused attention on this GPU needs f16, since its tensor cores have no bf16".into()
-    } else if !head_size.is_multiple_of(8) || head_size > LARGEST_HEAD {
-        format!("the head size {head_size} is no multiple of 8 up to {LARGEST_HEAD}")
+    } else if !head_size.is_multiple_of(8)
+        || (head_size > LARGEST_SLICE && !SLICED_HEADS.contains(&head_size))
+    {
+        format!(
+            "the head size {head_size} is neither a multiple of 8 up to {LARGEST_SLICE} nor one of {SLICED_HEADS:?}"
+        )
     } else if positions.max(blocks) > LARGEST_COUNT {
         "there are too many positions for one launch".into()
     } else {
@@ -102,6 +106,7 @@ fn sweep(
     let shape = constants(&[
         ("u32 BY_KEY", pass.is_by_key().into()),
         ("u32 TEAMS", pass.teams()),
+        ("u32 SLICES", tiling.slices),
         ("u32 OWN_TILES", pass.own_tiles()),
         ("u32 HELD_TILES", tiling.held_tiles),
         ("u32 OVERLAID_TILES", tiling.overlaid_tiles),

@@ -5,13 +5,6 @@
 // In between, the first hands its weights to the second.
 static_assert(COLS == SPAN, "a pair has one place for its weights, and only the sweep's barrier frees it");
 
-// Where a thread's four weights of an eighth are handed over, behind the tiles. Both warps hold their scores alike,
-// so each lane passes its own to the same lane, and a warp's accesses are consecutive.
-INLINE float4& handed_over(const Place& place, u32 block, u32 eighth) {
-    const u32 number = (place.warp * BLOCKS + block) * (SPAN / 8) + eighth;
-    return shared_at<float4>(place.own_tile(OWN_TILES).start + (number * WARP + lane()) * sizeof(float4));
-}
-
 extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_constant__ Arguments args) {
     const Place place(args);
     place.fetch_own(0, args.k);
@@ -27,6 +20,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
     place.sweep([&] { own.hold(); }, [&](const Span& span, bool has_unseen) INLINED {
         Scores scores;
         own.pair_up(scores, weighs ? span.tiles[0] : span.tiles[1]);
+        place.join_slices(scores);
         Terms terms[SPAN / 8][2];
         load_terms(terms, span);
         if (weighs) {
@@ -45,14 +39,14 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
                     handed[i] = weight * bends[block][eighth][i];
                     if (DROPS && !place.keeps(dropout_key, span, block, eighth, i)) handed[i] = -handed[i], weight = 0.0f;
                 }
-                handed_over(place, block, eighth) = make_float4(handed[0], handed[1], handed[2], handed[3]);
+                place.left_by(0, place.slice, block, eighth) = make_float4(handed[0], handed[1], handed[2], handed[3]);
             }
         }
         // This publishes the weights. With two teams, all warps of a block work on the same spans, so all get here.
         __syncthreads();
         if (!weighs) {
             EACH(block, BLOCKS) EACH(eighth, SPAN / 8) {
-                const float4 four = handed_over(place, block, eighth);
+                const float4 four = place.left_by(0, place.slice, block, eighth);
                 const float handed[4] = {four.x, four.y, four.z, four.w};
                 EACH(i, 4) {
                     float& slope = scores[block][eighth][i];

@@ -4,8 +4,9 @@
 //
 // Shared memory holds STAGES of two swept tiles of COLS columns, with their terms if BY_KEY, and then the block's
 // OWN_TILES. The first OVERLAID_TILES of those lie where the stages do, and are in registers while those are in use.
-// A warp has BLOCKS times 16 rows, and takes a stage SPAN columns at a time. Each of the TEAMS has a warp on every row.
-constexpr u32 TEAM_WARPS = THREADS / WARP / TEAMS, WARP_ROWS = 16 * BLOCKS, ROWS = TEAM_WARPS * WARP_ROWS;
+// A warp has BLOCKS times 16 rows, and takes a stage SPAN columns at a time. Each of the TEAMS has SLICES warps on every
+// row, which divide the head between them. Behind the tiles, warps leave scores for others on the same rows.
+constexpr u32 ROW_WARPS = THREADS / WARP / TEAMS / SLICES, WARP_ROWS = 16 * BLOCKS, ROWS = ROW_WARPS * WARP_ROWS;
 constexpr u32 STAGE_BYTES = COLS * (2 * PITCH + (BY_KEY ? sizeof(Terms) : 0));
 constexpr u32 TILE_BYTES = ROWS * PITCH;
 constexpr u32 SWEPT_BYTES = STAGES * STAGE_BYTES > OVERLAID_TILES * TILE_BYTES ? STAGES * STAGE_BYTES : OVERLAID_TILES * TILE_BYTES;
@@ -34,8 +35,8 @@ struct Place {
     u32 rows, cols;
     // `head` counts key heads times their parts if BY_KEY.
     u32 entry, head, top;
-    // `warp` counts within its team.
-    u32 team, warp;
+    // `warp` counts among those with the same team and slice.
+    u32 team, slice, warp;
 
     // Blocks start in the order of their numbers. The longest sweeps of a causal mask go first, so that the last blocks
     // to end are short ones. But all heads at once would not stay in the L2 cache between the blocks that read them, so
@@ -48,7 +49,9 @@ struct Place {
         const u32 first_head = blockIdx.x / (most_heads * tiles) * most_heads, number = blockIdx.x - first_head * tiles;
         const u32 heads_here = min(most_heads, all_heads - first_head), own = first_head + number % heads_here;
         entry = own / own_heads, head = own % own_heads;
-        team = TEAMS == 1 ? 0 : same_in_warp(threadIdx.x / WARP / TEAM_WARPS), warp = same_in_warp(threadIdx.x / WARP % TEAM_WARPS);
+        team = TEAMS == 1 ? 0 : same_in_warp(threadIdx.x / WARP / ROW_WARPS / SLICES);
+        slice = SLICES == 1 ? 0 : same_in_warp(threadIdx.x / WARP / ROW_WARPS % SLICES);
+        warp = same_in_warp(threadIdx.x / WARP % ROW_WARPS);
         top = (BY_KEY ? number / heads_here : tiles - 1 - number / heads_here) * ROWS;
     }
 
@@ -67,7 +70,32 @@ struct Place {
     INLINE Tile own_tile(u32 number) const {
         return {shared_start() + number * TILE_BYTES + (number < OVERLAID_TILES ? 0 : SWEPT_BYTES - OVERLAID_TILES * TILE_BYTES)};
     }
-    INLINE Tile warp_tile(u32 number) const { return own_tile(number).below(warp * WARP_ROWS); }
+    INLINE Tile warp_tile(u32 number) const { return own_tile(number).below(warp * WARP_ROWS).sliced(slice); }
+
+    // Where a warp on the same rows leaves a thread's four scores of an eighth. All warps hold their scores alike, so
+    // each lane passes its own to the same lane, and a warp's accesses are consecutive.
+    INLINE float4& left_by(u32 of_team, u32 of_slice, u32 block, u32 eighth) const {
+        const u32 number = (((of_team * SLICES + of_slice) * ROW_WARPS + warp) * BLOCKS + block) * (SPAN / 8) + eighth;
+        return shared_at<float4>(own_tile(OWN_TILES).start + (number * WARP + lane()) * sizeof(float4));
+    }
+
+    // Turns dot products over the warp's slice into those over the whole head. A sum of two terms is the same in either
+    // order, so both warps get the same bits, and all that follows from them.
+    INLINE void join_slices(Scores& scores) const {
+        if (SLICES == 1) return;
+        EACH(block, BLOCKS) EACH(eighth, SPAN / 8) {
+            const float* own = scores[block][eighth];
+            left_by(team, slice, block, eighth) = make_float4(own[0], own[1], own[2], own[3]);
+        }
+        __syncthreads();
+        EACH(block, BLOCKS) EACH(eighth, SPAN / 8) {
+            const float4 other = left_by(team, slice ^ 1, block, eighth);
+            float* own = scores[block][eighth];
+            own[0] += other.x, own[1] += other.y, own[2] += other.z, own[3] += other.w;
+        }
+        // Neither may leave its next scores before the other has read these.
+        __syncthreads();
+    }
 
     INLINE void fetch_own(u32 number, const Heads& from) const {
         own_tile(number).fetch<ROWS>(from.at(entry, BY_KEY ? kv_head() : head, top), from.position_stride, rows - top);
@@ -77,8 +105,9 @@ struct Place {
     // gets tells whether the span also has columns that some row does not see, so that all others pay for no mask.
     template <class Begin, class Work> INLINE void sweep(Begin begin, Work work) const {
         const i32 start = same_in_warp(seen_by(top).start), end = same_in_warp(seen_by(top + ROWS - 1).end);
-        // Teams meet at a barrier within `work`, so there the block's rows decide for all its warps.
-        const u32 first_row = TEAMS == 1 ? warp_top() : top, last_row = first_row + (TEAMS == 1 ? WARP_ROWS : ROWS) - 1;
+        // Warps that share rows meet at a barrier within `work`, so there the block's rows decide for all its warps.
+        constexpr bool IS_ALONE = TEAMS * SLICES == 1;
+        const u32 first_row = IS_ALONE ? warp_top() : top, last_row = first_row + (IS_ALONE ? WARP_ROWS : ROWS) - 1;
         const Range highest = same_in_warp(seen_by(first_row)), lowest = same_in_warp(seen_by(last_row));
         const u32 swept_heads = BY_KEY ? args.heads / (args.kv_heads * args.parts) : 1;
         const u32 first_head = head * swept_heads, end_head = start < end ? first_head + swept_heads : first_head;
@@ -118,8 +147,8 @@ struct Place {
             _Pragma("unroll 1") for (u32 offset = 0; offset < COLS; offset += SPAN) {
                 const i32 left = col + offset, right = left + SPAN;
                 if (right <= highest.start || left >= lowest.end || first_row >= rows) continue;
-                const Tile tile = {stages + stage * STAGE_BYTES};
-                const u32 terms = tile.below(2 * COLS).start + offset * sizeof(Terms);
+                const Tile whole = {stages + stage * STAGE_BYTES}, tile = whole.sliced(slice);
+                const u32 terms = whole.below(2 * COLS).start + offset * sizeof(Terms);
                 const Span span = {{tile.below(offset), tile.below(COLS + offset)}, terms, query_head, (u32)left};
                 if (left >= lowest.start && right <= highest.end) work(span, false); else work(span, true);
             }
@@ -155,15 +184,15 @@ struct Place {
     INLINE void write(const Vectors& sums, const Heads& to) const {
         const Tile tile = warp_tile(team);
         __syncwarp();
-        EACH_ROW(block, lower) EACH(number, HEAD_SIZE / 8) {
+        EACH_ROW(block, lower) EACH(number, SLICE_SIZE / 8) {
             const float* two = sums[block][number] + 2 * lower;
             shared_at<u32>(tile.below(16 * block + 8 * lower).chunk(lane() / 4, number) + lane() % 4 * 4) = pair_of(two[0], two[1]);
         }
         __syncwarp();
-        u16* const vectors = to.at(entry, BY_KEY ? kv_head() : head, warp_top());
-        EACH(i, WARP_ROWS / 4) EACH(line, PITCH / 128) {
+        u16* const vectors = to.at(entry, BY_KEY ? kv_head() : head, warp_top()) + slice * SLICE_SIZE;
+        EACH(i, WARP_ROWS / 4) EACH(line, SLICE_BYTES / 128) {
             const u32 row = 4 * i + lane() / 8, number = 8 * line + lane() % 8;
-            if (warp_top() + row < rows && 8 * number < HEAD_SIZE) {
+            if (warp_top() + row < rows && 8 * number < SLICE_SIZE) {
                 *(Words<16>*)(vectors + row * to.position_stride + 8 * number) = shared_at<Words<16>>(tile.chunk(row, number));
             }
         }

@@ -8,6 +8,9 @@ const RESIDENT_WARPS: usize = 8;
 /// The shared memory that the driver keeps for each block, on top of the most that one may ask for.
 const RESERVED_BYTES: usize = 1 << 10;
 
+/// The most elements of a head whose sums fit in one warp's registers.
+pub(super) const LARGEST_SLICE: usize = 256;
+
 /// What a kernel sums.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Pass {
@@ -32,7 +35,7 @@ impl Pass {
         if self == Pass::Output { 1 } else { 2 }
     }
 
-    /// How many warps share a row.
+    /// How many teams share a row, each with products of its own.
     pub fn teams(self) -> usize {
         if self == Pass::DkAndDvInPairs { 2 } else { 1 }
     }
@@ -42,6 +45,8 @@ impl Pass {
 pub(super) struct Tiling {
     pass: Pass,
     warps: usize,
+    /// How many warps of a team share a row, each with a part of the head.
+    pub slices: usize,
     pub warp_rows: usize,
     /// The columns that are fetched at once, and those of them whose scores are in registers at once.
     pub cols: usize,
@@ -72,27 +77,43 @@ fn candidates(pass: Pass, head_size: usize) -> &'static [[usize; 5]] {
         (Pass::DkAndDv, _) => {
             &[[4, 16, 64, 32, 2], [8, 16, 64, 32, 2], [8, 16, 32, 32, 2], [4, 16, 32, 32, 2]]
         }
-        (Pass::Output, _) => {
+        (Pass::Output, ..=LARGEST_SLICE) => {
             &[[8, 16, 64, 64, 0], [8, 16, 32, 32, 1], [8, 16, 16, 16, 1], [4, 16, 16, 16, 1]]
         }
-        (Pass::Dq, _) => &[
+        (Pass::Dq, ..=LARGEST_SLICE) => &[
             [8, 16, 48, 48, 0],
             [8, 16, 16, 16, 1],
             [4, 16, 32, 32, 1],
             [4, 16, 16, 16, 1],
             [2, 16, 16, 16, 1],
         ],
-        (Pass::DkAndDvInPairs, _) => &[[4, 16, 32, 32, 1], [8, 16, 32, 32, 1], [4, 16, 16, 16, 1]],
+        (Pass::DkAndDvInPairs, ..=LARGEST_SLICE) => {
+            &[[4, 16, 32, 32, 1], [8, 16, 32, 32, 1], [4, 16, 16, 16, 1]]
+        }
+        (Pass::Output, _) => &[[8, 16, 32, 32, 1], [8, 16, 16, 16, 1], [4, 16, 16, 16, 1]],
+        (Pass::Dq, _) => {
+            &[[8, 16, 32, 32, 1], [8, 16, 16, 16, 1], [4, 16, 16, 16, 1], [2, 16, 16, 16, 1]]
+        }
+        (Pass::DkAndDvInPairs, _) => &[[8, 16, 32, 32, 1], [8, 16, 16, 16, 1], [4, 16, 16, 16, 1]],
     }
 }
 
 impl Tiling {
     /// The first candidate that keeps a multiprocessor full, or else the first that fits at all.
     pub fn choose(pass: Pass, head_size: usize, gpu: &Gpu) -> Tiling {
+        let slices = head_size.div_ceil(LARGEST_SLICE);
         let all = candidates(pass, head_size).iter().flat_map(
             |&[warps, warp_rows, cols, span, held_tiles]| {
-                let apart =
-                    Tiling { pass, warps, warp_rows, cols, span, held_tiles, overlaid_tiles: 0 };
+                let apart = Tiling {
+                    pass,
+                    warps,
+                    slices,
+                    warp_rows,
+                    cols,
+                    span,
+                    held_tiles,
+                    overlaid_tiles: 0,
+                };
                 [apart, Tiling { overlaid_tiles: held_tiles * pass.teams(), ..apart }]
             },
         );
@@ -107,7 +128,7 @@ impl Tiling {
     }
 
     pub fn rows(&self) -> usize {
-        self.warps / self.pass.teams() * self.warp_rows
+        self.warps / (self.pass.teams() * self.slices) * self.warp_rows
     }
 
     pub fn threads(&self) -> usize {
@@ -119,14 +140,15 @@ impl Tiling {
         gpu.multiprocessors * RESIDENT_WARPS / self.warps
     }
 
-    /// As `sweep.cuh` and `paired.cu` lay it out.
+    /// As `sweep.cuh` lays it out.
     pub fn shared_bytes(&self, head_size: usize, gpu: &Gpu) -> usize {
         let pitch = head_size.next_multiple_of(64) * size_of::<u16>();
         let terms = if self.pass.is_by_key() { 2 * size_of::<f32>() } else { 0 };
-        let handed_over = (self.pass.teams() - 1) * self.span * size_of::<f32>();
+        let senders =
+            if self.slices > 1 { self.warps } else { (self.pass.teams() - 1) * self.warps / 2 };
         let (tile, swept) = (self.rows() * pitch, stages(gpu) * self.cols * (2 * pitch + terms));
         swept.max(self.overlaid_tiles * tile)
             + (self.pass.own_tiles() - self.overlaid_tiles) * tile
-            + self.rows() * handed_over
+            + senders * self.warp_rows * self.span * size_of::<f32>()
     }
 }
