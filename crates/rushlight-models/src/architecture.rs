@@ -17,12 +17,8 @@ pub struct Sizes {
     pub context: usize,
     /// The width of the states that pass from block to block.
     pub width: usize,
-    /// The attention layers, each of which has a cache in generation.
+    /// The blocks.
     pub layers: usize,
-    /// The heads of each one's keys and values.
-    pub key_value_heads: usize,
-    /// The size of such a head.
-    pub head_size: usize,
     /// The height and width of an image, if it reads only one size.
     pub image: Option<[usize; 2]>,
 }
@@ -44,6 +40,29 @@ pub trait Architecture: Send + Sync {
 
     /// Its sizes.
     fn sizes(&self) -> Sizes;
+
+    /// What a language model keeps of each token in generation: a count of numbers for each call of
+    /// [`Pass`](crate::Pass) that keeps any, in their order. Attention keeps its keys and its values.
+    fn cache_widths(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
+    /// The length past which generation reads a text again from its start, since its positions change there.
+    fn rereads_past(&self) -> Option<usize> {
+        None
+    }
+
+    /// What `transformers` calls this model with the head of another `kind`, if it has such a class.
+    fn class_as(&self, kind: ModelKind) -> Option<String> {
+        let own = self.weight_map().class;
+        let stem = own.split("For").next().unwrap_or(own).trim_end_matches("LMHeadModel");
+        Some(format!("{stem}{}", kind.class_ending()))
+    }
+
+    /// The settings that it has dealt with, of those that are refused in any other config.
+    fn accounts_for(&self) -> &'static [&'static str] {
+        &[]
+    }
 
     /// How its parameters are kept in files.
     fn weight_map(&self) -> WeightMap;

@@ -3,9 +3,9 @@
 use rushlight::nn::Module;
 use rushlight::{AttentionOptions, Tensor, recompute, recompute_around_attention};
 
-use crate::generate::CacheView;
+use crate::generate::{CacheView, CachedKeys};
 use crate::heads::Head;
-use crate::layers::attention::in_entries;
+use crate::layers::attention::{attend_in_ranges, in_entries};
 use crate::{ModelConfig, Savings, Tokens};
 
 /// More would save little, beside what attention needs for the whole pass.
@@ -34,10 +34,19 @@ pub struct Pass<'a> {
     cache: Option<CacheView<'a>>,
 }
 
+/// The keys and values that a layer's queries see, from [`Pass::keep_keys`].
+pub struct Keys(Held);
+
+enum Held {
+    /// Each is `[entries, heads, positions, head size]`.
+    InPass([Tensor; 2]),
+    Cached(CachedKeys),
+}
+
 impl<'a> Pass<'a> {
     pub(crate) fn new(config: &ModelConfig, tokens: &Tokens, cache: Option<CacheView<'a>>) -> Self {
         let savings = config.savings;
-        // A network may have more blocks than attention layers.
+        // A network may have more blocks than its sizes tell.
         let blocks = if savings.spared_tokens == 0 { usize::MAX } else { config.blocks() };
         let recomputed_blocks = savings.recomputed_blocks(blocks, tokens.count());
         Pass { savings, recomputed_blocks, is_in_recomputed_block: false, cache }
@@ -89,17 +98,81 @@ impl<'a> Pass<'a> {
     pub fn attend_causally(
         &mut self,
         tokens: &Tokens,
-        parts: [Tensor; 3],
+        [query, key, value]: [Tensor; 3],
         options: AttentionOptions,
         window: Option<usize>,
     ) -> Tensor {
-        if let Some(cache) = &mut self.cache {
-            return cache.attend(parts, options, window).flatten(1, 2);
-        }
-        let [query, key, value] = parts.map(|part| in_entries(&part, tokens));
+        let keys = self.keep_keys(tokens, [key, value]);
+        self.attend(tokens, &query, &keys, options, window)
+    }
+
+    /// The first half of [`attend_causally`](Self::attend_causally), for keys and values that several layers share.
+    #[track_caller]
+    pub fn keep_keys(&mut self, tokens: &Tokens, parts: [Tensor; 2]) -> Keys {
+        Keys(match &mut self.cache {
+            Some(cache) => Held::Cached(cache.keep_keys(parts)),
+            None => Held::InPass(parts.map(|part| in_entries(&part, tokens))),
+        })
+    }
+
+    /// Its second half.
+    #[track_caller]
+    pub fn attend(
+        &self,
+        tokens: &Tokens,
+        query: &Tensor,
+        keys: &Keys,
+        options: AttentionOptions,
+        window: Option<usize>,
+    ) -> Tensor {
+        let [key, value] = match &keys.0 {
+            Held::Cached(keys) => return keys.attend(query, Tensor::clone, options, window),
+            Held::InPass(parts) => parts,
+        };
         let options = options.causal(true).window(window.unwrap_or(usize::MAX));
-        let options = tokens.within_rows(options, false);
-        let mixed = query.attention(&key, &value, &options).transpose(1, 2);
-        mixed.reshape([tokens.count(), query.size(1) * query.size(3)])
+        let mixed =
+            in_entries(query, tokens).attention(key, value, &tokens.within_rows(options, false));
+        mixed.transpose(1, 2).reshape([tokens.count(), query.size(1) * query.size(2)])
+    }
+
+    /// The same for the queries of the [scored](Tokens::scored) tokens alone. Once no later layer makes
+    /// keys, no result depends on the others.
+    #[track_caller]
+    pub fn attend_from_scored(
+        &self,
+        tokens: &Tokens,
+        query: &Tensor,
+        keys: &Keys,
+        options: AttentionOptions,
+        window: Option<usize>,
+    ) -> Tensor {
+        let ([key, value], places) = match (&keys.0, tokens.places()) {
+            (_, None) => return self.attend(tokens, query, keys, options, window),
+            (Held::Cached(keys), _) => {
+                return keys.attend(query, |all| tokens.scored(all), options, window);
+            }
+            (Held::InPass(parts), Some(places)) => (parts, places),
+        };
+        let [starts, ends] = tokens.row_bounds().map(|bound| tokens.scored(&bound));
+        let ranges = [starts, ends.minimum(places + 1)];
+        attend_in_ranges(query, [key, value], ranges, options, window)
+    }
+
+    /// For each distance from 1 to `reach`, the `[count, width]` that `x` has so many tokens earlier in
+    /// each token's row, or zeros before its start. In generation, `x` goes into the cache's next layer.
+    #[track_caller]
+    pub fn earlier(&mut self, tokens: &Tokens, x: &Tensor, reach: usize) -> Vec<Tensor> {
+        let shifted = match &mut self.cache {
+            Some(cache) => cache.earlier(x, reach),
+            None => {
+                let before = Tensor::zeros([reach, x.size(1)], x.dtype(), x.device());
+                let padded = Tensor::cat(&[before, x.clone()], 0);
+                (1..=reach).map(|distance| padded.narrow(0, reach - distance, x.size(0))).collect()
+            }
+        };
+        let positions = tokens.positions().unsqueeze(1);
+        let within_row =
+            |(distance, shifted): (usize, Tensor)| positions.ge(distance).select(shifted, 0.0);
+        (1..).zip(shifted).map(within_row).collect()
     }
 }

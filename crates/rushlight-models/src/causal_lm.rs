@@ -6,7 +6,7 @@ use crate::heads::LanguageHead;
 use crate::model::wraps_model;
 use crate::{Model, ModelConfig, ModelFiles, ModelKind, Tokens};
 
-/// A model that predicts each next token, such as GPT-2, Llama, Mistral, Qwen2 or Qwen3.
+/// A model that predicts each next token, such as Llama, Qwen3 or Gemma.
 pub struct CausalLm {
     model: Model,
 }

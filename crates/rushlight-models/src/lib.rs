@@ -48,13 +48,13 @@ mod untrained;
 mod vision;
 
 pub use architecture::{Architecture, Network, Sizes};
-pub use backbone::{Backbone, Pass};
+pub use backbone::{Backbone, Keys, Pass};
 pub use causal_lm::CausalLm;
 pub use chat::{Chat, ChatRows, ChatTokens, Message, Unused};
 pub use config::{ModelConfig, ModelKind, Problem};
 pub use embedder::Embedder;
 pub use files::ModelFiles;
-pub use formats::WeightMap;
+pub use formats::{Nesting, WeightMap};
 pub use generate::{GenerateSettings, Generated, KvCache, Stop};
 pub use hub::Download;
 pub use model::Model;

@@ -193,6 +193,17 @@ impl Model {
         self.device.flush()
     }
 
+    /// The bytes of the largest dense weight that must be on the device whole as the model starts, to
+    /// be drawn, merged or searched for untrained rows.
+    #[doc(hidden)]
+    pub fn largest_starting_weight(&self, is_drawn: bool) -> Result<usize> {
+        let (map, mut weights) =
+            (self.config().architecture.weight_map(), self.named_parameters()?);
+        weights.retain(|(name, it)| !it.is_packed() && (is_drawn || !map.is_lookup(name)));
+        let bytes = |it: &Parameter| it.shape().iter().product::<usize>() * it.dtype().size();
+        Ok(weights.iter().map(|(_, it)| bytes(it)).max().unwrap_or(0))
+    }
+
     /// The parameters that are not frozen and the statistics of batch norms, under their usual paths.
     /// With LoRA, this is all that a checkpoint needs to hold.
     pub fn trainable(&self) -> Result<impl Module + Send + Sync + use<>> {

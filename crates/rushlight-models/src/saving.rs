@@ -11,7 +11,7 @@ use rushlight::{Error, ErrorKind, Parameter, Result, Tensor};
 use crate::adapting::rounded;
 use crate::errors::cannot_write;
 use crate::formats::adapter;
-use crate::formats::weights::{self, Entry, round_unbiased};
+use crate::formats::weights::{self, Entry, Raw, round_unbiased};
 use crate::layers::token_table::ROWS;
 use crate::model::SavedFiles;
 use crate::{ImagePreprocessor, Model, ModelKind, Tokenizer};
@@ -53,17 +53,26 @@ impl Model {
         let mut entries = self.saved_weights()?;
         let statistics = weights::statistics(&self.tree()?, self.device());
         entries.extend(statistics.into_iter().map(Entry::exact));
+        let map = self.config().architecture.weight_map();
+        entries.iter_mut().for_each(|entry| entry.name = map.stored_name(&entry.name));
+        let mut entries = Vec::from_iter(entries.into_iter().map(Raw::from).chain(self.carried()));
         entries.iter_mut().for_each(|entry| entry.name = self.saved_name(&entry.name));
         write_folder(folder.as_ref(), files, Some((weights::WEIGHTS, entries)))
     }
 
-    /// Writes all that [`save`](Self::save) would but the weights, or with LoRA all that
+    fn carried(&self) -> Vec<Raw> {
+        self.origin.as_ref().map(|it| it.carried.entries(self.device())).unwrap_or_default()
+    }
+
+    /// Writes all that [`save`](Self::save) would but the parameters, or with LoRA all that
     /// [`save_adapter`](Self::save_adapter) would.
     #[doc(hidden)]
     pub fn save_without_weights(&self, input: InputFiles<'_>, folder: &Path) -> Result<()> {
-        let is_adapter = self.config().lora.is_some();
-        let files = if is_adapter { self.adapter_files(input)? } else { self.model_files(input)? };
-        write_folder(folder, files, None)
+        if self.config().lora.is_some() {
+            return write_folder(folder, self.adapter_files(input)?, None);
+        }
+        let carried = Some(self.carried()).filter(|all| !all.is_empty());
+        write_folder(folder, self.model_files(input)?, carried.map(|all| (weights::CARRIED, all)))
     }
 
     fn model_files(&self, input: InputFiles<'_>) -> Result<SavedFiles> {
@@ -145,11 +154,12 @@ impl Model {
         let mut tensors: Vec<_> =
             trained.into_iter().map(|(name, it)| (name, it.tensor().detach())).collect();
         for (path, table) in map.tables.into_iter().flatten().zip(self.tables()) {
+            let path = map.newer_name(path);
             tensors
                 .extend(table.trained_rows().map(|rows| (format!("{path}.{ROWS}"), rows.values)));
         }
         let entry = |(name, value)| Entry::exact((format!("{}{name}", adapter::PREFIX), value));
-        let entries = tensors.into_iter().map(entry).collect();
+        let entries = tensors.into_iter().map(entry).map(Raw::from).collect();
         write_folder(folder.as_ref(), files, Some((adapter::WEIGHTS, entries)))
     }
 
@@ -166,7 +176,9 @@ impl Model {
             let message = "the model has no adapter to save; build it from a config with LoRA";
             return Err(Error::new(ErrorKind::Invalid, message));
         };
-        if !self.config().architecture.weight_map().renamed.is_empty() {
+        // `peft` knows the layers by other names, or would find the same ones in the other towers.
+        let map = self.config().architecture.weight_map();
+        if !map.renamed.is_empty() || map.nesting.is_some() {
             let trained = self.trained_as_saved()?;
             lora =
                 lora.targets(trained.iter().filter_map(|it| it.0.strip_suffix(".lora_A.weight")));
@@ -180,11 +192,7 @@ impl Model {
     }
 }
 
-fn write_folder(
-    folder: &Path,
-    files: SavedFiles,
-    weights: Option<(&str, Vec<Entry>)>,
-) -> Result<()> {
+fn write_folder(folder: &Path, files: SavedFiles, weights: Option<(&str, Vec<Raw>)>) -> Result<()> {
     let failed = |error| cannot_write(folder, error);
     let parent = folder.parent().unwrap_or(folder);
     fs::create_dir_all(parent).map_err(failed)?;

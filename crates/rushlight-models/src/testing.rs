@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use rushlight::Device;
+use rushlight::nn::StateDict;
+use rushlight::{DType, Device, Tensor};
 use serde_json::{Map, Value, json};
 use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
@@ -43,6 +44,62 @@ pub fn save_tiny_llama(folder: &Path, settings: Value) {
         "bos_token_id": size - 1, "eos_token_id": size - 1,
     });
     save_random(source.path(), config, settings, folder);
+}
+
+/// Settings for [`save_tiny_llama`] that give each later family with all its features on.
+pub fn tiny_families() -> [Value; 8] {
+    let kinds = ["sliding_attention", "full_attention"];
+    [
+        json!({
+            "model_type": "gemma3_text", "sliding_window": 3, "sliding_window_pattern": 2,
+            "query_pre_attn_scalar": 3, "rope_theta": 100, "rope_local_base_freq": 10,
+        }),
+        json!({
+            "model_type": "gemma4_text", "num_hidden_layers": 4, "layer_types": kinds.repeat(2),
+            "sliding_window": 3, "global_head_dim": 16, "num_kv_shared_layers": 2,
+            "use_double_wide_mlp": true, "vocab_size_per_layer_input": 262,
+            "hidden_size_per_layer_input": 4, "final_logit_softcapping": 2.0,
+        }),
+        json!({"model_type": "gemma4_unified_text", "sliding_window": 3, "global_head_dim": 8, "attention_k_eq_v": true}),
+        json!({
+            "model_type": "phi3", "head_dim": 4, "partial_rotary_factor": 0.5, "pad_token_id": null,
+            "original_max_position_embeddings": 12,
+            "rope_scaling": {"type": "longrope", "short_factor": [1.5], "long_factor": [4]},
+        }),
+        json!({
+            "model_type": "ministral3",
+            "rope_parameters": {
+                "rope_type": "yarn", "rope_theta": 100, "factor": 128, "llama_4_scaling_beta": 0.5,
+                "original_max_position_embeddings": 2,
+            },
+        }),
+        json!({"model_type": "smollm3", "no_rope_layer_interval": 2, "pad_token_id": null}),
+        json!({
+            "model_type": "granite", "embedding_multiplier": 3.0, "residual_multiplier": 0.4,
+            "attention_multiplier": 0.2, "logits_scaling": 2.5,
+        }),
+        json!({"model_type": "lfm2", "full_attn_idxs": [1], "conv_bias": true, "block_multiple_of": 8}),
+    ]
+}
+
+/// Makes the language model in `folder` the text model of a multimodal one of `model_type`, whose
+/// tower is the one tensor `vision_tower.weight`.
+///
+/// # Panics
+///
+/// If the folder cannot be read or written.
+pub fn wrap(folder: &Path, model_type: &str) {
+    let (config, weights) = (folder.join("config.json"), folder.join("model.safetensors"));
+    let text: Value = serde_json::from_slice(&fs::read(&config).unwrap()).unwrap();
+    fs::write(config, json!({"model_type": model_type, "text_config": text}).to_string()).unwrap();
+    fs::write(folder.join("processor_config.json"), r#"{"image_seq_length": 4}"#).unwrap();
+    let (own, mut nested) = (StateDict::read(&weights).unwrap(), StateDict::new());
+    let device = Device::cpu().unwrap();
+    for name in own.names() {
+        nested.insert(&format!("language_model.{name}"), &own.get(name, &device).unwrap()).unwrap();
+    }
+    nested.insert("vision_tower.weight", &Tensor::randn([3, 5], &device).to(DType::BF16)).unwrap();
+    nested.save(weights).unwrap();
 }
 
 /// As [`save_tiny_gpt2`], for a BERT of context 64 with the labels `no` and `yes`, whose tokens are

@@ -281,7 +281,7 @@ impl Tokens {
     }
 
     /// The scored tokens, unless all are.
-    fn places(&self) -> Option<&Tensor> {
+    pub(crate) fn places(&self) -> Option<&Tensor> {
         match &self.layout {
             Layout::Even { .. } => None,
             Layout::Packed(Packed { places, .. }) | Layout::Continuing { places, .. } => {

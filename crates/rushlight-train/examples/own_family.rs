@@ -8,10 +8,12 @@
 //! FOLDER holds a tokenizer, and a `config.json` such as
 //! `{"model_type": "side_by_side", "vocab_size": 50257, "width": 256, "heads": 4, "layers": 4}`.
 
-use rushlight::nn::{Activation, Embedding, Module, RmsNorm};
+use rushlight::nn::{Activation, Embedding, Module};
 use rushlight::{Device, Result, Tensor};
 use rushlight_models::heads::{Head, LanguageHead};
-use rushlight_models::layers::{Attention, AttentionSettings, GatedMlp, Layers, Rope, TokenTable};
+use rushlight_models::layers::{
+    Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsNorm, Rope, TokenTable,
+};
 use rushlight_models::{
     Architecture, Backbone, ModelFiles, Network, Pass, Sizes, Tokens, WeightMap,
 };
@@ -58,15 +60,18 @@ impl Backbone for SideBySide {
     }
 
     fn head(&self) -> Head<'_> {
-        Head::Language(LanguageHead { embedding: &self.embedding, output: None })
+        Head::Language(LanguageHead::new(&self.embedding, None))
     }
 }
 
 impl Architecture for Config {
     fn sizes(&self) -> Sizes {
-        let &Config { vocab_size: vocabulary, width, heads, layers } = self;
-        let (key_value_heads, head_size) = (heads, width / heads);
-        Sizes { vocabulary, context: 2048, width, layers, key_value_heads, head_size, image: None }
+        let &Config { vocab_size: vocabulary, width, layers, .. } = self;
+        Sizes { vocabulary, context: 2048, width, layers, image: None }
+    }
+
+    fn cache_widths(&self) -> Vec<usize> {
+        vec![2 * self.width; self.layers]
     }
 
     fn weight_map(&self) -> WeightMap {
@@ -84,15 +89,21 @@ impl Architecture for Config {
     }
 
     fn build(&self, layers: &Layers<'_>) -> Result<Network> {
-        let Sizes { width, key_value_heads, head_size, .. } = self.sizes();
-        let heads = self.heads;
+        let &Config { width, heads, .. } = self;
+        let (key_value_heads, head_size) = (heads, width / heads);
         let attention =
             AttentionSettings { width, heads, key_value_heads, head_size, ..Default::default() };
         let block = |_| {
             Ok(Block {
                 norm: layers.rms_norm(width, 1e-6)?,
                 attention: Attention::new(attention, layers)?,
-                mlp: GatedMlp::new(width, 3 * width, false, Activation::Silu, layers)?,
+                mlp: GatedMlp::new(
+                    [width, 3 * width],
+                    false,
+                    Activation::Silu,
+                    MlpNames::USUAL,
+                    layers,
+                )?,
             })
         };
         Ok(Network::Tokens(Box::new(SideBySide {

@@ -8,6 +8,7 @@ mod columns;
 mod commands;
 mod config_file;
 mod divergence;
+mod families;
 mod four_bit;
 mod graded_runs;
 mod half_precision;

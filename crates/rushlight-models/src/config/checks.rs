@@ -42,7 +42,11 @@ pub(crate) fn check_layers(file: &SmallFile, layers: (&str, usize)) -> Result<()
     check_count(file, layers, MOST_LAYERS)
 }
 
-fn check_count(file: &SmallFile, (name, count): (&str, usize), most: usize) -> Result<()> {
+pub(crate) fn check_count(
+    file: &SmallFile,
+    (name, count): (&str, usize),
+    most: usize,
+) -> Result<()> {
     if (1..=most).contains(&count) {
         return Ok(());
     }
@@ -57,6 +61,14 @@ pub(crate) fn check_fractions(file: &SmallFile, fractions: &[(&str, f64)]) -> Re
             &file.path,
             format_args!("{name} is {value}, but must be at least 0 and below 1"),
         )),
+    }
+}
+
+/// For those that divide or are a bound, where they are given.
+pub(crate) fn check_factors(file: &SmallFile, factors: &[(&str, Option<f64>)]) -> Result<()> {
+    match factors.iter().find(|(_, factor)| factor.is_some_and(|factor| factor <= 0.0)) {
+        None => Ok(()),
+        Some((name, _)) => Err(invalid(&file.path, format_args!("{name} must be above 0"))),
     }
 }
 

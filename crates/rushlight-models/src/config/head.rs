@@ -9,7 +9,7 @@ use super::embedding::{self, Embedding};
 use super::labels::{self, Labels};
 use super::{ModelConfig, Problem};
 use crate::ModelFiles;
-use crate::errors::invalid;
+use crate::errors::{invalid, unsupported};
 use crate::families::decoder_heads;
 use crate::files::SmallFile;
 use crate::formats::{adapter, weights};
@@ -45,6 +45,10 @@ impl ModelKind {
         }
     }
 
+    pub(crate) fn class_ending(self) -> &'static str {
+        self.names().1
+    }
+
     pub(crate) fn peft_task(self) -> Option<&'static str> {
         self.names().2
     }
@@ -77,6 +81,13 @@ impl ModelConfig {
             let problem = format_args!("this is the config of {}, not of {kind}", self.kind());
             return Err(invalid(&self.path, problem));
         };
+        if self.class(kind).is_none() {
+            let class = self.family.weight_map().class;
+            let problem = format_args!(
+                "transformers has no class that would load a {class} as {kind}; use another model for this task"
+            );
+            return Err(unsupported(&self.path, problem));
+        }
         self.architecture = architecture;
         self.labels = match self.labels {
             labels if labels.are_chosen && kind.has_labels() => Labels { are_new: true, ..labels },
@@ -100,13 +111,12 @@ impl ModelConfig {
     }
 
     /// What `transformers` calls the family's model of this `kind`.
-    pub(super) fn class(&self, kind: ModelKind) -> String {
-        let own = self.family.weight_map().class;
+    pub(super) fn class(&self, kind: ModelKind) -> Option<String> {
         if kind == self.family.kind() {
-            return own.into();
+            Some(self.family.weight_map().class.into())
+        } else {
+            self.family.class_as(kind)
         }
-        let stem = own.split("For").next().unwrap_or(own).trim_end_matches("LMHeadModel");
-        format!("{stem}{}", kind.names().1)
     }
 
     /// Takes the head whose class `file`, the config, names.
@@ -114,7 +124,9 @@ impl ModelConfig {
         let kinds = [ModelKind::TextClassifier, ModelKind::TokenClassifier, self.kind()];
         let classes = self.json.get("architectures").and_then(|classes| classes.as_array());
         let stored = match classes {
-            Some(classes) => kinds.into_iter().find(|&it| classes.contains(&self.class(it).into())),
+            Some(classes) => kinds
+                .into_iter()
+                .find(|&it| self.class(it).is_some_and(|class| classes.contains(&class.into()))),
             None => self.json.contains_key("id2label").then(|| self.kind()),
         };
         // A decoder's head of tokens is left out, like any other that is not supported.
@@ -174,7 +186,7 @@ impl ModelConfig {
 
     /// The id that `transformers` passes over at the end of a row.
     pub(crate) fn padding(&self) -> Option<u32> {
-        self.json.get("pad_token_id")?.as_u64()?.try_into().ok()
+        self.setting("pad_token_id")?.as_u64()?.try_into().ok()
     }
 
     pub(crate) fn require_kind(&self, kind: ModelKind) -> Result<()> {

@@ -1,6 +1,7 @@
 //! A model's `config.json` and `generation_config.json`.
 
 pub(crate) mod checks;
+mod common;
 mod embedding;
 mod generation;
 mod head;
@@ -13,20 +14,18 @@ use std::sync::Arc;
 
 use rushlight::nn::Lora;
 use rushlight::{DType, Error, ErrorKind, Result};
-use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use self::checks::refuse_settings;
+use self::common::Common;
 use self::embedding::Embedding;
 use self::generation::GenerationDefaults;
 pub use self::head::ModelKind;
 use self::labels::Labels;
 pub use self::labels::Problem;
 pub(crate) use self::packing::Packing;
-use self::packing::Quantization;
 use crate::Savings;
 use crate::errors::invalid;
-use crate::families::{self, Family};
+use crate::families::{self, Family, TEXT_CONFIG};
 use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
 use crate::formats::adapter;
 use crate::{Architecture, Tokenizer};
@@ -55,6 +54,8 @@ pub struct ModelConfig {
     pub(crate) is_untied_by_adapter: bool,
     pub(crate) weights_dtype: DType,
     pub(crate) packing: Packing,
+    /// The rows and columns that share a scale, if weights are stored in FP8 by blocks.
+    pub(crate) fp8_block: Option<[usize; 2]>,
     pub(crate) savings: Savings,
     pub(crate) declared_dtype: Option<DType>,
     pub(crate) generation: GenerationDefaults,
@@ -62,20 +63,6 @@ pub struct ModelConfig {
     /// The configs as read, so that saving keeps the settings that only other tools use.
     json: Map<String, Value>,
     generation_json: Option<Map<String, Value>>,
-}
-
-/// The settings that mean the same in every architecture.
-#[derive(Deserialize)]
-struct Common {
-    model_type: Option<String>,
-    dtype: Option<String>,
-    torch_dtype: Option<String>,
-    quantization_config: Option<Quantization>,
-    auto_map: Option<Value>,
-    is_causal: Option<bool>,
-    pruned_heads: Option<Map<String, Value>>,
-    per_layer_config: Option<Map<String, Value>>,
-    add_cross_attention: Option<bool>,
 }
 
 impl ModelConfig {
@@ -98,13 +85,31 @@ impl ModelConfig {
             return Ok(self);
         }
         if let Some(size) = changes.vocabulary {
-            self.json.insert("vocab_size".into(), size.into());
+            self.text_settings().insert("vocab_size".into(), size.into());
         }
         if changes.unties {
             self.json.insert("tie_word_embeddings".into(), false.into());
+            self.json.remove("tie_embedding");
+            self.text_settings().insert("tie_word_embeddings".into(), false.into());
         }
         let file = SmallFile { name: CONFIG, path: self.path, bytes: pretty(&self.json.into()) };
         Ok(Self { is_untied_by_adapter: changes.unties, ..Self::parse(&file, &files.families)? })
+    }
+
+    /// The part of the config that a multimodal model has for its text model, or else all.
+    fn text_settings(&mut self) -> &mut Map<String, Value> {
+        if self.family.weight_map().nesting.is_none() {
+            return &mut self.json;
+        }
+        self.json[TEXT_CONFIG].as_object_mut().expect("the text model was read from it")
+    }
+
+    /// A setting that a multimodal model may leave to its text model.
+    fn setting(&self, key: &str) -> Option<&Value> {
+        self.json
+            .get(key)
+            .filter(|it| !it.is_null())
+            .or(self.json.get(TEXT_CONFIG).and_then(|it| it.get(key)))
     }
 
     /// The config of a well-known model, with no download: `gpt2` (GPT-2 124M), `smollm2-135m` or
@@ -141,26 +146,15 @@ impl ModelConfig {
         let Some(model_type) = &common.model_type else {
             return Err(invalid(&file.path, "model_type is missing; is this a model's config?"));
         };
-        let architecture = families::parse(file, model_type, own)?;
-        let is_decoder = architecture.kind() == ModelKind::CausalLm;
-        let has_entries = |map: Option<Map<_, _>>| map.is_some_and(|map| !map.is_empty());
-        refuse_settings(
-            file,
-            &[
-                (
-                    "quantization_config (other than the 4 bits of bitsandbytes)",
-                    common.quantization_config.as_ref().is_some_and(|it| !it.is_supported()),
-                ),
-                ("auto_map (a model's own code)", common.auto_map.is_some()),
-                (&format!("is_causal: {}", !is_decoder), common.is_causal == Some(!is_decoder)),
-                ("add_cross_attention", common.add_cross_attention == Some(true)),
-                ("pruned_heads", has_entries(common.pruned_heads)),
-                ("per_layer_config", has_entries(common.per_layer_config)),
-            ],
-        )?;
+        let (architecture, text) = families::parse(file, &json, model_type, own)?;
+        common.refuse_what_is_lacking(file, &*architecture)?;
+        let mut generation = GenerationDefaults::default();
+        if let Some(text) = &text {
+            text.json::<Common>()?.refuse_what_is_lacking(text, &*architecture)?;
+            generation.update(&text.json()?);
+        }
         let declared = common.dtype.or(common.torch_dtype);
         let declared = DTYPE_NAMES.iter().find(|(_, name)| declared.as_deref() == Some(name));
-        let mut generation = GenerationDefaults::default();
         generation.update(&json);
         let config = Self {
             family: architecture.clone(),
@@ -174,7 +168,8 @@ impl ModelConfig {
             trained_rows: Default::default(),
             is_untied_by_adapter: false,
             weights_dtype: DType::F32,
-            packing: common.quantization_config.map_or(Packing::Dense, |_| Packing::Stored),
+            packing: Packing::of(common.quantization_config.as_ref()),
+            fp8_block: common.quantization_config.and_then(|it| it.block()),
             savings: Savings::default(),
             declared_dtype: declared.map(|(dtype, _)| *dtype),
             generation,

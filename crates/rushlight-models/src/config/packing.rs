@@ -1,6 +1,7 @@
-//! Whether a model's weights are held in four bits.
+//! Whether a model's weights are held in four bits, and how they may be stored.
 
 use serde::Deserialize;
+use serde_json::{Map, Value};
 
 /// How the linear layers of a model's blocks are held.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -12,17 +13,47 @@ pub(crate) enum Packing {
     Stored,
 }
 
+impl Packing {
+    /// Weights in FP8 are widened as they load.
+    pub(super) fn of(stored: Option<&Quantization>) -> Self {
+        if stored.is_some_and(Quantization::has_four_bits) { Self::Stored } else { Self::Dense }
+    }
+}
+
 /// A config's `quantization_config`. All else that decides a weight's values is stored beside it.
 #[derive(Deserialize)]
 pub(super) struct Quantization {
     quant_method: Option<String>,
     load_in_4bit: Option<bool>,
+    weight_block_size: Option<[usize; 2]>,
+    /// These belong to `compressed-tensors`.
+    format: Option<String>,
+    config_groups: Option<Map<String, Value>>,
+    transform_config: Option<Map<String, Value>>,
 }
 
 impl Quantization {
-    /// The first files of bitsandbytes name no method.
     pub fn is_supported(&self) -> bool {
+        match self.quant_method.as_deref() {
+            Some("fp8") => true,
+            Some("compressed-tensors") => {
+                self.format.as_deref() == Some("float-quantized")
+                    && self.transform_config.as_ref().is_none_or(Map::is_empty)
+            }
+            _ => self.has_four_bits(),
+        }
+    }
+
+    /// The first files of bitsandbytes name no method.
+    fn has_four_bits(&self) -> bool {
         self.quant_method.as_deref().is_none_or(|method| method == "bitsandbytes")
             && self.load_in_4bit == Some(true)
+    }
+
+    pub fn block(&self) -> Option<[usize; 2]> {
+        let mut groups = self.config_groups.iter().flat_map(Map::values);
+        let of_group =
+            |group: &Value| Deserialize::deserialize(&group["weights"]["block_structure"]).ok();
+        self.weight_block_size.or_else(|| groups.find_map(of_group))
     }
 }

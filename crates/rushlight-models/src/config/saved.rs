@@ -4,6 +4,7 @@ use serde_json::{Map, Value, json};
 
 use super::generation::GenerationDefaults;
 use super::{DTYPE_NAMES, GENERATION_CONFIG, ModelConfig, ModelKind};
+use crate::families::TEXT_CONFIG;
 use crate::files::{CONFIG, pretty};
 use crate::model::SavedFiles;
 
@@ -12,12 +13,22 @@ impl ModelConfig {
     /// gets `padding` if it has none, since `transformers` would otherwise take only one row at a time.
     pub(crate) fn saved_files(&self, stop_token: Option<u32>, padding: Option<u32>) -> SavedFiles {
         let mut config = self.json.clone();
-        config.remove("quantization_config");
+        // No code is saved with the model.
+        config.retain(|key, _| !["quantization_config", "auto_map"].contains(&key.as_str()));
         config.insert("architectures".into(), json!([self.class(self.kind())]));
         let named = DTYPE_NAMES.iter().find(|(dtype, _)| *dtype == self.weights_dtype);
         let dtype = json!(named.map(|(_, name)| name));
         if let Some(older_name) = config.get_mut("torch_dtype") {
             *older_name = dtype.clone();
+        }
+        let map = self.architecture.weight_map();
+        if map.nesting.is_some() {
+            config.insert("tie_word_embeddings".into(), map.is_tied.into());
+            for key in ["dtype", "torch_dtype"] {
+                if let Some(own) = config[TEXT_CONFIG].get_mut(key) {
+                    *own = dtype.clone();
+                }
+            }
         }
         config.insert("dtype".into(), dtype);
         if self.kind().has_labels() {
@@ -34,7 +45,7 @@ impl ModelConfig {
     }
 
     pub(crate) fn generation_file(&self, stop_token: Option<u32>) -> Option<(String, Vec<u8>)> {
-        let of_config = |key: &str| (key.to_owned(), json!(self.json.get(key)));
+        let of_config = |key: &str| (key.to_owned(), json!(self.setting(key)));
         let tokens = || ["bos_token_id", "eos_token_id"].map(of_config).into_iter().collect();
         let mut settings = self.generation_json.clone().unwrap_or_else(tokens);
         if let Some(ids) = self.stop_tokens(stop_token, &settings) {

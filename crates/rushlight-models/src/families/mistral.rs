@@ -4,19 +4,24 @@ use std::sync::Arc;
 
 use rushlight::Result;
 
-use super::llama::{Defaults, Stored};
+use super::decoder::{Defaults, Stored};
+use super::llama::{self, Llama};
 use crate::Architecture;
 use crate::files::SmallFile;
+use crate::layers::StoredRope;
 
 const DEFAULTS: Defaults = Defaults {
     class: "MistralForCausalLM",
-    vocab_size: 32_000,
     intermediate_size: 14_336,
     num_key_value_heads: Some(8),
-    head_dim: None,
     max_position_embeddings: 131_072,
+    sliding_window: Some(4096),
+    ..llama::DEFAULTS
 };
 
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
-    Ok(Arc::new(file.json::<Stored>()?.checked(file, DEFAULTS, Some(0))?))
+    let stored: Stored = file.json()?;
+    let settings = stored.checked(file, DEFAULTS)?;
+    let windows = stored.windows(file, &settings, |_| true)?;
+    Llama::plain(settings, windows, StoredRope::of_all_layers(file)?)?.finished()
 }

@@ -1,20 +1,32 @@
 //! The architectures that are built in, by their `model_type`.
 
 mod bert;
+mod decoder;
 pub(crate) mod decoder_heads;
+mod gemma3;
+mod gemma4;
 mod gpt2;
+mod granite;
+mod lfm2;
 mod llama;
+mod ministral3;
 mod mistral;
 mod modernbert;
+mod phi3;
 mod qwen2;
 mod qwen3;
 mod resnet;
+mod smollm3;
 mod vit;
+mod wrappers;
 
 use std::sync::Arc;
 
 use rushlight::Result;
+use serde_json::{Map, Value};
 
+pub(crate) use self::wrappers::TEXT_CONFIG;
+use self::wrappers::{WRAPPERS, Wrapper};
 use crate::errors::unsupported;
 use crate::files::SmallFile;
 use crate::{Architecture, ModelKind};
@@ -22,12 +34,21 @@ use crate::{Architecture, ModelKind};
 /// A `model_type`, and what reads a config of that type.
 pub(crate) type Family<'a> = (&'a str, fn(&SmallFile) -> Result<Arc<dyn Architecture>>);
 
-const BUILT_IN: [Family<'_>; 13] = [
+const BUILT_IN: [Family<'_>; 22] = [
     ("gpt2", gpt2::parse),
     ("llama", llama::parse),
     ("mistral", mistral::parse),
     ("qwen2", qwen2::parse),
     ("qwen3", qwen3::parse),
+    ("qwen3_vl_text", qwen3::parse_within_vl),
+    ("gemma3_text", gemma3::parse),
+    ("gemma4_text", gemma4::parse),
+    ("gemma4_unified_text", gemma4::parse_unified),
+    ("phi3", phi3::parse),
+    ("ministral3", ministral3::parse),
+    ("smollm3", smollm3::parse),
+    ("granite", granite::parse),
+    ("lfm2", lfm2::parse),
     ("bert", |file| bert::parse(file, bert::Family::Bert)),
     ("roberta", |file| bert::parse(file, bert::Family::Roberta)),
     ("distilbert", |file| bert::parse(file, bert::Family::DistilBert)),
@@ -42,8 +63,21 @@ fn suits_encoder(kind: ModelKind) -> bool {
     matches!(kind, ModelKind::TextClassifier | ModelKind::TokenClassifier | ModelKind::Embedder)
 }
 
-/// Reads a config by the first family that has its type, the user's `own` coming first.
+/// Reads `config` by the first family that has its type, the user's `own` coming first. For a
+/// multimodal model, it also returns the text model's config.
 pub(crate) fn parse(
+    file: &SmallFile,
+    config: &Map<String, Value>,
+    model_type: &str,
+    own: &[Family<'_>],
+) -> Result<(Arc<dyn Architecture>, Option<SmallFile>)> {
+    match Wrapper::of(model_type, config).filter(|_| own.iter().all(|it| it.0 != model_type)) {
+        Some(wrapper) => wrapper.parse(file, config, own).map(|(it, text)| (it, Some(text))),
+        None => Ok((parse_plain(file, model_type, own)?, None)),
+    }
+}
+
+fn parse_plain(
     file: &SmallFile,
     model_type: &str,
     own: &[Family<'_>],
@@ -53,6 +87,7 @@ pub(crate) fn parse(
         return parse(file);
     }
     let mut names = Vec::from_iter(families.map(|(name, _)| *name));
+    names.extend(WRAPPERS.iter().map(|wrapper| wrapper.model_type));
     let last = names.pop().expect("some are built in");
     let problem = format_args!(
         "the architecture \"{model_type}\" is not supported; use a model whose model_type is {} or {last}",

@@ -4,4 +4,4 @@ pub(crate) mod adapter;
 mod weight_map;
 pub(crate) mod weights;
 
-pub use weight_map::WeightMap;
+pub use weight_map::{Nesting, WeightMap};

@@ -5,7 +5,7 @@ use rushlight::{Parameter, Tensor};
 use super::adapter;
 
 /// How an architecture's parameters are kept in Hugging Face files.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct WeightMap {
     /// The class that `transformers` loads the saved model as.
     pub class: &'static str,
@@ -33,7 +33,26 @@ pub struct WeightMap {
     pub unused: &'static [&'static str],
     /// The layers that LoRA adapts by default, and that can be held in four bits.
     pub lora_targets: &'static [&'static str],
+    /// The modules of [tables that are only looked up](crate::layers::Layers::lookup_table).
+    pub lookups: &'static [&'static str],
+    /// The starts of the names, less the prefix, of entries that no parameter holds and that a saved
+    /// model gets as they are.
+    pub carried: Vec<String>,
+    /// Where a multimodal checkpoint has this model. All its other entries are carried too.
+    pub nesting: Option<Nesting>,
 }
+
+/// Where the files of a multimodal model have its text model's `model` and `lm_head`. Either is read.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Nesting {
+    /// `model.language_model` and `lm_head`, as `transformers` has them in memory.
+    Within,
+    /// `language_model.model` and `language_model.lm_head`.
+    Beside,
+}
+
+const NESTED: &str = "language_model.";
+const HEAD: &str = "lm_head";
 
 impl WeightMap {
     pub(crate) fn is_in_head(&self, name: &str) -> bool {
@@ -71,21 +90,56 @@ impl WeightMap {
         shape
     }
 
-    pub(super) fn older_name(&self, name: &str) -> String {
-        self.renamed.iter().fold(name.to_owned(), |name, (old, new)| name.replace(new, old))
+    /// What the parameter is called whose name in any file is `name`.
+    pub(crate) fn own_name(&self, name: &str) -> String {
+        let name = self.unnested(name).unwrap_or_else(|| name.to_owned());
+        self.renamed.iter().fold(name, |name, (old, new)| name.replace(new, old))
+    }
+
+    fn unnested(&self, name: &str) -> Option<String> {
+        self.nesting?;
+        let inner = name.strip_prefix(self.prefix).unwrap_or(name).strip_prefix(NESTED)?;
+        let is_whole = inner.starts_with(self.prefix) || inner.starts_with(HEAD);
+        Some(format!("{}{inner}", if is_whole { "" } else { self.prefix }))
+    }
+
+    fn nested(&self, name: &str, nesting: Option<Nesting>) -> String {
+        match (nesting, name.strip_prefix(self.prefix)) {
+            (Some(Nesting::Within), Some(inner)) => format!("{}{NESTED}{inner}", self.prefix),
+            (Some(Nesting::Beside), _) => format!("{NESTED}{name}"),
+            _ => name.to_owned(),
+        }
+    }
+
+    /// What a saved model calls the parameter `name`.
+    pub(crate) fn stored_name(&self, name: &str) -> String {
+        self.nested(name, self.nesting)
     }
 
     /// What `transformers` 5 calls the parameter `name` in memory, and so `peft` in its files.
     pub(crate) fn newer_name(&self, name: &str) -> String {
-        self.renamed.iter().fold(name.to_owned(), |name, (old, new)| name.replace(old, new))
+        let name = self.nested(name, self.nesting.and(Some(Nesting::Within)));
+        self.renamed.iter().fold(name, |name, (old, new)| name.replace(old, new))
+    }
+
+    /// Whether the entry `name` of a model's or an adapter's file is of a part that is carried over.
+    pub(super) fn is_carried(&self, name: &str) -> bool {
+        let is_of_tower =
+            self.nesting.is_some() && self.unnested(name).is_none() && !lies_in(name, HEAD);
+        let key = self.key(name);
+        is_of_tower || self.carried.iter().any(|start| key.starts_with(start))
+    }
+
+    pub(crate) fn is_lookup(&self, name: &str) -> bool {
+        self.lookups.iter().any(|module| lies_in(name, module))
     }
 
     /// The spelling that the forms of a name have in common.
     pub(crate) fn key(&self, name: &str) -> String {
-        let name = name.strip_prefix(adapter::PREFIX).unwrap_or(name);
-        let name = name.strip_prefix(self.prefix).unwrap_or(name);
+        let name = self.own_name(name.strip_prefix(adapter::PREFIX).unwrap_or(name));
+        let name = name.strip_prefix(self.prefix).unwrap_or(&name);
         // The first BERT files have TensorFlow's names, and `peft` nests a layer that it adapts.
-        (self.older_name(name).replace("LayerNorm.gamma", "LayerNorm.weight"))
+        (name.replace("LayerNorm.gamma", "LayerNorm.weight"))
             .replace("LayerNorm.beta", "LayerNorm.bias")
             .replace(".token_adapter.base_layer.", ".")
             .replace(".base_layer.", ".")

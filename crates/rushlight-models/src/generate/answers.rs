@@ -9,7 +9,8 @@ use super::scheduler::Request;
 use super::{Generated, Stop};
 use crate::ModelConfig;
 
-struct Answer {
+struct Answer<'a> {
+    prompt: &'a [u32],
     tokens: Vec<u32>,
     /// The most new tokens, and what it means to reach them.
     limit: (usize, Stop),
@@ -20,7 +21,7 @@ struct Answer {
 pub(super) struct Answers<'a> {
     config: &'a ModelConfig,
     /// By the prompts' numbers.
-    kept: BTreeMap<usize, Answer>,
+    kept: BTreeMap<usize, Answer<'a>>,
 }
 
 impl<'a> Answers<'a> {
@@ -48,8 +49,22 @@ impl<'a> Answers<'a> {
             _ => (max_tokens, Stop::MaxTokens),
         };
         let (number, end) = (self.kept.len(), (most_tokens == 0).then_some(Ok(stop)));
-        self.kept.insert(number, Answer { tokens: Vec::new(), limit, end });
+        self.kept.insert(number, Answer { prompt, tokens: Vec::new(), limit, end });
+        let most_tokens = match config.architecture.rereads_past() {
+            Some(turn) if length <= turn => most_tokens.min(turn + 1 - length),
+            _ => most_tokens,
+        };
         Ok((most_tokens > 0).then_some(Request { number, prompt, most_tokens }))
+    }
+
+    /// The answers that go on once their texts have been [read again](crate::Architecture::rereads_past):
+    /// each one's number, its text so far, and the most tokens that it may still get.
+    pub fn unfinished(&self) -> Vec<(usize, Vec<u32>, usize)> {
+        let unfinished = self.kept.iter().filter(|(_, answer)| answer.end.is_none());
+        let rest = |(&number, Answer { prompt, tokens, limit, .. }): (&usize, &Answer<'_>)| {
+            (number, [prompt, &tokens[..]].concat(), limit.0 - tokens.len())
+        };
+        unfinished.map(rest).collect()
     }
 
     /// Returns the token if the answer goes on after it. One that was drawn after the end is dropped.

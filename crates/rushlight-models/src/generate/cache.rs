@@ -4,26 +4,27 @@ use rushlight::{AttentionOptions, DType, Device, Result, Tensor, Variable};
 
 use super::pages::PAGE_SIZE;
 use super::pass::Lists;
-use crate::Sizes;
+use crate::layers::attention::attend_in_ranges;
 
 pub(super) struct Cache {
-    /// For each layer, `[slots, 2 × key heads × head size]`.
+    /// `[slots, width]` for each of the [widths](crate::Architecture::cache_widths).
     layers: Vec<Variable>,
     /// `[slots, 1]`.
     pub ids: Variable,
 }
 
 impl Cache {
-    pub fn new(sizes: Sizes, pages: usize, dtype: DType, device: &Device) -> Result<Self> {
+    pub fn new(widths: &[usize], pages: usize, dtype: DType, device: &Device) -> Result<Self> {
         let buffer =
             |width, dtype| Variable::new(&Tensor::zeros([pages * PAGE_SIZE, width], dtype, device));
-        let layers = (0..sizes.layers).map(|_| buffer(token_size(sizes), dtype));
+        let layers = widths.iter().map(|&width| buffer(width, dtype));
         Ok(Self { layers: layers.collect::<Result<_>>()?, ids: buffer(1, DType::I32)? })
     }
 
-    /// What a page takes in one layer.
-    pub fn page_bytes(sizes: Sizes, dtype: DType) -> usize {
-        PAGE_SIZE * token_size(sizes) * dtype.size()
+    /// What a page takes in all layers, and in the widest.
+    pub fn page_bytes(widths: &[usize], dtype: DType) -> [usize; 2] {
+        let widest = widths.iter().copied().max().unwrap_or(0);
+        [widths.iter().sum(), widest].map(|width| PAGE_SIZE * width * dtype.size())
     }
 
     pub fn pages(&self) -> usize {
@@ -47,10 +48,6 @@ impl Cache {
     }
 }
 
-fn token_size(sizes: Sizes) -> usize {
-    2 * sizes.key_value_heads * sizes.head_size
-}
-
 /// The cache as one pass sees it.
 pub(crate) struct CacheView<'a> {
     /// Those that the pass has not reached.
@@ -58,44 +55,78 @@ pub(crate) struct CacheView<'a> {
     lists: &'a Lists<Tensor>,
 }
 
+/// One layer's keys and values, with what each of the pass's tokens sees of them.
+pub(crate) enum CachedKeys {
+    /// In decoding, they are read where they lie.
+    Paged { all: Tensor, pages: Tensor, lengths: Tensor },
+    /// Many queries share each key of a prompt, so collecting the keys costs little beside what the
+    /// kernels of training gain.
+    Collected { parts: Vec<Tensor>, ranges: [Tensor; 2] },
+}
+
 impl CacheView<'_> {
-    /// Adds the keys and values to the next layer, and attends to that. All is `[count, heads, head size]`.
+    /// Writes `[count, width]` into the next layer, and returns all of that.
+    #[track_caller]
+    fn keep(&mut self, new: &Tensor) -> Tensor {
+        let layer = self.layers.next().filter(|layer| layer.shape()[1] == new.size(1));
+        let layer = layer.expect("the model keeps other things than its cache_widths list");
+        layer.assign(&layer.tensor().put_rows(&self.lists.slots, &new.to(layer.dtype())));
+        layer.tensor()
+    }
+
+    /// Each part is `[count, heads, head size]`.
+    #[track_caller]
+    pub fn keep_keys(&mut self, parts: [Tensor; 2]) -> CachedKeys {
+        let Lists { starts, ends, key_slots, lengths, pages, .. } = self.lists;
+        let (heads, size) = (parts[0].size(1), parts[0].size(2));
+        let dtype = self.layers.as_slice().first().map_or(DType::F32, Variable::dtype);
+        let all = self.keep(&Tensor::cat(&parts.map(|part| part.to(dtype).flatten(1, 2)), 1));
+        if key_slots.numel() == 0 {
+            let all = all.reshape([all.size(0) / PAGE_SIZE, PAGE_SIZE, 2, heads, size]);
+            return CachedKeys::Paged { all, pages: pages.clone(), lengths: lengths.clone() };
+        }
+        let seen = all.index_select(0, key_slots).reshape([key_slots.numel(), 2, heads, size]);
+        let parts = seen.permute([1, 2, 0, 3]).chunk(2, 0);
+        CachedKeys::Collected { parts, ranges: [starts.clone(), ends.clone()] }
+    }
+
+    /// Keeps `x`, and returns what was kept from 1 to `reach` tokens earlier. Before a text's start, that
+    /// is any token's.
+    #[track_caller]
+    pub fn earlier(&mut self, x: &Tensor, reach: usize) -> Vec<Tensor> {
+        let (all, Lists { positions, ends, key_slots, pages, .. }) = (self.keep(x), self.lists);
+        let slots = |distance: usize| {
+            if key_slots.numel() > 0 {
+                return key_slots.index_select(0, &(ends - (distance + 1)).maximum(0));
+            }
+            let position = (positions - distance).maximum(0);
+            let page = pages.gather(1, &position.floor_divide(PAGE_SIZE).unsqueeze(1)).squeeze(1);
+            page * PAGE_SIZE + position.remainder(PAGE_SIZE)
+        };
+        (1..=reach).map(|distance| all.index_select(0, &slots(distance)).to(x.dtype())).collect()
+    }
+}
+
+impl CachedKeys {
+    /// Maps `[queries, heads, head size]` to `[queries, heads × head size]`. `pick` takes the queries'
+    /// entries from those of all tokens of a pass of prompts.
     #[track_caller]
     pub fn attend(
-        &mut self,
-        parts: [Tensor; 3],
+        &self,
+        query: &Tensor,
+        pick: impl Fn(&Tensor) -> Tensor,
         options: AttentionOptions,
         window: Option<usize>,
     ) -> Tensor {
-        let layer =
-            self.layers.next().expect("the model attends more often than its sizes have layers");
-        let Lists { slots, starts, ends, key_slots, lengths, pages, .. } = self.lists;
-        let [query, key, value] = parts.map(|part| part.to(layer.dtype()));
-        let (heads, size) = (key.size(1), key.size(2));
-        let new = Tensor::cat(&[key, value].map(|part| part.flatten(1, 2)), 1);
-        layer.assign(&layer.tensor().put_rows(slots, &new));
-        let all = layer.tensor();
-        if key_slots.numel() == 0 {
-            let all = all.reshape([all.size(0) / PAGE_SIZE, PAGE_SIZE, 2, heads, size]);
-            return query.paged_attention(
-                &all,
-                pages,
-                lengths,
-                &options.window(window.unwrap_or(usize::MAX)),
-            );
+        match self {
+            Self::Paged { all, pages, lengths } => {
+                let options = options.window(window.unwrap_or(usize::MAX));
+                query.to(all.dtype()).paged_attention(all, pages, lengths, &options).flatten(1, 2)
+            }
+            Self::Collected { parts, ranges } => {
+                let (query, ranges) = (query.to(parts[0].dtype()), ranges.each_ref().map(pick));
+                attend_in_ranges(&query, [&parts[0], &parts[1]], ranges, options, window)
+            }
         }
-        // Many queries share each key of a prompt, so collecting the keys costs little beside
-        // what the kernels of training gain.
-        let seen = all.index_select(0, key_slots).reshape([key_slots.numel(), 2, heads, size]);
-        let seen = seen.permute([1, 2, 0, 3]).chunk(2, 0);
-        let starts = match window {
-            Some(window) => starts.maximum(ends - window.min(key_slots.numel())),
-            None => starts.clone(),
-        };
-        let query = query.transpose(0, 1).unsqueeze(0);
-        query
-            .attention(&seen[0], &seen[1], &options.ranges(&starts, ends))
-            .squeeze(0)
-            .transpose(0, 1)
     }
 }

@@ -42,11 +42,11 @@ impl<'a> Engine<'a> {
         requests: &[Request<'_>],
         batch: usize,
     ) -> Result<Self> {
-        let (device, sizes) = (model.device(), model.config().architecture.sizes());
+        let (device, widths) = (model.device(), model.config().architecture.cache_widths());
         // The sampler counts through all logits with 32 bits.
         let batch = batch.min(i32::MAX as usize / model.config().vocabulary_size());
         let (limits, cache) =
-            (Limits::widest(requests, batch, device), Cache::new(sizes, 1, dtype, device)?);
+            (Limits::widest(requests, batch, device), Cache::new(&widths, 1, dtype, device)?);
         let mut engine = Self { model, sampler, dtype, limits, cache, decoding: HashMap::new() };
         engine.limits.pages = engine.fit_cache(requests)?;
 
@@ -55,7 +55,7 @@ impl<'a> Engine<'a> {
         // Later prompts may be longer than the first.
         let pages = if requests.len() > engine.limits.rows { pages + pages / 4 } else { pages };
         let pages = pages.next_power_of_two().max(FEWEST_PAGES).min(engine.limits.pages).max(1);
-        engine.cache = Cache::new(sizes, pages, dtype, device)?;
+        engine.cache = Cache::new(&widths, pages, dtype, device)?;
         Ok(engine)
     }
 
@@ -95,14 +95,14 @@ impl<'a> Engine<'a> {
     /// The pages that there is room for beside the passes. A prompt that needs more is refused.
     fn fit_cache(&mut self, requests: &[Request<'_>]) -> Result<usize> {
         let longest = requests.iter().max_by_key(|request| request.prompt.len());
-        let sizes = self.model.config().architecture.sizes();
-        let of_layer = Cache::page_bytes(sizes, self.dtype);
+        let widths = self.model.config().architecture.cache_widths();
+        let [of_all, of_layer] = Cache::page_bytes(&widths, self.dtype);
         let mut room = self.room() / 2;
         if let Some(longest) =
             longest.filter(|it| requests.len() > 1 || it.prompt.len() > SHORT_PROMPT)
         {
             let (scratch, free) = (self.fit_passes(requests, longest.prompt.len())?, self.room());
-            let needed = (longest.pages_for(1) * of_layer * sizes.layers).saturating_add(scratch);
+            let needed = (longest.pages_for(1) * of_all).saturating_add(scratch);
             if needed > free && self.model.device().room_bytes().is_some() {
                 let (number, tokens) = (longest.number + 1, longest.prompt.len());
                 let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e6);
@@ -114,7 +114,7 @@ impl<'a> Engine<'a> {
             room = free.saturating_sub(scratch);
         }
         // While the cache grows, one layer exists twice.
-        let pages = room / (of_layer * (sizes.layers + 1)).max(1) / 16 * 15;
+        let pages = room / (of_all + of_layer).max(1) / 16 * 15;
         let is_wgpu = self.model.device().info().backend() == "wgpu";
         let most = if is_wgpu { LARGEST_WGPU_LAYER / of_layer.max(1) } else { usize::MAX };
         Ok(leading_bits(pages.min(most).min(i32::MAX as usize / PAGE_SIZE)))

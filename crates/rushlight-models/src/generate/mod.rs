@@ -15,13 +15,14 @@ use std::ops::ControlFlow;
 use rushlight::{DType, Error, Result};
 
 use self::answers::Answers;
-pub(crate) use self::cache::CacheView;
+pub(crate) use self::cache::{CacheView, CachedKeys};
 use self::engine::Engine;
 use self::pass::Next;
 pub use self::reading::KvCache;
 use self::sampler::Sampler;
-use self::scheduler::Scheduler;
+use self::scheduler::{Request, Scheduler};
 use crate::CausalLm;
+use crate::random::random;
 
 /// How [`CausalLm::generate`] continues a prompt.
 #[derive(Clone, Debug)]
@@ -139,8 +140,7 @@ impl CausalLm {
         on_token: &mut dyn FnMut(usize, u32) -> ControlFlow<()>,
         take: &mut dyn FnMut(usize, Generated) -> Result<()>,
     ) -> Result<()> {
-        let (sampler, mut answers) =
-            (Sampler::new(settings, self.config())?, Answers::new(self.config()));
+        let mut answers = Answers::new(self.config());
         let about = |number: usize, error: Error| match prompts.len() {
             1 => error,
             _ => Error::new(error.kind(), format!("prompt {}: {error}", number + 1)),
@@ -153,7 +153,36 @@ impl CausalLm {
                     .map_err(|error| about(number, error))?,
             );
         }
-        let dtype = self.generating_dtype(settings);
+        let mut take = |number, result: Result<Generated>| {
+            take(number, result.map_err(|error| about(number, error))?)
+        };
+        self.serve(requests, settings, &mut answers, on_token, &mut take)?;
+
+        let unfinished = answers.unfinished();
+        if unfinished.is_empty() {
+            return Ok(());
+        }
+        let again = unfinished.iter().map(|(number, prompt, most_tokens)| Request {
+            number: *number,
+            prompt,
+            most_tokens: *most_tokens,
+        });
+        // Their draws are counted from 0 again.
+        let settings =
+            GenerateSettings { seed: random(settings.seed, u64::MAX), ..settings.clone() };
+        self.serve(again.collect(), &settings, &mut answers, on_token, &mut take)
+    }
+
+    fn serve(
+        &self,
+        requests: Vec<Request<'_>>,
+        settings: &GenerateSettings,
+        answers: &mut Answers<'_>,
+        on_token: &mut dyn FnMut(usize, u32) -> ControlFlow<()>,
+        take: &mut dyn FnMut(usize, Result<Generated>) -> Result<()>,
+    ) -> Result<()> {
+        let (sampler, dtype) =
+            (Sampler::new(settings, self.config())?, self.generating_dtype(settings));
         let mut engine = Engine::new(self, sampler, dtype, &requests, settings.batch)?;
         let mut scheduler = Scheduler::new(requests, engine.limits);
         // A GPU always has the next pass queued while the host looks at the tokens of the one before.
@@ -182,7 +211,7 @@ impl CausalLm {
                 }
             }
             while let Some((number, generated)) = answers.take_first() {
-                take(number, generated.map_err(|error| about(number, error))?)?;
+                take(number, generated)?;
             }
             if is_last {
                 return Ok(());

@@ -89,7 +89,7 @@ impl<T> Lists<T> {
             (&mut self.starts, tokens, keys as i32),
             (&mut self.ends, tokens, keys as i32),
             (&mut self.key_slots, keys, 0),
-            (&mut self.lasts, rows, 0),
+            (&mut self.lasts, rows, tokens as i32 - 1),
             (&mut self.lengths, rows, 0),
             (&mut self.pages, rows * width, 0),
             (&mut self.next_slots, rows, -1),

@@ -17,8 +17,9 @@ pub struct KvCache {
 impl CausalLm {
     /// An empty cache in `dtype`, for one sequence of up to `capacity` tokens.
     pub fn kv_cache(&self, capacity: usize, dtype: DType) -> Result<KvCache> {
-        let (sizes, pages) = (self.config().architecture.sizes(), capacity.div_ceil(PAGE_SIZE));
-        Ok(KvCache { cache: Cache::new(sizes, pages, dtype, self.device())?, length: 0 })
+        let (widths, pages) =
+            (self.config().architecture.cache_widths(), capacity.div_ceil(PAGE_SIZE));
+        Ok(KvCache { cache: Cache::new(&widths, pages, dtype, self.device())?, length: 0 })
     }
 
     /// Reads `ids` after what `cache` holds, as [`generate`](Self::generate) would, and returns the

@@ -1,7 +1,7 @@
 //! The head that predicts tokens, whose logits are too large to exist whole.
 
 use rushlight::nn::{Embedding, Linear};
-use rushlight::{Tensor, recompute};
+use rushlight::{DType, Tensor, recompute};
 
 use crate::layers::TokenTable;
 use crate::layers::token_table::Table;
@@ -14,18 +14,34 @@ const TILE_ROWS: usize = 128;
 /// A language model's output layer, or its embedding in that role.
 #[derive(Clone, Copy)]
 pub struct LanguageHead<'a> {
-    /// The table that the model reads its tokens from.
-    pub embedding: &'a TokenTable<Embedding>,
-    /// Absent when the head is tied to the embedding.
-    pub output: Option<&'a TokenTable<Linear>>,
+    embedding: &'a TokenTable<Embedding>,
+    output: Option<&'a TokenTable<Linear>>,
+    /// What the logits are divided by.
+    pub divisor: Option<f64>,
+    /// Bounds the logits after that: each `z` becomes `cap * tanh(z / cap)`.
+    pub soft_cap: Option<f64>,
 }
 
 impl<'a> LanguageHead<'a> {
+    /// The head of a model that reads its tokens from `embedding`. Without an `output`, it is tied to that.
+    pub fn new(
+        embedding: &'a TokenTable<Embedding>,
+        output: Option<&'a TokenTable<Linear>>,
+    ) -> Self {
+        Self { embedding, output, divisor: None, soft_cap: None }
+    }
+
     /// Maps states `[.., width]` to the logits `[.., vocabulary]` of each next token.
     pub fn logits(self, states: &Tensor) -> Tensor {
-        match self.output {
+        // There are far fewer states to divide than logits.
+        let states = &self.divisor.map_or_else(|| states.clone(), |divisor| states / divisor);
+        let logits = match self.output {
             Some(output) => output.logits(states),
             None => self.embedding.logits(states),
+        };
+        match self.soft_cap {
+            Some(cap) => ((logits.to(DType::F32) * cap.recip()).tanh() * cap).to(logits.dtype()),
+            None => logits,
         }
     }
 

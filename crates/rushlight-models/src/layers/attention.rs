@@ -1,9 +1,9 @@
 //! Attention over flat tokens, and the layer that Llama and its relatives share.
 
-use rushlight::nn::{Linear, Mode, Module, RmsNorm};
-use rushlight::{AttentionOptions, Result, Tensor};
+use rushlight::nn::{Linear, Mode, Module, Visitor};
+use rushlight::{AttentionOptions, DType, Result, Tensor};
 
-use super::{Angles, Layers};
+use super::{Angles, Layers, Projections, RmsForm, RmsNorm};
 use crate::{Pass, Tokens};
 
 /// Maps `[count, heads, head size]` to the `[batch, heads, positions, head size]` of an attention.
@@ -18,6 +18,30 @@ pub(crate) fn attend(parts: [Tensor; 3], heads: usize, options: &AttentionOption
     let [query, key, value] =
         parts.map(|x| x.reshape([x.size(0), x.size(1), heads, x.size(2) / heads]).transpose(1, 2));
     query.attention(&key, &value, options).transpose(1, 2).flatten(2, 3)
+}
+
+/// Maps queries `[count, heads, head size]` to `[count, heads × head size]`. Each sees its range of keys
+/// and values of `[1, heads, positions, head size]`, or the last `window` of that.
+#[track_caller]
+pub(crate) fn attend_in_ranges(
+    query: &Tensor,
+    [key, value]: [&Tensor; 2],
+    [starts, ends]: [Tensor; 2],
+    options: AttentionOptions,
+    window: Option<usize>,
+) -> Tensor {
+    let starts = match window {
+        Some(window) => starts.maximum(&ends - window.min(key.size(2))),
+        None => starts,
+    };
+    let mixed =
+        query.transpose(0, 1).unsqueeze(0).attention(key, value, &options.ranges(&starts, &ends));
+    mixed.squeeze(0).transpose(0, 1).flatten(1, 2)
+}
+
+/// Maps `[count, heads × size]` to `[count, heads, size]`.
+pub(crate) fn in_heads(all: &Tensor, size: usize) -> Tensor {
+    all.reshape([all.size(0), all.size(1) / size, size])
 }
 
 /// The shape and the options of an [`Attention`].
@@ -35,47 +59,69 @@ pub struct AttentionSettings {
     pub qkv_bias: bool,
     /// Whether the output has one.
     pub output_bias: bool,
-    /// The epsilon of an RMS norm on each head of the queries and keys, if they have one.
-    pub head_norm: Option<f64>,
+    /// Whether one layer, `qkv_proj`, makes the queries, keys and values.
+    pub is_joined: bool,
+    /// An RMS norm on each head of the queries and keys.
+    pub head_norm: Option<RmsForm>,
     /// The most tokens that a query sees.
     pub window: Option<usize>,
+    /// The factor on the scores, in place of one over the root of the head size.
+    pub scale: Option<f64>,
+    /// With `(β, span)`, a query is multiplied by `1 + β ln(1 + ⌊position / span⌋)`.
+    pub query_growth: Option<(f64, usize)>,
+    /// Whether the queries and keys go without rotary positions.
+    pub ignores_angles: bool,
     /// The rate of dropout on the weights.
     pub dropout: f64,
 }
 
 /// Causal attention with grouped heads and rotary positions.
-#[derive(Module)]
 pub struct Attention {
-    q_proj: Linear,
-    k_proj: Linear,
-    v_proj: Linear,
-    o_proj: Linear,
-    q_norm: Option<RmsNorm>,
-    k_norm: Option<RmsNorm>,
+    inputs: Projections,
+    output: Linear,
+    /// Of the queries and of the keys.
+    norms: [Option<RmsNorm>; 2],
+    names: [&'static str; 3],
     mode: Mode,
-    head_size: usize,
-    window: Option<usize>,
-    dropout: f64,
+    settings: AttentionSettings,
+}
+
+impl Module for Attention {
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        self.inputs.visit(visitor);
+        visitor.field(self.names[0], &self.output);
+        visitor.field(self.names[1], &self.norms[0]);
+        visitor.field(self.names[2], &self.norms[1]);
+        visitor.field("mode", &self.mode);
+    }
 }
 
 impl Attention {
     /// A layer whose parameters have the names of Llama's.
     pub fn new(settings: AttentionSettings, layers: &Layers<'_>) -> Result<Self> {
-        let AttentionSettings { width, head_size, qkv_bias, window, .. } = settings;
+        let AttentionSettings { width, head_size, qkv_bias, .. } = settings;
         let (queries, keys) = (settings.heads * head_size, settings.key_value_heads * head_size);
-        let norm = || settings.head_norm.map(|eps| layers.rms_norm(head_size, eps)).transpose();
+        let parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
+        let joined = settings.is_joined.then_some("qkv_proj");
+        let norm =
+            || settings.head_norm.map(|form| layers.rms_norm_of(head_size, form)).transpose();
         Ok(Self {
-            q_proj: layers.linear(width, queries, qkv_bias)?,
-            k_proj: layers.linear(width, keys, qkv_bias)?,
-            v_proj: layers.linear(width, keys, qkv_bias)?,
-            o_proj: layers.linear(queries, width, settings.output_bias)?,
-            q_norm: norm()?,
-            k_norm: norm()?,
+            inputs: Projections::new(width, &parts, joined, qkv_bias, layers)?,
+            output: layers.linear(queries, width, settings.output_bias)?,
+            norms: [norm()?, norm()?],
+            names: ["o_proj", "q_norm", "k_norm"],
             mode: Mode::default(),
-            head_size,
-            window,
-            dropout: layers.dropout_rate(settings.dropout),
+            settings: AttentionSettings {
+                dropout: layers.dropout_rate(settings.dropout),
+                ..settings
+            },
         })
+    }
+
+    /// Gives other names to `o_proj`, `q_norm` and `k_norm`.
+    #[must_use]
+    pub fn named(self, names: [&'static str; 3]) -> Self {
+        Self { names, ..self }
     }
 
     /// Maps `[count, width]` to the same.
@@ -86,17 +132,23 @@ impl Attention {
         angles: &Angles,
         pass: &mut Pass<'_>,
     ) -> Tensor {
-        let [query, key, value] = [&self.q_proj, &self.k_proj, &self.v_proj].map(|layer| {
-            let all = layer.forward(x);
-            all.reshape([all.size(0), all.size(1) / self.head_size, self.head_size])
-        });
-        let turn = |heads: Tensor, norm: &Option<RmsNorm>| match norm {
-            Some(norm) => angles.turn(&norm.forward(&heads)),
-            None => angles.turn(&heads),
+        let AttentionSettings { head_size, window, scale, ignores_angles, .. } = self.settings;
+        let [mut query, key, value] = self.inputs.forward(x).map(|all| in_heads(&all, head_size));
+        if let Some((beta, span)) = self.settings.query_growth {
+            let spans = tokens.positions().floor_divide(span).to(DType::F32);
+            let growth = ((spans + 1.0).log() * beta + 1.0).reshape([tokens.count(), 1, 1]);
+            query = (query.to(DType::F32) * growth).to(query.dtype());
+        }
+        let turn = |heads: Tensor, norm: &Option<RmsNorm>| {
+            let normed = norm.as_ref().map_or_else(|| heads.clone(), |norm| norm.forward(&heads));
+            if ignores_angles { normed } else { angles.turn(&normed) }
         };
-        let parts = [turn(query, &self.q_norm), turn(key, &self.k_norm), value];
-        let dropout = if self.mode.is_training() { self.dropout } else { 0.0 };
-        let options = AttentionOptions::new().dropout(dropout);
-        self.o_proj.forward(&pass.attend_causally(tokens, parts, options, self.window))
+        let parts = [turn(query, &self.norms[0]), turn(key, &self.norms[1]), value];
+        let dropout = if self.mode.is_training() { self.settings.dropout } else { 0.0 };
+        let mut options = AttentionOptions::new().dropout(dropout);
+        if let Some(scale) = scale {
+            options = options.scale(scale);
+        }
+        self.output.forward(&pass.attend_causally(tokens, parts, options, window))
     }
 }

@@ -1,45 +1,68 @@
 //! The feed-forward layer of Llama and its relatives.
 
-use rushlight::nn::{Activation, Linear, Module};
+use rushlight::nn::{Activation, Linear, Module, Visitor};
 use rushlight::{Result, Tensor};
 
-use super::Layers;
+use super::{Layers, Projections};
 
 /// `down(activation(gate(x)) · up(x))`.
-#[derive(Module)]
 pub struct GatedMlp {
-    gate_proj: Linear,
-    up_proj: Linear,
-    down_proj: Linear,
-    #[module(skip)]
+    gate_and_up: Projections,
+    down: (&'static str, Linear),
     activation: Activation,
 }
 
+/// What the layers of a [`GatedMlp`] are called in files.
+#[derive(Clone, Copy, Debug)]
+pub struct MlpNames {
+    /// Of `gate`, `up` and `down`.
+    pub apart: [&'static str; 3],
+    /// Of one layer that stands for the first two, if there is one.
+    pub joined: Option<&'static str>,
+}
+
+impl MlpNames {
+    /// Those of Llama.
+    pub const USUAL: Self = Self { apart: ["gate_proj", "up_proj", "down_proj"], joined: None };
+}
+
+impl Module for GatedMlp {
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        self.gate_and_up.visit(visitor);
+        visitor.field(self.down.0, &self.down.1);
+    }
+}
+
 impl GatedMlp {
-    /// A layer from `width` to `inner` and back, whose parameters have the names of Llama's.
+    /// A layer from `width` to `inner` and back.
     pub fn new(
-        width: usize,
-        inner: usize,
+        [width, inner]: [usize; 2],
         bias: bool,
         activation: Activation,
+        MlpNames { apart: [gate, up, down], joined }: MlpNames,
         layers: &Layers<'_>,
     ) -> Result<Self> {
         Ok(Self {
-            gate_proj: layers.linear(width, inner, bias)?,
-            up_proj: layers.linear(width, inner, bias)?,
-            down_proj: layers.linear(inner, width, bias)?,
+            gate_and_up: Projections::new(
+                width,
+                &[(gate, inner), (up, inner)],
+                joined,
+                bias,
+                layers,
+            )?,
+            down: (down, layers.linear(inner, width, bias)?),
             activation,
         })
     }
 
     /// The width of the states within it.
     pub fn inner(&self) -> usize {
-        self.up_proj.weight().shape()[0]
+        self.gate_and_up.sizes[0]
     }
 
     /// Maps `[.., width]` to the same.
     pub fn forward(&self, x: &Tensor) -> Tensor {
-        let (gate, up) = (self.gate_proj.forward(x), self.up_proj.forward(x));
-        self.down_proj.forward(&(self.activation.forward(&gate) * up))
+        let [gate, up] = self.gate_and_up.forward(x);
+        self.down.1.forward(&(self.activation.forward(&gate) * up))
     }
 }

@@ -5,19 +5,24 @@ mod gated_mlp;
 mod norm;
 pub(crate) mod paths;
 mod placement;
+mod projections;
 mod rope;
 mod rope_settings;
+mod short_conv;
 pub(crate) mod token_table;
 
-use rushlight::nn::{Dropout, Embedding, LayerNorm, Linear, RmsNorm};
+use rushlight::nn::{Dropout, Embedding, LayerNorm, Linear};
 use rushlight::{DType, Device, Parameter, Result, Tensor, on_host};
 
 pub use self::attention::{Attention, AttentionSettings};
-pub use self::gated_mlp::GatedMlp;
+pub use self::gated_mlp::{GatedMlp, MlpNames};
 pub(crate) use self::norm::Norm;
+pub use self::norm::{RmsForm, RmsNorm};
 pub(crate) use self::placement::Placement;
+use self::projections::Projections;
 pub use self::rope::{Angles, Rope};
-pub(crate) use self::rope_settings::RopeSettings;
+pub(crate) use self::rope_settings::{RopeSettings, StoredRope};
+pub use self::short_conv::ShortConv;
 pub use self::token_table::TokenTable;
 
 /// Makes layers as a config's user has chosen. Matrices start as zeros in their final type, so that
@@ -67,14 +72,16 @@ impl Layers<'_> {
         Embedding::from_parameter(table?)
     }
 
+    /// A table that no head is tied to, and that may be larger than all other weights together.
+    pub fn lookup_table(&self, count: usize, width: usize) -> Result<Embedding> {
+        let is_on_host =
+            self.placement.offloads_lookup(count * width * self.dtype.size(), self.device);
+        Embedding::from_parameter(on_host(is_on_host, || self.zeros(&[count, width]))?)
+    }
+
     /// A layer norm with a weight and a bias.
     pub fn layer_norm(&self, width: usize, eps: f64) -> Result<LayerNorm> {
         Ok(LayerNorm::new(width, self.device)?.eps(eps))
-    }
-
-    /// An RMS norm with a weight.
-    pub fn rms_norm(&self, width: usize, eps: f64) -> Result<RmsNorm> {
-        Ok(RmsNorm::new(width, self.device)?.eps(eps))
     }
 
     /// The rate that is `configured`, unless the user has overridden all rates.

@@ -28,7 +28,7 @@ struct Kept {
 /// The cosine and sine by which each of a pass's tokens turns each pair in a head.
 #[derive(Clone)]
 pub struct Angles {
-    /// `[positions in an entry, 1, head size / 2]`.
+    /// `[positions in an entry, 1, pairs]`.
     waves: [Tensor; 2],
 }
 
@@ -97,10 +97,20 @@ impl Rope {
 }
 
 impl Angles {
-    /// Turns queries or keys of `[count, heads, head size]`.
+    /// Those of the [scored](Tokens::scored) tokens alone.
+    pub fn of_scored(&self, tokens: &Tokens) -> Angles {
+        Angles { waves: self.waves.each_ref().map(|wave| tokens.scored(wave)) }
+    }
+
+    /// Turns queries or keys of `[count, heads, head size]`. What a head has beyond the angles' pairs stays as it is.
     #[track_caller]
     pub fn turn(&self, heads: &Tensor) -> Tensor {
         let [cos, sin] = &self.waves;
+        let turned = 2 * cos.size(2);
+        if turned < heads.size(2) {
+            let parts = heads.split(&[turned, heads.size(2) - turned], 2);
+            return Tensor::cat(&[self.turn(&parts[0]), parts[1].clone()], 2);
+        }
         let length = cos.size(0);
         if length == heads.size(0) {
             return heads.rope(cos, sin);

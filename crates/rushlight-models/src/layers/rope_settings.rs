@@ -13,6 +13,7 @@ use crate::files::SmallFile;
 #[derive(Clone, Serialize)]
 pub(crate) struct RopeSettings {
     theta: f64,
+    /// The part of a head that is turned.
     head_dim: usize,
     max_position_embeddings: usize,
     scaling: Scaling,
@@ -37,6 +38,11 @@ enum Scaling {
         original: f64,
     },
     Yarn(Yarn),
+    /// The slowest pairs stand still.
+    Proportional {
+        factor: Option<f64>,
+        partial_rotary_factor: Option<f64>,
+    },
     LongRope {
         short_factor: Vec<f64>,
         long_factor: Vec<f64>,
@@ -60,55 +66,123 @@ struct Yarn {
     original: f64,
 }
 
-const KINDS: [&str; 6] = ["default", "linear", "dynamic", "llama3", "yarn", "longrope"];
+const KINDS: [&str; 7] =
+    ["default", "linear", "dynamic", "llama3", "yarn", "longrope", "proportional"];
 const ORIGINAL: &str = "original_max_position_embeddings";
+const SHARE: &str = "partial_rotary_factor";
 
-impl RopeSettings {
-    pub(super) fn plain(theta: f64, head_dim: usize) -> Self {
-        Self { theta, head_dim, max_position_embeddings: usize::MAX, scaling: Scaling::Default {} }
+type Object = Map<String, Value>;
+
+/// A config's rotary settings as one object, in the form of `rope_parameters` in version 5 of
+/// `transformers`. A family fills in its own defaults before they are checked.
+pub(crate) struct StoredRope<'a> {
+    file: &'a SmallFile,
+    /// Where the config has them.
+    key: String,
+    pub own: Object,
+}
+
+/// A null counts as absent.
+fn given(object: &Object, key: &str) -> Option<Value> {
+    object.get(key).cloned().filter(|it| !it.is_null())
+}
+
+impl<'a> StoredRope<'a> {
+    fn new(file: &'a SmallFile, key: String, own: Option<Value>) -> Result<Self> {
+        let Value::Object(mut own) = own.unwrap_or(json!({})) else {
+            return Err(invalid(&file.path, format_args!("{key}: it must be an object")));
+        };
+        own.retain(|_, value| !value.is_null());
+        if own.values().any(Value::is_object) {
+            return Err(lacking(file, &format!("{key} for each type of layer")));
+        }
+        Ok(Self { file, key, own })
     }
 
-    /// Reads `rope_theta` and `rope_scaling`, or the `rope_parameters` that hold both in version 5
-    /// of `transformers`.
-    pub fn parse(
-        file: &SmallFile,
-        head_dim: usize,
-        max_position_embeddings: usize,
-    ) -> Result<Self> {
-        let config: Map<String, Value> = file.json()?;
-        let given =
-            |map: &Map<String, Value>, key: &str| map.get(key).cloned().filter(|it| !it.is_null());
+    /// Reads `rope_scaling` or `rope_parameters`, with what older configs have beside them.
+    pub fn of_all_layers(file: &'a SmallFile) -> Result<Self> {
+        let config: Object = file.json()?;
         let key = if given(&config, "rope_scaling").is_some() {
             "rope_scaling"
         } else {
             "rope_parameters"
         };
+        let mut stored = Self::new(file, key.into(), given(&config, key))?;
+        stored.own.extend(given(&config, ORIGINAL).map(|value| (ORIGINAL.into(), value)));
+        for key in ["rope_theta", SHARE] {
+            stored = stored.or(key, given(&config, key));
+        }
+        Ok(stored)
+    }
+
+    /// Reads the entry of `rope_parameters` for one type of layer.
+    pub fn of_layers(file: &'a SmallFile, layer_type: &str) -> Result<Self> {
+        let all = given(&file.json()?, "rope_parameters").unwrap_or(json!({}));
+        let is_entry = |value: &Value| value.is_object() || value.is_null();
+        let Some(all) = all.as_object().filter(|all| all.values().all(is_entry)) else {
+            return Err(invalid(
+                &file.path,
+                "rope_parameters must have an object for each type of layer",
+            ));
+        };
+        Self::new(file, format!("rope_parameters.{layer_type}"), given(all, layer_type))
+    }
+
+    /// Gives `key` a value, unless it has one.
+    pub fn or(mut self, key: &str, value: impl Into<Value>) -> Self {
+        let value = value.into();
+        if !value.is_null() {
+            self.own.entry(key).or_insert(value);
+        }
+        self
+    }
+
+    pub fn kind(&self) -> Value {
+        given(&self.own, "rope_type").or(given(&self.own, "type")).unwrap_or(json!("default"))
+    }
+
+    /// The context that the model was first trained for.
+    pub fn original_context(&self) -> Option<usize> {
+        self.own.get(ORIGINAL)?.as_f64().map(|length| length as usize)
+    }
+
+    /// The settings of a family that turns the share `partial_rotary_factor` of each head.
+    pub fn checked_partial(
+        mut self,
+        head_dim: usize,
+        max_position_embeddings: usize,
+    ) -> Result<RopeSettings> {
+        let share = self.own.remove(SHARE).map_or(Some(1.0), |share| share.as_f64());
+        let turned = share.map(|share| (head_dim as f64 * share) as usize);
+        match turned.filter(|turned| (2..=head_dim).contains(turned) && turned.is_multiple_of(2)) {
+            Some(turned) => self.checked(turned, max_position_embeddings),
+            None => Err(invalid(
+                &self.file.path,
+                format_args!("{SHARE} must select whole pairs of a head's {head_dim} numbers"),
+            )),
+        }
+    }
+
+    pub fn checked(self, head_dim: usize, max_position_embeddings: usize) -> Result<RopeSettings> {
+        let (kind, Self { file, key, mut own }) = (self.kind(), self);
         let wrong =
             |problem: &dyn std::fmt::Display| invalid(&file.path, format_args!("{key}: {problem}"));
-        let Value::Object(mut own) = given(&config, key).unwrap_or(json!({})) else {
-            return Err(wrong(&"it must be an object"));
-        };
-        if own.values().any(Value::is_object) {
-            return Err(lacking(file, &format!("{key} for each type of layer")));
+        if kind != "proportional" && own.get(SHARE).is_some_and(|share| share.as_f64() != Some(1.0))
+        {
+            return Err(lacking(file, SHARE));
         }
-        let either = |key| given(&own, key).or(given(&config, key));
-        if either("partial_rotary_factor").is_some_and(|share| share.as_f64() != Some(1.0)) {
-            return Err(lacking(file, "partial_rotary_factor"));
-        }
-        let theta = either("rope_theta").map_or(Some(10_000.0), |theta| theta.as_f64());
+        let theta = own.get("rope_theta").map_or(Some(10_000.0), Value::as_f64);
         let Some(theta) = theta.filter(|&theta| theta > 1.0) else {
             return Err(invalid(&file.path, "rope_theta must be a number above 1"));
         };
-        let kind = given(&own, "rope_type").or(given(&own, "type")).unwrap_or(json!("default"));
         if !KINDS.iter().any(|known| kind == *known) {
             return Err(lacking(file, &format!("{key} with the rope_type {kind}")));
         }
-        let original = given(&config, ORIGINAL).or(given(&own, ORIGINAL));
-        own.insert(ORIGINAL.into(), original.unwrap_or(json!(max_position_embeddings)));
+        own.entry(ORIGINAL).or_insert(json!(max_position_embeddings));
         own.insert("rope_type".into(), kind);
         let scaling = Scaling::deserialize(Value::Object(own)).map_err(|error| wrong(&error))?;
 
-        let settings = Self { theta, head_dim, max_position_embeddings, scaling };
+        let settings = RopeSettings { theta, head_dim, max_position_embeddings, scaling };
         for length in [1, settings.context()] {
             let mut numbers = settings.frequencies(length);
             if numbers.len() != head_dim / 2 {
@@ -116,12 +190,21 @@ impl RopeSettings {
                     &"short_factor and long_factor need an entry for each pair in a head",
                 ));
             }
+            if matches!(settings.scaling, Scaling::Proportional { .. }) {
+                numbers.truncate(1);
+            }
             numbers.push(settings.amplitude());
             if !numbers.iter().all(|number| number.is_finite() && *number > 0.0) {
                 return Err(wrong(&"its factors must be above 0"));
             }
         }
         Ok(settings)
+    }
+}
+
+impl RopeSettings {
+    pub(super) fn plain(theta: f64, head_dim: usize) -> Self {
+        Self { theta, head_dim, max_position_embeddings: usize::MAX, scaling: Scaling::Default {} }
     }
 
     /// The most positions that the angles are meant for.
@@ -175,6 +258,12 @@ impl RopeSettings {
                 let factor = self.stretch(yarn.factor, yarn.original);
                 let share = |pair: f64| (pair - first) / (last - first);
                 plain.zip(pairs()).map(|(it, pair)| slowed(it, factor, share(pair))).collect()
+            }
+            Scaling::Proportional { factor, partial_rotary_factor: share } => {
+                let turning = (share.unwrap_or(1.0) * size / 2.0).floor();
+                let of_pair =
+                    |(it, pair)| if pair < turning { it / factor.unwrap_or(1.0) } else { 0.0 };
+                plain.zip(pairs()).map(of_pair).collect()
             }
             Scaling::LongRope { short_factor, long_factor, original, .. } => {
                 let factors = if length as f64 > *original { long_factor } else { short_factor };

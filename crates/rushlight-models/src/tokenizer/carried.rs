@@ -1,4 +1,4 @@
-//! The files of a tokenizer that other tools read, which go along when a model is saved.
+//! The files of a tokenizer or a processor that other tools read, which go along when a model is saved.
 
 use rushlight::Result;
 
@@ -6,14 +6,18 @@ use crate::ModelFiles;
 use crate::files::{SmallFile, TEMPLATE_FOLDER};
 use crate::model::SavedFiles;
 
-const NAMES: [&str; 9] = [
+const NAMES: [&str; 13] = [
+    "audio_tokenizer_config.json",
     "bpe.codes",
     "chat_template.json",
     "dict.txt",
     "entity_vocab.json",
     "merges.txt",
     "normalizer.json",
+    "preprocessor_config.json",
+    "processor_config.json",
     "tekken.json",
+    "video_preprocessor_config.json",
     "vocab.json",
     "vocab.txt",
 ];

@@ -29,7 +29,10 @@ fn usual_tokens(model_type: &str) -> [&'static str; 7] {
         "mpnet" => ["[UNK]", "<pad>", "<s>", "</s>", "<s>", "</s>", "<mask>"],
         "roberta" | "xlm-roberta" => ["<unk>", "<pad>", "<s>", "</s>", "<s>", "</s>", "<mask>"],
         "llama" | "mistral" => ["", "", "<s>", "</s>", "", "", ""],
-        "qwen2" | "qwen3" => ["", "", "", END, "", "", ""],
+        "qwen2" | "qwen3" | "qwen3_vl" => ["", "", "", END, "", "", ""],
+        _ if model_type.starts_with("gemma") => {
+            ["<unk>", "<pad>", "<bos>", "<eos>", "", "", "<mask>"]
+        }
         _ => ["", "", END, END, "", "", ""],
     }
 }
@@ -172,6 +175,13 @@ impl Tokenizer {
             files.read_optional(chat::TEMPLATE_FILE)?,
             files.read_optional(chat::TOOL_TEMPLATE_FILE)?,
         ];
+        // A multimodal model may have its template only among its processor's files.
+        if settings.chat_template.is_null()
+            && templates[0].is_none()
+            && let Some(file) = files.read_optional("chat_template.json")?
+        {
+            settings.chat_template = file.json::<Settings>()?.chat_template;
+        }
         let starts_with_bos = id("bos_token").is_ok_and(|bos| ends[0] == [bos]);
         let chat = ChatTemplate::new(
             files.name(),

@@ -5,8 +5,10 @@ mod chat;
 mod chat_layouts;
 mod chat_rows;
 mod classifier;
+mod families;
 mod folders;
 mod four_bit;
+mod fp8;
 mod generation;
 mod llama;
 mod lora;
@@ -18,6 +20,7 @@ mod saved_files;
 mod token_rows;
 mod tokenizer;
 mod vision;
+mod wrappers;
 
 use std::path::{Path, PathBuf};
 

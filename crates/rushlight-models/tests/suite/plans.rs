@@ -59,13 +59,18 @@ fn a_small_batch_of_gpt2_takes_few_launches() {
     assert!(peak <= 2_400_000_000, "{peak} bytes");
 }
 
-fn llama_1b() -> ModelConfig {
+fn config_of(json: &str) -> ModelConfig {
     let folder = tempfile::tempdir().unwrap();
-    let config = r#"{"model_type": "llama", "vocab_size": 128256, "hidden_size": 2048,
-        "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
-        "num_key_value_heads": 8, "tie_word_embeddings": true}"#;
-    std::fs::write(folder.path().join("config.json"), config).unwrap();
+    std::fs::write(folder.path().join("config.json"), json).unwrap();
     ModelConfig::load(&ModelFiles::folder(folder.path()).unwrap()).unwrap()
+}
+
+fn llama_1b() -> ModelConfig {
+    config_of(
+        r#"{"model_type": "llama", "vocab_size": 128256, "hidden_size": 2048,
+        "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
+        "num_key_value_heads": 8, "tie_word_embeddings": true}"#,
+    )
 }
 
 #[test]
@@ -166,5 +171,31 @@ fn a_decoding_step_copies_nothing_and_multiplies_siblings_abreast() {
         assert_eq!((plan.attentions, plan.matmuls), (30, 30 * launches + 1), "{rows} rows");
         // The logits in a few forms, and nothing of the size of a layer's cache.
         assert!(plan.arena_bytes < (12 << 20) + rows * 49152 * 16, "{}", plan.arena_bytes);
+    }
+}
+
+#[test]
+fn the_later_families_fuse_at_their_real_widths() {
+    let gemma4 = r#""model_type": "gemma4_text", "hidden_size": 1536, "intermediate_size": 6144,
+        "num_key_value_heads": 1, "num_kv_shared_layers": 2, "final_logit_softcapping": 30,
+        "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]"#;
+    for (settings, attentions, kernels) in [
+        (r#""model_type": "gemma3_text", "sliding_window_pattern": 2"#, 4, 109),
+        (gemma4, 4, 123),
+        (
+            r#""model_type": "phi3", "num_attention_heads": 24, "partial_rotary_factor": 0.75"#,
+            4,
+            79,
+        ),
+        (r#""model_type": "ministral3""#, 4, 74),
+        (r#""model_type": "lfm2", "full_attn_idxs": [2]"#, 1, 78),
+    ] {
+        let config = config_of(&format!(r#"{{{settings}, "num_hidden_layers": 4}}"#));
+        let adapted = config.lora(Lora::new(16)).weights_dtype(DType::BF16);
+        let room = Room { tokens: 8192, scored: 5120 };
+        let plan = planned_packed(&adapted, room, CausalLm::summed_loss);
+        assert!(plan.fallbacks.is_empty() && plan.kept_whole.is_empty(), "{settings}");
+        assert_eq!((plan.attentions, plan.attention_grads), (attentions, attentions), "{settings}");
+        assert!(plan.kernels <= kernels, "{} kernels for {settings}", plan.kernels);
     }
 }

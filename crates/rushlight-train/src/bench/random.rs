@@ -70,6 +70,7 @@ impl RandomJob {
         let demand = Demand {
             config,
             has_lora: settings.lora.is_some(),
+            is_drawn: true,
             stepping,
             training: &set,
             packer: &packer,

@@ -65,10 +65,12 @@ impl Sketch {
         let config = choice.apply(demand.config, stand_in);
         let model = Model::new(&demand.training.objective, Some(&config), None, stand_in)?;
         let model_bytes = stand_in.stats().live_bytes();
-        // A weight on the host comes over whole to be drawn, or searched for untrained rows.
-        let weights = model.named_parameters()?.into_iter().filter(|(_, it)| !it.is_packed());
-        let sizes = weights.map(|(_, it)| it.shape().iter().product::<usize>() * it.dtype().size());
-        let visitor = sizes.max().filter(|_| stand_in.stats().host_bytes() > 0).unwrap_or(0) as u64;
+        let visitor = match model.network.pretrained() {
+            Some(own) if stand_in.stats().host_bytes() > 0 => {
+                own.largest_starting_weight(demand.is_drawn)? as u64
+            }
+            _ => 0,
+        };
         let loading = model_bytes + demand.unforeseen + visitor + visitor / 8;
         model.train();
         let mut stepper = Stepper::alone(&model, demand.stepping, choice.optimizer)?

@@ -31,6 +31,8 @@ const GUESSES: usize = 3;
 pub(crate) struct Demand<'a> {
     pub config: &'a ModelConfig,
     pub has_lora: bool,
+    /// Whether the weights start at random.
+    pub is_drawn: bool,
     pub stepping: Stepping,
     pub training: &'a Set,
     pub packer: &'a dyn Fn(Division) -> Packer,

@@ -137,6 +137,7 @@ impl Planning<'_> {
         Demand {
             config,
             has_lora: settings.fitting.lora.is_some(),
+            is_drawn: settings.shaping.from_scratch,
             stepping: Stepping::of(settings, *dtype),
             training,
             packer,

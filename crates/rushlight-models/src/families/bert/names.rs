@@ -115,7 +115,7 @@ impl Family {
             other_heads: &["lm_head.", "pooler.", "qa_outputs."],
             head: &["classifier"],
             output: "classifier.out_proj",
-            ..bert
+            ..bert.clone()
         };
         match self {
             Family::Bert => bert,

@@ -106,7 +106,7 @@ impl Gpt2Config {
     fn attention_scale(&self, layer: usize) -> f64 {
         let mut scale = 1.0;
         if self.scale_attn_weights {
-            scale /= (self.sizes().head_size as f64).sqrt();
+            scale /= ((self.n_embd / self.n_head) as f64).sqrt();
         }
         if self.scale_attn_by_inverse_layer_idx {
             scale /= (layer + 1) as f64;
@@ -122,10 +122,12 @@ impl Architecture for Gpt2Config {
             context: self.n_positions,
             width: self.n_embd,
             layers: self.n_layer,
-            key_value_heads: self.n_head,
-            head_size: self.n_embd / self.n_head,
             image: None,
         }
+    }
+
+    fn cache_widths(&self) -> Vec<usize> {
+        vec![2 * self.n_embd; self.n_layer]
     }
 
     fn weight_map(&self) -> WeightMap {

@@ -106,7 +106,7 @@ impl Backbone for Gpt2 {
 
     fn head(&self) -> Head<'_> {
         let (embedding, output) = (&self.transformer.wte, self.lm_head.as_ref());
-        Head::Language(LanguageHead { embedding, output })
+        Head::Language(LanguageHead::new(embedding, output))
     }
 }
 

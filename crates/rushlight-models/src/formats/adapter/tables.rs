@@ -56,7 +56,8 @@ impl TableChanges {
         });
         let stay_tied = base_is_tied && adapter.keeps_ties && shapes.iter().all(Option::is_some);
         let are_copies = tables.map(|table| {
-            !stay_tied && adapter.copied_modules.iter().any(|end| table.ends_with(end))
+            !stay_tied
+                && adapter.copied_modules.iter().any(|end| map.newer_name(table).ends_with(end))
         });
 
         let are_changed = [0, 1].map(|table| have_factors[table] || are_copies[table]);
@@ -101,7 +102,7 @@ fn listed_rows(adapter: &AdapterConfig, map: &WeightMap) -> Result<[Vec<u32>; 2]
         (Some(TokenIndices::OfEmbedding(ids)), _) => rows[0].clone_from(ids),
         (Some(TokenIndices::ByModule(modules)), Some(tables)) => {
             for (module, ids) in modules {
-                match tables.iter().position(|table| table.ends_with(module)) {
+                match tables.iter().position(|table| map.newer_name(table).ends_with(module)) {
                     Some(table) => rows[table].clone_from(ids),
                     None => return refused(module),
                 }

@@ -1,7 +1,7 @@
 //! The weights that bitsandbytes stores in four bits, each as several tensors.
 
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rushlight::{BlockScales, FourBit, Result};
 use safetensors::Dtype;
@@ -56,7 +56,7 @@ pub(super) fn gather(tensors: &mut BTreeMap<String, Stored>, map: &WeightMap) ->
         if map.is_transposed(key) {
             weight.info.shape.reverse();
         }
-        weight.parts = Some(Rc::new(Parts { settings, tensors: parts }));
+        weight.parts = Some(Arc::new(Parts { settings, tensors: parts }));
     }
     Ok(())
 }

@@ -1,8 +1,10 @@
 //! Moves parameters between a model and safetensors files.
 
 mod bitsandbytes;
+mod carried;
 mod checksums;
 mod four_bit;
+mod fp8;
 mod overlay;
 mod read;
 mod rounding;
@@ -10,11 +12,12 @@ mod shard;
 mod streamed;
 mod write;
 
+pub(crate) use carried::CARRIED;
 pub(crate) use overlay::adapter_outputs;
 pub(crate) use read::{Origin, Weights};
 pub(crate) use rounding::round_unbiased;
 pub(crate) use shard::Shard;
-pub(crate) use write::{Entry, write};
+pub(crate) use write::{Entry, Raw, write};
 
 use rushlight::nn::{Buffer, Tree};
 use rushlight::{DType, Device, Tensor};

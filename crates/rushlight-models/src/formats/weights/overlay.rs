@@ -67,7 +67,7 @@ impl Weights {
                 || name.ends_with(ROWS)
                 || self.map.is_in_head(name);
             if let Some(layer) = name.strip_suffix(".lora_A.weight") {
-                layers.push(self.map.older_name(layer));
+                layers.push(self.map.own_name(layer));
             } else if !trains_on {
                 return refused(&format!("holds {name}"));
             }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
-use std::rc::Rc;
+use std::sync::Arc;
 
 use rushlight::nn::Tree;
 use rushlight::{DType, Device, Parameter, Result, Tensor};
@@ -11,7 +11,9 @@ use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
 use super::bitsandbytes::{self, Parts};
+use super::carried::Carried;
 use super::checksums::{Checksum, Checksums};
+use super::fp8::{self, Scales};
 use super::{DTYPES, INDEX, Shard, WEIGHTS, saved_buffers};
 use crate::WeightMap;
 use crate::config::Packing;
@@ -35,25 +37,43 @@ pub(crate) struct Weights {
     pub(super) changes: TableChanges,
     pub(super) packing: Packing,
     pub(super) checksums: Checksums,
+    pub(super) carried: Carried,
 }
 
 #[derive(Clone)]
 pub(super) struct Stored {
     pub name: String,
-    pub shard: Rc<Shard>,
+    pub shard: Arc<Shard>,
     pub info: TensorInfo,
     pub is_from_adapter: bool,
     /// If it is stored in four bits.
-    pub parts: Option<Rc<Parts>>,
+    pub parts: Option<Arc<Parts>>,
+    /// If it is stored in eight. It is then read as f32.
+    pub scales: Option<Arc<Scales>>,
 }
 
 impl Stored {
     pub fn bytes(&self) -> Result<Vec<u8>> {
-        self.shard.read(&self.info)
+        let (start, end) = self.info.data_offsets;
+        let widening = if self.scales.is_some() { DType::F32.size() } else { 1 };
+        let mut bytes = self.shard.room_for((end - start) * widening)?;
+        self.read_at(0, &mut bytes).map(|()| bytes)
     }
 
-    /// Its type, if that is one of the floats.
+    /// Fills `piece` with whole elements, from an `offset` into its [`bytes`](Self::bytes).
+    pub fn read_at(&self, offset: usize, piece: &mut [u8]) -> Result<()> {
+        let start = self.info.data_offsets.0;
+        let Some(scales) = &self.scales else { return self.shard.read_at(start + offset, piece) };
+        let (first, mut codes) =
+            (offset / DType::F32.size(), vec![0; piece.len() / DType::F32.size()]);
+        self.shard.read_at(start + first, &mut codes).map(|()| scales.widen(first, &codes, piece))
+    }
+
+    /// The type that it is read in, if that is one of the floats.
     pub fn dtype(&self) -> Option<DType> {
+        if self.scales.is_some() {
+            return Some(DType::F32);
+        }
         DTYPES.iter().find(|(_, stored)| *stored == self.info.dtype).map(|&(dtype, _)| dtype)
     }
 }
@@ -67,6 +87,7 @@ pub(crate) struct Origin {
     pub base: String,
     /// For an adapter to recognize it by. It leaves out a classifier's head.
     pub base_checksum: u32,
+    pub carried: Carried,
 }
 
 impl Weights {
@@ -87,13 +108,17 @@ impl Weights {
             changes: TableChanges::default(),
             packing: config.packing,
             checksums: Checksums::default(),
+            carried: Carried::default(),
         };
         let shards = shard_names(files)?.into_iter().map(|file| Shard::of(files, &file));
         weights.tensors = weights.headers(shards.collect::<Result<Vec<_>>>()?, false)?;
         bitsandbytes::gather(&mut weights.tensors, &weights.map)?;
+        fp8::gather(&mut weights.tensors, config.fp8_block)?;
+        weights.set_carried_aside(files)?;
         weights.merge_tied()?;
         if files.adapter().is_some() {
             weights.lay_adapter_over(files, config)?;
+            weights.drop_idle_factors()?;
         }
         Ok(weights)
     }
@@ -116,16 +141,22 @@ impl Weights {
         is_from_adapter: bool,
     ) -> Result<BTreeMap<String, Stored>> {
         let mut tensors = BTreeMap::new();
-        for shard in shards.into_iter().map(Rc::new) {
+        for shard in shards.into_iter().map(Arc::new) {
             for (name, info) in &shard.tensors {
                 let name = name.strip_prefix(adapter::PREFIX).unwrap_or(name).to_owned();
                 let key = self.map.key(&name);
                 if self.map.is_unwanted(&key) {
                     continue;
                 }
-                let (info, parts) = (info.clone(), None);
-                let stored =
-                    Stored { name, shard: Rc::clone(&shard), info, is_from_adapter, parts };
+                let (info, parts, scales) = (info.clone(), None, None);
+                let stored = Stored {
+                    name,
+                    shard: Arc::clone(&shard),
+                    info,
+                    is_from_adapter,
+                    parts,
+                    scales,
+                };
                 if let Some(Stored { name, .. }) = tensors.insert(key, stored) {
                     let problem = format_args!("{name} is stored twice; save the model again");
                     return Err(invalid(&shard.path, problem));
@@ -173,7 +204,7 @@ impl Weights {
         shapes: impl IntoIterator<Item = (String, Vec<usize>)>,
     ) -> Result<()> {
         let mismatch = |(name, shape): (String, Vec<usize>)| match self.get(&name) {
-            None => Some(format!("{name} is missing")),
+            None => Some(format!("{} is missing", self.map.stored_name(&name))),
             Some(Stored { info, .. }) if info.shape != shape => {
                 Some(format!("{name} has the shape {:?} instead of {shape:?}", info.shape))
             }
@@ -203,8 +234,8 @@ impl Weights {
         }
         for (name, counter) in tree.counters() {
             let stored = self.tensors.remove(&self.map.key(&name));
-            let Some(Stored { shard, info, .. }) = stored else { continue };
-            if let (Dtype::I64, Ok(bytes)) = (info.dtype, shard.read(&info)?.try_into()) {
+            let Some(stored) = stored else { continue };
+            if let (Dtype::I64, Ok(bytes)) = (stored.info.dtype, stored.bytes()?.try_into()) {
                 counter.set(i64::from_le_bytes(bytes));
             }
         }
@@ -249,6 +280,7 @@ impl Weights {
             checksum: self.checksums.of_loaded(),
             base: self.base,
             base_checksum: self.checksums.of_frozen(),
+            carried: self.carried,
         })
     }
 
@@ -291,7 +323,7 @@ impl Weights {
         let stored = self.get(name).expect("checked");
         let Some(dtype) = stored.dtype() else {
             let problem = format_args!(
-                "{name} has the type {}; save the model in f32, bf16 or f16",
+                "{name} has the type {}; save the model in f32, bf16 or f16, or in FP8 with its scales",
                 stored.info.dtype
             );
             return Err(unsupported(&stored.shard.path, problem));

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
 use std::path::PathBuf;
+use std::time::SystemTime;
 
 use positioned_io::ReadAt;
 use rushlight::{Error, ErrorKind, Result};
@@ -24,6 +25,7 @@ pub(crate) struct Shard {
     pub is_checkpoint: bool,
     file: File,
     data_start: u64,
+    modified: Option<SystemTime>,
 }
 
 impl Shard {
@@ -45,7 +47,8 @@ impl Shard {
     fn open(path: PathBuf) -> Result<Self> {
         let unreadable = |error| cannot_read(&path, error);
         let mut file = File::open(&path).map_err(unreadable)?;
-        let size = file.metadata().map_err(unreadable)?.len();
+        let metadata = file.metadata().map_err(unreadable)?;
+        let (size, modified) = (metadata.len(), metadata.modified().ok());
         if size < 8 {
             return Err(damaged(&path, format_args!("truncated to {size} bytes")));
         }
@@ -80,19 +83,28 @@ impl Shard {
         }
         let tensors =
             header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
-        Ok(Self { path, tensors, is_checkpoint: false, file, data_start })
+        Ok(Self { path, tensors, is_checkpoint: false, file, data_start, modified })
     }
 
-    pub fn read(&self, tensor: &TensorInfo) -> Result<Vec<u8>> {
-        let (start, end) = tensor.data_offsets;
-        let size = end - start;
+    /// Fails if the file has been written to since it was opened.
+    pub fn check_unchanged(&self) -> Result<()> {
+        if self.file.metadata().and_then(|it| it.modified()).ok() == self.modified {
+            return Ok(());
+        }
+        Err(invalid(
+            &self.path,
+            "it has changed since the model was loaded, and parts of the saved model come from it",
+        ))
+    }
+
+    pub fn room_for(&self, size: usize) -> Result<Vec<u8>> {
         let mut bytes = Vec::new();
         bytes.try_reserve_exact(size).map_err(|_| {
             let message = format!("no host memory for {size} bytes of {}", self.path.display());
             Error::new(ErrorKind::OutOfMemory, message)
         })?;
         bytes.resize(size, 0);
-        self.read_at(start, &mut bytes).map(|()| bytes)
+        Ok(bytes)
     }
 
     /// Fills `bytes` from an `offset` into the data. Several threads may do so at once.

@@ -7,16 +7,14 @@ use half::{bf16, f16};
 use rayon::prelude::*;
 use rushlight::{DType, ErrorKind, FourBit, Parameter, Result};
 
-use super::Shard;
 use super::checksums::Checksum;
-use super::read::Weights;
+use super::read::{Stored, Weights};
 use crate::errors::invalid;
 
 struct Source<'a> {
     name: &'a str,
     parameter: &'a Parameter,
-    shard: &'a Shard,
-    start: usize,
+    stored: &'a Stored,
     dtype: DType,
     /// Whether it goes into four bits.
     is_rounded: bool,
@@ -34,10 +32,8 @@ impl Weights {
             let stored = self.get(name).filter(|it| it.parts.is_none())?;
             let is_rounded = parameter.is_packed() && self.packs(name);
             let is_plain = !self.map.is_transposed(name) && (is_rounded || !is_merged(name));
-            let (shard, start, dtype) =
-                (&*stored.shard, stored.info.data_offsets.0, stored.dtype()?);
-            is_plain
-                .then_some((&**name, Source { name, parameter, shard, start, dtype, is_rounded }))
+            let dtype = stored.dtype()?;
+            is_plain.then_some((&**name, Source { name, parameter, stored, dtype, is_rounded }))
         };
         let (sources, model) = (Vec::from_iter(parameters.iter().filter_map(source)), &self.model);
         let loaded = sources
@@ -50,9 +46,9 @@ impl Weights {
 
 impl Source<'_> {
     fn load(&self, model: &Path) -> Result<Checksum> {
-        let (mut checksum, mut offset) = (Checksum::new(self.dtype), self.start);
+        let (mut checksum, mut offset) = (Checksum::new(self.dtype), 0);
         let mut read = |piece: &mut [u8]| {
-            self.shard.read_at(offset, piece)?;
+            self.stored.read_at(offset, piece)?;
             offset += piece.len();
             checksum.update(piece);
             Ok(())

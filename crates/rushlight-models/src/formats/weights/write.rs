@@ -24,6 +24,23 @@ pub(crate) struct Entry {
     pub is_computed: bool,
 }
 
+/// A tensor as a file holds it, whose bytes are made when their turn comes.
+pub(crate) struct Raw {
+    pub name: String,
+    pub dtype: Dtype,
+    pub shape: Vec<usize>,
+    pub bytes: Box<dyn FnOnce() -> Result<Vec<u8>>>,
+}
+
+impl From<Entry> for Raw {
+    fn from(entry: Entry) -> Self {
+        let mut known = DTYPES.into_iter().chain([(DType::I64, Dtype::I64)]);
+        let (_, dtype) = known.find(|it| it.0 == entry.value.dtype()).expect("a weight or a count");
+        let (name, shape) = (entry.name.clone(), entry.value.shape().to_vec());
+        Raw { name, dtype, shape, bytes: Box::new(|| entry.into_bytes()) }
+    }
+}
+
 impl Entry {
     pub fn exact((name, value): (String, Tensor)) -> Self {
         Self { name, value, rows: None, is_computed: false }
@@ -43,14 +60,15 @@ impl Entry {
 
 /// Computes, writes and drops each tensor in turn, which `safetensors`' own writer allows only for
 /// sources that cannot fail.
-pub(crate) fn write(path: &Path, tensors: Vec<Entry>) -> Result<()> {
+pub(crate) fn write(path: &Path, tensors: Vec<Raw>) -> Result<()> {
     let mut end = 0;
-    let entries = tensors.iter().map(|Entry { name, value, .. }| {
-        let (start, shape) = (end, value.shape().to_vec());
-        end += value.numel() * value.dtype().size();
-        let mut known = DTYPES.into_iter().chain([(DType::I64, Dtype::I64)]);
-        let (_, dtype) = known.find(|it| it.0 == value.dtype()).expect("a weight or a count");
-        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
+    let entries = tensors.iter().map(|Raw { name, dtype, shape, .. }| {
+        let start = end;
+        end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
+        (
+            name.clone(),
+            TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets: (start, end) },
+        )
     });
     let format = [("format".to_owned(), "pt".to_owned())].into();
     let header = Metadata::new(Some(format), entries.collect())
@@ -71,7 +89,7 @@ pub(crate) fn write(path: &Path, tensors: Vec<Entry>) -> Result<()> {
         });
         let writer = writer.map_err(failed)?;
         for entry in tensors {
-            if sender.send(entry.into_bytes()?).is_err() {
+            if sender.send((entry.bytes)()?).is_err() {
                 break;
             }
         }

@@ -5,8 +5,8 @@ use std::borrow::Cow;
 use serde_json::Value;
 
 use super::usual::{
-    BESIDE_MESSAGES, CHAT, CLASS, CONTEXT, DERIVED, HEADINGS, HISTORY, INDEX, LABEL, OTHER_PARTS,
-    PROMPT, PROVENANCE, REASONING, RESPONSE, SPLIT, TEXT, VALUE, VERDICT, is_one_of,
+    BESIDE_MESSAGES, CHAT, CLASS, CONTEXT, DERIVED, HEADINGS, HISTORY, INDEX, LABEL, MEDIA,
+    OTHER_PARTS, PROMPT, PROVENANCE, REASONING, RESPONSE, SPLIT, TEXT, VALUE, VERDICT, is_one_of,
 };
 use super::{Layout, Purpose, Turns};
 use crate::data::table::{Row, same_name};
@@ -52,6 +52,8 @@ pub(crate) enum Suspicion {
     Part,
     /// A part that is no copy just because the question holds it too.
     Answer,
+    /// A part even where the chat names its file, or the user has chosen the columns.
+    Media,
     Verdict,
     Split,
     /// A label beside texts that are learned without one. It may be one of their words too.
@@ -78,6 +80,8 @@ impl Layout {
             || (given.response.is_some() && same_name(name, "rejected"));
         if reading.ignores(name) {
             Suspicion::Aside
+        } else if has_answers && is_one_of(name, MEDIA) {
+            Suspicion::Media
         } else if has_answers && is_one_of(name, VERDICT) {
             Suspicion::Verdict
         } else if matches!(self, Self::Similar { .. }) && is_one_of(name, VALUE) {
@@ -110,7 +114,7 @@ impl Layout {
             Suspicion::Verdict if is_bad(value) => Spare::Veto,
             Suspicion::Split if value.as_str().is_some_and(names::is_held_out) => Spare::HeldOut,
             _ if own.is_empty() => Spare::Aside,
-            Suspicion::Class => Spare::Part,
+            Suspicion::Class | Suspicion::Media => Spare::Part,
             Suspicion::Part | Suspicion::Answer if is_copy() => Spare::Copy,
             Suspicion::Part | Suspicion::Answer => Spare::Part,
             Suspicion::Unknown if own.iter().any(|it| is_prose(it)) && !is_copy() => Spare::Prose,
@@ -173,7 +177,8 @@ fn is_part(name: &str) -> bool {
     let unnumbered = name.trim_end_matches(|c: char| c.is_ascii_digit());
     let unlettered =
         name.rsplit_once('_').filter(|(_, letter)| letter.len() == 1).map_or(name, |it| it.0);
-    let parts = [TEXT, CHAT, PROMPT, RESPONSE, DERIVED, CONTEXT, HISTORY, REASONING, OTHER_PARTS];
+    let parts =
+        [TEXT, CHAT, PROMPT, RESPONSE, DERIVED, CONTEXT, HISTORY, REASONING, OTHER_PARTS, MEDIA];
     let mut parts = parts.iter().chain(&BESIDE_MESSAGES);
     parts.any(|names| is_one_of(unnumbered, names) || is_one_of(unlettered, names))
 }

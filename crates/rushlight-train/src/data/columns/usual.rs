@@ -136,11 +136,10 @@ pub(super) const OTHER_PARTS: Names = &[
     "explanation",
     "chosen",
     "rejected",
-    "image",
-    "images",
-    "audio",
-    "video",
 ];
+/// No model of text reads these.
+pub(super) const MEDIA: Names =
+    &["image", "images", "image_path", "audio", "audios", "video", "videos"];
 /// These are part of a text to classify, but only describe a document or a chat.
 pub(super) const HEADINGS: Names = &["title", "headline", "subject", "description", "aspect"];
 /// Beside an answer, these say whether it is a good one.

@@ -1,0 +1,190 @@
+//! Gemma 3: norms before and after each branch, and five layers with a window for each one without.
+
+use std::sync::Arc;
+
+use rushlight::nn::Module;
+use rushlight::{Result, Tensor};
+use serde::{Deserialize, Serialize};
+use serde_json::{Map, Value};
+
+use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored};
+use crate::config::checks::{activation, check_factors, check_sizes, refuse_settings};
+use crate::files::SmallFile;
+use crate::layers::{
+    Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
+    RopeSettings, StoredRope,
+};
+use crate::{Architecture, Pass, Tokens};
+
+pub(super) const DEFAULTS: Defaults = Defaults {
+    class: "Gemma3ForCausalLM",
+    vocab_size: 262_208,
+    hidden_size: 2304,
+    intermediate_size: 9216,
+    num_hidden_layers: 26,
+    num_attention_heads: 8,
+    num_key_value_heads: Some(4),
+    head_dim: Some(256),
+    max_position_embeddings: 131_072,
+    rms_norm_eps: 1e-6,
+    pad_token_id: Some(0),
+    tie_word_embeddings: true,
+    sliding_window: Some(4096),
+};
+
+/// What both generations have.
+#[derive(Deserialize)]
+struct Common {
+    hidden_activation: Option<String>,
+    final_logit_softcapping: Option<f64>,
+}
+
+pub(super) fn common_settings(
+    file: &SmallFile,
+    defaults: Defaults,
+) -> Result<(Stored, Settings, Ends)> {
+    let (mut stored, common): (Stored, Common) = (file.json()?, file.json()?);
+    let name =
+        stored.hidden_act.insert(common.hidden_activation.unwrap_or("gelu_pytorch_tanh".into()));
+    activation(file, "hidden_activation", name)?;
+    let (settings, final_logit_softcapping) =
+        (stored.checked(file, defaults)?, common.final_logit_softcapping);
+    check_factors(file, &[("final_logit_softcapping", final_logit_softcapping)])?;
+    let embedding_multiplier = Some((settings.hidden_size as f64).sqrt());
+    Ok((
+        stored,
+        settings,
+        Ends { embedding_multiplier, final_logit_softcapping, ..Ends::default() },
+    ))
+}
+
+#[derive(Deserialize)]
+struct Own {
+    query_pre_attn_scalar: Option<f64>,
+    sliding_window_pattern: Option<usize>,
+    attn_logit_softcapping: Option<f64>,
+    use_bidirectional_attention: Option<bool>,
+    rope_theta: Option<f64>,
+    rope_local_base_freq: Option<f64>,
+    rope_scaling: Option<Map<String, Value>>,
+}
+
+#[derive(Serialize)]
+struct Gemma3 {
+    windows: Vec<Option<usize>>,
+    /// Of the layers without a window, and of those with one.
+    ropes: [RopeSettings; 2],
+    attention_bias: bool,
+    query_pre_attn_scalar: f64,
+}
+
+pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
+    let ((stored, settings, ends), own) = (common_settings(file, DEFAULTS)?, file.json::<Own>()?);
+    refuse_settings(
+        file,
+        &[
+            // No published model has it, and `transformers` reads it but does not apply it.
+            ("attn_logit_softcapping", own.attn_logit_softcapping.is_some()),
+            ("use_bidirectional_attention", own.use_bidirectional_attention == Some(true)),
+            ("sliding_window: null", settings.sliding_window.is_none()),
+        ],
+    )?;
+    let period = own.sliding_window_pattern.unwrap_or(6);
+    check_sizes(file, &[("sliding_window_pattern", period)])?;
+    check_factors(file, &[("query_pre_attn_scalar", own.query_pre_attn_scalar)])?;
+
+    let mut global = StoredRope::of_layers(file, "full_attention")?;
+    global.own.extend(own.rope_scaling.unwrap_or_default());
+    let local = StoredRope::of_layers(file, "sliding_attention")?;
+    let checked = |rope: StoredRope<'_>, theta: f64| {
+        rope.or("rope_theta", theta).checked(settings.head_dim, settings.max_position_embeddings)
+    };
+    let blocks = Gemma3 {
+        windows: stored.windows(file, &settings, |layer| !(layer + 1).is_multiple_of(period))?,
+        ropes: [
+            checked(global, own.rope_theta.unwrap_or(1e6))?,
+            checked(local, own.rope_local_base_freq.unwrap_or(1e4))?,
+        ],
+        attention_bias: stored.attention_bias == Some(true),
+        query_pre_attn_scalar: own.query_pre_attn_scalar.unwrap_or(256.0),
+    };
+    Decoder { ends, other_classes: ("Gemma3Text", true), ..Decoder::new(settings, blocks) }
+        .finished()
+}
+
+impl Blocks for Gemma3 {
+    fn context(&self) -> usize {
+        self.ropes[0].context()
+    }
+
+    fn build(&self, settings: &Settings, layers: &Layers<'_>) -> Result<Box<dyn Body>> {
+        let form = RmsForm { eps: settings.rms_norm_eps, adds_one: true };
+        let norm = || layers.rms_norm_of(settings.hidden_size, form);
+        let block = |&window: &Option<usize>| {
+            let attention = AttentionSettings {
+                qkv_bias: self.attention_bias,
+                output_bias: self.attention_bias,
+                head_norm: Some(form),
+                window,
+                scale: Some(self.query_pre_attn_scalar.powf(-0.5)),
+                ..settings.attention()
+            };
+            Ok(Block {
+                input_layernorm: norm()?,
+                self_attn: Attention::new(attention, layers)?,
+                post_attention_layernorm: norm()?,
+                pre_feedforward_layernorm: norm()?,
+                mlp: settings.mlp(false, MlpNames::USUAL, layers)?,
+                post_feedforward_layernorm: norm()?,
+                slides: window.is_some(),
+            })
+        };
+        let blocks = self.windows.iter().map(block).collect::<Result<_>>()?;
+        Ok(Box::new(Gemma3Body {
+            layers: blocks,
+            norm: norm()?,
+            ropes: self.ropes.clone().map(Rope::scaled),
+        }))
+    }
+}
+
+#[derive(Module)]
+struct Gemma3Body {
+    layers: Vec<Block>,
+    norm: RmsNorm,
+    #[module(skip)]
+    ropes: [Rope; 2],
+}
+
+#[derive(Module)]
+struct Block {
+    input_layernorm: RmsNorm,
+    self_attn: Attention,
+    post_attention_layernorm: RmsNorm,
+    pre_feedforward_layernorm: RmsNorm,
+    mlp: GatedMlp,
+    post_feedforward_layernorm: RmsNorm,
+    slides: bool,
+}
+
+impl Body for Gemma3Body {
+    fn states(&self, mut x: Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
+        let angles = self.ropes.each_ref().map(|rope| rope.angles(tokens));
+        for block in &self.layers {
+            x = pass
+                .block(|pass| block.forward(&x, tokens, &angles[usize::from(block.slides)], pass));
+        }
+        self.norm.forward(&tokens.scored(&x))
+    }
+}
+
+impl Block {
+    fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
+        let mixed = self.self_attn.forward(&self.input_layernorm.forward(x), tokens, angles, pass);
+        let x = x + self.post_attention_layernorm.forward_wide(&mixed);
+        pass.by_tiles(&x, self.mlp.inner(), |x| {
+            let fed = self.mlp.forward(&self.pre_feedforward_layernorm.forward(x));
+            x + self.post_feedforward_layernorm.forward_wide(&fed)
+        })
+    }
+}

@@ -1,0 +1,231 @@
+//! Gemma 4's layers.
+
+use std::f64::consts::FRAC_1_SQRT_2;
+
+use rushlight::nn::{Activation, Embedding, Linear, Mode, Module};
+use rushlight::{AttentionOptions, DType, Parameter, Result, Tensor};
+
+use super::Gemma4;
+use crate::families::decoder::{Body, Settings};
+use crate::layers::attention::in_heads;
+use crate::layers::{Angles, GatedMlp, Layers, MlpNames, RmsNorm, Rope, embed};
+use crate::{Keys, Pass, Tokens};
+
+/// A power of two, which changes no digit in f32 or bf16.
+const SHRINKING: f64 = 1.0 / 64.0;
+
+/// The three fields after the first are all there or all absent, and so are a block's last three.
+#[derive(Module)]
+pub(super) struct Gemma4Body {
+    layers: Vec<Block>,
+    embed_tokens_per_layer: Option<Embedding>,
+    per_layer_model_projection: Option<Linear>,
+    per_layer_projection_norm: Option<RmsNorm>,
+    norm: RmsNorm,
+    padding: Option<i64>,
+    first_sharing: usize,
+    #[module(skip)]
+    ropes: [Rope; 2],
+}
+
+#[derive(Module)]
+struct Block {
+    input_layernorm: RmsNorm,
+    self_attn: Attention,
+    post_attention_layernorm: RmsNorm,
+    pre_feedforward_layernorm: RmsNorm,
+    mlp: GatedMlp,
+    post_feedforward_layernorm: RmsNorm,
+    /// It is never trained.
+    layer_scalar: Parameter,
+    #[module(skip)]
+    activation: Activation,
+    per_layer_input_gate: Option<Linear>,
+    per_layer_projection: Option<Linear>,
+    post_per_layer_input_norm: Option<RmsNorm>,
+}
+
+#[derive(Module)]
+struct Attention {
+    q_proj: Linear,
+    q_norm: RmsNorm,
+    /// A layer that shares another's keys has none of these three.
+    k_proj: Option<Linear>,
+    k_norm: Option<RmsNorm>,
+    v_proj: Option<Linear>,
+    o_proj: Linear,
+    mode: Mode,
+    head_size: usize,
+    window: Option<usize>,
+    eps: f64,
+    dropout: f64,
+}
+
+impl Gemma4Body {
+    pub fn new(config: &Gemma4, settings: &Settings, layers: &Layers<'_>) -> Result<Self> {
+        let (width, eps, bias) =
+            (settings.hidden_size, settings.rms_norm_eps, config.attention_bias);
+        let (norm, own_width) =
+            (|width| layers.rms_norm(width, eps), config.per_layer_input.map(|[_, width]| width));
+        let block = |layer: usize| {
+            let (heads, makes_keys) = (config.heads_of(layer), layer < config.first_sharing);
+            let queries = settings.num_attention_heads * heads.size;
+            let keys = || layers.linear(width, heads.of_keys * heads.size, bias);
+            let layer_scalar = Parameter::new(&Tensor::ones([1], DType::F32, layers.device))?;
+            layer_scalar.set_trainable(false);
+            let sizes = [width, config.inner_of(layer, settings)];
+            Ok(Block {
+                input_layernorm: norm(width)?,
+                self_attn: Attention {
+                    q_proj: layers.linear(width, queries, bias)?,
+                    q_norm: norm(heads.size)?,
+                    k_proj: makes_keys.then(keys).transpose()?,
+                    k_norm: makes_keys.then(|| norm(heads.size)).transpose()?,
+                    v_proj: (makes_keys && heads.have_own_values).then(keys).transpose()?,
+                    o_proj: layers.linear(queries, width, bias)?,
+                    mode: Mode::default(),
+                    head_size: heads.size,
+                    window: config.windows[layer],
+                    eps,
+                    dropout: layers.dropout_rate(settings.attention_dropout),
+                },
+                post_attention_layernorm: norm(width)?,
+                pre_feedforward_layernorm: norm(width)?,
+                mlp: GatedMlp::new(sizes, false, settings.activation, MlpNames::USUAL, layers)?,
+                post_feedforward_layernorm: norm(width)?,
+                layer_scalar,
+                activation: settings.activation,
+                per_layer_input_gate: own_width
+                    .map(|own| layers.linear(width, own, false))
+                    .transpose()?,
+                per_layer_projection: own_width
+                    .map(|own| layers.linear(own, width, false))
+                    .transpose()?,
+                post_per_layer_input_norm: own_width.map(|_| norm(width)).transpose()?,
+            })
+        };
+        let table = |[ids, own]: [usize; 2]| layers.lookup_table(ids, settings.layers * own);
+        let projection = |own| layers.linear(width, settings.layers * own, false);
+        Ok(Self {
+            layers: (0..settings.layers).map(block).collect::<Result<_>>()?,
+            embed_tokens_per_layer: config.per_layer_input.map(table).transpose()?,
+            per_layer_model_projection: own_width.map(projection).transpose()?,
+            per_layer_projection_norm: own_width.map(norm).transpose()?,
+            norm: norm(width)?,
+            padding: settings.pad_token_id,
+            first_sharing: config.first_sharing,
+            ropes: config.ropes.clone().map(Rope::scaled),
+        })
+    }
+
+    /// `[count, layers, width]`: what each layer gets of each token, beside the states.
+    fn per_layer_inputs(&self, embedded: &Tensor, tokens: &Tokens) -> Option<Tensor> {
+        let looked_up = embed(self.embed_tokens_per_layer.as_ref()?, &tokens.ids(), self.padding);
+        let projected = self.per_layer_model_projection.as_ref()?.forward(embedded).to(DType::F32);
+        let width = looked_up.size(1) / self.layers.len();
+        let projected = in_heads(&(projected / (embedded.size(1) as f64).sqrt()), width);
+        let normed = self.per_layer_projection_norm.as_ref()?.forward(&projected);
+        Some((normed + in_heads(&looked_up, width) * (width as f64).sqrt()) * FRAC_1_SQRT_2)
+    }
+}
+
+impl Body for Gemma4Body {
+    fn states(&self, mut x: Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
+        let angles = self.ropes.each_ref().map(|rope| rope.angles(tokens));
+        let inputs = self.per_layer_inputs(&x, tokens);
+        let input_of = |layer| inputs.as_ref().map(|all| all.narrow(1, layer, 1).squeeze(1));
+        let (makers, sharers) = self.layers.split_at(self.first_sharing);
+
+        let mut latest: [Option<Keys>; 2] = [None, None];
+        for (layer, block @ Block { self_attn: attention, .. }) in makers.iter().enumerate() {
+            let (kind, input) = (attention.kind(), input_of(layer));
+            x = pass.block(|pass| {
+                let normed = block.input_layernorm.forward(&x);
+                let query = attention.query(&normed, &angles[kind]);
+                let keys = latest[kind]
+                    .insert(pass.keep_keys(tokens, attention.keys(&normed, &angles[kind])));
+                let mixed =
+                    pass.attend(tokens, &query, keys, attention.options(), attention.window);
+                block.finish(&x, &mixed, input.as_ref(), pass)
+            });
+        }
+        // No later layer makes keys, so from here on only the scored tokens matter.
+        let (mut x, angles) = (tokens.scored(&x), angles.map(|all| all.of_scored(tokens)));
+        for (layer, block @ Block { self_attn: attention, .. }) in (makers.len()..).zip(sharers) {
+            let (kind, input) = (attention.kind(), input_of(layer).map(|all| tokens.scored(&all)));
+            let keys = latest[kind].as_ref().expect("the config was checked");
+            x = pass.block(|pass| {
+                let query = attention.query(&block.input_layernorm.forward(&x), &angles[kind]);
+                let mixed = pass.attend_from_scored(
+                    tokens,
+                    &query,
+                    keys,
+                    attention.options(),
+                    attention.window,
+                );
+                block.finish(&x, &mixed, input.as_ref(), pass)
+            });
+        }
+        self.norm.forward(&x)
+    }
+}
+
+impl Attention {
+    /// Its place in the pairs of settings.
+    fn kind(&self) -> usize {
+        self.window.is_some().into()
+    }
+
+    fn query(&self, x: &Tensor, angles: &Angles) -> Tensor {
+        angles.turn(&self.q_norm.forward(&in_heads(&self.q_proj.forward(x), self.head_size)))
+    }
+
+    /// The keys and the values.
+    fn keys(&self, x: &Tensor, angles: &Angles) -> [Tensor; 2] {
+        let (layer, norm) = self.k_proj.as_ref().zip(self.k_norm.as_ref()).expect("it makes keys");
+        let key = in_heads(&layer.forward(x), self.head_size);
+        let value =
+            self.v_proj.as_ref().map_or(key.clone(), |it| in_heads(&it.forward(x), self.head_size));
+        [angles.turn(&norm.forward(&key)), value.rms_norm(None, self.eps)]
+    }
+
+    fn options(&self) -> AttentionOptions {
+        AttentionOptions::new().scale(1.0).dropout(if self.mode.is_training() {
+            self.dropout
+        } else {
+            0.0
+        })
+    }
+}
+
+impl Block {
+    /// All that follows attention, whose result is `mixed`.
+    fn finish(
+        &self,
+        x: &Tensor,
+        mixed: &Tensor,
+        own_input: Option<&Tensor>,
+        pass: &Pass<'_>,
+    ) -> Tensor {
+        let x =
+            x + self.post_attention_layernorm.forward_wide(&self.self_attn.o_proj.forward(mixed));
+        let mut x = pass.by_tiles(&x, self.mlp.inner(), |x| {
+            let fed = self.mlp.forward(&self.pre_feedforward_layernorm.forward(x));
+            x + self.post_feedforward_layernorm.forward_wide(&fed)
+        });
+        if let Some(branch) = self.of_own_input(&x, own_input) {
+            x = x + branch;
+        }
+        x * self.layer_scalar.tensor().to(DType::F32)
+    }
+
+    fn of_own_input(&self, x: &Tensor, input: Option<&Tensor>) -> Option<Tensor> {
+        let gate = self.per_layer_input_gate.as_ref()?;
+        // No norm comes before this layer, and the states may be beyond the range of f16.
+        let shrunk = gate.forward(&(x * SHRINKING)).to(DType::F32);
+        let gated = self.activation.forward(&(shrunk / SHRINKING)) * input?;
+        let branch =
+            self.per_layer_projection.as_ref()?.forward(&(gated * SHRINKING)).to(DType::F32);
+        Some(self.post_per_layer_input_norm.as_ref()?.forward(&(branch / SHRINKING)))
+    }
+}

@@ -1,0 +1,218 @@
+//! Llama, whose blocks its closest relatives share.
+
+use std::sync::Arc;
+
+use rushlight::nn::{Dropout, Module};
+use rushlight::{DType, Result, Tensor};
+use serde::Serialize;
+
+use super::decoder::{Blocks, Body, Decoder, Defaults, Settings, Stored};
+use crate::files::SmallFile;
+use crate::layers::{
+    Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
+    RopeSettings, StoredRope,
+};
+use crate::{Architecture, Pass, Tokens, WeightMap};
+
+pub(super) const DEFAULTS: Defaults = Defaults {
+    class: "LlamaForCausalLM",
+    vocab_size: 32_000,
+    hidden_size: 4096,
+    intermediate_size: 11_008,
+    num_hidden_layers: 32,
+    num_attention_heads: 32,
+    num_key_value_heads: None,
+    head_dim: None,
+    max_position_embeddings: 2048,
+    rms_norm_eps: 1e-6,
+    pad_token_id: None,
+    tie_word_embeddings: false,
+    sliding_window: None,
+};
+
+pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
+    without_windows(file, DEFAULTS)?.finished()
+}
+
+/// A model that has biases where its config asks for them.
+pub(super) fn without_windows(file: &SmallFile, defaults: Defaults) -> Result<Decoder<Llama>> {
+    let stored: Stored = file.json()?;
+    let mut settings = stored.checked(file, defaults)?;
+    settings.sliding_window = None;
+    let windows = stored.windows(file, &settings, |_| false)?;
+    let mut decoder = Llama::plain(settings, windows, StoredRope::of_all_layers(file)?)?;
+    decoder.blocks.take_biases(&stored);
+    Ok(decoder)
+}
+
+#[derive(Serialize)]
+pub(super) struct Llama {
+    pub qkv_bias: bool,
+    pub output_bias: bool,
+    pub mlp_bias: bool,
+    pub qk_norm: bool,
+    /// The sliding window of each layer.
+    windows: Vec<Option<usize>>,
+    rope: RopeSettings,
+    #[serde(skip_serializing_if = "Variations::are_none")]
+    pub variations: Variations,
+}
+
+/// What single relatives add.
+#[derive(Default, PartialEq, Serialize)]
+pub(super) struct Variations {
+    /// Whether queries, keys and values come from one layer, and so do the gate and what it gates.
+    pub is_joined: bool,
+    pub layers_without_angles: Vec<usize>,
+    /// As in [`AttentionSettings`].
+    pub attention_scale: Option<f64>,
+    pub query_growth: Option<(f64, usize)>,
+    /// These apply to each branch before it joins the residual sum.
+    pub branch_multiplier: Option<f64>,
+    pub branch_dropout: Option<f64>,
+}
+
+impl Variations {
+    fn are_none(&self) -> bool {
+        *self == Self::default()
+    }
+}
+
+impl Llama {
+    /// A model without biases or norms on its heads.
+    pub fn plain(
+        settings: Settings,
+        windows: Vec<Option<usize>>,
+        rope: StoredRope<'_>,
+    ) -> Result<Decoder<Self>> {
+        let rope = rope.checked(settings.head_dim, settings.max_position_embeddings)?;
+        Ok(Decoder::new(settings, Self::new(windows, rope)))
+    }
+
+    pub fn new(windows: Vec<Option<usize>>, rope: RopeSettings) -> Self {
+        let variations = Variations::default();
+        Self {
+            qkv_bias: false,
+            output_bias: false,
+            mlp_bias: false,
+            qk_norm: false,
+            windows,
+            rope,
+            variations,
+        }
+    }
+
+    pub fn take_biases(&mut self, stored: &Stored) {
+        self.qkv_bias = stored.attention_bias == Some(true);
+        (self.output_bias, self.mlp_bias) = (self.qkv_bias, stored.mlp_bias == Some(true));
+    }
+}
+
+impl Blocks for Llama {
+    fn context(&self) -> usize {
+        self.rope.context()
+    }
+
+    fn weight_map(&self, usual: WeightMap) -> WeightMap {
+        let joined = &["qkv_proj", "o_proj", "gate_up_proj", "down_proj"];
+        if self.variations.is_joined { WeightMap { lora_targets: joined, ..usual } } else { usual }
+    }
+
+    fn defining_layers(&self, settings: &Settings) -> Vec<(&'static str, usize)> {
+        let (queries, inner) =
+            (settings.num_attention_heads * settings.head_dim, settings.intermediate_size);
+        if self.variations.is_joined {
+            vec![
+                ("self_attn.qkv_proj", queries + settings.cache_width()),
+                ("mlp.gate_up_proj", 2 * inner),
+            ]
+        } else {
+            vec![("self_attn.q_proj", queries), ("mlp.up_proj", inner)]
+        }
+    }
+
+    fn build(&self, settings: &Settings, layers: &Layers<'_>) -> Result<Box<dyn Body>> {
+        let (eps, variations) = (settings.rms_norm_eps, &self.variations);
+        let norm = || layers.rms_norm(settings.hidden_size, eps);
+        let names =
+            MlpNames { joined: variations.is_joined.then_some("gate_up_proj"), ..MlpNames::USUAL };
+        let block = |(number, &window)| {
+            let attention = AttentionSettings {
+                qkv_bias: self.qkv_bias,
+                output_bias: self.output_bias,
+                is_joined: variations.is_joined,
+                head_norm: self.qk_norm.then_some(RmsForm { eps, adds_one: false }),
+                window,
+                scale: variations.attention_scale,
+                query_growth: variations.query_growth,
+                ignores_angles: variations.layers_without_angles.contains(&number),
+                ..settings.attention()
+            };
+            Ok(Block {
+                input_layernorm: norm()?,
+                self_attn: Attention::new(attention, layers)?,
+                post_attention_layernorm: norm()?,
+                mlp: settings.mlp(self.mlp_bias, names, layers)?,
+                multiplier: variations.branch_multiplier,
+                dropout: variations.branch_dropout.map(|rate| layers.dropout(rate)),
+            })
+        };
+        let blocks = self.windows.iter().enumerate().map(block).collect::<Result<_>>()?;
+        Ok(Box::new(LlamaBody {
+            layers: blocks,
+            norm: norm()?,
+            rope: Rope::scaled(self.rope.clone()),
+        }))
+    }
+}
+
+#[derive(Module)]
+struct LlamaBody {
+    layers: Vec<Block>,
+    norm: RmsNorm,
+    #[module(skip)]
+    rope: Rope,
+}
+
+#[derive(Module)]
+struct Block {
+    input_layernorm: RmsNorm,
+    self_attn: Attention,
+    post_attention_layernorm: RmsNorm,
+    mlp: GatedMlp,
+    multiplier: Option<f64>,
+    dropout: Option<Dropout>,
+}
+
+impl Body for LlamaBody {
+    fn states(&self, mut x: Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
+        let angles = self.rope.angles(tokens);
+        for block in &self.layers {
+            x = pass.block(|pass| block.forward(&x, tokens, &angles, pass));
+        }
+        self.norm.forward(&tokens.scored(&x))
+    }
+}
+
+impl Block {
+    fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
+        let x = self.join(
+            x,
+            self.self_attn.forward(&self.input_layernorm.forward(x), tokens, angles, pass),
+        );
+        let fed =
+            |x: &Tensor| self.join(x, self.mlp.forward(&self.post_attention_layernorm.forward(x)));
+        pass.by_tiles(&x, self.mlp.inner(), fed)
+    }
+
+    /// Under autocast the branches are bf16, and adding them to `x` promotes them to f32.
+    fn join(&self, x: &Tensor, mut branch: Tensor) -> Tensor {
+        if let Some(dropout) = &self.dropout {
+            branch = dropout.forward(&branch);
+        }
+        match self.multiplier {
+            Some(multiplier) => x + branch.to(DType::F32) * multiplier,
+            None => x + branch,
+        }
+    }
+}
