@@ -18,6 +18,7 @@ from check_models import INSTRUCT, Checks, checking, load, save_tiny, tf
 from model_cases import DECODERS
 
 NEW_TOKENS = 24
+ENDS = {"bos_token_id": 0, "eos_token_id": 7}
 QUESTIONS = ["What is the capital of France?", "Name three uses of a candle.", "Count to five."]
 
 
@@ -44,14 +45,20 @@ def random_prompts(lengths: list[int]) -> list[list[int]]:
     return [prompt for prompt in prompts for _ in range(2)]
 
 
-def check_tiny_models(checks: Checks) -> None:
-    ends = {"bos_token_id": 0, "eos_token_id": 7}
-    for name, settings in DECODERS.items():
-        folder = save_tiny(checks, settings | ends, True)
-        prompts = random_prompts([1, 22, 9, 17])
-        check_batch(checks, name, folder, functools.partial(load, folder, True), prompts)
-    for name in ["llama, tied, with padding", "mistral", "qwen2, one window"]:
-        settings = DECODERS[name] | ends | {"max_position_embeddings": 8192}
+def check_tiny_model(checks: Checks, name: str) -> None:
+    folder, prompts = save_tiny(checks, DECODERS[name] | ENDS, True), random_prompts([1, 22, 9, 17])
+    check_batch(checks, f"{name}: a batch", folder, functools.partial(load, folder, True), prompts)
+
+
+def check_long_prompts(checks: Checks) -> None:
+    for name in [
+        "llama, tied, with padding",
+        "mistral",
+        "qwen2, one window",
+        "gemma4_text",
+        "lfm2",
+    ]:
+        settings = DECODERS[name] | ENDS | {"max_position_embeddings": 8192}
         folder = save_tiny(checks, settings, True)
         prompts = random_prompts([2500, 40, 4200])
         model = functools.partial(load, folder, True)
@@ -76,7 +83,7 @@ def check_pretrained(checks: Checks) -> None:
 
 
 def main() -> None:
-    parts = {"tiny": check_tiny_models, "adapters": check_adapters, "pretrained": check_pretrained}
+    parts = {"long": check_long_prompts, "adapters": check_adapters, "pretrained": check_pretrained}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("probe", type=Path)
     parser.add_argument("--device", default="cpu", help="Rushlight's; PyTorch uses the CPU")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Checks Rushlight's models, adapters, chats and generation against `transformers` and `peft`.
+"""Checks Rushlight's encoders, adapters and chats against `transformers` and `peft`.
 
 cargo build --release -p rushlight-models --example probe
 check_models.py target/release/examples/probe
@@ -13,6 +13,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -22,7 +23,7 @@ import tokenizers
 import torch
 import transformers
 
-from model_cases import CHAT, DECODERS, ENCODERS, PEFT_VARIANTS, TEXTS
+from model_cases import CHAT, DECODERS, ENCODERS, PEFT_VARIANTS, SIZES, TEXTS
 
 # These build their classes at run time, where a type checker cannot follow.
 tf: Any = transformers
@@ -31,6 +32,8 @@ BASE = "HuggingFaceTB/SmolLM2-135M"
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 LABELS = ["red", "green", "blue"]
+# What `peft` and multimodal models add to a parameter's name.
+WRAPPING = ["base_model.model.", "modules_to_save.", "default.", ".default", "language_model."]
 
 
 class Checks:
@@ -85,8 +88,15 @@ def checking(probe: Path, device: str) -> Iterator[Checks]:
     sys.exit(f"{checks.failures} checks failed" if checks.failures else 0)
 
 
+def auto_class(model: str | Path, is_decoder: bool) -> Any:
+    file = Path(model, "config.json")
+    if file.exists() and "text_config" in json.loads(file.read_text()):
+        return tf.AutoModelForImageTextToText
+    return tf.AutoModelForCausalLM if is_decoder else tf.AutoModelForSequenceClassification
+
+
 def load(model: str | Path, is_decoder: bool, **settings: Any) -> Any:
-    auto = tf.AutoModelForCausalLM if is_decoder else tf.AutoModelForSequenceClassification
+    auto = auto_class(model, is_decoder)
     return auto.from_pretrained(model, dtype=torch.float32, **settings).eval()
 
 
@@ -104,16 +114,22 @@ def save_tiny(checks: Checks, settings: dict[str, Any], is_decoder: bool) -> Pat
     folder.mkdir()
     file = folder / "config.json"
     file.write_text(json.dumps(settings))
-    auto = tf.AutoModelForCausalLM if is_decoder else tf.AutoModelForSequenceClassification
-    model = auto.from_config(tf.AutoConfig.from_pretrained(folder))
+    model = auto_class(folder, is_decoder).from_config(tf.AutoConfig.from_pretrained(folder))
     with torch.no_grad():
-        for parameter in model.parameters():
+        scalars = [it for name, it in model.named_buffers() if name.endswith("layer_scalar")]
+        for parameter in [*model.parameters(), *scalars]:
             parameter += 0.15 * torch.randn_like(parameter)
+        # Gemma 4 leaves the scaling of scores to its norms. Without it, attention is so sharp that
+        # PyTorch's own steps part ways over a weight's last bit.
+        for layer in model.modules():
+            if hasattr(layer, "q_norm") and layer.scaling == 1:
+                layer.q_norm.weight *= layer.head_dim**-0.5
     model.save_pretrained(folder)
     file.rename(folder / "as_saved.json")
     file.write_text(json.dumps(settings))
     words = {"type": "WordLevel", "vocab": {"</s>": 0, "<|endoftext|>": 1}, "unk_token": "</s>"}
     (folder / "tokenizer.json").write_text(json.dumps({"version": "1.0", "model": words}))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "</s>"}))
     return folder
 
 
@@ -137,8 +153,9 @@ def check_gradients(
     torch.autograd.backward(torch.nn.functional.cross_entropy(logits, targets))
     expected = {}
     for name, parameter in model.named_parameters():
-        if parameter.requires_grad:
-            for part in ["base_model.model.", "modules_to_save.", "default.", ".default"]:
+        # Text gives the other towers no gradient.
+        if parameter.grad is not None:
+            for part in WRAPPING:
                 name = name.replace(part, "")
             is_input_first = model.config.model_type == "gpt2" and ".c_" in name
             is_input_first &= "lora" not in name
@@ -151,58 +168,61 @@ def check_gradients(
     checks.close(f"{what}: logits and gradients", 1e-4, answer, expected | {"logits": logits})
 
 
-def check_architectures(checks: Checks) -> None:
-    for number, (name, settings) in enumerate((DECODERS | ENCODERS).items()):
-        is_decoder = name in DECODERS
-        folder, rows = save_tiny(checks, settings, is_decoder), tiny_rows(is_decoder)
-        model = load(folder, is_decoder)
-        check_gradients(checks, name, model, folder, rows, recompute=number % 2 == 1)
-        if is_decoder:
-            uneven = [rows[0][:9], rows[1], rows[0][:1], rows[0][3:17]]
-            check_gradients(
-                checks, f"{name}, packed", load(folder, True), folder, uneven, packed=True
-            )
+def check_architecture(checks: Checks, name: str) -> None:
+    settings = (DECODERS | ENCODERS)[name]
+    is_decoder = name in DECODERS
+    folder, rows = save_tiny(checks, settings, is_decoder), tiny_rows(is_decoder)
+    model = load(folder, is_decoder)
+    check_gradients(checks, name, model, folder, rows)
+    if is_decoder:
+        uneven = [rows[0][:9], rows[1], rows[0][:1], rows[0][3:17]]
+        what, fresh = f"{name}, packed, recomputed", load(folder, True)
+        check_gradients(checks, what, fresh, folder, uneven, packed=True, recompute=True)
 
-        (folder / "as_saved.json").replace(folder / "config.json")
-        answer = checks.ask(folder, rows=rows, cached=is_decoder)
-        expected = {"logits": logits_of(model, rows)}
-        if is_decoder:
-            model, cache, steps = load(folder, True), None, []
-            for piece in [rows[0][:2], *([token] for token in rows[0][2:])]:
-                output = model(torch.tensor([piece]), past_key_values=cache, use_cache=True)
-                cache = output.past_key_values
-                steps.append(output.logits[0, -1])
-            expected["cached"] = torch.stack(steps)
-        checks.close(f"{name}: as transformers saves it", 1e-4, answer, expected)
+    (folder / "as_saved.json").replace(folder / "config.json")
+    answer = checks.ask(folder, rows=rows, cached=is_decoder)
+    expected = {"logits": logits_of(model, rows)}
+    if is_decoder:
+        model, cache, steps = load(folder, True), None, []
+        keyword = "cache" if "cache" in signature(model.forward).parameters else "past_key_values"
+        for piece in [rows[0][:2], *([token] for token in rows[0][2:])]:
+            output = model(torch.tensor([piece]), use_cache=True, **{keyword: cache})
+            cache = output[keyword]
+            steps.append(output.logits[0, -1])
+        expected["cached"] = torch.stack(steps)
+    checks.close(f"{name}: as transformers saves it", 1e-4, answer, expected)
 
 
-def check_adapters(checks: Checks) -> None:
-    for name in ["llama", "gpt2", "bert", "roberta", "distilbert"]:
-        is_decoder = name in DECODERS
-        base = save_tiny(checks, (DECODERS | ENCODERS)[name], is_decoder)
-        rows = tiny_rows(is_decoder)
-        answer = checks.ask(base, rows=rows, lora=4, tune=True)
-        adapter, merged = answer["out"] / "adapter", answer["out"] / "model"
-        model = peft.PeftModel.from_pretrained(load(base, is_decoder), adapter, is_trainable=True)
-        for reader, loaded in [("peft", model.eval()), ("merged", load(merged, is_decoder))]:
-            expected = {"logits": logits_of(loaded, rows)}
-            checks.close(f"{name} with LoRA: {reader}", 1e-4, answer, expected)
-        check_gradients(checks, f"{name} with LoRA", model, adapter, rows, lora=4)
-        if is_decoder:
-            uneven, what = [rows[0][:9], rows[1]], f"{name} with LoRA, packed"
-            check_gradients(checks, what, model, adapter, uneven, lora=4, packed=True)
+def check_adapter(checks: Checks, name: str) -> None:
+    is_decoder = name in DECODERS
+    base = save_tiny(checks, (DECODERS | ENCODERS)[name], is_decoder)
+    rows = tiny_rows(is_decoder)
+    answer = checks.ask(base, rows=rows, lora=4, tune=True)
+    adapter, merged = answer["out"] / "adapter", answer["out"] / "model"
+    model = peft.PeftModel.from_pretrained(load(base, is_decoder), adapter, is_trainable=True)
+    for reader, loaded in [("peft", model.eval()), ("merged", load(merged, is_decoder))]:
+        expected = {"logits": logits_of(loaded, rows)}
+        checks.close(f"{name} with LoRA: {reader}", 1e-4, answer, expected)
+    check_gradients(checks, f"{name} with LoRA", model, adapter, rows, lora=4)
+    if is_decoder:
+        uneven, what = [rows[0][:9], rows[1]], f"{name} with LoRA, packed"
+        check_gradients(checks, what, model, adapter, uneven, lora=4, packed=True)
 
-        config = peft.LoraConfig(
-            r=3,
-            use_rslora=True,
-            target_modules="all-linear",
-            init_lora_weights=False,
-            task_type="CAUSAL_LM" if is_decoder else "SEQ_CLS",
-        )
-        theirs, folder = peft.get_peft_model(load(base, is_decoder), config).eval(), checks.folder()
-        theirs.save_pretrained(str(folder))
-        expected = {"logits": logits_of(theirs, rows)}
-        checks.close(f"{name}: an adapter from peft", 1e-4, checks.ask(folder, rows=rows), expected)
+    config = peft.LoraConfig(
+        r=3,
+        use_rslora=True,
+        target_modules="all-linear",
+        init_lora_weights=False,
+        task_type="CAUSAL_LM" if is_decoder else "SEQ_CLS",
+    )
+    theirs, folder = peft.get_peft_model(load(base, is_decoder), config).eval(), checks.folder()
+    for path, parameter in theirs.named_parameters():
+        # Training on text leaves the factors of the other towers so.
+        if "text_config" in theirs.config and "lora_B" in path and "language_model" not in path:
+            torch.nn.init.zeros_(parameter)
+    theirs.save_pretrained(str(folder))
+    expected = {"logits": logits_of(theirs, rows)}
+    checks.close(f"{name}: an adapter from peft", 1e-4, checks.ask(folder, rows=rows), expected)
 
 
 def check_untrained_rows(checks: Checks, name: str, is_tied: bool) -> None:
@@ -210,7 +230,7 @@ def check_untrained_rows(checks: Checks, name: str, is_tied: bool) -> None:
     what = f"{name}, {'tied' if is_tied else 'untied'}, with trained rows"
     base = save_tiny(checks, DECODERS[name] | {"tie_word_embeddings": is_tied}, True)
     weights = safetensors.torch.load_file(base / "model.safetensors")
-    for table in [it for it in weights.values() if len(it) == DECODERS[name]["vocab_size"]]:
+    for table in [it for it in weights.values() if it.shape[:1] == (SIZES["vocab_size"],)]:
         table[0] = table[1]
     safetensors.torch.save_file(weights, base / "model.safetensors", {"format": "pt"})
     ends = {"bos_token": "<|endoftext|>", "eos_token": "</s>"}
@@ -222,7 +242,8 @@ def check_untrained_rows(checks: Checks, name: str, is_tied: bool) -> None:
     adapter = answer["out"] / "adapter"
     model = peft.PeftModel.from_pretrained(load(base, True), adapter, is_trainable=True).eval()
     readers = {"peft": model, "merged": load(answer["out"] / "model", True)}
-    for reader, loaded in (readers | {"transformers": load(adapter, True)}).items():
+    readers["transformers"] = auto_class(base, True).from_pretrained(adapter).eval()
+    for reader, loaded in readers.items():
         checks.close(f"{what}: {reader}", 1e-4, answer, {"logits": logits_of(loaded, rows)})
     again = checks.folder()
     model.save_pretrained(str(again))
@@ -342,7 +363,7 @@ def check_chats(checks: Checks) -> None:
 
 
 def main() -> None:
-    parts = ["architectures", "adapters", "pretrained", "chats"]
+    parts = ["encoders", "adapters", "pretrained", "chats"]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("probe", type=Path)
     parser.add_argument("--device", default="cpu", help="Rushlight's; PyTorch uses the CPU")
@@ -351,12 +372,12 @@ def main() -> None:
     args = parser.parse_args()
 
     with checking(args.probe, args.device) as checks:
-        if "architectures" in args.only:
-            check_architectures(checks)
+        if "encoders" in args.only:
+            for name in ENCODERS:
+                check_architecture(checks, name)
+                check_adapter(checks, name)
         if "adapters" in args.only:
-            check_adapters(checks)
             for name, is_tied in itertools.product(["llama", "gpt2"], [True, False]):
-                check_untrained_rows(checks, name, is_tied)
                 check_peft_variants(checks, name, is_tied)
         if "pretrained" in args.only:
             check_pretrained(checks, args.pretrained)

@@ -1,4 +1,4 @@
-"""The configs, texts and chats that check_models.py tries."""
+"""The configs, texts and chats that check_models.py and check_families.py try."""
 
 from typing import Any
 
@@ -18,6 +18,69 @@ def scaled(kind: str, **scaling: Any) -> dict[str, Any]:
     return LLAMA | {"rope_theta": 100.0, "rope_scaling": {"rope_type": kind, **scaling}}
 
 
+def wrapped(model_type: str, text: dict[str, Any], **towers: Any) -> dict[str, Any]:
+    ties = {"tie_word_embeddings": text.get("tie_word_embeddings", True)}
+    return {"model_type": model_type, "text_config": text, "vision_config": TOWER} | ties | towers
+
+
+FACTORS = {"short_factor": [1.0, 1.5, 2.0], "long_factor": [2.0, 3.0, 5.0]}
+WINDOWED = LLAMA | {"sliding_window": 5, "head_dim": 16, "attention_bias": True}
+GEMMA3 = WINDOWED | {
+    "model_type": "gemma3_text",
+    "num_hidden_layers": 3,
+    "sliding_window_pattern": 2,
+    "query_pre_attn_scalar": 11,
+    "rope_theta": 100.0,
+    "rope_local_base_freq": 10.0,
+    "rope_scaling": {"rope_type": "linear", "factor": 2.0},
+}
+GEMMA4 = WINDOWED | {
+    "model_type": "gemma4_text",
+    "num_hidden_layers": 6,
+    "layer_types": 3 * ["sliding_attention", "full_attention"],
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "use_double_wide_mlp": True,
+    "vocab_size_per_layer_input": 50,
+    "hidden_size_per_layer_input": 8,
+    "final_logit_softcapping": 3.0,
+}
+UNIFIED = WINDOWED | {
+    "model_type": "gemma4_unified_text",
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "final_logit_softcapping": 3.0,
+}
+MINISTRAL3 = LLAMA | {
+    "model_type": "ministral3",
+    "tie_word_embeddings": False,
+    "rope_parameters": {
+        "rope_type": "yarn",
+        "rope_theta": 100.0,
+        "factor": 16.0,
+        "llama_4_scaling_beta": 0.4,
+        "original_max_position_embeddings": 4,
+    },
+}
+LFM2 = LLAMA | {
+    "model_type": "lfm2",
+    "num_hidden_layers": 3,
+    "full_attn_idxs": [1],
+    "conv_bias": True,
+    "block_ff_dim": 50,
+    "block_multiple_of": 16,
+    "block_ffn_dim_multiplier": 1.3,
+}
+TOWER = {
+    "hidden_size": 16,
+    "intermediate_size": 16,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+
+# A family is one entry here, or more for settings that exclude each other.
 DECODERS: dict[str, dict[str, Any]] = {
     "gpt2": {"model_type": "gpt2", "vocab_size": 50, "n_embd": 32, "n_layer": 2, "n_head": 4},
     "llama": SIZES | {"model_type": "llama"},
@@ -54,6 +117,58 @@ DECODERS: dict[str, dict[str, Any]] = {
     },
     "qwen3": LLAMA | {"model_type": "qwen3", "head_dim": 16, "tie_word_embeddings": True},
     "qwen3, biases": LLAMA | {"model_type": "qwen3", "attention_bias": True, "rms_norm_eps": 0.01},
+    "gemma3_text": GEMMA3 | {"final_logit_softcapping": 3.0},
+    "gemma4_text": GEMMA4,
+    "gemma4_unified_text": UNIFIED,
+    "phi3": SIZES
+    | ORIGINAL
+    | {
+        "model_type": "phi3",
+        "num_key_value_heads": 2,
+        "pad_token_id": 2,
+        "sliding_window": 7,
+        "partial_rotary_factor": 0.75,
+        "rope_scaling": {"type": "longrope", **FACTORS},
+    },
+    "ministral3": MINISTRAL3 | {"sliding_window": 9},
+    "ministral3, defaults": LLAMA | {"model_type": "ministral3"},
+    "smollm3": WINDOWED
+    | {
+        "model_type": "smollm3",
+        "pad_token_id": 2,
+        "mlp_bias": True,
+        "use_sliding_window": True,
+        "no_rope_layer_interval": 2,
+    },
+    "granite": LLAMA
+    | {
+        "model_type": "granite",
+        "attention_bias": True,
+        "mlp_bias": True,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.2,
+        "logits_scaling": 2.5,
+    },
+    "lfm2": LFM2,
+    "gemma3": wrapped("gemma3", GEMMA3),
+    "gemma4": wrapped("gemma4", GEMMA4, audio_config=TOWER),
+    "gemma4_unified": wrapped(
+        "gemma4_unified", UNIFIED, vision_config={"mm_embed_dim": 16, "output_proj_dims": 16}
+    ),
+    "mistral3": wrapped("mistral3", MINISTRAL3, image_token_index=60),
+    "qwen3_vl": wrapped(
+        "qwen3_vl",
+        LLAMA
+        | {
+            "model_type": "qwen3_vl_text",
+            "tie_word_embeddings": False,
+            "attention_bias": True,
+            "rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]},
+        },
+        vision_config={"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32},
+    ),
+    "lfm2_vl": wrapped("lfm2_vl", LFM2, projector_hidden_size=16),
 }
 
 HEAD = {"id2label": {"0": "a", "1": "b", "2": "c"}, "vocab_size": 50}

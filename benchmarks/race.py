@@ -32,6 +32,12 @@ LLAMA = {
     "num_attention_heads": 32,
     "num_key_value_heads": 8,
 }
+GEMMA = {
+    "vocab_size": 262144,
+    "num_key_value_heads": 1,
+    "sliding_window": 512,
+    "tie_word_embeddings": True,
+}
 MODELS: dict[str, dict[str, object]] = {
     "qwen3-0.6b": {
         "model_type": "qwen3",
@@ -57,6 +63,26 @@ MODELS: dict[str, dict[str, object]] = {
         "intermediate_size": 14336,
         "num_hidden_layers": 32,
         "tie_word_embeddings": False,
+    },
+    "gemma3-1b": GEMMA
+    | {
+        "model_type": "gemma3_text",
+        "hidden_size": 1152,
+        "intermediate_size": 6912,
+        "num_hidden_layers": 26,
+        "num_attention_heads": 4,
+    },
+    "gemma4-e2b": GEMMA
+    | {
+        "model_type": "gemma4_text",
+        "hidden_size": 1536,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 35,
+        "num_attention_heads": 8,
+        "layer_types": 7 * (4 * ["sliding_attention"] + ["full_attention"]),
+        "num_kv_shared_layers": 20,
+        "use_double_wide_mlp": True,
+        "final_logit_softcapping": 30.0,
     },
 }
 # It runs apart, so that this process holds none of the GPU's memory.
