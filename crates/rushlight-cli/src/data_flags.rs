@@ -11,9 +11,9 @@ use crate::flags::{ModelFlag, WritingFlags};
 
 #[derive(Args)]
 pub struct InputFlags {
-    /// A text file, a table (CSV, TSV, JSON, JSON Lines, Parquet, .xlsx, CoNLL), or a folder
-    #[arg(long, value_name = "PATH")]
-    data: PathBuf,
+    /// A text file, a table (CSV, TSV, JSON, JSON Lines, Parquet, .xlsx, CoNLL), a folder, or hf:OWNER/NAME on the hub; several follow each other
+    #[arg(long, value_name = "PATH", num_args = 1.., required = true)]
+    data: Vec<PathBuf>,
     /// The most tokens in a row [default: the model's context, or 256 of a language model's plain text]
     #[arg(long, value_name = "N", value_parser = positive)]
     seq: Option<usize>,
@@ -28,7 +28,8 @@ pub struct InputFlags {
 
 impl InputFlags {
     pub fn settings(&self, model: &ModelFlag, dtype: DType) -> EvalSettings {
-        let mut settings = EvalSettings::new(&self.data);
+        let mut settings = EvalSettings::new("");
+        settings.data.clone_from(&self.data);
         settings.reading = self.reading.clone();
         settings.sampling = self.writing.sampling.clone();
         settings.seed = self.writing.seed;

@@ -12,6 +12,7 @@ Examples:
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --dry-run
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data chats.jsonl --out run --lora 8
   rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data problems.jsonl --out run --grader number
+  rushlight train --model HuggingFaceTB/SmolLM2-135M-Instruct --data hf:openai/gsm8k --subset main --out run
   rushlight train --model sentence-transformers/all-MiniLM-L6-v2 --data tickets.csv --out run
   rushlight train --model answerdotai/ModernBERT-base --data entities.conll --out run --patience 3
   rushlight train --model microsoft/resnet-50 --data photos --out run
@@ -37,6 +38,11 @@ Examples:
   rushlight predict --model run/model --data prompts.jsonl --max-tokens 200 > answers.jsonl
   rushlight predict --model microsoft/resnet-50 --data photos --top-k 5";
 
+pub const EXPORT: &str = "\
+Examples:
+  rushlight export --model run --out tuned/model.gguf --quant q4_k_m
+  rushlight export --model run/adapter --out merged";
+
 pub const REPORT: &str = "\
 Examples:
   rushlight report run-a run-b";
@@ -59,7 +65,7 @@ mod tests {
 
     #[test]
     fn every_example_is_a_valid_command() {
-        let all = [ALL, TRAIN, EVAL, GENERATE, CHAT, PREDICT, REPORT, BENCH, COMPLETIONS];
+        let all = [ALL, TRAIN, EVAL, GENERATE, CHAT, PREDICT, EXPORT, REPORT, BENCH, COMPLETIONS];
         for line in all.into_iter().flat_map(|text| text.lines().skip(1)) {
             let words = line.split_whitespace().take_while(|&word| word != ">");
             let error = crate::Cli::try_parse_from(words).err();

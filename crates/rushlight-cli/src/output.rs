@@ -10,6 +10,7 @@ use std::time::Duration;
 use log::{Level, LevelFilter, Log, Metadata, Record};
 use rushlight::{Error, ErrorKind, Result};
 
+use crate::host::{self, Output};
 use crate::progress;
 
 /// Asked at the start, since a terminal that has closed no longer says that it is one.
@@ -51,6 +52,9 @@ pub fn result(text: impl Display) -> Result<()> {
 /// Prints a part of a result at once, and says whether anyone still reads.
 pub fn part(text: impl Display) -> Result<bool> {
     progress::clear();
+    if host::takes(|| Output::Result(printable(&text))) {
+        return Ok(true);
+    }
     match io::stdout().write_all(printable(text).as_bytes()).and_then(|()| io::stdout().flush()) {
         Ok(()) => Ok(true),
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe || *BEGAN_ON_TERMINAL => Ok(false),
@@ -80,7 +84,9 @@ pub fn error(text: impl Display) {
 
 fn print_line(text: impl Display) {
     let line = printable(text) + "\n";
-    progress::above_bar(|| io::stderr().write_all(line.as_bytes()).ok());
+    if !host::takes(|| Output::Note(line.clone())) {
+        progress::above_bar(|| io::stderr().write_all(line.as_bytes()).ok());
+    }
 }
 
 /// Called first. Shows the libraries' warnings, or as much as `RUSHLIGHT_LOG` names (`info`, `debug`, …).

@@ -8,6 +8,7 @@ use indicatif::{DecimalBytes, HumanCount, ProgressBar, ProgressStyle};
 use rushlight_models::Download;
 use rushlight_train::Event;
 
+use crate::host::{self, Output};
 use crate::output;
 
 const BETWEEN_LINES: Duration = Duration::from_secs(5);
@@ -29,6 +30,10 @@ fn current() -> MutexGuard<'static, Option<Task>> {
 /// Shows `text` beside the bar. Without a terminal it is printed every few seconds, and whenever
 /// it is `notable`.
 pub fn show(done: u64, total: u64, text: impl Display, notable: bool) {
+    host::end_if_interrupted();
+    if host::takes(|| Output::Progress { done, total, text: output::printable(&text), notable }) {
+        return;
+    }
     let mut current = current();
     let task = current.get_or_insert_with(|| {
         let style =
@@ -79,6 +84,7 @@ pub fn data(event: Event<'_>) {
         Event::Remark { path, remark, .. } => {
             output::note(format_args!("{}: {remark}", path.display()))
         }
+        Event::Downloading { download: progress, .. } => download(progress),
         Event::Tokenizing { tokens, .. } => show(
             0,
             1,

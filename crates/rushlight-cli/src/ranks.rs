@@ -64,7 +64,10 @@ impl RankFlags {
             members.push((device, Some(comm)));
         }
         let comms = || members.iter().filter_map(|(_, comm)| comm.as_ref());
-        comms().take(1).for_each(|comm| exit_after_failure(comm, signals));
+        comms()
+            .take(1)
+            .filter(|_| !signals.is_guest)
+            .for_each(|comm| exit_after_failure(comm, signals));
         comms().for_each(Communicator::start);
         Ok(Ranks { members })
     }

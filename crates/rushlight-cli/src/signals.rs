@@ -1,6 +1,5 @@
 //! Signals that end a process: an exit at once, or while a run trains, a request to save and stop.
 
-use std::process::ExitCode;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::time::Duration;
@@ -24,17 +23,25 @@ pub struct Signals {
     /// The exit status that the last signal calls for, or 0.
     status: Arc<AtomicUsize>,
     interrupt: Arc<AtomicBool>,
+    /// If so, the process is another program's, which has the signals and must not be ended.
+    pub is_guest: bool,
 }
 
 impl Signals {
-    /// From now on, a signal ends the process with 128 plus its number.
-    pub fn install() -> Self {
-        let signals = Self {
+    /// For a command within another program, which sets `interrupt` in the place of a signal.
+    pub fn of_guest(interrupt: Arc<AtomicBool>) -> Self {
+        Self {
             exits_at_once: Arc::new(true.into()),
             has_nothing_to_save: Arc::new(true.into()),
             status: Arc::default(),
-            interrupt: Arc::default(),
-        };
+            interrupt,
+            is_guest: true,
+        }
+    }
+
+    /// From now on, a signal ends the process with 128 plus its number.
+    pub fn install() -> Self {
+        let signals = Self { is_guest: false, ..Self::of_guest(Arc::default()) };
         if let Err(error) = signals.register() {
             log::warn!("a signal will end a run without saving it: {error}");
         }
@@ -65,6 +72,9 @@ impl Signals {
     pub fn defer_one(&self) {
         self.has_nothing_to_save.store(false, Ordering::SeqCst);
         self.exits_at_once.store(false, Ordering::SeqCst);
+        if self.is_guest {
+            return;
+        }
         let signals = self.clone();
         // A handler may not print, and the main thread may be deep in a step.
         thread::spawn(move || {
@@ -77,6 +87,11 @@ impl Signals {
                 "interrupted: finishing the step and saving; a second signal exits at once",
             );
         });
+    }
+
+    /// Whether an interrupt has come at a time when the work may simply end.
+    pub fn ends_at_once(&self) -> bool {
+        self.interrupt.load(Ordering::SeqCst) && self.has_nothing_to_save.load(Ordering::SeqCst)
     }
 
     pub fn stop_deferring(&self) {
@@ -96,9 +111,9 @@ impl Signals {
     }
 
     /// The status to exit with, if a signal was deferred.
-    pub fn status(&self) -> Option<ExitCode> {
+    pub fn status(&self) -> Option<u8> {
         let status = self.status.load(Ordering::SeqCst);
-        (status > 0).then(|| ExitCode::from(status as u8))
+        (status > 0).then_some(status as u8)
     }
 }
 

@@ -38,6 +38,7 @@ use std::path::Path;
 use rushlight_ir::backend::DeviceInfo;
 use rushlight_ir::{Backend, Result};
 
+pub use libraries::run_within_python;
 pub use offline::{OFFLINE_H100, Offline, check_compiles};
 
 /// Opens the GPU with this number. Each call gives a device with its own queue and memory pool.

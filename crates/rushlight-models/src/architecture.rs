@@ -64,6 +64,12 @@ pub trait Architecture: Send + Sync {
         &[]
     }
 
+    /// Its settings as llama.cpp wants them, or else what that lacks.
+    #[doc(hidden)]
+    fn gguf(&self) -> Result<crate::GgufLayout, String> {
+        Err("an architecture of your own".into())
+    }
+
     /// How its parameters are kept in files.
     fn weight_map(&self) -> WeightMap;
 

@@ -160,6 +160,11 @@ impl ModelFiles {
         absolute.as_deref().unwrap_or(name).to_string_lossy().into_owned()
     }
 
+    /// That of the model, or of an adapter's base.
+    pub(crate) fn hub_id(&self) -> Option<String> {
+        self.base.hub.as_ref().map(|_| self.lasting_name())
+    }
+
     pub(crate) fn adapter(&self) -> Option<&AdapterConfig> {
         self.adapter.as_ref().map(|(_, config)| config)
     }

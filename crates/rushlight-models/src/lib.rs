@@ -19,11 +19,13 @@
 mod adapting;
 mod architecture;
 mod backbone;
+mod card;
 mod causal_lm;
 mod chat;
 mod config;
 mod embedder;
 mod errors;
+mod export;
 mod families;
 mod files;
 mod formats;
@@ -49,14 +51,21 @@ mod vision;
 
 pub use architecture::{Architecture, Network, Sizes};
 pub use backbone::{Backbone, Keys, Pass};
+#[doc(hidden)]
+pub use card::ModelCard;
 pub use causal_lm::CausalLm;
 pub use chat::{Chat, ChatRows, ChatTokens, Message, Unused};
 pub use config::{ModelConfig, ModelKind, Problem};
 pub use embedder::Embedder;
+#[doc(hidden)]
+pub use export::GgufLayout;
+pub use export::{ExportSettings, Quant, export};
 pub use files::ModelFiles;
 pub use formats::{Nesting, WeightMap};
 pub use generate::{GenerateSettings, Generated, KvCache, Stop};
 pub use hub::Download;
+#[doc(hidden)]
+pub use hub::HubDataSet;
 pub use model::Model;
 #[doc(hidden)]
 pub use run_files::RUN_MODEL_FILES;

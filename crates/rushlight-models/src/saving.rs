@@ -49,7 +49,16 @@ impl Model {
         input: impl Into<InputFiles<'a>>,
         folder: impl AsRef<Path>,
     ) -> Result<()> {
-        let files = self.model_files(input.into())?;
+        self.save_with(input.into(), folder.as_ref(), Vec::new())
+    }
+
+    pub(crate) fn save_with(
+        &self,
+        input: InputFiles<'_>,
+        folder: &Path,
+        further: SavedFiles,
+    ) -> Result<()> {
+        let files = [self.model_files(input)?, further].concat();
         let mut entries = self.saved_weights()?;
         let statistics = weights::statistics(&self.tree()?, self.device());
         entries.extend(statistics.into_iter().map(Entry::exact));
@@ -57,7 +66,7 @@ impl Model {
         entries.iter_mut().for_each(|entry| entry.name = map.stored_name(&entry.name));
         let mut entries = Vec::from_iter(entries.into_iter().map(Raw::from).chain(self.carried()));
         entries.iter_mut().for_each(|entry| entry.name = self.saved_name(&entry.name));
-        write_folder(folder.as_ref(), files, Some((weights::WEIGHTS, entries)))
+        write_folder(folder, files, Some((weights::WEIGHTS, entries)))
     }
 
     fn carried(&self) -> Vec<Raw> {

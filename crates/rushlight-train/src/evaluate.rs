@@ -21,8 +21,8 @@ use crate::{Evaluation, Event, Grading, Loss, Reading, Sampling};
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct EvalSettings {
-    /// A text file, a table, or a folder of either; for an image model, a folder for each class.
-    pub data: PathBuf,
+    /// Each is a text file, a table, a folder of either or `hf:OWNER/NAME`; for an image model, a folder for each class.
+    pub data: Vec<PathBuf>,
     /// How the data is read.
     pub reading: Reading,
     /// The rows whose tokens bound a pass, which changes only rounding. The default is as in training.
@@ -45,7 +45,7 @@ impl EvalSettings {
     /// The default settings for evaluating on `data`.
     pub fn new(data: impl Into<PathBuf>) -> Self {
         Self {
-            data: data.into(),
+            data: vec![data.into()],
             reading: Reading::default(),
             batch: None,
             seq: None,

@@ -3,6 +3,7 @@
 use std::path::Path;
 
 use rushlight::profile::Profile;
+use rushlight_models::Download;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
@@ -33,6 +34,12 @@ pub enum Event<'a> {
         path: &'a Path,
         /// Such as `training on set/train.csv; leaving out set/test.csv`.
         remark: &'a str,
+    },
+    /// A file of a data set is coming from the hub.
+    #[non_exhaustive]
+    Downloading {
+        /// How far it is.
+        download: Download<'a>,
     },
     /// Large data has been tokenized this far.
     #[non_exhaustive]

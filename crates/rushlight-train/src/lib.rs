@@ -67,8 +67,8 @@ pub use report::{AnsweredPrompt, MemoryFigures, SpeedFigures, Status, Summary, c
 #[doc(hidden)]
 pub use settings::parse;
 pub use settings::{
-    Bits, Computing, Conditions, Decay, Fitting, Grader, Grading, Habits, Precision, Sampling,
-    Select, Shaping, TrainSettings, Warmup,
+    Bits, Computing, Conditions, Decay, Fitting, Grader, GraderFunction, Grading, Habits,
+    Precision, Sampling, Select, Shaping, TrainSettings, Warmup,
 };
 pub use speed::Speed;
 pub use task::Reader;

@@ -44,8 +44,7 @@ impl<'a> Questions<'a> {
         if grading.grader.is_some() {
             on_event(Event::Remark { path: &data.path, remark: &source.describe_right_answer() });
         }
-        let prompts =
-            source.prompts(tokenizer(&trial), picked, grading.grader_command.is_some())?;
+        let prompts = source.prompts(tokenizer(&trial), picked, grading.is_own())?;
         let most = settings.seq.unwrap_or(trial.pretrained.config.context_length());
         prompts.iter().try_for_each(|prompt| prompt.check_length(most))?;
         trial.opened = Some(source);

@@ -21,7 +21,7 @@ pub struct Flags {
     #[command(flatten)]
     input: InputFlags,
     #[command(flatten)]
-    grading: Grading,
+    pub grading: Grading,
     #[command(flatten)]
     device: DeviceFlags,
 }

@@ -7,6 +7,7 @@ pub mod completions;
 pub mod devices;
 mod dry_run;
 pub mod eval;
+pub mod export;
 pub mod generate;
 pub mod predict;
 pub mod report;

@@ -72,7 +72,7 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     if settings.fitting.lora.is_some() && trained.folder != adapter {
         output::result(format_args!("Its adapter is in {}", adapter.display()))?;
     }
-    if !flags.no_sample && signals.status().is_none() {
+    if !flags.no_sample && !signals.ends_at_once() {
         // The run is complete and saved, so a sample that fails does not fail it.
         match sample(&trained, flags, &settings, dtype) {
             Ok(Some(text)) => {

@@ -72,7 +72,7 @@ impl Flags {
             }
             stored.fill_in(&mut settings, device)?;
         }
-        let Some(model) = model.filter(|_| settings.data.is_some()) else {
+        let Some(model) = model.filter(|_| !settings.data.is_empty()) else {
             let out = settings.out.unwrap_or_default();
             return Err(invalid(format!(
                 "--out {} holds no run to resume; give --model and --data to start one",

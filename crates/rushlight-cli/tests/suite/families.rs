@@ -73,6 +73,9 @@ fn a_gemma_whose_residuals_pass_the_range_of_f16_trains_in_it() {
             train(&sandbox, "cpu", &format!("--steps 12 --lora 2 --dtype {dtype}"));
             let taken = sandbox.metrics().into_iter().filter(|line| line["skipped"] != true);
             let losses = Vec::from_iter(taken.take(4).map(|line| line["loss"].as_f64().unwrap()));
+            let saved: Value =
+                serde_json::from_slice(&sandbox.read("run/model/config.json")).unwrap();
+            assert_eq!(saved["dtype"], "float32", "other tools would overflow");
             assert!(losses[3] < losses[0] - 0.1, "{losses:?}");
             losses
         };
@@ -98,6 +101,9 @@ fn a_tower_reaches_a_model_that_is_tuned_from_a_checkpoint() {
         let all = StateDict::read(sandbox.path(&format!("{folder}/model.safetensors"))).unwrap();
         all.get("vision_tower.weight", &Device::cpu().unwrap()).unwrap().to_bytes().unwrap()
     };
+    sandbox
+        .run("train --model tiny --data data.jsonl --out new --from-scratch --device cpu")
+        .fails(&["without its towers"]);
     assert!(tower("run/model") == tower("tiny") && tower("again/model") == tower("tiny"));
 }
 
@@ -127,6 +133,7 @@ fn a_row_with_an_image_or_a_sound_is_refused_by_name() {
             "audio",
         ),
         (json!({"prompt": "see cat.png", "completion": "b", "image": "cat.png"}), "image"),
+        (json!({"prompt": "a", "completion": "b", "audio_path": "a.wav"}), "audio_path"),
     ] {
         sandbox.write("media.jsonl", format!("{row}\n").repeat(2));
         for command in ["train --out run", "predict"] {

@@ -7,6 +7,7 @@ mod chats;
 mod columns;
 mod commands;
 mod config_file;
+mod data_sets;
 mod divergence;
 mod families;
 mod four_bit;

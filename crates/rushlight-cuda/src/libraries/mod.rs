@@ -100,7 +100,16 @@ fn names_in(folder: &Path) -> Vec<String> {
     entries.filter_map(|entry| entry.file_name().into_string().ok()).collect()
 }
 
+/// The Python that this process is: its prefix, and its folders of packages.
+static OWN_PYTHON: OnceLock<(PathBuf, Vec<PathBuf>)> = OnceLock::new();
+
+/// Has the search start with the `sites` of the Python that this process is, and include its `prefix`.
+pub fn run_within_python(prefix: PathBuf, sites: Vec<PathBuf>) {
+    OWN_PYTHON.get_or_init(|| (prefix, sites));
+}
+
 fn environment() -> Environment {
+    let (own_prefix, own_sites) = OWN_PYTHON.get().cloned().unzip();
     let path = |name: &str| env::var_os(name).filter(|value| !value.is_empty()).map(PathBuf::from);
     let default_user_base = || match cfg!(windows) {
         true => Some(path("APPDATA")?.join("Python")),
@@ -108,10 +117,14 @@ fn environment() -> Environment {
     };
     Environment {
         windows: cfg!(windows),
+        own_sites: own_sites.unwrap_or_default(),
         toolkits: ["CUDA_HOME", "CUDA_PATH"].into_iter().filter_map(path).collect(),
         home: dirs::home_dir(),
         library_path: library_path(),
-        active_prefixes: ["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(path).collect(),
+        active_prefixes: own_prefix
+            .into_iter()
+            .chain(["VIRTUAL_ENV", "CONDA_PREFIX"].into_iter().filter_map(path))
+            .collect(),
         python_prefix: python_prefix(),
         user_base: path("PYTHONUSERBASE").or_else(default_user_base),
     }

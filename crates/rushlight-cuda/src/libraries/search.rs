@@ -21,6 +21,8 @@ const DRIVER_FOLDERS: [&str; 6] = [
 #[derive(Default)]
 pub(super) struct Environment {
     pub windows: bool,
+    /// The folders of packages of the Python that this process is.
+    pub own_sites: Vec<PathBuf>,
     /// CUDA_HOME and CUDA_PATH.
     pub toolkits: Vec<PathBuf>,
     pub home: Option<PathBuf>,
@@ -107,7 +109,13 @@ pub(super) fn locations(environment: &Environment, tree: Tree) -> Vec<Location> 
     let wheels = |prefix: &PathBuf| wheel_folders(prefix, environment.windows, tree);
     let conda_folder = if environment.windows { "Library/bin" } else { "lib" };
 
-    let mut chosen: Vec<PathBuf> = environment.toolkits.iter().flat_map(toolkit).collect();
+    // A process holds one library of a name, so these must be the ones that its PyTorch has.
+    let own = environment
+        .own_sites
+        .iter()
+        .flat_map(|site| package_folders(site, environment.windows, tree));
+    let mut chosen: Vec<PathBuf> =
+        own.chain(environment.toolkits.iter().flat_map(toolkit)).collect();
     if let Some(home) = &environment.home {
         chosen.extend(package_folders(&home.join(OWN_FOLDER), environment.windows, tree));
     }
@@ -225,6 +233,7 @@ mod tests {
     fn chosen_places_come_before_the_system_and_guessed_ones_after() {
         let environment = Environment {
             windows: false,
+            own_sites: vec!["/own".into()],
             toolkits: vec!["/kit".into(), "/kit".into(), "/missing".into()],
             home: Some("/home/me".into()),
             library_path: vec!["/module".into()],
@@ -233,6 +242,7 @@ mod tests {
             user_base: Some("/home/me/.local".into()),
         };
         const ORDER: &[&str] = &[
+            "/own/nvidia/cu13/lib/libnvrtc.so.13",
             "/kit/lib64/libnvrtc.so.13",
             "/home/me/.rushlight/cuda/nvidia/cu13/lib/libnvrtc.so.13",
             "/venv/lib/python3.12/site-packages/nvidia/cu13/lib/libnvrtc.so.13",

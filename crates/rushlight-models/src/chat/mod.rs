@@ -5,6 +5,7 @@
 //! model: `dialect` learns what it needs from the template itself.
 
 mod dialect;
+mod frame;
 mod guard;
 mod jinja;
 mod json;
@@ -22,6 +23,7 @@ mod writer;
 use rushlight::{Error, ErrorKind, Result};
 
 use self::dialect::Dialect;
+pub(crate) use self::frame::Frame;
 use self::message::{CALLS, REASONING, SYSTEM, TOOLS};
 pub use self::message::{Chat, Message};
 pub(crate) use self::template::{ChatTemplate, Sources, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};

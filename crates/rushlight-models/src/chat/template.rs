@@ -109,8 +109,8 @@ impl ChatTemplate {
     }
 
     /// Unless the model has none.
-    pub fn own_sources(self) -> Option<Sources> {
-        self.sources.ok().filter(|_| !self.is_default)
+    pub fn own_sources(&self) -> Option<Sources> {
+        self.sources.clone().ok().filter(|_| !self.is_default)
     }
 
     pub(super) fn is_default(&self) -> bool {
@@ -124,7 +124,7 @@ impl ChatTemplate {
         })
     }
 
-    pub(super) fn bos_token(&self) -> Option<&str> {
+    pub fn bos_token(&self) -> Option<&str> {
         self.special_tokens.get("bos_token").map(String::as_str)
     }
 

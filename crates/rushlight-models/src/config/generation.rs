@@ -4,13 +4,12 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 
 /// Settings that change which tokens are chosen, each with the number that turns it off.
-const LACKING: [(&str, f64); 15] = [
+const LACKING: [(&str, f64); 14] = [
     ("num_beams", 1.0),
     ("no_repeat_ngram_size", 0.0),
     ("min_length", 0.0),
     ("min_new_tokens", 0.0),
     ("bad_words_ids", 0.0),
-    ("suppress_tokens", 0.0),
     ("begin_suppress_tokens", 0.0),
     ("sequence_bias", 0.0),
     ("stop_strings", 0.0),
@@ -29,6 +28,8 @@ const LACKING_IN_DRAWS: [(&str, f64); 3] =
 pub(crate) struct GenerationDefaults {
     pub start: Option<u32>,
     pub stop: Vec<u32>,
+    /// The tokens that are never written.
+    pub suppressed: Vec<u32>,
     pub top_k: Option<usize>,
     pub top_p: Option<f64>,
     pub min_p: Option<f64>,
@@ -53,6 +54,7 @@ impl GenerationDefaults {
         if let Some(stop) = ids("eos_token_id") {
             self.stop = stop;
         }
+        self.suppressed = ids("suppress_tokens").unwrap_or_default();
         self.top_k = get("top_k").and_then(|count| usize::deserialize(count).ok());
         self.top_p = get("top_p").and_then(Value::as_f64);
         self.min_p = get("min_p").and_then(Value::as_f64);

@@ -83,9 +83,15 @@ impl ModelConfig {
         };
         if self.class(kind).is_none() {
             let class = self.family.weight_map().class;
-            let problem = format_args!(
-                "transformers has no class that would load a {class} as {kind}; use another model for this task"
-            );
+            let problem = if self.is_multimodal() {
+                format!(
+                    "a {class} is trained only as a language model, and not as {kind}; use a model of text alone for this task"
+                )
+            } else {
+                format!(
+                    "transformers has no class that would load a {class} as {kind}; use another model for this task"
+                )
+            };
             return Err(unsupported(&self.path, problem));
         }
         self.architecture = architecture;

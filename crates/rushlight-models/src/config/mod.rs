@@ -27,7 +27,7 @@ use crate::Savings;
 use crate::errors::invalid;
 use crate::families::{self, Family, TEXT_CONFIG};
 use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
-use crate::formats::adapter;
+use crate::formats::{adapter, weights};
 use crate::{Architecture, Tokenizer};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
@@ -69,12 +69,34 @@ impl ModelConfig {
     /// Reads a model's config. An architecture that Rushlight lacks is refused, and so is a
     /// setting that it lacks and that would change the result.
     pub fn load(files: &ModelFiles) -> Result<Self> {
-        let mut config =
-            Self::parse(&files.read(CONFIG)?, &files.families)?.with_tables_of_adapter(files)?;
+        let mut config = Self::parse(&files.read(CONFIG)?, &files.families)?
+            .with_stored_ties(files)?
+            .with_tables_of_adapter(files)?;
         if let Some(file) = files.read_optional(GENERATION_CONFIG)? {
             config.generation.update(config.generation_json.insert(file.json()?));
         }
         Ok(config.with_added_head(files)?.four_bits(adapter::has_rounded_base(files)?))
+    }
+
+    /// A wrapper's config may tie the tables only by its class's default. Where its text model's does not, the weights tell.
+    fn with_stored_ties(mut self, files: &ModelFiles) -> Result<Self> {
+        let is_disputed = self.is_multimodal()
+            && self.architecture.weight_map().is_tied
+            && self.json[TEXT_CONFIG]["tie_word_embeddings"] == false;
+        if !is_disputed || !weights::has_one_that_ends_in(files, "lm_head.weight")? {
+            return Ok(self);
+        }
+        self.json.insert("tie_word_embeddings".into(), false.into());
+        Self::parse(
+            &SmallFile { name: CONFIG, path: self.path, bytes: pretty(&self.json.into()) },
+            &files.families,
+        )
+    }
+
+    /// Whether its files also hold towers for images or sounds.
+    #[doc(hidden)]
+    pub fn is_multimodal(&self) -> bool {
+        self.family.weight_map().nesting.is_some()
     }
 
     /// An adapter may resize a language model's tables, or untie them.
@@ -98,7 +120,7 @@ impl ModelConfig {
 
     /// The part of the config that a multimodal model has for its text model, or else all.
     fn text_settings(&mut self) -> &mut Map<String, Value> {
-        if self.family.weight_map().nesting.is_none() {
+        if !self.is_multimodal() {
             return &mut self.json;
         }
         self.json[TEXT_CONFIG].as_object_mut().expect("the text model was read from it")

@@ -37,8 +37,16 @@ impl Quantization {
         match self.quant_method.as_deref() {
             Some("fp8") => true,
             Some("compressed-tensors") => {
-                self.format.as_deref() == Some("float-quantized")
-                    && self.transform_config.as_ref().is_none_or(Map::is_empty)
+                let is_fp8 = |group: &Value| {
+                    group["weights"]["type"] == "float" && group["weights"]["num_bits"] == 8
+                };
+                let is_float = match self.format.as_deref() {
+                    Some("naive-quantized") => {
+                        self.config_groups.as_ref().is_some_and(|all| all.values().all(is_fp8))
+                    }
+                    format => format == Some("float-quantized"),
+                };
+                is_float && self.transform_config.as_ref().is_none_or(Map::is_empty)
             }
             _ => self.has_four_bits(),
         }

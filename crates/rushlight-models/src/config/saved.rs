@@ -1,5 +1,6 @@
 //! The config files that a saved model gets.
 
+use rushlight::DType;
 use serde_json::{Map, Value, json};
 
 use super::generation::GenerationDefaults;
@@ -16,14 +17,19 @@ impl ModelConfig {
         // No code is saved with the model.
         config.retain(|key, _| !["quantization_config", "auto_map"].contains(&key.as_str()));
         config.insert("architectures".into(), json!([self.class(self.kind())]));
-        let named = DTYPE_NAMES.iter().find(|(dtype, _)| *dtype == self.weights_dtype);
+        let map = self.architecture.weight_map();
+        let is_too_narrow = map.outgrows_f16 && self.weights_dtype == DType::F16;
+        let declared = if is_too_narrow { DType::F32 } else { self.weights_dtype };
+        let named = DTYPE_NAMES.iter().find(|(dtype, _)| *dtype == declared);
         let dtype = json!(named.map(|(_, name)| name));
         if let Some(older_name) = config.get_mut("torch_dtype") {
             *older_name = dtype.clone();
         }
-        let map = self.architecture.weight_map();
         if map.nesting.is_some() {
             config.insert("tie_word_embeddings".into(), map.is_tied.into());
+            config[TEXT_CONFIG]
+                .as_object_mut()
+                .map(|text| text.shift_remove("quantization_config"));
             for key in ["dtype", "torch_dtype"] {
                 if let Some(own) = config[TEXT_CONFIG].get_mut(key) {
                     *own = dtype.clone();

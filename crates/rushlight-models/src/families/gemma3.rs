@@ -2,19 +2,20 @@
 
 use std::sync::Arc;
 
-use rushlight::nn::Module;
+use rushlight::nn::{Activation, Module};
 use rushlight::{Result, Tensor};
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored};
 use crate::config::checks::{activation, check_factors, check_sizes, refuse_settings};
+use crate::export::{GgufLayout, Ropes};
 use crate::files::SmallFile;
 use crate::layers::{
     Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
     RopeSettings, StoredRope,
 };
-use crate::{Architecture, Pass, Tokens};
+use crate::{Architecture, Pass, Tokens, WeightMap};
 
 pub(super) const DEFAULTS: Defaults = Defaults {
     class: "Gemma3ForCausalLM",
@@ -56,6 +57,22 @@ pub(super) fn common_settings(
         settings,
         Ends { embedding_multiplier, final_logit_softcapping, ..Ends::default() },
     ))
+}
+
+/// What both generations tell llama.cpp, from the `ropes` of the layers without and with a window.
+pub(super) fn common_gguf(
+    architecture: &'static str,
+    settings: &Settings,
+    ends: Ends,
+    ropes: &[RopeSettings; 2],
+) -> Result<GgufLayout, String> {
+    let mut layout = settings.gguf(architecture, Activation::GeluTanh)?;
+    layout.names = &[("post_attention_layernorm", "post_attention_norm")];
+    layout.set("attention.sliding_window", settings.sliding_window.unwrap_or(0));
+    layout.set("final_logit_softcapping", ends.final_logit_softcapping.unwrap_or(0.0));
+    ropes[0]
+        .add_to(&mut layout, Ropes { by_pair: architecture == "gemma4", ..Ropes::default() })?;
+    ropes[1].add_to_windowed(&mut layout).map(|()| layout)
 }
 
 #[derive(Deserialize)]
@@ -115,6 +132,30 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
 impl Blocks for Gemma3 {
     fn context(&self) -> usize {
         self.ropes[0].context()
+    }
+
+    fn weight_map(&self, usual: WeightMap) -> WeightMap {
+        WeightMap { outgrows_f16: true, ..usual }
+    }
+
+    fn gguf(&self, settings: &Settings, ends: Ends) -> Result<GgufLayout, String> {
+        let mut layout = common_gguf("gemma3", settings, ends, &self.ropes)?;
+        let period = 1 + self.windows.iter().take_while(|window| window.is_some()).count();
+        if (1..)
+            .zip(&self.windows)
+            .any(|(number, window)| (number % period == 0) != window.is_none())
+        {
+            return Err("layer_types that do not repeat".into());
+        }
+        layout.set("attention.sliding_window_pattern", period);
+        // llama.cpp reads no such scalar, and knows that of the largest model by its depth.
+        let assumed = if settings.layers == 62 {
+            settings.hidden_size / settings.num_attention_heads
+        } else {
+            settings.head_dim
+        };
+        layout.query_factor = Some((assumed as f64 / self.query_pre_attn_scalar).sqrt() as f32);
+        Ok(GgufLayout { norms_add_one: true, ..layout })
     }
 
     fn build(&self, settings: &Settings, layers: &Layers<'_>) -> Result<Box<dyn Body>> {

@@ -2,13 +2,14 @@
 
 use std::sync::Arc;
 
-use rushlight::nn::{Linear, Module};
+use rushlight::nn::{Activation, Linear, Module};
 use rushlight::{DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::decoder::{Blocks, Body, Decoder, Defaults, Settings, Stored, nullable};
+use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored, nullable};
 use super::llama;
 use crate::config::checks::{check_count, check_factors, check_sizes};
+use crate::export::{GgufLayout, Ropes};
 use crate::files::SmallFile;
 use crate::layers::{
     Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
@@ -107,6 +108,25 @@ impl Blocks for Lfm2 {
         let width =
             |&convolves| if convolves { settings.hidden_size } else { settings.cache_width() };
         self.convolves.iter().map(width).collect()
+    }
+
+    fn gguf(&self, settings: &Settings, _: Ends) -> Result<GgufLayout, String> {
+        let mut layout = settings.gguf("lfm2", Activation::Silu)?;
+        layout.names = &[
+            ("self_attn.out_proj", "attn_output"),
+            ("q_layernorm", "attn_q_norm"),
+            ("k_layernorm", "attn_k_norm"),
+            ("w1", "ffn_gate"),
+            ("w2", "ffn_down"),
+            ("w3", "ffn_up"),
+        ];
+        let heads = self
+            .convolves
+            .iter()
+            .map(|&convolves| if convolves { 0 } else { settings.num_key_value_heads });
+        layout.set("attention.head_count_kv", rushlight_gguf::Value::from_iter(heads));
+        layout.set("shortconv.l_cache", self.taps);
+        self.rope.add_to(&mut layout, Ropes { yarn: true, ..Ropes::default() }).map(|()| layout)
     }
 
     fn weight_map(&self, usual: WeightMap) -> WeightMap {

@@ -2,11 +2,12 @@
 
 use std::sync::Arc;
 
-use rushlight::nn::{Dropout, Module};
+use rushlight::nn::{Activation, Dropout, Module};
 use rushlight::{DType, Result, Tensor};
 use serde::Serialize;
 
-use super::decoder::{Blocks, Body, Decoder, Defaults, Settings, Stored};
+use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored};
+use crate::export::{GgufLayout, Ropes};
 use crate::files::SmallFile;
 use crate::layers::{
     Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
@@ -111,6 +112,50 @@ impl Llama {
 impl Blocks for Llama {
     fn context(&self) -> usize {
         self.rope.context()
+    }
+
+    fn gguf(&self, settings: &Settings, ends: Ends) -> Result<GgufLayout, String> {
+        let yarn = Ropes { yarn: true, ..Ropes::default() };
+        let all = Ropes { by_pair: true, long: true, ..yarn };
+        let (architecture, ropes, is_interleaved, takes_biases) =
+            match settings.class.trim_end_matches("ForCausalLM") {
+                "Llama" | "Mistral" => ("llama", all, true, true),
+                "Granite" => ("granite", all, true, true),
+                "Ministral3" => ("mistral3", Ropes { own_blend: true, ..all }, true, true),
+                "SmolLM3" => ("smollm3", yarn, true, false),
+                "Qwen2" => ("qwen2", yarn, false, true),
+                "Qwen3" => ("qwen3", yarn, false, false),
+                "Phi3" => ("phi3", Ropes { long: true, ..yarn }, false, false),
+                _ => return Err("this model_type".into()),
+            };
+        let (mut layout, variations) =
+            (settings.gguf(architecture, Activation::Silu)?, &self.variations);
+        layout.interleaved_heads = is_interleaved.then_some(settings.head_dim);
+        layout.takes_biases = takes_biases;
+        self.rope.add_to(&mut layout, ropes)?;
+        // A window changes nothing in a text that it spans.
+        layout.context =
+            self.windows.iter().flatten().fold(layout.context, |most, &window| most.min(window));
+        if architecture == "smollm3"
+            && variations.layers_without_angles != Vec::from_iter((3..settings.layers).step_by(4))
+        {
+            return Err("no_rope_layers other than each fourth".into());
+        }
+        if let Some((growth, span)) = variations.query_growth {
+            layout.set("attention.temperature_scale", growth);
+            layout.set("rope.scaling.original_context_length", span);
+        }
+        if architecture == "granite" {
+            for (key, factor) in [
+                ("embedding_scale", ends.embedding_multiplier),
+                ("residual_scale", variations.branch_multiplier),
+                ("attention.scale", variations.attention_scale),
+                ("logit_scale", ends.logits_scaling),
+            ] {
+                layout.set(key, factor.unwrap_or(1.0));
+            }
+        }
+        Ok(layout)
     }
 
     fn weight_map(&self, usual: WeightMap) -> WeightMap {

@@ -9,7 +9,7 @@ use super::Family;
 use crate::errors::invalid;
 use crate::files::{SmallFile, pretty};
 use crate::layers::Layers;
-use crate::{Architecture, ModelKind, Nesting, Network, Sizes, WeightMap};
+use crate::{Architecture, GgufLayout, ModelKind, Nesting, Network, Sizes, WeightMap};
 
 pub(crate) const TEXT_CONFIG: &str = "text_config";
 
@@ -113,6 +113,10 @@ impl Architecture for Wrapped {
 
     fn accounts_for(&self) -> &'static [&'static str] {
         self.text.accounts_for()
+    }
+
+    fn gguf(&self) -> Result<GgufLayout, String> {
+        self.text.gguf()
     }
 
     fn weight_map(&self) -> WeightMap {

@@ -40,6 +40,8 @@ pub struct WeightMap {
     pub carried: Vec<String>,
     /// Where a multimodal checkpoint has this model. All its other entries are carried too.
     pub nesting: Option<Nesting>,
+    /// Whether its states pass the range of f16. Other tools compute in the type that its config names, so that is never f16.
+    pub outgrows_f16: bool,
 }
 
 /// Where the files of a multimodal model have its text model's `model` and `lm_head`. Either is read.

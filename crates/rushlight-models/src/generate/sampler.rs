@@ -1,5 +1,7 @@
 //! Chooses each row's next token from its logits, on the device.
 
+use std::collections::BTreeSet;
+
 use rushlight::{DType, Error, ErrorKind, Kernel, Result, Tensor, autocast, no_grad};
 
 use super::pages::PAGE_SIZE;
@@ -15,6 +17,8 @@ pub(super) struct Sampler {
     top_p: f64,
     min_p: f64,
     repetition_penalty: f64,
+    /// Each run of suppressed ids, by its first and its last.
+    suppressed: Vec<[u32; 2]>,
 }
 
 impl Sampler {
@@ -39,7 +43,17 @@ impl Sampler {
         } else if !(penalty.is_finite() && penalty > 0.0) {
             format!("the repetition penalty must be above 0, not {penalty}")
         } else {
-            return Ok(Self { temperature, top_k, top_p, min_p, repetition_penalty: penalty });
+            let ids = Vec::from_iter(BTreeSet::from_iter(own.suppressed.iter().copied()));
+            let runs = ids.chunk_by(|one, next| next - one == 1);
+            let suppressed = runs.map(|run| [run[0], run[run.len() - 1]]).collect();
+            return Ok(Self {
+                temperature,
+                top_k,
+                top_p,
+                min_p,
+                repetition_penalty: penalty,
+                suppressed,
+            });
         };
         Err(Error::new(ErrorKind::Invalid, problem))
     }
@@ -48,7 +62,7 @@ impl Sampler {
     /// top-k, top-p and min-p, in the order of `transformers`. `ids` are those of the cache.
     pub fn choose(&self, logits: &Tensor, lists: &Lists<Tensor>, ids: &Tensor) -> Tensor {
         let choose = || {
-            let logits = self.penalized(logits.to(DType::F32), lists, ids);
+            let logits = self.without_suppressed(self.penalized(logits.to(DType::F32), lists, ids));
             let best = logits.max_dim(1, true);
             let scores = if self.temperature == 0.0 {
                 logits
@@ -59,6 +73,18 @@ impl Sampler {
             best.squeeze(1).is_finite().select(scores.argmax(1, false), -1).to(DType::I32)
         };
         no_grad(|| autocast(DType::F32, choose))
+    }
+
+    fn without_suppressed(&self, logits: Tensor) -> Tensor {
+        let ids = || Tensor::arange(logits.size(1), logits.device());
+        let runs = self
+            .suppressed
+            .iter()
+            .map(|&[first, last]| ids().ge(i64::from(first)) & ids().le(i64::from(last)));
+        match runs.reduce(|one, other| one | other) {
+            Some(is_suppressed) => is_suppressed.select(f32::NEG_INFINITY, &logits),
+            None => logits,
+        }
     }
 
     fn penalized(&self, logits: Tensor, lists: &Lists<Tensor>, ids: &Tensor) -> Tensor {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use rushlight::{Error, ErrorKind, Result};
 
-use super::OnDownload;
+use super::{Download, OnDownload};
 
 pub(crate) enum HubRepo {}
 
@@ -13,6 +13,16 @@ impl HubRepo {
         let message =
             format!("{id} is not a folder, and this program was built without the `hub` feature");
         Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    pub fn open_data_set(id: &str) -> Result<(Self, Vec<String>)> {
+        let message =
+            format!("hf:{id} is on the hub, and this program was built without the `hub` feature");
+        Err(Error::new(ErrorKind::Unavailable, message))
+    }
+
+    pub fn fetch_reporting(&self, _: &str, _: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
+        match *self {}
     }
 
     pub fn is_offline(&self) -> bool {

@@ -22,6 +22,7 @@ impl HubRepo {
         client: &Client,
         revision: &str,
         file: &str,
+        on_download: &mut dyn FnMut(Download<'_>),
     ) -> Result<(), String> {
         let remote = client.describe(revision, file)?;
         let unwritable = |error| self.unwritable(error);
@@ -41,7 +42,9 @@ impl HubRepo {
         }
         if !blob.exists() {
             let partial = blob.with_added_extension("incomplete");
-            self.transfer(client, &remote, file, &partial)?;
+            self.transfer(client, &remote, &partial, &mut |done| {
+                on_download(Download { file, done, total: remote.size })
+            })?;
             if !has_checksum(&partial, &remote.etag).map_err(unwritable)? {
                 fs::remove_file(&partial).map_err(unwritable)?;
                 return Err("it arrived damaged; run again".into());
@@ -62,12 +65,12 @@ impl HubRepo {
         &self,
         client: &Client,
         remote: &RemoteFile,
-        file: &str,
         partial: &Path,
+        report: &mut dyn FnMut(u64),
     ) -> Result<(), String> {
         let (mut furthest, mut fruitless) = (length(partial), 0);
         loop {
-            let outcome = self.try_transfer(client, remote, file, partial);
+            let outcome = self.try_transfer(client, remote, partial, report);
             let Err(problem) = outcome.map_err(|error| self.unwritable(error))? else {
                 return Ok(());
             };
@@ -77,7 +80,7 @@ impl HubRepo {
             if fruitless == MOST_FRUITLESS_TRIES {
                 return Err(problem);
             }
-            log::warn!("the download of {file} stopped after {done} bytes; trying again");
+            log::warn!("the download of {} stopped after {done} bytes; trying again", remote.name);
             thread::sleep(Duration::from_secs(fruitless));
         }
     }
@@ -87,8 +90,8 @@ impl HubRepo {
         &self,
         client: &Client,
         remote: &RemoteFile,
-        file: &str,
         partial: &Path,
+        report: &mut dyn FnMut(u64),
     ) -> io::Result<Result<(), String>> {
         let present = Some(length(partial)).filter(|&bytes| bytes < remote.size);
         let (mut body, mut done) = match client.read(remote, present.unwrap_or(0)) {
@@ -102,7 +105,7 @@ impl HubRepo {
         }?;
         let mut chunk = vec![0; CHUNK_BYTES];
         loop {
-            (self.on_download)(Download { file, done, total: remote.size });
+            report(done);
             if done == remote.size {
                 return output.sync_all().map(Ok);
             }

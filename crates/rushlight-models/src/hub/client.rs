@@ -1,8 +1,9 @@
-//! The three requests that a download takes. A failure is a clause that says what to do.
+//! The requests that a download takes. A failure is a clause that says what to do.
 //!
 //! They are those of the hub's Python client, which is what mirrors are built to serve. The blocking
 //! client of `hf-hub` 0.4 asks in another way, and has no time-outs.
 
+use std::collections::HashSet;
 use std::error::Error;
 use std::fmt::Display;
 use std::io::{self, Read};
@@ -10,6 +11,7 @@ use std::time::Duration;
 use std::{env, thread};
 
 use serde::Deserialize;
+use serde::de::DeserializeOwned;
 use ureq::{AgentBuilder, Request, Response};
 use url::Url;
 
@@ -19,6 +21,9 @@ use super::token::Token;
 use crate::files::is_plain_file_name;
 
 const MOST_REDIRECTS: u32 = 20;
+/// A page has a thousand files.
+const MOST_PAGES: usize = 2000;
+const LARGEST_LISTING: u64 = 256 << 20;
 /// The statuses of a hub that is busy, and the seconds before each new try unless it names them.
 const BUSY: [u16; 6] = [408, 429, 500, 502, 503, 504];
 const PAUSES: &[u64] = &[1, 2, 4, 8, 8];
@@ -29,6 +34,7 @@ const LONGEST_PAUSE: u64 = 301;
 #[derive(Deserialize)]
 pub(super) struct Listing {
     pub sha: String,
+    #[serde(default)]
     pub siblings: Vec<Sibling>,
 }
 
@@ -37,7 +43,16 @@ pub(super) struct Sibling {
     pub rfilename: String,
 }
 
+/// An entry of a page of a repository's tree.
+#[derive(Deserialize)]
+struct TreeEntry {
+    #[serde(rename = "type")]
+    kind: String,
+    path: String,
+}
+
 pub(super) struct RemoteFile {
+    pub name: String,
     url: Url,
     /// Names the contents: their SHA-256 for a large file, and their Git hash for a small one.
     pub etag: String,
@@ -47,28 +62,44 @@ pub(super) struct RemoteFile {
 pub(super) struct Client {
     endpoint: Url,
     repository: String,
+    is_data_set: bool,
     token: Option<Token>,
 }
 
 impl Client {
-    pub fn new(repository: &str) -> Result<Self, String> {
+    pub fn new(repository: &str, is_data_set: bool) -> Result<Self, String> {
         let endpoint = variable("HF_ENDPOINT").unwrap_or_else(|| "https://huggingface.co".into());
         let endpoint = Url::parse(&endpoint).ok().filter(is_web_address);
         let endpoint =
             endpoint.ok_or("HF_ENDPOINT must be an address that starts with https://")?;
-        Ok(Self { endpoint, repository: repository.into(), token: Token::find()? })
+        Ok(Self { endpoint, repository: repository.into(), is_data_set, token: Token::find()? })
     }
 
     pub fn list(&self, waits_if_busy: bool) -> Result<Listing, String> {
-        let url = self.url(&format!("api/models/{}/revision/main", self.repository));
+        let kind = if self.is_data_set { "datasets" } else { "models" };
+        let url = self.url(&format!("api/{kind}/{}/revision/main", self.repository));
         let pauses = if waits_if_busy { PAUSES } else { &[] };
-        let response = self.follow(Ask::Listing, url, pauses, |_| false)?;
-        let text = response.into_string().map_err(broken)?;
-        let listing: Listing = serde_json::from_str(&text).map_err(malformed)?;
+        let listing: Listing = json(self.follow(Ask::Listing, url, pauses, |_| false)?)?;
         if !is_plain_file_name(&listing.sha) {
             return Err(malformed("it names no valid revision"));
         }
         Ok(listing)
+    }
+
+    /// All files of a data set, which may be more than its [`list`](Self::list) names.
+    pub fn tree(&self, revision: &str) -> Result<Vec<String>, String> {
+        let mut url = self.url(&format!("api/datasets/{}/tree/{revision}", self.repository));
+        url.set_query(Some("recursive=true&expand=false"));
+        let (mut files, mut seen) = (Vec::new(), HashSet::new());
+        while seen.len() < MOST_PAGES && seen.insert(url.clone()) {
+            let response = self.follow(Ask::Listing, url.clone(), PAUSES, |_| false)?;
+            let next = next_page(&response).map(|next| url.join(next).ok().filter(is_web_address));
+            let entries: Vec<TreeEntry> = json(response)?;
+            files.extend(entries.into_iter().filter(|it| it.kind == "file").map(|it| it.path));
+            let Some(next) = next else { return Ok(files) };
+            url = next.ok_or_else(|| malformed("its next page is no web address"))?;
+        }
+        Err(malformed("its pages do not end"))
     }
 
     /// Why the hub denies this user `file`, if it does. It lists a gated model's files to anyone.
@@ -82,7 +113,9 @@ impl Client {
     }
 
     fn head(&self, revision: &str, file: &str, pauses: &[u64]) -> Result<RemoteFile, Failure> {
-        let url = self.url(&format!("{}/resolve/{revision}/{file}", self.repository));
+        let (kind, escaped) =
+            (if self.is_data_set { "datasets/" } else { "" }, file.replace('%', "%25"));
+        let url = self.url(&format!("{kind}{}/resolve/{revision}/{escaped}", self.repository));
         // A redirect to the hub's map carries the answer itself, and the map has other ETags.
         let mut linked_etag = None;
         let response = self.follow(Ask::Description, url.clone(), pauses, |redirect| {
@@ -95,7 +128,7 @@ impl Client {
         let length = response.header("content-length").filter(|_| response.status() == 200);
         match response.header("x-linked-size").or(length).and_then(|size| size.parse().ok()) {
             Some(size) if is_plain_file_name(etag) => {
-                Ok(RemoteFile { url, etag: etag.into(), size })
+                Ok(RemoteFile { name: file.into(), url, etag: etag.into(), size })
             }
             _ => Err(malformed("it lacks the file's size or ETag").into()),
         }
@@ -182,7 +215,7 @@ impl Client {
             401 | 403 => {
                 let advice = match &self.token {
                     Some(token) => token.advice(status, &self.endpoint, url),
-                    None => "check the name, and for a private or gated model accept its terms \
+                    None => "check the name, and for a private or gated one accept its terms \
                              on the hub and run `hf auth login` or set HF_TOKEN"
                         .into(),
                 };
@@ -221,6 +254,19 @@ impl From<Failure> for String {
     fn from(failure: Failure) -> Self {
         failure.clause
     }
+}
+
+fn json<T: DeserializeOwned>(response: Response) -> Result<T, String> {
+    let mut bytes = Vec::new();
+    response.into_reader().take(LARGEST_LISTING).read_to_end(&mut bytes).map_err(broken)?;
+    serde_json::from_slice(&bytes).map_err(malformed)
+}
+
+/// The address in a header such as `Link: <https://…>; rel="next"`.
+fn next_page(response: &Response) -> Option<&str> {
+    let links = response.all("link").into_iter().flat_map(|header| header.split('<'));
+    let mut links = links.filter_map(|link| link.split_once('>'));
+    links.find(|(_, about)| about.replace(['"', ' '], "").contains("rel=next")).map(|link| link.0)
 }
 
 fn is_web_address(url: &Url) -> bool {

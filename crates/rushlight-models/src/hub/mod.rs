@@ -4,6 +4,7 @@
 mod blob;
 #[cfg(feature = "hub")]
 mod client;
+mod data_set;
 #[cfg(feature = "hub")]
 mod environment;
 #[cfg(feature = "hub")]
@@ -15,6 +16,7 @@ mod token;
 
 use std::sync::Arc;
 
+pub use self::data_set::HubDataSet;
 pub(crate) use self::repo::HubRepo;
 
 /// How far the download of one file has come.

@@ -5,21 +5,16 @@ use std::fs;
 use rushlight::nn::{Lora, StateDict};
 use rushlight::prelude::*;
 use rushlight::{BlockScales, FourBit, Result};
-use rushlight_models::{CausalLm, ModelConfig, ModelFiles};
+use rushlight_models::{CausalLm, ModelConfig};
 use serde_json::{Value, json};
 
-use crate::{IDS, Tiny, assert_fails, cpu, largest_difference, logits, row};
+use crate::{IDS, Tiny, assert_fails, cpu, largest_difference, logits, open, row};
 
 const MATRIX: &str = "model.layers.0.mlp.up_proj.weight";
 
 fn packed_names(model: &CausalLm) -> Vec<String> {
     let parameters = model.named_parameters().unwrap().into_iter();
     parameters.filter(|(_, parameter)| parameter.is_packed()).map(|(name, _)| name).collect()
-}
-
-fn open(folder: impl AsRef<std::path::Path>) -> Result<CausalLm> {
-    let files = ModelFiles::open(folder.as_ref(), |_| {})?;
-    CausalLm::load(&ModelConfig::load(&files)?, &files, &cpu())
 }
 
 #[test]

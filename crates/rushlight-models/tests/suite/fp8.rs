@@ -51,6 +51,8 @@ fn weight(model: &CausalLm) -> Vec<f32> {
 #[test]
 fn each_value_gets_the_scale_of_its_block_its_row_or_the_whole() {
     let by_rows = json!({"quant_method": "compressed-tensors", "format": "float-quantized"});
+    let groups = json!({"group_0": {"weights": {"type": "float", "num_bits": 8}}});
+    let naive = json!({"quant_method": "compressed-tensors", "format": "naive-quantized", "config_groups": groups});
     for (quantization, name, grid, block) in [
         (
             json!({"quant_method": "fp8", "weight_block_size": [5, 7]}),
@@ -65,6 +67,7 @@ fn each_value_gets_the_scale_of_its_block_its_row_or_the_whole() {
             [8, 16],
         ),
         (by_rows, "weight_scale", &[8, 1], [1, 16]),
+        (naive, "weight_scale", &[1], [8, 16]),
     ] {
         let tiny = stored(quantization, name, grid);
         let scale =

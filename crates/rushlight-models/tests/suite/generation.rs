@@ -298,3 +298,23 @@ fn output_that_is_not_finite_names_its_prompt_and_loses_no_earlier_answer() {
     assert_fails(result, "prompt 3: the model's output is not finite");
     assert_eq!(taken, [0, 1]);
 }
+
+#[test]
+fn suppressed_tokens_are_never_written() {
+    let tiny = Tiny::llama(json!({"eos_token_id": null}));
+    let suppressed = Vec::from_iter((0..262).filter(|id| ![7, 200].contains(id)));
+    std::fs::write(
+        tiny.path("generation_config.json"),
+        json!({"suppress_tokens": suppressed}).to_string(),
+    )
+    .unwrap();
+    for (device, temperature) in
+        rushlight::testing::devices().iter().flat_map(|it| [(it, 0.0), (it, 5.0)])
+    {
+        let mut settings = greedy(20);
+        (settings.temperature, settings.top_k, settings.top_p) =
+            (temperature, Some(10), Some(0.99));
+        let tokens = tiny.load_on(device).unwrap().generate(&[1, 2], &settings).unwrap().tokens;
+        assert!(tokens.len() == 20 && tokens.iter().all(|id| [7, 200].contains(id)), "{tokens:?}");
+    }
+}

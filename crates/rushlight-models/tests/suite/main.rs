@@ -5,6 +5,7 @@ mod chat;
 mod chat_layouts;
 mod chat_rows;
 mod classifier;
+mod export;
 mod families;
 mod folders;
 mod four_bit;
@@ -33,6 +34,11 @@ use tempfile::TempDir;
 const IDS: [i64; 6] = [5, 200, 17, 5, 99, 42];
 
 struct Tiny(TempDir);
+
+fn open(folder: impl AsRef<Path>) -> Result<CausalLm> {
+    let files = ModelFiles::folder(folder)?;
+    CausalLm::load(&ModelConfig::load(&files)?, &files, &cpu())
+}
 
 impl Tiny {
     fn new(settings: Value) -> Self {

@@ -4,19 +4,14 @@ use std::fs;
 use std::path::Path;
 
 use rushlight::nn::{Lora, Module, StateDict};
-use rushlight::{DType, Result, Tensor};
+use rushlight::{DType, Tensor};
 use rushlight_models::testing::{edit_json, tiny_families, wrap};
-use rushlight_models::{CausalLm, Chat, ModelConfig, ModelFiles, ModelKind};
+use rushlight_models::{CausalLm, Chat, ModelKind};
 use serde_json::{Value, json};
 
-use crate::{Tiny, assert_fails, cpu, largest_difference, logits};
+use crate::{Tiny, assert_fails, cpu, largest_difference, logits, open};
 
 const TOWER: &str = "vision_tower.weight";
-
-fn open(folder: &Path) -> Result<CausalLm> {
-    let files = ModelFiles::folder(folder)?;
-    CausalLm::load(&ModelConfig::load(&files)?, &files, &cpu())
-}
 
 fn bytes(file: &Path, name: &str) -> Vec<u8> {
     StateDict::read(file).unwrap().get(name, &cpu()).unwrap().to_bytes().unwrap()
@@ -132,5 +127,23 @@ fn what_is_wrong_with_the_text_config_is_named() {
         let tiny = wrapped("gemma3", 0);
         edit_json(&tiny.path("config.json"), json!({"text_config": text}));
         tiny.assert_refused(expected);
+    }
+}
+
+#[test]
+fn where_the_two_configs_disagree_on_the_head_the_weights_decide() {
+    for is_tied in [false, true] {
+        let tiny = Tiny::llama(json!({"model_type": "mistral", "tie_word_embeddings": is_tied}));
+        let (alone, config) = (logits(&tiny.load()), tiny.path("config.json"));
+        edit_json(
+            &config,
+            json!({"tie_word_embeddings": false, "quantization_config": {"quant_method": "fp8"}}),
+        );
+        wrap(&tiny.path(""), "mistral3");
+        edit_json(&config, json!({"tie_word_embeddings": true}));
+        assert_eq!(logits(&tiny.load()), alone);
+        tiny.load().save(&tiny.tokenizer(), tiny.beside("saved")).unwrap();
+        let saved = json_of(&tiny.beside("saved/config.json"));
+        assert!(saved["tie_word_embeddings"] == is_tied && !saved.to_string().contains("fp8"));
     }
 }

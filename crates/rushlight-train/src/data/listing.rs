@@ -7,7 +7,7 @@ use rushlight::Result;
 use tempfile::TempDir;
 
 use super::folder::files_under;
-use super::packing;
+use super::{packing, shown};
 use crate::errors::cannot;
 
 /// A file, or some of those in a folder or an archive, by sorted path.
@@ -16,6 +16,8 @@ pub(crate) struct Listing {
     pub path: PathBuf,
     pub is_folder: bool,
     pub entries: Vec<Entry>,
+    /// Those that it was joined from, each of which is read as it would be alone.
+    pub sources: Vec<Listing>,
 }
 
 #[derive(Clone)]
@@ -57,11 +59,30 @@ impl Listing {
             entries.push(Entry { path: path.into(), stored: path.into(), within, archive: None });
         }
         let is_folder = metadata.is_dir() || entries.len() != 1;
-        Ok(Self { path: path.to_owned(), is_folder, entries })
+        Ok(Self { path: path.to_owned(), is_folder, entries, sources: Vec::new() })
     }
 
     pub fn with(&self, entries: Vec<Entry>) -> Self {
-        Self { path: self.path.clone(), is_folder: self.is_folder, entries }
+        Self { path: self.path.clone(), is_folder: self.is_folder, entries, sources: Vec::new() }
+    }
+
+    pub fn joined(mut sources: Vec<Listing>) -> Self {
+        if sources.len() == 1 {
+            return sources.remove(0);
+        }
+        let entries = sources.iter().flat_map(|source| source.entries.clone()).collect();
+        Self {
+            path: shown(sources.iter().map(|source| &source.path)),
+            is_folder: true,
+            entries,
+            sources,
+        }
+    }
+
+    pub fn retain(&mut self, keeps: &dyn Fn(&Entry) -> bool) {
+        self.entries.retain(keeps);
+        self.sources.iter_mut().for_each(|source| source.retain(keeps));
+        self.sources.retain(|source| !source.entries.is_empty());
     }
 }
 

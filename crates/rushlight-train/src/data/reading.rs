@@ -28,6 +28,12 @@ pub struct Reading {
     /// The encoding of text that is neither UTF-8 nor marked as UTF-16, such as windows-1252.
     #[arg(long, value_name = "NAME")]
     pub encoding: Option<String>,
+    /// The subset of a data set on the hub; hf:OWNER/NAME/SUBSET names one source's own [default: its default]
+    #[arg(long, value_name = "NAME")]
+    pub subset: Option<String>,
+    /// Its split; hf:OWNER/NAME:SPLIT names one source's own [default: train for training, and else test]
+    #[arg(long, value_name = "NAME")]
+    pub split: Option<String>,
     /// A Jinja file, or a model, whose chat template takes the place of the model's own.
     #[arg(long, value_name = "FILE|MODEL")]
     pub chat_template: Option<PathBuf>,

@@ -75,7 +75,7 @@ impl Sets {
         self.training.entries.iter().any(|entry| may_be_data(&entry.path))
     }
 
-    fn is_divided(&self) -> bool {
+    pub fn is_divided(&self) -> bool {
         !(self.validation.entries.is_empty() && self.test.entries.is_empty())
     }
 
@@ -91,23 +91,28 @@ impl Sets {
         }
     }
 
-    /// Takes `given` for validation, so that no file is on both sides unless all are.
-    pub fn validate_on(&mut self, given: Self) {
+    /// All its files, for a folder that is given for validation.
+    pub fn into_all(self) -> Listing {
+        let Self { training: mut all, validation, test } = self;
+        all.entries.extend(validation.entries.into_iter().chain(test.entries));
+        all.entries.sort_by(|one, other| one.path.cmp(&other.path));
+        all
+    }
+
+    /// Leaves `given` for validation, so that no file is on both sides unless all are.
+    pub fn validate_on(&mut self, given: &mut Listing) {
         let identities = |entries: &[Entry]| -> HashSet<_> {
             entries.iter().filter(|it| may_be_data(&it.path)).map(Entry::identity).collect()
         };
-        let Self { training: mut given, validation, test } = given;
-        given.entries.extend(validation.entries.into_iter().chain(test.entries));
-        given.entries.sort_by(|one, other| one.path.cmp(&other.path));
-        let [trained, held_out] = [&self.training, &given].map(|it| identities(&it.entries));
+        let [trained, held_out] = [&self.training, given].map(|it| identities(&it.entries));
         if !trained.is_subset(&held_out) {
-            self.training.entries.retain(|entry| !held_out.contains(&entry.identity()));
+            self.training.retain(&|entry| !held_out.contains(&entry.identity()));
         } else if trained.len() < held_out.len() {
-            given.entries.retain(|entry| !trained.contains(&entry.identity()));
+            given.retain(&|entry| !trained.contains(&entry.identity()));
         }
         self.validate_on_none();
         self.test.entries.retain(|entry| !held_out.contains(&entry.identity()));
-        self.validation = given;
+        self.validation = given.clone();
     }
 
     pub fn validate_on_none(&mut self) {

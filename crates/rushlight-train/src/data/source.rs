@@ -22,7 +22,7 @@ const SAMPLED_ROWS: usize = 20;
 
 pub(crate) struct Source {
     pub path: PathBuf,
-    /// At least one. Those with a layout all have the same kind.
+    /// At least one. Those with a layout all teach one task.
     pub(super) parts: Vec<Part>,
     pub(super) likely: Vec<String>,
     pub(super) asked: Asked,
@@ -43,7 +43,14 @@ pub(super) struct Part {
 
 impl Source {
     pub fn open(listing: &Listing, reading: &Reading, asked: impl Into<Asked>) -> Result<Self> {
-        let asked = asked.into();
+        let mut source = Self::gather(listing, reading, asked.into())?;
+        if let Some(Layout::Labelled { .. }) = source.layout() {
+            source.target = Target::of(&source, source.asked.task, source.asked.head)?;
+        }
+        Ok(source)
+    }
+
+    fn gather(listing: &Listing, reading: &Reading, asked: Asked) -> Result<Self> {
         let (path, likely) = (listing.path.clone(), reading.columns.likely(&asked));
         let mut source = Self {
             path,
@@ -53,7 +60,12 @@ impl Source {
             target: Target::Class,
             reading: reading.clone(),
         };
-        if let (false, [entry]) = (listing.is_folder, &listing.entries[..]) {
+        if !listing.sources.is_empty() {
+            for own in &listing.sources {
+                let other = Self::gather(own, reading, source.asked.clone())?;
+                source.join(other)?;
+            }
+        } else if let (false, [entry]) = (listing.is_folder, &listing.entries[..]) {
             let mut file = DataFile::open(entry, reading)?.ok_or_else(|| not_text(&entry.path))?;
             if file.format == Format::Text {
                 let start = Start::of(&file)?;
@@ -69,10 +81,27 @@ impl Source {
         if source.parts.is_empty() {
             return Err(source.empty());
         }
-        if let Some(Layout::Labelled { .. }) = source.layout() {
-            source.target = Target::of(&source, source.asked.task, source.asked.head)?;
-        }
         Ok(source)
+    }
+
+    /// Adds the rows of `other`, which may have any layout from which a model learns in the same way.
+    fn join(&mut self, other: Self) -> Result<()> {
+        let kind = |source: &Self| match source.task() {
+            Task::Completion => (Task::Chat, false),
+            task => (task, source.has_pairs()),
+        };
+        if let Some(first) = self.parts.first().filter(|_| kind(self) != kind(&other)) {
+            return Err(invalid(format_args!(
+                "{} holds {}, but {} holds {}; give sources that teach one task",
+                other.path.display(),
+                other.describe(),
+                first.file.path.display(),
+                self.describe()
+            )));
+        }
+        self.asked = other.asked;
+        self.parts.extend(other.parts);
+        Ok(())
     }
 
     pub(super) fn notice_conll(&self, file: &mut DataFile) -> Result<()> {
@@ -146,7 +175,12 @@ impl Source {
     /// What its rows were taken for.
     pub fn describe(&self) -> String {
         match (self.layout(), self.text_files().len()) {
-            (Some(layout), _) => layout.to_string(),
+            (Some(_), _) => {
+                let layouts = self.parts.iter().filter_map(|part| part.layout.as_ref());
+                let mut texts = Vec::from_iter(layouts.map(Layout::to_string));
+                texts.dedup();
+                texts.join(", and ")
+            }
             (None, 0) => "plain text".into(),
             (None, _) if self.asked.purpose == Purpose::Predict => "a text in each file".into(),
             (None, _) => "a text in each file, with its folder as the label".into(),

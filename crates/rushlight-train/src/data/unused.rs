@@ -4,7 +4,7 @@ use rushlight::Result;
 use rushlight_models::Unused;
 use serde::{Deserialize, Serialize};
 
-use super::columns::{Layout, Purpose, Spare, listed};
+use super::columns::{Layout, Purpose, Spare, is_media, listed};
 use super::store::Tally;
 use super::{Reading, limits};
 use crate::errors::invalid;
@@ -135,6 +135,9 @@ fn column_problem(name: &str, spare: Spare, layout: &Layout, purpose: Purpose) -
         }
         _ if spare == Spare::HeldOut => {
             return "it sets these rows apart for validation or tests, and they would be mixed with the others. Give each set a file of its own.".into();
+        }
+        _ if is_media(name) => {
+            return "a model of text cannot read images, sounds or videos.".into();
         }
         _ if ["chosen", "rejected"].contains(&name) => {
             return "it holds a preference, which cannot be learned. To learn the better answers alone, name them with --response-column.".into();

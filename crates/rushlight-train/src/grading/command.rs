@@ -11,9 +11,8 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use rushlight::Result;
-use serde_json::json;
+use serde_json::Value;
 
-use crate::data::Prompt;
 use crate::errors::invalid;
 
 const USUAL_TIMEOUT_SECONDS: usize = 60;
@@ -61,9 +60,7 @@ impl GraderCommand {
     }
 
     /// The error says what the grader did.
-    pub fn grade(&mut self, prompt: &Prompt, completion: &str) -> std::result::Result<f64, String> {
-        let question =
-            json!({"prompt": prompt.asked, "completion": completion, "row": prompt.cells});
+    pub fn grade(&mut self, question: &Value) -> std::result::Result<f64, String> {
         // A grader that no longer reads shows by its reply.
         self.questions.iter().for_each(|questions| drop(questions.send(format!("{question}\n"))));
         match self.next_line() {

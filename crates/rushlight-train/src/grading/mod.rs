@@ -8,16 +8,18 @@ use std::sync::atomic::AtomicBool;
 
 use rushlight::Result;
 use serde::{Deserialize, Serialize};
+use serde_json::json;
 
 use self::command::GraderCommand;
 use crate::answer::Answer;
 use crate::data::Prompt;
 use crate::errors::invalid;
-use crate::{Evaluation, Grader, Grading, Measure, Task};
+use crate::{Evaluation, Grader, GraderFunction, Grading, Measure, Task};
 
 pub(crate) enum Judge {
     Rule(Grader),
     Command(GraderCommand),
+    Function(GraderFunction),
 }
 
 /// The sums over the answers that have been graded.
@@ -75,6 +77,9 @@ impl Grading {
 impl Judge {
     /// The one that `grading` names. Once `interrupt` is set, a command is no longer waited for.
     pub fn start(grading: &Grading, interrupt: Arc<AtomicBool>) -> Result<Self> {
+        if let Some(function) = &grading.grader_function {
+            return Ok(Self::Function(function.clone()));
+        }
         match &grading.grader_command {
             Some(command) => {
                 GraderCommand::start(command, grading.grader_timeout, interrupt).map(Self::Command)
@@ -85,12 +90,18 @@ impl Judge {
 
     /// Adds the grade of `answer` to `grades`.
     pub fn grade(&mut self, prompt: &Prompt, answer: &Answer, grades: &mut Grades) -> Result<()> {
+        let question =
+            || json!({"prompt": prompt.asked, "completion": answer.text, "row": prompt.cells});
         grades.sum += match self {
             Self::Rule(rule) => {
                 prompt.answer.as_ref().is_some_and(|due| rule.accepts(&answer.text, due)).into()
             }
             Self::Command(command) => {
-                command.grade(prompt, &answer.text).map_err(|problem| at(prompt, &problem))?
+                command.grade(&question()).map_err(|problem| at(prompt, &problem))?
+            }
+            Self::Function(GraderFunction { grade }) => {
+                grade.as_ref().expect("the settings were checked")(&question())
+                    .map_err(|problem| at(prompt, &problem))?
             }
         };
         if !grades.sum.is_finite() {

@@ -20,13 +20,13 @@ impl RunFolder {
     pub fn check_apart(&self, model: Option<&ModelFiles>, settings: &TrainSettings) -> Result<()> {
         let paths = [
             ("--model", model.map(ModelFiles::name).filter(|name| name.exists())),
-            ("--data", settings.data.as_deref()),
             ("--val-data", settings.val_data.as_deref()),
             ("--chat-template", settings.reading.chat_template.as_deref().filter(|it| it.exists())),
             ("--profile", settings.profile.as_deref()),
         ];
         let Some(folder) = resolved(&self.path) else { return Ok(()) };
-        for (flag, given) in paths {
+        let data = settings.data.iter().map(|path| ("--data", Some(&**path)));
+        for (flag, given) in data.chain(paths) {
             let Some((given, path)) = given.zip(given.and_then(resolved)) else { continue };
             // A run that has begun in its model's folder may end there.
             let is_folder = path == folder && !self.holds_run();

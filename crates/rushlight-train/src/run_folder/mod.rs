@@ -11,6 +11,7 @@ use std::path::{Path, PathBuf};
 
 use rushlight::checkpoint::Saved;
 use rushlight::{Error, Result};
+use rushlight_models::ModelCard;
 use rushlight_models::RUN_MODEL_FILES;
 
 use self::metrics_file::MetricsFile;
@@ -215,13 +216,21 @@ impl RunFolder {
     }
 
     /// Makes the folder that `save` creates the run's model, whole or not at all.
-    pub fn replace_model(&self, save: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        replace::folder(&self.model(), &self.path.join(STAGING), save)
+    pub fn replace_model(
+        &self,
+        card: Option<&ModelCard>,
+        save: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        replace::result(&self.model(), &self.path.join(STAGING), card, save)
     }
 
     /// The same for the run's LoRA adapter.
-    pub fn replace_adapter(&self, save: impl FnOnce(&Path) -> Result<()>) -> Result<()> {
-        replace::folder(&self.path.join(ADAPTER), &self.path.join(STAGING), save)
+    pub fn replace_adapter(
+        &self,
+        card: Option<&ModelCard>,
+        save: impl FnOnce(&Path) -> Result<()>,
+    ) -> Result<()> {
+        replace::result(&self.path.join(ADAPTER), &self.path.join(STAGING), card, save)
     }
 }
 

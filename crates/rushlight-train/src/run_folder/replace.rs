@@ -5,6 +5,7 @@ use std::io::{self, BufRead, BufReader};
 use std::path::Path;
 
 use rushlight::Result;
+use rushlight_models::ModelCard;
 use walkdir::WalkDir;
 
 use crate::errors::cannot;
@@ -28,6 +29,25 @@ pub(super) fn folder(
         move_over(&new, target, &old).map_err(|error| cannot("write", target, error))
     });
     replaced.and(clear())
+}
+
+/// The same for a model or an adapter, which gets the `card` unless its owner has written or edited one.
+pub(super) fn result(
+    target: &Path,
+    staging: &Path,
+    card: Option<&ModelCard>,
+    save: impl FnOnce(&Path) -> Result<()>,
+) -> Result<()> {
+    let old = target.join(ModelCard::FILE);
+    let is_free = old.symlink_metadata().is_err()
+        || fs::read_to_string(old).is_ok_and(|it| ModelCard::is_untouched(&it));
+    folder(target, staging, |new| {
+        save(new)?;
+        let path = new.join(ModelCard::FILE);
+        let written =
+            card.filter(|_| is_free).map_or(Ok(()), |card| fs::write(&path, card.to_markdown()));
+        written.map_err(|error| cannot("write", &path, error))
+    })
 }
 
 fn move_over(new: &Path, target: &Path, old: &Path) -> io::Result<()> {
@@ -63,7 +83,8 @@ fn is_current(folder: &Path, new: &Path) -> io::Result<bool> {
         let entry = entry?;
         let (new, old) = (entry.path(), folder.join(entry.file_name()));
         let is_weights = new.extension().is_some_and(|end| end == "safetensors");
-        if !old.exists() || (is_weights && !have_same_bytes(&new, &old)?) {
+        let is_missing = !old.exists() && !old.ends_with(ModelCard::FILE);
+        if is_missing || (is_weights && !have_same_bytes(&new, &old)?) {
             return Ok(false);
         }
     }

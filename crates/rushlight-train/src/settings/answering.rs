@@ -1,9 +1,13 @@
 //! The settings of how a language model answers, and of how its answers are graded.
 
+use std::fmt;
+use std::sync::Arc;
+
 use clap::{Args, ValueEnum};
 use rushlight::{DType, Result};
 use rushlight_models::GenerateSettings;
 use serde::{Deserialize, Serialize};
+use serde_json::Value;
 
 use super::parse::{factor, non_negative, positive, probability, share};
 use crate::errors::{invalid, require_positive};
@@ -81,17 +85,64 @@ pub struct Grading {
     /// The most time that the command may take for one answer [default: 60]
     #[arg(long, value_name = "SECONDS", value_parser = positive, requires = "grader_command")]
     pub grader_timeout: Option<usize>,
+    /// A function in the place of a command.
+    #[arg(skip)]
+    pub grader_function: Option<GraderFunction>,
+}
+
+type Grade = dyn Fn(&Value) -> std::result::Result<f64, String> + Send + Sync;
+
+/// Grades the JSON that a command would get. A run stores only that it had one.
+#[derive(Clone, Deserialize, Serialize)]
+pub struct GraderFunction {
+    #[serde(skip)]
+    pub(crate) grade: Option<Arc<Grade>>,
+}
+
+impl GraderFunction {
+    /// An error of `grade` completes "the grader …".
+    pub fn new(
+        grade: impl Fn(&Value) -> std::result::Result<f64, String> + Send + Sync + 'static,
+    ) -> Self {
+        Self { grade: Some(Arc::new(grade)) }
+    }
+}
+
+impl fmt::Debug for GraderFunction {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        out.write_str("GraderFunction")
+    }
 }
 
 impl Grading {
     pub(crate) fn is_on(&self) -> bool {
-        self.grader.is_some() || self.grader_command.is_some()
+        self.grader.is_some() || self.is_own()
+    }
+
+    /// Whether the grader is the user's, which gets each row whole.
+    pub(crate) fn is_own(&self) -> bool {
+        self.grader_command.is_some() || self.grader_function.is_some()
+    }
+
+    /// Takes what these leave unsaid from the `stored` ones.
+    pub(crate) fn fill(&mut self, stored: &Self) {
+        if self.grader_function.is_none() {
+            let grader_function = stored.grader_function.clone().filter(|_| !self.is_on());
+            super::fill(self, &Self { grader_function, ..stored.clone() });
+        }
     }
 
     /// Refuses what the flags' parsers would.
     pub(crate) fn check(&self) -> Result<()> {
-        if self.grader.is_some() && self.grader_command.is_some() {
+        if (self.grader.is_some() && self.is_own())
+            || (self.grader_command.is_some() && self.grader_function.is_some())
+        {
             return Err(invalid("give --grader or --grader-command, and not both"));
+        }
+        if self.grader_function.as_ref().is_some_and(|it| it.grade.is_none()) {
+            return Err(invalid(
+                "the run was graded by a function; give it again, or a --grader-command",
+            ));
         }
         require_positive(&[("grader_timeout", self.grader_timeout.unwrap_or(1))])
     }

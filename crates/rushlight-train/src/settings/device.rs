@@ -22,7 +22,7 @@ pub struct Fitting {
     /// The dropout rate on an adapter's input [default: 0]
     #[arg(long, value_name = "P", value_parser = fraction, requires = "lora")]
     pub lora_dropout: Option<f64>,
-    /// The layers to adapt, such as q_proj,v_proj [default: all-linear, which is every linear layer but the head]
+    /// The layers to adapt, such as q_proj,v_proj [default: all-linear, which is every linear layer of the attention and the MLPs]
     #[arg(long, value_name = "NAMES", value_delimiter = ',', requires = "lora")]
     pub lora_targets: Vec<String>,
     /// Hold the frozen linear layers in NF4, which takes a quarter of their memory in bf16 (QLoRA).

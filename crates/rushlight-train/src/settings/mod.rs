@@ -18,7 +18,7 @@ use rushlight::Result;
 use rushlight::optim::Schedule;
 use serde::{Deserialize, Serialize};
 
-pub use self::answering::{Grader, Grading, Sampling};
+pub use self::answering::{Grader, GraderFunction, Grading, Sampling};
 pub use self::device::{Bits, Computing, Fitting, Precision};
 pub(crate) use self::overlay::{fill, is_unsaid};
 pub use self::values::parse;
@@ -32,16 +32,17 @@ use crate::errors::{invalid, require_positive};
 #[serde(default)]
 #[non_exhaustive]
 pub struct TrainSettings {
-    /// A text file, a table (CSV, TSV, JSON, JSON Lines, Parquet, .xlsx, CoNLL), or a folder of those or of images.
-    #[arg(long, value_name = "PATH")]
-    pub data: Option<PathBuf>,
+    /// A text file, a table (CSV, TSV, JSON, JSON Lines, Parquet, .xlsx, CoNLL), a folder of those or of images, or hf:OWNER/NAME on the hub; several mix.
+    #[arg(long, value_name = "PATH", num_args = 1..)]
+    #[serde(deserialize_with = "values::one_or_more")]
+    pub data: Vec<PathBuf>,
     /// The run's folder, which gets model/, checkpoints/, metrics.jsonl, summary.json and report.html.
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Evaluate on this share of the data; 0 trains on everything [default: 0.05, up to 65,536 tokens of text or 1,000 rows]
     #[arg(long, value_name = "X", value_parser = fraction, conflicts_with = "val_data")]
     pub val_fraction: Option<f64>,
-    /// Evaluate on this file or folder.
+    /// Evaluate on this file, folder or data set.
     #[arg(long, value_name = "PATH")]
     pub val_data: Option<PathBuf>,
     /// Continue the run in --out, with its own value for each flag that is left out, or start it afresh if it has no checkpoint yet.
@@ -246,13 +247,13 @@ impl Habits {
 impl TrainSettings {
     /// The default settings for training on `data` into the folder `out`.
     pub fn new(data: impl Into<PathBuf>, out: impl Into<PathBuf>) -> Self {
-        Self { data: Some(data.into()), out: Some(out.into()), ..Self::default() }
+        Self { data: vec![data.into()], out: Some(out.into()), ..Self::default() }
     }
 
-    pub(crate) fn data(&self) -> Result<&Path> {
-        self.data
-            .as_deref()
-            .ok_or_else(|| invalid("there is no run to resume, so --data is needed"))
+    /// The sources as one name for messages.
+    pub(crate) fn data(&self) -> Result<PathBuf> {
+        let shown = (!self.data.is_empty()).then(|| crate::data::shown(&self.data));
+        shown.ok_or_else(|| invalid("there is no run to resume, so --data is needed"))
     }
 
     pub(crate) fn out(&self) -> Result<&Path> {

@@ -1,9 +1,10 @@
 //! The kinds of value that settings have.
 
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use clap::ValueEnum;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 
 /// How the learning rate falls.
 #[derive(Clone, Copy, Debug, Deserialize, PartialEq, Serialize, ValueEnum)]
@@ -57,6 +58,21 @@ impl FromStr for Warmup {
             text.parse().map(Self::Steps).or_else(|_| parse::fraction(text).map(Self::Share));
         warmup.map_err(|_| "expected a whole number of steps, or a share of the run below 1")
     }
+}
+
+/// Reads a list of paths, or one alone.
+pub(super) fn one_or_more<'de, D: Deserializer<'de>>(source: D) -> Result<Vec<PathBuf>, D::Error> {
+    #[derive(Deserialize)]
+    #[serde(untagged)]
+    enum Paths {
+        More(Vec<PathBuf>),
+        One(Option<PathBuf>),
+    }
+
+    Ok(match Paths::deserialize(source)? {
+        Paths::More(all) => all,
+        Paths::One(one) => Vec::from_iter(one),
+    })
 }
 
 /// Parsers of the numbers that flags take.

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rushlight::nn::{Module, StateDict, Stateful, Visitor};
 use rushlight::{DType, Device, Result, Tensor};
-use rushlight_models::{ModelConfig, ModelFiles};
+use rushlight_models::{ModelCard, ModelConfig, ModelFiles};
 use serde_json::{Value, json};
 
 use super::{Batch, Preprocessor};
@@ -142,19 +142,21 @@ impl Model {
     }
 
     /// Writes the run's results. The model comes last, since it marks the run as finished.
-    pub fn save(&self, folder: &RunFolder, no_merge: bool) -> Result<()> {
+    pub fn save(&self, folder: &RunFolder, no_merge: bool, card: Option<&ModelCard>) -> Result<()> {
         let Some((model, preprocessor)) = self.network.pretrained().zip(self.preprocessor.as_ref())
         else {
-            return folder.replace_model(|staging| {
+            return folder.replace_model(card, |staging| {
                 fs::create_dir_all(staging).map_err(|error| cannot("create", staging, error))?;
                 self.state_dict()?.save(staging.join(OWN_WEIGHTS))
             });
         };
         if self.adapter.is_some() {
-            folder.replace_adapter(|staging| model.save_adapter(preprocessor.files(), staging))?;
+            folder.replace_adapter(card, |staging| {
+                model.save_adapter(preprocessor.files(), staging)
+            })?;
         }
         if folder.gets_model(no_merge) {
-            folder.replace_model(|staging| model.save(preprocessor.files(), staging))?;
+            folder.replace_model(card, |staging| model.save(preprocessor.files(), staging))?;
         }
         Ok(())
     }

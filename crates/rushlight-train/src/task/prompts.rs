@@ -43,7 +43,7 @@ impl Setup {
         let Some((source, config)) = chats.zip(self.config.as_ref()) else {
             return Err(invalid(format_args!(
                 "a grader needs prompts to answer, and {} is not read as chats or completions; name its columns with --prompt-column and --response-column",
-                settings.val_data.as_deref().unwrap_or(settings.data()?).display()
+                settings.val_data.clone().unwrap_or(settings.data()?).display()
             )));
         };
         if self.validation.is_none() {
@@ -55,10 +55,11 @@ impl Setup {
         // A resume may have the command from the stored run, so the user is told what will be run.
         let remark = match &grading.grader_command {
             Some(command) => format!("grading with the command {command:?}"),
+            None if grading.is_own() => "grading with a function".into(),
             None => source.describe_right_answer(),
         };
         on_event(Event::Remark { path: &source.path, remark: &remark });
-        let prompts = self.prompts_of(source, usize::MAX, grading.grader_command.is_some())?;
+        let prompts = self.prompts_of(source, usize::MAX, grading.is_own())?;
         prompts.iter().try_for_each(|prompt| prompt.check_length(config.context_length()))?;
         grading.check_prompts(&prompts).map(|()| prompts)
     }

@@ -12,7 +12,7 @@ use super::split::{self, Subset};
 use super::{
     Preprocessor, Pretrained, Reader, Recipe, Role, Set, check_rows, check_trainable, for_training,
 };
-use crate::data::{Listing, Prompt, Sets, Source, Summing};
+use crate::data::{HubName, Listing, Prompt, Sets, Source, Summing, Use, check_sources};
 use crate::errors::{cannot, invalid};
 use crate::objective::erased::AnyObjective;
 use crate::{Content, Event, Examples, Reading, Task, TrainSettings};
@@ -155,6 +155,11 @@ fn load_pretrained(
     }
     let pretrained = Pretrained::load(files, &settings.reading, settings.shaping.seq)?;
     let config = pretrained.config.four_bits(fitting.bits.is_some());
+    if settings.shaping.from_scratch && config.is_multimodal() {
+        return Err(invalid(
+            "--from-scratch would save a multimodal model without its towers; give a folder whose config.json is its text_config",
+        ));
+    }
     check_trainable(&config, lora.as_ref())?;
     Ok(Some(Pretrained { config, ..pretrained }))
 }
@@ -166,25 +171,49 @@ fn listings(
     on_event: &mut dyn FnMut(Event<'_>),
 ) -> Result<(Listing, Option<Listing>)> {
     let is_version_1 = settings.reading.is_version_1;
-    let all = Listing::of(settings.data()?, !is_version_1)?;
-    let given =
-        settings.val_data.as_deref().map(|path| Listing::of(path, !is_version_1)).transpose()?;
     if is_version_1 {
-        return Ok((all, given));
+        let given =
+            settings.val_data.as_deref().map(|path| Listing::of(path, false)).transpose()?;
+        return Ok((Listing::of(&settings.data()?, false)?, given));
     }
-    let mut sets = Sets::of(&all, has_classes);
-    sets.require_training()?;
-    let is_given = given.is_some();
-    if let Some(given) = given {
-        sets.validate_on(Sets::of(&given, has_classes));
-    } else if settings.val_fraction.is_some() {
-        sets.validate_on_none();
+    let reading = &settings.reading;
+    settings
+        .data()
+        .and_then(|_| check_sources(settings.data.iter().chain(&settings.val_data), reading))?;
+    let mut given = match settings.val_data.as_deref().map(|name| (name, HubName::of(name))) {
+        Some((name, Some(hub))) => {
+            Some(hub.sets(name, Use::Validation, reading, on_event)?.training)
+        }
+        Some((path, None)) => Some(Sets::of(&Listing::of(path, true)?, has_classes).into_all()),
+        None => None,
+    };
+    let validates = given.is_none() && settings.val_fraction.is_none();
+    let mut sources = Vec::new();
+    for name in &settings.data {
+        let sets = match HubName::of(name) {
+            Some(hub) => hub.sets(name, Use::Training { validates }, reading, on_event)?,
+            None => Sets::of(&Listing::of(name, true)?, has_classes),
+        };
+        sets.require_training()?;
+        sources.push(sets);
     }
-    if sets.training.entries.len() < all.entries.len() {
-        on_event(Event::Remark { path: &all.path, remark: &sets.describe("validation on") });
+    // The sets of only some sources would say nothing of the others.
+    let has_own = validates && sources.iter().all(|sets| !sets.validation.entries.is_empty());
+    for (name, sets) in settings.data.iter().zip(&mut sources) {
+        let (was_divided, trained) = (sets.is_divided(), sets.training.entries.len());
+        match &mut given {
+            Some(given) => sets.validate_on(given),
+            None if has_own => {}
+            None => sets.validate_on_none(),
+        }
+        let is_told = HubName::of(name).is_some() && sets.test.entries.is_empty();
+        if (was_divided && !is_told) || sets.training.entries.len() < trained {
+            on_event(Event::Remark { path: name, remark: &sets.describe("validation on") });
+        }
     }
-    let has_validation = is_given || !sets.validation.entries.is_empty();
-    Ok((sets.training, has_validation.then_some(sets.validation)))
+    let (training, own): (Vec<_>, Vec<_>) =
+        sources.into_iter().map(|sets| (sets.training, sets.validation)).unzip();
+    Ok((Listing::joined(training), given.or_else(|| has_own.then(|| Listing::joined(own)))))
 }
 
 fn read_set(objective: &mut dyn AnyObjective, reader: &mut Reader<'_>) -> Result<Subset> {

@@ -26,7 +26,7 @@ pub(super) fn parts(
     validation: Option<Subset>,
     settings: &TrainSettings,
 ) -> Result<Parts> {
-    let (path, is_version_1) = (settings.data()?, settings.reading.is_version_1);
+    let (path, is_version_1) = (&settings.data()?, settings.reading.is_version_1);
     Ok(match validation {
         Some(validation) if is_version_1 => (data, Some(validation)),
         Some(validation) => (without(data, &validation, path), Some(validation)),

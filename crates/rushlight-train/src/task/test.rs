@@ -1,12 +1,13 @@
 //! A trained model, and the data to try it on.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
 
 use super::{Model, Pretrained, Reader, Role, Set, check_rows};
-use crate::data::{Listing, Sets, Source};
+use crate::data::{HubName, Listing, Sets, Source, Use, check_sources};
 use crate::errors::{invalid, require_positive};
 use crate::{EvalSettings, Event, Task};
 
@@ -40,17 +41,25 @@ impl Trial {
         check_rows(settings.batch.unwrap_or(1), 1)?;
         let pretrained = Pretrained::load(files, reading, settings.seq)?;
         let task = trained_task(&pretrained.config, reading.task)?;
-        let mut data = Listing::of(&settings.data, true)?;
-        if role == Role::Evaluation {
-            let sets = Sets::of(&data, !task.is_of_language()).for_evaluation(data);
-            if !sets.test.entries.is_empty() {
-                on_event(Event::Remark {
-                    path: &settings.data,
-                    remark: &sets.describe("evaluating on"),
-                });
-            }
-            data = sets.validation;
+        if settings.data.is_empty() {
+            return Err(invalid("there is no --data"));
         }
+        check_sources(&settings.data, reading)?;
+        let list = |name: &PathBuf| {
+            if let Some(hub) = HubName::of(name) {
+                return Ok(hub.sets(name, Use::Test, reading, on_event)?.training);
+            }
+            let all = Listing::of(name, true)?;
+            if role != Role::Evaluation {
+                return Ok(all);
+            }
+            let sets = Sets::of(&all, !task.is_of_language()).for_evaluation(all);
+            if !sets.test.entries.is_empty() {
+                on_event(Event::Remark { path: name, remark: &sets.describe("evaluating on") });
+            }
+            Ok(sets.validation)
+        };
+        let data = Listing::joined(settings.data.iter().map(list).collect::<Result<_>>()?);
         Ok(Self { role, pretrained, data, task, opened: None })
     }
 

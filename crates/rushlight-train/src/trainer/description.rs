@@ -88,10 +88,8 @@ impl Description {
         let TrainSettings { grading, sampling, .. } = &self.settings;
         let mut settings = if grading.is_on() { json!(sampling) } else { json!({}) };
         settings["max_tokens"] = Value::Null;
-        settings["grader"] = match grading.grader_command {
-            Some(_) => json!("a command"),
-            None => json!(grading.grader),
-        };
+        settings["grader"] =
+            if grading.is_own() { json!("a command") } else { json!(grading.grader) };
         settings
     }
 
@@ -145,7 +143,7 @@ impl Job<'_> {
         let tokenizer = self.model.preprocessor.as_ref().and_then(|it| it.tokenizer());
         reading.date = tokenizer.and_then(|tokenizer| tokenizer.chat_date());
         TrainSettings {
-            data: given.data.as_deref().map(lasting),
+            data: given.data.iter().map(|path| lasting(path)).collect(),
             val_data: given.val_data.as_deref().map(lasting),
             out: None,
             resume: false,

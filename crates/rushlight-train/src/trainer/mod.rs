@@ -2,6 +2,7 @@
 
 mod answering;
 mod bad_steps;
+mod card;
 mod comparison;
 mod description;
 mod divergence;

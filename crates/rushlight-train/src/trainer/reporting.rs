@@ -66,7 +66,7 @@ impl Job<'_> {
             status,
             task: self.task,
             model: self.files.map(|files| shown(files.name())),
-            data: self.settings.data.as_deref().map(shown).unwrap_or_default(),
+            data: shown(&self.settings.data().unwrap_or_default()),
             steps: self.recipe.steps,
             last_step: last.step,
             skipped_steps: *skipped_steps,

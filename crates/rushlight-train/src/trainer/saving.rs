@@ -178,7 +178,7 @@ impl<'a> Saving<'a> {
             }
             let (folder, _) = self.files();
             on_event(Event::Saving { folder: &folder.result(job.settings.habits.no_merge) });
-            job.model.save(folder, job.settings.habits.no_merge)?;
+            job.model.save(folder, job.settings.habits.no_merge, job.card(progress).as_ref())?;
             self.reach(Stage::Finished)
         })
     }

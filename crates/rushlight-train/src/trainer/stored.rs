@@ -68,7 +68,7 @@ impl StoredRun {
         }
         let stored = ranks.on_first(|| Self::read(settings.out()?))?;
         // A whole command starts a run that saved nothing afresh, and owes it no setting.
-        let is_whole = settings.data.is_some();
+        let is_whole = !settings.data.is_empty();
         Ok(stored.filter(|run| run.stage != Stage::Started || !is_whole))
     }
 
@@ -109,7 +109,7 @@ impl StoredRun {
         settings.computing.memory = settings.computing.memory.or(stored.computing.memory);
         fill(&mut settings.shaping, &stored.shaping);
         fill(&mut settings.habits, &stored.habits);
-        fill(&mut settings.grading, &stored.grading);
+        settings.grading.fill(&stored.grading);
         fill(&mut settings.sampling, &stored.sampling);
         fill(&mut settings.fitting, &self.fitting());
         Ok(())
@@ -117,8 +117,10 @@ impl StoredRun {
 
     fn fill_in_data(&self, settings: &mut TrainSettings) -> Result<()> {
         let stored = &self.description.settings;
-        if settings.data.is_none() {
-            settings.data = Some(self.input(stored.data.as_deref(), "--data")?.to_owned());
+        if settings.data.is_empty() {
+            self.input(stored.data.first().map(|it| &**it), "--data")?;
+            stored.data.iter().try_for_each(|path| self.input(Some(path), "--data").map(drop))?;
+            settings.data.clone_from(&stored.data);
         }
         if settings.val_data.is_none() && settings.val_fraction.is_none() {
             settings.val_fraction = stored.val_fraction;

@@ -93,7 +93,7 @@ fn training_lowers_the_validation_loss_which_is_taken_after_each_epoch() {
     for dtype in [DType::F32, DType::BF16] {
         let finished = run(|settings| {
             (settings.conditions.epochs, settings.computing.dtype) = (Some(5), Some(dtype.into()));
-            (settings.val_fraction, settings.val_data) = (None, settings.data.clone());
+            (settings.val_fraction, settings.val_data) = (None, settings.data.first().cloned());
         });
         let evaluated =
             finished.metrics.iter().filter_map(|line| Some((line.step, line.val_loss?)));
@@ -110,7 +110,7 @@ fn on_uneven_rows(settings: &mut TrainSettings) {
             (&TEXT[row..][..2 + row * 7 % 13], &TEXT[40..][..1 + row * 5 % 14]);
         json!({"prompt": prompt, "completion": completion}).to_string() + "\n"
     };
-    let data = settings.data.as_mut().unwrap();
+    let data = &mut settings.data[0];
     data.set_extension("jsonl");
     fs::write(data, String::from_iter((0..40).map(row))).unwrap();
     (settings.shaping.seq, settings.shaping.dropout) = (None, Some(0.0));

@@ -1,5 +1,6 @@
 //! What Llama and all its relatives have around their blocks: the settings, the embedding and the head.
 
+mod gguf;
 mod settings;
 
 use std::sync::Arc;
@@ -11,7 +12,9 @@ use serde::Serialize;
 pub(super) use self::settings::{Defaults, Settings, Stored, check_heads, nullable};
 use crate::heads::{Head, LanguageHead};
 use crate::layers::{Layers, TokenTable};
-use crate::{Architecture, Backbone, ModelKind, Network, Pass, Sizes, Tokens, WeightMap};
+use crate::{
+    Architecture, Backbone, GgufLayout, ModelKind, Network, Pass, Sizes, Tokens, WeightMap,
+};
 
 pub(super) const LORA_TARGETS: [&str; 7] =
     ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
@@ -26,6 +29,11 @@ pub(super) trait Blocks: Serialize + Send + Sync + 'static {
     /// As in [`Architecture`].
     fn cache_widths(&self, settings: &Settings) -> Vec<usize> {
         vec![settings.cache_width(); settings.layers]
+    }
+
+    /// Its settings as llama.cpp wants them, or else what that lacks.
+    fn gguf(&self, _: &Settings, _: Ends) -> Result<GgufLayout, String> {
+        Err("this model_type".into())
     }
 
     /// The map of its files, given that of Llama's.
@@ -119,6 +127,10 @@ impl<B: Blocks> Architecture for Decoder<B> {
 
     fn accounts_for(&self) -> &'static [&'static str] {
         self.accounts_for
+    }
+
+    fn gguf(&self) -> Result<GgufLayout, String> {
+        self.blocks.gguf(&self.settings, self.ends)
     }
 
     fn weight_map(&self) -> WeightMap {

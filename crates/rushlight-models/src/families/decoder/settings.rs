@@ -76,7 +76,7 @@ pub struct Settings {
     pub num_attention_heads: usize,
     pub num_key_value_heads: usize,
     pub head_dim: usize,
-    hidden_act: String,
+    pub hidden_act: String,
     #[serde(skip)]
     pub activation: Activation,
     #[serde(skip)]

@@ -7,16 +7,17 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rushlight::Result;
+use rushlight_gguf::Value as Key;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::decoder::{Blocks, Body, Decoder, Defaults, Settings, check_heads};
+use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, check_heads};
 use super::gemma3;
 use crate::config::checks::{check_sizes, lacking, refuse_settings};
 use crate::errors::invalid;
 use crate::files::SmallFile;
 use crate::layers::{Layers, RopeSettings, StoredRope};
-use crate::{Architecture, WeightMap};
+use crate::{Architecture, GgufLayout, WeightMap};
 
 const DEFAULTS: Defaults = Defaults {
     class: "Gemma4ForCausalLM",
@@ -227,6 +228,46 @@ impl Blocks for Gemma4 {
             .collect()
     }
 
+    fn gguf(&self, settings: &Settings, ends: Ends) -> Result<GgufLayout, String> {
+        let mut layout = gemma3::common_gguf("gemma4", settings, ends, &self.ropes)?;
+        let [ids, own_width] = self.per_layer_input.unwrap_or([settings.vocab_size, 0]);
+        if ids != settings.vocab_size {
+            return Err("another vocab_size_per_layer_input than its vocab_size".into());
+        }
+        // It takes the keys to share from the last two layers that have any.
+        let shares = self.first_sharing < settings.layers;
+        if shares && !matches!(self.windows[..self.first_sharing], [.., Some(_), None]) {
+            return Err("num_kv_shared_layers that do not follow a layer without a window".into());
+        }
+        if layout.tables.is_empty() {
+            layout.tables.push(("rope_freqs", vec![1.0; self.heads[0].size / 2]));
+        }
+        let layers = || 0..settings.layers;
+        layout.set(
+            "feed_forward_length",
+            Key::from_iter(layers().map(|layer| self.inner_of(layer, settings))),
+        );
+        layout.set(
+            "attention.head_count_kv",
+            Key::from_iter(layers().map(|layer| self.heads_of(layer).of_keys)),
+        );
+        layout.set(
+            "attention.sliding_window_pattern",
+            Key::from_iter(self.windows.iter().map(Option::is_some)),
+        );
+        for (key, count) in [
+            ("attention.key_length", self.heads[0].size),
+            ("attention.value_length", self.heads[0].size),
+            ("attention.key_length_swa", self.heads[1].size),
+            ("attention.value_length_swa", self.heads[1].size),
+            ("attention.shared_kv_layers", settings.layers - self.first_sharing),
+            ("embedding_length_per_layer_input", own_width),
+        ] {
+            layout.set(key, count);
+        }
+        Ok(layout)
+    }
+
     fn weight_map(&self, mut map: WeightMap) -> WeightMap {
         // The published files have these though nothing reads them, and some tools insist on them.
         for layer in self.first_sharing..self.windows.len() {
@@ -236,7 +277,7 @@ impl Blocks for Gemma4 {
         if !(0..self.first_sharing).any(|layer| self.heads_of(layer).have_own_values) {
             map.lora_targets = &["q_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
         }
-        WeightMap { lookups: &["model.embed_tokens_per_layer"], ..map }
+        WeightMap { outgrows_f16: true, lookups: &["model.embed_tokens_per_layer"], ..map }
     }
 
     fn defining_layers(&self, settings: &Settings) -> Vec<(&'static str, usize)> {

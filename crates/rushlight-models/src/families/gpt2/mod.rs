@@ -13,7 +13,7 @@ use self::network::Gpt2;
 use crate::config::checks;
 use crate::files::SmallFile;
 use crate::layers::Layers;
-use crate::{Architecture, Network, Sizes, WeightMap};
+use crate::{Architecture, GgufLayout, Network, Sizes, WeightMap};
 
 /// Fields have the names and defaults of `config.json`.
 #[derive(Deserialize, Serialize)]
@@ -128,6 +128,25 @@ impl Architecture for Gpt2Config {
 
     fn cache_widths(&self) -> Vec<usize> {
         vec![2 * self.n_embd; self.n_layer]
+    }
+
+    fn gguf(&self) -> Result<GgufLayout, String> {
+        if self.activation != Activation::GeluTanh {
+            return Err(format!("the activation {} in this family", self.activation_function));
+        }
+        if !self.scale_attn_weights || self.scale_attn_by_inverse_layer_idx {
+            return Err("another scale_attn_weights or scale_attn_by_inverse_layer_idx".into());
+        }
+        let mut layout = GgufLayout {
+            architecture: "gpt2",
+            context: self.n_positions,
+            takes_biases: true,
+            ..GgufLayout::default()
+        };
+        layout.set("feed_forward_length", self.inner_width());
+        layout.set("attention.head_count", self.n_head);
+        layout.set("attention.layer_norm_epsilon", self.layer_norm_epsilon);
+        Ok(layout)
     }
 
     fn weight_map(&self) -> WeightMap {

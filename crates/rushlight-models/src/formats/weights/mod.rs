@@ -5,6 +5,7 @@ mod carried;
 mod checksums;
 mod four_bit;
 mod fp8;
+mod merged;
 mod overlay;
 mod read;
 mod rounding;
@@ -13,8 +14,9 @@ mod streamed;
 mod write;
 
 pub(crate) use carried::CARRIED;
+pub(crate) use merged::Merged;
 pub(crate) use overlay::adapter_outputs;
-pub(crate) use read::{Origin, Weights};
+pub(crate) use read::{Origin, Weights, has_one_that_ends_in};
 pub(crate) use rounding::round_unbiased;
 pub(crate) use shard::Shard;
 pub(crate) use write::{Entry, Raw, write};

@@ -245,11 +245,7 @@ impl Weights {
     /// Fills every parameter. An adapter's factors are added into the weight that they belong to,
     /// unless they are parameters themselves.
     pub fn load_into(mut self, parameters: &[(String, Parameter)]) -> Result<Origin> {
-        self.check_shapes(
-            parameters
-                .iter()
-                .map(|(name, parameter)| (name.clone(), self.map.stored_shape(name, parameter))),
-        )?;
+        self.check_parameters(parameters)?;
         let names: BTreeSet<_> = parameters.iter().map(|(name, _)| name).collect();
         let has_own_factors =
             |name: &str| names.contains(&name.replace(".weight", ".lora_A.weight"));
@@ -274,9 +270,20 @@ impl Weights {
             }
             parameter.load(&self.map.turned(name, value))?;
         }
-        self.check_the_rest(names)?;
+        self.finish(names, first_dtype.unwrap_or(DType::F32))
+    }
+
+    pub(super) fn check_parameters(&self, parameters: &[(String, Parameter)]) -> Result<()> {
+        self.check_shapes(
+            parameters.iter().map(|(name, it)| (name.clone(), self.map.stored_shape(name, it))),
+        )
+    }
+
+    /// Ends the reading, once all the `parameters` have been taken.
+    pub(super) fn finish(self, parameters: BTreeSet<&String>, dtype: DType) -> Result<Origin> {
+        self.check_the_rest(parameters)?;
         Ok(Origin {
-            dtype: first_dtype.unwrap_or(DType::F32),
+            dtype,
             checksum: self.checksums.of_loaded(),
             base: self.base,
             base_checksum: self.checksums.of_frozen(),
@@ -350,12 +357,21 @@ pub(super) fn only_a_pickle(files: &ModelFiles, library: &str) -> rushlight::Err
     unsupported(files.name(), problem)
 }
 
-fn shard_names(files: &ModelFiles) -> Result<BTreeSet<String>> {
-    #[derive(Deserialize)]
-    struct Index {
-        weight_map: BTreeMap<String, String>,
-    }
+#[derive(Deserialize)]
+struct Index {
+    weight_map: BTreeMap<String, String>,
+}
 
+/// Whether the name of a tensor in the model's files has that `end`.
+pub(crate) fn has_one_that_ends_in(files: &ModelFiles, end: &str) -> Result<bool> {
+    if files.contains(WEIGHTS) {
+        return Ok(Shard::of(files, WEIGHTS)?.tensors.keys().any(|name| name.ends_with(end)));
+    }
+    let index = files.read_optional(INDEX)?.map(|file| file.json::<Index>()).transpose()?;
+    Ok(index.is_some_and(|index| index.weight_map.keys().any(|name| name.ends_with(end))))
+}
+
+fn shard_names(files: &ModelFiles) -> Result<BTreeSet<String>> {
     if files.contains(WEIGHTS) {
         return Ok([WEIGHTS.to_owned()].into());
     }

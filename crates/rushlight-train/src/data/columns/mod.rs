@@ -10,7 +10,7 @@ use std::fmt::{self, Display};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::spare::{Spare, Suspicion};
+pub(crate) use self::spare::{Spare, Suspicion, is_media};
 use self::usual::{
     ANCHOR, BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, FINAL_ANSWER, HISTORY, LABEL, PAIRS, POSITIVE,
     PROMPT, REASONING, RESPONSE, SUBJECT, TAGS, TEXT, WORDS, is_one_of,

@@ -6,7 +6,8 @@ use serde_json::Value;
 
 use super::usual::{
     BESIDE_MESSAGES, CHAT, CLASS, CONTEXT, DERIVED, HEADINGS, HISTORY, INDEX, LABEL, MEDIA,
-    OTHER_PARTS, PROMPT, PROVENANCE, REASONING, RESPONSE, SPLIT, TEXT, VALUE, VERDICT, is_one_of,
+    OF_MEDIA, OTHER_PARTS, PROMPT, PROVENANCE, REASONING, RESPONSE, SPLIT, TEXT, VALUE, VERDICT,
+    is_one_of,
 };
 use super::{Layout, Purpose, Turns};
 use crate::data::table::{Row, same_name};
@@ -80,7 +81,7 @@ impl Layout {
             || (given.response.is_some() && same_name(name, "rejected"));
         if reading.ignores(name) {
             Suspicion::Aside
-        } else if has_answers && is_one_of(name, MEDIA) {
+        } else if has_answers && is_media(name) {
             Suspicion::Media
         } else if has_answers && is_one_of(name, VERDICT) {
             Suspicion::Verdict
@@ -170,6 +171,11 @@ fn beside_text_to_classify(name: &str, reading: &Reading, purpose: Purpose) -> S
         _ if is_label => Suspicion::Aside,
         _ => Suspicion::Unknown,
     }
+}
+
+pub(crate) fn is_media(name: &str) -> bool {
+    let (noun, rest) = name.split_once(['_', ' ', '-']).unwrap_or((name, OF_MEDIA[0]));
+    is_one_of(noun, MEDIA) && is_one_of(rest, OF_MEDIA)
 }
 
 /// Whether `name` is a usual one for a part of an example, or one such as `sentence2` or `option_a`.

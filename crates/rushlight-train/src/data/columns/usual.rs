@@ -139,7 +139,10 @@ pub(super) const OTHER_PARTS: Names = &[
 ];
 /// No model of text reads these.
 pub(super) const MEDIA: Names =
-    &["image", "images", "image_path", "audio", "audios", "video", "videos"];
+    &["image", "images", "img", "imgs", "audio", "audios", "video", "videos"];
+/// What may follow one of those.
+pub(super) const OF_MEDIA: Names =
+    &["path", "paths", "url", "urls", "file", "files", "name", "bytes"];
 /// These are part of a text to classify, but only describe a document or a chat.
 pub(super) const HEADINGS: Names = &["title", "headline", "subject", "description", "aspect"];
 /// Beside an answer, these say whether it is a good one.

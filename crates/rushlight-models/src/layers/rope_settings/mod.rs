@@ -1,5 +1,7 @@
 //! The frequencies of rotary positions, and the ways of stretching them over a longer context.
 
+mod gguf;
+
 use std::f64::consts::TAU;
 
 use rushlight::Result;

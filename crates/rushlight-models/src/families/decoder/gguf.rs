@@ -1,0 +1,31 @@
+//! The settings of Llama and its relatives in the terms of llama.cpp.
+
+use rushlight::nn::Activation;
+
+use super::Settings;
+use crate::export::GgufLayout;
+
+impl Settings {
+    /// The keys that all have. An error names what llama.cpp's `architecture`, which has only `activation`, lacks.
+    pub fn gguf(
+        &self,
+        architecture: &'static str,
+        activation: Activation,
+    ) -> Result<GgufLayout, String> {
+        if self.activation != activation {
+            return Err(format!("the activation {} in this family", self.hidden_act));
+        }
+        let splits_width = ["qwen2", "phi3", "lfm2"].contains(&architecture);
+        if splits_width && self.num_attention_heads * self.head_dim != self.hidden_size {
+            return Err(format!("the head_dim {} in this family", self.head_dim));
+        }
+        let mut layout = GgufLayout { architecture, ..GgufLayout::default() };
+        layout.set("feed_forward_length", self.intermediate_size);
+        layout.set("attention.head_count", self.num_attention_heads);
+        layout.set("attention.head_count_kv", self.num_key_value_heads);
+        layout.set("attention.key_length", self.head_dim);
+        layout.set("attention.value_length", self.head_dim);
+        layout.set("attention.layer_norm_rms_epsilon", self.rms_norm_eps);
+        Ok(layout)
+    }
+}

@@ -1,0 +1,313 @@
+//! A data set on the hub: which of its files make each split. They are chosen as `datasets` chooses them.
+
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+
+use glob::{MatchOptions, Pattern};
+use rushlight::{Error, ErrorKind, Result};
+use serde::Deserialize;
+use serde_norway::Value;
+
+use super::{Download, HubRepo, is_repository_id};
+use crate::errors::{cannot_read, invalid};
+use crate::files::is_plain_file_name;
+
+/// The second file's settings take the place of the first's.
+const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];
+const ABOUT_DATA: [&str; 5] =
+    ["README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
+/// Of formats with equally many files, the last is taken.
+const FORMATS: [&[&str]; 5] =
+    [&["txt"], &["tsv"], &["csv"], &["json", "jsonl", "ndjson"], &["parquet"]];
+const COMPRESSIONS: [&str; 4] = [".gz", ".zst", ".bz2", ".xz"];
+/// Each usual split, by the words for it in a name.
+const SPLITS: [&[&str]; 3] = [
+    &["train", "training"],
+    &["validation", "valid", "dev", "val"],
+    &["test", "testing", "eval", "evaluation"],
+];
+/// These settings of a subset would give other rows or columns than its files alone.
+const LACKING: [&str; 7] =
+    ["names", "column_names", "header", "skiprows", "usecols", "columns", "filters"];
+
+/// Each split's name and files.
+pub type Splits = Vec<(String, Vec<String>)>;
+
+/// A data set's repository. Its files are downloaded when they are asked for, and none is ever run.
+pub struct HubDataSet {
+    id: PathBuf,
+    repo: HubRepo,
+    files: Vec<String>,
+}
+
+#[derive(Deserialize)]
+struct Card {
+    configs: Option<Vec<Subset>>,
+}
+
+#[derive(Default, Deserialize)]
+struct Subset {
+    config_name: String,
+    #[serde(default)]
+    default: bool,
+    data_dir: Option<String>,
+    data_files: Option<OneOrMore<Files>>,
+    #[serde(flatten)]
+    others: BTreeMap<String, Value>,
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum OneOrMore<T> {
+    More(Vec<T>),
+    One(T),
+}
+
+#[derive(Deserialize)]
+#[serde(untagged)]
+enum Files {
+    ToTrainOn(String),
+    OfSplit { split: String, path: OneOrMore<String> },
+}
+
+impl<T> OneOrMore<T> {
+    fn all(&self) -> &[T] {
+        match self {
+            Self::More(all) => all,
+            Self::One(one) => std::slice::from_ref(one),
+        }
+    }
+}
+
+impl HubDataSet {
+    /// Lists the data set `id`, such as `openai/gsm8k`.
+    pub fn open(id: &str) -> Result<Self> {
+        if !is_repository_id(id) {
+            return Err(Error::new(
+                ErrorKind::Invalid,
+                format!("hf:{id} is not a data set's name; write hf:OWNER/NAME"),
+            ));
+        }
+        let (repo, mut files) = HubRepo::open_data_set(id)?;
+        files.sort();
+        Ok(Self { id: format!("hf:{id}").into(), repo, files })
+    }
+
+    /// The path of `file` in the cache.
+    pub fn fetch(&self, file: &str, on_download: &mut dyn FnMut(Download<'_>)) -> Result<PathBuf> {
+        if !file.split('/').all(is_plain_file_name) {
+            return Err(invalid(
+                &self.id,
+                format_args!("its file {file:?} has a name that no cache can hold"),
+            ));
+        }
+        let path = self.repo.fetch_reporting(file, on_download)?;
+        if !path.exists() {
+            return Err(invalid(
+                &self.id,
+                format_args!("the cached copy has no {file}; run once with access to the hub"),
+            ));
+        }
+        Ok(path)
+    }
+
+    /// Those of the subset of this `name`, or of the default one.
+    pub fn splits(&self, name: Option<&str>) -> Result<Splits> {
+        let subset = self.subset(name)?;
+        if let Some(key) = LACKING.iter().find(|key| subset.others.contains_key(**key)) {
+            return Err(invalid(
+                &self.id,
+                format_args!(
+                    "its README.md sets {key}, which Rushlight lacks; load it with datasets, and give the rows"
+                ),
+            ));
+        }
+        let folder =
+            subset.data_dir.as_deref().map(|it| it.trim_start_matches("./").trim_matches('/'));
+        let start = folder
+            .filter(|it| !["", "."].contains(it))
+            .map(|it| format!("{it}/"))
+            .unwrap_or_default();
+        let files = self.files.iter().filter_map(|file| file.strip_prefix(&start));
+        let files = Vec::from_iter(files.filter(|file| may_be_data(file)));
+        let mut splits = match &subset.data_files {
+            Some(listed) => self.as_listed(listed.all(), &files)?,
+            None => by_names(&files),
+        };
+        for (split, files) in &mut splits {
+            let count = |format: &&[&str]| files.iter().filter(|file| is_of(file, format)).count();
+            let format = FORMATS.into_iter().max_by_key(count).expect("there are some");
+            files.retain(|file| is_of(file, format));
+            if let Some(missing) = missing_shard(files).filter(|_| self.repo.is_offline()) {
+                return Err(invalid(
+                    &self.id,
+                    format_args!(
+                        "the cached copy of {split} lacks some of {missing} files; run once with access to the hub"
+                    ),
+                ));
+            }
+            files.iter_mut().for_each(|file| file.insert_str(0, &start));
+        }
+        splits.retain(|(_, files)| !files.is_empty());
+        if splits.is_empty() {
+            return Err(invalid(
+                &self.id,
+                "it has no files in Parquet, JSON, CSV or plain text; load it with datasets, and give the rows",
+            ));
+        }
+        Ok(splits)
+    }
+
+    fn subset(&self, name: Option<&str>) -> Result<Subset> {
+        let mut subsets = Vec::new();
+        for file in CARDS.into_iter().filter(|card| self.files.iter().any(|file| file == card)) {
+            subsets = read_card(&self.fetch(file, &mut |_| {})?)?.unwrap_or(subsets);
+        }
+        if subsets.is_empty() {
+            let script = format!(
+                "{}.py",
+                self.id.to_string_lossy().rsplit(['/', ':']).next().unwrap_or_default()
+            );
+            if self.files.contains(&script) {
+                return Err(invalid(
+                    &self.id,
+                    format_args!(
+                        "its rows come from the script {script}, and no script is ever run; choose a copy in Parquet, JSON or CSV"
+                    ),
+                ));
+            }
+            subsets.push(Subset { config_name: "default".into(), ..Subset::default() });
+        }
+        let names = Vec::from_iter(subsets.iter().map(|it| it.config_name.clone()));
+        let is_meant = |subset: &Subset| match name {
+            Some(name) => subset.config_name == name,
+            None => names.len() == 1 || subset.default || subset.config_name == "default",
+        };
+        subsets.into_iter().find(is_meant).ok_or_else(|| {
+            let problem = name.map_or("it has several subsets".into(), |name| {
+                format!("it has no subset {name:?}")
+            });
+            invalid(
+                &self.id,
+                format_args!("{problem}; choose one with --subset: {:.1000}", names.join(", ")),
+            )
+        })
+    }
+
+    fn as_listed(&self, listed: &[Files], files: &[&str]) -> Result<Splits> {
+        let mut splits: Splits = Vec::new();
+        for entry in listed {
+            let (split, patterns) = match entry {
+                Files::ToTrainOn(pattern) => ("train", std::slice::from_ref(pattern)),
+                Files::OfSplit { split, path } => (split.as_str(), path.all()),
+            };
+            for text in patterns {
+                let options =
+                    MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+                let pattern = Pattern::new(text.trim_start_matches("./"));
+                let pattern = pattern.map_err(|error| {
+                    invalid(
+                        &self.id,
+                        format_args!("its README.md names the files {text:?}: {error}"),
+                    )
+                })?;
+                for file in files.iter().filter(|file| pattern.matches_with(file, options)) {
+                    add(&mut splits, split, file);
+                }
+            }
+        }
+        Ok(splits)
+    }
+}
+
+/// The subsets that a card lists in its front matter.
+fn read_card(path: &Path) -> Result<Option<Vec<Subset>>> {
+    let bytes = std::fs::read(path).map_err(|error| cannot_read(path, error))?;
+    let text = String::from_utf8_lossy(&bytes);
+    let text = text.trim_start_matches('\u{feff}').trim_start();
+    let yaml = match text.strip_prefix("---") {
+        Some(rest) => rest.split("\n---").next().unwrap_or_default(),
+        None if path.ends_with(CARDS[0]) => "",
+        None => text,
+    };
+    let card: Option<Card> = serde_norway::from_str(yaml).map_err(|error| {
+        invalid(path, format_args!("its list of subsets cannot be read: {error}"))
+    })?;
+    Ok(card.and_then(|card| card.configs))
+}
+
+fn may_be_data(file: &str) -> bool {
+    let is_hidden = |name: &str| name.starts_with('.') || name.starts_with("__");
+    let name = file.rsplit('/').next().unwrap_or(file);
+    !file.split('/').any(is_hidden)
+        && !ABOUT_DATA.contains(&name)
+        && FORMATS.iter().any(|format| is_of(file, format))
+}
+
+fn is_of(file: &str, format: &[&str]) -> bool {
+    let bare = COMPRESSIONS.iter().find_map(|end| file.strip_suffix(end)).unwrap_or(file);
+    bare.rsplit_once('.')
+        .is_some_and(|(_, end)| format.iter().any(|it| it.eq_ignore_ascii_case(end)))
+}
+
+fn add(splits: &mut Splits, split: &str, file: &str) {
+    match splits.iter_mut().find(|(name, _)| name == split) {
+        Some((_, files)) => files.push(file.to_owned()),
+        None => splits.push((split.to_owned(), vec![file.to_owned()])),
+    }
+}
+
+/// What stands before `-00000-of-00003` in a name, and that count.
+fn shard(file: &str) -> Option<(&str, usize)> {
+    let (numbered, rest) = file.rsplit_once("-of-")?;
+    let (start, number) = numbered.rsplit_once('-')?;
+    number.parse::<usize>().ok().filter(|_| number.len() == 5)?;
+    Some((start, rest.get(..5)?.parse().ok()?))
+}
+
+/// The count of a series of which `files` have fewer.
+fn missing_shard(files: &[String]) -> Option<usize> {
+    let mut found = BTreeMap::new();
+    files
+        .iter()
+        .filter_map(|file| shard(file))
+        .for_each(|series| *found.entry(series).or_insert(0) += 1);
+    found.into_iter().find(|((_, count), found)| found < count).map(|((_, count), _)| count)
+}
+
+/// The splits of a subset that lists no files: by numbered shards, or else by the names of folders, or else of files.
+fn by_names(files: &[&str]) -> Splits {
+    let named = |names: &str| {
+        let words =
+            Vec::from_iter(names.split(|it: char| "-._ /".contains(it) || it.is_ascii_digit()));
+        Vec::from_iter(
+            SPLITS
+                .iter()
+                .filter(|split| split.iter().any(|word| words.contains(word)))
+                .map(|split| split[0].to_owned()),
+        )
+    };
+    type Rule<'a> = &'a dyn Fn(&str) -> Vec<String>;
+    let rules: [Rule<'_>; 4] = [
+        &|file| {
+            Vec::from_iter(
+                file.strip_prefix("data/")
+                    .filter(|it| !it.contains('/'))
+                    .and_then(shard)
+                    .map(|it| it.0.to_owned()),
+            )
+        },
+        &|file| named(file.rsplit_once('/').map_or("", |it| it.0)),
+        &|file| named(file.rsplit('/').next().unwrap_or(file)),
+        &|_| vec!["train".to_owned()],
+    ];
+    let mut splits = Vec::new();
+    for rule in rules {
+        if splits.is_empty() {
+            files
+                .iter()
+                .for_each(|file| rule(file).iter().for_each(|split| add(&mut splits, split, file)));
+        }
+    }
+    splits
+}
