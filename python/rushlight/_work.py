@@ -1,0 +1,135 @@
+"""Runs one command in the engine, and attends to its output, its grader and interrupts."""
+
+import json
+import math
+import os
+import signal
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from rushlight import _engine
+from rushlight._progress import Progress
+
+Flag = bool | int | float | str | os.PathLike[str] | Sequence[str] | None
+Grader = Callable[[Any, str, dict[str, Any]], float]
+"""Scores an answer from the prompt, the answer's text and all the row's columns."""
+
+
+class Error(Exception):
+    """Has the message that the command would print."""
+
+
+class UsageError(Error, ValueError):
+    """An argument is unknown, or has a wrong value."""
+
+
+class OutOfMemoryError(Error, MemoryError):
+    """The work does not fit the device."""
+
+
+ERRORS = {"usage": UsageError, "memory": OutOfMemoryError, "error": Error}
+
+
+def run_command(
+    command: str,
+    flags: Mapping[str, Flag],
+    grader: str | Grader | None = None,
+    prints: bool = False,
+) -> str:
+    """Returns the command's standard output, unless it `prints` that."""
+    named = {"grader": None if callable(grader) else grader, **flags}
+    words = [word for name, value in named.items() for word in _words(name, value)]
+    call = _Call(["rushlight", command, *words], grader if callable(grader) else None, prints)
+    try:
+        with _interrupts_to(call.interrupt):
+            kind, text = call.attend()
+    except BaseException:
+        # Nobody will listen any more, so the work saves and ends by itself.
+        call.work.interrupt()
+        call.work.refuse_grade("is gone")
+        raise
+    finally:
+        call.progress.clear()
+    if kind in ERRORS and not (call.is_interrupted and call.cause):
+        raise ERRORS[kind](text.removeprefix("error: ").split("\n\nUsage:")[0]) from call.cause
+    if call.is_interrupted:
+        raise KeyboardInterrupt
+    return "".join(call.results)
+
+
+def _words(name: str, value: Flag) -> list[str]:
+    flag = "--" + name.replace("_", "-")
+    if value is None or isinstance(value, bool):
+        return [flag] if value else []
+    items = value if isinstance(value, list | tuple) else [value]
+    return [f"{flag}={os.fspath(it) if isinstance(it, os.PathLike) else it}" for it in items]
+
+
+@contextmanager
+def _interrupts_to(handler: Callable[[], None]) -> Iterator[None]:
+    """An exception at any moment could lose a message, so an interrupt only calls `handler`."""
+    is_ours = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if not is_ours or threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    signal.signal(signal.SIGINT, lambda _number, _frame: handler())
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+class _Call:
+    def __init__(self, arguments: list[str], grader: Grader | None, prints: bool) -> None:
+        self.grader, self.prints, self.progress = grader, prints, Progress()
+        self.results: list[str] = []
+        self.cause: BaseException | None = None
+        self.is_interrupted = self.is_grading = False
+        self.work = _engine.Work(arguments, grader is not None)
+
+    def interrupt(self) -> None:
+        """A second one stops the waiting, and a grader is never waited for."""
+        is_repeated, self.is_interrupted = self.is_interrupted, True
+        self.work.interrupt()
+        if is_repeated or self.is_grading:
+            raise KeyboardInterrupt
+
+    def attend(self) -> tuple[str, str]:
+        """Returns the last message."""
+        has_told = False
+        while True:
+            if self.is_interrupted and not has_told:
+                self.progress.note("interrupted: saving what there is; do so again not to wait\n")
+                has_told = True
+            match self.work.next():
+                case None:
+                    pass
+                case "result", text, _ if self.prints:
+                    self.progress.clear()
+                    print(text, end="", flush=True)
+                case "result", text, _:
+                    self.results.append(text)
+                case "note", text, _:
+                    self.progress.note(text)
+                case ("progress" | "milestone") as kind, text, share:
+                    self.progress.show(text, share, kind == "milestone")
+                case "question", text, _:
+                    self.grade(json.loads(text))
+                case kind, text, _:
+                    return kind, text
+
+    def grade(self, question: dict[str, Any]) -> None:
+        assert self.grader
+        try:
+            self.is_grading = True
+            grade = float(self.grader(question["prompt"], question["completion"], question["row"]))
+            self.is_grading = False
+            if not math.isfinite(grade):
+                raise ValueError(f"{grade} is no grade")
+        except (Exception, KeyboardInterrupt) as error:  # noqa: BLE001, raised once the work ends
+            self.is_grading, self.cause = False, error
+            self.work.refuse_grade(f"raised {error!r}")
+        else:
+            self.work.grade(grade)
