@@ -49,11 +49,12 @@ def train(
     An interrupt saves the run and is then raised. The same call with `resume=True` goes on.
     """
     if out is None and not flags.get("dry_run"):
-        raise UsageError("give the run's folder as out")
-    with as_files(data, "data") as files, as_files(val_data, "val_data") as validation:
+        raise UsageError("give the run's folder as out, also beside a config")
+    run = Run(_expanded(out or ""))
+    with as_files(data, "data", trains=True) as files, as_files(val_data, "val_data") as validation:
         named = {"model": model, "data": files, "out": out, "val_data": validation}
         run_command("train", named | flags, grader, prints=True)
-    return Run(_expanded(out or ""))
+    return run
 
 
 def evaluate(
@@ -74,8 +75,9 @@ def predict(model: Name, data: Data, **flags: Flag) -> list[dict[str, Any]]:
 
 def export(model: Name, out: Name, **flags: Flag) -> Path:
     """Writes GGUF if `out` ends in `.gguf`, and else a folder with the adapter merged in."""
-    run_command("export", flags | {"model": model, "out": out}, prints=True)
-    return _expanded(out)
+    path = _expanded(out)
+    run_command("export", flags | {"model": model, "out": path}, prints=True)
+    return path
 
 
 def _expanded(path: Name) -> Path:

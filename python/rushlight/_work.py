@@ -1,5 +1,6 @@
 """Runs one command in the engine, and attends to its output, its grader and interrupts."""
 
+import difflib
 import json
 import math
 import os
@@ -30,6 +31,9 @@ class OutOfMemoryError(Error, MemoryError):
 
 
 ERRORS = {"usage": UsageError, "memory": OutOfMemoryError, "error": Error}
+# The flags that take a path, each with whether that need not exist.
+PATHS = {"out": True, "profile": True, "model": False, "data": False, "val-data": False}
+_abandoned: list[_engine.Work] = []
 
 
 def run_command(
@@ -39,8 +43,10 @@ def run_command(
     prints: bool = False,
 ) -> str:
     """Returns the command's standard output, unless it `prints` that."""
-    named = {"grader": None if callable(grader) else grader, **flags}
-    words = [word for name, value in named.items() for word in _words(name, value)]
+    named = {"grader": grader, **flags} if isinstance(grader, str) else flags
+    known = _engine.flags_of(command)
+    words = [word for name, value in named.items() for word in _words(name, value, known)]
+    _wait_for_abandoned()
     call = _Call(["rushlight", command, *words], grader if callable(grader) else None, prints)
     try:
         with _interrupts_to(call.interrupt):
@@ -49,6 +55,7 @@ def run_command(
         # Nobody will listen any more, so the work saves and ends by itself.
         call.work.interrupt()
         call.work.refuse_grade("is gone")
+        _abandoned.append(call.work)
         raise
     finally:
         call.progress.clear()
@@ -59,12 +66,31 @@ def run_command(
     return "".join(call.results)
 
 
-def _words(name: str, value: Flag) -> list[str]:
-    flag = "--" + name.replace("_", "-")
-    if value is None or isinstance(value, bool):
-        return [flag] if value else []
+def _wait_for_abandoned() -> None:
+    while _abandoned:
+        message = _abandoned[-1].next()
+        if message and message[0] in [*ERRORS, "ended"]:
+            _abandoned.pop()
+
+
+def _words(name: str, value: Any, known: list[str]) -> list[str]:
+    flag = name.replace("_", "-")
+    if flag not in known:
+        similar = difflib.get_close_matches(flag, known, 1)
+        advice = "".join(f"; did you mean {it.replace('-', '_')}?" for it in similar)
+        raise UsageError(f"there is no keyword {name}{advice}")
+    value = value.tolist() if hasattr(value, "tolist") else value
+    if value is False:
+        return [f"--no-{flag}"] if f"no-{flag}" in known else []
+    if value is None or value is True:
+        return [f"--{flag}"] if value else []
     items = value if isinstance(value, list | tuple) else [value]
-    return [f"{flag}={os.fspath(it) if isinstance(it, os.PathLike) else it}" for it in items]
+    texts = [os.fspath(it) if isinstance(it, os.PathLike) else str(it) for it in items]
+    if flag in PATHS:
+        # The working directory may change while the work goes on.
+        texts = [os.path.expanduser(it) for it in texts]
+        texts = [os.path.abspath(it) if PATHS[flag] or os.path.exists(it) else it for it in texts]
+    return [f"--{flag}={text}" for text in texts]
 
 
 @contextmanager
@@ -101,7 +127,9 @@ class _Call:
         has_told = False
         while True:
             if self.is_interrupted and not has_told:
-                self.progress.note("interrupted: saving what there is; do so again not to wait\n")
+                self.progress.note(
+                    "interrupted: stopping, and saving any run; again to stop waiting\n"
+                )
                 has_told = True
             match self.work.next():
                 case None:

@@ -48,7 +48,8 @@ def test_each_form_of_data_trains_as_the_command_does(tiny):
         frame.assign(id=pandas.array([None] * 12, "Int64"), date=pandas.Timestamp(0)),
         table,
         table.to_iterable_dataset(),
-        datasets.DatasetDict(train=table, test=table.select([0])),
+        datasets.DatasetDict(train=table, unsupervised=table, test=table.select([0])),
+        datasets.Dataset.from_dict({"at": range(12)}).with_transform(lambda it: table[it["at"]]),
         [ROWS[:3], frame[3:7], table.select(range(7, 12))],
     ]
     for number, data in enumerate(forms):
@@ -58,8 +59,9 @@ def test_each_form_of_data_trains_as_the_command_does(tiny):
 
 
 def test_a_run_is_evaluated_asked_and_exported(tiny, capsys):
-    run = rushlight.train(tiny, ROWS, "run", val_data=ROWS[:2], lora=2, **QUICK)
-    assert "The model is in run/model" in capsys.readouterr().out
+    run = rushlight.train(tiny, ROWS, "run", val_data=ROWS[:2], lora=2, recompute=False, **QUICK)
+    assert run.summary["settings"]["--no-recompute"]
+    assert f"The model is in {run.folder / 'model'}" in capsys.readouterr().out
     loss = rushlight.evaluate(run, ROWS[:2], device="cpu")["loss"]
     assert loss == pytest.approx(run.summary["selected"]["loss"], abs=1e-4)
     turns = numpy.array([{"role": "user", "content": "a\u2028b"}])
@@ -73,6 +75,8 @@ def test_a_run_is_evaluated_asked_and_exported(tiny, capsys):
 def test_the_names_of_a_data_sets_classes_are_kept(tiny):
     table = datasets.Dataset.from_dict({"text": list("abcdefgh"), "label": [0, 1] * 4})
     table = table.cast_column("label", datasets.ClassLabel(names=["no", "yes"]))
+    with pytest.raises(rushlight.Error, match="the same labels"):
+        rushlight.train(tiny, [table, [{"text": "i", "label": 0}]], "mixed", device="cpu")
     run = rushlight.train(tiny, table, "run", steps=1, val_fraction=0, device="cpu")
     assert rushlight.predict(run, [{"text": "a"}], device="cpu")[0]["label"] in ["no", "yes"]
 
@@ -95,7 +99,8 @@ def test_a_function_grades_on_the_callers_thread_and_a_resume_needs_it_again(tin
 
 def test_failures_have_the_commands_messages_and_leave_the_engine_usable(tiny):
     for changes, kind, message in [
-        ({"stepz": 1}, ValueError, "--stepz"),
+        ({"shuffle": False}, ValueError, "did you mean no_shuffle"),
+        ({"data": ["Who are you?"]}, ValueError, "give rows such as"),
         ({"lr": -1}, ValueError, "--lr"),
         ({"data": {"text": ["a"]}}, ValueError, "a dict for each row"),
         ({"data": [{"text": "a"}, {"text": object()}]}, ValueError, "data, row 2"),

@@ -103,6 +103,13 @@ pub fn run(
     }
 }
 
+/// The names of the flags of `command`, without their dashes.
+pub fn flags_of(command: &str) -> Vec<String> {
+    let cli = <crate::Cli as clap::CommandFactory>::command();
+    let flags = cli.find_subcommand(command).into_iter().flat_map(clap::Command::get_arguments);
+    flags.filter_map(|flag| flag.get_long().map(str::to_owned)).collect()
+}
+
 /// Hands the `output` to the host, if there is one.
 pub(crate) fn takes(output: impl FnOnce() -> Output) -> bool {
     let sink = SINK.lock().unwrap_or_else(PoisonError::into_inner).clone();

@@ -117,7 +117,7 @@ fn run(command: Command, signals: &Signals, started: Instant) -> Result<()> {
         Command::Eval(flags) => (eval::run(flags), TO_EVALUATE_IN_LESS),
         Command::Predict(flags) => (predict::run(&flags), TO_EVALUATE_IN_LESS),
         Command::Chat(flags) => (chat::run(&flags), "use a smaller model or another --device"),
-        Command::Export(flags) => (export::run(&flags), "close other programs"),
+        Command::Export(flags) => (export::run(&flags, signals), "close other programs"),
         Command::Report(flags) => (report::run(&flags), "close other programs"),
         Command::Generate(flags) => {
             (generate::run(&flags), "use a smaller model or another --device")

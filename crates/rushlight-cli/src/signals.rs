@@ -89,6 +89,12 @@ impl Signals {
         });
     }
 
+    /// Lets signals only set the status, for work that looks at it often and must tidy up.
+    pub fn leave_to_work(&self) {
+        self.has_nothing_to_save.store(self.is_guest, Ordering::SeqCst);
+        self.exits_at_once.store(self.is_guest, Ordering::SeqCst);
+    }
+
     /// Whether an interrupt has come at a time when the work may simply end.
     pub fn ends_at_once(&self) -> bool {
         self.interrupt.load(Ordering::SeqCst) && self.has_nothing_to_save.load(Ordering::SeqCst)

@@ -62,9 +62,9 @@ fn sums(
 /// The step of a grid whose levels go from `-half` to `half - 1`.
 pub(crate) fn around_zero<const N: usize>(values: &[f32; N], half: f32) -> f32 {
     let outermost = extreme(values);
+    let weights = values.map(|value| ratio(value, outermost).powi(2));
     let densities = from_fn(|at| ratio(-half - excess(at), outermost));
-    let [_, squares, products] =
-        sums(values, &importance(values), 0.0, densities, [-half, half - 1.0]);
+    let [_, squares, products] = sums(values, &weights, 0.0, densities, [-half, half - 1.0]);
     let steps: Tries = from_fn(|at| ratio(products[at], squares[at]));
     let gain = |&at: &usize| steps[at] * products[at];
     steps[(0..TRIES).max_by(|one, other| gain(one).total_cmp(&gain(other))).unwrap_or(0)]

@@ -6,7 +6,6 @@ use rushlight::Result;
 
 use crate::{ModelConfig, ModelFiles, ModelKind};
 
-const TAG: &str = "tags:\n- rushlight\n";
 const SEAL: &str = "\n<!-- rushlight card 1 ";
 
 /// It is made to be published, so none of its texts may be a local path or come from the data.
@@ -60,13 +59,15 @@ fn sealed(body: &str) -> String {
     format!("{body}{SEAL}{:08x} -->\n", crc32fast::hash(body.as_bytes()))
 }
 
-/// The card that Rushlight wrote for `files`, if they have one.
+/// The card of `files`, unless it is somebody else's on the hub.
 pub(crate) fn stored(files: &ModelFiles) -> Result<Option<String>> {
     if files.adapter().is_some() && !files.adapter_contains(ModelCard::FILE) {
         return Ok(None);
     }
     let file = files.read_optional(ModelCard::FILE)?;
-    Ok(file.and_then(|file| String::from_utf8(file.bytes).ok()).filter(|text| text.contains(TAG)))
+    Ok(file
+        .and_then(|file| String::from_utf8(file.bytes).ok())
+        .filter(|text| files.name().is_dir() || text.contains(SEAL)))
 }
 
 impl Display for ModelCard {
@@ -78,7 +79,7 @@ impl Display for ModelCard {
             ModelKind::ImageClassifier => "image-classification",
             ModelKind::Embedder => "sentence-similarity",
         };
-        write!(out, "---\npipeline_tag: {pipeline}\n{TAG}")?;
+        write!(out, "---\npipeline_tag: {pipeline}\ntags:\n- rushlight\n")?;
         self.base.iter().try_for_each(|base| writeln!(out, "base_model: {base:?}"))?;
         if !self.data_sets.is_empty() {
             writeln!(out, "datasets: {:?}", self.data_sets)?;

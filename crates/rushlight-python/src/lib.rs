@@ -38,6 +38,11 @@ mod _engine {
     }
 
     #[pyfunction]
+    fn flags_of(command: &str) -> Vec<String> {
+        host::flags_of(command)
+    }
+
+    #[pyfunction]
     fn main(python: Python<'_>, arguments: Vec<OsString>) -> u8 {
         python.detach(|| rushlight_cli::main(arguments))
     }

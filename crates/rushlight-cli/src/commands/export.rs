@@ -7,7 +7,8 @@ use indicatif::DecimalBytes;
 use rushlight::Result;
 use rushlight_models::{ExportSettings, Quant, export};
 
-use crate::flags::ModelFlag;
+use crate::flags::{ModelFlag, invalid};
+use crate::signals::Signals;
 use crate::{output, progress};
 
 #[derive(Args)]
@@ -32,7 +33,7 @@ enum Precision {
     Four,
 }
 
-pub fn run(Flags { model, out, quant }: &Flags) -> Result<()> {
+pub fn run(Flags { model, out, quant }: &Flags, signals: &Signals) -> Result<()> {
     let mut settings = ExportSettings::default();
     settings.four_bits = model.four_bits();
     settings.quant = quant.map(|precision| match precision {
@@ -49,7 +50,16 @@ pub fn run(Flags { model, out, quant }: &Flags) -> Result<()> {
             false,
         );
     };
-    let modelfile = export(&model.open()?, out, settings, show)?;
+    let on_progress = |done, total| {
+        show(done, total);
+        // Exiting at once would leave the unfinished file behind.
+        signals.leave_to_work();
+        signals.status().map_or(Ok(()), |_| Err(invalid("interrupted".into())))
+    };
+    let modelfile = match export(&model.open()?, out, settings, on_progress) {
+        Err(_) if signals.status().is_some() => return Ok(()),
+        ended => ended?,
+    };
     output::result(format_args!("The model is in {}", out.display()))?;
     modelfile.map_or(Ok(()), |path| {
         output::result(format_args!("For Ollama, run: ollama create NAME -f {}", path.display()))

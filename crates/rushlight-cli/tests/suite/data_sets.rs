@@ -176,6 +176,17 @@ fn without_a_card_the_names_give_the_splits_and_no_script_is_run() {
     assert_eq!(unnamed.ids("--data hf:test/set:train"), "a0 b0");
     let only_test = Hub::start([("test.jsonl", pairs("t", 9))]);
     only_test.run("train --data hf:test/set --out run").fails(&["--split", ": test"]);
+    let arrows = Hub::start([("data.arrow", "x".into()), ("stats.json", pairs("s", 1))]);
+    arrows.run("eval --data hf:test/set").fails(&["data.arrow", "not read"]);
+    let card = "---\nconfigs:\n- {config_name: a, data_files: [a.jsonl, empty.jsonl, b.csv]}\n- {config_name: b, data_files: [a.jsonl, gone.csv]}\n---";
+    let listed = Hub::start([
+        ("README.md", card.into()),
+        ("a.jsonl", pairs("a", 1)),
+        ("empty.jsonl", String::new()),
+        ("b.csv", "id,prompt,response\nb,p,r\n".into()),
+    ]);
+    assert_eq!(listed.ids("--data hf:test/set/a"), "a0 b");
+    listed.run("eval --data hf:test/set/b").fails(&["gone.csv"]);
     let scripted = Hub::start([("set.py", "print()".into()), ("raw.csv", "text\na\n".into())]);
     scripted.run("eval --data hf:test/set").fails(&["set.py", "no script is ever run"]);
     assert!(scripted.downloads.lock().unwrap().is_empty());

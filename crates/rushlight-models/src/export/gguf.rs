@@ -23,7 +23,7 @@ pub(super) fn write(
     config: &ModelConfig,
     out: &Path,
     quant: Quant,
-    on_progress: &mut dyn FnMut(u64, u64),
+    on_progress: &mut dyn FnMut(u64, u64) -> Result<()>,
 ) -> Result<PathBuf> {
     let lacking = |what: String| {
         unsupported(
@@ -85,7 +85,8 @@ pub(super) fn write(
     let (mut file, mut done) = (fs::File::create(&staged).map_err(failed)?, 0);
     let mut put = |bytes: &[u8]| {
         done += bytes.len();
-        file.write_all(bytes).map(|()| on_progress(done as u64, total as u64)).map_err(failed)
+        file.write_all(bytes).map_err(failed)?;
+        on_progress(done as u64, total as u64)
     };
     put(&start)?;
     for (number, info) in infos.iter().enumerate() {

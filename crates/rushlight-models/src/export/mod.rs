@@ -31,12 +31,12 @@ pub struct ExportSettings {
 /// Otherwise it writes a Hugging Face folder with any adapter merged in. Either appears whole or not at
 /// all, and replaces nothing.
 ///
-/// `on_progress` is told the bytes of a GGUF file so far, and in all.
+/// `on_progress` is told the bytes of a GGUF file so far, and in all. Its error ends the work.
 pub fn export(
     files: &ModelFiles,
     out: impl AsRef<Path>,
     settings: ExportSettings,
-    mut on_progress: impl FnMut(u64, u64),
+    mut on_progress: impl FnMut(u64, u64) -> Result<()>,
 ) -> Result<Option<PathBuf>> {
     let (out, config) = (out.as_ref(), ModelConfig::load(files)?.four_bits(settings.four_bits));
     let is_gguf = out.extension().is_some_and(|end| end.eq_ignore_ascii_case("gguf"));
@@ -54,7 +54,9 @@ pub fn export(
         Some(Quant::BF16) => DType::BF16,
         Some(_) => return Err(invalid(out, "only GGUF has that --quant; end --out in .gguf")),
     };
-    write_folder(files, &config.weights_dtype(dtype), out).map(|()| None)
+    // An empty folder is replaced, which neither `.` nor a link allows.
+    let out = out.canonicalize().unwrap_or_else(|_| out.to_owned());
+    write_folder(files, &config.weights_dtype(dtype), &out).map(|()| None)
 }
 
 fn write_folder(files: &ModelFiles, config: &ModelConfig, out: &Path) -> Result<()> {

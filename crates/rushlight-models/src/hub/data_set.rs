@@ -14,11 +14,20 @@ use crate::files::is_plain_file_name;
 
 /// The second file's settings take the place of the first's.
 const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];
-const ABOUT_DATA: [&str; 5] =
-    ["README.md", "config.json", "dataset_info.json", "dataset_infos.json", "dataset_dict.json"];
+const ABOUT_DATA: [&str; 6] = [
+    "state.json",
+    "README.md",
+    "config.json",
+    "dataset_info.json",
+    "dataset_infos.json",
+    "dataset_dict.json",
+];
 /// Of formats with equally many files, the last is taken.
-const FORMATS: [&[&str]; 5] =
-    [&["txt"], &["tsv"], &["csv"], &["json", "jsonl", "ndjson"], &["parquet"]];
+const FORMATS: [&[&str]; 7] =
+    [&["txt"], &["tsv"], &["csv"], &["json", "jsonl", "ndjson"], &["zip"], &["parquet"], UNREAD];
+/// Beside these, a text or a table only describes the data.
+const UNREAD: &[&str] =
+    &["arrow", "tar", "tgz", "h5", "hdf5", "xml", "lance", "wav", "mp3", "flac", "mp4"];
 const COMPRESSIONS: [&str; 4] = [".gz", ".zst", ".bz2", ".xz"];
 /// Each usual split, by the words for it in a name.
 const SPLITS: [&[&str]; 3] = [
@@ -114,7 +123,14 @@ impl HubDataSet {
     /// Those of the subset of this `name`, or of the default one.
     pub fn splits(&self, name: Option<&str>) -> Result<Splits> {
         let subset = self.subset(name)?;
-        if let Some(key) = LACKING.iter().find(|key| subset.others.contains_key(**key)) {
+        let is_lacking = |(key, value): &(&String, &Value)| match (key.as_str(), value.as_str()) {
+            ("sep" | "delimiter", mark) => !matches!(mark, Some("," | ";" | "\t" | "\\t" | "|")),
+            ("encoding", name) => {
+                !name.is_some_and(|it| it.to_lowercase().replace('-', "").starts_with("utf8"))
+            }
+            (key, _) => LACKING.contains(&key),
+        };
+        if let Some((key, _)) = subset.others.iter().find(is_lacking) {
             return Err(invalid(
                 &self.id,
                 format_args!(
@@ -135,9 +151,17 @@ impl HubDataSet {
             None => by_names(&files),
         };
         for (split, files) in &mut splits {
-            let count = |format: &&[&str]| files.iter().filter(|file| is_of(file, format)).count();
-            let format = FORMATS.into_iter().max_by_key(count).expect("there are some");
-            files.retain(|file| is_of(file, format));
+            if subset.data_files.is_none() {
+                keep_commonest_format(files);
+            }
+            if let Some(file) = files.iter().find(|file| is_of(file, UNREAD)) {
+                return Err(invalid(
+                    &self.id,
+                    format_args!(
+                        "its file {file} is in a format that is not read; load it with datasets, and give the rows"
+                    ),
+                ));
+            }
             if let Some(missing) = missing_shard(files).filter(|_| self.repo.is_offline()) {
                 return Err(invalid(
                     &self.id,
@@ -211,9 +235,23 @@ impl HubDataSet {
                         format_args!("its README.md names the files {text:?}: {error}"),
                     )
                 })?;
-                for file in files.iter().filter(|file| pattern.matches_with(file, options)) {
-                    add(&mut splits, split, file);
+                let mut found = Vec::from_iter(
+                    files
+                        .iter()
+                        .filter(|file| pattern.matches_with(file, options))
+                        .map(|it| it.to_string()),
+                );
+                // Without the hub, another program may have cached only some splits.
+                if found.is_empty() && !text.contains(['*', '[', '?']) && !self.repo.is_offline() {
+                    return Err(invalid(
+                        &self.id,
+                        format_args!(
+                            "its README.md names {text}, which is missing or in a format that is not read"
+                        ),
+                    ));
                 }
+                keep_commonest_format(&mut found);
+                found.iter().for_each(|file| add(&mut splits, split, file));
             }
         }
         Ok(splits)
@@ -242,6 +280,12 @@ fn may_be_data(file: &str) -> bool {
     !file.split('/').any(is_hidden)
         && !ABOUT_DATA.contains(&name)
         && FORMATS.iter().any(|format| is_of(file, format))
+}
+
+fn keep_commonest_format(files: &mut Vec<String>) {
+    let count = |format: &&[&str]| files.iter().filter(|file| is_of(file, format)).count();
+    let format = FORMATS.into_iter().max_by_key(count).expect("there are some");
+    files.retain(|file| is_of(file, format));
 }
 
 fn is_of(file: &str, format: &[&str]) -> bool {

@@ -80,7 +80,7 @@ impl Gguf {
 fn write(model: &Path, out: &Path, quant: Option<Quant>) -> Result<Option<PathBuf>> {
     let mut settings = ExportSettings::default();
     settings.quant = quant;
-    export(&ModelFiles::folder(model)?, out, settings, |_, _| {})
+    export(&ModelFiles::folder(model)?, out, settings, |_, _| Ok(()))
 }
 
 fn gguf(tiny: &Tiny, quant: Option<Quant>) -> Result<Gguf> {

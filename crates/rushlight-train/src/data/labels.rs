@@ -101,6 +101,14 @@ pub(crate) fn classes(
     reading: &Reading,
     task: Task,
 ) -> Result<Vec<String>> {
+    let named = labels.iter().find(|it| it.number.is_some() && number(&it.name).is_none());
+    let bare = labels.iter().find(|it| it.number.is_none() && it.name.parse::<usize>().is_ok());
+    if let Some((named, bare)) = named.zip(bare).filter(|_| !reading.is_version_1) {
+        return Err(invalid(format_args!(
+            "{}: the label {} is a number, but {} has named classes such as {:?}; give all sources the same labels",
+            bare.place, bare.name, named.place, named.name
+        )));
+    }
     let mut names = if reading.is_version_1 {
         labels.iter().map(|label| label.name.clone()).collect()
     } else if reading.task == Some(Task::Classify) || task != Task::Classify {

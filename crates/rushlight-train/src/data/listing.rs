@@ -40,7 +40,7 @@ impl Listing {
     /// An archive is listed like a folder. One that lies in a folder is only if `opens_inner` says so.
     pub fn of(path: &Path, opens_inner: bool) -> Result<Self> {
         let metadata = path.metadata().map_err(|error| {
-            cannot("read", path, format_args!("{error}; check the path of the data"))
+            cannot("read", path, format_args!("{error}; check the path of the data, or write hf:OWNER/NAME for a data set on the hub"))
         })?;
         let mut entries = Vec::new();
         if metadata.is_dir() {

@@ -80,9 +80,8 @@ impl<'a> HubName<'a> {
         };
         let validates = matches!(purpose, Use::Training { validates: true });
         let validation = first_of(&VALIDATION).filter(|it| validates && it.0 != chosen.0);
-        let beside = validation
-            .map(|(split, _)| format!(", and {split} for validation"))
-            .unwrap_or_default();
+        let beside =
+            validation.map(|(split, _)| format!(", and {split} beside it")).unwrap_or_default();
         on_event(Event::Remark {
             path: name,
             remark: &format!("reading the split {}{beside}", chosen.0),

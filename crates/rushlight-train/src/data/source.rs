@@ -44,6 +44,9 @@ pub(super) struct Part {
 impl Source {
     pub fn open(listing: &Listing, reading: &Reading, asked: impl Into<Asked>) -> Result<Self> {
         let mut source = Self::gather(listing, reading, asked.into())?;
+        if source.parts.is_empty() {
+            return Err(source.empty());
+        }
         if let Some(Layout::Labelled { .. }) = source.layout() {
             source.target = Target::of(&source, source.asked.task, source.asked.head)?;
         }
@@ -63,7 +66,9 @@ impl Source {
         if !listing.sources.is_empty() {
             for own in &listing.sources {
                 let other = Self::gather(own, reading, source.asked.clone())?;
-                source.join(other)?;
+                if !other.parts.is_empty() {
+                    source.join(other)?;
+                }
             }
         } else if let (false, [entry]) = (listing.is_folder, &listing.entries[..]) {
             let mut file = DataFile::open(entry, reading)?.ok_or_else(|| not_text(&entry.path))?;
@@ -77,9 +82,6 @@ impl Source {
             source.add(file, reading)?;
         } else {
             source.add_folder(listing, reading)?;
-        }
-        if source.parts.is_empty() {
-            return Err(source.empty());
         }
         Ok(source)
     }
