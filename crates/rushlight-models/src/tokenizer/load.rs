@@ -8,10 +8,11 @@ use serde_json::{Map, Value};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::vocabularies::{byte_pair_tokenizer, word_piece_tokenizer};
-use super::{PairFrame, SETTINGS, Tokenizer, carried, classes, merges};
+use super::{PROCESSOR_TEMPLATE, PairFrame, SETTINGS, Tokenizer, carried, classes, merges};
 use crate::ModelFiles;
 use crate::chat::{self, ChatTemplate};
 use crate::errors::invalid;
+use crate::families::TEXT_CONFIG;
 use crate::files::CONFIG;
 
 const ROLES: [&str; 7] =
@@ -178,9 +179,11 @@ impl Tokenizer {
         // A multimodal model may have its template only among its processor's files.
         if settings.chat_template.is_null()
             && templates[0].is_none()
-            && let Some(file) = files.read_optional("chat_template.json")?
+            && config.get(TEXT_CONFIG).is_some()
+            && let Some(file) = files.read_optional(PROCESSOR_TEMPLATE)?
         {
             settings.chat_template = file.json::<Settings>()?.chat_template;
+            read.push(file);
         }
         let starts_with_bos = id("bos_token").is_ok_and(|bos| ends[0] == [bos]);
         let chat = ChatTemplate::new(

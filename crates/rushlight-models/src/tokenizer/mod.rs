@@ -22,6 +22,7 @@ use crate::files::{SmallFile, pretty};
 use crate::model::SavedFiles;
 
 const SETTINGS: &str = "tokenizer_config.json";
+const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 /// A model's tokenizer, which gives the ids that `transformers` gives.
 pub struct Tokenizer {

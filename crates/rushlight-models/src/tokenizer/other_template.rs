@@ -5,7 +5,7 @@ use std::path::Path;
 use rushlight::Result;
 use serde_json::{Map, Value};
 
-use super::Tokenizer;
+use super::{PROCESSOR_TEMPLATE, Tokenizer};
 use crate::ModelFiles;
 use crate::chat::{Sources, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
 use crate::errors::{cannot_read, invalid};
@@ -20,7 +20,9 @@ impl Tokenizer {
     pub fn use_chat_template(&mut self, from: impl AsRef<Path>) -> Result<()> {
         let from = from.as_ref();
         let sources = sources(from)?;
-        self.files.retain(|file| ![TEMPLATE_FILE, TOOL_TEMPLATE_FILE].contains(&file.name));
+        self.files.retain(|file| {
+            ![TEMPLATE_FILE, TOOL_TEMPLATE_FILE, PROCESSOR_TEMPLATE].contains(&file.name)
+        });
         self.carried.retain(|(name, _)| !name.contains(SETTING));
         // Some tools prefer the setting to the file.
         if let Some(file) = self.files.iter_mut().find(|file| file.name == SETTINGS) {

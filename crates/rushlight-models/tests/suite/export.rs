@@ -163,7 +163,7 @@ fn an_adapter_gives_the_weights_of_its_merged_model_also_on_four_bits() {
             model.save_adapter(&tiny.tokenizer(), beside("adapter")).unwrap();
             write(&beside("adapter"), &beside("merged"), None).unwrap();
             assert!(
-                largest_difference(&logits(&open(&beside("merged")).unwrap()), &logits(&model))
+                largest_difference(&logits(&open(beside("merged")).unwrap()), &logits(&model))
                     < 1e-4
             );
             let [streamed, whole] = ["adapter", "merged"].map(|name| {
