@@ -87,10 +87,13 @@ impl ModelConfig {
             return Ok(self);
         }
         self.json.insert("tie_word_embeddings".into(), false.into());
-        Self::parse(
-            &SmallFile { name: CONFIG, path: self.path, bytes: pretty(&self.json.into()) },
-            &files.families,
-        )
+        self.parsed_again(files)
+    }
+
+    /// After a change to its settings.
+    fn parsed_again(self, files: &ModelFiles) -> Result<Self> {
+        let file = SmallFile { name: CONFIG, path: self.path, bytes: pretty(&self.json.into()) };
+        Self::parse(&file, &files.families)
     }
 
     /// Whether its files also hold towers for images or sounds.
@@ -114,8 +117,7 @@ impl ModelConfig {
             self.json.remove("tie_embedding");
             self.text_settings().insert("tie_word_embeddings".into(), false.into());
         }
-        let file = SmallFile { name: CONFIG, path: self.path, bytes: pretty(&self.json.into()) };
-        Ok(Self { is_untied_by_adapter: changes.unties, ..Self::parse(&file, &files.families)? })
+        Ok(Self { is_untied_by_adapter: changes.unties, ..self.parsed_again(files)? })
     }
 
     /// The part of the config that a multimodal model has for its text model, or else all.
