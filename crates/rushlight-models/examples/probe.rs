@@ -67,7 +67,7 @@ impl Job {
         let mut config = ModelConfig::load(&files)?.dropout(0.0).recompute(self.recompute);
         config = config.four_bits(self.four_bits);
         if let Some(labels) = &self.labels {
-            config = config.labels(labels);
+            config = config.with_kind(ModelKind::TextClassifier)?.labels(labels);
         }
         if let Some(rank) = self.lora {
             let data = self.rows.concat().into_iter().map(|id| (id, true));
