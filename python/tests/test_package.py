@@ -97,6 +97,20 @@ def test_a_function_grades_on_the_callers_thread_and_a_resume_needs_it_again(tin
     assert rushlight.train(out=run, grader=grader, **longer).summary["last_step"] == 3
 
 
+def test_a_function_gives_the_rewards_of_grpo(tiny):
+    lengths = []
+
+    def grader(prompt, completion, row):
+        lengths.append(len(completion.encode()))
+        return lengths[-1]
+
+    flags = {"task": "grpo", "generations": 4, "val_fraction": 0, **QUICK}
+    run = rushlight.train(tiny, ROWS, "run", grader=grader, **flags)
+    first = json.loads(Path("run/metrics.jsonl").read_text().splitlines()[0])
+    assert (run.summary["task"], len(lengths)) == ("grpo", 16)
+    assert first["reward"] == sum(lengths[:8]) / 8
+
+
 def test_failures_have_the_commands_messages_and_leave_the_engine_usable(tiny):
     for changes, kind, message in [
         ({"shuffle": False}, ValueError, "did you mean no_shuffle"),

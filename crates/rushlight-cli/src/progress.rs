@@ -97,6 +97,12 @@ pub fn data(event: Event<'_>) {
         Event::Evaluating { done, total, .. } => {
             show(done as u64, total as u64, format_args!("evaluating: row {done}/{total}"), false)
         }
+        Event::Scoring { done, total, .. } => show(
+            done as u64,
+            total as u64,
+            format_args!("scoring with the reference: row {done}/{total}"),
+            false,
+        ),
         Event::Compiling { done, total, .. } => show(
             done as u64,
             total as u64,

@@ -1,6 +1,6 @@
 //! A language model of any supported architecture.
 
-use rushlight::{Device, Result, Tensor};
+use rushlight::{DType, Device, IGNORED_LABEL, Result, Tensor, no_grad, recompute};
 
 use crate::heads::LanguageHead;
 use crate::model::wraps_model;
@@ -31,7 +31,40 @@ impl CausalLm {
     /// made of these without the logits ever existing whole.
     #[track_caller]
     pub fn token_log_probs(&self, tokens: &Tokens) -> Tensor {
-        self.through_head(tokens, |head, states| head.token_log_probs(states, &tokens.targets()))
+        self.tempered_log_probs(tokens, 1.0)
+    }
+
+    /// The same for a model that draws its tokens at this `temperature`.
+    #[track_caller]
+    pub fn tempered_log_probs(&self, tokens: &Tokens, temperature: f64) -> Tensor {
+        self.through_head(tokens, |mut head, states| {
+            head.temperature = Some(temperature).filter(|&it| it != 1.0);
+            head.token_log_probs(states, &tokens.targets())
+        })
+    }
+
+    /// `[scored]` in f32: KL(teacher ‖ self) of the two models' next tokens, or 0 where there is no
+    /// target. The `teacher` gets no gradient, and only one chunk of each model's logits exists at a time.
+    ///
+    /// The two must number their tokens alike. Rows that only one table has are taken for padding.
+    #[track_caller]
+    pub fn token_divergences(&self, teacher: &CausalLm, tokens: &Tokens) -> Tensor {
+        let shared = self.config().vocabulary_size().min(teacher.config().vocabulary_size());
+        let log_probs = |model: &CausalLm, states: &Tensor| {
+            let logits = model.compute(|| model.head().logits(states));
+            logits.narrow(1, 0, shared).to(DType::F32).log_softmax(1)
+        };
+        let (taught, own) = (no_grad(|| teacher.states(tokens, None)), self.states(tokens, None));
+        let sizes = self.head().chunks(own.size(0), 2);
+        let chunks = taught.split(&sizes, 0).into_iter().zip(own.split(&sizes, 0));
+        let of_chunk = |(taught, own): (Tensor, Tensor)| {
+            recompute(|| {
+                let aim = no_grad(|| log_probs(teacher, &taught));
+                (aim.exp() * (&aim - log_probs(self, &own))).sum_dim(1, false)
+            })
+        };
+        let all = Tensor::cat(&Vec::from_iter(chunks.map(of_chunk)), 0);
+        tokens.targets().ne(IGNORED_LABEL).select(all, 0.0)
     }
 
     /// Minus the sum of [`token_log_probs`](Self::token_log_probs), which is faster to train on.

@@ -51,6 +51,8 @@ pub struct ModelFiles {
     adapter: Option<(Source, AdapterConfig)>,
     /// The user's own.
     pub(crate) families: Vec<Family<'static>>,
+    /// Files that were opened as a folder have none.
+    on_download: Option<OnDownload>,
 }
 
 struct Source {
@@ -84,13 +86,14 @@ impl ModelFiles {
             base: Source::open(name, on_download.clone())?,
             adapter: None,
             families: Vec::new(),
+            on_download: on_download.clone(),
         };
         if !given.base.is_adapter() {
             return Ok(given);
         }
         let file = given.read(adapter::CONFIG)?;
         let config = AdapterConfig::parse(&file)?;
-        let base = Source::open(config.base.as_ref(), on_download).map_err(|error| {
+        let base = Source::open(config.base.as_ref(), on_download.clone()).map_err(|error| {
             let advice = "if it has moved, set base_model_name_or_path there";
             let path = file.path.display();
             Error::new(error.kind(), format!("the base model in {path} ({advice}): {error}"))
@@ -114,7 +117,7 @@ impl ModelFiles {
                 return Err(unsupported(&file.path, problem));
             }
         }
-        Ok(Self { base, adapter: Some((given.base, config)), families: Vec::new() })
+        Ok(Self { base, adapter: Some((given.base, config)), families: Vec::new(), on_download })
     }
 
     /// Has a config of `model_type` read into an architecture of your own, in place of any that is
@@ -133,9 +136,21 @@ impl ModelFiles {
         Ok(Self { families: self.families.clone(), ..Self::folder(folder)? })
     }
 
+    /// Opens another model as these files were opened: from the hub too, unless they are a
+    /// [`folder`](Self::folder), and with the same families.
+    pub fn open_other(&self, model: impl AsRef<Path>) -> Result<Self> {
+        let other = Self::find(model.as_ref(), self.on_download.clone())?;
+        Ok(Self { families: self.families.clone(), ..other })
+    }
+
     /// The folder's path or the repository's id.
     pub fn name(&self) -> &Path {
         self.top().shown_name()
+    }
+
+    /// If this is an adapter, the folder or the id of its base model.
+    pub fn adapter_base(&self) -> Option<&Path> {
+        self.adapter.as_ref().map(|_| self.base.shown_name())
     }
 
     fn top(&self) -> &Source {

@@ -16,6 +16,15 @@ pub(crate) struct Answer {
     pub tokens: Vec<u32>,
     /// Whether it ran out of tokens before it ended.
     pub is_cut: bool,
+    /// The token with which the model ended it, if it did.
+    pub end: Option<u32>,
+}
+
+impl Answer {
+    /// Every token that the model chose.
+    pub fn written(&self) -> impl Iterator<Item = u32> {
+        self.tokens.iter().copied().chain(self.end)
+    }
 }
 
 /// A model, and how it writes.
@@ -94,16 +103,16 @@ impl<'a, F: FnMut() -> Result<()>> Writing<'a, F> {
     fn finish(
         &mut self,
         row: usize,
-        Generated { mut tokens, stop, .. }: Generated,
+        Generated { mut tokens, stop, stop_token, .. }: Generated,
     ) -> Result<Answer> {
         if let Some(error) = self.failure.take() {
             return Err(error);
         }
         (self.check)()?;
         let Draft { stream, text } = self.take_draft(row)?;
-        tokens.pop_if(|last| Some(*last) == self.learned_end);
+        let end = stop_token.or_else(|| tokens.pop_if(|last| Some(*last) == self.learned_end));
         let is_cut = matches!(stop, Stop::MaxTokens | Stop::ContextFull);
-        Ok(Answer { text: text + &stream.finish()?, tokens, is_cut })
+        Ok(Answer { text: text + &stream.finish()?, tokens, is_cut, end })
     }
 
     fn take_draft(&mut self, row: usize) -> Result<Draft<'a>> {

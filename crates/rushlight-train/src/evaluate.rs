@@ -15,7 +15,7 @@ use crate::memory::Division;
 use crate::questions::Questions;
 use crate::step::InFlight;
 use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, Trial, inference_groups};
-use crate::{Evaluation, Event, Grading, Loss, Reading, Sampling};
+use crate::{Evaluation, Event, Grading, Guidance, Loss, Reading, Sampling, Task};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
 #[derive(Clone, Debug)]
@@ -39,6 +39,11 @@ pub struct EvalSettings {
     pub seed: u64,
     /// Has [`evaluate`] grade a language model's answers.
     pub grading: Grading,
+    /// The teacher to measure the divergence from, or the β of preferences. A run's model has its run's.
+    pub guidance: Guidance,
+    /// The model that the rewards of preferences are relative to. By default, the one that the model's
+    /// run started from, or else an adapter's base.
+    pub reference: Option<PathBuf>,
 }
 
 impl EvalSettings {
@@ -54,6 +59,8 @@ impl EvalSettings {
             sampling: Sampling::default(),
             seed: 0,
             grading: Grading::default(),
+            guidance: Guidance::default(),
+            reference: None,
         }
     }
 
@@ -75,6 +82,7 @@ pub fn evaluate(
     grading.check()?;
     let mut trial = Trial::open(Role::Evaluation, model, settings, &mut on_event)?;
     if !grading.is_on() {
+        trial.notice_preferences(settings)?;
         return score(&trial.load(model, settings, device, &mut on_event)?, &mut on_event);
     }
     grading.check_task(trial.task)?;
@@ -82,16 +90,16 @@ pub fn evaluate(
     grading.check_prompts(&questions.prompts)?;
     let judge = Judge::start(grading, Arc::default())?;
     // What only a grader reads would be refused as unused in a row to score.
-    let has_loss =
-        grading.grader.is_some() && questions.prompts.iter().all(|it| it.has_answer_turn);
+    let has_loss = grading.grader.is_some()
+        && questions.prompts.iter().all(|it| it.has_answer_turn)
+        && settings.reading.task.is_none_or(|task| !task.is_of_preferences() && task != Task::Grpo);
     let (mut evaluation, grades) = if has_loss {
         let test = questions.trial.load(model, settings, device, &mut |_| {})?;
         let writer = test.model.as_own().expect("it writes text");
         (score(&test, &mut on_event)?, questions.grade(writer, judge, &mut on_event)?)
     } else {
-        let (scored, scored_noun) = (questions.prompts.len(), "answers".into());
         (
-            Evaluation { loss: f64::NAN, scored, scored_noun, ..Evaluation::default() },
+            Evaluation::without_loss(questions.prompts.len()),
             questions.grade(&questions.load_model(model, device)?, judge, &mut on_event)?,
         )
     };
@@ -224,7 +232,9 @@ impl<'a> Scorer<'a> {
                     let mut values = result.to_vec::<f32>()?.into_iter();
                     loss += values.next().map_or(0.0, f64::from);
                     for piece in &pass.pieces {
-                        let own = Vec::from_iter(values.by_ref().take(piece.need.scored * width));
+                        // A preference is one item, however many of its tokens go through the head.
+                        let items = piece.need.scored.min(self.set.scored_in(piece.row));
+                        let own = Vec::from_iter(values.by_ref().take(items * width));
                         outputs.insert((piece.row, piece.part), own);
                     }
                     done += pass.pieces.iter().filter(|piece| piece.part == 0).count();

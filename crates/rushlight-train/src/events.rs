@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use crate::measures::null_as_nan;
-use crate::{Evaluation, MemoryPlan, Speed, Task, Unit};
+use crate::{Evaluation, Measure, MemoryPlan, Speed, Task, Unit};
 
 /// Before the name of a measure in the metrics.
 const VALIDATION: &str = "val_";
@@ -70,7 +70,7 @@ pub enum Event<'a> {
         trainable: usize,
         /// The number of a classifier's labels.
         classes: Option<usize>,
-        /// What is scored: `tokens`, `words` or `examples`.
+        /// What is scored: `tokens`, `words`, `examples`, `pairs` or `prompts`.
         scored_noun: &'static str,
         /// What the speed counts.
         unit: Unit,
@@ -86,6 +86,14 @@ pub enum Event<'a> {
         rows: usize,
         /// The most tokens in a row. Images have none.
         seq: Option<usize>,
+    },
+    /// Before the first step, the starting weights score the answers that preferences are about.
+    #[non_exhaustive]
+    Scoring {
+        /// Rows so far.
+        done: usize,
+        /// Rows in all.
+        total: usize,
     },
     /// Before the first step, the sizes of the run's passes are compiled.
     #[non_exhaustive]
@@ -164,7 +172,7 @@ pub struct Metrics {
     /// The validation loss after the update, where it was evaluated.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub val_loss: Option<f64>,
-    /// Such as `val_accuracy`.
+    /// Those of the step, such as `reward`, and those of the validation, such as `val_accuracy`.
     #[serde(flatten)]
     measures: Map<String, Value>,
     /// How many items those measures are of.
@@ -189,13 +197,28 @@ impl Metrics {
         }
     }
 
+    pub(crate) fn add_figures(&mut self, figures: &[Measure]) {
+        self.measures.extend(figures.iter().map(|it| (it.name.clone(), it.value.into())));
+    }
+
     pub(crate) fn set_validation(&mut self, evaluation: &Evaluation) {
-        self.val_loss = Some(evaluation.loss);
+        self.val_loss = evaluation.has_loss().then_some(evaluation.loss);
         let measures = evaluation.measures.iter();
-        self.measures =
-            measures.map(|it| (format!("{VALIDATION}{}", it.name), it.value.into())).collect();
-        self.val_examples =
-            (!self.measures.is_empty()).then_some(evaluation.graded.unwrap_or(evaluation.scored));
+        self.measures
+            .extend(measures.map(|it| (format!("{VALIDATION}{}", it.name), it.value.into())));
+        self.val_examples = (!evaluation.measures.is_empty())
+            .then_some(evaluation.graded.unwrap_or(evaluation.scored));
+    }
+
+    /// Whether it has the figures of an evaluation that was finite.
+    pub(crate) fn is_validated(&self) -> bool {
+        self.val_loss.is_some() || self.measures().any(|(name, _)| name == "grade")
+    }
+
+    /// What the task says of the step's own rows beside the loss, such as their `reward`.
+    pub fn figures(&self) -> impl Iterator<Item = (&str, f64)> {
+        let own = self.measures.iter().filter(|(name, _)| !name.starts_with(VALIDATION));
+        own.filter_map(|(name, value)| Some((&**name, value.as_f64()?)))
     }
 
     /// The measures on the validation data that are defined, where it was evaluated.

@@ -63,11 +63,13 @@ pub use objective::{
 pub use objectives::Task;
 pub use predict::{Prediction, predict};
 pub use preview::{Example, Preview, Span, preview, preview_on};
-pub use report::{AnsweredPrompt, MemoryFigures, SpeedFigures, Status, Summary, compare_runs};
+pub use report::{
+    AnsweredPrompt, GradedAnswer, MemoryFigures, SpeedFigures, Status, Summary, compare_runs,
+};
 #[doc(hidden)]
 pub use settings::parse;
 pub use settings::{
-    Bits, Computing, Conditions, Decay, Fitting, Grader, GraderFunction, Grading, Habits,
+    Bits, Computing, Conditions, Decay, Fitting, Grader, GraderFunction, Grading, Guidance, Habits,
     Precision, Sampling, Select, Shaping, TrainSettings, Warmup,
 };
 pub use speed::Speed;

@@ -92,7 +92,7 @@ fn read(
     let unsplit = Unsplit::read(None, Some(model), settings, on_event)?;
     let (data, labels) = (&*unsplit.data.all, unsplit.data.all.label_names().to_vec());
     let tokenizer = unsplit.pretrained.as_ref().and_then(|it| it.preprocessor.tokenizer());
-    let example = |row, part, content| {
+    let example = |row, part: (usize, usize), content| {
         let (tokens, spans) = match content {
             Content::Tokens(tokens) => spans(&tokens, tokenizer.expect("it gave the tokens"))?,
             Content::Image(path) => {
@@ -100,7 +100,13 @@ fn read(
             }
             Content::Other => Default::default(),
         };
-        Ok(Example { row: row + 1, part, tokens, spans, label: data.answer(row) })
+        Ok(Example {
+            row: row + 1,
+            part,
+            tokens,
+            spans,
+            label: data.answer_of_part(row, part.0 - 1),
+        })
     };
     let examples = (0..count.min(data.count())).flat_map(|row| {
         let parts = data.parts(row);

@@ -63,7 +63,7 @@ impl<'a> Questions<'a> {
         on_event: &mut dyn FnMut(Event<'_>),
         mut take: impl FnMut(Prediction) -> Result<()>,
     ) -> Result<()> {
-        self.answer(model, on_event, |row, Answer { text, tokens, is_cut }| {
+        self.answer(model, on_event, |row, Answer { text, tokens, is_cut, .. }| {
             let finish = if is_cut { "length" } else { "stop" };
             let fields =
                 [("text", json!(text)), ("tokens", json!(tokens)), ("finish", json!(finish))];
@@ -80,7 +80,7 @@ impl<'a> Questions<'a> {
     ) -> Result<Grades> {
         let mut grades = Grades::default();
         self.answer(model, on_event, |row, answer| {
-            judge.grade(&self.prompts[row], &answer, &mut grades)
+            judge.grade(&self.prompts[row], &answer, &mut grades).map(drop)
         })?;
         judge.finish().map(|()| grades)
     }

@@ -19,7 +19,9 @@ pub struct Speed {
     /// The mean time of a step by the device's own clock, if it has timestamps. What
     /// [`step_time`](Self::step_time) has on top, the device spent waiting between steps.
     pub device_time: Option<Duration>,
-    /// The data's tokens, or images, that are trained on each second.
+    /// For GRPO, the mean time in which a step wrote its answers. It is part of the step's.
+    pub writing_time: Option<Duration>,
+    /// The data's tokens, or images, that are trained on each second. For GRPO, its answers' tokens.
     pub items_per_second: f64,
     /// The share of what was computed that only filled a pass up to its size.
     pub filler: f64,
@@ -33,12 +35,20 @@ pub(crate) struct Stopwatch {
     timer: Timer,
     steps: usize,
     work: Work,
+    writing: Duration,
 }
 
 impl Stopwatch {
     pub fn start(device: &Device) -> Self {
         let (device, timer) = (device.clone(), Timer::new(&Stream::main(device)));
-        Self { start: Instant::now(), device, timer, steps: 0, work: Work::default() }
+        Self {
+            start: Instant::now(),
+            device,
+            timer,
+            steps: 0,
+            work: Work::default(),
+            writing: Duration::ZERO,
+        }
     }
 
     /// Has the device time what `submit` gives it, without waiting for that.
@@ -53,15 +63,18 @@ impl Stopwatch {
         self.timer.section(SECTION).and_then(Section::mean)
     }
 
-    /// Counts a step that has ended.
-    pub fn lap(&mut self, work: Work) -> Speed {
+    /// Counts a step that has ended, with any time that it spent `writing` answers.
+    pub fn lap(&mut self, work: Work, writing: Option<Duration>) -> Speed {
         self.steps += 1;
         self.work.all += work.all;
         self.work.real += work.real;
+        self.writing += writing.unwrap_or_default();
         let elapsed = self.start.elapsed();
         Speed {
             step_time: elapsed.div_f64(self.steps as f64),
-            device_time: self.device_time(),
+            // The device's clock sees only the training.
+            device_time: self.device_time().filter(|_| writing.is_none()),
+            writing_time: writing.map(|_| self.writing.div_f64(self.steps as f64)),
             items_per_second: self.work.real as f64 / elapsed.as_secs_f64(),
             filler: 1.0 - self.work.real as f64 / self.work.all.max(1) as f64,
             peak_bytes: self.device.stats().peak_bytes(),

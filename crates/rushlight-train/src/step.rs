@@ -3,15 +3,15 @@
 use std::collections::VecDeque;
 
 use rushlight::comm::{Communicator, DataParallel};
-use rushlight::nn::Stateful;
+use rushlight::nn::{Module, Stateful};
 use rushlight::optim::{Accumulator, AdamW, LossScale, StepReport};
 use rushlight::{
-    DType, Draft, Gradients, Readback, Result, Tensor, autocast, autocast_fp8, on_host,
+    DType, Draft, Gradients, Readback, Result, Tensor, Variable, autocast, autocast_fp8, on_host,
 };
 
-use crate::TrainSettings;
 use crate::memory::OptimizerOnHost;
 use crate::task::{Batch, Model, StepInput};
+use crate::{Loss, TrainSettings};
 
 /// How far the host may run ahead. Waiting for a result this old never leaves the device idle,
 /// and an interrupted run has few steps to finish.
@@ -32,7 +32,7 @@ impl Stepping {
         Self { weight_decay, clip, dtype, is_fp8: settings.computing.is_fp8() }
     }
 
-    pub fn in_precision(self, record: impl FnOnce() -> Tensor) -> Tensor {
+    pub fn in_precision<T>(self, record: impl FnOnce() -> T) -> T {
         if self.is_fp8 { autocast_fp8(record) } else { autocast(self.dtype, record) }
     }
 }
@@ -43,6 +43,8 @@ pub(crate) struct Stepper<'a> {
     accumulator: Accumulator,
     /// Only f16 has one.
     scale: Option<LossScale>,
+    /// The sums of the step's outputs so far, if its objective has a use for them.
+    output_sums: Option<Variable>,
     stepping: Stepping,
     updates_apart: bool,
     parallel: Option<DataParallel>,
@@ -89,8 +91,13 @@ impl<'a> Stepper<'a> {
             Some(parallel) if is_sharded => parallel.shard(build)?,
             _ => build()?,
         };
+        let output_sums = match model.objective.summed_outputs() {
+            0 => None,
+            width => Some(Variable::new(&Tensor::zeros([width], DType::F32, model.device()))?),
+        };
         Ok(Self {
             model,
+            output_sums,
             optimizer,
             accumulator: on_host(offloaded == OptimizerOnHost::All, || Accumulator::new(model))?,
             scale: (dtype == DType::F16).then(|| LossScale::new(model.device())).transpose()?,
@@ -124,8 +131,12 @@ impl<'a> Stepper<'a> {
         // Ranks divide by their joint count once their gradients are summed.
         let (weight, terms) =
             if self.parallel.is_some() { (1.0, scored) } else { (1.0 / scored.max(1) as f64, 1) };
+        let sums = self.output_sums.clone();
         move |batch| {
-            let loss = stepping.in_precision(|| model.loss(&batch).sum);
+            let Loss { sum: loss, outputs } = stepping.in_precision(|| model.loss(&batch));
+            if let Some((sums, outputs)) = sums.as_ref().zip(outputs) {
+                sums.assign(&(sums.tensor() + outputs.detach().to(DType::F32).sum_dim(0, false)));
+            }
             match &scale {
                 Some(scale) => scale.backward(&(loss * weight), terms),
                 None => (loss * weight).backward(),
@@ -171,6 +182,9 @@ impl<'a> Stepper<'a> {
         let StepInput { mut batches, scored, .. } = input;
         let (gradients, device) = (self.gradients(scored), self.model.device());
 
+        if batches.is_empty() {
+            self.add_nothing()?;
+        }
         let last = batches.pop_if(|_| !self.updates_apart);
         for batch in batches {
             device.step(|| self.accumulator.add(gradients(batch)))?;
@@ -183,6 +197,29 @@ impl<'a> Stepper<'a> {
         let gradients = parallel.gradients(scored, all)?.0;
         let loss = loss_of(&gradients);
         Ok(conclude(loss, parallel.update(&mut self.optimizer, gradients)?, self.scale.as_ref()))
+    }
+
+    /// A step without a pass has gradients of zero, so its update is that of the optimizer's momentum.
+    fn add_nothing(&mut self) -> Result<()> {
+        let (parameters, device) = (self.model.named_parameters()?, self.model.device());
+        device.step(|| {
+            let mut nothing = Gradients::new();
+            for (_, it) in parameters.iter().filter(|(_, it)| it.is_trainable()) {
+                nothing.insert(it, Tensor::zeros(it.shape(), it.dtype(), device));
+            }
+            nothing.set_loss(Tensor::zeros([], DType::F32, device));
+            self.accumulator.add(nothing);
+        })
+    }
+
+    /// This rank's sums of the last step's [outputs](crate::Objective::summed_outputs), which start afresh.
+    pub fn take_output_sums(&self) -> Result<Option<Tensor>> {
+        let Some(sums) = &self.output_sums else { return Ok(None) };
+        self.model.device().step(|| {
+            let taken = sums.tensor() + 0.0;
+            sums.assign(&Tensor::zeros(sums.shape(), DType::F32, self.model.device()));
+            Some(taken)
+        })
     }
 }
 

@@ -1,9 +1,11 @@
 //! `rushlight eval`.
 
+use std::path::PathBuf;
+
 use clap::Args;
 use indicatif::HumanCount;
 use rushlight::Result;
-use rushlight_train::{Grading, evaluate};
+use rushlight_train::{Grading, Guidance, evaluate};
 use serde_json::json;
 
 use crate::data_flags::InputFlags;
@@ -23,6 +25,11 @@ pub struct Flags {
     #[command(flatten)]
     pub grading: Grading,
     #[command(flatten)]
+    guidance: Guidance,
+    /// The model that the rewards of preferences are relative to [default: the one that the model's run started from, or an adapter's base]
+    #[arg(long, value_name = "MODEL")]
+    reference: Option<PathBuf>,
+    #[command(flatten)]
     device: DeviceFlags,
 }
 
@@ -30,6 +37,7 @@ pub fn run(flags: Flags) -> Result<()> {
     let (device, dtype) = flags.device.open()?;
     let mut settings = flags.input.settings(&flags.model, dtype);
     settings.grading = flags.grading;
+    (settings.guidance, settings.reference) = (flags.guidance, flags.reference);
     let evaluation = evaluate(&flags.model.open()?, &settings, &device, progress::data)?;
     if flags.json {
         return output::result(json!(evaluation.figures()));

@@ -14,6 +14,9 @@ use crate::output::{self, clock};
 use crate::progress;
 use crate::signals::Signals;
 
+/// Those of a step's figures that its line has room for.
+const SHOWN_FIGURES: [&str; 3] = ["reward", "reward_accuracy", "margin"];
+
 pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     if flags.dry_run {
         return dry_run::run(flags);
@@ -134,8 +137,11 @@ fn show(event: Event<'_>, total_steps: usize, unit: Unit) {
             let left =
                 speed.step_time.saturating_mul((total - step).try_into().unwrap_or(u32::MAX));
             let on_device = speed.device_time.map(|time| format!("device {}  ", millis(time)));
+            let figures = metrics.figures().filter(|(name, _)| SHOWN_FIGURES.contains(name));
+            let figures =
+                String::from_iter(figures.map(|(name, value)| format!("{name} {value:.4}  ")));
             let line = format!(
-                "step {step}/{total}  loss {:.4}  {} {unit}/s  {}peak {}  {} left",
+                "step {step}/{total}  loss {:.4}  {figures}{} {unit}/s  {}peak {}  {} left",
                 metrics.loss,
                 HumanCount(speed.items_per_second as u64),
                 on_device.unwrap_or_default(),
@@ -190,6 +196,9 @@ fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: Unit) 
         text += &format!(", {} a step", millis(speed.step_time));
         if let Some(time) = speed.device_time {
             text += &format!(" ({} on the device)", millis(time));
+        }
+        if let Some(time) = speed.writing_time {
+            text += &format!(" ({} to write its answers)", millis(time));
         }
         text += &format!(", peak memory {}", DecimalBytes(speed.peak_bytes));
     }

@@ -21,8 +21,8 @@ fn a_language_model_refuses_to_lose_part_of_a_row() {
     let sandbox = with_plain_template();
     let chat = json!([{"from": "human", "value": "q"}, {"from": "gpt", "value": "a"}]);
     for (row, column, phrase) in [
-        (json!({"prompt": "q", "completion": "a", "label": false}), "label", "bad answers"),
-        (json!({"conversations": chat, "kto_tag": "False"}), "kto_tag", "bad answers"),
+        (json!({"prompt": "q", "completion": "a", "label": 0}), "label", "--task kto"),
+        (json!({"conversations": chat, "kto_tag": "bad"}), "kto_tag", "bad answers"),
         (
             json!({"conversations": chat, "rejected": {"from": "gpt", "value": "b"}}),
             "rejected",

@@ -8,6 +8,7 @@ mod columns;
 mod commands;
 mod config_file;
 mod data_sets;
+mod distillation;
 mod divergence;
 mod families;
 mod four_bit;
@@ -21,10 +22,13 @@ mod memory;
 mod objectives;
 mod outputs;
 mod predicted_rows;
+mod preferences;
 mod profile;
 mod ranks;
 mod reports;
 mod resume;
+#[cfg(unix)]
+mod rewards;
 mod runs_as_models;
 #[cfg(unix)]
 mod signals;
@@ -79,6 +83,11 @@ impl Sandbox {
         serde_json::from_slice(&self.read("run/summary.json")).unwrap()
     }
 
+    /// One figure of each step.
+    fn curve(&self, name: &str) -> Vec<f64> {
+        self.metrics().iter().map(|line| line[name].as_f64().unwrap_or(f64::NAN)).collect()
+    }
+
     /// The names in a folder, sorted.
     fn list(&self, name: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(name)).unwrap();
@@ -126,6 +135,12 @@ impl Sandbox {
     fn run(&self, arguments: &str) -> Ran {
         Ran::from(&mut self.command(arguments))
     }
+}
+
+#[track_caller]
+fn assert_close(found: &[f64], expected: &[f64], tolerance: f64) {
+    let are_close = found.iter().zip(expected).all(|(one, other)| (one - other).abs() <= tolerance);
+    assert!(are_close && found.len() == expected.len(), "{found:?}, not {expected:?}");
 }
 
 /// A process that is killed when this is dropped.

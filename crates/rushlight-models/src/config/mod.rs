@@ -329,6 +329,11 @@ impl ModelConfig {
         self
     }
 
+    /// The [`savings`](Self::savings) that it has been given.
+    pub fn chosen_savings(&self) -> Savings {
+        self.savings
+    }
+
     /// The number of blocks in a model of tokens.
     pub fn blocks(&self) -> usize {
         self.architecture.sizes().layers

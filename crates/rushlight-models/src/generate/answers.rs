@@ -16,6 +16,7 @@ struct Answer<'a> {
     limit: (usize, Stop),
     /// An error waits for its turn too, so that no earlier answer is lost.
     end: Option<Result<Stop>>,
+    stop_token: Option<u32>,
 }
 
 pub(super) struct Answers<'a> {
@@ -49,7 +50,8 @@ impl<'a> Answers<'a> {
             _ => (max_tokens, Stop::MaxTokens),
         };
         let (number, end) = (self.kept.len(), (most_tokens == 0).then_some(Ok(stop)));
-        self.kept.insert(number, Answer { prompt, tokens: Vec::new(), limit, end });
+        self.kept
+            .insert(number, Answer { prompt, tokens: Vec::new(), limit, end, stop_token: None });
         let most_tokens = match config.architecture.rereads_past() {
             Some(turn) if length <= turn => most_tokens.min(turn + 1 - length),
             _ => most_tokens,
@@ -79,7 +81,10 @@ impl<'a> Answers<'a> {
             Err(_) => Some(refuse(
                 "the model's output is not finite; its weights are damaged, its training diverged, or it overflows --dtype f16",
             )),
-            Ok(token) if self.config.generation.stop.contains(&token) => Some(Ok(Stop::EndToken)),
+            Ok(token) if self.config.generation.stop.contains(&token) => {
+                answer.stop_token = Some(token);
+                Some(Ok(Stop::EndToken))
+            }
             Ok(token) => {
                 answer.tokens.push(token);
                 if on_token(number, token).is_break() {
@@ -95,8 +100,8 @@ impl<'a> Answers<'a> {
     /// The first answer, if it has ended.
     pub fn take_first(&mut self) -> Option<(usize, Result<Generated>)> {
         let first = self.kept.first_entry().filter(|first| first.get().end.is_some())?;
-        let (number, Answer { tokens, end, .. }) = first.remove_entry();
-        Some((number, end?.map(|stop| Generated { tokens, stop })))
+        let (number, Answer { tokens, end, stop_token, .. }) = first.remove_entry();
+        Some((number, end?.map(|stop| Generated { tokens, stop, stop_token })))
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use rushlight::{DType, Error, ErrorKind, Readback, RepeatedStep, Result, Tensor};
+use rushlight::{DType, Device, Error, ErrorKind, Readback, RepeatedStep, Result, Tensor};
 
 use super::cache::Cache;
 use super::limits::Limits;
@@ -10,7 +10,7 @@ use super::pages::PAGE_SIZE;
 use super::pass::{PassSizes, Piece, pack, unpack};
 use super::sampler::Sampler;
 use super::scheduler::Request;
-use crate::CausalLm;
+use crate::{CausalLm, GenerateSettings};
 
 /// The cache starts with room for this many new tokens in each row, since most answers are no longer.
 const FIRST_ROOM: usize = 512;
@@ -27,6 +27,7 @@ const ASSUMED_ROOM: usize = 2_000_000_000;
 
 pub(super) struct Engine<'a> {
     model: &'a CausalLm,
+    settings: &'a GenerateSettings,
     sampler: Sampler,
     dtype: DType,
     pub limits: Limits,
@@ -35,39 +36,71 @@ pub(super) struct Engine<'a> {
 }
 
 impl<'a> Engine<'a> {
+    /// It has no cache to speak of until it [takes one](Self::take_cache).
     pub fn new(
         model: &'a CausalLm,
-        sampler: Sampler,
-        dtype: DType,
+        settings: &'a GenerateSettings,
         requests: &[Request<'_>],
-        batch: usize,
     ) -> Result<Self> {
+        let (sampler, dtype) =
+            (Sampler::new(settings, model.config())?, model.generating_dtype(settings));
         let (device, widths) = (model.device(), model.config().architecture.cache_widths());
         // The sampler counts through all logits with 32 bits.
-        let batch = batch.min(i32::MAX as usize / model.config().vocabulary_size());
+        let batch = settings.batch.min(i32::MAX as usize / model.config().vocabulary_size());
         let (limits, cache) =
             (Limits::widest(requests, batch, device), Cache::new(&widths, 1, dtype, device)?);
-        let mut engine = Self { model, sampler, dtype, limits, cache, decoding: HashMap::new() };
-        engine.limits.pages = engine.fit_cache(requests)?;
+        Ok(Self { model, settings, sampler, dtype, limits, cache, decoding: HashMap::new() })
+    }
 
+    /// Fits the limits to the memory, and makes the cache that `requests` start with.
+    pub fn take_cache(&mut self, requests: &[Request<'_>]) -> Result<()> {
+        self.limits.pages = self.fit_cache(requests)?.min(self.useful_pages(requests));
         let at_first = |request: &Request<'_>| request.pages_for(FIRST_ROOM);
-        let pages: usize = requests.iter().take(engine.limits.rows).map(at_first).sum();
+        let pages: usize = requests.iter().take(self.limits.rows).map(at_first).sum();
         // Later prompts may be longer than the first.
-        let pages = if requests.len() > engine.limits.rows { pages + pages / 4 } else { pages };
-        let pages = pages.next_power_of_two().max(FEWEST_PAGES).min(engine.limits.pages).max(1);
-        engine.cache = Cache::new(&widths, pages, dtype, device)?;
-        Ok(engine)
+        let pages = if requests.len() > self.limits.rows { pages + pages / 4 } else { pages };
+        let pages = pages.next_power_of_two().max(FEWEST_PAGES).min(self.limits.pages).max(1);
+        let widths = self.model.config().architecture.cache_widths();
+        self.cache = Cache::new(&widths, pages, self.dtype, self.model.device())?;
+        Ok(())
+    }
+
+    /// With so many pages, no sequence waits for any.
+    fn useful_pages(&self, requests: &[Request<'_>]) -> usize {
+        let mut needs = Vec::from_iter(requests.iter().map(|it| it.pages_for(it.most_tokens)));
+        needs.sort_unstable();
+        let most: usize = needs.iter().rev().take(self.limits.rows).sum();
+        most.next_power_of_two().max(FEWEST_PAGES)
+    }
+
+    /// The least memory in which `requests` are served on `planner`, and the most that they take there.
+    pub fn needs(&self, requests: &[Request<'_>], planner: &Device) -> Result<[usize; 2]> {
+        let widths = self.model.config().architecture.cache_widths();
+        let page: usize = Cache::page_bytes(&widths, self.dtype).iter().sum();
+        let prompt = requests.iter().map(|it| it.prompt.len()).max().unwrap_or(1);
+        let text = requests.iter().map(Request::positions).max().unwrap_or(1);
+        let scratch = |limits: Limits| -> Result<usize> {
+            let reading = limits.of_prompts(limits.prompt_tokens, limits.prompt_keys, prompt);
+            let decoding = limits.of_decoding(limits.rows, text);
+            Ok(self.scratch_bytes(reading, planner)?.max(self.scratch_bytes(decoding, planner)?))
+        };
+        let prompt_tokens = PAGE_SIZE.min(self.limits.prompt_tokens);
+        let narrowest = Limits { rows: 1, prompt_tokens, prompt_keys: prompt, ..self.limits };
+        // The passes may take half, and a sequence that runs alone has the cache grow by an eighth.
+        let least = 2 * scratch(narrowest)?.max(text.div_ceil(PAGE_SIZE) * page * 9 / 8);
+        let most = scratch(self.limits)? + self.useful_pages(requests) * page;
+        Ok([least.min(most), most])
     }
 
     /// Queues a pass, for which the cache needs `pages`. The result has a token for each piece, or -1
     /// where the logits are not finite.
-    pub fn submit(&mut self, pieces: &[Piece<'_>], pages: usize, seed: u64) -> Result<Readback> {
+    pub fn submit(&mut self, pieces: &[Piece<'_>], pages: usize) -> Result<Readback> {
         if pages > self.cache.pages() {
             let usual = (GROWTH * self.cache.pages()).max(pages).min(self.limits.pages);
             self.cache.grow(if pages <= usual { usual } else { pages + pages / 8 })?;
         }
         let (device, sizes) = (self.model.device(), self.limits.sizes_for(pieces));
-        let lists = pack(pieces, sizes, seed, device);
+        let lists = pack(pieces, sizes, |number| self.settings.seed_of(number), device);
         if sizes.keys > 0 {
             return device.step(|| self.record(&lists, sizes, pieces))?.read();
         }
@@ -87,8 +120,12 @@ impl<'a> Engine<'a> {
         tokens
     }
 
+    fn known_room(&self) -> Option<u64> {
+        self.settings.memory.or_else(|| self.model.device().room_bytes())
+    }
+
     fn room(&self) -> usize {
-        let room = self.model.device().room_bytes();
+        let room = self.known_room();
         room.map_or(ASSUMED_ROOM, |bytes| usize::try_from(bytes).unwrap_or(usize::MAX))
     }
 
@@ -100,10 +137,11 @@ impl<'a> Engine<'a> {
         let mut room = self.room() / 2;
         if let Some(longest) =
             longest.filter(|it| requests.len() > 1 || it.prompt.len() > SHORT_PROMPT)
+            && self.settings.memory != Some(u64::MAX)
         {
             let (scratch, free) = (self.fit_passes(requests, longest.prompt.len())?, self.room());
             let needed = (longest.pages_for(1) * of_all).saturating_add(scratch);
-            if needed > free && self.model.device().room_bytes().is_some() {
+            if needed > free && self.known_room().is_some() {
                 let (number, tokens) = (longest.number + 1, longest.prompt.len());
                 let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e6);
                 let message = format!(
@@ -122,12 +160,13 @@ impl<'a> Engine<'a> {
 
     /// Shrinks the passes until their plans leave half of the room to the cache, and returns what they need.
     fn fit_passes(&mut self, requests: &[Request<'_>], prompt: usize) -> Result<usize> {
-        let half = self.room() / 2;
+        let (half, device) = (self.room() / 2, self.model.device());
         // A list of pages for the whole limit would take room that mostly goes unused.
         let text =
             requests.iter().map(|it| it.pages_for(FIRST_ROOM) * PAGE_SIZE).max().unwrap_or(0);
         let of_decoding = loop {
-            let bytes = self.scratch_bytes(self.limits.of_decoding(self.limits.rows, text))?;
+            let bytes =
+                self.scratch_bytes(self.limits.of_decoding(self.limits.rows, text), device)?;
             if bytes <= half || self.limits.rows == 1 {
                 break bytes;
             }
@@ -135,8 +174,10 @@ impl<'a> Engine<'a> {
         };
         loop {
             let Limits { prompt_tokens, prompt_keys, .. } = self.limits;
-            let bytes =
-                self.scratch_bytes(self.limits.of_prompts(prompt_tokens, prompt_keys, prompt))?;
+            let bytes = self.scratch_bytes(
+                self.limits.of_prompts(prompt_tokens, prompt_keys, prompt),
+                device,
+            )?;
             if bytes <= half || prompt_tokens <= PAGE_SIZE {
                 return Ok(bytes.max(of_decoding));
             }
@@ -145,10 +186,10 @@ impl<'a> Engine<'a> {
         }
     }
 
-    fn scratch_bytes(&self, sizes: PassSizes) -> Result<usize> {
+    fn scratch_bytes(&self, sizes: PassSizes, planner: &Device) -> Result<usize> {
         let device = self.model.device();
-        let draft = device.draft(|| self.record(&pack(&[], sizes, 0, device), sizes, &[]))?;
-        let step = device.plan(draft)?;
+        let draft = device.draft(|| self.record(&pack(&[], sizes, |_| 0, device), sizes, &[]))?;
+        let step = planner.plan(draft)?;
         // Two passes are under way, and a device may keep a copy of what each is given.
         Ok(usize::try_from(step.scratch_bytes() + 4 * step.passing_bytes()).unwrap_or(usize::MAX))
     }

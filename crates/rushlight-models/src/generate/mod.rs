@@ -12,14 +12,13 @@ mod scheduler;
 
 use std::ops::ControlFlow;
 
-use rushlight::{DType, Error, Result};
+use rushlight::{DType, Device, Error, Result};
 
 use self::answers::Answers;
 pub(crate) use self::cache::{CacheView, CachedKeys};
 use self::engine::Engine;
 use self::pass::Next;
 pub use self::reading::KvCache;
-use self::sampler::Sampler;
 use self::scheduler::{Request, Scheduler};
 use crate::CausalLm;
 use crate::random::random;
@@ -46,10 +45,22 @@ pub struct GenerateSettings {
     pub repetition_penalty: Option<f64>,
     /// The same seed gives the same text.
     pub seed: u64,
+    /// A seed for each of the first prompts of [`CausalLm::generate_all`], so that its text does not
+    /// depend on its place among them.
+    pub seeds: Vec<u64>,
     /// The type to compute in. By default, the one that the device prefers.
     pub dtype: Option<DType>,
     /// The most prompts that [`CausalLm::generate_all`] continues at once, where memory allows. 256 by default.
     pub batch: usize,
+    /// The bytes that the cache and the passes may take. By default, what is free on the device, which
+    /// may then decide how prompts share passes, and so the rounding. `u64::MAX` plans nothing.
+    pub memory: Option<u64>,
+}
+
+impl GenerateSettings {
+    fn seed_of(&self, prompt: usize) -> u64 {
+        self.seeds.get(prompt).copied().unwrap_or_else(|| random(self.seed, prompt as u64))
+    }
 }
 
 impl Default for GenerateSettings {
@@ -62,8 +73,10 @@ impl Default for GenerateSettings {
             min_p: None,
             repetition_penalty: None,
             seed: 0,
+            seeds: Vec::new(),
             dtype: None,
             batch: 256,
+            memory: None,
         }
     }
 }
@@ -76,6 +89,8 @@ pub struct Generated {
     pub tokens: Vec<u32>,
     /// Why there are no more.
     pub stop: Stop,
+    /// The stop token, if the model chose one.
+    pub stop_token: Option<u32>,
 }
 
 /// Why generation ended.
@@ -133,6 +148,24 @@ impl CausalLm {
         self.continue_all(&prompts, settings, &mut on_token, &mut take)
     }
 
+    /// What [`generate_all`](Self::generate_all) takes of `device` beside the weights, for prompts of up
+    /// to these `lengths`: the least [`memory`](GenerateSettings::memory) that will do, and the most
+    /// that it has a use for. The model may be on the device's stand-in.
+    pub fn generating_bytes(
+        &self,
+        lengths: &[usize],
+        settings: &GenerateSettings,
+        device: &Device,
+    ) -> Result<[u64; 2]> {
+        let ids = vec![0; lengths.iter().copied().max().unwrap_or(0)];
+        let mut answers = Answers::new(self.config());
+        let mut requests = Vec::new();
+        for &length in lengths {
+            requests.extend(answers.expect(&ids[..length], settings.max_tokens)?);
+        }
+        Ok(Engine::new(self, settings, &requests)?.needs(&requests, device)?.map(|it| it as u64))
+    }
+
     fn continue_all(
         &self,
         prompts: &[&[u32]],
@@ -168,8 +201,9 @@ impl CausalLm {
             most_tokens: *most_tokens,
         });
         // Their draws are counted from 0 again.
-        let settings =
-            GenerateSettings { seed: random(settings.seed, u64::MAX), ..settings.clone() };
+        let anew = |&seed: &u64| random(seed, u64::MAX);
+        let (seed, seeds) = (anew(&settings.seed), settings.seeds.iter().map(anew).collect());
+        let settings = GenerateSettings { seed, seeds, ..settings.clone() };
         self.serve(again.collect(), &settings, &mut answers, on_token, &mut take)
     }
 
@@ -181,9 +215,8 @@ impl CausalLm {
         on_token: &mut dyn FnMut(usize, u32) -> ControlFlow<()>,
         take: &mut dyn FnMut(usize, Result<Generated>) -> Result<()>,
     ) -> Result<()> {
-        let (sampler, dtype) =
-            (Sampler::new(settings, self.config())?, self.generating_dtype(settings));
-        let mut engine = Engine::new(self, sampler, dtype, &requests, settings.batch)?;
+        let mut engine = Engine::new(self, settings, &requests)?;
+        engine.take_cache(&requests)?;
         let mut scheduler = Scheduler::new(requests, engine.limits);
         // A GPU always has the next pass queued while the host looks at the tokens of the one before.
         let runs_ahead = self.device().info().backend() != "cpu";
@@ -195,7 +228,7 @@ impl CausalLm {
             );
             let mut due = None;
             if !pieces.is_empty() {
-                due = Some((drawing, engine.submit(&pieces, pages, settings.seed)?));
+                due = Some((drawing, engine.submit(&pieces, pages)?));
             }
             let is_last = due.is_none();
             if runs_ahead {

@@ -100,8 +100,13 @@ impl<T> Lists<T> {
     }
 }
 
-/// The lists of `pieces`, end to end. A draw's key follows from `seed`, its sequence and its count.
-pub(super) fn pack(pieces: &[Piece<'_>], sizes: PassSizes, seed: u64, device: &Device) -> Tensor {
+/// The lists of `pieces`, end to end. A draw's key follows from its sequence's seed and its count.
+pub(super) fn pack(
+    pieces: &[Piece<'_>],
+    sizes: PassSizes,
+    seed_of: impl Fn(usize) -> u64,
+    device: &Device,
+) -> Tensor {
     let mut lists = Lists::<Vec<i32>>::default();
     for piece @ Piece { positions, ids, pages, .. } in pieces {
         let (first_key, slot) = (lists.key_slots.len(), |position| piece.slot(position) as i32);
@@ -124,7 +129,7 @@ pub(super) fn pack(pieces: &[Piece<'_>], sizes: PassSizes, seed: u64, device: &D
         lists.next_slots.push(piece.next_slot().map_or(-1, |slot| slot as i32));
         let (known, key) = match piece.next {
             Next::MoreOfPrompt => (-1, 0),
-            Next::Draw(count) => (-1, random(random(seed, piece.number as u64), count as u64)),
+            Next::Draw(count) => (-1, random(seed_of(piece.number), count as u64)),
             Next::Known(token) => (token as i32, 0),
         };
         lists.known.push(known);

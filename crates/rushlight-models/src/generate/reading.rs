@@ -45,7 +45,7 @@ impl CausalLm {
         }];
         let keys = if end - start == 1 { 0 } else { end };
         let sizes = PassSizes { tokens: end - start, keys, rows: 1, width };
-        let lists = unpack(&pack(&pieces, sizes, 0, self.device()), sizes);
+        let lists = unpack(&pack(&pieces, sizes, |_| 0, self.device()), sizes);
         self.read(&cache.cache, &lists, &pieces)
     }
 

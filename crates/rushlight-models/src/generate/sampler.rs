@@ -175,7 +175,8 @@ mod tests {
             pages: &[0],
         };
         let sizes = PassSizes { tokens: rows, keys: 0, rows, width: 1 };
-        let lists = pack(&Vec::from_iter((0..rows).map(piece)), sizes, 5, device);
+        let lists =
+            pack(&Vec::from_iter((0..rows).map(piece)), sizes, |row| random(5, row as u64), device);
         let ids = Tensor::from_vec([&[3, 1, 3][..], &[2; 13]].concat(), [16, 1], device);
         let logits = Tensor::from_vec(logits.repeat(rows), [rows, logits.len()], device);
         device

@@ -20,6 +20,8 @@ pub struct LanguageHead<'a> {
     pub divisor: Option<f64>,
     /// Bounds the logits after that: each `z` becomes `cap * tanh(z / cap)`.
     pub soft_cap: Option<f64>,
+    /// What they are divided by at last.
+    pub(crate) temperature: Option<f64>,
 }
 
 impl<'a> LanguageHead<'a> {
@@ -28,7 +30,7 @@ impl<'a> LanguageHead<'a> {
         embedding: &'a TokenTable<Embedding>,
         output: Option<&'a TokenTable<Linear>>,
     ) -> Self {
-        Self { embedding, output, divisor: None, soft_cap: None }
+        Self { embedding, output, divisor: None, soft_cap: None, temperature: None }
     }
 
     /// Maps states `[.., width]` to the logits `[.., vocabulary]` of each next token.
@@ -39,8 +41,12 @@ impl<'a> LanguageHead<'a> {
             Some(output) => output.logits(states),
             None => self.embedding.logits(states),
         };
-        match self.soft_cap {
+        let logits = match self.soft_cap {
             Some(cap) => ((logits.to(DType::F32) * cap.recip()).tanh() * cap).to(logits.dtype()),
+            None => logits,
+        };
+        match self.temperature {
+            Some(temperature) => logits.to(DType::F32) / temperature,
             None => logits,
         }
     }
@@ -51,15 +57,19 @@ impl<'a> LanguageHead<'a> {
     /// Whatever loss is made of them, only one chunk of logits exists at a time. The backward pass
     /// computes each chunk again.
     pub fn token_log_probs(self, states: &Tensor, targets: &Tensor) -> Tensor {
-        let vocabulary = self.embedding.table().weight.shape()[0];
-        let rows = (CHUNK_ELEMENTS / vocabulary / TILE_ROWS).max(1) * TILE_ROWS;
-        let count = states.size(0);
-        let sizes = Vec::from_iter((0..count.max(1)).step_by(rows).map(|at| rows.min(count - at)));
+        let sizes = self.chunks(states.size(0), 1);
         let chunks = states.split(&sizes, 0).into_iter().zip(targets.split(&sizes, 0));
         let of_chunk = |(states, targets): (Tensor, Tensor)| {
             recompute(|| self.logits(&states).cross_entropy_per_label(&targets))
         };
         -Tensor::cat(&Vec::from_iter(chunks.map(of_chunk)), 0)
+    }
+
+    /// The rows of each chunk, where so many `heads` have their logits at once.
+    pub(crate) fn chunks(self, count: usize, heads: usize) -> Vec<usize> {
+        let vocabulary = self.embedding.table().weight.shape()[0];
+        let rows = (CHUNK_ELEMENTS / heads / vocabulary / TILE_ROWS).max(1) * TILE_ROWS;
+        (0..count.max(1)).step_by(rows).map(|at| rows.min(count - at)).collect()
     }
 
     /// Minus the sum of [`token_log_probs`](Self::token_log_probs), in one product less.

@@ -71,6 +71,14 @@ impl Tokenizer {
         self.eos
     }
 
+    /// The first id that stands for another token in `other`, with its token in each.
+    pub fn first_difference(&self, other: &Self) -> Option<(u32, [Option<String>; 2])> {
+        let both = [&self.inner, &other.inner];
+        let last = both.iter().flat_map(|it| it.get_vocab(true).into_values()).max()?;
+        let tokens = (0..=last).map(|id| (id, both.map(|it| it.id_to_token(id))));
+        tokens.into_iter().find(|(_, [own, other])| own != other)
+    }
+
     /// A CRC-32 of what decides the ids: the files, the model's type, and any date that the chat template writes.
     #[doc(hidden)]
     pub fn checksum(&self) -> u32 {

@@ -93,7 +93,7 @@ impl RandomJob {
             config,
             |_| true,
             device,
-            |it| Model::new(&set.objective, Some(it), None, device),
+            |it| Model::new(&set.objective, Some(it), None, dtype, device),
         )?;
         if settings.lora.is_some() {
             model.keep_adapter_apart()?;

@@ -1,11 +1,11 @@
 //! A row of which only the answers are learned: a chat, or a prompt and its completion.
 
 use rushlight::Result;
-use rushlight_models::{Chat, ChatTokens, Tokenizer};
+use rushlight_models::{Chat, ChatTokens, Tokenizer, Unused};
 
 use super::columns::{Layout, Turns};
 use super::item::Encoded;
-use super::store::{SCORED, STARTS};
+use super::store::{SCORED, SECOND, STARTS};
 use super::table::Row;
 use super::version_1::FormerChat;
 use super::{Reading, Task, record};
@@ -20,6 +20,8 @@ pub(super) enum Exchange {
         prompt: String,
         completion: String,
     },
+    /// One or two answers to a prompt, each with whether it is a good one.
+    Judged(Vec<(Exchange, bool)>),
 }
 
 impl Exchange {
@@ -62,6 +64,12 @@ impl Exchange {
                 Ok(Self::Completion { prompt, completion })
             }
             Layout::Rendered { text } => record::text(row, text).map(Self::Rendered),
+            Layout::Preference { .. } | Layout::Judged { .. } => {
+                let sides = layout.sides(row)?.into_iter().map(|side| {
+                    Ok((Self::of_today(&side.row, &side.layout, reading, tokenizer)?, side.is_good))
+                });
+                sides.collect::<Result<_, _>>().map(Self::Judged)
+            }
             _ => unreachable!("the others have no turns"),
         }
     }
@@ -70,6 +78,7 @@ impl Exchange {
         match self {
             Self::Former(_, today) => today.as_ref().is_some_and(|it| it.has_empty_message()),
             Self::Chat(chat) => chat.has_empty_message(),
+            Self::Judged(sides) => sides.iter().any(|(side, _)| side.has_empty_message()),
             Self::Rendered(text) | Self::Completion { completion: text, .. } => {
                 text.trim().is_empty()
             }
@@ -79,6 +88,7 @@ impl Exchange {
     pub fn is_templated(&self) -> bool {
         match self {
             Self::Former(_, today) => today.as_ref().is_none_or(|it| it.is_templated()),
+            Self::Judged(sides) => sides.iter().any(|(side, _)| side.is_templated()),
             other => matches!(other, Self::Chat(_)),
         }
     }
@@ -90,14 +100,38 @@ impl Exchange {
             Self::Completion { prompt, completion } => {
                 tokenizer.encode_completion(prompt, completion, seq)?
             }
+            Self::Judged(sides) => return judged(sides, tokenizer, seq),
             Self::Former(former, today) => {
                 let today = today.as_ref().and_then(|it| it.encode(tokenizer, seq).ok());
                 return Ok(in_place_of(former.tokens(tokenizer, seq), today));
             }
         };
         let tokens = stored(&std::mem::take(&mut about.rows));
-        Ok(Encoded { tokens, was_cut: about.is_cut, about, former: None })
+        Ok(Encoded { tokens, was_cut: about.is_cut, about, ..Encoded::default() })
     }
+}
+
+/// The answers one after another. The row has no tokens if an answer has none, or if the two are alike.
+fn judged(sides: &[(Exchange, bool)], tokenizer: &Tokenizer, seq: usize) -> Result<Encoded> {
+    let (mut all, mut is_whole) = (Encoded::default(), true);
+    for (side, is_good) in sides {
+        let Encoded { mut tokens, was_cut, about, .. } = side.encode(tokenizer, seq)?;
+        is_whole &= !tokens.is_empty();
+        all.is_alike = is_whole && tokens == all.tokens;
+        all.was_cut |= was_cut;
+        all.about.unanswered += about.unanswered;
+        let is_new = |one: &Unused| all.about.unused.iter().all(|known| known.field != one.field);
+        all.about.unused.extend(Vec::from_iter(about.unused.into_iter().filter(is_new)));
+        if let Some(first) = tokens.first_mut() {
+            *first |= if *is_good { 0 } else { SECOND };
+            *first |= if all.tokens.is_empty() { 0 } else { STARTS };
+        }
+        all.tokens.extend(tokens);
+    }
+    if all.is_alike || !is_whole {
+        all.tokens.clear();
+    }
+    Ok(all)
 }
 
 /// A run of version 1 has just the rows that it had, since its order and its split go by their numbers.

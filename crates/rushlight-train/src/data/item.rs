@@ -62,6 +62,8 @@ pub(super) struct Item<'a> {
 pub(super) struct Encoded {
     pub tokens: Vec<u32>,
     pub was_cut: bool,
+    /// Whether it is a preference between two answers with the same tokens.
+    pub is_alike: bool,
     /// What else there is to say of an exchange.
     pub about: ChatRows,
     /// For a run of version 1, the tokens that that version gave the exchange.

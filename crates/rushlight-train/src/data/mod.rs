@@ -22,6 +22,7 @@ mod names;
 mod origin;
 mod other_columns;
 mod packing;
+mod preferred;
 mod prompts;
 mod python;
 mod reading;

@@ -37,6 +37,7 @@ impl Picked<'_> {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Prompt {
     pub tokens: Vec<u32>,
     pub is_templated: bool,
@@ -189,6 +190,11 @@ impl Source {
         unused: &mut UnusedParts,
     ) -> Result<Prompt> {
         let malformed = |problem: String| file.at(row.number, problem);
+        if let Some(side) = layout.sides(row).map_err(malformed)?.first() {
+            let mut prompt = self.prompt(&side.row, file, &side.layout, tokenizer, unused)?;
+            prompt.answer.take_if(|_| !side.is_good);
+            return Ok(prompt);
+        }
         let failed = |error: rushlight::Error| malformed(error.to_string());
         let text = |column: &str| {
             row.get(column).map(|_| record::text(row, column)).transpose().map_err(malformed)

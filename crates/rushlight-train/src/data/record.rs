@@ -76,6 +76,10 @@ fn is_message(item: &Value) -> bool {
     has(["role", "content"]) || has(["from", "value"])
 }
 
+pub(super) fn is_question(message: &Value) -> bool {
+    [&message["role"], &message["from"]].iter().any(|&role| role == "user" || role == "human")
+}
+
 /// Gives one of a [`chat`]'s messages a `role` and a `content`, if it was written as ShareGPT does.
 pub(super) fn give_usual_keys(message: &mut Value) {
     let Some(fields) = message.as_object_mut() else { return };

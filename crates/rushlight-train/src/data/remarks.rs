@@ -39,7 +39,7 @@ impl Summary {
             on_event(Event::Remark { path, remark: &format!("not using {unused}") });
         }
         let Encoding::Rows { seq, may_cut } = encoding else { return Ok(()) };
-        let all = self.rows + self.unscored.count + self.unlabelled.count;
+        let all = self.rows + self.unscored.count + self.alike.count + self.unlabelled.count;
         if self.unlabelled.count == all {
             return Err(invalid(format_args!(
                 "no row of {} has a label; fill them in, or name the right column with --label-column",
@@ -52,6 +52,19 @@ impl Summary {
             }
             false => ("have no answer of the assistant to learn".to_owned(), ""),
         };
+        let (alike, more) = match self.cut.count {
+            0 => ("have the same chosen and rejected answer".to_owned(), ""),
+            _ => (
+                format!("have the same chosen and rejected answer within {seq} tokens"),
+                ", or raise --seq",
+            ),
+        };
+        if self.rows == 0 && self.unscored.count == 0 {
+            let (path, first) = (path.display(), &self.alike.first);
+            return Err(invalid(format_args!(
+                "all rows of {path} {alike} (the first: {first}); check the columns{more}"
+            )));
+        }
         if self.rows == 0 {
             let (path, first) = (path.display(), &self.unscored.first);
             return Err(invalid(format_args!(
@@ -73,6 +86,7 @@ impl Summary {
                 ),
             ),
             (&self.unscored, &format!("{nothing}, and were left out")),
+            (&self.alike, &format!("{alike}, and were left out")),
             (&self.unanswered, "go on after their last answer, with messages that teach nothing"),
             (&self.empty, "have an empty text or message, and are used as they are"),
             (&self.unlabelled, "have no label, and were left out"),

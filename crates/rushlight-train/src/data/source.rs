@@ -47,6 +47,7 @@ impl Source {
         if source.parts.is_empty() {
             return Err(source.empty());
         }
+        source.notice_judgements()?;
         if let Some(Layout::Labelled { .. }) = source.layout() {
             source.target = Target::of(&source, source.asked.task, source.asked.head)?;
         }
@@ -244,7 +245,8 @@ impl Source {
             .map_err(|problem| file.refuse(problem))
         };
         let mut layout = guess(&names)?;
-        if rows == SAMPLED_ROWS && matches!(layout, Layout::Chat { .. }) {
+        if rows == SAMPLED_ROWS && matches!(layout, Layout::Chat { .. } | Layout::Preference { .. })
+        {
             add_optional_keys(&file, &mut names)?;
             layout = guess(&names)?;
         }

@@ -17,7 +17,7 @@ use super::labels::Label;
 use super::unused::UnusedParts;
 
 /// Changes with anything that gives the same files other tokens or another summary.
-pub(super) const REVISION: u32 = 4;
+pub(super) const REVISION: u32 = 5;
 /// That of the layout of the tokens and the rows. It enters the checksum that checkpoints record.
 pub(super) const VERSION: u32 = 3;
 const MAGIC: &[u8; 12] = b"RUSHLIGHTTOK";
@@ -34,7 +34,7 @@ pub(crate) const STARTS: u32 = 1 << 30;
 /// The bit that marks an entry as no token, but the index of a label: one of its row's, or the tag of
 /// the word before it.
 pub(crate) const LABEL: u32 = 1 << 29;
-/// The bit that marks the first token of type 1 in a pair.
+/// The bit that marks the first token of type 1 in a pair, or of a bad answer and its prompt.
 pub(crate) const SECOND: u32 = 1 << 28;
 /// An entry's id, or its label's index.
 pub(crate) const ID_BITS: u32 = SECOND - 1;
@@ -51,7 +51,9 @@ pub(crate) struct Summary {
     pub labels: Vec<Label>,
     pub cut: Tally,
     pub unscored: Tally,
-    /// For each of those, how many rows were kept before it.
+    /// Preferences between two answers that are the same.
+    pub alike: Tally,
+    /// For each row of those two kinds, how many rows were kept before it.
     pub kept_before_unscored: Vec<usize>,
     pub empty: Tally,
     pub unlabelled: Tally,

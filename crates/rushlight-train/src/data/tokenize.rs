@@ -287,7 +287,7 @@ impl<'a> Pipeline<'a> {
         let encoded: Vec<_> =
             items.par_iter().map(|item| item.encode(tokenizer, encoding)).collect();
         for (item, encoded) in items.iter().zip(encoded) {
-            let Encoded { tokens, was_cut, about, former } =
+            let Encoded { tokens, was_cut, is_alike, about, former } =
                 encoded.map_err(|error| item.file.at(item.number, error))?;
             let writer = &mut self.writer;
             item.count_if(was_cut, &mut writer.summary.cut);
@@ -305,7 +305,8 @@ impl<'a> Pipeline<'a> {
                     writer.add_tokens(&tokens).and_then(|()| writer.end_row(value))
                 }
                 Content::Exchange { .. } if tokens.is_empty() => {
-                    item.count_if(true, &mut writer.summary.unscored);
+                    item.count_if(!is_alike, &mut writer.summary.unscored);
+                    item.count_if(is_alike, &mut writer.summary.alike);
                     writer.summary.kept_before_unscored.push(writer.summary.rows);
                     continue;
                 }

@@ -131,7 +131,7 @@ impl UnusedParts {
 fn column_problem(name: &str, spare: Spare, layout: &Layout, purpose: Purpose) -> String {
     let choices = match layout {
         _ if spare == Spare::Veto => {
-            return "it marks bad answers, which would be learned like good ones. Remove those rows.".into();
+            return "it marks bad answers, which would be learned like good ones. Remove those rows, or learn from them with --task kto and --label-column.".into();
         }
         _ if spare == Spare::HeldOut => {
             return "it sets these rows apart for validation or tests, and they would be mixed with the others. Give each set a file of its own.".into();
@@ -140,7 +140,7 @@ fn column_problem(name: &str, spare: Spare, layout: &Layout, purpose: Purpose) -
             return "a model of text cannot read images, sounds or videos.".into();
         }
         _ if ["chosen", "rejected"].contains(&name) => {
-            return "it holds a preference, which cannot be learned. To learn the better answers alone, name them with --response-column.".into();
+            return "it holds a preference, which --task dpo learns from the columns \"chosen\" and \"rejected\". To learn the better answers alone, name them with --response-column.".into();
         }
         Layout::Similar { .. } if spare == Spare::Part => {
             "Each pair would be learned as alike: keep only such rows, or learn the scores with --task regress"

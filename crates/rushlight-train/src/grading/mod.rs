@@ -12,7 +12,7 @@ use serde_json::json;
 
 use self::command::GraderCommand;
 use crate::answer::Answer;
-use crate::data::Prompt;
+use crate::data::{Prompt, Source};
 use crate::errors::invalid;
 use crate::{Evaluation, Grader, GraderFunction, Grading, Measure, Task};
 
@@ -54,6 +54,16 @@ impl Grading {
         Ok(())
     }
 
+    /// What grades the answers to the prompts of `source`. A resume may have a command from the
+    /// stored run, so the user is told what will be run.
+    pub(crate) fn describe(&self, source: &Source) -> String {
+        match &self.grader_command {
+            Some(command) => format!("grading with the command {command:?}"),
+            None if self.is_own() => "grading with a function".into(),
+            None => source.describe_right_answer(),
+        }
+    }
+
     /// Refuses the `prompts` that a built-in grader could not grade.
     pub(crate) fn check_prompts(&self, prompts: &[Prompt]) -> Result<()> {
         let Some(rule) = self.grader else { return Ok(()) };
@@ -88,11 +98,11 @@ impl Judge {
         }
     }
 
-    /// Adds the grade of `answer` to `grades`.
-    pub fn grade(&mut self, prompt: &Prompt, answer: &Answer, grades: &mut Grades) -> Result<()> {
+    /// Adds the grade of `answer` to `grades`, and returns it.
+    pub fn grade(&mut self, prompt: &Prompt, answer: &Answer, grades: &mut Grades) -> Result<f64> {
         let question =
             || json!({"prompt": prompt.asked, "completion": answer.text, "row": prompt.cells});
-        grades.sum += match self {
+        let grade = match self {
             Self::Rule(rule) => {
                 prompt.answer.as_ref().is_some_and(|due| rule.accepts(&answer.text, due)).into()
             }
@@ -104,12 +114,13 @@ impl Judge {
                     .map_err(|problem| at(prompt, &problem))?
             }
         };
+        grades.sum += grade;
         if !grades.sum.is_finite() {
             return Err(at(prompt, "wrote grades that are too large to add up"));
         }
         grades.cut += usize::from(answer.is_cut);
         grades.count += 1;
-        Ok(())
+        Ok(grade)
     }
 
     /// Fails if a command has written on after the grade of the `last` prompt so far.

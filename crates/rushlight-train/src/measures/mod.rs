@@ -9,6 +9,10 @@ use std::fmt::{self, Display};
 use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::{Map, Value};
 
+/// The measure of a task whose loss is a divergence from a teacher, and so has no perplexity.
+pub(crate) const DIVERGENCE: &str = "divergence";
+const ANSWERS: &str = "answers";
+
 /// How well a model does on some data.
 #[derive(Clone, Debug, Default, Deserialize, Serialize)]
 #[non_exhaustive]
@@ -18,7 +22,7 @@ pub struct Evaluation {
     pub loss: f64,
     /// How many items were scored.
     pub scored: usize,
-    /// What they are: `tokens`, `words`, `examples` or `answers`.
+    /// What they are: `tokens`, `words`, `examples`, `pairs` or `answers`, which have no loss.
     pub scored_noun: String,
     /// How many answers a grader scored.
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -85,6 +89,20 @@ pub struct Confusion {
 }
 
 impl Evaluation {
+    /// For answers that are only graded.
+    pub(crate) fn without_loss(scored: usize) -> Self {
+        Self { loss: f64::NAN, scored, scored_noun: ANSWERS.into(), ..Self::default() }
+    }
+
+    pub(crate) fn has_loss(&self) -> bool {
+        self.scored_noun != ANSWERS
+    }
+
+    /// Whether its loss is finite, if it has one.
+    pub(crate) fn is_sound(&self) -> bool {
+        !self.has_loss() || self.loss.is_finite()
+    }
+
     /// The measure of this name.
     pub fn measure(&self, name: &str) -> Option<f64> {
         self.measures.iter().find(|it| it.name == name).map(|it| it.value)
@@ -92,7 +110,8 @@ impl Evaluation {
 
     /// The exponential of a language model's loss.
     pub fn perplexity(&self) -> Option<f64> {
-        (self.scored_noun == "tokens").then(|| self.loss.exp())
+        (self.scored_noun == "tokens" && self.measure(DIVERGENCE).is_none())
+            .then(|| self.loss.exp())
     }
 
     /// The loss, the measures and the count, under their names.
@@ -115,14 +134,14 @@ impl Evaluation {
             self.measures.first().map_or(0.0, |it| if it.is_error { -it.value } else { it.value });
         let [first, loss] =
             [first, -self.loss].map(|it| if it.is_nan() { f64::NEG_INFINITY } else { it });
-        (self.loss.is_finite(), first, loss)
+        (self.is_sound(), first, loss)
     }
 }
 
 /// Such as `loss 0.3121, accuracy 91.40%, macro_f1 0.9137`.
 impl Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let loss = Some(("loss", self.loss)).filter(|_| self.scored_noun != "answers");
+        let loss = Some(("loss", self.loss)).filter(|_| self.has_loss());
         let all = loss.into_iter().chain(self.measures.iter().map(|it| (&*it.name, it.value)));
         f.write_str(
             &Vec::from_iter(all.map(|(name, value)| format!("{name} {}", shown(name, value))))
@@ -135,7 +154,7 @@ impl Display for Evaluation {
 pub(crate) fn shown(name: &str, value: f64) -> String {
     match name {
         _ if value.is_nan() => "undefined".into(),
-        "accuracy" | "cut_off" => format!("{:.2}%", 100.0 * value),
+        "accuracy" | "reward_accuracy" | "cut_off" => format!("{:.2}%", 100.0 * value),
         _ => format!("{value:.4}"),
     }
 }

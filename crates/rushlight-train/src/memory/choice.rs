@@ -17,6 +17,9 @@ pub(crate) struct Division {
     pub sized_for: Option<u64>,
     /// Whether gradients are added up before the update even in a step of one pass.
     pub keeps_sums: bool,
+    /// What GRPO's answers may take while they are written, if that is less than they have a use for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer_bytes: Option<u64>,
 }
 
 /// What of the optimizer waits on the host.

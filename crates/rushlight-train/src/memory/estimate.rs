@@ -42,6 +42,8 @@ pub(super) struct Sketch {
     loading: u64,
     fed: u64,
     host: u64,
+    /// The least and the most that a step's answers take while they are written.
+    answering: [u64; 2],
 }
 
 /// What a run needs, with the plans of its steps.
@@ -51,6 +53,9 @@ pub(super) struct Estimate {
     pub host_bytes: u64,
     /// That of the largest pass.
     pub scratch_bytes: u64,
+    /// What stays on the device while answers are written, and the least and the most that they take.
+    pub beside_answers: u64,
+    pub answering: [u64; 2],
 }
 
 impl Sketch {
@@ -63,7 +68,13 @@ impl Sketch {
     ) -> Result<Self> {
         let stand_in = &device.stand_in();
         let config = choice.apply(demand.config, stand_in);
-        let model = Model::new(&demand.training.objective, Some(&config), None, stand_in)?;
+        let model = Model::new(
+            &demand.training.objective,
+            Some(&config),
+            None,
+            demand.stepping.dtype,
+            stand_in,
+        )?;
         let model_bytes = stand_in.stats().live_bytes();
         let visitor = match model.network.pretrained() {
             Some(own) if stand_in.stats().host_bytes() > 0 => {
@@ -89,6 +100,7 @@ impl Sketch {
         }
         if let Some((set, rows)) = &demand.validation
             && extent == Extent::All
+            && set.has_loss()
         {
             let bounds = Bounds::of(demand.batch, Some(demand.config), choice.division);
             let scorer = Scorer::within(&model, set, rows, bounds, demand.stepping.dtype);
@@ -96,6 +108,8 @@ impl Sketch {
         }
         let saved = if demand.saves_model { model.largest_saved_work()? } else { None };
         let saving = saved.map(|weight| stand_in.draft(|| weight)).transpose()?;
+
+        let answering = answering_bytes(demand, &model, device)?;
 
         let stats = stand_in.stats();
         let (mut resident, mut host) = (stats.live_bytes() + demand.unforeseen, stats.host_bytes());
@@ -114,12 +128,12 @@ impl Sketch {
                 (3 + u64::from(demand.keeps_best)) * trained;
         }
         let fed = FED_STEPS * packer.usual_passes() as u64 * batch(largest)?.bytes();
-        Ok(Self { drafts, saving, resident, model_bytes, loading, fed, host })
+        Ok(Self { drafts, saving, resident, model_bytes, loading, fed, host, answering })
     }
 
     /// Plans the steps on all cores. It stops once they are known to need more than `room`.
     pub fn estimate(self, device: &Device, room: u64) -> Result<Estimate> {
-        let Sketch { drafts, saving, resident, loading, fed, host, .. } = self;
+        let Sketch { drafts, saving, resident, loading, fed, host, answering, .. } = self;
         let cores = thread::available_parallelism().map_or(1, usize::from).min(drafts.len());
         let waiting = Mutex::new(drafts.into_iter().enumerate());
         let next = || waiting.lock().expect("taking does not panic").next();
@@ -160,10 +174,28 @@ impl Sketch {
         // Its result, and as much again for a weight of that size that must come from the host.
         let saving = saving.map_or(0, |it| it.scratch_bytes() + 2 * it.passing_bytes());
         Ok(Estimate {
-            device_bytes: (resident + staged).saturating_add(stepping.max(saving)).max(loading),
+            device_bytes: (resident + staged)
+                .saturating_add(stepping.max(saving).max(answering[0]))
+                .max(loading),
             host_bytes: host.saturating_add(most(PlannedStep::host_bytes)),
             scratch_bytes: steps[0].1.scratch_bytes(),
+            beside_answers: resident + staged,
+            answering,
             steps,
         })
     }
+}
+
+/// For a step of GRPO that has the longest prompts. Steps and answers take turns in the same memory.
+fn answering_bytes(demand: &Demand<'_>, model: &Model, device: &Device) -> Result<[u64; 2]> {
+    let rows = &demand.training.rows;
+    let Some((prompts, model)) = rows.prompts().zip(model.network.language()) else {
+        return Ok([0; 2]);
+    };
+    let mut lengths = Vec::from_iter(rows.own_prompts().map(|prompt| prompt.tokens.len()));
+    lengths.sort_unstable();
+    let longest = lengths.into_iter().rev().take(demand.rows.div_ceil(demand.ranks));
+    let lengths = longest.flat_map(|length| std::iter::repeat_n(length, prompts.generations));
+    let settings = prompts.writing(demand.stepping.dtype);
+    model.generating_bytes(&Vec::from_iter(lengths.take(settings.batch)), &settings, device)
 }

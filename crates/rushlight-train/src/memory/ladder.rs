@@ -81,7 +81,12 @@ impl Ladder<'_> {
         let keeps_sums = self.offloads_optimizer();
         let sized = |pass_tokens, for_a_parameter: f64| {
             let bytes = self.demand.config.parameter_estimate() * for_a_parameter;
-            let division = Division { pass_tokens, sized_for: Some(bytes as u64), keeps_sums };
+            let division = Division {
+                pass_tokens,
+                sized_for: Some(bytes as u64),
+                keeps_sums,
+                ..Division::default()
+            };
             self.offloading(division, 1.0)
         };
         let in_passes = sized(Some(1), LEANEST_BYTES_PER_PARAMETER);
@@ -98,7 +103,7 @@ impl Ladder<'_> {
 
     fn divided(&self, tokens: usize) -> Division {
         let pass_tokens = Some(tokens).filter(|&tokens| tokens < self.usual_tokens);
-        Division { pass_tokens, sized_for: Some(self.budget.coarse_bytes()), keeps_sums: false }
+        Division { pass_tokens, sized_for: Some(self.budget.coarse_bytes()), ..Division::default() }
     }
 
     fn plain(&self, division: Division) -> Choice {

@@ -153,6 +153,15 @@ impl Demand<'_> {
     }
 }
 
+/// What answers that take from the `least` to the `most` bytes are limited to, where so many are `free`.
+/// An `earlier` limit stays if it can, since the limit changes the rounding.
+fn answer_bytes(earlier: Option<u64>, [least, most]: [u64; 2], free: u64) -> Option<u64> {
+    // Three bits of it, so that other programs' small changes leave it alone.
+    let dropped = free.max(1).ilog2().saturating_sub(2);
+    let limit = (most > free).then(|| (free >> dropped << dropped).max(least));
+    earlier.filter(|bytes| (least..=free).contains(bytes)).or(limit)
+}
+
 fn free_on_host() -> Result<u64> {
     Ok(Device::cpu()?.room_bytes().map_or(u64::MAX, |free| free - free / HOST_MARGIN))
 }
@@ -225,7 +234,7 @@ impl Search<'_> {
     }
 
     /// What follows from `choice`, if it fits `room`.
-    fn weigh(&self, choice: Choice, extent: Extent, room: u64) -> Result<Option<Planned>> {
+    fn weigh(&self, mut choice: Choice, extent: Extent, room: u64) -> Result<Option<Planned>> {
         let (demand, budget) = (self.demand, self.budget);
         let packer = (demand.packer)(choice.division);
         let sketch = Sketch::of(demand, &choice, &packer, extent, self.device)?;
@@ -233,10 +242,15 @@ impl Search<'_> {
             return Ok(None);
         }
         let model_bytes = sketch.model_bytes;
-        let Estimate { steps, device_bytes, host_bytes, .. } =
+        let Estimate { steps, device_bytes, host_bytes, beside_answers, answering, .. } =
             sketch.estimate(self.device, room)?;
         log::debug!("{device_bytes} bytes of {room} under {choice:?}");
-        let bytes = [device_bytes.saturating_add(budget.taken), budget.bytes(), host_bytes];
+        let free =
+            if budget.is_assumed { u64::MAX } else { budget.room.saturating_sub(beside_answers) };
+        let allowed = answer_bytes(choice.division.answer_bytes, answering, free);
+        choice.division.answer_bytes = allowed;
+        let most = device_bytes.max(beside_answers + allowed.unwrap_or(answering[1]));
+        let bytes = [most.saturating_add(budget.taken), budget.bytes(), host_bytes];
         let report = MemoryPlan::new(bytes, demand, &choice, &packer);
         let spare_bytes = budget.room.saturating_sub(device_bytes);
         let planned = Planned { choice, packer, report, steps, budget, model_bytes, spare_bytes };

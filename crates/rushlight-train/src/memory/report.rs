@@ -43,6 +43,9 @@ impl MemoryPlan {
             (true, 0) => format!("all blocks recomputed{but}"),
             _ => format!("up to {recomputed_blocks} of {blocks} blocks recomputed{but}"),
         });
+        choices.extend(
+            choice.division.answer_bytes.map(|it| format!("answers written in {}", size(it))),
+        );
         let weights = match savings.offloaded_share {
             1.0.. => "the weights".into(),
             share => format!("{:.0}% of the blocks' weights", 100.0 * share),
@@ -124,7 +127,8 @@ impl Shortage {
                 if has_tokens { "--lora 16, alone or with --bits 4" } else { "--lora 16" },
             ),
             (has_tokens && demand.has_lora && !config.has_four_bits(), "--bits 4"),
-            (has_tokens, "a lower --seq"),
+            (has_tokens && demand.training.has_loss(), "a lower --seq"),
+            (!demand.training.has_loss(), "a lower --max-tokens"),
             (true, "a smaller model"),
         ];
         let remedies = Vec::from_iter(remedies.into_iter().filter(|it| it.0).map(|it| it.1));

@@ -7,14 +7,17 @@ use rushlight::nn::{Lora, Module};
 use rushlight::testing::{PlanReport, cramped, devices, dry_run, last_plan, unclaimed_plans};
 use rushlight::{DType, ErrorKind};
 use rushlight_models::random::random;
-use rushlight_models::testing::save_tiny_llama;
+use rushlight_models::testing::{edit_json, save_tiny_llama};
 use rushlight_models::{ModelFiles, Row, Tokens};
 use serde_json::{Value, json};
 
 use super::*;
 use crate::step::{Outcome, Stepper};
 use crate::task::{Batch, StepInput, for_training};
-use crate::{BenchSettings, Ended, Event, TrainSettings, bench_train, train};
+use crate::{
+    BenchSettings, Ended, Event, GraderFunction, Task, TrainSettings, bench_train, preview_on,
+    train,
+};
 
 fn config_of(settings: Value) -> ModelConfig {
     let folder = tempfile::tempdir().unwrap();
@@ -238,6 +241,71 @@ fn a_run_resumes_exactly_in_less_memory_while_its_passes_fit() {
         let [one, other] =
             [&whole, &parted].map(|it| fs::read(it.out().unwrap().join(file)).unwrap());
         assert!(one == other, "{file}");
+    }
+}
+
+#[test]
+fn answers_take_turns_with_the_steps_within_the_plan() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = small_llama(folder.path());
+    let rewarded = |out: &str, memory: Option<u64>| {
+        let mut settings = chat_settings(folder.path(), out);
+        let length = |asked: &Value| Ok(asked["completion"].as_str().unwrap().len() as f64);
+        (settings.reading.task, settings.grading.grader_function) =
+            (Some(Task::Grpo), Some(GraderFunction::new(length)));
+        (settings.sampling.max_tokens, settings.conditions.steps) = (Some(24), Some(2));
+        (settings.computing.memory, settings.val_fraction) =
+            (memory.map(|it| it as f64 / 1e9), Some(0.1));
+        settings.shaping.generations = Some(3);
+        settings
+    };
+    let refusal = planned_run(&files, &rewarded("none", Some(1000)), 0).map(drop).unwrap_err();
+    let least = Some(least_in(&refusal.to_string()));
+    let (ample, _) = planned_run(&files, &rewarded("ample", None), 0).unwrap();
+    let (tight, _) = planned_run(&files, &rewarded("whole", least), 0).unwrap();
+    let is_limited = |plan: &MemoryPlan| plan.to_string().contains("answers written in");
+    assert!(!is_limited(&ample) && is_limited(&tight), "{ample} and {tight}");
+
+    let mut parted = rewarded("parted", least);
+    assert!(matches!(planned_run(&files, &parted, 1).unwrap().1, Ended::Interrupted { step: 1 }));
+    (parted.resume, parted.computing.memory) = (true, Some(1.0));
+    assert!(is_limited(&planned_run(&files, &parted, 0).unwrap().0));
+    let [one, other] = ["whole", "parted"]
+        .map(|out| fs::read(folder.path().join(out).join("model/model.safetensors")).unwrap());
+    assert!(one == other);
+}
+
+#[test]
+fn preferences_and_a_teacher_hold_no_logits_whole_and_no_second_model_of_their_own() {
+    let folder = tempfile::tempdir().unwrap();
+    let files = small_llama(folder.path());
+    edit_json(
+        &folder.path().join("model/config.json"),
+        json!({
+            "hidden_size": 2048, "intermediate_size": 8192, "vocab_size": 128256, "num_hidden_layers": 2,
+            "num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 64,
+            "max_position_embeddings": 8192, "tie_word_embeddings": true,
+        }),
+    );
+    let planned = |rows: &[Value], lora, teacher: Option<&Path>| {
+        let mut settings = TrainSettings::new(folder.path().join("data.jsonl"), "unused");
+        fs::write(&settings.data[0], String::from_iter(rows.iter().map(|row| format!("{row}\n"))))
+            .unwrap();
+        (settings.conditions.batch, settings.val_fraction) = (Some(rows.len()), Some(0.0));
+        (settings.fitting.lora, settings.guidance.teacher) = (lora, teacher.map(Path::to_owned));
+        let plan = preview_on(&dry_run(), &files, &settings, 0, |_| {}).unwrap().1.unwrap();
+        assert!(plan.pass_tokens > 3900 && plan.recomputed_blocks == 0, "{plan}");
+        plan.device_bytes
+    };
+    let answers = ["x", "y"].map(|letter| letter.repeat(1950));
+    let chats = answers.each_ref().map(|it| json!({"prompt": "q", "completion": it}));
+    let pairs = [json!({"prompt": "q", "chosen": answers[0], "rejected": answers[1]})];
+    for lora in [Some(16), None] {
+        let (supervised, preferring) = (planned(&chats, lora, None), planned(&pairs, lora, None));
+        assert!(preferring < supervised + supervised / 4, "{preferring} beside {supervised}");
+        // The teacher's weights take 0.77 GB, and one model's logits would take 1 GB.
+        let taught = planned(&chats, lora, Some(files.name()));
+        assert!(taught < supervised + 1_500_000_000, "{taught} beside {supervised}");
     }
 }
 

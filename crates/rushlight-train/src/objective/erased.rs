@@ -8,7 +8,7 @@ use rushlight_models::ModelConfig;
 use serde_json::{Map, Value};
 
 use super::{Defaults, Examples, Loss, Objective, PassRows, Start, Trainable, WholeStep};
-use crate::{Evaluation, Reader};
+use crate::{Evaluation, Measure, Reader};
 
 pub(crate) trait AnyBatch: StepOutput + Any + Send {}
 
@@ -44,6 +44,8 @@ pub(crate) trait AnyObjective: Send + Sync {
         row: usize,
         outputs: &[f32],
     ) -> Result<Map<String, Value>>;
+    fn summed_outputs(&self) -> usize;
+    fn summarize(&self, sums: &[f64]) -> Vec<Measure>;
     fn defaults(&self, config: Option<&ModelConfig>) -> Defaults;
     fn describe(&self) -> Value;
 }
@@ -111,6 +113,14 @@ impl<O: Objective> AnyObjective for Erased<O> {
         outputs: &[f32],
     ) -> Result<Map<String, Value>> {
         self.0.predict(own(data), row, outputs)
+    }
+
+    fn summed_outputs(&self) -> usize {
+        self.0.summed_outputs()
+    }
+
+    fn summarize(&self, sums: &[f64]) -> Vec<Measure> {
+        self.0.summarize(sums)
     }
 
     fn defaults(&self, config: Option<&ModelConfig>) -> Defaults {

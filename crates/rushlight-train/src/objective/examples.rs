@@ -54,6 +54,11 @@ pub trait Examples: Any + Send + Sync {
         self.label_names().get(self.class(row)?).cloned()
     }
 
+    /// The same for one of its [`parts`](Self::parts), counted from 0.
+    fn answer_of_part(&self, row: usize, _part: usize) -> Option<String> {
+        self.answer(row)
+    }
+
     /// What the model reads of `row`.
     fn content(&self, _row: usize) -> Content {
         Content::Other
@@ -69,16 +74,7 @@ pub trait Examples: Any + Send + Sync {
     /// input fall on one side of the split.
     fn inputs(&self, row: usize, with_answers: bool) -> Vec<u64> {
         let Content::Tokens(tokens) = self.content(row) else { return vec![row as u64] };
-        // A row that is scored from its start has no input but itself.
-        let is_all = with_answers || tokens.iter().skip(1).all(|&(_, is_scored)| is_scored);
-        let (mut checksum, mut inputs) = (Xxh3::new(), Vec::new());
-        for run in tokens.chunk_by(|one, other| is_all || one.1 == other.1) {
-            if is_all || !run[0].1 {
-                checksum.update(&Vec::from_iter(run.iter().flat_map(|(id, _)| id.to_le_bytes())));
-                inputs.push(checksum.digest());
-            }
-        }
-        inputs
+        inputs_of(&tokens, with_answers)
     }
 
     /// What the table to label calls `row`, if it has a column for that.
@@ -100,6 +96,20 @@ pub trait Examples: Any + Send + Sync {
     fn scored(&self) -> usize {
         (0..self.count()).map(|row| self.scored_in(row)).sum()
     }
+}
+
+/// [`Examples::inputs`] for ids, each with whether it is scored.
+pub(crate) fn inputs_of(tokens: &[(u32, bool)], with_answers: bool) -> Vec<u64> {
+    // A row that is scored from its start has no input but itself.
+    let is_all = with_answers || tokens.iter().skip(1).all(|&(_, is_scored)| is_scored);
+    let (mut checksum, mut inputs) = (Xxh3::new(), Vec::new());
+    for run in tokens.chunk_by(|one, other| is_all || one.1 == other.1) {
+        if is_all || !run[0].1 {
+            checksum.update(&Vec::from_iter(run.iter().flat_map(|(id, _)| id.to_le_bytes())));
+            inputs.push(checksum.digest());
+        }
+    }
+    inputs
 }
 
 impl<T: Send + Sync + 'static> Examples for Vec<T> {

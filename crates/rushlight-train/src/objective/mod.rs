@@ -8,17 +8,19 @@ use std::ops::RangeInclusive;
 
 use rushlight::comm::{Communicator, ReduceOp};
 use rushlight::nn::Module;
-use rushlight::{Device, Error, Result, StepOutput, Tensor, no_grad};
+use rushlight::{DType, Device, Error, Result, StepOutput, Tensor, no_grad};
 use rushlight_models::{
     CausalLm, Embedder, ImageClassifier, Model, ModelConfig, ModelFiles, TextClassifier,
     TokenClassifier,
 };
 use serde_json::{Map, Value};
 
+pub(crate) use self::examples::inputs_of;
 pub use self::examples::{Content, Examples, PassRows, Piece, Unit};
 use crate::errors::invalid;
 use crate::step::Stepping;
-use crate::{Evaluation, Reader};
+use crate::task::Packer;
+use crate::{Evaluation, Measure, Reader};
 
 /// A task for [`train_with`](crate::train_with), which adds the split, the order, the optimizer,
 /// evaluation, the best weights, checkpoints, resuming and the report.
@@ -67,6 +69,17 @@ pub trait Objective: Send + Sync + 'static {
         Ok(())
     }
 
+    /// How many [`Loss::outputs`] a scored item has, if their sums over a training step are to be
+    /// [summarized](Self::summarize). Filler must then have zeros.
+    fn summed_outputs(&self) -> usize {
+        0
+    }
+
+    /// What a step's metrics say beside its loss, from those sums.
+    fn summarize(&self, _sums: &[f64]) -> Vec<Measure> {
+        Vec::new()
+    }
+
     /// What [`predict`](crate::predict) says of a row with these [`Loss::outputs`].
     fn predict(
         &self,
@@ -113,11 +126,13 @@ pub struct Defaults {
     pub lora_lr: f64,
     /// A run takes the fewest of these that reach 200 steps.
     pub epochs: RangeInclusive<usize>,
+    /// What takes the place of the dropout rates in a Hugging Face model's config.
+    pub dropout: Option<f64>,
 }
 
 impl Default for Defaults {
     fn default() -> Self {
-        Self { batch: 32, lr: 1e-3, lora_lr: 1e-3, epochs: 3..=20 }
+        Self { batch: 32, lr: 1e-3, lora_lr: 1e-3, epochs: 3..=20, dropout: None }
     }
 }
 
@@ -127,6 +142,26 @@ pub trait Trainable: Module + Any + Send + Sync {
     /// The Hugging Face model that this is. The trainer then saves it as a folder, or as an adapter.
     fn pretrained(&self) -> Option<&Model> {
         None
+    }
+
+    /// The language model that this is or holds, which then answers prompts.
+    fn language(&self) -> Option<&CausalLm> {
+        None
+    }
+
+    /// What else decides its result, such as a teacher. A run resumes only while that stays the same.
+    fn describe(&self) -> Value {
+        Value::Null
+    }
+}
+
+impl Trainable for CausalLm {
+    fn pretrained(&self) -> Option<&Model> {
+        Some(self)
+    }
+
+    fn language(&self) -> Option<&CausalLm> {
+        Some(self)
     }
 }
 
@@ -140,7 +175,7 @@ macro_rules! pretrained {
     )+};
 }
 
-pretrained!(CausalLm, TextClassifier, TokenClassifier, Embedder, ImageClassifier);
+pretrained!(TextClassifier, TokenClassifier, Embedder, ImageClassifier);
 
 /// What a model is built from.
 pub struct Start<'a> {
@@ -148,6 +183,8 @@ pub struct Start<'a> {
     pub(crate) config: Option<&'a ModelConfig>,
     /// Without them, the weights are random.
     pub(crate) weights: Option<&'a ModelFiles>,
+    /// The type that the run computes in.
+    pub(crate) dtype: DType,
 }
 
 impl Start<'_> {
@@ -174,6 +211,7 @@ pub struct WholeStep<'a> {
     pub(crate) stepping: Stepping,
     pub(crate) device: &'a Device,
     pub(crate) comm: Option<&'a Communicator>,
+    pub(crate) packer: &'a Packer,
 }
 
 impl WholeStep<'_> {
@@ -185,6 +223,12 @@ impl WholeStep<'_> {
     /// Computes a result in the step's precision, without gradients.
     pub fn forward(&self, record: impl FnOnce() -> Tensor) -> Result<Tensor> {
         self.device.step(|| no_grad(|| self.stepping.in_precision(record)))
+    }
+
+    /// This rank's share of all `other` rows, in passes of the run's sizes.
+    pub(crate) fn passes_over(&self, other: &dyn Examples) -> Vec<PassRows> {
+        let (rank, ranks) = self.comm.map_or((0, 1), |comm| (comm.rank(), comm.size()));
+        self.packer.split(other, &Vec::from_iter((rank..other.count()).step_by(ranks)))
     }
 
     /// The sum of each rank's `own`. All ranks call this together.

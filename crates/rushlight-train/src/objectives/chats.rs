@@ -5,18 +5,28 @@
 
 use std::ops::Range;
 
-use rushlight::Device;
+use rushlight::{Device, Result};
 use rushlight_models::{Room, Row, Tokens};
 use serde_json::{Value, json};
 
-use crate::data::{ID_BITS, SCORED, Store};
-use crate::{Content, Examples, PassRows};
+use crate::data::{Encoding, ID_BITS, SCORED, Source, Store};
+use crate::{Content, Examples, PassRows, Reader};
 
 pub(crate) struct Chats {
     pub store: Store,
 }
 
 impl Chats {
+    /// With the most tokens that a sequence may have.
+    pub(super) fn read(reader: &mut Reader<'_>, source: Source) -> Result<(Self, usize)> {
+        let context = reader.config()?.context_length();
+        let (seq, is_given) = reader.seq(context)?;
+        let store =
+            reader.tokenize(&source, Encoding::Rows { seq, may_cut: is_given || seq < context })?;
+        reader.chats = Some(source);
+        Ok((Self { store }, seq))
+    }
+
     fn tokens(&self, range: Range<usize>) -> impl Iterator<Item = (u32, bool)> {
         self.store.tokens(range).map(|token| (token & ID_BITS, token & SCORED != 0))
     }

@@ -36,11 +36,7 @@ impl Objective for Language {
         reader.use_head(ModelKind::CausalLm)?;
         let (source, context) = (reader.source(None)?, reader.config()?.context_length());
         if source.task() != Task::Text {
-            let (seq, is_given) = reader.seq(context)?;
-            let store = reader
-                .tokenize(&source, Encoding::Rows { seq, may_cut: is_given || seq < context })?;
-            reader.chats = Some(source);
-            return Ok(Chats { store }.into());
+            return Ok(Chats::read(reader, source)?.0.into());
         }
         let (seq, _) = reader.seq(WINDOW_SEQ.min(context))?;
         check_rows(reader.batch.unwrap_or(BATCH), seq)?;
@@ -75,7 +71,7 @@ impl Objective for Language {
     }
 
     fn defaults(&self, _: Option<&ModelConfig>) -> Defaults {
-        Defaults { batch: BATCH, lr: 1e-4, lora_lr: 2e-4, epochs: 1..=1 }
+        Defaults { batch: BATCH, lr: 1e-4, lora_lr: 2e-4, epochs: 1..=1, dropout: None }
     }
 }
 

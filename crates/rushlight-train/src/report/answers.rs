@@ -1,14 +1,19 @@
-//! A few validation prompts, with the model's answers before and after training.
+//! A few validation prompts, with the model's answers before, during and after training.
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::Summary;
 use super::html::{self, typed};
+use crate::answer::Answer;
 use crate::data::Prompt;
+use crate::measures::shown;
+use crate::task::SHOWN_PROMPTS;
 
 /// A longer text keeps half as many from each of its ends.
 const MOST_CHARACTERS: usize = 2000;
+/// The steps whose graded answers a run keeps.
+const MOST_STEPS: usize = 8;
 
 /// A validation prompt and its answers. Long texts have their middle left out.
 #[derive(Clone, Debug, Deserialize, Serialize)]
@@ -36,6 +41,64 @@ impl AnsweredPrompt {
         });
         shown.collect()
     }
+}
+
+/// An answer that a grader scored during a run. Long texts have their middle left out.
+#[derive(Clone, Debug, Deserialize, Serialize)]
+#[non_exhaustive]
+pub struct GradedAnswer {
+    /// The step that it was written after, or for.
+    pub step: usize,
+    /// As in [`AnsweredPrompt`].
+    pub prompt: String,
+    /// What the model wrote.
+    pub answer: String,
+    /// What the grader gave that.
+    pub grade: f64,
+}
+
+impl GradedAnswer {
+    /// The first few of a step's.
+    pub(crate) fn first_of(
+        step: usize,
+        prompts: &[&Prompt],
+        answers: &[Answer],
+        grades: &[f64],
+    ) -> Vec<Self> {
+        let graded = prompts.iter().zip(answers).zip(grades).take(SHOWN_PROMPTS);
+        let shown = graded.map(|((prompt, answer), &grade)| Self {
+            step,
+            prompt: shortened(&transcript(&prompt.asked)),
+            answer: shortened(&answer.text),
+            grade,
+        });
+        shown.collect()
+    }
+
+    /// Adds the answers of a `later` step to those `kept`, and thins these out where steps lie closest.
+    pub(crate) fn keep(kept: &mut Vec<Self>, later: Vec<Self>) {
+        kept.extend(later);
+        let mut steps = Vec::from_iter(kept.iter().map(|it| it.step));
+        steps.dedup();
+        if steps.len() > MOST_STEPS {
+            let closest = steps.windows(3).min_by_key(|it| it[2] - it[0]).map(|it| it[1]);
+            kept.retain(|it| Some(it.step) != closest);
+        }
+    }
+}
+
+/// Each prompt once, with its answers in the order of their steps.
+pub(super) fn graded_table(summary: &Summary) -> String {
+    let all = &summary.graded_answers;
+    let mut sorted = Vec::from_iter(all);
+    sorted.sort_by_cached_key(|own| all.iter().position(|first| first.prompt == own.prompt));
+    let rows = sorted.chunk_by(|one, other| one.prompt == other.prompt).flat_map(|answers| {
+        answers.iter().enumerate().map(|(number, it)| {
+            let prompt = if number == 0 { it.prompt.clone() } else { String::new() };
+            vec![prompt, format!("{} at step {}", shown("", it.grade), it.step), it.answer.clone()]
+        })
+    });
+    html::table_of_texts(&["Prompt", "Grade", "Answer"], rows)
 }
 
 pub(super) fn table(summary: &Summary) -> String {

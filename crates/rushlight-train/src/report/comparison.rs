@@ -7,7 +7,7 @@ use rushlight::Result;
 use serde_json::Map;
 
 use super::chart::{self, Curve, Line, draw};
-use super::curves::Curves;
+use super::curves::{Curves, named};
 use super::html::{self, section, table};
 use super::{Status, Summary, answers, facts};
 use crate::errors::invalid;
@@ -95,7 +95,7 @@ impl Run {
 
 /// For a run that has saved nothing yet, or is of version 1, which kept its last weights.
 fn from_metrics(folder: &Path) -> Summary {
-    let evaluated = read_metrics(folder).filter(|metrics| metrics.val_loss.is_some()).last();
+    let evaluated = read_metrics(folder).filter(|metrics| metrics.is_validated()).last();
     let figures = evaluated.as_ref().map(|metrics| {
         let all = metrics.val_loss.map(|loss| ("loss", loss)).into_iter().chain(metrics.measures());
         Map::from_iter(all.map(|(name, value)| (name.to_owned(), value.into())))
@@ -144,10 +144,11 @@ fn charts(runs: &[Run]) -> String {
     for (name, _) in runs.iter().flat_map(|run| &run.curves.measures) {
         if !drawn.contains(&name) {
             drawn.push(name);
-            charts.push(chart(name, true, &|curves| {
-                curves.measures.iter().find(|it| it.0 == *name).map(|it| &it.1)
-            }));
+            charts.push(chart(name, true, &|curves| named(&curves.measures, name)));
         }
+    }
+    if runs.iter().any(|run| named(&run.curves.figures, "reward").is_some()) {
+        charts.push(chart("Training reward", false, &|curves| named(&curves.figures, "reward")));
     }
     charts.push(chart("Learning rate", false, &|curves| Some(&curves.lr)));
     chart::grid(charts)

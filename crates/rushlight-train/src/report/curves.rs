@@ -12,6 +12,8 @@ pub(super) struct Curves {
     pub lr: Curve,
     pub grad_norm: Curve,
     pub val_loss: Curve,
+    /// Those of the steps' own rows.
+    pub figures: Vec<(String, Curve)>,
     /// The validation's, in the task's order.
     pub measures: Vec<(String, Curve)>,
 }
@@ -27,22 +29,45 @@ impl Curves {
             curve
         };
         let [loss, lr, grad_norm] = [(); 3].map(|()| Curve::new(steps));
-        let mut curves =
-            Self { steps, loss, lr, grad_norm, val_loss: before("loss"), measures: Vec::new() };
+        let mut curves = Self {
+            steps,
+            loss,
+            lr,
+            grad_norm,
+            val_loss: before("loss"),
+            figures: Vec::new(),
+            measures: Vec::new(),
+        };
         for metrics in read_metrics(folder) {
             curves.loss.add(metrics.step, Some(metrics.loss.into()));
             curves.lr.add(metrics.step, Some(metrics.lr));
             curves.grad_norm.add(metrics.step, Some(metrics.grad_norm.into()));
             curves.val_loss.add(metrics.step, metrics.val_loss);
+            for (name, value) in metrics.figures() {
+                found(&mut curves.figures, name, || Curve::new(steps))
+                    .add(metrics.step, Some(value));
+            }
             for (name, value) in metrics.measures() {
-                let known = curves.measures.iter().position(|(known, _)| known == name);
-                let at = known.unwrap_or_else(|| {
-                    curves.measures.push((name.to_owned(), before(name)));
-                    curves.measures.len() - 1
-                });
-                curves.measures[at].1.add(metrics.step, Some(value));
+                found(&mut curves.measures, name, || before(name)).add(metrics.step, Some(value));
             }
         }
         curves
     }
+}
+
+pub(super) fn named<'a>(curves: &'a [(String, Curve)], name: &str) -> Option<&'a Curve> {
+    curves.iter().find(|(own, _)| own == name).map(|(_, curve)| curve)
+}
+
+/// The curve of this name, which is `new` if there is none yet.
+fn found<'a>(
+    curves: &'a mut Vec<(String, Curve)>,
+    name: &str,
+    new: impl FnOnce() -> Curve,
+) -> &'a mut Curve {
+    let at = curves.iter().position(|(own, _)| own == name).unwrap_or_else(|| {
+        curves.push((name.to_owned(), new()));
+        curves.len() - 1
+    });
+    &mut curves[at].1
 }

@@ -11,10 +11,10 @@ use std::path::PathBuf;
 
 use rushlight::Result;
 
-pub use self::answers::AnsweredPrompt;
+pub use self::answers::{AnsweredPrompt, GradedAnswer};
 use self::chart::{Line, draw, number};
 pub use self::comparison::compare_runs;
-use self::curves::Curves;
+use self::curves::{Curves, named};
 use self::html::{escaped, section, table};
 pub(crate) use self::summary::VERSION;
 pub use self::summary::{MemoryFigures, SpeedFigures, Status, Summary};
@@ -48,6 +48,7 @@ impl Report {
             &table(&[], facts(summary).into_iter().map(|(name, value)| vec![name.into(), value]));
         page += &section("By step", &charts(&Curves::of(folder.path(), summary), summary));
         page += &section("Answers", &answers::table(summary));
+        page += &section("Graded answers over time", &answers::graded_table(summary));
         let confusions = summary
             .confusions
             .iter()
@@ -81,6 +82,7 @@ fn facts(summary: &Summary) -> Vec<(&'static str, String)> {
         Status::Finished => "",
         Status::Interrupted => ", not finished",
         Status::Diverged => ", diverged",
+        Status::Unrewarded => ", without a reward that differed",
     };
     let rows = [
         ("Task", summary.task.map(|task| task.to_string())),
@@ -89,6 +91,10 @@ fn facts(summary: &Summary) -> Vec<(&'static str, String)> {
         ("Last loss", Some(number(summary.last_loss.into()))),
         ("Speed", speed.as_ref().map(|it| format!("{:.0} {}/s", it.per_second, it.unit))),
         ("Time of a step", speed.as_ref().map(|it| format!("{:.1} ms", it.step_ms))),
+        (
+            "Writing its answers",
+            speed.as_ref().and_then(|it| Some(format!("{:.1} ms", it.writing_ms?))),
+        ),
         ("Peak memory", memory.as_ref().map(|it| format!("{:.2} GB", it.peak_bytes as f64 / 1e9))),
     ];
     rows.into_iter().filter_map(|(name, value)| Some((name, value?))).collect()
@@ -100,9 +106,13 @@ fn charts(curves: &Curves, summary: &Summary) -> String {
     let validation = |curve| Line { name: "validation", colour: 1, curve, marked_step: selected };
     let mut charts =
         vec![draw("Loss", &[training(&curves.loss), validation(&curves.val_loss)], curves.steps)];
-    charts.extend(
-        curves.measures.iter().map(|(name, curve)| draw(name, &[validation(curve)], curves.steps)),
-    );
+    let (figures, measures) = (&curves.figures, &curves.measures);
+    let only_validated = measures.iter().filter(|(name, _)| named(figures, name).is_none());
+    for (name, _) in figures.iter().chain(only_validated) {
+        let lines = named(figures, name).map(training).into_iter();
+        let lines = Vec::from_iter(lines.chain(named(measures, name).map(validation)));
+        charts.push(draw(name, &lines, curves.steps));
+    }
     charts.push(draw("Learning rate", &[training(&curves.lr)], curves.steps));
     charts.push(draw("Gradient norm", &[training(&curves.grad_norm)], curves.steps));
     chart::grid(charts)

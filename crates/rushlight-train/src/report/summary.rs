@@ -10,7 +10,7 @@ use serde_json::{Map, Value};
 use crate::errors::{cannot, invalid};
 use crate::measures::{null_as_nan, shown};
 use crate::run_folder::SUMMARY;
-use crate::{AnsweredPrompt, Confusion, LabelFigures, Task};
+use crate::{AnsweredPrompt, Confusion, GradedAnswer, LabelFigures, Task};
 
 pub(crate) const VERSION: u64 = 1;
 
@@ -56,6 +56,9 @@ pub struct Summary {
     /// A few validation prompts of a run on chats or completions, with the model's answers.
     #[serde(default)]
     pub answers: Vec<AnsweredPrompt>,
+    /// A few graded answers from each of a few steps: to validation prompts, or else those that GRPO learned from.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub graded_answers: Vec<GradedAnswer>,
     /// It is equal for runs that were evaluated on the same tokens or images.
     pub validation_data: Option<Value>,
     /// Each flag's value with the defaults filled in, and where the run ran.
@@ -74,6 +77,8 @@ pub enum Status {
     Interrupted,
     /// It saved no result.
     Diverged,
+    /// It saved no result, since its rewards never differed.
+    Unrewarded,
 }
 
 /// A run's steady speed.
@@ -87,6 +92,9 @@ pub struct SpeedFigures {
     pub per_second: f64,
     /// The mean time of a step.
     pub step_ms: f64,
+    /// For GRPO, the part of that in which the answers were written.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub writing_ms: Option<f64>,
 }
 
 /// A run's memory.
@@ -121,8 +129,11 @@ impl Summary {
     pub fn gains(&self) -> Vec<(&str, [Option<String>; 2])> {
         let both = [&self.before, &self.selected];
         let names = both.into_iter().flatten().next().into_iter().flatten();
-        // The rest are counts.
-        let names = names.filter(|(_, value)| !value.is_u64()).map(|(name, _)| name.as_str());
+        // The rest are counts, and GRPO's validation has no loss.
+        let is_figure = |(name, value): &(&String, &Value)| {
+            !(value.is_u64() || (*name == "loss" && self.task == Some(Task::Grpo)))
+        };
+        let names = names.filter(is_figure).map(|(name, _)| name.as_str());
         let value = |figures: &Option<Map<String, Value>>, name| {
             Some(shown(name, figures.as_ref()?.get(name)?.as_f64().unwrap_or(f64::NAN)))
         };

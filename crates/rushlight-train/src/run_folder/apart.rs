@@ -6,20 +6,22 @@ use rushlight::Result;
 use rushlight_models::ModelFiles;
 
 use super::{
-    ADAPTER, CHECKPOINTS, DESCRIPTION, METRICS, MODEL, REPORT, RunFolder, STAGING, SUMMARY,
+    ADAPTER, CHECKPOINTS, DESCRIPTION, METRICS, MODEL, REFERENCE, REPORT, RunFolder, STAGING,
+    SUMMARY,
 };
 use crate::TrainSettings;
 use crate::errors::invalid;
 
 /// What a run replaces or removes in its folder.
-const WRITTEN: [&str; 8] =
-    [SUMMARY, MODEL, ADAPTER, CHECKPOINTS, METRICS, REPORT, DESCRIPTION, STAGING];
+const WRITTEN: [&str; 9] =
+    [SUMMARY, MODEL, ADAPTER, CHECKPOINTS, METRICS, REPORT, DESCRIPTION, REFERENCE, STAGING];
 
 impl RunFolder {
     /// Refuses a run that would write over one of the other paths that it is given.
     pub fn check_apart(&self, model: Option<&ModelFiles>, settings: &TrainSettings) -> Result<()> {
         let paths = [
             ("--model", model.map(ModelFiles::name).filter(|name| name.exists())),
+            ("--teacher", settings.guidance.teacher.as_deref().filter(|it| it.exists())),
             ("--val-data", settings.val_data.as_deref()),
             ("--chat-template", settings.reading.chat_template.as_deref().filter(|it| it.exists())),
             ("--profile", settings.profile.as_deref()),

@@ -2,6 +2,7 @@
 
 mod apart;
 mod metrics_file;
+mod reference_file;
 mod replace;
 mod tensorboard;
 
@@ -25,6 +26,7 @@ pub(crate) const DESCRIPTION: &str = "run.json";
 const LOCK: &str = ".rushlight.lock";
 const METRICS: &str = "metrics.jsonl";
 const MODEL: &str = "model";
+const REFERENCE: &str = "reference.json";
 const REPORT: &str = "report.html";
 pub(crate) const SUMMARY: &str = "summary.json";
 pub(crate) const TENSORBOARD: &str = "tensorboard";
@@ -243,7 +245,7 @@ fn foreign_entry(folder: &Path) -> Option<&'static str> {
     if is_run_folder(folder) || count_checkpoints(folder) > 0 {
         return None;
     }
-    [MODEL, ADAPTER, METRICS, REPORT, DESCRIPTION, SUMMARY].into_iter().find(|name| {
+    [MODEL, ADAPTER, METRICS, REPORT, DESCRIPTION, SUMMARY, REFERENCE].into_iter().find(|name| {
         folder.join(name).symlink_metadata().is_ok_and(|it| !it.is_file() || it.len() > 0)
     })
 }
@@ -252,7 +254,7 @@ impl Drop for RunFolder {
     fn drop(&mut self) {
         if !self.holds_run() && !self.has_results() {
             // Tidying is a courtesy: what it leaves does not block the next run.
-            for file in [METRICS, DESCRIPTION, LOCK].map(|name| self.path.join(name)) {
+            for file in [METRICS, DESCRIPTION, REFERENCE, LOCK].map(|name| self.path.join(name)) {
                 fs::remove_file(staged(&file)).ok();
                 fs::remove_file(file).ok();
             }

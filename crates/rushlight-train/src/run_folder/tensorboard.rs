@@ -61,9 +61,11 @@ fn summary(metrics: &Metrics) -> Vec<u8> {
     ];
     let measures =
         metrics.measures().map(|(name, value)| (format!("validation/{name}"), Some(value)));
+    let figures = metrics.figures().map(|(name, value)| (format!("train/{name}"), Some(value)));
     let values = scalars
         .into_iter()
         .map(|(tag, number)| (tag.to_owned(), number))
+        .chain(figures)
         .chain(measures)
         .filter_map(|(tag, number)| {
             let number = (number? as f32).to_le_bytes();

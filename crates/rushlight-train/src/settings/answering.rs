@@ -21,7 +21,7 @@ pub struct Sampling {
     /// The most new tokens [default: 512, or 64 for generate and for a run without a grader]
     #[arg(long, value_name = "N")]
     pub max_tokens: Option<usize>,
-    /// Higher is more varied; 0 always takes the likeliest token [default: 0.7 for generate and chat, and else 0]
+    /// Higher is more varied; 0 always takes the likeliest token [default: 0.7 for generate and chat, 1 for the answers that grpo learns from, and else 0]
     #[arg(long, value_name = "X", value_parser = non_negative)]
     pub temperature: Option<f64>,
     /// Draw from this many of the likeliest tokens, where 0 is all; for a classifier, list this many labels [default: the model's]
@@ -60,6 +60,19 @@ impl Sampling {
             max_tokens: self.max_tokens.or(Some(Self::ANSWER_TOKENS)),
             temperature: self.temperature.or(Some(0.0)),
             ..self.clone()
+        }
+    }
+
+    /// The same for the answers that GRPO learns from. Its loss takes them for draws from the model
+    /// as it is, so the model's own cut-offs and penalty do not apply.
+    pub(crate) fn with_exploring_defaults(&self) -> Self {
+        Self {
+            temperature: self.temperature.or(Some(1.0)),
+            top_k: self.top_k.or(Some(0)),
+            top_p: self.top_p.or(Some(1.0)),
+            min_p: self.min_p.or(Some(0.0)),
+            repetition_penalty: self.repetition_penalty.or(Some(1.0)),
+            ..self.with_defaults()
         }
     }
 

@@ -6,6 +6,7 @@
 
 mod answering;
 mod device;
+mod guidance;
 mod overlay;
 mod values;
 
@@ -20,6 +21,7 @@ use serde::{Deserialize, Serialize};
 
 pub use self::answering::{Grader, GraderFunction, Grading, Sampling};
 pub use self::device::{Bits, Computing, Fitting, Precision};
+pub use self::guidance::Guidance;
 pub(crate) use self::overlay::{fill, is_unsaid};
 pub use self::values::parse;
 use self::values::parse::{fraction, non_negative, positive};
@@ -59,11 +61,15 @@ pub struct TrainSettings {
     #[command(flatten)]
     #[serde(flatten)]
     pub shaping: Shaping,
+    /// What it keeps close to, or learns from.
+    #[command(flatten)]
+    #[serde(flatten)]
+    pub guidance: Guidance,
     /// When it evaluates, and what it saves.
     #[command(flatten)]
     #[serde(flatten)]
     pub habits: Habits,
-    /// What scores its answers to the validation prompts. The grade then selects the best weights.
+    /// What scores its answers to the validation prompts. The grade then selects the best weights, and is GRPO's reward.
     #[command(flatten)]
     #[serde(flatten)]
     pub grading: Grading,
@@ -102,7 +108,7 @@ pub struct Conditions {
     /// Train for this many passes over the data [default: 1, or 3 to 20 for a model with labels]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub epochs: Option<usize>,
-    /// Rows in a batch, over all ranks; no pass is larger than a batch [default: 32, or 8 for a language model]
+    /// Rows in a batch, which for grpo are prompts, over all ranks; no pass is larger than a batch [default: 32, or 8 for a language model]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub batch: Option<usize>,
     /// Batches in one step [default: 1]
@@ -119,7 +125,7 @@ pub struct Shaping {
     /// The most tokens in a row; a longer chat is cut only if this is given [default: the model's context, or 256 of plain text]
     #[arg(long, value_name = "N", value_parser = positive)]
     pub seq: Option<usize>,
-    /// The peak learning rate [default: 1e-4; 2e-4 with --lora; 6e-4 from scratch; for other tasks than text, by the task and the model]
+    /// The peak learning rate [default: 1e-4; 2e-4 with --lora; 6e-4 from scratch; 1e-6 for dpo, kto and grpo, or 1e-5 with --lora; for other tasks than text, by the task and the model]
     #[arg(long, value_name = "X", value_parser = non_negative)]
     pub lr: Option<f64>,
     /// How the learning rate falls [default: cosine]
@@ -134,9 +140,12 @@ pub struct Shaping {
     /// The bound on the gradient's norm; 0 is off [default: 1]
     #[arg(long, value_name = "X", value_parser = non_negative)]
     pub clip: Option<f64>,
-    /// Override every dropout rate in the model's config.
+    /// Override every dropout rate in the model's config [default: 0 for dpo and kto]
     #[arg(long, value_name = "P", value_parser = fraction)]
     pub dropout: Option<f64>,
+    /// The answers that grpo writes to each prompt, and compares [default: 8]
+    #[arg(long, value_name = "N", value_parser = positive)]
+    pub generations: Option<usize>,
     /// Seeds the data's order, dropout, crops, fresh weights, answers and the sample [default: 0]
     #[arg(long, value_name = "N")]
     pub seed: Option<u64>,

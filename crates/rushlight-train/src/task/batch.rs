@@ -36,6 +36,16 @@ impl Set {
         Self { objective, rows: Subset::whole(all, Value::Null), step_rows }
     }
 
+    /// The same objective on all of other rows.
+    pub fn with_all(&self, rows: impl Examples) -> Self {
+        Self::whole(self.objective.clone(), Arc::new(rows), self.step_rows)
+    }
+
+    /// Prompts have none until they are answered.
+    pub fn has_loss(&self) -> bool {
+        self.rows.prompts().is_none()
+    }
+
     /// The model's input. Room that is left is not scored, so a pass of tokens has the shape of its size.
     pub fn batch(&self, pass: &PassRows, device: &Device) -> Result<Batch> {
         let mut pass = PassRows { step_rows: self.step_rows, ..pass.clone() };
@@ -90,7 +100,7 @@ pub(crate) struct Work {
 /// The input of one optimizer step.
 #[derive(Default)]
 pub(crate) struct StepInput {
-    /// At least one.
+    /// GRPO has none in a step whose rewards favour no answer.
     pub batches: Vec<Batch>,
     /// The scored items of all those batches.
     pub scored: usize,

@@ -44,10 +44,11 @@ impl Model {
         objective: &Arc<dyn AnyObjective>,
         config: Option<&ModelConfig>,
         weights: Option<&ModelFiles>,
+        dtype: DType,
         device: &Device,
     ) -> Result<Self> {
         Ok(Self {
-            network: objective.model(&Start { device, config, weights })?,
+            network: objective.model(&Start { device, config, weights, dtype })?,
             objective: objective.clone(),
             device: device.clone(),
             preprocessor: None,
@@ -63,7 +64,8 @@ impl Model {
         weights: Option<&ModelFiles>,
         device: &Device,
     ) -> Result<Self> {
-        Self::new(&crate::Task::Text.objective(config, None).into(), Some(config), weights, device)
+        let objective = crate::objective::erased::erase(crate::objectives::Language).into();
+        Self::new(&objective, Some(config), weights, DType::F32, device)
     }
 
     /// Leaves the frozen weights out of checkpoints, and saves the adapter beside the merged model.
@@ -84,7 +86,7 @@ impl Model {
         };
         if is_templated {
             tokenizer.mark_chat_tuned();
-        } else if let Some(&(end, _)) = tokens.last() {
+        } else if let Some(&(end, true)) = tokens.last() {
             tokenizer.mark_tuned_to_end_with(end);
         }
         self.is_chat_tuned = is_templated;
@@ -101,9 +103,10 @@ impl Model {
         self.network.pretrained().map(rushlight_models::Model::config)
     }
 
-    /// The objective's own type of model, if it is `M`.
+    /// The objective's own type of model, or the language model in that, if it is `M`.
     pub fn as_own<M: Any>(&self) -> Option<&M> {
-        (&*self.network as &dyn Any).downcast_ref()
+        let inner = || (self.network.language()? as &dyn Any).downcast_ref();
+        (&*self.network as &dyn Any).downcast_ref().or_else(inner)
     }
 
     pub fn loss(&self, batch: &Batch) -> Loss {
@@ -134,9 +137,12 @@ impl Model {
             }
             None => json!({}),
         };
-        let own = self.objective.describe();
-        if !own.is_null() {
-            description["objective"] = own;
+        for (name, own) in
+            [("objective", self.objective.describe()), ("guide", self.network.describe())]
+        {
+            if !own.is_null() {
+                description[name] = own;
+            }
         }
         description
     }
@@ -182,7 +188,7 @@ impl Model {
         let files = start.related(result)?;
         let config = ModelConfig::load(&files)?.weights_dtype(dtype);
         self.network =
-            Self::new(&self.objective, Some(&config), Some(&files), &self.device)?.network;
+            Self::new(&self.objective, Some(&config), Some(&files), dtype, &self.device)?.network;
         Ok(())
     }
 }

@@ -22,6 +22,8 @@ const INFERENCE_SIZES: usize = 3;
 const SAMPLED_STEPS: usize = 256;
 const SAMPLED_ROWS: usize = 1 << 15;
 const FEWEST_SAMPLED_STEPS: usize = 8;
+/// Passes of answers that are yet to be written come in this many usual sizes.
+const HALVED_SIZES: usize = 4;
 /// Inference packs the rows of this many batches together, so that its passes are full.
 const BATCHES_IN_A_GROUP: usize = 32;
 
@@ -90,6 +92,20 @@ impl Packer {
             packer = packer.fitted(examples, steps, bounds.batch, largest, TRAINING_SIZES);
         }
         Packer { usual_passes: packer.split(examples, &first).len(), ..packer }
+    }
+
+    /// For a run whose pieces may be of any length up to their needs, and are known only in their step.
+    pub fn for_unknown_lengths(examples: &dyn Examples, bounds: Bounds) -> Self {
+        let packer = Packer::unfitted(examples, bounds);
+        let most_tokens = pass_sizes::rounded(
+            largest_step(examples, bounds.batch).tokens.min(packer.most_tokens),
+        );
+        let needs = || (0..examples.count()).flat_map(|row| examples.needs(row));
+        // A shorter answer leaves a smaller share of its piece to be scored.
+        let share = needs().map(|it| it.scored as f64 / it.tokens as f64).fold(0.0, f64::max);
+        let longest = needs().map(|need| need.tokens).max().unwrap_or(0);
+        let sizes = pass_sizes::doubling(most_tokens, HALVED_SIZES, longest, share);
+        Packer { sizes, most_tokens, updates_apart: true, ..packer }
     }
 
     /// For the [`inference_groups`] of `rows`.
@@ -196,8 +212,13 @@ impl Packer {
         ways.min_by_key(cost).expect("there is a size")
     }
 
+    /// A piece of other rows than it was fitted to may need a size of its own.
     fn smallest_for(&self, need: Room) -> Room {
-        *self.sizes.iter().find(|size| size.holds(need)).expect("the last size holds any piece")
+        let own = Room {
+            tokens: need.tokens.next_power_of_two(),
+            scored: need.scored.next_power_of_two(),
+        };
+        self.sizes.iter().copied().find(|size| size.holds(need)).unwrap_or(own)
     }
 
     fn shrunk(&self, pass: PassRows) -> PassRows {
@@ -207,7 +228,11 @@ impl Packer {
 
 /// The runs of `rows` that inference splits into passes.
 pub(crate) fn inference_groups(rows: &[usize], batch: usize) -> impl Iterator<Item = &[usize]> {
-    rows.chunks(batch.saturating_mul(BATCHES_IN_A_GROUP))
+    rows.chunks(rows_in_a_group(batch))
+}
+
+pub(crate) fn rows_in_a_group(batch: usize) -> usize {
+    batch.saturating_mul(BATCHES_IN_A_GROUP)
 }
 
 /// Some of `count` steps of about this many `rows`, evenly apart, since the data may be in order.

@@ -60,6 +60,21 @@ pub(super) fn choose(passes: impl Iterator<Item = Room>, largest: Room, most: us
     sizes
 }
 
+/// `count` sizes that double up to `usual` tokens, and more up to the `longest` piece. Each has room to score
+/// this `share` of its tokens.
+pub(super) fn doubling(usual: usize, count: usize, longest: usize, share: f64) -> Vec<Room> {
+    let halves = (0..count).rev().map(|times| usual >> times);
+    let doubled = std::iter::successors(Some(2 * usual), |tokens| tokens.checked_mul(2));
+    let rare = doubled.take_while(|&tokens| tokens < longest).chain([longest.max(usual)]);
+    let room = |tokens: usize| Room {
+        tokens,
+        scored: rounded((tokens as f64 * share).ceil() as usize).min(tokens),
+    };
+    let mut sizes = Vec::from_iter(halves.chain(rare).map(rounded).map(room));
+    sizes.dedup();
+    sizes
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -20,6 +20,10 @@ impl Setup {
         settings: &TrainSettings,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Vec<Prompt>> {
+        if self.training.rows.prompts().is_some() {
+            let validation = self.validation.iter().map(|set| &set.rows);
+            return Ok(validation.flat_map(|rows| rows.own_prompts().cloned()).collect());
+        }
         if settings.grading.is_on() {
             return self.prompts_to_grade(chats, settings, on_event);
         }
@@ -52,13 +56,7 @@ impl Setup {
             ));
         }
         let grading = &settings.grading;
-        // A resume may have the command from the stored run, so the user is told what will be run.
-        let remark = match &grading.grader_command {
-            Some(command) => format!("grading with the command {command:?}"),
-            None if grading.is_own() => "grading with a function".into(),
-            None => source.describe_right_answer(),
-        };
-        on_event(Event::Remark { path: &source.path, remark: &remark });
+        on_event(Event::Remark { path: &source.path, remark: &grading.describe(source) });
         let prompts = self.prompts_of(source, usize::MAX, grading.is_own())?;
         prompts.iter().try_for_each(|prompt| prompt.check_length(config.context_length()))?;
         grading.check_prompts(&prompts).map(|()| prompts)

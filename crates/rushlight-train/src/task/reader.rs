@@ -151,6 +151,9 @@ impl<'a> Reader<'a> {
 
     /// The task that follows from the settings, the model and the columns of the training data.
     pub(super) fn find_task(&mut self) -> Result<Task> {
+        if let Some(task) = self.task {
+            return Ok(task);
+        }
         let (config, task) = (self.config()?, self.reading.task);
         if config.kind() == ModelKind::ImageClassifier {
             return Ok(Task::Classify);
@@ -158,32 +161,39 @@ impl<'a> Reader<'a> {
         let is_language = self.pretrained()?.is_for_language(self.reading);
         let purpose = if is_language { Purpose::Language } else { Purpose::Labelled };
         let may_switch = task.is_none() && !self.reading.is_version_1;
-        let asked = Asked { task, head: Task::of_head(config), may_switch, ..purpose.into() };
+        let (head, may_prefer) = (Task::of_head(config), may_switch && is_language);
+        let asked = Asked { task, head, may_switch, may_prefer, ..purpose.into() };
         Ok(self.opened.insert(Source::open(&self.listing, self.reading, asked)?).task())
     }
 
     /// The files as rows for `task`, or with `None` for any task of a language model.
     pub(crate) fn source(&mut self, task: Option<Task>) -> Result<Source> {
         let purpose = match (task, self.role) {
-            (None, _) => Purpose::Language,
+            _ if task.is_none_or(Task::is_of_language) => Purpose::Language,
             (_, Role::Prediction) => Purpose::Predict,
             _ => Purpose::Labelled,
         };
         let mut source = match self.opened.take() {
             Some(source) => source,
-            None => Source::open(&self.listing, self.reading, Asked { task, ..purpose.into() })?,
+            None => {
+                let asked =
+                    Asked { task, is_answering: task == Some(Task::Grpo), ..purpose.into() };
+                Source::open(&self.listing, self.reading, asked)?
+            }
         };
-        if purpose == Purpose::Language {
+        if purpose == Purpose::Language && task != Some(Task::Grpo) {
             source.notice_rendered(self.tokenizer()?)?;
         }
         let (found, layout, path) = (source.task(), source.describe(), &*self.listing.path);
-        if let Some(asked) = task.or(self.reading.task).filter(|&asked| asked != found) {
+        let asked = task.or(self.reading.task).filter(|asked| !asked.takes_any_text());
+        if let Some(asked) = asked.filter(|&asked| asked != found) {
             let path = path.display();
             return Err(invalid(format_args!(
                 "{path} holds {layout}, which does not suit --task {asked}"
             )));
         }
-        (self.on_event)(Event::Reading { path, layout: &layout, task: found });
+        let task = self.task.filter(|task| task.takes_any_text()).unwrap_or(found);
+        (self.on_event)(Event::Reading { path, layout: &layout, task });
         self.task.get_or_insert(found);
         if matches!(found, Task::Classify | Task::MultiLabel | Task::Regress) {
             self.settle_pairs(source.has_pairs(), &layout)?;
@@ -213,6 +223,11 @@ impl<'a> Reader<'a> {
         let store = tokenize(source, tokenizer, encoding, self.on_event)?;
         pretrained.is_templated |= store.summary.is_templated;
         pretrained.config.check_tokens(&[store.summary.largest_id]).map(|()| store)
+    }
+
+    /// Notes whether prompts that were read without a store went through the chat template.
+    pub(crate) fn note_templated(&mut self, is_templated: bool) -> Result<()> {
+        self.pretrained_mut().map(|pretrained| pretrained.is_templated |= is_templated)
     }
 
     /// The model's class for each of the `labels` that so many `rows` have.

@@ -22,6 +22,8 @@ pub(crate) struct Recipe {
     /// The most tokens in a row. Images have none.
     pub seq: Option<usize>,
     pub lr: f64,
+    /// What takes the place of the model's own rates.
+    pub dropout: Option<f64>,
     pub steps: usize,
     /// Unless the run is measured in steps.
     pub epochs: Option<usize>,
@@ -55,6 +57,7 @@ impl Recipe {
             rows,
             seq,
             lr: shaping.lr.unwrap_or(lr),
+            dropout: shaping.dropout.or(defaults.dropout),
             steps: conditions.steps.unwrap_or(epochs.saturating_mul(steps_in_epoch)),
             epochs: conditions.steps.is_none().then_some(epochs),
             steps_in_epoch,

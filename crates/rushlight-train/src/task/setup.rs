@@ -14,7 +14,8 @@ use super::{
 };
 use crate::data::{HubName, Listing, Prompt, Sets, Source, Summing, Use, check_sources};
 use crate::errors::{cannot, invalid};
-use crate::objective::erased::AnyObjective;
+use crate::objective::erased::{AnyObjective, erase};
+use crate::objectives::Grpo;
 use crate::{Content, Event, Examples, Reading, Task, TrainSettings};
 
 /// A run's data as its files hold it.
@@ -64,9 +65,9 @@ impl Unsplit {
         let (mut objective, task) = match objective {
             Some(own) => (own, None),
             None => {
-                let task = reader.find_task()?;
-                settings.grading.check_task(task)?;
-                (task.objective(reader.config()?, None), Some(task))
+                let files = files.expect("a built-in objective has a Hugging Face model");
+                let (task, objective) = built_in(&mut reader, files, settings)?;
+                (objective, Some(task))
             }
         };
         let data = read_set(&mut *objective, &mut reader)?;
@@ -92,6 +93,13 @@ impl Unsplit {
         let defaults = objective.defaults(pretrained.as_ref().map(|it| &it.config));
         let seq = pretrained.as_ref().and_then(|it| it.seq);
         let recipe = Recipe::new(settings, &defaults, seq, training.count());
+        if training.preferences().is_some_and(|it| it.crosses())
+            && recipe.rows.min(training.count()) < 2
+        {
+            return Err(invalid(
+                "KTO compares each answer with the others of its step, so a step needs two rows; raise --batch, or add rows",
+            ));
+        }
         let set = |rows| Set {
             objective: objective.clone(),
             rows,
@@ -110,8 +118,8 @@ impl Unsplit {
             is_templated: None,
         };
         if let Some(Pretrained { config, preprocessor, is_templated, .. }) = pretrained {
-            let has_answers =
-                setup.training.rows.language().is_some_and(|rows| rows.chats().is_some());
+            let rows = &setup.training.rows;
+            let has_answers = rows.chats().is_some() || rows.prompts().is_some();
             setup.config = Some(config_to_train(config, &preprocessor, &setup, settings));
             (setup.preprocessor, setup.is_templated) =
                 (Some(preprocessor), has_answers.then_some(is_templated));
@@ -119,6 +127,28 @@ impl Unsplit {
         setup.prompts = setup.read_prompts(chats.as_ref(), settings, on_event)?;
         Ok(setup)
     }
+}
+
+/// The task that suits the settings, the model and the data, and its objective.
+fn built_in(
+    reader: &mut Reader<'_>,
+    files: &ModelFiles,
+    settings: &TrainSettings,
+) -> Result<(Task, Box<dyn AnyObjective>)> {
+    let guidance = &settings.guidance;
+    reader.task = guidance.task(settings.reading.task).filter(|task| task.takes_any_text());
+    let task = reader.find_task()?;
+    settings.grading.check_task(task)?;
+    guidance.check(task)?;
+    if task == Task::Grpo {
+        return Ok((task, erase(Grpo::new(settings)?)));
+    }
+    if settings.shaping.generations.is_some() {
+        return Err(invalid(format_args!(
+            "--generations is for --task grpo, and the task is {task}"
+        )));
+    }
+    Ok((task, task.objective((files, reader.config()?), guidance, None)?))
 }
 
 /// Fails at once if the run could not train the model.
@@ -248,7 +278,7 @@ fn config_to_train(
 ) -> ModelConfig {
     let lora = settings.fitting.adapters();
     let mut config = for_training(config, lora.as_ref(), setup.dtype);
-    if let Some(probability) = settings.shaping.dropout {
+    if let Some(probability) = setup.recipe.dropout {
         config = config.dropout(probability);
     }
     // A run of version 1 began without such rows, so its checkpoints have none.

@@ -10,8 +10,9 @@ use rushlight_models::Room;
 use serde_json::Value;
 
 use super::groups;
+use crate::data::Prompt;
 use crate::errors::invalid;
-use crate::objectives::{LanguageRows, Windows};
+use crate::objectives::{Chats, LanguageRows, Preferences, Prompts, Windows};
 use crate::{Content, Examples, TrainSettings, Unit};
 
 const DEFAULT_SHARE: f64 = 0.05;
@@ -190,7 +191,7 @@ impl Subset {
     /// For chats, the number of each among the rows of its tables. A whole set also has the rows that
     /// gave nothing to score, since `eval` grades those too.
     pub fn in_tables(&self) -> Option<Vec<usize>> {
-        let summary = &self.language()?.chats()?.store.summary;
+        let summary = &self.chats()?.store.summary;
         let Some(rows) = &self.rows else { return Some(Vec::from_iter(0..summary.read)) };
         let left_out_before =
             |row| summary.kept_before_unscored.partition_point(|&kept| kept <= row);
@@ -206,6 +207,26 @@ impl Subset {
 
     pub fn language(&self) -> Option<&LanguageRows> {
         (&*self.all as &dyn Any).downcast_ref()
+    }
+
+    pub fn preferences(&self) -> Option<&Preferences> {
+        (&*self.all as &dyn Any).downcast_ref()
+    }
+
+    /// All of GRPO's, whose answers are the rows that it trains on.
+    pub fn prompts(&self) -> Option<&Prompts> {
+        (&*self.all as &dyn Any).downcast_ref()
+    }
+
+    /// Those of them that are its rows.
+    pub fn own_prompts(&self) -> impl Iterator<Item = &Prompt> {
+        self.prompts()
+            .into_iter()
+            .flat_map(|it| (0..self.count()).map(|row| &it.all[self.in_all(row)]))
+    }
+
+    pub fn chats(&self) -> Option<&Chats> {
+        self.preferences().map(|it| &*it.chats).or_else(|| self.language()?.chats())
     }
 
     fn windows(&self) -> Option<&Windows> {

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
 
-use super::{Model, Pretrained, Reader, Role, Set, check_rows};
-use crate::data::{HubName, Listing, Sets, Source, Use, check_sources};
+use super::{Model, Pretrained, Reader, Role, Set, check_rows, reference};
+use crate::data::{Asked, HubName, Listing, Purpose, Sets, Source, Use, check_sources};
 use crate::errors::{invalid, require_positive};
+use crate::objective::erased::AnyObjective;
 use crate::{EvalSettings, Event, Task};
 
 /// A model to evaluate or to predict with, and its data.
@@ -40,7 +41,7 @@ impl Trial {
         let reading = &settings.reading;
         check_rows(settings.batch.unwrap_or(1), 1)?;
         let pretrained = Pretrained::load(files, reading, settings.seq)?;
-        let task = trained_task(&pretrained.config, reading.task)?;
+        let task = trained_task(&pretrained.config, settings.guidance.task(reading.task))?;
         if settings.data.is_empty() {
             return Err(invalid("there is no --data"));
         }
@@ -63,6 +64,17 @@ impl Trial {
         Ok(Self { role, pretrained, data, task, opened: None })
     }
 
+    /// Takes the task from a language model's data, if that holds preferences and none was asked for.
+    pub fn notice_preferences(&mut self, settings: &EvalSettings) -> Result<()> {
+        if self.task == Task::Text && settings.reading.task.is_none() {
+            let asked = Asked { may_prefer: true, ..Purpose::Language.into() };
+            let source = self.opened.insert(Source::open(&self.data, &settings.reading, asked)?);
+            self.task =
+                Some(source.task()).filter(|it| it.is_of_preferences()).unwrap_or(self.task);
+        }
+        Ok(())
+    }
+
     pub fn load(
         &mut self,
         files: &ModelFiles,
@@ -78,7 +90,8 @@ impl Trial {
                 "--top-k lists a classifier's labels, and the model's task is {task}"
             )));
         }
-        let mut objective = task.objective(&pretrained.config, top_k);
+        let guidance = reference::guidance(task, files, settings)?;
+        let mut objective = task.objective((files, &pretrained.config), &guidance, top_k)?;
         let mut reader = Reader::new(
             Some(pretrained),
             &settings.reading,
@@ -86,14 +99,23 @@ impl Trial {
             settings.batch,
             on_event,
         );
-        reader.opened = self.opened.take();
+        (reader.opened, reader.task) = (self.opened.take(), Some(task));
         let all = objective.read(&mut reader)?;
         drop(reader);
-        let (objective, dtype) = (Arc::from(objective), settings.dtype_on(device));
+        let (objective, dtype) =
+            (Arc::<dyn AnyObjective>::from(objective), settings.dtype_on(device));
         let config = pretrained.config.clone().weights_dtype(dtype).four_bits(settings.four_bits);
-        let model = Model::new(&objective, Some(&config), Some(files), device)?;
         let batch = settings.batch.unwrap_or_else(|| objective.defaults(Some(&config)).batch);
-        Ok(Test { model, set: Set::whole(objective, all, batch), batch, dtype })
+        let set = Set::whole(objective, all, batch);
+        reference::score(
+            &set,
+            (files, pretrained.preprocessor.tokenizer()),
+            settings,
+            device,
+            on_event,
+        )?;
+        let model = Model::new(&set.objective, Some(&config), Some(files), dtype, device)?;
+        Ok(Test { model, set, batch, dtype })
     }
 }
 
@@ -107,7 +129,8 @@ fn trained_task(config: &ModelConfig, asked: Option<Task>) -> Result<Task> {
             format!("the model was trained for --task {head}, not for --task {asked}")
         }
         (asked, _) if is_language && asked.is_none_or(Task::is_of_language) => {
-            return Ok(Task::Text);
+            let is_own = |task: &Task| task.is_of_preferences() || task.takes_any_text();
+            return Ok(asked.filter(is_own).unwrap_or(Task::Text));
         }
         _ => "the model has no labels yet; train it on labelled data, and give the run's folder"
             .into(),

@@ -1,15 +1,16 @@
-//! The model's answers to validation prompts during a run: a few for the report, or all for a grader.
+//! The model's answers during a run: to a few validation prompts for the report, or to many for a grader.
 
 use rushlight::Result;
-use rushlight_models::CausalLm;
+use rushlight_models::GenerateSettings;
+use rushlight_models::random::random;
 
 use super::Job;
-use super::examiner::Halt;
+use super::examiner::{Halt, Haltable};
 use super::vigil::Vigil;
-use crate::Event;
 use crate::answer::{Answer, Answerer};
 use crate::data::Prompt;
 use crate::errors::invalid;
+use crate::{Event, Sampling};
 
 /// The usual length of an answer that is only shown.
 const SHOWN_TOKENS: usize = 64;
@@ -33,7 +34,9 @@ impl Job<'_> {
                     false => Ok(()),
                 }
             };
-            match self.answer(&Vec::from_iter(&self.prompts), keep_in_touch, |_| {}) {
+            let mut settings = self.validating();
+            settings.max_tokens = self.settings.sampling.max_tokens.unwrap_or(SHOWN_TOKENS);
+            match self.answer(&Vec::from_iter(&self.prompts), settings, keep_in_touch, |_| {}) {
                 Ok(answers) => texts.extend(answers.into_iter().map(|answer| answer.text)),
                 Err(error) => log::warn!("no answers for the report: {error}"),
             }
@@ -41,28 +44,58 @@ impl Job<'_> {
         vigil.finish().map(|_| texts)
     }
 
-    /// The answers to all prompts, of which each rank writes a share. All ranks get the same result.
+    /// How the validation prompts are answered. GRPO draws only the answers that it learns from.
+    fn validating(&self) -> GenerateSettings {
+        let mut sampling = self.settings.sampling.clone();
+        if !self.training.has_loss() {
+            sampling = Sampling { max_tokens: sampling.max_tokens, ..Sampling::default() };
+        }
+        let mut settings = sampling.for_answers(self.settings.shaping.seed(), self.dtype);
+        settings.memory = self.choice.division.answer_bytes;
+        settings
+    }
+
+    /// The answers to all validation prompts.
     pub(super) fn answers_to_grade(
         &self,
         on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<std::result::Result<Vec<Answer>, Halt>> {
-        let (ranks, total) = (self.ranks, self.prompts.len());
-        // A prompt's random numbers follow from its place among the others, so one rank draws them all.
-        let is_drawn = self.settings.sampling.temperature.is_some_and(|it| it > 0.0);
-        let writers = if is_drawn { 1 } else { ranks.size() };
-        let mut own = Vec::new();
-        if ranks.rank() < writers {
-            own.extend(self.prompts.iter().skip(ranks.rank()).step_by(writers));
-        }
+    ) -> Haltable<Vec<Answer>> {
+        let (mut settings, total) = (self.validating(), self.prompts.len());
+        settings.seeds = (0..total).map(|number| random(settings.seed, number as u64)).collect();
+        let report = |done| on_event(Event::Evaluating { done, total });
+        self.answer_together(&Vec::from_iter(&self.prompts), settings, "validation", report)
+    }
+
+    /// Each rank answers a share of the `prompts`, which are of this `kind` and have a seed each in
+    /// `settings`. All ranks get the same result.
+    pub(super) fn answer_together(
+        &self,
+        prompts: &[&Prompt],
+        mut settings: GenerateSettings,
+        kind: &str,
+        mut report: impl FnMut(usize),
+    ) -> Haltable<Vec<Answer>> {
+        let ranks = self.ranks;
+        // Equal prompts stay together, since they share their part of the cache.
+        let groups = Vec::from_iter(prompts.chunk_by(|one, next| std::ptr::eq(*one, *next)));
+        let writers = Vec::from_iter(
+            groups
+                .iter()
+                .zip((0..ranks.size()).cycle())
+                .flat_map(|(group, rank)| vec![rank; group.len()]),
+        );
+        let numbers = (0..prompts.len()).filter(|&number| writers[number] == ranks.rank());
+        let own: Vec<_>;
+        (own, settings.seeds) =
+            numbers.map(|number| (prompts[number], settings.seeds[number])).unzip();
 
         let mut vigil = Vigil::start(ranks, &self.settings.interrupt)?;
         let mut check = || match vigil.is_interrupted()? {
             true => Err(invalid("it was interrupted")),
             false => Ok(()),
         };
-        let report =
-            |done: usize| on_event(Event::Evaluating { done: total.min(done * writers), total });
-        let written = check().and_then(|()| self.answer(&own, check, report));
+        let report = |done: usize| report(prompts.len().min(done * ranks.size()));
+        let written = check().and_then(|()| self.answer(&own, settings, check, report));
         if vigil.finish()? {
             return Ok(Err(Halt::Interrupted));
         }
@@ -72,32 +105,30 @@ impl Job<'_> {
             match share {
                 Ok(answers) => shares.push(answers.into_iter()),
                 Err(cause) => {
-                    let problem = format!("cannot answer the validation prompts: {cause}");
+                    let problem = format!("cannot answer the {kind} prompts: {cause}");
                     return Ok(Err(Halt::Failed(problem)));
                 }
             }
         }
-        Ok(Ok((0..writers).cycle().map_while(|rank| shares[rank].next()).collect()))
+        Ok(Ok(writers.into_iter().filter_map(|rank| shares[rank].next()).collect()))
     }
 
     /// `report` is told how many answers are done.
     fn answer(
         &self,
         prompts: &[&Prompt],
+        settings: GenerateSettings,
         check: impl FnMut() -> Result<()>,
         mut report: impl FnMut(usize),
     ) -> Result<Vec<Answer>> {
         let tokenizer = self.model.preprocessor.as_ref().and_then(|it| it.tokenizer());
-        let Some((model, tokenizer)) = self.model.as_own::<CausalLm>().zip(tokenizer) else {
+        let Some((model, tokenizer)) = self.model.network.language().zip(tokenizer) else {
             return Err(invalid("the objective's model is no CausalLm"));
         };
-        let sampling = &self.settings.sampling;
-        let mut settings = sampling.for_answers(self.settings.shaping.seed(), self.dtype);
-        if !self.settings.grading.is_on() {
-            settings.max_tokens = sampling.max_tokens.unwrap_or(SHOWN_TOKENS);
-        }
-        let (answerer, mut answers) =
-            (Answerer { model, tokenizer, settings, stop: &sampling.stop }, Vec::new());
+        let (answerer, mut answers) = (
+            Answerer { model, tokenizer, settings, stop: &self.settings.sampling.stop },
+            Vec::new(),
+        );
         // The steps and the answers take turns in the same memory.
         let device = self.model.device();
         device.release_scratch();

@@ -9,7 +9,7 @@ use crate::Status;
 use crate::data::HubName;
 
 /// Those that hold neither a path nor anything of the data.
-const PUBLIC: [&str; 19] = [
+const PUBLIC: [&str; 21] = [
     "--steps",
     "--epochs",
     "--batch",
@@ -29,6 +29,8 @@ const PUBLIC: [&str; 19] = [
     "--bits",
     "--dtype",
     "--grader",
+    "--beta",
+    "--generations",
 ];
 
 impl Job<'_> {

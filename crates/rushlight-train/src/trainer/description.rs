@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 use super::{Job, version_1};
 use crate::errors::invalid;
 use crate::memory::Division;
-use crate::{Conditions, Shaping, TrainSettings};
+use crate::{Conditions, Guidance, Shaping, TrainSettings};
 
 pub(super) const VERSION: u64 = 2;
 
@@ -138,6 +138,7 @@ impl Job<'_> {
     /// Without those that belong to one start of the run.
     fn settings_in_full(&self) -> TrainSettings {
         let (given, recipe) = (self.settings, &self.recipe);
+        let prompts = self.training.rows.prompts();
         let mut reading = given.reading.clone();
         reading.chat_template = reading.chat_template.as_deref().map(lasting);
         let tokenizer = self.model.preprocessor.as_ref().and_then(|it| it.tokenizer());
@@ -157,12 +158,20 @@ impl Job<'_> {
             shaping: Shaping {
                 seq: recipe.seq,
                 lr: Some(recipe.lr),
+                dropout: recipe.dropout,
+                generations: prompts.map(|prompts| prompts.generations),
                 ..given.shaping.with_defaults()
             },
             habits: given.habits.with_defaults(),
-            sampling: match given.grading.is_on() {
-                true => given.sampling.with_defaults(),
-                false => given.sampling.clone(),
+            guidance: Guidance {
+                beta: self.task.and_then(|task| given.guidance.beta(task)),
+                teacher: given.guidance.teacher.as_deref().map(lasting),
+                ..given.guidance.clone()
+            },
+            sampling: match prompts {
+                Some(prompts) => prompts.sampling.clone(),
+                None if given.grading.is_on() => given.sampling.with_defaults(),
+                None => given.sampling.clone(),
             },
             reading,
             ..given.clone()

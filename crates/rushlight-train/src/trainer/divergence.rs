@@ -23,6 +23,11 @@ pub(super) fn final_loss(folder: &RunFolder, steps: usize) -> Option<f64> {
     (count > 0).then(|| sum / f64::from(count))
 }
 
+/// The rows, of so many, that stand for all.
+pub(super) fn sample(count: usize) -> impl Iterator<Item = usize> {
+    (0..count).step_by(count.div_ceil(SAMPLED_ROWS))
+}
+
 impl Job<'_> {
     /// What shows that the run has diverged, if it has. All ranks call this together.
     pub(super) fn divergence(
@@ -37,6 +42,10 @@ impl Job<'_> {
         };
         if last.val_loss.is_some_and(|loss| !loss.is_finite()) {
             return Ok(Some("its validation loss is not finite".into()));
+        }
+        // GRPO's loss says how long the better answers were, and nothing of the model.
+        if !self.training.has_loss() {
+            return Ok(None);
         }
         let is_last_update_unseen =
             last.val_loss.is_none() && (last.skipped || steps <= FEWEST_STEPS);
@@ -61,9 +70,9 @@ impl Job<'_> {
     /// A loss also rises when the first step had easy rows, or the last ones hard rows. Then the
     /// model is hardly worse on the first step's rows than it was, nor worse than a guess on others.
     fn is_sound(&self, first: &Metrics, on_event: &mut dyn FnMut(Event<'_>)) -> Result<bool> {
-        let count = self.training.count();
-        let sample = Vec::from_iter((0..count).step_by(count.div_ceil(SAMPLED_ROWS)));
+        let sample = Vec::from_iter(sample(self.training.count()));
         let guess = match (self.training.label_names().len(), self.model.config()) {
+            _ if self.training.rows.preferences().is_some() => 2f64.ln(),
             (labels @ 2.., _) => (labels as f64).ln(),
             (_, Some(config)) if config.kind() == ModelKind::CausalLm => {
                 (config.vocabulary_size() as f64).ln()

@@ -7,22 +7,25 @@ use serde::{Deserialize, Serialize};
 
 use super::Job;
 use super::selection::Evaluated;
-use crate::Event;
 use crate::answer::Answer;
+use crate::data::Prompt;
 use crate::grading::{Grades, Judge};
 use crate::task::{SHOWN_PROMPTS, Set};
+use crate::{Event, GradedAnswer};
 
-/// Why an evaluation was given up. All ranks know it, so they can still save the step.
+/// Why an evaluation, or a step's answers, were given up. All ranks know it, so they can still save the step.
 #[derive(Deserialize, Serialize)]
 pub(super) enum Halt {
     Interrupted,
     Failed(String),
 }
 
+pub(super) type Haltable<T> = Result<std::result::Result<T, Halt>>;
+
 /// All ranks call its methods together.
 pub(super) struct Examiner<'a> {
     job: &'a Job<'a>,
-    /// Rank 0 starts it for the first evaluation.
+    /// Rank 0 starts it for the first answers.
     judge: Option<Judge>,
 }
 
@@ -37,42 +40,55 @@ impl<'a> Examiner<'a> {
         set: &Set,
         step: usize,
         on_event: &mut dyn FnMut(Event<'_>),
-    ) -> Result<std::result::Result<Evaluated, Halt>> {
+    ) -> Haltable<Evaluated> {
         let job = self.job;
         let mut evaluation = job.evaluate(set, on_event)?;
         // Weights whose loss is not finite can choose no token.
-        if !job.settings.grading.is_on() || !evaluation.loss.is_finite() {
-            return Ok(Ok(Evaluated { step, evaluation, answers: Vec::new() }));
+        if !job.settings.grading.is_on() || !evaluation.is_sound() {
+            return Ok(Ok(Evaluated { step, evaluation, answers: Vec::new(), graded: Vec::new() }));
         }
         let answers = match job.answers_to_grade(on_event)? {
             Ok(answers) => answers,
             Err(halt) => return Ok(Err(halt)),
         };
+        let prompts = Vec::from_iter(&job.prompts);
+        Ok(self.grade(&prompts, &answers)?.map(|(grades, each)| {
+            grades.add_to(&mut evaluation);
+            let graded = GradedAnswer::first_of(step, &prompts, &answers, &each);
+            let answers = answers.into_iter().take(SHOWN_PROMPTS).map(|it| it.text).collect();
+            Evaluated { step, evaluation, answers, graded }
+        }))
+    }
+
+    /// The sums over the answers to `prompts`, and each one's grade.
+    pub fn grade(
+        &mut self,
+        prompts: &[&Prompt],
+        answers: &[Answer],
+    ) -> Haltable<(Grades, Vec<f64>)> {
+        let job = self.job;
         // The signal that interrupts a run may have ended its grader too.
         let halt = |error: rushlight::Error| match job.settings.interrupt.load(Ordering::Relaxed) {
             true => Halt::Interrupted,
             false => Halt::Failed(error.to_string()),
         };
-        let graded = job.ranks.on_first(|| Ok(self.grade(&answers).map_err(halt)))?;
-        Ok(graded.map(|grades| {
-            grades.add_to(&mut evaluation);
-            let answers = answers.into_iter().take(SHOWN_PROMPTS).map(|it| it.text).collect();
-            Evaluated { step, evaluation, answers }
-        }))
+        job.ranks.on_first(|| Ok(self.ask_judge(prompts, answers).map_err(halt)))
     }
 
-    fn grade(&mut self, answers: &[Answer]) -> Result<Grades> {
-        let (settings, prompts) = (self.job.settings, &self.job.prompts);
+    fn ask_judge(&mut self, prompts: &[&Prompt], answers: &[Answer]) -> Result<(Grades, Vec<f64>)> {
+        let settings = self.job.settings;
         let judge = match &mut self.judge {
             Some(judge) => judge,
             none => none.insert(Judge::start(&settings.grading, settings.interrupt.clone())?),
         };
         let mut grades = Grades::default();
-        for (prompt, answer) in prompts.iter().zip(answers) {
-            judge.grade(prompt, answer, &mut grades)?;
-        }
+        let each = prompts
+            .iter()
+            .zip(answers)
+            .map(|(prompt, answer)| judge.grade(prompt, answer, &mut grades));
+        let each = each.collect::<Result<_>>()?;
         prompts.last().map_or(Ok(()), |last| judge.check_silence(last))?;
-        Ok(grades)
+        Ok((grades, each))
     }
 
     /// Lets a grader's command end by itself. It has given all its grades, so it cannot fail the run.

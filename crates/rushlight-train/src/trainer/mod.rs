@@ -12,7 +12,9 @@ mod planning;
 mod profiling;
 mod progress;
 mod ranks;
+mod reference;
 mod reporting;
+mod rewarding;
 mod room;
 mod run;
 mod saving;
@@ -38,7 +40,7 @@ use self::planning::{Loaded, Planning};
 use self::progress::Progress;
 use self::ranks::Ranks;
 use self::run::{Completed, Run};
-use self::selection::{Cadence, PASSES_IN_AN_ANSWER, Standing};
+use self::selection::{Cadence, PASSES_IN_A_STEP, PASSES_IN_AN_ANSWER, Standing};
 use self::stored::Stage;
 pub use self::stored::StoredRun;
 use crate::data::Prompt;
@@ -61,7 +63,7 @@ pub enum Ended {
     /// [`TrainSettings::interrupt`] was set, and [`TrainSettings::resume`] continues from here.
     #[non_exhaustive]
     Interrupted {
-        /// The last step, of which a checkpoint is saved, or 0 if the starting weights were still being graded.
+        /// The last step, of which a checkpoint is saved, or 0 if this start was still scoring or grading with the starting weights.
         step: usize,
     },
 }
@@ -176,6 +178,9 @@ fn train_as(
             failure: None,
             is_tidied: true,
         },
+        None if job.score_for_reference(folder.as_ref(), stored.as_ref(), on_event)?.is_break() => {
+            return Ok(Some(Ended::Interrupted { step: 0 }));
+        }
         None => match Run::start(&job, folder.as_mut(), on_event).and_then(Run::complete)? {
             Some(completed) => completed,
             None => return Ok(Some(Ended::Interrupted { step: 0 })),
@@ -263,12 +268,13 @@ impl<'a> Job<'a> {
             ));
         }
         let graded = if settings.grading.is_on() { setup.prompts.len() } else { 0 };
-        let cadence = Cadence::new(
-            settings.habits.eval_every,
-            recipe,
-            setup.training.count(),
-            validation_rows + graded * PASSES_IN_AN_ANSWER,
-        );
+        let cost = match setup.training.rows.prompts() {
+            // Its steps write answers too, several to each prompt.
+            Some(prompts) => (graded * PASSES_IN_A_STEP).div_ceil(prompts.generations),
+            None => validation_rows + graded * PASSES_IN_AN_ANSWER,
+        };
+        let cadence =
+            Cadence::new(settings.habits.eval_every, recipe, setup.training.count(), cost);
 
         let planning = Planning { setup: &setup, settings, stored, ranks };
         let Loaded { mut model, choice, packer, sizes } = planning.load(files, device, on_event)?;
@@ -352,6 +358,7 @@ impl<'a> Job<'a> {
             last,
             skipped_steps,
             loss_scale: None,
+            is_unrewarded: false,
             standing: Standing::default(),
         }))
     }

@@ -52,7 +52,13 @@ impl Job<'_> {
     /// Lets the objective complete the batches of a step.
     pub(super) fn prepare(&self, input: &mut StepInput) -> Result<()> {
         let (stepping, device) = (Stepping::of(self.settings, self.dtype), self.model.device());
-        let step = WholeStep { rows: &input.rows, stepping, device, comm: self.ranks.0 };
+        let step = WholeStep {
+            rows: &input.rows,
+            stepping,
+            device,
+            comm: self.ranks.0,
+            packer: &self.packer,
+        };
         let batches = input.batches.iter_mut().map(|batch| &mut *batch.input).collect();
         self.training.objective.prepare(
             &*self.training.rows.all,

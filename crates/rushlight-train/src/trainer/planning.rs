@@ -82,6 +82,7 @@ impl Planning<'_> {
             &self.setup.training.objective,
             config,
             files.filter(|_| !shaping.from_scratch),
+            self.setup.dtype,
             device,
         )
     }
@@ -167,16 +168,19 @@ impl Planning<'_> {
         let prefers_whole_steps = self.settings.fitting.lora.is_none()
             && recipe.batch == recipe.rows
             && self.ranks.0.is_none();
+        let bounds = Bounds::of(self.ranks.capacity(recipe.batch), config.as_ref(), division);
+        if training.rows.prompts().is_some() {
+            return Packer::for_unknown_lengths(&**training, bounds);
+        }
         let mut order = self.order();
         let epoch = order.steps_per_epoch();
         let of_step = |step| self.ranks.share(order.rows(step).iter().copied());
-        let bounds = Bounds::of(self.ranks.capacity(recipe.batch), config.as_ref(), division);
         Packer::for_training(&**training, epoch, of_step, bounds, prefers_whole_steps)
     }
 
     fn sizes(&self, packer: &Packer) -> BTreeSet<Room> {
         let steps = self.setup.recipe.steps;
-        if steps > FORESEEN_STEPS {
+        if steps > FORESEEN_STEPS || self.setup.training.rows.prompts().is_some() {
             return packer.sizes().iter().copied().collect();
         }
         let mut order = self.order();

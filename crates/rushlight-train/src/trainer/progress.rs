@@ -20,6 +20,9 @@ pub(super) struct Progress {
     /// In a checkpoint of a run in f16: the scale of the loss, and the steps since it changed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub loss_scale: Option<(f32, i32)>,
+    /// Whether it is a run of GRPO in which no two answers to a prompt have had different rewards.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_unrewarded: bool,
     #[serde(default)]
     pub standing: Standing,
 }

@@ -77,11 +77,13 @@ impl Job<'_> {
             labels: after.map(|after| after.labels.clone()).unwrap_or_default(),
             confusions: after.map(|after| after.confusions.clone()).unwrap_or_default(),
             answers: AnsweredPrompt::list(&self.prompts, &standing.answers_before, answers),
+            graded_answers: standing.graded.clone(),
             validation_data: self.validation.as_ref().map(|set| set.rows.fingerprint.clone()),
             speed: speed.map(|speed| SpeedFigures {
                 unit: self.training.unit().to_string(),
                 per_second: speed.items_per_second,
                 step_ms: 1e3 * speed.step_time.as_secs_f64(),
+                writing_ms: speed.writing_time.map(|time| 1e3 * time.as_secs_f64()),
             }),
             memory: speed.map(|speed| MemoryFigures { peak_bytes: speed.peak_bytes }),
             settings: self.listed_settings(),

@@ -7,27 +7,35 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
+use rushlight::comm::ReduceOp;
 use rushlight::{Result, Tensor};
 
 use super::bad_steps::BadSteps;
 use super::examiner::{Examiner, Halt};
 use super::profiling::ProfileWindow;
 use super::progress::Progress;
+use super::rewarding::Rewarded;
 use super::saving::Saving;
 use super::selection::{Evaluated, Standing};
 use super::votes::{Ballot, Decisions};
 use super::{Job, START_AGAIN};
 use crate::errors::invalid;
 use crate::feed::Feed;
+use crate::order::Order;
 use crate::run_folder::RunFolder;
 use crate::speed::Stopwatch;
 use crate::step::{InFlight, Outcome, Stepper, Stepping};
-use crate::task::{Set, Work};
-use crate::{Event, Metrics, Speed, Status};
+use crate::task::{Set, StepInput, Work};
+use crate::{Event, GradedAnswer, Metrics, Speed, Status};
 
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.
 const SETTLING_STEPS: usize = 2;
 const DEFAULT_TIME_BETWEEN_SAVES: Duration = Duration::from_secs(600);
+/// After so many steps, a run of GRPO that has learned nothing says so.
+const PATIENCE_WITHOUT_REWARD: usize = 10;
+const UNREWARDED: &str =
+    "no two answers to a prompt have had different rewards, so there is nothing to learn from";
+const TO_GET_REWARDED: &str = "Check the grader with `eval`; if the model is never right, give easier prompts or a higher --max-tokens or --generations, or tune it on some answers first.";
 
 /// A run that has taken its last step, or was interrupted.
 pub(super) struct Completed {
@@ -36,7 +44,7 @@ pub(super) struct Completed {
     pub status: Status,
     /// Whether it had finished before, and its checkpoints are deleted.
     pub is_tidied: bool,
-    /// Why no model was saved: it has diverged, or its answers could not be graded.
+    /// Why no model was saved: it has diverged, its answers could not be graded, or its rewards never differed.
     pub failure: Option<String>,
 }
 
@@ -45,6 +53,15 @@ struct Started {
     step: usize,
     lr: f64,
     work: Work,
+    rewarded: Option<Rewarded>,
+}
+
+/// Where the steps' batches come from.
+enum Inputs {
+    /// A worker makes them ahead.
+    Fed(Feed),
+    /// They are of the model's answers to each step's prompts.
+    Written(Order),
 }
 
 pub(super) struct Run<'a> {
@@ -53,7 +70,7 @@ pub(super) struct Run<'a> {
     stepper: Stepper<'a>,
     saving: Saving<'a>,
     examiner: Examiner<'a>,
-    /// Why the last evaluation was given up. The run then saves and stops, and a resume makes up for it.
+    /// Why the last evaluation or step was given up. The run then saves and stops, and a resume makes up for it.
     halt: Option<Halt>,
     decisions: Decisions,
     bad_steps: BadSteps,
@@ -130,10 +147,14 @@ impl<'a> Run<'a> {
             None => Ok(()),
         };
         // A disk that has no room for a checkpoint may still have room for the model.
-        let divergence = if is_finished { self.save_unless_diverged()? } else { None };
+        let is_unrewarded =
+            is_finished && self.progress.as_ref().is_some_and(|it| it.is_unrewarded);
+        let divergence =
+            if is_finished && !is_unrewarded { self.save_unless_diverged()? } else { None };
         trained.and(saved)?;
         let status = match divergence {
             Some(_) => Status::Diverged,
+            None if is_unrewarded => Status::Unrewarded,
             None if is_finished => Status::Finished,
             None => Status::Interrupted,
         };
@@ -142,6 +163,9 @@ impl<'a> Run<'a> {
             Some(Halt::Failed(problem)) if done == 0 => return Err(invalid(problem)),
             Some(Halt::Failed(problem)) => Some(format!(
                 "{problem}\nStep {done} is saved. Mend the cause, and continue with --resume."
+            )),
+            _ if is_unrewarded => Some(format!(
+                "no model was saved: in {done} steps, {UNREWARDED}. {TO_GET_REWARDED}"
             )),
             _ => divergence.map(|sign| {
                 format!("the run has diverged, so its model was not saved: {sign}; {START_AGAIN}")
@@ -202,7 +226,8 @@ impl<'a> Run<'a> {
         }
         job.compile_ahead(&mut self.stepper, self.on_event)?;
         if let Some(set) = job.validation.as_ref().filter(|_| done == 0) {
-            let Some(Evaluated { evaluation, mut answers, .. }) = self.evaluate(set, 0)? else {
+            let Some(Evaluated { evaluation, mut answers, graded, .. }) = self.evaluate(set, 0)?
+            else {
                 return Ok(());
             };
             (self.on_event)(Event::Baseline { evaluation: &evaluation });
@@ -210,16 +235,56 @@ impl<'a> Run<'a> {
                 answers = job.answers_to_show()?;
             }
             (self.before.before, self.before.answers_before) = (Some(evaluation), answers);
+            self.before.graded = graded;
         }
         let trace = job.settings.profile.as_deref().filter(|_| job.ranks.is_first());
         let mut window = ProfileWindow::new(trace, done + 1..=job.recipe.steps);
         // A profile of the whole run also has the first batches' copies.
         window.before(done + 1, &job.model)?;
-        self.take_steps(job.feed_after(done), &mut window)?;
+        let inputs = match job.training.rows.prompts() {
+            Some(_) => Inputs::Written(job.order()),
+            None => Inputs::Fed(job.feed_after(done)),
+        };
+        self.take_steps(inputs, &mut window)?;
         window.finish(self.done(), self.on_event)
     }
 
-    fn take_steps(&mut self, mut feed: Feed, window: &mut ProfileWindow<'_>) -> Result<()> {
+    /// `None` means that the run is to halt.
+    fn input_of(
+        &mut self,
+        step: usize,
+        inputs: &mut Inputs,
+    ) -> Result<Option<(StepInput, Option<Rewarded>)>> {
+        let order = match inputs {
+            Inputs::Fed(feed) => return Ok(Some((feed.take()?, None))),
+            Inputs::Written(order) => order,
+        };
+        let prompts = self.job.training.rows.prompts().expect("its rows are prompts");
+        let written =
+            self.job.write_step(prompts, (step, order.rows(step - 1)), &mut self.examiner)?;
+        let written = written.map_err(|halt| self.halt = Some(halt)).ok();
+        Ok(written.map(|(input, rewarded)| (input, Some(rewarded))))
+    }
+
+    /// Starts a step. Its result is followed by the sums of its outputs over all ranks.
+    fn submit(
+        stepper: &mut Stepper<'_>,
+        job: &Job<'_>,
+        mut input: StepInput,
+        lr: f64,
+    ) -> Result<Vec<Tensor>> {
+        job.prepare(&mut input)?;
+        let mut result = vec![stepper.step(input, lr)?];
+        match (stepper.take_output_sums()?, job.ranks.0) {
+            (Some(own), Some(comm)) => {
+                result.push(comm.all_reduce(&own, ReduceOp::Sum)?.ordered()?)
+            }
+            (own, _) => result.extend(own),
+        }
+        Ok(result)
+    }
+
+    fn take_steps(&mut self, mut inputs: Inputs, window: &mut ProfileWindow<'_>) -> Result<()> {
         let (job, settings, steps) = (self.job, self.job.settings, self.job.recipe.steps);
         let (mut in_flight, schedule) =
             (InFlight::new(), settings.shaping.rates(job.recipe.lr, steps));
@@ -228,8 +293,11 @@ impl<'a> Run<'a> {
                 self.stopwatch = Stopwatch::start(job.model.device());
             }
             window.before(step, &job.model)?;
-            let mut input = feed.take()?;
-            let (lr, work) = (schedule.lr(step - 1), input.work());
+            let Some((input, rewarded)) = self.input_of(step, &mut inputs)? else {
+                return self.saving.check();
+            };
+            let work = rewarded.as_ref().map_or_else(|| input.work(), |rewarded| rewarded.work);
+            let lr = schedule.lr(step - 1);
             self.submitted = step;
             let is_interrupted = || settings.interrupt.load(Ordering::Relaxed);
             let is_save_due = settings.habits.save_every.is_none()
@@ -242,12 +310,11 @@ impl<'a> Run<'a> {
             let votes = job.ranks.0.map(|comm| ballot.cast(comm)).transpose()?;
             job.ranks.seed_step(settings.shaping.seed(), step);
             let result = self.stopwatch.time(step, || {
-                job.prepare(&mut input)?;
-                let result = self.stepper.step(input, lr)?;
-                let Some(votes) = votes else { return Ok(result) };
-                Ok(Tensor::cat(&[result, votes.ordered()?], 0))
+                let mut result = Self::submit(&mut self.stepper, job, input, lr)?;
+                result.extend(votes.map(|votes| votes.ordered()).transpose()?);
+                Ok(if result.len() == 1 { result.remove(0) } else { Tensor::cat(&result, 0) })
             })?;
-            in_flight.push(result.read()?, Started { step, lr, work });
+            in_flight.push(result.read()?, Started { step, lr, work, rewarded });
 
             let (saved, is_alone) = (self.saving.check(), job.ranks.0.is_none());
             let (is_asked_to_stop, is_asked_to_save) = if is_alone {
@@ -266,6 +333,7 @@ impl<'a> Run<'a> {
             let wait = stops
                 || saves
                 || taken <= SETTLING_STEPS
+                || matches!(inputs, Inputs::Written(_))
                 || job.validation_after(step).is_some()
                 || window.ends_with(step);
             while let Some((result, started)) = in_flight.pop(wait) {
@@ -299,9 +367,11 @@ impl<'a> Run<'a> {
     fn record(&mut self, started: &Started, outcome: &Outcome) -> Result<()> {
         let (&Started { step, lr, .. }, &Outcome { loss, grad_norm, applied, .. }) =
             (started, outcome);
-        let work = self.decisions.count(step, &outcome.appended).unwrap_or(started.work);
+        let (objective, rewarded) = (&self.job.training.objective, started.rewarded.as_ref());
+        let (sums, votes) = outcome.appended.split_at(objective.summed_outputs());
+        let work = self.decisions.count(step, votes).unwrap_or(started.work);
         let skips_bad_steps = self.job.settings.habits.skip_bad_steps;
-        let speed = *self.speed.insert(self.stopwatch.lap(work));
+        let speed = *self.speed.insert(self.stopwatch.lap(work, rewarded.map(|it| it.writing)));
         let earlier = self.progress.as_ref().map_or(0, |progress| progress.skipped_steps);
         let skipped_steps = earlier + usize::from(!applied);
         self.bad_steps.judge(self.job, step, outcome, skipped_steps)?;
@@ -310,6 +380,12 @@ impl<'a> Run<'a> {
         let evaluated = attempt.as_ref().and_then(|attempt| attempt.as_ref().ok()?.as_ref());
         let evaluation = evaluated.map(|evaluated| &evaluated.evaluation);
         let mut last = Metrics::new(step, loss, lr, grad_norm, !applied);
+        last.add_figures(rewarded.map_or(&[], |rewarded| &rewarded.figures));
+        if !sums.is_empty() {
+            last.add_figures(
+                &objective.summarize(&Vec::from_iter(sums.iter().copied().map(f64::from))),
+            );
+        }
         if let Some(evaluation) = evaluation {
             last.set_validation(evaluation);
         }
@@ -321,6 +397,11 @@ impl<'a> Run<'a> {
         }
         self.saving.in_folder(|folder| folder.append(&last))?;
         (self.on_event)(Event::Step { metrics: &last, evaluation, speed });
+        let was_unrewarded = self.progress.as_ref().is_none_or(|progress| progress.is_unrewarded);
+        let is_unrewarded = was_unrewarded && rewarded.is_some_and(|rewarded| rewarded.is_even);
+        if is_unrewarded && step == PATIENCE_WITHOUT_REWARD && self.job.ranks.is_first() {
+            log::warn!("in {step} steps, {UNREWARDED}. {TO_GET_REWARDED}");
+        }
         let (first, mut standing) = match self.progress.take() {
             Some(Progress { first, standing, .. }) => (first, standing),
             None => (None, std::mem::take(&mut self.before)),
@@ -328,8 +409,18 @@ impl<'a> Run<'a> {
         if let Some(evaluated) = evaluated {
             self.saving.weigh(evaluated.clone(), &mut standing)?;
         }
+        if let Some(rewarded) = rewarded.filter(|_| self.job.validation.is_none()) {
+            GradedAnswer::keep(&mut standing.graded, rewarded.shown.clone());
+        }
         let first = first.or_else(|| applied.then(|| last.clone()));
-        self.progress = Some(Progress { first, last, skipped_steps, loss_scale: None, standing });
+        self.progress = Some(Progress {
+            first,
+            last,
+            skipped_steps,
+            loss_scale: None,
+            is_unrewarded,
+            standing,
+        });
         self.has_advanced = true;
         let Some(attempt) = attempt else { return Ok(()) };
         self.stopwatch.exclude(start.elapsed());
@@ -340,7 +431,8 @@ impl<'a> Run<'a> {
     /// evaluation failed or was interrupted, or it was meant to be longer.
     fn catch_up(&mut self) -> Result<()> {
         let (job, step) = (self.job, self.done());
-        let Some(Progress { last: Metrics { val_loss: None, .. }, standing, .. }) = &self.progress
+        let Some(Progress { standing, .. }) =
+            self.progress.as_ref().filter(|it| !it.last.is_validated())
         else {
             return Ok(());
         };

@@ -7,7 +7,7 @@ use rushlight::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 
 use crate::task::Recipe;
-use crate::{Evaluation, Select};
+use crate::{Evaluation, GradedAnswer, Select};
 
 /// By default, evaluations take about one part in so many of the steps' time.
 const SHARE_OF_TIME: usize = 10;
@@ -63,6 +63,9 @@ pub(super) struct Evaluated {
     /// To the prompts that the report shows, where they were written.
     #[serde(default)]
     pub answers: Vec<String>,
+    /// The same with their grades, until a [`Standing`] takes them.
+    #[serde(skip)]
+    pub graded: Vec<GradedAnswer>,
 }
 
 /// What a run's evaluations have shown so far. Checkpoints hold it.
@@ -77,16 +80,19 @@ pub(super) struct Standing {
     pub latest: Option<Evaluated>,
     /// The evaluations since the last gain.
     pub since_best: usize,
+    /// A few answers from each of a few steps.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub graded: Vec<GradedAnswer>,
 }
 
 impl Standing {
     /// Takes in an evaluation, and says whether it is the best so far. Of two that
     /// cannot be told apart that is the later, which has learned more, but is no gain.
-    pub fn add(&mut self, evaluated: Evaluated) -> bool {
+    pub fn add(&mut self, mut evaluated: Evaluated) -> bool {
+        GradedAnswer::keep(&mut self.graded, std::mem::take(&mut evaluated.graded));
         let evaluation = &evaluated.evaluation;
         let best = self.best.as_ref().map(|best| &best.evaluation);
-        let is_best =
-            evaluation.loss.is_finite() && best.is_none_or(|it| !it.is_better_than(evaluation));
+        let is_best = evaluation.is_sound() && best.is_none_or(|it| !it.is_better_than(evaluation));
         let is_gain = is_best && best.is_none_or(|best| evaluation.is_better_than(best));
         self.latest = Some(evaluated);
         self.since_best = if is_gain { 0 } else { self.since_best + 1 };
@@ -170,8 +176,16 @@ mod tests {
 
     fn evaluated_steps(steps: usize, epochs: Option<usize>, validation_rows: usize) -> Vec<usize> {
         let steps_in_epoch = steps / epochs.unwrap_or(1);
-        let recipe =
-            Recipe { batch: 10, rows: 10, seq: None, lr: 0.0, steps, epochs, steps_in_epoch };
+        let recipe = Recipe {
+            batch: 10,
+            rows: 10,
+            seq: None,
+            lr: 0.0,
+            dropout: None,
+            steps,
+            epochs,
+            steps_in_epoch,
+        };
         let cadence = Cadence::new(None, &recipe, 10 * steps_in_epoch, validation_rows);
         (1..=steps).filter(|&step| cadence.is_due_after(step)).collect()
     }
@@ -181,7 +195,7 @@ mod tests {
         let mut standing = Standing::default();
         for (step, loss) in (1..).zip([2.0, 1.0, 1.0, f64::NAN]) {
             let evaluation = Evaluation { loss, ..Evaluation::default() };
-            standing.add(Evaluated { step, evaluation, answers: Vec::new() });
+            standing.add(Evaluated { step, evaluation, answers: Vec::new(), graded: Vec::new() });
         }
         assert_eq!((standing.best.unwrap().step, standing.since_best), (3, 2));
     }

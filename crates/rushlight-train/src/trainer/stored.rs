@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 use super::description::{Description, device_name, not_ours};
 use super::ranks::Ranks;
 use crate::errors::{cannot, invalid};
-use crate::run_folder::{CHECKPOINTS, DESCRIPTION, RunFolder};
+use crate::run_folder::{CHECKPOINTS, DESCRIPTION, RunFolder, is_run_folder};
 use crate::settings::fill;
-use crate::{Bits, Computing, Conditions, Fitting, Precision, TrainSettings};
+use crate::{Bits, Computing, Conditions, Fitting, Guidance, Precision, TrainSettings};
 
 /// The run in a folder, as its newest checkpoint or else its `run.json` describes it.
 ///
@@ -72,6 +72,34 @@ impl StoredRun {
         Ok(stored.filter(|run| run.stage != Stage::Started || !is_whole))
     }
 
+    /// The run that `model` is, or is the result or a checkpoint of.
+    pub(crate) fn of_model(model: &Path) -> Result<Option<Self>> {
+        let Ok(path) = model.canonicalize() else { return Ok(None) };
+        let levels = match path.file_name().and_then(|name| name.to_str()) {
+            _ if path.is_file() => 2,
+            Some("model" | "adapter") if !is_run_folder(&path) => 1,
+            _ => 0,
+        };
+        let folder = path.ancestors().nth(levels).filter(|it| it.join(DESCRIPTION).exists());
+        folder.map_or(Ok(None), Self::read)
+    }
+
+    pub(crate) fn guidance(&self) -> &Guidance {
+        &self.description.settings.guidance
+    }
+
+    /// The model that it started from, as the reference of its result.
+    pub(crate) fn reference(&self) -> Result<&Path> {
+        let Description { model, settings, .. } = &self.description;
+        let model = model.as_deref().filter(|_| !settings.shaping.from_scratch);
+        model.filter(|path| !path.is_absolute() || path.exists()).ok_or_else(|| {
+            invalid(format_args!(
+                "the model that the run of {} started from is not there; name it with --reference",
+                self.file
+            ))
+        })
+    }
+
     fn read(folder: &Path) -> Result<Option<Self>> {
         if let Some(saved) = Saved::newest(folder.join(CHECKPOINTS))? {
             let description = Description::of_checkpoint(&saved)?;
@@ -108,6 +136,7 @@ impl StoredRun {
         self.fill_in_dtype(&mut settings.computing, device);
         settings.computing.memory = settings.computing.memory.or(stored.computing.memory);
         fill(&mut settings.shaping, &stored.shaping);
+        self.fill_in_guidance(&mut settings.guidance)?;
         fill(&mut settings.habits, &stored.habits);
         settings.grading.fill(&stored.grading);
         fill(&mut settings.sampling, &stored.sampling);
@@ -133,6 +162,16 @@ impl StoredRun {
         let template = settings.reading.chat_template.take();
         fill(&mut settings.reading, &stored.reading);
         settings.reading.chat_template = template.or(settings.reading.chat_template.take());
+        Ok(())
+    }
+
+    fn fill_in_guidance(&self, guidance: &mut Guidance) -> Result<()> {
+        let stored = self.guidance();
+        if guidance.teacher.is_none() && stored.teacher.is_some() {
+            guidance.teacher = Some(self.input(stored.teacher.as_deref(), "--teacher")?.to_owned());
+        }
+        guidance.beta = guidance.beta.or(stored.beta);
+        guidance.teacher_bits = guidance.teacher_bits.or(stored.teacher_bits);
         Ok(())
     }
 

@@ -1,11 +1,13 @@
 //! Evaluation during a run, split over its ranks.
 
+use std::ops::ControlFlow;
+
 use rushlight::Result;
 
 use super::Job;
 use super::selection::PASSES_IN_A_STEP;
 use crate::evaluate::{Scorer, Scores};
-use crate::task::{Bounds, Set};
+use crate::task::{Bounds, Set, rows_in_a_group};
 use crate::{Evaluation, Event};
 
 impl Job<'_> {
@@ -19,7 +21,7 @@ impl Job<'_> {
 
     /// The one that [`evaluate`](Self::evaluate) has for the validation rows.
     pub(super) fn validation_scorer(&self) -> Option<Scorer<'_>> {
-        let set = self.validation.as_ref()?;
+        let set = self.validation.as_ref().filter(|set| set.has_loss())?;
         Some(self.scorer(set, &Vec::from_iter(0..set.count())))
     }
 
@@ -28,6 +30,9 @@ impl Job<'_> {
         set: &Set,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
+        if !set.has_loss() {
+            return Ok(Evaluation::without_loss(set.count()));
+        }
         self.evaluate_rows(set, &Vec::from_iter(0..set.count()), on_event)
     }
 
@@ -38,23 +43,39 @@ impl Job<'_> {
         rows: &[usize],
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Evaluation> {
+        let (total, mut all) = (rows.len(), Scores::default());
+        let mut report = |done| on_event(Event::Evaluating { done, total });
+        self.score_in_rounds(set, rows, &mut report, |_, Scores { loss, outputs }| {
+            all.loss += loss;
+            all.outputs.extend(outputs.into_iter().filter(|_| self.ranks.is_first()));
+            Ok(ControlFlow::Continue(()))
+        })?;
+        self.ranks.on_first(|| all.evaluation(set, rows))
+    }
+
+    /// Hands `take` each run of `rows` with all ranks' scores of it. `report` is told how many are done.
+    pub(super) fn score_in_rounds(
+        &self,
+        set: &Set,
+        rows: &[usize],
+        report: &mut dyn FnMut(usize),
+        mut take: impl FnMut(&[usize], Scores) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
         let (ranks, total, scorer) = (self.ranks, rows.len(), self.scorer(set, rows));
         // Ranks meet as often as in training, so that a quick one never takes a slow one for stuck.
         let round = match ranks.size() {
-            1 => total,
+            1 => rows_in_a_group(self.recipe.batch),
             size => ranks.capacity(self.recipe.rows.min(total) * PASSES_IN_A_STEP) * size,
         };
         ranks.share_buffers(&self.model)?;
-        let mut all = Scores::default();
         for (rows, before) in rows.chunks(round).zip((0..).step_by(round)) {
             let own = scorer.score(&ranks.share(rows.iter().copied()), &mut |done| {
-                let done = total.min(before + done * ranks.size());
-                on_event(Event::Evaluating { done, total });
+                report(total.min(before + done * ranks.size()));
             })?;
-            let Scores { loss, outputs } = ranks.gather(own)?;
-            all.loss += loss;
-            all.outputs.extend(outputs.into_iter().filter(|_| ranks.is_first()));
+            if take(rows, ranks.gather(own)?)?.is_break() {
+                break;
+            }
         }
-        ranks.on_first(|| all.evaluation(set, rows))
+        Ok(())
     }
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Weak};
 use super::{Shared, Variable};
 use crate::engine::node::{Kind, Tracking};
 use crate::four_bit::Packed;
-use crate::nn::invalid;
+use crate::nn::{Snapshot, invalid};
 use crate::scope::Scope;
 use crate::{DType, Device, FourBit, Result, Tensor, on_host};
 
@@ -86,6 +86,9 @@ impl Parameter {
         // Recomputing stops at a parameter's use, and must go on through a decode.
         if self.is_packed() {
             return self.0.tensor();
+        }
+        if let Some(earlier) = Snapshot::recalled(self) {
+            return earlier;
         }
         let tracked = self.is_trainable() && Scope::current().tracks_gradients;
         let tracking = if tracked { Tracking::Tracked } else { Tracking::Untracked };

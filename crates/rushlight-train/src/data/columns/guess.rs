@@ -34,6 +34,7 @@ impl Layout {
                 found.collect::<Result<_, _>>().map(Self::Named)
             }
             Purpose::Language if asked.is_answering => header.to_answer(&value),
+            Purpose::Language if let Some(found) = header.preference(asked).transpose() => found,
             Purpose::Language => match header.for_language(&value) {
                 language @ (Ok(Self::Text { .. }) | Err(_))
                     if asked.may_switch && header.has_other_answers() =>
@@ -71,7 +72,8 @@ impl Header<'_> {
         first: &dyn Fn(&str) -> Option<&'v Value>,
     ) -> Result<Layout, String> {
         let Reading { task, columns: given, .. } = self.reading;
-        if given.label.is_some() || given.pair.is_some() || given.negative.is_some() {
+        let is_labelled = given.label.is_some() && *task != Some(Task::Kto);
+        if is_labelled || given.pair.is_some() || given.negative.is_some() {
             return Err("a language model's text takes no --label-column, --pair-column or --negative-column; train \
                         with --task classify or --task embed, or name the label with --response-column"
                 .into());
@@ -158,7 +160,7 @@ impl Header<'_> {
         Ok(prompt.zip(response))
     }
 
-    fn pair(&self, prompt: String, response: Option<String>) -> Turns {
+    pub(super) fn pair(&self, prompt: String, response: Option<String>) -> Turns {
         let is_instruction = same_name(&prompt, "instruction");
         // A run of version 1 goes on without the columns that it began without.
         let takes_all = !self.reading.is_version_1;
@@ -182,7 +184,7 @@ impl Header<'_> {
         Turns::Pair { history, prompt, context, reasoning, response }
     }
 
-    fn chat(&self, turns: Turns) -> Layout {
+    pub(super) fn chat(&self, turns: Turns) -> Layout {
         let found = |names: &&'static [&str]| Some((names[0], self.first_of(names, &[])?));
         Layout::Chat { turns, beside: BESIDE_MESSAGES.iter().filter_map(found).collect() }
     }

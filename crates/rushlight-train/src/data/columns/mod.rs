@@ -2,6 +2,7 @@
 
 mod guess;
 mod labelled;
+mod preferred;
 mod spare;
 mod usual;
 
@@ -10,10 +11,11 @@ use std::fmt::{self, Display};
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::preferred::judgement_among;
 pub(crate) use self::spare::{Spare, Suspicion, is_media};
 use self::usual::{
     ANCHOR, BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, FINAL_ANSWER, HISTORY, LABEL, PAIRS, POSITIVE,
-    PROMPT, REASONING, RESPONSE, SUBJECT, TAGS, TEXT, WORDS, is_one_of,
+    PREFERENCES, PROMPT, REASONING, RESPONSE, SUBJECT, TAGS, TEXT, WORDS, is_one_of,
 };
 use super::table::same_name;
 use super::{Reading, Task};
@@ -35,11 +37,11 @@ pub struct Columns {
     #[arg(id = "pair_column", long = "pair-column", value_name = "NAME")]
     #[serde(rename = "pair_column")]
     pub pair: Option<String>,
-    /// The column with a text that an anchor should be far from.
+    /// The column with a text that an anchor should be far from, or with the rejected answer.
     #[arg(id = "negative_column", long = "negative-column", value_name = "NAME")]
     #[serde(rename = "negative_column")]
     pub negative: Option<String>,
-    /// The column with the label, the labels, the value or the tags.
+    /// The column with the label, the labels, the value or the tags, or that says whether an answer is good.
     #[arg(id = "label_column", long = "label-column", value_name = "NAME")]
     #[serde(rename = "label_column")]
     pub label: Option<String>,
@@ -71,6 +73,8 @@ impl Columns {
             (Vec::<String>::new(), [TEXT, LABEL, CHAT, PROMPT, RESPONSE, DERIVED].concat());
         if asked.purpose != Purpose::Language {
             usual.extend([PAIRS.as_flattened(), ANCHOR, POSITIVE, WORDS, TAGS].concat());
+        } else if asked.may_prefer || asked.task == Some(Task::Dpo) {
+            usual.extend(PREFERENCES.as_flattened());
         }
         for name in self.given().chain(asked.columns.iter().map(String::as_str)).chain(usual) {
             if !names.iter().any(|known| same_name(known, name)) {
@@ -99,6 +103,8 @@ pub(crate) struct Asked {
     pub head: Option<Task>,
     /// Whether rows for a language model may turn out to be for another task.
     pub may_switch: bool,
+    /// Whether they may turn out to be preferences.
+    pub may_prefer: bool,
     /// Whether prompts are to be answered, and so need no response.
     pub is_answering: bool,
     /// The columns that an objective of the user's own reads.
@@ -112,6 +118,7 @@ impl From<Purpose> for Asked {
             task: None,
             head: None,
             may_switch: false,
+            may_prefer: false,
             is_answering: false,
             columns: Vec::new(),
         }
@@ -158,6 +165,16 @@ pub(crate) enum Layout {
         prompt: String,
         completion: String,
     },
+    /// Chats, each with a worse answer beside its own.
+    Preference {
+        chosen: Box<Layout>,
+        rejected: String,
+    },
+    /// Chats, each with whether its answer is a good one.
+    Judged {
+        chat: Box<Layout>,
+        label: String,
+    },
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -187,6 +204,10 @@ impl Layout {
                 [anchor, positive].into_iter().chain(negatives).collect()
             }
             Self::Named(names) => names.iter().collect(),
+            Self::Preference { chosen: chat, rejected: last }
+            | Self::Judged { chat, label: last } => {
+                return [chat.columns(), vec![last]].concat();
+            }
             Self::Completion { prompt, completion } => vec![prompt, completion],
             Self::Chat { turns, beside } => {
                 let mut names = match turns {
@@ -218,6 +239,7 @@ impl Layout {
             usual.iter().find_map(|usual| free().find(|name| same_name(name, usual)))
         };
         match self {
+            Self::Preference { .. } | Self::Judged { .. } => first_of(FINAL_ANSWER),
             _ if reading.columns.response.is_some() => own,
             Self::Chat { turns: Turns::Listed(_), .. } => first_of(FINAL_ANSWER),
             _ => first_of(FINAL_ANSWER).or(own).or_else(|| first_of(&["chosen", "label"])),
@@ -233,6 +255,8 @@ impl Layout {
             Self::Similar { .. } => Task::Embed,
             Self::Chat { .. } | Self::Rendered { .. } => Task::Chat,
             Self::Completion { .. } => Task::Completion,
+            Self::Preference { .. } => Task::Dpo,
+            Self::Judged { .. } => Task::Kto,
         }
     }
 }
@@ -261,6 +285,10 @@ impl Display for Layout {
                 }
             }
             Self::Named(names) => write!(f, "the columns {}", listed(names)),
+            Self::Preference { chosen, rejected } => {
+                write!(f, "{chosen}, preferred to those in {rejected:?}")
+            }
+            Self::Judged { chat, label } => write!(f, "{chat}, judged in {label:?}"),
             Self::Rendered { text } => write!(f, "chats in {text:?} that are rendered already"),
             Self::Completion { prompt, completion } => {
                 write!(f, "prompts in {prompt:?} with completions in {completion:?}")

@@ -11,7 +11,7 @@ use super::usual::{
 };
 use super::{Layout, Purpose, Turns};
 use crate::data::table::{Row, same_name};
-use crate::data::{Reading, Task, names};
+use crate::data::{Reading, Task, names, record};
 
 const BAD: [&str; 12] = [
     "false",
@@ -70,6 +70,9 @@ impl Layout {
         reading: &Reading,
         purpose: Purpose,
     ) -> Suspicion {
+        if let Self::Preference { chosen: chat, .. } | Self::Judged { chat, .. } = self {
+            return chat.suspicion(name, columns, reading, purpose);
+        }
         let has_answers =
             matches!(self, Self::Chat { .. } | Self::Completion { .. } | Self::Similar { .. });
         // Who names the input's column has chosen among them.
@@ -125,17 +128,17 @@ impl Layout {
 
     fn last_answer<'a>(&self, row: &'a Row) -> Option<&'a Value> {
         match self {
+            Self::Preference { chosen: chat, .. } | Self::Judged { chat, .. } => {
+                chat.last_answer(row)
+            }
             Self::Completion { completion: answer, .. }
             | Self::Chat { turns: Turns::Pair { response: Some(answer), .. }, .. } => {
                 row.get(answer)
             }
-            Self::Chat { turns: Turns::Listed(turns), .. } => {
-                let is_question = |turn: &Value| turn["role"] == "user" || turn["from"] == "human";
-                match row.get(turns)? {
-                    Value::Array(turns) => turns.last().filter(|turn| !is_question(turn)),
-                    written => Some(written),
-                }
-            }
+            Self::Chat { turns: Turns::Listed(turns), .. } => match row.get(turns)? {
+                Value::Array(turns) => turns.last().filter(|turn| !record::is_question(turn)),
+                written => Some(written),
+            },
             _ => None,
         }
     }

@@ -109,6 +109,16 @@ pub(super) const TAGS: Names = &["ner_tags", "tags", "ner", "labels", "label", "
 pub(super) const ANCHOR: Names = &["anchor", "query", "question", "text", "sentence"];
 pub(super) const POSITIVE: Names = &["positive"];
 
+/// The better and the worse of two answers.
+pub(super) const PREFERENCES: [[&str; 2]; 4] = [
+    ["chosen", "rejected"],
+    ["chosen_response", "rejected_response"],
+    ["response_chosen", "response_rejected"],
+    ["text_chosen", "text_rejected"],
+];
+/// Whether an answer is a good one, for KTO.
+pub(super) const JUDGEMENT: Names = &["label", "kto_tag", "desirable"];
+
 /// Further parts of an example, which a layout may leave out.
 pub(super) const OTHER_PARTS: Names = &[
     "text_pair",

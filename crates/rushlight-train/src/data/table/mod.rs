@@ -58,6 +58,7 @@ impl Shape {
     }
 }
 
+#[derive(Clone)]
 pub(crate) struct Row {
     /// Its first line, or its number where the format has no lines.
     pub number: usize,

@@ -1,0 +1,76 @@
+//! What a model is measured against in `eval`, where the settings leave that to its run.
+
+use std::path::Path;
+
+use rushlight::{Device, Result};
+use rushlight_models::{ModelConfig, ModelFiles, Tokenizer};
+
+use super::{Model, Set};
+use crate::errors::invalid;
+use crate::evaluate::Scorer;
+use crate::{EvalSettings, Event, Guidance, StoredRun, Task};
+
+/// The given guidance for `task`, with what it leaves unsaid from the run that made the model of `files`.
+pub(super) fn guidance(
+    task: Task,
+    files: &ModelFiles,
+    settings: &EvalSettings,
+) -> Result<Guidance> {
+    let mut guidance = settings.guidance.clone();
+    let is_guided = task.is_of_preferences() || task == Task::Distill;
+    if is_guided && let Some(run) = StoredRun::of_model(files.name())? {
+        let stored = run.guidance();
+        if task != Task::Distill {
+            guidance.beta = guidance.beta.or(stored.beta.filter(|&beta| beta > 0.0));
+        } else if guidance.teacher.is_none() {
+            guidance.teacher.clone_from(&stored.teacher);
+            guidance.teacher_bits = guidance.teacher_bits.or(stored.teacher_bits);
+        }
+    }
+    if settings.reference.is_some() && !task.is_of_preferences() {
+        return Err(invalid("--reference is for preferences, and the data holds none"));
+    }
+    guidance.check(task).map(|()| guidance)
+}
+
+/// Has the reference of the model of `files` score the rows of `set`, if those are preferences. It is
+/// gone from the device again before that model loads.
+pub(super) fn score(
+    set: &Set,
+    (files, tokenizer): (&ModelFiles, Option<&Tokenizer>),
+    settings: &EvalSettings,
+    device: &Device,
+    on_event: &mut dyn FnMut(Event<'_>),
+) -> Result<()> {
+    let Some((data, tokenizer)) = set.rows.preferences().zip(tokenizer) else { return Ok(()) };
+    let run = StoredRun::of_model(files.name())?;
+    let name = match (&settings.reference, &run) {
+        (Some(given), _) => given,
+        (None, Some(run)) => run.reference()?,
+        (None, None) => files.adapter_base().ok_or_else(|| unknown(files.name()))?,
+    };
+    on_event(Event::Remark { path: name, remark: "the reference, to which rewards are relative" });
+    let files = files.open_other(name)?;
+    if let Some((id, _)) = Tokenizer::load(&files)?.first_difference(tokenizer) {
+        return Err(invalid(format_args!(
+            "the reference {} has other tokens than the model, the first at the id {id}",
+            name.display()
+        )));
+    }
+    let dtype = settings.dtype_on(device);
+    let config = ModelConfig::load(&files)?.weights_dtype(dtype).four_bits(settings.four_bits);
+    let model = Model::new(&set.objective, Some(&config), Some(&files), dtype, device)?;
+    let (set, rows) = (set.with_all(data.for_reference()), Vec::from_iter(0..set.count()));
+    let mut report = |done| on_event(Event::Scoring { done, total: rows.len() });
+    let scorer = Scorer::new(&model, &set, &rows, set.step_rows, dtype);
+    scorer.infer(&rows, &mut report, |row, outputs| data.keep_scores(row, &outputs))?;
+    device.release_scratch();
+    Ok(())
+}
+
+fn unknown(model: &Path) -> rushlight::Error {
+    invalid(format_args!(
+        "the rewards of preferences say how a model differs from the one that it started as, and {} is in no run's folder; name that one with --reference",
+        model.display()
+    ))
+}
