@@ -73,7 +73,8 @@ class Case:
         )
         words = [self.binary, "train", "--model", self.model, "--data", data, "--out", out]
         words += [*fixed.split(), *(["--lora", "4"] if self.is_adapter else []), *self.flags]
-        ran = subprocess.run(list(map(str, [*words, *flags])), capture_output=True, text=True)
+        command = list(map(str, [*words, *flags]))
+        ran = subprocess.run(command, capture_output=True, text=True, check=False)
         if ran.returncode:
             sys.exit(ran.stderr)
         lines = (out / "metrics.jsonl").read_text().splitlines()
@@ -209,7 +210,12 @@ def grpo(case: Case, beta: float, temperature: float) -> tuple[Any, Any, dict[st
         texts, grades = zip(*itertools.islice(graded, len(prompts)), strict=True)
         asked = coder.apply_chat_template(prompts, add_generation_prompt=True)["input_ids"]
         answers = [coder(text + END)["input_ids"][:MAX_TOKENS] for text in texts]
-        return {"prompt_ids": asked, "completion_ids": answers, "logprobs": None, "grade": [*grades]}
+        return {
+            "prompt_ids": asked,
+            "completion_ids": answers,
+            "logprobs": None,
+            "grade": [*grades],
+        }
 
     def reward(grade: list[float], **_: Any) -> list[float]:
         return grade

@@ -137,10 +137,14 @@ def write_chats(data: Data, gsm8k: Path, tokenizer: Path, path: Path) -> int:
         for _ in range(data.rows)
     ]
     path.write_text("".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    return count_tokens(chats, tokenizer, data.seq)
+
+
+def count_tokens(chats: list[list[dict[str, str]]], tokenizer: Path, seq: int) -> int:
     template = jinja2.Template((tokenizer / "chat_template.jinja").read_text())
     texts = [template.render(messages=chat) for chat in chats]
     encoded = Tokenizer.from_file(str(tokenizer / "tokenizer.json")).encode_batch(texts)
-    return sum(min(data.seq, len(row.ids)) for row in encoded)
+    return sum(min(seq, len(row.ids)) for row in encoded)
 
 
 def watch(command: list[str], out: Path, tokens: int, limit: float) -> dict[str, object]:
@@ -198,12 +202,12 @@ def race(job: str, args: argparse.Namespace, work: Path) -> None:
         print(json.dumps(named | result), flush=True)
 
 
-def main() -> None:
+def main(race: Callable[[str, argparse.Namespace, Path], None], about: str | None) -> None:
     def path(text: str) -> Path:
         return Path(text).resolve()
 
     parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+        description=about, formatter_class=argparse.RawTextHelpFormatter
     )
     parser.add_argument("--binary", type=path, required=True)
     parser.add_argument(
@@ -223,4 +227,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(race, __doc__)

@@ -24,10 +24,8 @@ def libraries(*names: str) -> list[Any]:
     return [importlib.import_module(name) for name in names]
 
 
-def unsloth_trainer(args: argparse.Namespace, rows: list[Any], settings: dict[str, Any]) -> Any:
-    unsloth, templates, datasets, trl = libraries(
-        "unsloth", "unsloth.chat_templates", "datasets", "trl"
-    )
+def unsloth_model(args: argparse.Namespace) -> tuple[Any, Any]:
+    [unsloth] = libraries("unsloth")
     recompute = False if args.no_recompute else "unsloth"
     model, tokenizer = unsloth.FastLanguageModel.from_pretrained(
         args.model,
@@ -44,6 +42,12 @@ def unsloth_trainer(args: argparse.Namespace, rows: list[Any], settings: dict[st
             target_modules=TARGETS,
             use_gradient_checkpointing=recompute,
         )
+    return model, tokenizer
+
+
+def unsloth_trainer(args: argparse.Namespace, rows: list[Any], settings: dict[str, Any]) -> Any:
+    model, tokenizer = unsloth_model(args)
+    templates, datasets, trl = libraries("unsloth.chat_templates", "datasets", "trl")
     texts = [tokenizer.apply_chat_template(row["messages"], tokenize=False) for row in rows]
     trainer = trl.SFTTrainer(
         model=model,
@@ -73,6 +77,22 @@ def trl_trainer(args: argparse.Namespace, rows: list[Any], settings: dict[str, A
     )
 
 
+def peer_settings(args: argparse.Namespace) -> dict[str, Any]:
+    return {
+        "output_dir": args.out,
+        "per_device_train_batch_size": args.batch,
+        "gradient_accumulation_steps": 1,
+        "num_train_epochs": 1,
+        "bf16": True,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "disable_tqdm": True,
+        "optim": "adamw_torch_fused",
+        "gradient_checkpointing": not args.no_recompute,
+    }
+
+
 def metrics_writer(path: Path) -> Any:
     def on_log(_args: Any, state: Any, _control: Any, logs: Any = None, **_: Any) -> None:
         if logs and "loss" in logs:
@@ -97,21 +117,8 @@ def main() -> None:
     os.environ.update(HF_HUB_OFFLINE="1", UNSLOTH_DISABLE_STATISTICS="1")
 
     rows = [json.loads(line) for line in Path(args.data).read_text().splitlines()]
-    settings = {
-        "output_dir": args.out,
-        "per_device_train_batch_size": args.batch,
-        "gradient_accumulation_steps": 1,
-        "num_train_epochs": 1,
-        "max_length": args.seq,
-        "learning_rate": 2e-4 if args.lora else 1e-4,
-        "bf16": True,
-        "logging_steps": 1,
-        "save_strategy": "no",
-        "report_to": "none",
-        "disable_tqdm": True,
-        "optim": "adamw_torch_fused",
-        "gradient_checkpointing": not args.no_recompute,
-    }
+    rate = 2e-4 if args.lora else 1e-4
+    settings = peer_settings(args) | {"max_length": args.seq, "learning_rate": rate}
     trainer = (unsloth_trainer if args.tool == "unsloth" else trl_trainer)(args, rows, settings)
     trainer.add_callback(metrics_writer(Path(args.out) / "metrics.jsonl"))
     trainer.train()

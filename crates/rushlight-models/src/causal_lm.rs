@@ -1,6 +1,6 @@
 //! A language model of any supported architecture.
 
-use rushlight::{DType, Device, IGNORED_LABEL, Result, Tensor, no_grad, recompute};
+use rushlight::{DType, Device, IGNORED_LABEL, Result, Tensor, no_grad};
 
 use crate::heads::LanguageHead;
 use crate::model::wraps_model;
@@ -50,20 +50,20 @@ impl CausalLm {
     #[track_caller]
     pub fn token_divergences(&self, teacher: &CausalLm, tokens: &Tokens) -> Tensor {
         let shared = self.config().vocabulary_size().min(teacher.config().vocabulary_size());
-        let log_probs = |model: &CausalLm, states: &Tensor| {
-            let logits = model.compute(|| model.head().logits(states));
-            logits.narrow(1, 0, shared).to(DType::F32).log_softmax(1)
+        let log_probs = |logits: Tensor| {
+            let unpadded = match logits.size(1) - shared {
+                0 => logits,
+                padding => logits.split(&[shared, padding], 1).swap_remove(0),
+            };
+            unpadded.to(DType::F32).log_softmax(1)
         };
-        let (taught, own) = (no_grad(|| teacher.states(tokens, None)), self.states(tokens, None));
-        let sizes = self.head().chunks(own.size(0), 2);
-        let chunks = taught.split(&sizes, 0).into_iter().zip(own.split(&sizes, 0));
-        let of_chunk = |(taught, own): (Tensor, Tensor)| {
-            recompute(|| {
-                let aim = no_grad(|| log_probs(teacher, &taught));
-                (aim.exp() * (&aim - log_probs(self, &own))).sum_dim(1, false)
+        let taught = no_grad(|| teacher.states(tokens, None));
+        let all = self.through_head(tokens, |head, states| {
+            head.by_chunks([states, &taught], 2, |logits, taught| {
+                let aim = no_grad(|| log_probs(teacher.compute(|| teacher.head().logits(taught))));
+                (aim.exp() * (&aim - log_probs(logits))).sum_dim(1, false)
             })
-        };
-        let all = Tensor::cat(&Vec::from_iter(chunks.map(of_chunk)), 0);
+        });
         tokens.targets().ne(IGNORED_LABEL).select(all, 0.0)
     }
 

@@ -37,7 +37,16 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     let shows_progress = ranks.has_first();
     settings.interrupt = signals.interrupt();
     let (mut total_steps, mut resumed_at, mut unit) = (0, 0, Unit::Tokens);
+    let mut scoring_since = None;
     let on_event = |event: Event<'_>| {
+        if let Event::Scoring { done, total, .. } = event {
+            scoring_since.get_or_insert_with(Instant::now);
+            if let Some(since) = scoring_since.filter(|_| done == total && shows_progress) {
+                let (rows, seconds) = (counted(total, "row"), since.elapsed().as_secs_f64());
+                progress::clear();
+                return output::note(format_args!("the reference scored {rows} in {seconds:.1} s"));
+            }
+        }
         if let Event::Started { steps, done, unit: counted, .. } = event {
             (total_steps, resumed_at, unit) = (steps, done, counted);
             // Until now there was nothing to lose.

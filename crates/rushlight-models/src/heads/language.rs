@@ -1,7 +1,7 @@
 //! The head that predicts tokens, whose logits are too large to exist whole.
 
 use rushlight::nn::{Embedding, Linear};
-use rushlight::{DType, Tensor, recompute};
+use rushlight::{DType, Tensor, custom_gradient, recompute};
 
 use crate::layers::TokenTable;
 use crate::layers::token_table::Table;
@@ -54,25 +54,51 @@ impl<'a> LanguageHead<'a> {
     /// `[scored]` in f32: the log-probability of each of `targets` after states `[scored, width]`, or
     /// 0 for `IGNORED_LABEL`.
     ///
-    /// Whatever loss is made of them, only one chunk of logits exists at a time. The backward pass
-    /// computes each chunk again.
+    /// Whatever loss is made of them, only one chunk of logits exists at a time.
     pub fn token_log_probs(self, states: &Tensor, targets: &Tensor) -> Tensor {
-        let sizes = self.chunks(states.size(0), 1);
-        let chunks = states.split(&sizes, 0).into_iter().zip(targets.split(&sizes, 0));
-        let of_chunk = |(states, targets): (Tensor, Tensor)| {
-            recompute(|| self.logits(&states).cross_entropy_per_label(&targets))
-        };
-        -Tensor::cat(&Vec::from_iter(chunks.map(of_chunk)), 0)
+        -self.by_chunks([states, targets], 1, |logits, targets| {
+            logits.cross_entropy_per_label(targets)
+        })
     }
 
-    /// The rows of each chunk, where so many `heads` have their logits at once.
-    pub(crate) fn chunks(self, count: usize, heads: usize) -> Vec<usize> {
-        let vocabulary = self.embedding.table().weight.shape()[0];
+    /// `[scored]`: what `of_logits` makes of each token's logits, and of its row of `beside`. It may
+    /// hold those of so many `heads` at once.
+    ///
+    /// A token's value depends on no other's state. So a frozen head finds each value's gradient while its
+    /// chunk is there, and the backward pass only scales that. Any other computes the chunk again, as
+    /// does one in f16, whose gradients need the loss's scale.
+    pub(crate) fn by_chunks(
+        self,
+        [states, beside]: [&Tensor; 2],
+        heads: usize,
+        of_logits: impl Fn(Tensor, &Tensor) -> Tensor,
+    ) -> Tensor {
+        let (vocabulary, count) = (self.embedding.table().weight.shape()[0], states.size(0));
         let rows = (CHUNK_ELEMENTS / heads / vocabulary / TILE_ROWS).max(1) * TILE_ROWS;
-        (0..count.max(1)).step_by(rows).map(|at| rows.min(count - at)).collect()
+        let sizes = Vec::from_iter((0..count.max(1)).step_by(rows).map(|at| rows.min(count - at)));
+        let unmoved = Self { temperature: None, ..self }.logits(&states.detach());
+        let looks_ahead =
+            states.requires_grad() && !unmoved.requires_grad() && unmoved.dtype() != DType::F16;
+        let of_chunk = |(states, beside): (Tensor, Tensor)| {
+            if !looks_ahead {
+                return recompute(|| of_logits(self.logits(&states), &beside));
+            }
+            let watched = states.detach().requiring_grad();
+            let values = of_logits(self.logits(&watched), &beside);
+            let [slopes] = values.sum().grad([&watched]);
+            custom_gradient(
+                [&states, &slopes.detach()],
+                |_| values.detach(),
+                |[_, slopes], _, gradient| {
+                    [Some((gradient.unsqueeze(1) * slopes).to(slopes.dtype())), None]
+                },
+            )
+        };
+        let chunks = states.split(&sizes, 0).into_iter().zip(beside.split(&sizes, 0));
+        Tensor::cat(&Vec::from_iter(chunks.map(of_chunk)), 0)
     }
 
-    /// Minus the sum of [`token_log_probs`](Self::token_log_probs), in one product less.
+    /// Minus the sum of [`token_log_probs`](Self::token_log_probs), in one product less where the head is trained.
     ///
     /// The gradient of a sum is known beforehand, so the compiler takes each chunk of logits to its
     /// loss and its gradient at once.

@@ -101,7 +101,7 @@ fn a_llama_of_a_billion_parameters_fuses_and_chunks_its_head() {
 fn planned_packed(
     config: &ModelConfig,
     room: Room,
-    loss: fn(&CausalLm, &Tokens) -> Tensor,
+    loss: impl Fn(&CausalLm, &Tokens) -> Tensor,
 ) -> PlanReport {
     let device = dry_run();
     let (model, tokens) =
@@ -146,6 +146,23 @@ fn the_head_goes_by_chunks_under_any_loss_and_whole_logits_are_reported() {
     });
     let [warning] = &by_hand.kept_whole[..] else { panic!("{:?}", by_hand.kept_whole) };
     assert!(warning.contains("65536x50257") && warning.contains(" GB"), "{warning}");
+}
+
+#[test]
+fn a_frozen_head_computes_each_chunk_of_logits_once_under_any_loss() {
+    let frozen = llama_1b().weights_dtype(DType::BF16);
+    let (adapted, room) = (frozen.clone().lora(Lora::new(16)), Room { tokens: 4096, scored: 4096 });
+    let summed = planned_packed(&adapted, room, CausalLm::summed_loss);
+    let contrasted = planned_packed(&adapted, room, |model, tokens| {
+        model.token_log_probs(tokens).sum().softplus()
+    });
+    let taught = planned_packed(&adapted, room, |model, tokens| {
+        model.token_divergences(&CausalLm::new(&frozen, model.device()).unwrap(), tokens).sum()
+    });
+    for (plan, products) in [(contrasted, 4), (taught, 2 * 8)] {
+        assert_eq!(plan.text.matches("* 2048x128256").count(), products);
+        assert!(plan.arena_bytes <= summed.arena_bytes, "{} bytes", plan.arena_bytes);
+    }
 }
 
 #[test]

@@ -51,6 +51,7 @@ impl Job<'_> {
         }
         let (device, mut before) = (self.model.device(), 0);
         device.set_tuning(false);
+        on_event(Event::Scoring { done: 0, total });
         for wanted in wanted.iter().filter(|it| !it.rows.is_empty()) {
             let mut report = |done| on_event(Event::Scoring { done: before + done, total });
             if self.score(wanted, &mut report)?.is_break() {
