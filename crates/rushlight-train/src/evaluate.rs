@@ -86,6 +86,9 @@ pub fn evaluate(
         return score(&trial.load(model, settings, device, &mut on_event)?, &mut on_event);
     }
     grading.check_task(trial.task)?;
+    if settings.reference.is_some() || settings.guidance.beta.is_some() {
+        return Err(invalid("a grader uses neither --reference nor --beta; evaluate twice"));
+    }
     let mut questions = Questions::read(trial, settings, Picked::Filled, &mut on_event)?;
     grading.check_prompts(&questions.prompts)?;
     let judge = Judge::start(grading, Arc::default())?;

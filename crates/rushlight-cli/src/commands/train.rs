@@ -40,7 +40,16 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
     let mut scoring_since = None;
     let on_event = |event: Event<'_>| {
         if let Event::Scoring { done, total, .. } = event {
-            scoring_since.get_or_insert_with(Instant::now);
+            if scoring_since.is_none() {
+                scoring_since = Some(Instant::now());
+                signals.defer_one();
+                if shows_progress {
+                    output::note(format_args!(
+                        "scoring {} with the reference",
+                        counted(total, "row")
+                    ));
+                }
+            }
             if let Some(since) = scoring_since.filter(|_| done == total && shows_progress) {
                 let (rows, seconds) = (counted(total, "row"), since.elapsed().as_secs_f64());
                 progress::clear();
@@ -49,8 +58,10 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
         }
         if let Event::Started { steps, done, unit: counted, .. } = event {
             (total_steps, resumed_at, unit) = (steps, done, counted);
-            // Until now there was nothing to lose.
-            signals.defer_one();
+            // Until now there was nothing to lose, but for a reference's scores.
+            if scoring_since.is_none() {
+                signals.defer_one();
+            }
         }
         if shows_progress {
             show(event, total_steps, unit);
@@ -71,6 +82,9 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
         Ended::Interrupted { step, .. } => {
             signals.join_interrupted_ranks();
             match step {
+                0 if scoring_since.is_some() => output::note(
+                    "stopped before the first step; the same command goes on with the reference's scores so far",
+                ),
                 0 => output::note("stopped before the first step, so there was nothing to save"),
                 _ => output::note(format_args!(
                     "saved step {step} of {total_steps}; run the same command with --resume to continue"

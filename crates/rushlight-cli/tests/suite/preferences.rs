@@ -80,6 +80,17 @@ fn what_two_answers_start_with_is_only_read() {
             ["a", "b"].map(|it| format!("{start}⟦{it}$⟧"))
         );
     }
+    let history = json!([["q", "x"]]);
+    write(&sandbox, [json!({"history": history, "prompt": "r", "chosen": "a", "rejected": "b"})]);
+    let both = ["a", "b"].map(|it| format!("{start}⟦{it}$⟧"));
+    assert_eq!(shown(dry_run(&sandbox, "rows.jsonl", "")), both);
+    write(&sandbox, [("a", true), ("b", false)].map(|(answer, label)| {
+        json!({"history": history, "prompt": "r", "completion": answer, "label": label})
+    }));
+    assert_eq!(shown(dry_run(&sandbox, "rows.jsonl", "")), both);
+    let [a, b] = ["a", "b"].map(|it| format!("\"{{'from': 'gpt', 'value': '{it}'}}\""));
+    sandbox.write("a.csv", format!("history,prompt,chosen,rejected\n\"[['q', 'x']]\",r,{a},{b}\n"));
+    assert_eq!(shown(dry_run(&sandbox, "a.csv", "")), both);
     sandbox.write("a.csv", "chosen,rejected\nIt is blue.,It is black.\n");
     assert_eq!(shown(dry_run(&sandbox, "a.csv", "")), ["It is⟦ blue.$⟧", "It is⟦ black.$⟧"]);
     write(&sandbox, [false, true].map(|label| json!({"messages": good, "label": label})));
@@ -132,7 +143,20 @@ fn what_is_no_preference_is_refused_or_counted() {
         (vec![judged(0), vague], "", ["line 2", "\"maybe\", not true or false"]),
         (vec![judged(0), judged(1)], "--batch 1", ["KTO", "--batch"]),
         (vec![judged(0)], "--task dpo", ["--negative-column", "\"label\""]),
-        (vec![pair(0)], "--task kto", ["rows.jsonl", "--prompt-column"]),
+        (vec![pair(0)], "--task kto", ["rows.jsonl", "--task dpo"]),
+        (vec![judged(0)], "--task grpo --grader exact", ["line 1", "marks the answer as a bad"]),
+        (
+            vec![
+                json!({"prompt": "r", "chosen": chat(&["q", "a"]), "rejected": chat(&["q", "b"])}),
+            ],
+            "",
+            ["line 1", "--ignore prompt"],
+        ),
+        (
+            vec![json!({"riddle": "Why so?", "chosen": "It is", "rejected": "It was"})],
+            "",
+            ["\"riddle\"", "--prompt-column"],
+        ),
         (vec![pair(0)], "--beta 0", ["dpo", "--beta of 0"]),
         (vec![pair(0)], "--generations 4", ["--generations", "dpo"]),
         (vec![pair(0)], "--response-column chosen --beta 0.2", ["--beta", "chat"]),
@@ -206,6 +230,21 @@ fn a_run_learns_the_preference_relative_to_the_model_that_it_starts_from() {
         });
         assert_close(&[of_base - own], &[figures["margin"].as_f64().unwrap()], 1e-4);
     }
+}
+
+#[test]
+fn eval_has_the_reference_as_the_run_had_it_or_refuses() {
+    let sandbox = with_rows(pair);
+    let first = format!("{TRAIN} --response-column chosen --steps 1 --device cpu");
+    sandbox.run(&first.replace("--out run", "--out first")).succeeds();
+    let flags = "--val-data rows.jsonl --lora 2 --bits 4 --steps 2 --device cpu";
+    sandbox.run(&format!("{} {flags}", TRAIN.replace("llama", "first"))).succeeds();
+    let eval = "eval --data rows.jsonl --batch 4 --json --device cpu --model run";
+    let [found, own] = [&sandbox.run(eval).json(), &sandbox.summary()["selected"]]
+        .map(|figures| figures["chosen_reward"].as_f64().unwrap());
+    assert_close(&[found], &[own], 1e-4);
+    sandbox.run("train --out first --resume --steps 2 --no-sample --device cpu").succeeds();
+    sandbox.run(eval).fails(&["other weights than when the run started", "--reference"]);
 }
 
 #[test]

@@ -29,7 +29,7 @@ impl Layout {
                 let cell = record::cell(row, label)?;
                 let is_good = judgement(cell)
                     .ok_or_else(|| format!("{label:?} holds {cell:.60}, not true or false"))?;
-                let (row, layout) = with_last_answer(row, chat);
+                let (row, layout) = with_last_answer(row, chat)?;
                 Ok(vec![Side { row, layout, is_good }])
             }
             _ => Ok(Vec::new()),
@@ -58,14 +58,15 @@ fn judgement(cell: &Value) -> Option<bool> {
 }
 
 /// A label is about a chat's last answer, so the turns before that are only read.
-fn with_last_answer(row: &Row, chat: &Layout) -> (Row, Layout) {
-    if let Layout::Chat { turns: Turns::Listed(column), .. } = chat
+fn with_last_answer(row: &Row, chat: &Layout) -> Result<(Row, Layout), String> {
+    let Layout::Chat { turns, .. } = chat else { unreachable!("preferences are of chats") };
+    if let Turns::Listed(column) = turns
         && let Some(messages) = row.get(column).and_then(record::as_messages)
         && let Some(question) = messages.iter().rposition(record::is_question)
     {
-        return parted_chat(row, chat, column, &messages, question + 1);
+        return Ok(parted_chat(row, chat, column, &messages, question + 1));
     }
-    (row.clone(), chat.clone())
+    Ok((record::with_history_masked(row, turns)?, chat.clone()))
 }
 
 fn two_sides(row: &Row, chat: &Layout, rejected: &str) -> Result<Vec<Side>, String> {
@@ -88,7 +89,20 @@ fn two_sides(row: &Row, chat: &Layout, rejected: &str) -> Result<Vec<Side>, Stri
             [(columns[0], better), (columns[1], worse)]
                 .map(|(column, messages)| parted_chat(row, chat, column, &messages, count))
         }
-        (_, Turns::Pair { .. }) => columns.map(|column| (row.clone(), chat.answering_in(column))),
+        (answers, Turns::Pair { prompt, .. }) => {
+            let asks_anew = |answer: &Vec<Value>| {
+                let (first, asked) = (&answer[0], row.get(prompt));
+                first["role"] == "system"
+                    || (record::is_question(first) && first.get("content") != asked)
+            };
+            if answers.iter().flatten().any(asks_anew) {
+                return Err(format!(
+                    "{chosen:?} and {rejected:?} are whole chats, but do not both start with {prompt:?}; make them alike, or add --ignore {prompt}"
+                ));
+            }
+            let row = record::with_history_masked(row, turns)?;
+            columns.map(|column| (row.clone(), chat.answering_in(column)))
+        }
         ([None, None], _) => {
             if let Some(lost) = chat.columns()[1..].iter().find(|it| record::is_filled(row, it)) {
                 return Err(format!(
@@ -166,6 +180,16 @@ fn parted_chat(
 fn parted(row: &Row, start: Value, column: &str, rest: Value) -> Row {
     let cells = [(START.into(), start), (column.into(), rest)];
     Row { cells: cells.into_iter().chain(row.cells.iter().cloned()).collect(), ..*row }
+}
+
+/// Fails if the column `label` says that the answer of `row` is a bad one.
+pub(super) fn refuse_bad_answer(row: &Row, label: Option<&String>) -> Result<(), String> {
+    match label.filter(|label| row.get(label).and_then(boolean) == Some(false)) {
+        Some(label) => Err(format!(
+            "{label:?} marks the answer as a bad one, so nothing can be graded against it; remove such rows"
+        )),
+        None => Ok(()),
+    }
 }
 
 impl Source {

@@ -6,9 +6,10 @@ use rushlight::Result;
 use rushlight_models::{Chat, Message, Tokenizer};
 use serde_json::{Map, Value, json};
 
-use super::columns::{Layout, Turns, is_answer};
+use super::columns::{Layout, Turns, is_answer, judgement_among};
 use super::file::DataFile;
 use super::other_columns::OtherColumns;
+use super::preferred::refuse_bad_answer;
 use super::store::Tally;
 use super::table::{self, Row, Wanted, same_name};
 use super::tokenize::ID;
@@ -116,10 +117,20 @@ impl Source {
             let mut needed = layout.columns();
             let names = part.names.iter().map(String::as_str);
             needed.extend(names.clone().filter(|name| is_answer(name)).chain([ID]));
+            let right = layout.right_answer(&part.names, &self.reading);
+            // A label beside the answer that a built-in grader goes by.
+            let has_own = matches!(layout, Layout::Chat { .. } | Layout::Completion { .. })
+                && right.is_none_or(|right| layout.columns().contains(&right));
+            let label = judgement_among(&part.names, &self.reading).ok().flatten().filter(|it| {
+                has_own
+                    && !keeps_cells
+                    && !matches!(picked, Picked::All)
+                    && !layout.columns().contains(&&**it)
+            });
+            needed.extend(label.as_deref());
             let mut others = OtherColumns::new(self, part, layout, &needed);
             let spare =
                 if keeps_cells { names.collect() } else { others.worth_reading(&mut unused) };
-            let right = layout.right_answer(&part.names, &self.reading);
             table::read(
                 file,
                 Wanted { likely: &self.likely, needed: &needed, spare: &spare },
@@ -132,6 +143,8 @@ impl Source {
                         return Ok(ControlFlow::Continue(()));
                     }
                     others.count(&row, &mut unused);
+                    refuse_bad_answer(&row, label.as_ref())
+                        .map_err(|it| file.at(row.number, it))?;
                     let takes_all = matches!(picked, Picked::All);
                     for row in row.empty_rows_before().filter(|_| takes_all).chain([row]) {
                         let mut prompt = self.prompt(&row, file, layout, tokenizer, &mut unused)?;

@@ -67,8 +67,15 @@ fn messages_in(value: &Value) -> Option<Vec<Value>> {
 
 /// The same, or a single message, but no other list or object.
 pub(super) fn as_messages(value: &Value) -> Option<Vec<Value>> {
-    let items = if value.is_object() { vec![value.clone()] } else { messages_in(value)? };
+    let items = single_message(value).or_else(|| messages_in(value))?;
     items.first().is_some_and(is_message).then_some(items)
+}
+
+/// LLaMA-Factory's pairs of answers each hold one, which a CSV file has as text.
+fn single_message(value: &Value) -> Option<Vec<Value>> {
+    let is_spelled = value.as_str().is_some_and(|text| text.trim_start().starts_with('{'));
+    let message = (value.is_object() || is_spelled).then(|| structure(value).ok())??;
+    (value.is_object() || is_message(&message)).then(|| vec![message])
 }
 
 fn is_message(item: &Value) -> bool {
@@ -170,15 +177,29 @@ fn earlier_turns(row: &Row, column: &Option<String>) -> Result<Vec<Value>> {
     Ok(turns.collect())
 }
 
+/// `row` with the answers in its history only read, since a preference is about the last.
+pub(super) fn with_history_masked(row: &Row, turns: &Turns) -> Result<Row> {
+    let mut row = row.clone();
+    if let Turns::Pair { history: history @ Some(column), .. } = turns {
+        let messages = masked(earlier_turns(&row, history)?);
+        row.cells.insert(0, (column.clone(), messages.into()));
+    }
+    Ok(row)
+}
+
+fn masked(mut messages: Vec<Value>) -> Vec<Value> {
+    for message in messages.iter_mut().filter_map(Value::as_object_mut) {
+        message.insert(MASKED.into(), true.into());
+    }
+    messages
+}
+
 /// A prompt with its context, or a list of messages whose answers are only read.
 fn asking(row: &Row, prompt: &str, context: &[String]) -> Result<Vec<Value>> {
     let context = context.iter().filter(|column| is_filled(row, column));
-    if let Some(mut messages) = messages_in(cell(row, prompt)?) {
+    if let Some(messages) = messages_in(cell(row, prompt)?) {
         refuse_beside_messages(context, prompt)?;
-        for message in messages.iter_mut().filter_map(Value::as_object_mut) {
-            message.insert(MASKED.into(), true.into());
-        }
-        return Ok(messages);
+        return Ok(masked(messages));
     }
     let mut content = text(row, prompt)?;
     for column in context {
@@ -191,9 +212,7 @@ fn asking(row: &Row, prompt: &str, context: &[String]) -> Result<Vec<Value>> {
 fn answering(row: &Row, response: &str, reasoning: &Option<String>) -> Result<Vec<Value>> {
     let reasoning = reasoning.as_ref().filter(|column| is_filled(row, column));
     let value = cell(row, response)?;
-    // LLaMA-Factory's pairs of answers each hold a single message.
-    let single = value.is_object().then(|| vec![value.clone()]);
-    if let Some(messages) = single.or_else(|| messages_in(value)) {
+    if let Some(messages) = single_message(value).or_else(|| messages_in(value)) {
         refuse_beside_messages(reasoning.into_iter(), response)?;
         return Ok(messages);
     }

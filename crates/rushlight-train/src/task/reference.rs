@@ -2,8 +2,10 @@
 
 use std::path::Path;
 
+use rushlight::nn::Lora;
 use rushlight::{Device, Result};
 use rushlight_models::{ModelConfig, ModelFiles, Tokenizer};
+use serde_json::Value;
 
 use super::{Model, Set};
 use crate::errors::invalid;
@@ -43,12 +45,21 @@ pub(super) fn score(
     on_event: &mut dyn FnMut(Event<'_>),
 ) -> Result<()> {
     let Some((data, tokenizer)) = set.rows.preferences().zip(tokenizer) else { return Ok(()) };
-    let run = StoredRun::of_model(files.name())?;
+    let run = StoredRun::of_model(files.name())?.filter(|_| settings.reference.is_none());
     let name = match (&settings.reference, &run) {
         (Some(given), _) => given,
         (None, Some(run)) => run.reference()?,
         (None, None) => files.adapter_base().ok_or_else(|| unknown(files.name()))?,
     };
+    if settings.four_bits && files.adapter_base().is_none() {
+        log::warn!(
+            "the two models are rounded to four bits each by itself, and the rewards include that; leave out --bits, or give an adapter"
+        );
+    }
+    let start = run.as_ref().map_or(&Value::Null, StoredRun::start);
+    let is_rounded = settings.four_bits
+        || start["config"]["bits"] == 4
+        || ModelConfig::load(files)?.has_four_bits();
     on_event(Event::Remark { path: name, remark: "the reference, to which rewards are relative" });
     let files = files.open_other(name)?;
     if let Some((id, _)) = Tokenizer::load(&files)?.first_difference(tokenizer) {
@@ -58,8 +69,13 @@ pub(super) fn score(
         )));
     }
     let dtype = settings.dtype_on(device);
-    let config = ModelConfig::load(&files)?.weights_dtype(dtype).four_bits(settings.four_bits);
+    let mut config = ModelConfig::load(&files)?.weights_dtype(dtype).four_bits(is_rounded);
+    // An adapter that the run went on with was not merged either.
+    if let Some(rank) = files.adapter_base().and(start["config"]["lora"]["rank"].as_u64()) {
+        config = config.lora(Lora::new(rank as usize));
+    }
     let model = Model::new(&set.objective, Some(&config), Some(&files), dtype, device)?;
+    check_unchanged([start, &model.describe()], name, "--reference")?;
     let (set, rows) = (set.with_all(data.for_reference()), Vec::from_iter(0..set.count()));
     let mut report = |done| on_event(Event::Scoring { done, total: rows.len() });
     let scorer = Scorer::new(&model, &set, &rows, set.step_rows, dtype);
@@ -68,9 +84,36 @@ pub(super) fn score(
     Ok(())
 }
 
+/// Fails if the teacher of `model` was taken from the run of `files`, and has changed since.
+pub(super) fn check_teacher(
+    model: &Model,
+    files: &ModelFiles,
+    settings: &EvalSettings,
+) -> Result<()> {
+    let now = &model.describe()["guide"]["teacher"];
+    if now.is_null() || settings.guidance.teacher.is_some() {
+        return Ok(());
+    }
+    let Some(run) = StoredRun::of_model(files.name())? else { return Ok(()) };
+    let Some(name) = &run.guidance().teacher else { return Ok(()) };
+    check_unchanged([&run.start()["guide"]["teacher"], now], name, "--teacher")
+}
+
+/// Compares the descriptions of the model `name` that a run has stored and that it has now.
+fn check_unchanged(descriptions: [&Value; 2], name: &Path, flag: &str) -> Result<()> {
+    let [then, now] = descriptions.map(|it| &it["weights_checksum"]);
+    if then.is_null() || then == now {
+        return Ok(());
+    }
+    Err(invalid(format_args!(
+        "{} has other weights than when the run started; name a copy of those with {flag}",
+        name.display()
+    )))
+}
+
 fn unknown(model: &Path) -> rushlight::Error {
     invalid(format_args!(
-        "the rewards of preferences say how a model differs from the one that it started as, and {} is in no run's folder; name that one with --reference",
+        "the rewards of preferences say how a model differs from the one that it started as, and {} is in no run's folder; name that one with --reference, or get the plain loss of the better answers with --response-column",
         model.display()
     ))
 }

@@ -115,6 +115,7 @@ impl Trial {
             on_event,
         )?;
         let model = Model::new(&set.objective, Some(&config), Some(files), dtype, device)?;
+        reference::check_teacher(&model, files, settings)?;
         Ok(Test { model, set, batch, dtype })
     }
 }

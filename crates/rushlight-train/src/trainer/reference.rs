@@ -5,6 +5,7 @@
 
 use std::ops::ControlFlow;
 use std::path::Path;
+use std::time::{Duration, Instant};
 
 use rushlight::Result;
 use serde_json::json;
@@ -16,6 +17,8 @@ use crate::objectives::Preferences;
 use crate::run_folder::RunFolder;
 use crate::step::Stepping;
 use crate::task::Set;
+
+const TIME_BETWEEN_KEEPS: Duration = Duration::from_secs(120);
 
 /// Rows that the reference is to score.
 struct Wanted {
@@ -49,20 +52,22 @@ impl Job<'_> {
         if let Some(run) = stored.filter(|run| run.stage != super::Stage::Started) {
             self.differences_from(&run.description)?.check(Path::new(&run.file))?;
         }
-        let (device, mut before) = (self.model.device(), 0);
+        let (device, mut before, mut flow) = (self.model.device(), 0, ControlFlow::Continue(()));
+        let keep = || {
+            folder.map_or(Ok(()), |it| it.keep_reference_scores(&scorer, &data.reference.scores()))
+        };
         device.set_tuning(false);
         on_event(Event::Scoring { done: 0, total });
         for wanted in wanted.iter().filter(|it| !it.rows.is_empty()) {
             let mut report = |done| on_event(Event::Scoring { done: before + done, total });
-            if self.score(wanted, &mut report)?.is_break() {
-                return Ok(ControlFlow::Break(()));
+            flow = self.score(wanted, &mut report, &keep)?;
+            if flow.is_break() {
+                break;
             }
             before += wanted.rows.len();
         }
         device.set_tuning(true);
-        self.ranks
-            .on_first(|| in_folder().keep_reference_scores(&scorer, &data.reference.scores()))?;
-        Ok(ControlFlow::Continue(()))
+        self.ranks.on_first(keep).map(|()| flow)
     }
 
     /// Only what the run will come to, so that a short run on much data starts at once.
@@ -91,7 +96,13 @@ impl Job<'_> {
         wanted
     }
 
-    fn score(&self, wanted: &Wanted, report: &mut dyn FnMut(usize)) -> Result<ControlFlow<()>> {
+    fn score(
+        &self,
+        wanted: &Wanted,
+        report: &mut dyn FnMut(usize),
+        keep: &dyn Fn() -> Result<()>,
+    ) -> Result<ControlFlow<()>> {
+        let mut kept_at = Instant::now();
         let (set, mut flow) =
             (self.training.with_all(wanted.data.clone()), ControlFlow::Continue(()));
         let mut stepping = Stepping::of(self.settings, self.dtype);
@@ -101,6 +112,10 @@ impl Job<'_> {
             self.score_in_rounds(&set, &wanted.rows, report, |rows, scores| {
                 for (&row, outputs) in rows.iter().zip(&scores.outputs) {
                     wanted.data.keep_scores(row, outputs)?;
+                }
+                if kept_at.elapsed() > TIME_BETWEEN_KEEPS {
+                    keep()?;
+                    kept_at = Instant::now();
                 }
                 if Vigil::start(self.ranks, &self.settings.interrupt)?.finish()? {
                     flow = ControlFlow::Break(());

@@ -35,7 +35,7 @@ const DEFAULT_TIME_BETWEEN_SAVES: Duration = Duration::from_secs(600);
 const PATIENCE_WITHOUT_REWARD: usize = 10;
 const UNREWARDED: &str =
     "no two answers to a prompt have had different rewards, so there is nothing to learn from";
-const TO_GET_REWARDED: &str = "Check the grader with `eval`; if the model is never right, give easier prompts or a higher --max-tokens or --generations, or tune it on some answers first.";
+const TO_GET_REWARDED: &str = "Check the grader with `eval`; if the model is never right, start a new run with easier prompts or a higher --max-tokens or --generations, or tune it on some answers first.";
 
 /// A run that has taken its last step, or was interrupted.
 pub(super) struct Completed {

@@ -88,13 +88,20 @@ impl StoredRun {
         &self.description.settings.guidance
     }
 
+    /// The description of its starting model.
+    pub(crate) fn start(&self) -> &Value {
+        &self.description.start
+    }
+
     /// The model that it started from, as the reference of its result.
     pub(crate) fn reference(&self) -> Result<&Path> {
         let Description { model, settings, .. } = &self.description;
-        let model = model.as_deref().filter(|_| !settings.shaping.from_scratch);
+        let is_random = settings.shaping.from_scratch;
+        let model = model.as_deref().filter(|_| !is_random);
         model.filter(|path| !path.is_absolute() || path.exists()).ok_or_else(|| {
+            let cause = if is_random { "was never saved" } else { "is not there" };
             invalid(format_args!(
-                "the model that the run of {} started from is not there; name it with --reference",
+                "the model that the run of {} started from {cause}; name one with --reference",
                 self.file
             ))
         })

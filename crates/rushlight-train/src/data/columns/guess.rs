@@ -75,7 +75,7 @@ impl Header<'_> {
         let is_labelled = given.label.is_some() && *task != Some(Task::Kto);
         if is_labelled || given.pair.is_some() || given.negative.is_some() {
             return Err("a language model's text takes no --label-column, --pair-column or --negative-column; train \
-                        with --task classify or --task embed, or name the label with --response-column"
+                        with --task classify, embed or kto, or name the label with --response-column"
                 .into());
         }
         let is_pair = given.prompt.is_some() || given.response.is_some();
@@ -107,6 +107,9 @@ impl Header<'_> {
             text = self.one_of(TEXT, "--text-column", &None)?.or_else(|| self.only_other(&[]));
         }
         let Some(text) = text else {
+            if self.find("chosen").and(self.find("rejected")).is_some() {
+                return Err("the rows are pairs of answers, which only --task dpo reads; to use the better ones alone, add --response-column chosen".into());
+            }
             return Err(format!("{NO_TEXT}, or give --prompt-column and --response-column"));
         };
         // The values decide, since any name may hold chats, and a chat's name may hold prose.

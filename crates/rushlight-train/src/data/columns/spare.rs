@@ -122,8 +122,22 @@ impl Layout {
             Suspicion::Part | Suspicion::Answer if is_copy() => Spare::Copy,
             Suspicion::Part | Suspicion::Answer => Spare::Part,
             Suspicion::Unknown if own.iter().any(|it| is_prose(it)) && !is_copy() => Spare::Prose,
+            // Answers that merely open alike would pass for having their prompt in them.
+            Suspicion::Unknown
+                if self.finds_prompt_in_texts(row)
+                    && own.iter().any(|it| it.contains(' '))
+                    && !is_copy() =>
+            {
+                Spare::Prose
+            }
             _ => Spare::Aside,
         }
+    }
+
+    fn finds_prompt_in_texts(&self, row: &Row) -> bool {
+        let Self::Preference { chosen, rejected } = self else { return false };
+        matches!(**chosen, Self::Chat { turns: Turns::Listed(_), .. })
+            && row.get(rejected).is_some_and(|cell| !record::is_list(cell))
     }
 
     fn last_answer<'a>(&self, row: &'a Row) -> Option<&'a Value> {
