@@ -12,6 +12,7 @@ mod buffers;
 mod cast;
 mod convolution;
 mod crew;
+mod delta;
 mod device;
 mod host;
 mod isa;

@@ -13,7 +13,7 @@ use crate::device::Shared;
 use crate::kernel::Kernels;
 use crate::memory::{Address, Block};
 use crate::workers::{Job, Workers, lock};
-use crate::{attention, convolution, matmul, moves, sort};
+use crate::{attention, convolution, delta, matmul, moves, sort};
 
 /// A prepared step.
 ///
@@ -51,6 +51,12 @@ impl Launch {
             Library::PutRows(put) => Ok(moves::put_rows(put, call)),
             Library::PagedAttention(op) => attention::prepare_paged(op, call, workers),
             Library::PackedProduct(op) => matmul::prepare_packed(op, call, workers),
+            Library::GroupedProduct(op) => matmul::prepare_grouped(op, call, workers),
+            Library::GroupedOuter(op) => matmul::prepare_outer(op, call, workers),
+            Library::DeltaSteps(op) => delta::prepare_steps(op, call, workers),
+            Library::DeltaRule(_) | Library::DeltaRuleGrad(_) => {
+                unreachable!("its fallback is recorded for the CPU")
+            }
             Library::Sort(sort) => sort::prepare(sort, call, workers),
             Library::Custom(_) => unreachable!("a kernel's fallback is recorded for the CPU"),
         }

@@ -12,6 +12,8 @@ use rushlight_ir::library::{
 use crate::attention::{Family, OwnAttention, cudnn_scratch_bytes, suits_cudnn};
 use crate::driver::{Address, Stream};
 use crate::kernels::attention::{hopper, mma, paged};
+use crate::kernels::delta::Chunked;
+use crate::kernels::grouped::Grouped;
 use crate::kernels::{self, Gpu, Source};
 use crate::launch::Resolve;
 use crate::modules::Function;
@@ -75,6 +77,15 @@ pub(crate) fn choose(op: &Library, site: &dyn Site) -> std::result::Result<Provi
         Library::PutRows(put) => Provider::Own(Box::new(*put)),
         Library::PagedAttention(op) => Provider::Own(Box::new(*op)),
         Library::PackedProduct(_) => unreachable!("it is launched as any product of few rows"),
+        Library::GroupedProduct(op) => Provider::Own(Box::new(Grouped::product(*op, &site.gpu()))),
+        Library::GroupedOuter(op) => Provider::Own(Box::new(Grouped::outer(*op, &site.gpu()))),
+        Library::DeltaRule(rule) => {
+            Provider::Own(Box::new(Chunked { rule: *rule, is_gradient: false }))
+        }
+        Library::DeltaRuleGrad(op) => {
+            Provider::Own(Box::new(Chunked { rule: op.0, is_gradient: true }))
+        }
+        Library::DeltaSteps(op) => Provider::Own(Box::new(*op)),
         Library::Sort(sort) => Provider::Own(Box::new(*sort)),
         Library::Custom(kernel) => Provider::Own(Box::new(kernel.clone())),
     })

@@ -11,7 +11,10 @@ use crate::convolution::{Pooling, Role, Window};
 use crate::custom::CustomKernel;
 use crate::layout::Shape;
 pub use crate::library::AttentionOptions;
-use crate::library::{PackedProduct, PagedAttention};
+use crate::library::{
+    DeltaRule, DeltaRuleGrad, DeltaSteps, GroupedOuter, GroupedProduct, PackedProduct,
+    PagedAttention,
+};
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
 use crate::{DType, Literal};
 
@@ -211,6 +214,16 @@ pub enum Op {
     PagedAttention(Box<PagedAttention>),
     /// Its arguments are the operands that it reads.
     PackedProduct(Box<PackedProduct>),
+    /// Likewise.
+    GroupedProduct(Box<GroupedProduct>),
+    /// Likewise.
+    GroupedOuter(Box<GroupedOuter>),
+    /// Likewise.
+    DeltaRule(Box<DeltaRule>),
+    /// Likewise.
+    DeltaRuleGrad(Box<DeltaRuleGrad>),
+    /// Likewise.
+    DeltaSteps(Box<DeltaSteps>),
 }
 
 impl Op {

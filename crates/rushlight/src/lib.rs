@@ -69,7 +69,7 @@ pub use scope::{autocast, autocast_fp8, no_grad, on_host};
 pub use stream::{Event, Stream, TimedEvent};
 pub use tensor::{AttentionOptions, Dim, IGNORED_LABEL, Operand, Readback, Tensor};
 pub use tensor::{ConvOptions, Interpolation, PerAxis, PoolOptions};
-pub use tensor::{CrossEntropyOptions, Dims, Padding, Reduction, Span, Spans};
+pub use tensor::{CrossEntropyOptions, DeltaRule, Dims, Groups, Padding, Reduction, Span, Spans};
 pub use variable::{Parameter, Variable, VariableId};
 
 /// The names that most programs use.

@@ -337,10 +337,17 @@ pub fn last_plan(device: &Device) -> PlanReport {
             Action::Narrow(_) => &mut report.narrowings,
             Action::Library(call) => match call.op {
                 Library::Convolution(_) => &mut report.convolutions,
-                Library::PackedProduct(_) => &mut report.matmuls,
+                Library::PackedProduct(_)
+                | Library::GroupedProduct(_)
+                | Library::GroupedOuter(_) => &mut report.matmuls,
                 Library::PutRows(_) => &mut report.puts,
-                Library::Attention(_) | Library::PagedAttention(_) => &mut report.attentions,
-                Library::AttentionGrad(_) => &mut report.attention_grads,
+                Library::Attention(_)
+                | Library::PagedAttention(_)
+                | Library::DeltaRule(_)
+                | Library::DeltaSteps(_) => &mut report.attentions,
+                Library::AttentionGrad(_) | Library::DeltaRuleGrad(_) => {
+                    &mut report.attention_grads
+                }
                 Library::IndexAdd(_) => &mut report.index_adds,
                 Library::Sort(_) => &mut report.sorts,
                 Library::Custom(_) => &mut report.customs,

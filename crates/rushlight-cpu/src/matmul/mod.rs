@@ -2,6 +2,7 @@
 
 #[cfg(target_arch = "x86_64")]
 mod avx2;
+mod grouped;
 mod micro;
 mod pack;
 mod packed;
@@ -15,6 +16,7 @@ use rushlight_ir::{DType, Result};
 
 use crate::program::{Launch, Run};
 use crate::workers::{Job, LINE, Workers, carve, carved};
+pub use grouped::{prepare_grouped, prepare_outer};
 use micro::MicroKernels;
 pub use packed::prepare_packed;
 pub use product::{Product, scratch_floats};

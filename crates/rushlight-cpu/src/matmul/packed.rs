@@ -53,7 +53,7 @@ fn multiply(op: &PackedProduct, call: &Call, run: &Run<'_>, task: usize, scratch
     let (input, weight) = unsafe {
         let weight = Weight {
             codes: &address(Role::Weight).slice(op.blocks())[blocks.clone()],
-            scales: scales_of(op, address, blocks, scales),
+            scales: scales_of(op.group, address, blocks, scales),
             meanings: &address(Role::Meanings).slice(1)[0],
             roundings: [op.weight_dtype, op.dtype],
         };
@@ -68,20 +68,20 @@ fn multiply(op: &PackedProduct, call: &Call, run: &Run<'_>, task: usize, scratch
 /// The scales of `blocks`, which are worked out in `buffer` if they are nested.
 ///
 /// # Safety
-/// `address` gives the operands of `op`, which nothing writes while the result lives.
-unsafe fn scales_of<'a>(
-    op: &PackedProduct,
+/// `address` gives the operands of a weight with these `blocks`, which nothing writes while the result lives.
+pub(super) unsafe fn scales_of<'a>(
+    group: Option<usize>,
     address: impl Fn(Role) -> Address,
     blocks: Range<usize>,
     buffer: &'a mut [f32],
 ) -> &'a [f32] {
-    let count = op.blocks().div_ceil(op.group.unwrap_or(1));
+    let count = blocks.end.div_ceil(group.unwrap_or(1));
     // SAFETY: the caller's promise.
     let scales: &[f32] = unsafe { address(Role::Scale).slice(count) };
-    let Some(group) = op.group else { return &scales[blocks] };
+    let Some(group) = group else { return &scales[blocks] };
     // SAFETY: as above.
     let (codes, meanings): (&[u8], &[f32]) = unsafe {
-        (address(Role::ScaleCodes).slice(op.blocks()), address(Role::ScaleMeanings).slice(257))
+        (address(Role::ScaleCodes).slice(blocks.end), address(Role::ScaleMeanings).slice(257))
     };
     let (groups, offset) = (blocks.start / group..blocks.end.div_ceil(group), meanings[256]);
     for (number, &factor) in zip(groups.clone(), &scales[groups]) {

@@ -1,14 +1,16 @@
-//! CUDA source for the steps that no library runs. Nothing here calls the driver.
+//! CUDA source for the steps that no library runs.
 //!
 //! Most sizes and strides are constants in the source, which needs no header.
 
 mod addressing;
 pub(crate) mod attention;
 mod custom;
+pub(crate) mod delta;
 mod few_rows;
 mod fused;
 mod fused_matmul;
 mod geometry;
+pub(crate) mod grouped;
 mod index_add;
 mod narrow;
 mod passes;
@@ -78,6 +80,11 @@ pub(crate) struct Gpu {
     pub multiprocessors: usize,
     /// The most shared memory that a block can opt in to.
     pub max_shared_bytes: usize,
+}
+
+/// `definitions` of `T`, `IS_BF16` and `THREADS`, and after them `squares.cuh` with all that it needs.
+fn with_squares(definitions: String) -> String {
+    [&definitions, include_str!("pair.cuh"), WARP_PRODUCT, include_str!("squares.cuh")].join("\n")
 }
 
 /// Defines a C constant for each pair of a declaration and a value.

@@ -5,6 +5,8 @@
 //! among them, since passes rewrite it.
 
 mod attention;
+mod delta;
+mod grouped;
 mod indexing;
 mod operand;
 mod packed;
@@ -14,9 +16,11 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use self::attention::{AttentionOptions, AttentionProblem};
+pub use self::delta::{DeltaRule, DeltaRuleGrad, DeltaSteps};
+pub use self::grouped::{GroupedOuter, GroupedProduct};
 pub use self::indexing::{IndexAdd, PutRows, Sort};
 pub use self::operand::{Form, HeadOrder, Heads, Location, Operand, Role, Use};
-pub use self::packed::PackedProduct;
+pub use self::packed::{FourBits, PackedProduct};
 pub use self::paged::PagedAttention;
 use crate::convolution::ConvolutionProblem;
 use crate::custom::CustomKernel;
@@ -54,6 +58,11 @@ pub enum Library {
     Convolution(ConvolutionProblem),
     PagedAttention(PagedAttention),
     PackedProduct(PackedProduct),
+    GroupedProduct(GroupedProduct),
+    GroupedOuter(GroupedOuter),
+    DeltaRule(DeltaRule),
+    DeltaRuleGrad(DeltaRuleGrad),
+    DeltaSteps(DeltaSteps),
     IndexAdd(IndexAdd),
     PutRows(PutRows),
     Sort(Sort),
@@ -71,6 +80,11 @@ impl Library {
             Library::PutRows(put) => ask(put),
             Library::PagedAttention(attention) => ask(attention),
             Library::PackedProduct(product) => ask(product),
+            Library::GroupedProduct(op) => ask(op),
+            Library::GroupedOuter(op) => ask(op),
+            Library::DeltaRule(op) => ask(op),
+            Library::DeltaRuleGrad(op) => ask(op),
+            Library::DeltaSteps(op) => ask(op),
             Library::Sort(sort) => ask(sort),
             Library::Custom(kernel) => ask(&**kernel),
         }

@@ -4,8 +4,9 @@ use std::iter::zip;
 
 use super::array::Array;
 use super::checked;
+use crate::DType;
 use crate::backend::IndexFault;
-use crate::library::{PackedProduct, PagedAttention, Role};
+use crate::library::{FourBits, PackedProduct, PagedAttention, Role};
 
 pub(super) fn attend(
     op: &PagedAttention,
@@ -43,27 +44,33 @@ pub(super) fn attend(
     Array::new(&[op.rows, op.heads, size], output)
 }
 
-pub(super) fn multiply(op: &PackedProduct, args: &[&Array]) -> Array {
-    const BLOCK: usize = PackedProduct::BLOCK;
+/// The `values` of a weight whose operands are `args`, in `dtype`.
+pub(super) fn decode(four_bits: FourBits, args: &[&Array], values: usize, dtype: DType) -> Array {
+    let FourBits { block: size, group, .. } = four_bits;
     let float = |arg: usize, at: usize| args[arg].floats()[at] as f32;
-    let scale = |block: usize| match op.group {
+    let scale = |block: usize| match group {
         Some(group) => {
-            float(5, args[4].ints()[block] as usize) * float(3, block / group) + float(5, 256)
+            float(4, args[3].ints()[block] as usize) * float(2, block / group) + float(4, 256)
         }
-        None => float(3, block),
+        None => float(2, block),
     };
     let value = |at: usize| {
-        let byte = args[1].ints()[at / BLOCK * (BLOCK / 2) + at % (BLOCK / 2)];
-        let code = if at % BLOCK < BLOCK / 2 { byte >> 4 } else { byte & 15 };
-        f64::from(float(2, code as usize) * scale(at / BLOCK))
+        let byte = args[0].ints()[at / size * (size / 2) + at % (size / 2)];
+        let code = if at % size < size / 2 { byte >> 4 } else { byte & 15 };
+        f64::from(float(1, code as usize) * scale(at / size))
     };
-    let mut weight = Array::new(&[op.outputs, op.inputs], (0..op.outputs * op.inputs).map(value));
-    weight.round_to(op.weight_dtype);
-    weight.round_to(op.dtype);
+    let mut weight = Array::new(&[values], (0..values).map(value));
+    weight.round_to(four_bits.dtype);
+    weight.round_to(dtype);
+    weight
+}
+
+pub(super) fn multiply(op: &PackedProduct, args: &[&Array]) -> Array {
+    let weight = decode(op.four_bits(), &args[1..], op.outputs * op.inputs, op.dtype);
     let of_row = |row| weight.floats().chunks(op.inputs).map(move |weights| dot(row, weights));
     Array::new(&[op.rows, op.outputs], args[0].floats().chunks(op.inputs).flat_map(of_row))
 }
 
-fn dot(a: &[f64], b: &[f64]) -> f64 {
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
     zip(a, b).map(|(a, b)| a * b).sum()
 }

@@ -7,7 +7,9 @@ mod array;
 mod attention;
 mod convolution;
 mod decoding;
+mod delta;
 mod formulas;
+mod grouped;
 mod primitives;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -137,11 +139,18 @@ impl Evaluator {
             let mut own = match node.op {
                 Op::Input(input) => vec![Array::decode(&bytes_of(&bindings.inputs[input]), node)],
                 Op::Scalar(slot) => vec![Array::decode(&bindings.scalars[slot], node)],
-                Op::Part(part) => vec![results[node.args[0]][part].clone()],
+                Op::Part(part) => {
+                    vec![results[node.args[0]][part].take(&node.shape, 0..node.numel())]
+                }
                 Op::Attention(options) => attention::forward(options, &args),
                 Op::AttentionGrad(options) => attention::backward(options, &args),
                 Op::PagedAttention(ref op) => vec![decoding::attend(op, &args, &mut fault)],
                 Op::PackedProduct(ref op) => vec![decoding::multiply(op, &args)],
+                Op::GroupedProduct(ref op) => vec![grouped::multiply(op, &args)],
+                Op::GroupedOuter(ref op) => vec![grouped::outer(op, &args)],
+                Op::DeltaRule(ref op) => vec![delta::forward(op, &args)],
+                Op::DeltaRuleGrad(ref op) => delta::backward(&op.0, &args),
+                Op::DeltaSteps(ref op) => delta::steps(op, &args),
                 Op::Convolution(result, ref window) => {
                     vec![convolution::convolve(result, window, &node.shape, &args)]
                 }

@@ -85,7 +85,12 @@ pub(super) fn evaluate(node: &Node, args: &[&Array], fault: &mut Option<IndexFau
         | Op::Attention(_)
         | Op::AttentionGrad(_)
         | Op::PagedAttention(_)
-        | Op::PackedProduct(_) => {
+        | Op::PackedProduct(_)
+        | Op::GroupedProduct(_)
+        | Op::GroupedOuter(_)
+        | Op::DeltaRule(_)
+        | Op::DeltaRuleGrad(_)
+        | Op::DeltaSteps(_) => {
             unreachable!("these are not primitives")
         }
     }

@@ -1,12 +1,11 @@
 //! Products of a few rows and a weight of floats or of four bits, which are bound by reading it.
 
-use rushlight_ir::DType;
 use rushlight_ir::library::{Call, PackedProduct, Role};
 use rushlight_ir::plan::{Matmul, Matrix};
 
-use super::job::{Arg, Args, Job, Operand, WORK_OF_ACCESS, axis};
+use super::four_bits;
+use super::job::{Args, Job, Operand, WORK_OF_ACCESS, axis};
 use super::matmul::{finishing, operand, tiled_results};
-use super::sort::dense;
 use super::template::Template;
 use crate::capabilities::Capabilities;
 
@@ -40,34 +39,14 @@ pub(super) fn of_floats(product: &Matmul, device: &Capabilities) -> Job {
 pub(super) fn of_packed(op: &PackedProduct, call: &Call, device: &Capabilities) -> Job {
     let product = as_matmul(op, call);
     let (teams, mut args) = (Teams::of(&product, device), Args::default());
-    let by_lines = |name, role, dtype, per_block: usize| {
-        let len = op.inputs / PackedProduct::BLOCK * per_block;
-        Operand::new(name, call.place(role), dtype)
-            .walking(0, teams.lines(), &[axis(op.outputs, len)])
-            .spanning(&[axis(len, 1)])
-    };
-    let table = |name, role, len| dense(name, call.place(role), DType::F32, len);
-    let mut weight = vec![
-        by_lines("codes", Role::Weight, DType::I32, PIECES_IN_BLOCK),
-        table("meanings", Role::Meanings, 16),
-    ];
-    if let Some(group) = op.group {
-        args.add("group", Arg::Size(group));
-        args.add("zero", Arg::Bits(0));
-        weight.extend([
-            table("scales", Role::Scale, op.blocks().div_ceil(group)),
-            by_lines("scale_codes", Role::ScaleCodes, DType::U8, 1),
-            table("scale_meanings", Role::ScaleMeanings, 257),
-        ]);
-    } else {
-        weight.push(by_lines("scales", Role::Scale, DType::F32, 1));
-    }
-    let mut roundings = vec![op.weight_dtype, op.dtype];
-    roundings.dedup();
-    let fetch = Template::default()
-        .set("NESTED", op.group.is_some())
-        .list("ROUNDINGS", roundings)
-        .expand(include_str!("wgsl/few_rows_packed.wgsl"));
+    let (decoding, weight) = four_bits::reading(
+        (op.four_bits(), op.dtype),
+        call,
+        [op.outputs, op.inputs],
+        [0, teams.lines()],
+        &mut args,
+    );
+    let fetch = decoding + &Template::default().expand(include_str!("wgsl/few_rows_packed.wgsl"));
     teams.job("a product in four bits", fetch, args, weight)
 }
 

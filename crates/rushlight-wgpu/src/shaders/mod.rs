@@ -2,8 +2,11 @@
 
 mod attention;
 mod custom;
+mod delta;
 mod few_rows;
+mod four_bits;
 mod fused;
+mod grouped;
 mod index_add;
 mod job;
 mod library;
@@ -70,6 +73,8 @@ pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
             Library::PagedAttention(op) => paged::workspace_bytes(op, device),
             Library::Attention(_) | Library::Convolution(_) | Library::Custom(_) => 0,
             Library::PackedProduct(_) | Library::PutRows(_) => 0,
+            Library::GroupedProduct(_) | Library::GroupedOuter(_) => 0,
+            Library::DeltaRule(_) | Library::DeltaRuleGrad(_) | Library::DeltaSteps(_) => 0,
         },
         _ => 0,
     }
@@ -98,6 +103,12 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
             }
             Library::PagedAttention(op) => paged::jobs(op, call, workspace(), device)?,
             Library::PackedProduct(op) => vec![few_rows::of_packed(op, call, device)],
+            Library::GroupedProduct(op) => vec![grouped::product(op, call)],
+            Library::GroupedOuter(op) => vec![grouped::outer(op, call)],
+            Library::DeltaSteps(op) => vec![delta::steps(op, call)],
+            Library::DeltaRule(_) | Library::DeltaRuleGrad(_) => {
+                unreachable!("its fallback is recorded for the device")
+            }
             Library::PutRows(put) => vec![put_rows::job(put, call, device)],
             Library::Custom(kernel) => vec![custom::job(kernel, &Vec::from_iter(call.places()))],
         },

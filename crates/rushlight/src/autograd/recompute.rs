@@ -13,7 +13,7 @@ use crate::scope::Scope;
 /// keeping them: PyTorch's `checkpoint`.
 ///
 /// `record` runs once, so its assignments happen once and its random draws repeat exactly. Only the
-/// tensors that it uses from outside stay in memory. Inside another `recompute`, it is computed once
+/// tensors that it uses from outside, and the positions that its sorts find, stay in memory. Inside another `recompute`, it is computed once
 /// more when its own turn comes, so that the outer one need not hold its results.
 ///
 /// ```
@@ -96,7 +96,9 @@ impl Copies {
                 // A second derivative must reach a watched tensor itself.
                 let stays =
                     matches!(recipe.kind, Kind::Version | Kind::Parameter(_) | Kind::Watched);
-                !stays && !recipe.args.is_empty()
+                // Keys that came out a last bit apart could be sorted into another order.
+                let is_sort = matches!(recipe.kind, Kind::Op(Op::ArgSort { .. }));
+                !stays && !is_sort && !recipe.args.is_empty()
             };
             if let Some(recipe) = state.pending_recipe().filter(is_computed) {
                 stack.extend(recipe.args.iter().cloned());

@@ -8,6 +8,7 @@ use rushlight_ir::ops::{BinaryOp, ReduceOp, UnaryOp};
 use smallvec::smallvec;
 
 use super::{attention, images};
+use crate::tensor::{delta, groups};
 use crate::{DType, Tensor};
 
 type Results = Vec<Option<Tensor>>;
@@ -57,11 +58,14 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         Op::Convolution(result, window) => images::convolution(*result, window, args, g),
         Op::Pool(kind, window) => only(images::pool(*kind, window, args, y, g)),
         Op::Attention(options) => attention::gradients(*options, args, y, g),
+        Op::GroupedProduct(op) => groups::product_gradients(**op, args, g),
+        Op::GroupedOuter(op) => groups::outer_gradients(**op, args, g),
+        Op::DeltaRule(op) => delta::gradients(**op, args, g),
         Op::Composite(composite) => formula(*composite, args, y, &wide(g))?,
         // The backward pass collects the gradients of slices itself.
         Op::Slice { .. } => return None,
-        Op::Part(_) | Op::AttentionGrad(_) => return None,
-        Op::PagedAttention(_) | Op::PackedProduct(_) => return None,
+        Op::Part(_) | Op::AttentionGrad(_) | Op::DeltaRuleGrad(_) => return None,
+        Op::PagedAttention(_) | Op::PackedProduct(_) | Op::DeltaSteps(_) => return None,
         Op::Input(_) | Op::Scalar(_) | Op::Const(_) | Op::Iota => return None,
         Op::Random | Op::CheckIndex(_) | Op::ArgSort { .. } | Op::Custom(_) => return None,
     })

@@ -3,10 +3,11 @@
 mod rounding;
 
 use rushlight_ir::graph::Op;
-use rushlight_ir::library::PackedProduct;
+use rushlight_ir::library::{FourBits, PackedProduct};
 
+pub(crate) use self::rounding::BLOCK as NF4_BLOCK;
 use crate::nn::invalid;
-use crate::{DType, Device, Result, Tensor, Variable};
+use crate::{DType, Device, Groups, Result, Tensor, Variable};
 
 /// Values in four bits each, on the host. [`Parameter::pack`](crate::Parameter::pack) puts them on
 /// a device.
@@ -51,6 +52,33 @@ pub enum BlockScales {
 }
 
 impl FourBit {
+    /// The values in a block of MXFP4.
+    pub const MXFP4_BLOCK: usize = 32;
+
+    /// Values in MXFP4, as gpt-oss has them. Each byte of `codes` holds two E2M1 floats, the first in its
+    /// low bits, and each block is scaled by 2 to the power of its entry in `exponents` less 127.
+    pub fn from_mxfp4(shape: &[usize], mut codes: Vec<u8>, exponents: Vec<u8>) -> Result<FourBit> {
+        const MAGNITUDES: [f32; 8] = [0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0];
+        if exponents.contains(&u8::MAX) {
+            return Err(invalid("a scale in MXFP4 is not a number"));
+        }
+        codes.iter_mut().for_each(|byte| *byte = byte.rotate_left(4));
+        let power = |code: usize| 2f64.powi(code.min(254) as i32 - 127) as f32;
+        let (book, group) = (Box::new(std::array::from_fn(power)), rounding::GROUP);
+        let scales = vec![1.0; exponents.len().div_ceil(group)];
+        let values = FourBit {
+            shape: shape.to_vec(),
+            dtype: DType::BF16,
+            codes,
+            book: std::array::from_fn(|code| {
+                MAGNITUDES[code % 8] * if code < 8 { 1.0 } else { -1.0 }
+            }),
+            block: FourBit::MXFP4_BLOCK,
+            scales: BlockScales::Nested { codes: exponents, book, group, scales, offset: 0.0 },
+        };
+        values.check().map(|()| values)
+    }
+
     /// The values in their own type, as a tensor on `device`. Parts that do not fit each other are an error.
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {
         Ok(Packed::upload(self, None, device)?.decode())
@@ -92,6 +120,9 @@ impl FourBit {
 
 /// The largest that bitsandbytes has. It bounds the padding of the last block and group.
 const LARGEST_BLOCK: usize = 4096;
+
+/// With more rows in the mean group, it is faster to decode all matrices once for an ordinary product.
+const MOST_ROWS_IN_GROUP: usize = 256;
 
 /// A [`FourBit`] on a device. Its last block and its last group are padded to their full size.
 pub(crate) struct Packed {
@@ -144,9 +175,8 @@ impl Packed {
                 (scales, Some(Nested { codes, numbers }))
             }
         };
-        let half = |shift: usize| (0..256).map(move |byte| values.book[(byte >> shift) & 15]);
         let codes = rows_of(by_halves(&values.codes, values.block), values.block / 2);
-        let meanings = floats(half(4).chain(half(0)).collect(), 256);
+        let meanings = meanings_of(&values.book, device);
         Ok(Packed {
             shape: values.shape.clone(),
             dtype: values.dtype,
@@ -157,15 +187,15 @@ impl Packed {
         })
     }
 
-    /// Zeros that take the memory of rounded values, and that the host never holds.
-    pub fn zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Packed> {
+    /// Zeros that take the memory of values in blocks of this size, and that the host never holds.
+    pub fn zeros(shape: &[usize], block: usize, dtype: DType, device: &Device) -> Result<Packed> {
         let zeros = |shape: [usize; 2], dtype| Variable::new(&Tensor::zeros(shape, dtype, device));
-        let blocks = shape.iter().product::<usize>().div_ceil(rounding::BLOCK);
+        let blocks = shape.iter().product::<usize>().div_ceil(block);
         let groups = blocks.div_ceil(rounding::GROUP);
         Ok(Packed {
             shape: shape.to_vec(),
             dtype,
-            codes: zeros([blocks, rounding::BLOCK / 2], DType::U8)?,
+            codes: zeros([blocks, block / 2], DType::U8)?,
             meanings: zeros([2, 256], DType::F32)?,
             scales: zeros([groups, 1], DType::F32)?,
             nested: Some(Nested {
@@ -173,6 +203,28 @@ impl Packed {
                 numbers: zeros([257, 1], DType::F32)?,
             }),
         })
+    }
+
+    /// Has the device draw each code of NF4 equally often, with one scale that gives the values this `spread`.
+    #[track_caller]
+    pub fn draw(&self, spread: f64) {
+        let device = &self.codes.device();
+        let mean = rounding::NF4.iter().sum::<f32>() / 16.0;
+        let book = rounding::NF4.map(|value| value - mean);
+        let scale = spread / f64::from(book.iter().map(|it| it * it).sum::<f32>() / 16.0).sqrt();
+        let fill = |part: &Variable, value| {
+            part.assign(&Tensor::full(part.shape(), value, DType::F32, device))
+        };
+        self.codes.assign(&(Tensor::rand(self.codes.shape(), device) * 256.0).to(DType::U8));
+        self.meanings.assign(&meanings_of(&book, device));
+        match &self.nested {
+            // The offset is then the whole scale.
+            Some(nested) => {
+                fill(&self.scales, 0.0);
+                fill(&nested.numbers, scale);
+            }
+            None => fill(&self.scales, scale),
+        }
     }
 
     pub fn variables(&self) -> impl Iterator<Item = &Variable> {
@@ -199,28 +251,52 @@ impl Packed {
     #[track_caller]
     pub fn product(&self, x: &Tensor) -> Option<Tensor> {
         let &[outputs @ (1..), inputs @ (1..)] = &self.shape[..] else { return None };
-        let (codes, rows) = (self.codes.tensor(), x.numel() / inputs);
+        let rows = x.numel() / inputs;
         let suits = x.shape().last() == Some(&inputs)
             && (1..=PackedProduct::MOST_ROWS).contains(&rows)
-            && 2 * codes.size(1) == PackedProduct::BLOCK
+            && self.block() == PackedProduct::BLOCK
             && inputs.is_multiple_of(PackedProduct::BLOCK);
         if !suits {
             return None;
         }
+        let (FourBits { dtype: weight_dtype, group, .. }, parts) = self.operands();
+        let op =
+            PackedProduct { rows, inputs, outputs, dtype: x.dtype().ir(), weight_dtype, group };
+        let (op, shape) = (Op::PackedProduct(Box::new(op)), [rows, outputs][..].into());
+        let product =
+            Tensor::record(op, &Vec::from_iter([x].into_iter().chain(&parts)), shape, x.dtype());
+        Some(product.reshape(x.shape_with(x.rank() - 1, outputs)))
+    }
+
+    /// The same for a matrix of each group, if those have few rows and the blocks suit. It has a gradient.
+    #[track_caller]
+    pub fn grouped_product(&self, x: &Tensor, groups: &Groups) -> Option<Tensor> {
+        let &[count, _, inputs] = &self.shape[..] else { return None };
+        let suits = x.size(0) <= MOST_ROWS_IN_GROUP * count
+            && [32, 64].contains(&self.block())
+            && inputs.is_multiple_of(self.block());
+        suits
+            .then(|| self.operands())
+            .map(|(four_bits, parts)| groups.multiply(x, &self.shape, Some(four_bits), &parts))
+    }
+
+    fn block(&self) -> usize {
+        2 * self.codes.shape()[1]
+    }
+
+    /// How an op finds the values, whose blocks are all whole.
+    #[track_caller]
+    fn operands(&self) -> (FourBits, Vec<Tensor>) {
         // The bytes up to 15 stand for each code once in the second half.
         let meanings = self.meanings.tensor().fixed_slice(0, 1, 1).fixed_slice(1, 0, 16);
-        let (blocks, mut group) = (codes.size(0), None);
-        let mut args = vec![x.clone(), codes, meanings, self.scales.tensor()];
+        let (mut parts, mut group) =
+            (vec![self.codes.tensor(), meanings, self.scales.tensor()], None);
         if let Some(Nested { codes, numbers }) = &self.nested {
-            let codes = codes.tensor();
+            let (codes, blocks) = (codes.tensor(), parts[0].size(0));
             group = Some(codes.size(1));
-            args.extend([codes.flatten(0, 1).fixed_slice(0, 0, blocks), numbers.tensor()]);
+            parts.extend([codes.flatten(0, 1).fixed_slice(0, 0, blocks), numbers.tensor()]);
         }
-        let (dtype, weight_dtype) = (x.dtype().ir(), self.dtype.ir());
-        let op = PackedProduct { rows, inputs, outputs, dtype, weight_dtype, group };
-        let (op, shape) = (Op::PackedProduct(Box::new(op)), [rows, outputs][..].into());
-        let product = Tensor::record(op, &Vec::from_iter(&args), shape, x.dtype());
-        Some(product.reshape(x.shape_with(x.rank() - 1, outputs)))
+        (FourBits { dtype: self.dtype.ir(), block: self.block(), group }, parts)
     }
 
     #[track_caller]
@@ -235,6 +311,12 @@ impl Packed {
         let scales = centered.maximum(centered.constant(f32::MIN.into())) + offset;
         scales.reshape([codes.numel(), 1])
     }
+}
+
+/// What each byte stands for in the first half of a block, and in the second.
+fn meanings_of(book: &[f32; 16], device: &Device) -> Tensor {
+    let half = |shift: usize| (0..256).map(move |byte| book[(byte >> shift) & 15]);
+    Tensor::from_vec(half(4).chain(half(0)).collect(), [2, 256], device)
 }
 
 /// Turns the codes `ab cd ef gh` of each block into `ae bf cg dh`.

@@ -8,13 +8,13 @@ use super::{BlockScales, FourBit};
 use crate::nn::invalid;
 use crate::{DType, Result, Tensor};
 
-pub(super) const BLOCK: usize = 64;
+pub(crate) const BLOCK: usize = 64;
 pub(super) const GROUP: usize = 256;
 /// Fewer blocks are not worth a thread.
 const BLOCKS_FOR_A_THREAD: usize = 4096;
 
 /// Quantiles of the normal distribution, from the QLoRA paper.
-const NF4: [f32; 16] = [
+pub(super) const NF4: [f32; 16] = [
     -1.0,
     -0.696_192_8,
     -0.525_073_05,

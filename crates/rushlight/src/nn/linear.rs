@@ -51,7 +51,11 @@ impl Linear {
                 "a linear layer needs a weight [outputs, inputs] and a bias [outputs], not {shape:?}{bias}"
             )));
         }
-        Ok(Linear { weight, bias, mode: Mode::new(), adapter: Arc::default() })
+        Ok(Linear::of(weight, bias))
+    }
+
+    pub(super) fn of(weight: Parameter, bias: Option<Parameter>) -> Linear {
+        Linear { weight, bias, mode: Mode::new(), adapter: Arc::default() }
     }
 
     /// Maps `[.., inputs]` to `[.., outputs]`.

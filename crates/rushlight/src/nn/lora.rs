@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::linear::uniform;
 use super::{Linear, Module, Visitor, invalid};
-use crate::{DType, Parameter, Result, Tensor, autocast};
+use crate::{DType, Groups, Parameter, Result, Tensor, autocast};
 
 /// Low-rank adaptation: a model's weights are frozen, and each chosen [`Linear`] learns a change
 /// `alpha / rank · B · A` to its weight.
@@ -210,9 +210,12 @@ struct Factor {
 impl Adapter {
     fn new(lora: &Lora, weight: &Parameter) -> Result<Adapter> {
         let (shape, device) = (weight.shape(), weight.device());
-        let zeros = Tensor::zeros([shape[0], lora.rank], DType::F32, &device);
+        let [groups @ .., outputs, inputs] = &shape[..] else { unreachable!("it is a layer's") };
+        let zeros = Tensor::zeros([groups, &[*outputs, lora.rank]].concat(), DType::F32, &device);
         Ok(Adapter {
-            down: Factor { weight: uniform(&[lora.rank, shape[1]], shape[1], &device)? },
+            down: Factor {
+                weight: uniform(&[groups, &[lora.rank, *inputs]].concat(), *inputs, &device)?,
+            },
             up: Factor { weight: Parameter::new(&zeros)? },
             scale: lora.alpha / lora.rank as f64,
             dropout: lora.dropout,
@@ -221,10 +224,32 @@ impl Adapter {
 
     #[track_caller]
     pub fn forward(&self, x: &Tensor, is_training: bool) -> Tensor {
+        let [x, down, up] = self.operands(x, is_training);
+        x.linear(&down, None).linear(&up, None)
+    }
+
+    #[track_caller]
+    pub fn forward_in_groups(&self, x: &Tensor, groups: &Groups, is_training: bool) -> Tensor {
+        let [x, mut down, mut up] = self.operands(x, is_training);
+        // Tensor cores take rows of whole runs of eight.
+        if let missing @ 1.. = down.size(1).next_multiple_of(8) - down.size(1) {
+            let padded = |factor: &Tensor, axis| {
+                let zeros = Tensor::zeros(factor.shape_with(axis, missing), x.dtype(), x.device());
+                Tensor::cat(&[factor, &zeros], axis)
+            };
+            (down, up) = (padded(&down, 1), padded(&up, 2));
+        }
+        x.grouped_linear(&down, groups).grouped_linear(&up, groups)
+    }
+
+    /// The input and the two factors, in one type.
+    #[track_caller]
+    fn operands(&self, x: &Tensor, is_training: bool) -> [Tensor; 3] {
         let x = if is_training && self.dropout > 0.0 { x.dropout(self.dropout) } else { x.clone() };
         // Scaling rides on the rounding of a factor, and leaves nothing between the two products.
         let down = (self.down.weight.tensor() * self.scale).to(x.dtype());
-        x.linear(&down, None).linear(&self.up.weight.tensor().autocast().to(x.dtype()), None)
+        let up = self.up.weight.tensor().autocast().to(x.dtype());
+        [x, down, up]
     }
 
     fn change(&self) -> Tensor {

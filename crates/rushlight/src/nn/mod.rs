@@ -2,6 +2,7 @@
 
 mod batch_norm;
 mod convolution;
+mod grouped;
 mod handles;
 pub mod init;
 mod layers;
@@ -24,6 +25,7 @@ mod visitor;
 
 pub use batch_norm::BatchNorm;
 pub use convolution::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
+pub use grouped::GroupedLinear;
 pub use handles::{Buffer, Counter, Flag};
 pub use layers::{Dropout, Embedding, LayerNorm};
 pub use linear::Linear;

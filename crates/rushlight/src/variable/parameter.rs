@@ -6,10 +6,10 @@ use std::sync::{Arc, Weak};
 
 use super::{Shared, Variable};
 use crate::engine::node::{Kind, Tracking};
-use crate::four_bit::Packed;
+use crate::four_bit::{NF4_BLOCK, Packed};
 use crate::nn::{Snapshot, invalid};
 use crate::scope::Scope;
-use crate::{DType, Device, FourBit, Result, Tensor, on_host};
+use crate::{DType, Device, FourBit, Groups, Result, Tensor, on_host};
 
 /// A variable that gradients are taken for. A clone is the same parameter, which is how weights are tied.
 #[derive(Clone, Debug)]
@@ -34,9 +34,33 @@ impl Parameter {
     /// If `dtype` is not a float type.
     #[track_caller]
     pub fn packed_zeros(shape: &[usize], dtype: DType, device: &Device) -> Result<Parameter> {
+        Parameter::packed_zeros_in_blocks(shape, NF4_BLOCK, dtype, device)
+    }
+
+    /// The same for values whose blocks have another size than NF4's.
+    #[doc(hidden)]
+    #[track_caller]
+    pub fn packed_zeros_in_blocks(
+        shape: &[usize],
+        block: usize,
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Parameter> {
         let parameter = Parameter::new(&Tensor::zeros([0], dtype, device))?;
-        parameter.hold(Packed::zeros(shape, dtype, device)?)?;
+        parameter.hold(Packed::zeros(shape, block, dtype, device)?)?;
         Ok(parameter)
+    }
+
+    /// Records that it takes random values with the standard deviation `spread`. They are normal, or
+    /// if it is packed about so: the device then draws their codes, and no wider copy ever exists.
+    #[track_caller]
+    pub fn draw(&self, spread: f64) {
+        let packed = self.0.state().packed.clone();
+        match packed {
+            Some(packed) => packed.draw(spread),
+            None => self
+                .assign(&(Tensor::randn(self.shape(), &self.device()) * spread).to(self.dtype())),
+        }
     }
 
     /// Freezes the parameter, and has it hold `values` in four bits in the place of its own.
@@ -71,13 +95,20 @@ impl Parameter {
     /// `x · selfᵀ` straight from four bits, where that is faster and no gradient is wanted.
     #[track_caller]
     pub(crate) fn packed_product(&self, x: &Tensor) -> Option<Tensor> {
-        let packed = self.0.state().packed.clone()?;
-        let Scope { tracks_gradients, autocast, .. } = Scope::current();
-        // The values are rounded to their first type and to the input's, and to none between.
-        let rounds_alike =
-            self.dtype() == x.dtype() || (self.dtype() == DType::F32 && autocast == x.dtype());
-        (rounds_alike && !tracks_gradients).then_some(())?;
-        packed.product(x)
+        self.packed_for(x).filter(|_| !Scope::current().tracks_gradients)?.product(x)
+    }
+
+    /// The same with a matrix for each group.
+    #[track_caller]
+    pub(crate) fn packed_grouped_product(&self, x: &Tensor, groups: &Groups) -> Option<Tensor> {
+        self.packed_for(x)?.grouped_product(x, groups)
+    }
+
+    /// A product rounds packed values to their first type and to that of `x`, and to none between.
+    fn packed_for(&self, x: &Tensor) -> Option<Arc<Packed>> {
+        let rounds_alike = self.dtype() == x.dtype()
+            || (self.dtype() == DType::F32 && Scope::current().autocast == x.dtype());
+        self.0.state().packed.clone().filter(|_| rounds_alike)
     }
 
     /// The current value. While the parameter is trainable, gradients flow back to it from here.

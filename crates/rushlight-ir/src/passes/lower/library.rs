@@ -1,9 +1,9 @@
 //! Library ops, each by what it says about its operands.
 
 use super::{Lowering, View};
-use crate::graph::{AttentionOptions, Node, NodeId};
+use crate::graph::{AttentionOptions, Node, NodeId, Op};
 use crate::layout::Layout;
-use crate::library::{AttentionProblem, Form, Library, Role, Sort, Use};
+use crate::library::{AttentionProblem, Form, GroupedProduct, Library, Role, Sort, Use};
 use crate::passes::flow::{Read, ValueId, Work};
 
 impl Lowering<'_> {
@@ -41,6 +41,28 @@ impl Lowering<'_> {
             self.value(Work::Part, [view.read.clone()], result.numel(), result.dtype);
         }
         view
+    }
+
+    /// Two grouped products over the same groups become one longer sum, which saves storing either.
+    pub(super) fn add_to_grouped(
+        &mut self,
+        sum: NodeId,
+        other: NodeId,
+        node: &Node,
+    ) -> Option<View> {
+        let [first, second] = [sum, other].map(|id| &self.graph.nodes[id]);
+        let (Op::GroupedProduct(own), Op::GroupedProduct(further)) = (&first.op, &second.op) else {
+            return None;
+        };
+        let folds = first.args[0] == second.args[0]
+            && [first, second].iter().all(|it| (&it.shape, it.dtype) == (&node.shape, node.dtype))
+            && own.is_turned == further.is_turned
+            && further.four_bits.is_none()
+            && self.is_last_use(sum)
+            && self.is_last_use(other);
+        let op = GroupedProduct { further_inputs: further.inputs, ..**own };
+        let args = [&first.args[..], &second.args[1..]].concat();
+        folds.then(|| self.library_on(Library::GroupedProduct(op), &args, node))
     }
 
     /// Whether `node` is all of a variable on the device, which an op may update where it lies.

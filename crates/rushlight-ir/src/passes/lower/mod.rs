@@ -106,6 +106,11 @@ impl Lowering<'_> {
             Op::PutRows => self.put_rows(node),
             Op::PagedAttention(op) => self.library(Library::PagedAttention(**op), node),
             Op::PackedProduct(op) => self.library(Library::PackedProduct(**op), node),
+            Op::GroupedProduct(op) => self.library(Library::GroupedProduct(**op), node),
+            Op::GroupedOuter(op) => self.library(Library::GroupedOuter(**op), node),
+            Op::DeltaRule(op) => self.library(Library::DeltaRule(**op), node),
+            Op::DeltaRuleGrad(op) => self.library(Library::DeltaRuleGrad(**op), node),
+            Op::DeltaSteps(op) => self.library(Library::DeltaSteps(**op), node),
             Op::ArgSort { descending } => self.sort(*descending, node),
             Op::Custom(kernel) => self.library(Library::Custom(kernel.clone()), node),
             Op::Matmul => self.matmul(node),
@@ -140,7 +145,9 @@ impl Lowering<'_> {
     fn add(&mut self, node: &Node) -> View {
         let (a, b) = (node.args[0], node.args[1]);
         let folded = [(a, b), (b, a)].into_iter().find_map(|(sum, other)| {
-            self.add_to_matmul(sum, other, node).or_else(|| self.add_to_index_add(sum, other, node))
+            (self.add_to_matmul(sum, other, node))
+                .or_else(|| self.add_to_index_add(sum, other, node))
+                .or_else(|| self.add_to_grouped(sum, other, node))
         });
         folded.unwrap_or_else(|| self.map(Map::Binary(BinaryOp::Add), node))
     }
