@@ -57,6 +57,7 @@ def check_long_prompts(checks: Checks) -> None:
         "qwen2, one window",
         "gemma4_text",
         "lfm2",
+        "qwen3_5_moe_text",
     ]:
         settings = DECODERS[name] | ENDS | {"max_position_embeddings": 8192}
         folder = save_tiny(checks, settings, True)

@@ -62,6 +62,12 @@ WORDS = {
     "Llama 3": (LLAMA_WORDS, True),
     "Phi-4": (LLAMA_WORDS, False),
     "Qwen": (LLAMA_WORDS.replace("{1,3}", ""), False),
+    "Qwen3.5": (
+        LLAMA_WORDS.replace("{1,3}", "")
+        .replace(r"\p{L}+", r"[\p{L}\p{M}]+")
+        .replace(r"^\s\p{L}", r"^\s\p{L}\p{M}"),
+        False,
+    ),
     "Tekken": (TEKKEN_WORDS, True),
     "Phi-4-mini": (
         TEKKEN_WORDS.replace(f"{SMALL}+|", f"{SMALL}+{CONTRACTION}?|").replace(

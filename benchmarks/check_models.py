@@ -124,6 +124,10 @@ def save_tiny(checks: Checks, settings: dict[str, Any], is_decoder: bool) -> Pat
         for layer in model.modules():
             if hasattr(layer, "q_norm") and layer.scaling == 1:
                 layer.q_norm.weight *= layer.head_dim**-0.5
+            # At its starting decays the delta rule forgets within a token. That would leave its
+            # state untested, and its outputs so near 0 that their norm magnifies any rounding.
+            if hasattr(layer, "A_log"):
+                layer.A_log -= 4
     model.save_pretrained(folder)
     file.rename(folder / "as_saved.json")
     file.write_text(json.dumps(settings))
@@ -139,6 +143,20 @@ def tiny_rows(is_decoder: bool) -> list[list[int]]:
     return [[0, 1, 2] + torch.randint(50, [length - 3]).tolist() for length in lengths]
 
 
+def as_held(name: str, gradient: Any, model: Any) -> dict[str, Any]:
+    """A gradient of experts, under the name and in the layout of Rushlight's parameter."""
+    module, own = name.split(".experts.")
+    if own.endswith("_bias"):
+        return {name: gradient}
+    if "lora_" not in own:
+        return {f"{name}.weight": gradient.mT if model.config.model_type == "gpt_oss" else gradient}
+    rank, stack = model.peft_config["default"].r, "gate_up" if "base_layer" in own else "down"
+    if "lora_A" in own:
+        return {f"{module}.experts.{stack}_proj.lora_A.weight": gradient.unflatten(0, [-1, rank])}
+    by_expert = gradient.unflatten(1, [rank, -1]).permute(2, 0, 1)
+    return {f"{module}.experts.{stack}_proj.lora_B.weight": by_expert}
+
+
 def check_gradients(
     checks: Checks, what: str, model: Any, folder: Path, rows: list[list[int]], **job: Any
 ) -> None:
@@ -151,7 +169,7 @@ def check_gradients(
     targets = torch.randint(logits.shape[1], [len(logits)])
     model.zero_grad()
     torch.autograd.backward(torch.nn.functional.cross_entropy(logits, targets))
-    expected = {}
+    expected: dict[str, Any] = {}
     for name, parameter in model.named_parameters():
         # Text gives the other towers no gradient.
         if parameter.grad is not None:
@@ -159,6 +177,9 @@ def check_gradients(
                 name = name.replace(part, "")
             is_input_first = model.config.model_type == "gpt2" and ".c_" in name
             is_input_first &= "lora" not in name
+            if ".experts." in name:
+                expected |= as_held(name, parameter.grad, model)
+                continue
             expected[name] = parameter.grad.t() if is_input_first else parameter.grad
             if "trainable_tokens" in name:
                 # At this width, Rushlight's parameter holds an eighth of each row.

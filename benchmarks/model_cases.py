@@ -71,6 +71,36 @@ LFM2 = LLAMA | {
     "block_multiple_of": 16,
     "block_ffn_dim_multiplier": 1.3,
 }
+ROUTED = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+QWEN35 = LLAMA | {
+    "model_type": "qwen3_5_text",
+    "num_hidden_layers": 3,
+    "full_attention_interval": 2,
+    "head_dim": 16,
+    "tie_word_embeddings": False,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+    "linear_key_head_dim": 16,
+    "linear_value_head_dim": 16,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 0]},
+}
+QWEN35_MOE = (
+    QWEN35 | ROUTED | {"model_type": "qwen3_5_moe_text", "shared_expert_intermediate_size": 24}
+)
+QWEN_TOWER = {"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32}
+GEMMA4_MOE = WINDOWED | {
+    "model_type": "gemma4_text",
+    "layer_types": ["sliding_attention", "full_attention"],
+    "global_head_dim": 32,
+    "hidden_size_per_layer_input": 0,
+    "attention_k_eq_v": True,
+    "num_global_key_value_heads": 1,
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 16,
+}
+GPT_OSS = WINDOWED | {"model_type": "gpt_oss", "num_local_experts": 6, "num_experts_per_tok": 2}
 TOWER = {
     "hidden_size": 16,
     "intermediate_size": 16,
@@ -151,6 +181,33 @@ DECODERS: dict[str, dict[str, Any]] = {
         "logits_scaling": 2.5,
     },
     "lfm2": LFM2,
+    "qwen3_moe": LLAMA | ROUTED | {"model_type": "qwen3_moe", "norm_topk_prob": True},
+    "qwen3_moe, one dense layer, a window": WINDOWED
+    | ROUTED
+    | {"model_type": "qwen3_moe", "decoder_sparse_step": 2, "use_sliding_window": True},
+    "qwen3_moe, most experts idle": LLAMA
+    | ROUTED
+    | {"model_type": "qwen3_moe", "num_experts": 200},
+    "qwen3_moe, all experts chosen": LLAMA | ROUTED | {"model_type": "qwen3_moe", "num_experts": 2},
+    "granitemoe": LLAMA
+    | {
+        "model_type": "granitemoe",
+        "num_local_experts": 5,
+        "num_experts_per_tok": 3,
+        "embedding_multiplier": 3.0,
+        "residual_multiplier": 0.4,
+        "attention_multiplier": 0.2,
+    },
+    "gpt_oss": GPT_OSS | {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0}},
+    "gpt_oss, yarn, a low limit": GPT_OSS | {"swiglu_limit": 0.5},
+    "qwen3_5_text": QWEN35,
+    "qwen3_5_text, other sizes": QWEN35
+    | {"linear_value_head_dim": 6, "linear_conv_kernel_dim": 2, "attention_bias": True},
+    "qwen3_5_moe_text": QWEN35_MOE,
+    "gemma4_text with experts": GEMMA4_MOE,
+    "qwen3_5": wrapped("qwen3_5", QWEN35, vision_config=QWEN_TOWER),
+    "qwen3_5_moe": wrapped("qwen3_5_moe", QWEN35_MOE, vision_config=QWEN_TOWER),
+    "gemma4 with experts": wrapped("gemma4", GEMMA4_MOE, audio_config=TOWER),
     "gemma3": wrapped("gemma3", GEMMA3),
     "gemma4": wrapped("gemma4", GEMMA4, audio_config=TOWER),
     "gemma4_unified": wrapped(
@@ -166,7 +223,7 @@ DECODERS: dict[str, dict[str, Any]] = {
             "attention_bias": True,
             "rope_scaling": {"rope_type": "default", "mrope_section": [2, 1, 1]},
         },
-        vision_config={"depth": 1, "hidden_size": 16, "num_heads": 2, "out_hidden_size": 32},
+        vision_config=QWEN_TOWER,
     ),
     "lfm2_vl": wrapped("lfm2_vl", LFM2, projector_hidden_size=16),
 }

@@ -84,6 +84,22 @@ MODELS: dict[str, dict[str, object]] = {
         "use_double_wide_mlp": True,
         "final_logit_softcapping": 30.0,
     },
+    "qwen3.5-2b": {
+        "model_type": "qwen3_5_text",
+        "hidden_size": 2048,
+        "intermediate_size": 6144,
+        "num_hidden_layers": 24,
+        "num_attention_heads": 8,
+        "num_key_value_heads": 2,
+        "linear_num_value_heads": 16,
+        "tie_word_embeddings": True,
+    },
+    "qwen3-30b-a3b-12": {
+        "model_type": "qwen3_moe",
+        "num_hidden_layers": 12,
+        "head_dim": 128,
+        "norm_topk_prob": True,
+    },
 }
 # It runs apart, so that this process holds none of the GPU's memory.
 DRAW_WEIGHTS = """

@@ -24,6 +24,16 @@ def libraries(*names: str) -> list[Any]:
     return [importlib.import_module(name) for name in names]
 
 
+def model_type(args: argparse.Namespace) -> str:
+    return str(json.loads(Path(args.model, "config.json").read_text())["model_type"])
+
+
+def targets(args: argparse.Namespace) -> list[str]:
+    """Rushlight's. Unsloth takes the last three of the usual ones for the experts too."""
+    is_linear = model_type(args).startswith("qwen3_5")
+    return TARGETS + (["in_proj_qkv", "in_proj_z", "out_proj"] if is_linear else [])
+
+
 def unsloth_model(args: argparse.Namespace) -> tuple[Any, Any]:
     [unsloth] = libraries("unsloth")
     recompute = False if args.no_recompute else "unsloth"
@@ -39,7 +49,7 @@ def unsloth_model(args: argparse.Namespace) -> tuple[Any, Any]:
             model,
             r=args.lora,
             lora_alpha=2 * args.lora,
-            target_modules=TARGETS,
+            target_modules=targets(args),
             use_gradient_checkpointing=recompute,
         )
     return model, tokenizer
@@ -63,7 +73,11 @@ def trl_trainer(args: argparse.Namespace, rows: list[Any], settings: dict[str, A
     torch, tf, datasets, peft, trl = libraries("torch", "transformers", "datasets", "peft", "trl")
     tokenizer = tf.AutoTokenizer.from_pretrained(args.model)
     tokenizer.chat_template = MARKED_TEMPLATE
-    lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, target_modules=TARGETS)
+    adapted = {"target_modules": targets(args)}
+    if model_type(args) == "qwen3_moe":
+        experts = ["experts.gate_up_proj", "experts.down_proj"]
+        adapted = {"target_modules": TARGETS[:4], "target_parameters": experts}
+    lora = peft.LoraConfig(r=args.lora, lora_alpha=2 * args.lora, **adapted)
     return trl.SFTTrainer(
         model=tf.AutoModelForCausalLM.from_pretrained(
             args.model, dtype=torch.bfloat16, device_map="cuda"

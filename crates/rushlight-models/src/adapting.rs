@@ -3,6 +3,7 @@
 use rushlight::nn::{Lora, Module};
 use rushlight::{DType, Result, Tensor};
 
+use crate::formats::adapter::AdapterConfig;
 use crate::formats::weights::{Weights, round_unbiased};
 use crate::heads::LanguageHead;
 use crate::layers::token_table::{Rows, Table};
@@ -17,13 +18,21 @@ impl Model {
 
     /// Makes places for the factors of a stored adapter that cannot be added into their weights,
     /// since those are in four bits.
-    pub(crate) fn adapt_packed_layers(&self, lora: &Lora, weights: &Weights) -> Result<()> {
+    pub(crate) fn adapt_packed_layers(
+        &self,
+        stored: &AdapterConfig,
+        weights: &Weights,
+    ) -> Result<()> {
         let mut packed = self.named_parameters()?;
         packed.retain(|(name, parameter)| parameter.is_packed() && weights.packs(name));
         let layers = packed.iter().filter_map(|(name, _)| name.strip_suffix(".weight"));
         let adapted = layers.filter(|layer| weights.contains(&format!("{layer}.lora_A.weight")));
-        let lora = lora.clone().targets(adapted);
-        if lora.targets.is_empty() { Ok(()) } else { lora.apply(self) }
+        let targets = Vec::from_iter(adapted);
+        if targets.is_empty() {
+            Ok(())
+        } else {
+            stored.apart()?.clone().targets(targets).apply(self)
+        }
     }
 
     /// A language model's embedding, and then its head unless that is tied.

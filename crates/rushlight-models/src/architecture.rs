@@ -47,6 +47,11 @@ pub trait Architecture: Send + Sync {
         Vec::new()
     }
 
+    /// The same for what it keeps of each text, whatever its length. Texts with such states share no prompt.
+    fn state_sizes(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
     /// The length past which generation reads a text again from its start, since its positions change there.
     fn rereads_past(&self) -> Option<usize> {
         None

@@ -1,10 +1,11 @@
 //! What a network of tokens implements, and the state of one pass through it.
 
 use rushlight::nn::Module;
-use rushlight::{AttentionOptions, Tensor, recompute, recompute_around_attention};
+use rushlight::{AttentionOptions, DeltaRule, Tensor, recompute, recompute_around_attention};
 
 use crate::generate::{CacheView, CachedKeys};
 use crate::heads::Head;
+use crate::layers::Balance;
 use crate::layers::attention::{attend_in_ranges, in_entries};
 use crate::{ModelConfig, Savings, Tokens};
 
@@ -32,6 +33,7 @@ pub struct Pass<'a> {
     recomputed_blocks: usize,
     is_in_recomputed_block: bool,
     cache: Option<CacheView<'a>>,
+    pub(crate) balance: Option<Balance>,
 }
 
 /// The keys and values that a layer's queries see, from [`Pass::keep_keys`].
@@ -49,7 +51,7 @@ impl<'a> Pass<'a> {
         // A network may have more blocks than its sizes tell.
         let blocks = if savings.spared_tokens == 0 { usize::MAX } else { config.blocks() };
         let recomputed_blocks = savings.recomputed_blocks(blocks, tokens.count());
-        Pass { savings, recomputed_blocks, is_in_recomputed_block: false, cache }
+        Pass { savings, recomputed_blocks, is_in_recomputed_block: false, cache, balance: None }
     }
 
     /// Runs one block. Under the config's [`Savings`], the backward pass may compute it again.
@@ -76,17 +78,29 @@ impl<'a> Pass<'a> {
         inner: usize,
         forward: impl Fn(&Tensor) -> Tensor,
     ) -> Tensor {
-        let (count, most) = (x.size(0), self.savings.tile_elements.unwrap_or(usize::MAX));
+        self.by_tiles_of([x], inner, |[x]| forward(x))
+    }
+
+    /// The same with several tensors that have a row for each token.
+    pub fn by_tiles_of<const N: usize>(
+        &self,
+        all: [&Tensor; N],
+        inner: usize,
+        forward: impl Fn([&Tensor; N]) -> Tensor,
+    ) -> Tensor {
+        let (count, most) = (all[0].size(0), self.savings.tile_elements.unwrap_or(usize::MAX));
         let tiles = count.saturating_mul(inner).div_ceil(most.max(1)).clamp(1, MOST_TILES);
         let rows = count.div_ceil(tiles).next_multiple_of(TILE_ROWS);
         if rows >= count {
-            return forward(x);
+            return forward(all);
         }
         let sizes = Vec::from_iter((0..count).step_by(rows).map(|at| rows.min(count - at)));
-        let of_tile = |tile: &Tensor| {
+        let all = all.map(|x| x.split(&sizes, 0));
+        let of_tile = |number: usize| {
+            let tile = all.each_ref().map(|tiles| &tiles[number]);
             if self.is_in_recomputed_block { recompute(|| forward(tile)) } else { forward(tile) }
         };
-        Tensor::cat(&Vec::from_iter(x.split(&sizes, 0).iter().map(of_tile)), 0)
+        Tensor::cat(&Vec::from_iter((0..sizes.len()).map(of_tile)), 0)
     }
 
     /// Attention of each token to itself and to those before it in its row, at most `window` in all.
@@ -162,17 +176,47 @@ impl<'a> Pass<'a> {
     /// each token's row, or zeros before its start. In generation, `x` goes into the cache's next layer.
     #[track_caller]
     pub fn earlier(&mut self, tokens: &Tokens, x: &Tensor, reach: usize) -> Vec<Tensor> {
-        let shifted = match &mut self.cache {
-            Some(cache) => cache.earlier(x, reach),
-            None => {
-                let before = Tensor::zeros([reach, x.size(1)], x.dtype(), x.device());
-                let padded = Tensor::cat(&[before, x.clone()], 0);
-                (1..=reach).map(|distance| padded.narrow(0, reach - distance, x.size(0))).collect()
-            }
-        };
-        let positions = tokens.positions().unsqueeze(1);
-        let within_row =
-            |(distance, shifted): (usize, Tensor)| positions.ge(distance).select(shifted, 0.0);
-        (1..).zip(shifted).map(within_row).collect()
+        within_rows(self.cache.as_mut().map(|cache| cache.earlier(x, reach)), tokens, x, reach)
     }
+
+    /// The same, but generation keeps only each text's last `reach` tokens, as its next state.
+    #[track_caller]
+    pub fn recent(&mut self, tokens: &Tokens, x: &Tensor, reach: usize) -> Vec<Tensor> {
+        within_rows(
+            self.cache.as_mut().map(|cache| cache.states.recent(x, reach)),
+            tokens,
+            x,
+            reach,
+        )
+    }
+
+    /// The output of `rule`, which starts afresh in each row. In generation, it keeps each text's next state.
+    #[track_caller]
+    pub fn delta_rule(&mut self, tokens: &Tokens, rule: &DeltaRule) -> Tensor {
+        match &mut self.cache {
+            Some(cache) => cache.states.delta_rule(rule),
+            None => rule.scan(&tokens.positions().eq(0)),
+        }
+    }
+}
+
+/// What `x` has from 1 to `reach` tokens earlier in each token's row. A cache may have `found` those tokens.
+#[track_caller]
+fn within_rows(
+    found: Option<Vec<Tensor>>,
+    tokens: &Tokens,
+    x: &Tensor,
+    reach: usize,
+) -> Vec<Tensor> {
+    let shifted = found.unwrap_or_else(|| {
+        let before = Tensor::zeros([reach, x.size(1)], x.dtype(), x.device());
+        let padded = Tensor::cat(&[before, x.clone()], 0);
+        let shifted =
+            |distance| padded.split(&[reach - distance, x.size(0), distance], 0).swap_remove(1);
+        (1..=reach).map(shifted).collect()
+    });
+    let positions = tokens.positions().unsqueeze(1);
+    let within_row =
+        |(distance, shifted): (usize, Tensor)| positions.ge(distance).select(shifted, 0.0);
+    (1..).zip(shifted).map(within_row).collect()
 }

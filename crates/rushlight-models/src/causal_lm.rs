@@ -68,9 +68,17 @@ impl CausalLm {
     }
 
     /// Minus the sum of [`token_log_probs`](Self::token_log_probs), which is faster to train on.
+    ///
+    /// If the config asks for a balancing loss and a gradient is tracked, that is added once for each target.
     #[track_caller]
     pub fn summed_loss(&self, tokens: &Tokens) -> Tensor {
-        self.through_head(tokens, |head, states| head.summed_loss(states, &tokens.targets()))
+        let ((states, balance), targets) =
+            (self.states_and_balance(tokens, None), tokens.targets());
+        let loss = self.compute(|| self.head().summed_loss(&states, &targets));
+        match balance.filter(|_| loss.requires_grad()) {
+            Some(balance) => loss + balance.loss() * targets.ne(IGNORED_LABEL).to(DType::F32).sum(),
+            None => loss,
+        }
     }
 
     #[track_caller]

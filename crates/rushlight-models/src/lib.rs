@@ -61,7 +61,7 @@ pub use embedder::Embedder;
 pub use export::GgufLayout;
 pub use export::{ExportSettings, Quant, export};
 pub use files::ModelFiles;
-pub use formats::{Nesting, WeightMap};
+pub use formats::{ExpertFiles, Nesting, WeightMap};
 pub use generate::{GenerateSettings, Generated, KvCache, Stop};
 pub use hub::Download;
 #[doc(hidden)]

@@ -1,14 +1,15 @@
 //! What every kind of model does alike: starting and loading.
 
 use rushlight::nn::{Module, Visitor};
-use rushlight::{DType, Device, FourBit, Parameter, Result, Tensor, autocast, no_grad};
+use rushlight::{DType, Device, Parameter, Result, Tensor, autocast, no_grad};
 
+use crate::config::Packing;
 use crate::formats::adapter;
 use crate::formats::weights::{self, Origin, Weights};
 use crate::generate::CacheView;
 use crate::heads::{Head, LabelHead, LanguageHead};
 use crate::layers::paths::Paths;
-use crate::layers::{Layers, Placement, Recompute};
+use crate::layers::{Balance, Layers, Placement, Recompute};
 use crate::{ModelConfig, ModelFiles, ModelKind, Network, Pass, Tokens};
 
 /// The part of a model that does not depend on its task. [`CausalLm`](crate::CausalLm) and
@@ -116,7 +117,7 @@ impl Model {
         let base = model.named_parameters()?;
         model.adapt(model.config.lora.as_ref())?;
         if let Some(stored) = files.adapter().filter(|_| config.lora.is_none()) {
-            model.adapt_packed_layers(&stored.lora, &weights)?;
+            model.adapt_packed_layers(stored, &weights)?;
         }
         let mut stored = if files.adapter().is_some() { model.named_parameters()? } else { base };
         stored.retain(|(name, _)| drawn.iter().all(|(drawn, _)| drawn != name));
@@ -138,7 +139,8 @@ impl Model {
         let network = config.architecture.build(&Layers {
             device,
             dtype: config.weights_dtype,
-            has_four_bits: config.has_four_bits(),
+            has_four_bits: config.packing != Packing::Dense,
+            has_mxfp4: config.has_mxfp4,
             dropout: config.dropout,
             labels: config.labels.names.len(),
             predicts_tokens: config.kind() == ModelKind::CausalLm,
@@ -177,15 +179,7 @@ impl Model {
     fn draw(&self, parameters: &[(String, Parameter)]) -> Result<()> {
         let are_some_on_host = self.device.stats().host_bytes() > 0;
         for (name, parameter) in parameters.iter().filter(|(_, one)| one.shape().len() > 1) {
-            let spread = self.config.architecture.initial_spread(name);
-            let values =
-                (Tensor::randn(parameter.shape(), &self.device) * spread).to(parameter.dtype());
-            if parameter.is_packed() {
-                parameter.pack(&FourBit::round(&values)?)?;
-            } else {
-                parameter.assign(&values);
-            }
-            drop(values);
+            parameter.draw(self.config.architecture.initial_spread(name));
             if are_some_on_host {
                 self.device.flush()?;
             }
@@ -228,6 +222,16 @@ impl Model {
     /// The states of the scored tokens.
     #[track_caller]
     pub(crate) fn states(&self, tokens: &Tokens, cache: Option<CacheView<'_>>) -> Tensor {
+        self.states_and_balance(tokens, cache).0
+    }
+
+    /// With how the tokens were routed, if the config asks for a balancing loss.
+    #[track_caller]
+    pub(crate) fn states_and_balance(
+        &self,
+        tokens: &Tokens,
+        cache: Option<CacheView<'_>>,
+    ) -> (Tensor, Option<Balance>) {
         let Network::Tokens(backbone) = &self.network else { unreachable!("its kind was checked") };
         let mut pass = Pass::new(&self.config, tokens, cache);
         let states = self.compute(|| backbone.states(tokens, &mut pass));
@@ -236,7 +240,7 @@ impl Model {
             states.rank() == 2 && states.size(0) == scored,
             "a backbone must give a state for each of the {scored} scored tokens, not {states:?}; end it with `tokens.scored`"
         );
-        states
+        (states, pass.balance)
     }
 
     pub(crate) fn network_head(&self) -> Option<Head<'_>> {

@@ -11,6 +11,7 @@ use rushlight::{Error, ErrorKind, Parameter, Result, Tensor};
 use crate::adapting::rounded;
 use crate::errors::cannot_write;
 use crate::formats::adapter;
+use crate::formats::expert_names::{ExpertFiles, parts_of, peft_name};
 use crate::formats::weights::{self, Entry, Raw, round_unbiased};
 use crate::layers::token_table::ROWS;
 use crate::model::SavedFiles;
@@ -65,7 +66,17 @@ impl Model {
         let map = self.config().architecture.weight_map();
         entries.iter_mut().for_each(|entry| entry.name = map.stored_name(&entry.name));
         let mut entries = Vec::from_iter(entries.into_iter().map(Raw::from).chain(self.carried()));
-        entries.iter_mut().for_each(|entry| entry.name = self.saved_name(&entry.name));
+        let are_apart = map.experts == Some(ExpertFiles::Apart)
+            || self.origin.as_ref().is_some_and(|origin| origin.has_experts_apart);
+        for entry in &mut entries {
+            entry.name = self.saved_name(&entry.name);
+            // A carried entry may look like a stack, and keeps its form.
+            if let (true, &[count, _, _]) =
+                (are_apart && !map.is_carried(&entry.name), &entry.shape[..])
+            {
+                entry.parts = parts_of(&format!("{}.weight", entry.name), count);
+            }
+        }
         write_folder(folder, files, Some((weights::WEIGHTS, entries)))
     }
 
@@ -160,8 +171,18 @@ impl Model {
         let (files, mut trained) = (self.adapter_files(input.into())?, self.trained_as_saved()?);
         let map = self.config().architecture.weight_map();
         trained.retain(|(name, _)| !name.ends_with(ROWS));
-        let mut tensors: Vec<_> =
-            trained.into_iter().map(|(name, it)| (name, it.tensor().detach())).collect();
+        let names = Vec::from_iter(trained.iter().map(|(name, _)| name.as_str()));
+        let as_saved = |(name, parameter): &(String, Parameter)| {
+            let value = parameter.tensor().detach();
+            match value.rank() {
+                3 if name.ends_with(".lora_A.weight") => {
+                    (peft_name(name, &names), value.flatten(0, 1))
+                }
+                3 => (peft_name(name, &names), value.permute([1, 2, 0]).flatten(1, 2)),
+                _ => (name.clone(), value),
+            }
+        };
+        let mut tensors = Vec::from_iter(trained.iter().map(as_saved));
         for (path, table) in map.tables.into_iter().flatten().zip(self.tables()) {
             let path = map.newer_name(path);
             tensors
@@ -187,7 +208,7 @@ impl Model {
         };
         // `peft` knows the layers by other names, or would find the same ones in the other towers.
         let map = self.config().architecture.weight_map();
-        if !map.renamed.is_empty() || map.nesting.is_some() {
+        if !map.renamed.is_empty() || map.nesting.is_some() || map.experts.is_some() {
             let trained = self.trained_as_saved()?;
             lora =
                 lora.targets(trained.iter().filter_map(|it| it.0.strip_suffix(".lora_A.weight")));

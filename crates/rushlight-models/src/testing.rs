@@ -47,7 +47,7 @@ pub fn save_tiny_llama(folder: &Path, settings: Value) {
 }
 
 /// Settings for [`save_tiny_llama`] that give each later family with all its features on.
-pub fn tiny_families() -> [Value; 8] {
+pub fn tiny_families() -> [Value; 13] {
     let kinds = ["sliding_attention", "full_attention"];
     [
         json!({
@@ -79,6 +79,23 @@ pub fn tiny_families() -> [Value; 8] {
             "attention_multiplier": 0.2, "logits_scaling": 2.5,
         }),
         json!({"model_type": "lfm2", "full_attn_idxs": [1], "conv_bias": true, "block_multiple_of": 8}),
+        json!({
+            "model_type": "qwen3_moe", "num_experts": 5, "num_experts_per_tok": 2,
+            "moe_intermediate_size": 6, "norm_topk_prob": true,
+        }),
+        json!({"model_type": "granitemoe", "num_local_experts": 4, "residual_multiplier": 0.4}),
+        json!({"model_type": "gpt_oss", "num_local_experts": 6, "sliding_window": 3}),
+        json!({
+            "model_type": "qwen3_5_moe_text", "full_attention_interval": 2, "partial_rotary_factor": 0.5,
+            "linear_num_key_heads": 2, "linear_num_value_heads": 4, "linear_key_head_dim": 4,
+            "linear_value_head_dim": 4, "num_experts": 5, "num_experts_per_tok": 2,
+            "moe_intermediate_size": 6, "shared_expert_intermediate_size": 10,
+        }),
+        json!({
+            "model_type": "gemma4_text", "sliding_window": 3, "global_head_dim": 8,
+            "hidden_size_per_layer_input": 0, "enable_moe_block": true, "num_experts": 5,
+            "top_k_experts": 2, "moe_intermediate_size": 6,
+        }),
     ]
 }
 

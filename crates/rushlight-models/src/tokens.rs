@@ -327,6 +327,14 @@ impl Tokens {
         sums / (ends - starts).maximum(1).to(DType::F32)
     }
 
+    /// The `[count, width]` of `all` tokens, with zeros for the filler.
+    pub(crate) fn without_filler(&self, all: &Tensor) -> Tensor {
+        let Layout::Packed(Packed { bounds: [starts, ends], .. }) = &self.layout else {
+            return all.clone();
+        };
+        starts.lt(ends).unsqueeze(1).select(all, 0.0)
+    }
+
     /// Where the packed row of each token starts and ends.
     pub(crate) fn row_bounds(&self) -> [Tensor; 2] {
         self.packed().bounds.clone()

@@ -69,12 +69,12 @@ fn multiply(op: &PackedProduct, call: &Call, run: &Run<'_>, task: usize, scratch
 ///
 /// # Safety
 /// `address` gives the operands of a weight with these `blocks`, which nothing writes while the result lives.
-pub(super) unsafe fn scales_of<'a>(
+pub(super) unsafe fn scales_of(
     group: Option<usize>,
     address: impl Fn(Role) -> Address,
     blocks: Range<usize>,
-    buffer: &'a mut [f32],
-) -> &'a [f32] {
+    buffer: &mut [f32],
+) -> &[f32] {
     let count = blocks.end.div_ceil(group.unwrap_or(1));
     // SAFETY: the caller's promise.
     let scales: &[f32] = unsafe { address(Role::Scale).slice(count) };

@@ -35,8 +35,11 @@ impl Common {
             file,
             &[
                 (
-                    "quantization_config (other than FP8 and the 4 bits of bitsandbytes)",
-                    self.quantization_config.as_ref().is_some_and(|it| !it.is_supported()),
+                    "quantization_config (other than FP8, the 4 bits of bitsandbytes, and experts in MXFP4)",
+                    self.quantization_config.as_ref().is_some_and(|it| {
+                        !it.is_supported()
+                            || (it.is_mxfp4() && architecture.weight_map().experts.is_none())
+                    }),
                 ),
                 ("auto_map (a model's own code)", self.auto_map.is_some() && is_open("auto_map")),
                 (&format!("is_causal: {}", !is_decoder), self.is_causal == Some(!is_decoder)),

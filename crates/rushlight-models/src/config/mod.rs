@@ -54,6 +54,8 @@ pub struct ModelConfig {
     pub(crate) is_untied_by_adapter: bool,
     pub(crate) weights_dtype: DType,
     pub(crate) packing: Packing,
+    /// Whether its experts are stored in MXFP4, and so held.
+    pub(crate) has_mxfp4: bool,
     /// The rows and columns that share a scale, if weights are stored in FP8 by blocks.
     pub(crate) fp8_block: Option<[usize; 2]>,
     pub(crate) savings: Savings,
@@ -193,6 +195,7 @@ impl ModelConfig {
             is_untied_by_adapter: false,
             weights_dtype: DType::F32,
             packing: Packing::of(common.quantization_config.as_ref()),
+            has_mxfp4: common.quantization_config.as_ref().is_some_and(|it| it.is_mxfp4()),
             fp8_block: common.quantization_config.and_then(|it| it.block()),
             savings: Savings::default(),
             declared_dtype: declared.map(|(dtype, _)| *dtype),
@@ -253,6 +256,15 @@ impl ModelConfig {
         if lora.targets.is_empty() {
             lora = lora.targets(map.lora_targets.iter().copied());
         }
+        // The targets that people give for dense models mean the experts too, as in `peft`.
+        let halves = ["gate_proj", "up_proj"].map(String::from);
+        if map.experts.is_some() && halves.iter().all(|half| lora.targets.contains(half)) {
+            lora.targets
+                .retain(|it| !halves.contains(it) || map.lora_targets.contains(&it.as_str()));
+            if !lora.targets.iter().any(|it| it == "gate_up_proj") {
+                lora.targets.push("gate_up_proj".into());
+            }
+        }
         lora.excluded.extend(map.head.iter().map(|&module| module.to_owned()));
         self.lora = Some(lora);
         self
@@ -310,9 +322,9 @@ impl ModelConfig {
         self
     }
 
-    /// Whether the linear layers of the model's blocks are held in four bits.
+    /// Whether the linear layers of the model's blocks, or its experts alone, are held in four bits.
     pub fn has_four_bits(&self) -> bool {
-        self.packing != Packing::Dense
+        self.packing != Packing::Dense || self.has_mxfp4
     }
 
     /// Whether each block keeps only its input, and is computed again in the backward pass.

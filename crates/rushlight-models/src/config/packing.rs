@@ -35,7 +35,7 @@ pub(super) struct Quantization {
 impl Quantization {
     pub fn is_supported(&self) -> bool {
         match self.quant_method.as_deref() {
-            Some("fp8") => true,
+            Some("fp8" | "mxfp4") => true,
             Some("compressed-tensors") => {
                 let is_fp8 = |group: &Value| {
                     group["weights"]["type"] == "float" && group["weights"]["num_bits"] == 8
@@ -50,6 +50,10 @@ impl Quantization {
             }
             _ => self.has_four_bits(),
         }
+    }
+
+    pub fn is_mxfp4(&self) -> bool {
+        self.quant_method.as_deref() == Some("mxfp4")
     }
 
     /// The first files of bitsandbytes name no method.

@@ -8,6 +8,7 @@ use rushlight::nn::Module;
 use rushlight::{DType, Device, Result, Tensor};
 use rushlight_gguf::{ALIGNMENT, Format, TensorInfo, Value, header};
 
+use super::arranging::{arranged, halves, shape_of};
 use super::modelfile::Modelfile;
 use super::vocabulary::Vocabulary;
 use super::{GgufLayout, Quant};
@@ -52,25 +53,24 @@ pub(super) fn write(
     let mut weights = Merged::open(files, config, &device)?;
     let parameters = weights.outline().named_parameters()?;
     let named = |(name, _): &(String, _)| {
-        layout.name(name).ok_or_else(|| lacking(format!("this family with {name}")))
+        layout.names_of(name).ok_or_else(|| lacking(format!("this family with {name}")))
     };
     let names = parameters.iter().map(named).collect::<Result<Vec<_>>>()?;
-    let all_names = Vec::from_iter(names.iter().map(String::as_str));
+    let all_names = Vec::from_iter(names.iter().flatten().map(String::as_str));
     let mut infos = Vec::from_iter(layout.tables.iter().map(|(name, values)| TensorInfo {
         name: format!("{name}.weight"),
         shape: vec![values.len()],
         format: Format::F32,
     }));
-    for (name, (_, parameter)) in names.iter().zip(&parameters) {
-        let mut shape = parameter.shape();
-        if let [channels, 1, taps] = shape[..] {
-            shape = vec![channels, taps];
+    for (parts, (_, parameter)) in names.iter().zip(&parameters) {
+        for name in parts {
+            let shape = shape_of(name, parameter.shape(), parts.len());
+            infos.push(TensorInfo {
+                name: name.clone(),
+                format: quant.format(name, &shape, &all_names),
+                shape,
+            });
         }
-        infos.push(TensorInfo {
-            name: name.clone(),
-            format: quant.format(name, &shape, &all_names),
-            shape,
-        });
     }
     let start = header(&keys(&layout, config, quant, vocabulary), &Vec::from_iter(&infos));
     let total =
@@ -89,41 +89,43 @@ pub(super) fn write(
         on_progress(done as u64, total as u64)
     };
     put(&start)?;
-    for (number, info) in infos.iter().enumerate() {
-        match number.checked_sub(layout.tables.len()).map(|number| &parameters[number].0) {
-            None => put(&info.format.encode(&layout.tables[number].1))?,
-            Some(name) => {
-                let (value, is_changed) = weights.take(name)?;
-                let value = match info.format {
-                    Format::F16 if is_changed => round_unbiased(&value, DType::F16, name),
-                    Format::BF16 if is_changed => round_unbiased(&value, DType::BF16, name),
-                    _ => value,
-                };
-                for values in pieces(&arranged(value, info, &layout)) {
-                    let values = values?;
-                    if let Some(value) = values.iter().find(|&&value| !info.format.holds(value)) {
-                        let advice = if value.is_finite() {
-                            "use --quant bf16"
-                        } else {
-                            "the weights are damaged, or need --quant bf16"
-                        };
-                        return Err(invalid(
-                            files.name(),
-                            format_args!(
-                                "{name} holds {value}, which {:?} cannot; {advice}",
-                                info.format
-                            ),
-                        ));
-                    }
-                    put(&info.format.encode(&values))?;
-                }
+    let padding =
+        |info: &TensorInfo| vec![0; info.bytes().next_multiple_of(ALIGNMENT) - info.bytes()];
+    let mut infos = infos.iter();
+    for ((_, values), info) in layout.tables.iter().zip(&mut infos) {
+        put(&[info.format.encode(values), padding(info)].concat())?;
+    }
+    for (parts, (name, _)) in names.iter().zip(&parameters) {
+        let (value, is_changed) = weights.take(name)?;
+        let values = if parts.len() > 1 { halves(&value, &layout) } else { vec![value] };
+        for (value, info) in values.into_iter().zip(&mut infos) {
+            let value = match info.format {
+                Format::F16 if is_changed => round_unbiased(&value, DType::F16, name),
+                Format::BF16 if is_changed => round_unbiased(&value, DType::BF16, name),
+                _ => value,
+            };
+            for values in pieces(&arranged(value, info, &layout)) {
+                let values = values?;
+                check_range(&values, info.format)
+                    .map_err(|it| invalid(files.name(), format_args!("{name} {it}")))?;
+                put(&info.format.encode(&values))?;
             }
+            put(&padding(info))?;
         }
-        put(&vec![0; info.bytes().next_multiple_of(ALIGNMENT) - info.bytes()])?;
     }
     weights.finish(files)?;
     file.sync_all().and_then(|()| fs::rename(staged, out)).map_err(failed)?;
     modelfile.write()
+}
+
+fn check_range(values: &[f32], format: Format) -> std::result::Result<(), String> {
+    let Some(value) = values.iter().find(|&&value| !format.holds(value)) else { return Ok(()) };
+    let advice = if value.is_finite() {
+        "use --quant bf16"
+    } else {
+        "the weights are damaged, or need --quant bf16"
+    };
+    Err(format!("holds {value}, which {format:?} cannot; {advice}"))
 }
 
 fn keys(
@@ -153,28 +155,6 @@ fn keys(
         .chain(own)
         .chain(vocabulary.keys.into_iter().map(owned))
         .collect()
-}
-
-/// A parameter's `value` as llama.cpp computes with it.
-fn arranged(
-    value: Tensor,
-    TensorInfo { name, shape, .. }: &TensorInfo,
-    layout: &GgufLayout,
-) -> Tensor {
-    let mut value = value.reshape(&shape[..]);
-    if let Some(size) =
-        layout.interleaved_heads.filter(|_| name.contains(".attn_q.") || name.contains(".attn_k."))
-    {
-        let halves = value.reshape([shape[0] / size, 2, size / 2, value.numel() / shape[0]]);
-        value = halves.transpose(1, 2).reshape(&shape[..]);
-    }
-    if layout.norms_add_one && name.ends_with("norm.weight") {
-        value = value.to(DType::F32) + 1.0;
-    }
-    match layout.query_factor.filter(|_| name.contains(".attn_q_norm.")) {
-        Some(factor) => value.to(DType::F32) * f64::from(factor),
-        None => value,
-    }
 }
 
 /// Whole rows of `value`, in their order.

@@ -2,8 +2,30 @@
 
 use rushlight_gguf::Value;
 
+use crate::layers::DeltaNetSettings;
+
 /// The end of a module's path here, and its name in GGUF. The first that fits counts.
-const NAMES: [(&str, &str); 40] = [
+const NAMES: [(&str, &str); 60] = [
+    ("linear_attn.norm", "ssm_norm"),
+    ("linear_attn.conv1d", "ssm_conv1d"),
+    ("linear_attn.out_proj", "ssm_out"),
+    ("in_proj_qkv", "attn_qkv"),
+    ("in_proj_z", "attn_gate"),
+    ("in_proj_a", "ssm_alpha"),
+    ("in_proj_b", "ssm_beta"),
+    ("sinks", "attn_sinks"),
+    ("mlp.gate", "ffn_gate_inp"),
+    ("router", "ffn_gate_inp"),
+    ("router.proj", "ffn_gate_inp"),
+    ("experts.gate_up_proj", GATE_AND_UP),
+    ("experts.down_proj", "ffn_down_exps"),
+    ("shared_expert_gate", "ffn_gate_inp_shexp"),
+    ("shared_expert.gate_proj", "ffn_gate_shexp"),
+    ("shared_expert.up_proj", "ffn_up_shexp"),
+    ("shared_expert.down_proj", "ffn_down_shexp"),
+    ("pre_feedforward_layernorm_2", "pre_ffw_norm_2"),
+    ("post_feedforward_layernorm_1", "post_ffw_norm_1"),
+    ("post_feedforward_layernorm_2", "post_ffw_norm_2"),
     ("embed_tokens", "token_embd"),
     ("wte", "token_embd"),
     ("wpe", "position_embd"),
@@ -46,6 +68,17 @@ const NAMES: [(&str, &str); 40] = [
     ("conv.out_proj", "shortconv.out_proj"),
 ];
 
+/// The same for the whole names of parameters that are no module's weight or bias.
+const LOOSE_NAMES: [(&str, &str); 6] = [
+    ("A_log", "ssm_a"),
+    ("dt_bias", "ssm_dt.bias"),
+    ("gate_up_proj_bias", "ffn_gate_up_exps.bias"),
+    ("down_proj_bias", "ffn_down_exps.bias"),
+    ("router.scale", "ffn_gate_inp.scale"),
+    ("per_expert_scale", "ffn_down_exps.scale"),
+];
+const GATE_AND_UP: &str = "ffn_gate_up_exps";
+
 /// Which stretchings of rotary positions an architecture of llama.cpp has, beyond the linear one.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Ropes {
@@ -55,6 +88,10 @@ pub(crate) struct Ropes {
     pub yarn: bool,
     /// YaRN that blends other pairs than the usual ones.
     pub own_blend: bool,
+    /// Whether it stands for YaRN without `truncate` too, as in the files that its makers publish.
+    pub rounds_blend: bool,
+    /// Whether positions have three axes.
+    pub three_axes: bool,
 }
 
 /// Only the built-in families can make one.
@@ -76,6 +113,9 @@ pub struct GgufLayout {
     pub(crate) norms_add_one: bool,
     /// On the queries' norm, where llama.cpp scales the scores otherwise.
     pub(crate) query_factor: Option<f32>,
+    /// Whether the experts' gates alternate with what they gate, and do not come first.
+    pub(crate) alternates_gates: bool,
+    pub(crate) delta_net: Option<DeltaNetSettings>,
 }
 
 impl GgufLayout {
@@ -85,19 +125,30 @@ impl GgufLayout {
         self.keys.push((key, value.into()));
     }
 
-    /// What GGUF calls a parameter, if llama.cpp has a place for it.
-    pub(super) fn name(&self, parameter: &str) -> Option<String> {
+    /// What GGUF calls a parameter or its two halves, if llama.cpp has a place for it.
+    pub(super) fn names_of(&self, parameter: &str) -> Option<Vec<String>> {
+        let name = self.name(parameter)?;
+        if !name.contains(GATE_AND_UP) || self.architecture == "gemma4" {
+            return Some(vec![name]);
+        }
+        Some(["ffn_gate_exps", "ffn_up_exps"].map(|half| name.replace(GATE_AND_UP, half)).into())
+    }
+
+    fn name(&self, parameter: &str) -> Option<String> {
         let (module, part) = match parameter.rsplit_once('.')? {
             (module, "bias") if self.takes_biases => (module, "bias"),
             (module, "weight") => (module, "weight"),
             _ => (parameter, "weight"),
         };
         let dotted = format!(".{module}");
-        let (_, own) =
-            self.names.iter().chain(&NAMES).find(|it| dotted.ends_with(&format!(".{}", it.0)))?;
+        let fits = |(end, _): &&(&str, &str)| dotted.ends_with(&format!(".{end}"));
+        let own = match LOOSE_NAMES.iter().find(fits) {
+            Some((_, whole)) => whole.to_string(),
+            None => format!("{}.{part}", self.names.iter().chain(&NAMES).find(fits)?.1),
+        };
         Some(match module.split('.').find_map(|name| name.parse::<usize>().ok()) {
-            Some(block) => format!("blk.{block}.{own}.{part}"),
-            None => format!("{own}.{part}"),
+            Some(block) => format!("blk.{block}.{own}"),
+            None => own,
         })
     }
 }

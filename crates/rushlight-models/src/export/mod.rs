@@ -1,5 +1,6 @@
 //! Writes a model, an adapter or a checkpoint in a form that other programs run.
 
+mod arranging;
 mod gguf;
 mod layout;
 mod modelfile;

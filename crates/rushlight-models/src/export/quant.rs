@@ -17,8 +17,14 @@ pub enum Quant {
     Q4_K_M,
 }
 
-/// llama.cpp reads these only in f32, like all vectors.
-const WIDE: [&str; 2] = ["position_embd.weight", "shortconv.conv.weight"];
+/// llama.cpp wants these in f32, like all vectors.
+const WIDE: [&str; 5] = [
+    "position_embd.weight",
+    "shortconv.conv.weight",
+    "ssm_conv1d.weight",
+    "ffn_gate_inp.weight",
+    ".bias",
+];
 
 impl Quant {
     /// `general.file_type`.
@@ -50,7 +56,7 @@ impl Quant {
 /// Those are the head, and half of the layers that make values or end a block: the first and last
 /// eighth, and each third one between.
 fn is_sensitive(name: &str, names: &[&str]) -> bool {
-    let kinds = ["attn_v.weight", "attn_qkv.weight", "ffn_down.weight"];
+    let kinds = ["attn_v.weight", "attn_qkv.weight", "ffn_down.weight", "ffn_down_exps.weight"];
     let Some(kind) = kinds.into_iter().find(|kind| name.ends_with(kind)) else {
         let is_tied = !names.contains(&"output.weight");
         return name == "output.weight" || (is_tied && name.ends_with("token_embd.weight"));

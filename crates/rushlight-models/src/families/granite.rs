@@ -1,15 +1,15 @@
-//! Granite: Llama with factors on its embedding, its branches, its scores and its logits.
+//! Granite: Llama with factors on its embedding, its branches, its scores and its logits. It may have experts.
 
 use std::sync::Arc;
 
 use rushlight::Result;
 use serde::Deserialize;
 
-use super::decoder::Defaults;
-use super::llama;
-use crate::Architecture;
+use super::decoder::{Decoder, Defaults, StoredExperts};
+use super::llama::{self, Llama, Sparse};
 use crate::config::checks::check_factors;
 use crate::files::SmallFile;
+use crate::{Architecture, ExpertFiles};
 
 const DEFAULTS: Defaults = Defaults { class: "GraniteForCausalLM", ..llama::DEFAULTS };
 
@@ -22,12 +22,30 @@ struct Own {
 }
 
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
-    let (own, mut decoder) = (file.json::<Own>()?, llama::without_windows(file, DEFAULTS)?);
+    with_factors(file, DEFAULTS)?.finished()
+}
+
+pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
+    let mut decoder = with_factors(file, Defaults { class: "GraniteMoeForCausalLM", ..DEFAULTS })?;
+    let experts =
+        file.json::<StoredExperts>()?.checked(file, [8, 2], decoder.settings.intermediate_size)?;
+    let mixture = experts.named(["block_sparse_moe", "router"]);
+    decoder.blocks.sparse = Some(Sparse {
+        mixture,
+        dense_layers: Vec::new(),
+        has_sinks: false,
+        files: ExpertFiles::Granite,
+    });
+    decoder.finished()
+}
+
+fn with_factors(file: &SmallFile, defaults: Defaults) -> Result<Decoder<Llama>> {
+    let (own, mut decoder) = (file.json::<Own>()?, llama::without_windows(file, defaults)?);
     check_factors(file, &[("logits_scaling", own.logits_scaling)])?;
     decoder.ends.embedding_multiplier = own.embedding_multiplier;
     decoder.ends.logits_scaling = own.logits_scaling;
     decoder.blocks.variations.branch_multiplier = own.residual_multiplier;
     decoder.blocks.variations.attention_scale = own.attention_multiplier.or(Some(1.0));
-    decoder.other_classes = ("Granite", false);
-    decoder.finished()
+    decoder.other_classes.1 = false;
+    Ok(decoder)
 }

@@ -33,8 +33,6 @@ const MLP: MlpNames = MlpNames { apart: ["w1", "w3", "w2"], joined: None };
 /// Only convolutions have the first, and only attention the last three.
 const LORA_TARGETS: [&str; 8] =
     ["in_proj", "out_proj", "w1", "w2", "w3", "q_proj", "k_proj", "v_proj"];
-/// Each tap is an operand of one kernel.
-const MOST_TAPS: usize = 16;
 
 #[derive(Deserialize)]
 struct Own {
@@ -74,7 +72,7 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
         conv_bias: own.conv_bias == Some(true),
         rope: rope.checked(settings.head_dim, settings.max_position_embeddings)?,
     };
-    check_count(file, ("conv_L_cache", blocks.taps), MOST_TAPS)?;
+    check_count(file, ("conv_L_cache", blocks.taps), ShortConv::MOST_TAPS)?;
     Decoder { other_classes: ("Lfm2", false), ..Decoder::new(settings, blocks) }.finished()
 }
 

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rushlight::nn::{Activation, Dropout, Module};
+use rushlight::nn::{Activation, Dropout, Module, Visitor};
 use rushlight::{DType, Result, Tensor};
 use serde::Serialize;
 
@@ -10,10 +10,10 @@ use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored};
 use crate::export::{GgufLayout, Ropes};
 use crate::files::SmallFile;
 use crate::layers::{
-    Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
-    RopeSettings, StoredRope,
+    Angles, Attention, AttentionSettings, ExpertSettings, FeedForward, Layers, MixtureSettings,
+    MlpNames, RmsForm, RmsNorm, Rope, RopeSettings, StoredRope,
 };
-use crate::{Architecture, Pass, Tokens, WeightMap};
+use crate::{Architecture, ExpertFiles, Pass, Tokens, WeightMap};
 
 pub(super) const DEFAULTS: Defaults = Defaults {
     class: "LlamaForCausalLM",
@@ -57,6 +57,20 @@ pub(super) struct Llama {
     rope: RopeSettings,
     #[serde(skip_serializing_if = "Variations::are_none")]
     pub variations: Variations,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub sparse: Option<Sparse>,
+}
+
+/// What the relatives with experts add.
+#[derive(Serialize)]
+pub(super) struct Sparse {
+    pub mixture: MixtureSettings,
+    /// Those that have no experts. They are never all.
+    pub dense_layers: Vec<usize>,
+    /// As in [`AttentionSettings`].
+    pub has_sinks: bool,
+    #[serde(skip)]
+    pub files: ExpertFiles,
 }
 
 /// What single relatives add.
@@ -100,7 +114,12 @@ impl Llama {
             windows,
             rope,
             variations,
+            sparse: None,
         }
+    }
+
+    fn mixture_of(&self, layer: usize) -> Option<MixtureSettings> {
+        self.sparse.as_ref().filter(|it| !it.dense_layers.contains(&layer)).map(|it| it.mixture)
     }
 
     pub fn take_biases(&mut self, stored: &Stored) {
@@ -121,6 +140,9 @@ impl Blocks for Llama {
             match settings.class.trim_end_matches("ForCausalLM") {
                 "Llama" | "Mistral" => ("llama", all, true, true),
                 "Granite" => ("granite", all, true, true),
+                "GraniteMoe" => ("granitemoe", all, true, true),
+                "Qwen3Moe" => ("qwen3moe", yarn, false, false),
+                "GptOss" => ("gpt-oss", Ropes { rounds_blend: true, ..yarn }, false, true),
                 "Ministral3" => ("mistral3", Ropes { own_blend: true, ..all }, true, true),
                 "SmolLM3" => ("smollm3", yarn, true, false),
                 "Qwen2" => ("qwen2", yarn, false, true),
@@ -133,9 +155,28 @@ impl Blocks for Llama {
         layout.interleaved_heads = is_interleaved.then_some(settings.head_dim);
         layout.takes_biases = takes_biases;
         self.rope.add_to(&mut layout, ropes)?;
-        // A window changes nothing in a text that it spans.
-        layout.context =
-            self.windows.iter().flatten().fold(layout.context, |most, &window| most.min(window));
+        if let Some(Sparse { mixture, dense_layers, .. }) = &self.sparse {
+            if !dense_layers.is_empty() {
+                return Err("layers without experts".into());
+            }
+            mixture.experts.add_to(&mut layout)?;
+        }
+        if architecture == "gpt-oss" {
+            let alternate =
+                (0..).zip(&self.windows).all(|(layer, it)| it.is_some() == (layer % 2 == 0));
+            if !alternate || !self.qkv_bias {
+                return Err("other layer_types or attention_bias than gpt-oss has".into());
+            }
+            layout.names = &[("post_attention_layernorm", "post_attention_norm")];
+            layout.set("attention.sliding_window", self.windows[0].unwrap_or(0));
+        } else {
+            // A window changes nothing in a text that it spans.
+            layout.context = self
+                .windows
+                .iter()
+                .flatten()
+                .fold(layout.context, |most, &window| most.min(window));
+        }
         if architecture == "smollm3"
             && variations.layers_without_angles != Vec::from_iter((3..settings.layers).step_by(4))
         {
@@ -145,7 +186,7 @@ impl Blocks for Llama {
             layout.set("attention.temperature_scale", growth);
             layout.set("rope.scaling.original_context_length", span);
         }
-        if architecture == "granite" {
+        if architecture.starts_with("granite") {
             for (key, factor) in [
                 ("embedding_scale", ends.embedding_multiplier),
                 ("residual_scale", variations.branch_multiplier),
@@ -160,7 +201,38 @@ impl Blocks for Llama {
 
     fn weight_map(&self, usual: WeightMap) -> WeightMap {
         let joined = &["qkv_proj", "o_proj", "gate_up_proj", "down_proj"];
-        if self.variations.is_joined { WeightMap { lora_targets: joined, ..usual } } else { usual }
+        match &self.sparse {
+            Some(Sparse { dense_layers, files, .. }) => {
+                let all = &[
+                    "q_proj",
+                    "k_proj",
+                    "v_proj",
+                    "o_proj",
+                    "gate_up_proj",
+                    "down_proj",
+                    "gate_proj",
+                    "up_proj",
+                ];
+                let lora_targets = if dense_layers.is_empty() { &all[..6] } else { all };
+                WeightMap { lora_targets, ..usual }.with_experts(*files)
+            }
+            None if self.variations.is_joined => WeightMap { lora_targets: joined, ..usual },
+            None => usual,
+        }
+    }
+
+    fn last_experts(&self, settings: &Settings) -> Option<(usize, String, ExpertSettings)> {
+        let of_layer = |layer| {
+            self.mixture_of(layer).map(|it| (layer, format!("{}.experts", it.names[0]), it.experts))
+        };
+        (0..settings.layers).rev().find_map(of_layer)
+    }
+
+    fn further_parameters(&self, settings: &Settings) -> f64 {
+        (0..settings.layers)
+            .filter_map(|layer| self.mixture_of(layer))
+            .map(|it| settings.gain_by(it))
+            .sum()
     }
 
     fn defining_layers(&self, settings: &Settings) -> Vec<(&'static str, usize)> {
@@ -171,6 +243,8 @@ impl Blocks for Llama {
                 ("self_attn.qkv_proj", queries + settings.cache_width()),
                 ("mlp.gate_up_proj", 2 * inner),
             ]
+        } else if self.mixture_of(settings.layers - 1).is_some() {
+            vec![("self_attn.q_proj", queries)]
         } else {
             vec![("self_attn.q_proj", queries), ("mlp.up_proj", inner)]
         }
@@ -191,13 +265,19 @@ impl Blocks for Llama {
                 scale: variations.attention_scale,
                 query_growth: variations.query_growth,
                 ignores_angles: variations.layers_without_angles.contains(&number),
+                has_sinks: self.sparse.as_ref().is_some_and(|it| it.has_sinks),
                 ..settings.attention()
             };
             Ok(Block {
                 input_layernorm: norm()?,
                 self_attn: Attention::new(attention, layers)?,
                 post_attention_layernorm: norm()?,
-                mlp: settings.mlp(self.mlp_bias, names, layers)?,
+                mlp: settings.feed_forward(
+                    self.mixture_of(number),
+                    self.mlp_bias,
+                    names,
+                    layers,
+                )?,
                 multiplier: variations.branch_multiplier,
                 dropout: variations.branch_dropout.map(|rate| layers.dropout(rate)),
             })
@@ -219,14 +299,23 @@ struct LlamaBody {
     rope: Rope,
 }
 
-#[derive(Module)]
 struct Block {
     input_layernorm: RmsNorm,
     self_attn: Attention,
     post_attention_layernorm: RmsNorm,
-    mlp: GatedMlp,
+    mlp: FeedForward,
     multiplier: Option<f64>,
     dropout: Option<Dropout>,
+}
+
+impl Module for Block {
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        visitor.field("input_layernorm", &self.input_layernorm);
+        visitor.field("self_attn", &self.self_attn);
+        visitor.field("post_attention_layernorm", &self.post_attention_layernorm);
+        self.mlp.visit_as_field(visitor);
+        visitor.field("dropout", &self.dropout);
+    }
 }
 
 impl Body for LlamaBody {
@@ -245,9 +334,8 @@ impl Block {
             x,
             self.self_attn.forward(&self.input_layernorm.forward(x), tokens, angles, pass),
         );
-        let fed =
-            |x: &Tensor| self.join(x, self.mlp.forward(&self.post_attention_layernorm.forward(x)));
-        pass.by_tiles(&x, self.mlp.inner(), fed)
+        let join = |x: &Tensor, branch| self.join(x, branch);
+        self.mlp.forward((&x, &self.post_attention_layernorm), tokens, pass, join)
     }
 
     /// Under autocast the branches are bf16, and adding them to `x` promotes them to f32.

@@ -6,6 +6,7 @@ pub(crate) mod decoder_heads;
 mod gemma3;
 mod gemma4;
 mod gpt2;
+mod gpt_oss;
 mod granite;
 mod lfm2;
 mod llama;
@@ -15,6 +16,7 @@ mod modernbert;
 mod phi3;
 mod qwen2;
 mod qwen3;
+mod qwen3_5;
 mod resnet;
 mod smollm3;
 mod vit;
@@ -34,13 +36,17 @@ use crate::{Architecture, ModelKind};
 /// A `model_type`, and what reads a config of that type.
 pub(crate) type Family<'a> = (&'a str, fn(&SmallFile) -> Result<Arc<dyn Architecture>>);
 
-const BUILT_IN: [Family<'_>; 22] = [
+const BUILT_IN: [Family<'_>; 27] = [
     ("gpt2", gpt2::parse),
     ("llama", llama::parse),
     ("mistral", mistral::parse),
     ("qwen2", qwen2::parse),
     ("qwen3", qwen3::parse),
     ("qwen3_vl_text", qwen3::parse_within_vl),
+    ("qwen3_moe", qwen3::parse_with_experts),
+    ("qwen3_5_text", qwen3_5::parse),
+    ("qwen3_5_moe_text", qwen3_5::parse_with_experts),
+    ("gpt_oss", gpt_oss::parse),
     ("gemma3_text", gemma3::parse),
     ("gemma4_text", gemma4::parse),
     ("gemma4_unified_text", gemma4::parse_unified),
@@ -48,6 +54,7 @@ const BUILT_IN: [Family<'_>; 22] = [
     ("ministral3", ministral3::parse),
     ("smollm3", smollm3::parse),
     ("granite", granite::parse),
+    ("granitemoe", granite::parse_with_experts),
     ("lfm2", lfm2::parse),
     ("bert", |file| bert::parse(file, bert::Family::Bert)),
     ("roberta", |file| bert::parse(file, bert::Family::Roberta)),

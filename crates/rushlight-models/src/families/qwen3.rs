@@ -1,18 +1,36 @@
-//! Qwen3: Qwen2 with a norm on each head of the queries and keys, and biases only if it asks for them.
+//! Qwen3: Qwen2 with a norm on each head of the queries and keys, and biases only if it asks for them. It may have experts.
 
 use std::sync::Arc;
 
 use rushlight::Result;
+use serde::Deserialize;
 
-use super::decoder::{Decoder, Defaults, Stored};
-use super::llama::Llama;
+use super::decoder::{Decoder, Defaults, Stored, StoredExperts};
+use super::llama::{Llama, Sparse};
 use super::qwen2;
-use crate::Architecture;
+use crate::config::checks::check_sizes;
 use crate::files::SmallFile;
-use crate::layers::StoredRope;
+use crate::layers::{ExpertSettings, StoredRope};
+use crate::{Architecture, ExpertFiles};
 
 const DEFAULTS: Defaults =
     Defaults { class: "Qwen3ForCausalLM", head_dim: Some(128), ..qwen2::DEFAULTS };
+
+const WITH_EXPERTS: Defaults = Defaults {
+    class: "Qwen3MoeForCausalLM",
+    hidden_size: 2048,
+    intermediate_size: 6144,
+    num_hidden_layers: 24,
+    num_key_value_heads: Some(4),
+    ..qwen2::DEFAULTS
+};
+
+#[derive(Deserialize)]
+struct Routed {
+    norm_topk_prob: Option<bool>,
+    decoder_sparse_step: Option<usize>,
+    mlp_only_layers: Option<Vec<usize>>,
+}
 
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     let stored: Stored = file.json()?;
@@ -26,6 +44,29 @@ pub(super) fn parse_within_vl(file: &SmallFile) -> Result<Arc<dyn Architecture>>
         stored.checked(file, Defaults { max_position_embeddings: 128_000, ..DEFAULTS })?;
     let (windows, rope) = (vec![None; settings.layers], StoredRope::of_all_layers(file)?);
     with_own_attention(Llama::plain(settings, windows, rope.or("rope_theta", 500_000.0))?, &stored)
+}
+
+pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
+    let (stored, own, experts): (Stored, Routed, StoredExperts) =
+        (file.json()?, file.json()?, file.json()?);
+    let settings = stored.checked(file, WITH_EXPERTS)?;
+    // A window is in all layers or in none.
+    let window = settings.sliding_window.filter(|_| stored.use_sliding_window == Some(true));
+    let (step, listed) =
+        (own.decoder_sparse_step.unwrap_or(1), own.mlp_only_layers.unwrap_or_default());
+    check_sizes(file, &[("decoder_sparse_step", step), ("sliding_window", window.unwrap_or(1))])?;
+    let is_dense = |layer: &usize| listed.contains(layer) || !(layer + 1).is_multiple_of(step);
+    let (dense_layers, windows) =
+        (Vec::from_iter((0..settings.layers).filter(is_dense)), vec![window; settings.layers]);
+    let experts = experts.checked(file, [128, 8], experts.moe_intermediate_size.unwrap_or(768))?;
+    let mixture = ExpertSettings { renormalizes: own.norm_topk_prob == Some(true), ..experts }
+        .named(["mlp", "gate"]);
+    let mut decoder = Llama::plain(settings, windows, StoredRope::of_all_layers(file)?)?;
+    if dense_layers.len() < decoder.settings.layers {
+        decoder.blocks.sparse =
+            Some(Sparse { mixture, dense_layers, has_sinks: false, files: ExpertFiles::Apart });
+    }
+    with_own_attention(decoder, &stored)
 }
 
 fn with_own_attention(

@@ -21,7 +21,7 @@ pub(super) struct Wrapper {
     nesting: Nesting,
 }
 
-pub(super) const WRAPPERS: [Wrapper; 6] = [
+pub(super) const WRAPPERS: [Wrapper; 8] = [
     wrapper("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", Nesting::Beside),
     wrapper("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", Nesting::Within),
     wrapper(
@@ -32,6 +32,13 @@ pub(super) const WRAPPERS: [Wrapper; 6] = [
     ),
     wrapper("mistral3", "Mistral3ForConditionalGeneration", "mistral", Nesting::Beside),
     wrapper("qwen3_vl", "Qwen3VLForConditionalGeneration", "qwen3_vl_text", Nesting::Within),
+    wrapper("qwen3_5", "Qwen3_5ForConditionalGeneration", "qwen3_5_text", Nesting::Within),
+    wrapper(
+        "qwen3_5_moe",
+        "Qwen3_5MoeForConditionalGeneration",
+        "qwen3_5_moe_text",
+        Nesting::Within,
+    ),
     wrapper("lfm2_vl", "Lfm2VlForConditionalGeneration", "lfm2", Nesting::Within),
 ];
 
@@ -101,6 +108,10 @@ impl Architecture for Wrapped {
 
     fn cache_widths(&self) -> Vec<usize> {
         self.text.cache_widths()
+    }
+
+    fn state_sizes(&self) -> Vec<usize> {
+        self.text.state_sizes()
     }
 
     fn rereads_past(&self) -> Option<usize> {

@@ -1,8 +1,9 @@
 //! The names and forms that an architecture's parameters have in files.
 
-use rushlight::{Parameter, Tensor};
+use rushlight::Tensor;
 
 use super::adapter;
+use super::expert_names::{self, ExpertFiles, STACKS};
 
 /// How an architecture's parameters are kept in Hugging Face files.
 #[derive(Clone, Default)]
@@ -40,6 +41,8 @@ pub struct WeightMap {
     pub carried: Vec<String>,
     /// Where a multimodal checkpoint has this model. All its other entries are carried too.
     pub nesting: Option<Nesting>,
+    /// How its [`Experts`](crate::layers::Experts) are kept, if it has any. [`with_experts`](Self::with_experts) sets it.
+    pub experts: Option<ExpertFiles>,
     /// Whether its states pass the range of f16. Other tools compute in the type that its config names, so that is never f16.
     pub outgrows_f16: bool,
 }
@@ -57,6 +60,13 @@ const NESTED: &str = "language_model.";
 const HEAD: &str = "lm_head";
 
 impl WeightMap {
+    /// The map of a model whose modules named `experts` are kept in this way.
+    #[must_use]
+    pub fn with_experts(self, files: ExpertFiles) -> Self {
+        let transposed = if files == ExpertFiles::InputsFirst { &STACKS } else { self.transposed };
+        Self { experts: Some(files), transposed, ..self }
+    }
+
     pub(crate) fn is_in_head(&self, name: &str) -> bool {
         self.head.iter().any(|module| lies_in(name, module))
     }
@@ -84,10 +94,11 @@ impl WeightMap {
         if self.is_transposed(name) { value.t() } else { value }
     }
 
-    pub(super) fn stored_shape(&self, name: &str, parameter: &Parameter) -> Vec<usize> {
-        let mut shape = parameter.shape();
-        if self.is_transposed(name) {
-            shape.reverse();
+    /// The same for its `shape`.
+    pub(crate) fn stored_shape(&self, name: &str, shape: &[usize]) -> Vec<usize> {
+        let mut shape = shape.to_vec();
+        if let (true, [.., rows, cols]) = (self.is_transposed(name), &mut shape[..]) {
+            std::mem::swap(rows, cols);
         }
         shape
     }
@@ -95,6 +106,7 @@ impl WeightMap {
     /// What the parameter is called whose name in any file is `name`.
     pub(crate) fn own_name(&self, name: &str) -> String {
         let name = self.unnested(name).unwrap_or_else(|| name.to_owned());
+        let name = if self.experts.is_some() { expert_names::own_name(name) } else { name };
         self.renamed.iter().fold(name, |name, (old, new)| name.replace(new, old))
     }
 
@@ -115,7 +127,8 @@ impl WeightMap {
 
     /// What a saved model calls the parameter `name`.
     pub(crate) fn stored_name(&self, name: &str) -> String {
-        self.nested(name, self.nesting)
+        let name = self.nested(name, self.nesting);
+        self.experts.map_or(name.clone(), |files| files.stored_name(name))
     }
 
     /// What `transformers` 5 calls the parameter `name` in memory, and so `peft` in its files.
@@ -125,7 +138,7 @@ impl WeightMap {
     }
 
     /// Whether the entry `name` of a model's or an adapter's file is of a part that is carried over.
-    pub(super) fn is_carried(&self, name: &str) -> bool {
+    pub(crate) fn is_carried(&self, name: &str) -> bool {
         let is_of_tower =
             self.nesting.is_some() && self.unnested(name).is_none() && !lies_in(name, HEAD);
         let key = self.key(name);

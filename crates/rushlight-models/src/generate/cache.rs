@@ -4,6 +4,8 @@ use rushlight::{AttentionOptions, DType, Device, Result, Tensor, Variable};
 
 use super::pages::PAGE_SIZE;
 use super::pass::Lists;
+use super::states::{States, StatesView};
+use crate::Architecture;
 use crate::layers::attention::attend_in_ranges;
 
 pub(super) struct Cache {
@@ -11,14 +13,21 @@ pub(super) struct Cache {
     layers: Vec<Variable>,
     /// `[slots, 1]`.
     pub ids: Variable,
+    states: States,
 }
 
 impl Cache {
-    pub fn new(widths: &[usize], pages: usize, dtype: DType, device: &Device) -> Result<Self> {
+    pub fn new(
+        model: &dyn Architecture,
+        [pages, texts]: [usize; 2],
+        dtype: DType,
+        device: &Device,
+    ) -> Result<Self> {
         let buffer =
             |width, dtype| Variable::new(&Tensor::zeros([pages * PAGE_SIZE, width], dtype, device));
-        let layers = widths.iter().map(|&width| buffer(width, dtype));
-        Ok(Self { layers: layers.collect::<Result<_>>()?, ids: buffer(1, DType::I32)? })
+        let layers = model.cache_widths().into_iter().map(|width| buffer(width, dtype));
+        let states = States::new(&model.state_sizes(), texts, device)?;
+        Ok(Self { layers: layers.collect::<Result<_>>()?, ids: buffer(1, DType::I32)?, states })
     }
 
     /// What a page takes in all layers, and in the widest.
@@ -44,7 +53,7 @@ impl Cache {
     }
 
     pub fn view<'a>(&'a self, lists: &'a Lists<Tensor>) -> CacheView<'a> {
-        CacheView { layers: self.layers.iter(), lists }
+        CacheView { layers: self.layers.iter(), lists, states: self.states.view(lists) }
     }
 }
 
@@ -53,6 +62,7 @@ pub(crate) struct CacheView<'a> {
     /// Those that the pass has not reached.
     layers: std::slice::Iter<'a, Variable>,
     lists: &'a Lists<Tensor>,
+    pub states: StatesView<'a>,
 }
 
 /// One layer's keys and values, with what each of the pass's tokens sees of them.

@@ -10,6 +10,7 @@ use super::pages::PAGE_SIZE;
 use super::pass::{PassSizes, Piece, pack, unpack};
 use super::sampler::Sampler;
 use super::scheduler::Request;
+use super::states::States;
 use crate::{CausalLm, GenerateSettings};
 
 /// The cache starts with room for this many new tokens in each row, since most answers are no longer.
@@ -22,6 +23,8 @@ const GROWTH: usize = 4;
 const SHORT_PROMPT: usize = 256;
 /// What a lookup can reach under WebGPU's default limits.
 const LARGEST_WGPU_LAYER: usize = 512 << 20;
+/// The states of linear attention may take one part in so many of the room.
+const STATES_SHARE: usize = 3;
 /// What a device of unknown size is taken to have free.
 const ASSUMED_ROOM: usize = 2_000_000_000;
 
@@ -44,11 +47,12 @@ impl<'a> Engine<'a> {
     ) -> Result<Self> {
         let (sampler, dtype) =
             (Sampler::new(settings, model.config())?, model.generating_dtype(settings));
-        let (device, widths) = (model.device(), model.config().architecture.cache_widths());
+        let (device, architecture) = (model.device(), &*model.config().architecture);
         // The sampler counts through all logits with 32 bits.
         let batch = settings.batch.min(i32::MAX as usize / model.config().vocabulary_size());
-        let (limits, cache) =
-            (Limits::widest(requests, batch, device), Cache::new(&widths, 1, dtype, device)?);
+        let shares_prompts = architecture.state_sizes().is_empty();
+        let limits = Limits { shares_prompts, ..Limits::widest(requests, batch, device) };
+        let cache = Cache::new(architecture, [1, 1], dtype, device)?;
         Ok(Self { model, settings, sampler, dtype, limits, cache, decoding: HashMap::new() })
     }
 
@@ -60,8 +64,9 @@ impl<'a> Engine<'a> {
         // Later prompts may be longer than the first.
         let pages = if requests.len() > self.limits.rows { pages + pages / 4 } else { pages };
         let pages = pages.next_power_of_two().max(FEWEST_PAGES).min(self.limits.pages).max(1);
-        let widths = self.model.config().architecture.cache_widths();
-        self.cache = Cache::new(&widths, pages, self.dtype, self.model.device())?;
+        let architecture = &*self.model.config().architecture;
+        self.cache =
+            Cache::new(architecture, [pages, self.limits.rows], self.dtype, self.model.device())?;
         Ok(())
     }
 
@@ -87,8 +92,11 @@ impl<'a> Engine<'a> {
         let prompt_tokens = PAGE_SIZE.min(self.limits.prompt_tokens);
         let narrowest = Limits { rows: 1, prompt_tokens, prompt_keys: prompt, ..self.limits };
         // The passes may take half, and a sequence that runs alone has the cache grow by an eighth.
-        let least = 2 * scratch(narrowest)?.max(text.div_ceil(PAGE_SIZE) * page * 9 / 8);
-        let most = scratch(self.limits)? + self.useful_pages(requests) * page;
+        let [state, _] = self.state_bytes();
+        let least = 2 * scratch(narrowest)?.max(state + text.div_ceil(PAGE_SIZE) * page * 9 / 8);
+        let most = scratch(self.limits)?
+            + self.useful_pages(requests) * page
+            + STATES_SHARE * state * self.limits.rows;
         Ok([least.min(most), most])
     }
 
@@ -120,6 +128,10 @@ impl<'a> Engine<'a> {
         tokens
     }
 
+    fn state_bytes(&self) -> [usize; 2] {
+        States::text_bytes(&self.model.config().architecture.state_sizes())
+    }
+
     fn known_room(&self) -> Option<u64> {
         self.settings.memory.or_else(|| self.model.device().room_bytes())
     }
@@ -134,13 +146,20 @@ impl<'a> Engine<'a> {
         let longest = requests.iter().max_by_key(|request| request.prompt.len());
         let widths = self.model.config().architecture.cache_widths();
         let [of_all, of_layer] = Cache::page_bytes(&widths, self.dtype);
-        let mut room = self.room() / 2;
+        let (mut room, [state, state_of_layer]) = (self.room() / 2, self.state_bytes());
+        let is_wgpu = self.model.device().info().backend() == "wgpu";
+        let in_layer =
+            |bytes: usize| if is_wgpu { LARGEST_WGPU_LAYER / bytes.max(1) } else { usize::MAX };
+        if let Some(texts) = (self.room() / STATES_SHARE).checked_div(state) {
+            self.limits.rows =
+                self.limits.rows.min(leading_bits(texts.min(in_layer(state_of_layer)))).max(1);
+        }
         if let Some(longest) =
             longest.filter(|it| requests.len() > 1 || it.prompt.len() > SHORT_PROMPT)
             && self.settings.memory != Some(u64::MAX)
         {
             let (scratch, free) = (self.fit_passes(requests, longest.prompt.len())?, self.room());
-            let needed = (longest.pages_for(1) * of_all).saturating_add(scratch);
+            let needed = (longest.pages_for(1) * of_all + state).saturating_add(scratch);
             if needed > free && self.known_room().is_some() {
                 let (number, tokens) = (longest.number + 1, longest.prompt.len());
                 let [needed, free] = [needed, free].map(|bytes| bytes as f64 / 1e6);
@@ -152,10 +171,9 @@ impl<'a> Engine<'a> {
             room = free.saturating_sub(scratch);
         }
         // While the cache grows, one layer exists twice.
-        let pages = room / (of_all + of_layer).max(1) / 16 * 15;
-        let is_wgpu = self.model.device().info().backend() == "wgpu";
-        let most = if is_wgpu { LARGEST_WGPU_LAYER / of_layer.max(1) } else { usize::MAX };
-        Ok(leading_bits(pages.min(most).min(i32::MAX as usize / PAGE_SIZE)))
+        let pages =
+            room.saturating_sub(self.limits.rows * state) / (of_all + of_layer).max(1) / 16 * 15;
+        Ok(leading_bits(pages.min(in_layer(of_layer)).min(i32::MAX as usize / PAGE_SIZE)))
     }
 
     /// Shrinks the passes until their plans leave half of the room to the cache, and returns what they need.

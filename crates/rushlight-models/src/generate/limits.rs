@@ -23,6 +23,8 @@ pub(super) struct Limits {
     pub pages: usize,
     /// Whether filler costs little and a plan much, as with CUDA, whose kernels must be compiled.
     pub is_coarse: bool,
+    /// Whether sequences with one prompt read it once. A state is of no use to one that joins later.
+    pub shares_prompts: bool,
 }
 
 impl Limits {
@@ -36,6 +38,7 @@ impl Limits {
             prompt_keys: 0,
             pages: usize::MAX,
             is_coarse,
+            shares_prompts: true,
         };
         let lengths = requests.iter().map(|request| request.prompt.len());
         let (all, longest) = (lengths.clone().sum(), lengths.max().unwrap_or(0));

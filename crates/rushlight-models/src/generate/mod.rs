@@ -9,6 +9,7 @@ mod pass;
 mod reading;
 mod sampler;
 mod scheduler;
+mod states;
 
 use std::ops::ControlFlow;
 

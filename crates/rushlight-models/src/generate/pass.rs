@@ -17,6 +17,8 @@ pub(super) struct Piece<'a> {
     pub text_length: usize,
     pub next: Next,
     pub pages: &'a [u32],
+    /// Where its sequence's states are.
+    pub state: u32,
 }
 
 /// What follows a piece.
@@ -65,12 +67,18 @@ pub(super) struct Lists<T> {
     /// For each token, the part of `key_slots` that it sees.
     pub starts: T,
     pub ends: T,
+    /// For each token, its row and its place in its piece.
+    pub owners: T,
+    pub offsets: T,
     /// The slots of the pieces' sequences so far, end to end.
     pub key_slots: T,
     /// For each row, its last token's place in the pass, its length and its pages.
     pub lasts: T,
     pub lengths: T,
     pub pages: T,
+    /// For each row, where its states are or -1 at the start of its text, and where they go.
+    pub old_states: T,
+    pub new_states: T,
     /// For each row, the next token's slot and its id, each or -1, and the halves of its random key.
     pub next_slots: T,
     pub known: T,
@@ -80,7 +88,7 @@ pub(super) struct Lists<T> {
 
 impl<T> Lists<T> {
     /// Each list with its length and its filler.
-    fn each(&mut self, sizes: PassSizes) -> [(&mut T, usize, i32); 13] {
+    fn each(&mut self, sizes: PassSizes) -> [(&mut T, usize, i32); 17] {
         let PassSizes { tokens, keys, rows, width } = sizes;
         [
             (&mut self.ids, tokens, 0),
@@ -88,10 +96,14 @@ impl<T> Lists<T> {
             (&mut self.slots, tokens, -1),
             (&mut self.starts, tokens, keys as i32),
             (&mut self.ends, tokens, keys as i32),
+            (&mut self.owners, tokens, 0),
+            (&mut self.offsets, tokens, 0),
             (&mut self.key_slots, keys, 0),
             (&mut self.lasts, rows, tokens as i32 - 1),
             (&mut self.lengths, rows, 0),
             (&mut self.pages, rows * width, 0),
+            (&mut self.old_states, rows, -1),
+            (&mut self.new_states, rows, -1),
             (&mut self.next_slots, rows, -1),
             (&mut self.known, rows, -1),
             (&mut self.high_keys, rows, 0),
@@ -116,6 +128,8 @@ pub(super) fn pack(
             lists.slots.push(slot(position));
             lists.starts.push(first_key as i32);
             lists.ends.push((first_key + position + 1) as i32);
+            lists.owners.push(lists.lasts.len() as i32);
+            lists.offsets.push(at as i32);
         }
         if sizes.keys > 0 {
             lists.key_slots.extend((0..positions.end).map(slot));
@@ -126,6 +140,8 @@ pub(super) fn pack(
             .pages
             .extend(pages[..positions.end.div_ceil(PAGE_SIZE)].iter().map(|&page| page as i32));
         lists.pages.resize(lists.lasts.len() * sizes.width, 0);
+        lists.old_states.push(if positions.start == 0 { -1 } else { piece.state as i32 });
+        lists.new_states.push(piece.state as i32);
         lists.next_slots.push(piece.next_slot().map_or(-1, |slot| slot as i32));
         let (known, key) = match piece.next {
             Next::MoreOfPrompt => (-1, 0),
@@ -155,10 +171,14 @@ pub(super) fn unpack(all: &Tensor, sizes: PassSizes) -> Lists<Tensor> {
         slots: one(),
         starts: one(),
         ends: one(),
+        owners: one(),
+        offsets: one(),
         key_slots: one(),
         lasts: one(),
         lengths: one(),
         pages: one(),
+        old_states: one(),
+        new_states: one(),
         next_slots: one(),
         known: one(),
         high_keys: one(),

@@ -17,9 +17,8 @@ pub struct KvCache {
 impl CausalLm {
     /// An empty cache in `dtype`, for one sequence of up to `capacity` tokens.
     pub fn kv_cache(&self, capacity: usize, dtype: DType) -> Result<KvCache> {
-        let (widths, pages) =
-            (self.config().architecture.cache_widths(), capacity.div_ceil(PAGE_SIZE));
-        Ok(KvCache { cache: Cache::new(&widths, pages, dtype, self.device())?, length: 0 })
+        let (model, pages) = (&*self.config().architecture, capacity.div_ceil(PAGE_SIZE));
+        Ok(KvCache { cache: Cache::new(model, [pages, 1], dtype, self.device())?, length: 0 })
     }
 
     /// Reads `ids` after what `cache` holds, as [`generate`](Self::generate) would, and returns the
@@ -42,6 +41,7 @@ impl CausalLm {
             text_length: end,
             next: Next::MoreOfPrompt,
             pages,
+            state: 0,
         }];
         let keys = if end - start == 1 { 0 } else { end };
         let sizes = PassSizes { tokens: end - start, keys, rows: 1, width };

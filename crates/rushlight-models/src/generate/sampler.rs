@@ -167,6 +167,7 @@ mod tests {
     /// The choices of `rows` that have these logits, after the text 3, 1, 3.
     fn choices(sampler: &Sampler, logits: &[f32], rows: usize, device: &Device) -> Vec<i32> {
         let piece = |number| Piece {
+            state: 0,
             number,
             positions: 2..3,
             ids: None,

@@ -1,7 +1,7 @@
 //! Attention over flat tokens, and the layer that Llama and its relatives share.
 
 use rushlight::nn::{Linear, Mode, Module, Visitor};
-use rushlight::{AttentionOptions, DType, Result, Tensor};
+use rushlight::{AttentionOptions, DType, Parameter, Result, Tensor};
 
 use super::{Angles, Layers, Projections, RmsForm, RmsNorm};
 use crate::{Pass, Tokens};
@@ -71,6 +71,10 @@ pub struct AttentionSettings {
     pub query_growth: Option<(f64, usize)>,
     /// Whether the queries and keys go without rotary positions.
     pub ignores_angles: bool,
+    /// Whether each head has a learned score, `sinks`, that takes a share of its weights.
+    pub has_sinks: bool,
+    /// Whether `q_proj` also makes a gate for the output, after the query of each head.
+    pub is_gated: bool,
     /// The rate of dropout on the weights.
     pub dropout: f64,
 }
@@ -81,6 +85,7 @@ pub struct Attention {
     output: Linear,
     /// Of the queries and of the keys.
     norms: [Option<RmsNorm>; 2],
+    sinks: Option<Parameter>,
     names: [&'static str; 3],
     mode: Mode,
     settings: AttentionSettings,
@@ -92,6 +97,7 @@ impl Module for Attention {
         visitor.field(self.names[0], &self.output);
         visitor.field(self.names[1], &self.norms[0]);
         visitor.field(self.names[2], &self.norms[1]);
+        visitor.field("sinks", &self.sinks);
         visitor.field("mode", &self.mode);
     }
 }
@@ -101,7 +107,8 @@ impl Attention {
     pub fn new(settings: AttentionSettings, layers: &Layers<'_>) -> Result<Self> {
         let AttentionSettings { width, head_size, qkv_bias, .. } = settings;
         let (queries, keys) = (settings.heads * head_size, settings.key_value_heads * head_size);
-        let parts = [("q_proj", queries), ("k_proj", keys), ("v_proj", keys)];
+        let gates = if settings.is_gated { queries } else { 0 };
+        let parts = [("q_proj", queries + gates), ("k_proj", keys), ("v_proj", keys)];
         let joined = settings.is_joined.then_some("qkv_proj");
         let norm =
             || settings.head_norm.map(|form| layers.rms_norm_of(head_size, form)).transpose();
@@ -109,6 +116,7 @@ impl Attention {
             inputs: Projections::new(width, &parts, joined, qkv_bias, layers)?,
             output: layers.linear(queries, width, settings.output_bias)?,
             norms: [norm()?, norm()?],
+            sinks: settings.has_sinks.then(|| layers.zeros(&[settings.heads])).transpose()?,
             names: ["o_proj", "q_norm", "k_norm"],
             mode: Mode::default(),
             settings: AttentionSettings {
@@ -134,6 +142,13 @@ impl Attention {
     ) -> Tensor {
         let AttentionSettings { head_size, window, scale, ignores_angles, .. } = self.settings;
         let [mut query, key, value] = self.inputs.forward(x).map(|all| in_heads(&all, head_size));
+        let mut gate = None;
+        if self.settings.is_gated {
+            let parts =
+                query.reshape([query.size(0), self.settings.heads, 2 * head_size]).chunk(2, 2);
+            (query, gate) =
+                (parts[0].clone(), Some(parts[1].to(DType::F32).sigmoid().flatten(1, 2)));
+        }
         if let Some((beta, span)) = self.settings.query_growth {
             let spans = tokens.positions().floor_divide(span).to(DType::F32);
             let growth = ((spans + 1.0).log() * beta + 1.0).reshape([tokens.count(), 1, 1]);
@@ -149,6 +164,10 @@ impl Attention {
         if let Some(scale) = scale {
             options = options.scale(scale);
         }
-        self.output.forward(&pass.attend_causally(tokens, parts, options, window))
+        if let Some(sinks) = &self.sinks {
+            options = options.sinks(&sinks.tensor());
+        }
+        let mixed = pass.attend_causally(tokens, parts, options, window);
+        self.output.forward(&gate.map_or(mixed.clone(), |gate| mixed * gate))
     }
 }

@@ -1,6 +1,9 @@
 //! The layers that architectures share, and what makes them for a network that is about to be filled.
 
 pub(crate) mod attention;
+mod delta_net;
+mod experts;
+mod feed_forward;
 mod gated_mlp;
 mod norm;
 pub(crate) mod paths;
@@ -11,10 +14,14 @@ mod rope_settings;
 mod short_conv;
 pub(crate) mod token_table;
 
-use rushlight::nn::{Dropout, Embedding, LayerNorm, Linear};
-use rushlight::{DType, Device, Parameter, Result, Tensor, on_host};
+use rushlight::nn::{Dropout, Embedding, GroupedLinear, LayerNorm, Linear};
+use rushlight::{DType, Device, FourBit, Parameter, Result, Tensor, on_host};
 
 pub use self::attention::{Attention, AttentionSettings};
+pub use self::delta_net::{DeltaNet, DeltaNetSettings};
+pub(crate) use self::experts::Balance;
+pub use self::experts::{ExpertSettings, Experts, Routing};
+pub(crate) use self::feed_forward::{FeedForward, Mixture, MixtureSettings};
 pub use self::gated_mlp::{GatedMlp, MlpNames};
 pub(crate) use self::norm::Norm;
 pub use self::norm::{RmsForm, RmsNorm};
@@ -31,6 +38,7 @@ pub struct Layers<'a> {
     pub(crate) device: &'a Device,
     pub(crate) dtype: DType,
     pub(crate) has_four_bits: bool,
+    pub(crate) has_mxfp4: bool,
     /// Overrides every rate.
     pub(crate) dropout: Option<f64>,
     pub(crate) labels: usize,
@@ -43,14 +51,36 @@ impl Layers<'_> {
     /// A linear layer, which LoRA can adapt.
     pub fn linear(&self, inputs: usize, outputs: usize, bias: bool) -> Result<Linear> {
         let bias = bias.then(|| self.zeros(&[outputs])).transpose()?;
-        let weight = on_host(self.placement.offloads_linear(inputs, outputs), || {
-            if self.has_four_bits {
-                Parameter::packed_zeros(&[outputs, inputs], self.dtype, self.device)
-            } else {
-                self.zeros(&[outputs, inputs])
-            }
-        });
-        Linear::from_parameters(weight?, bias)
+        let is_on_host = self.placement.offloads_linear(inputs, outputs);
+        Linear::from_parameters(on_host(is_on_host, || self.matrix(&[outputs, inputs]))?, bias)
+    }
+
+    /// One without a bias for each of `count` experts.
+    pub fn grouped_linear(
+        &self,
+        count: usize,
+        inputs: usize,
+        outputs: usize,
+    ) -> Result<GroupedLinear> {
+        let (shape, block) = ([count, outputs, inputs], FourBit::MXFP4_BLOCK);
+        let weight =
+            on_host(self.placement.offloads_linear(count * inputs, outputs), || {
+                match self.has_mxfp4 {
+                    true => {
+                        Parameter::packed_zeros_in_blocks(&shape, block, self.dtype, self.device)
+                    }
+                    false => self.matrix(&shape),
+                }
+            });
+        GroupedLinear::from_parameter(weight?)
+    }
+
+    fn matrix(&self, shape: &[usize]) -> Result<Parameter> {
+        if self.has_four_bits {
+            Parameter::packed_zeros(shape, self.dtype, self.device)
+        } else {
+            self.zeros(shape)
+        }
     }
 
     /// A language model's output layer, unless it is tied to the embedding or another head takes its place.

@@ -134,12 +134,22 @@ fn each_family_has_the_names_and_settings_of_llama_cpp() {
         ("smollm3.block_count", json!(2), "blk.0.ffn_norm.weight"),
         ("granite.logit_scale", json!(2.5), "blk.0.attn_output.weight"),
         ("lfm2.attention.head_count_kv", json!([0, 1]), "blk.0.shortconv.in_proj.weight"),
+        ("qwen3moe.expert_feed_forward_length", json!(6), "blk.0.ffn_up_exps.weight"),
+        ("granitemoe.expert_used_count", json!(2), "blk.1.ffn_gate_inp.weight"),
+        ("gpt-oss.attention.sliding_window", json!(3), "blk.0.ffn_gate_exps.bias"),
+        ("qwen35moe.ssm.inner_size", json!(16), "blk.0.ssm_a"),
+        ("gemma4.expert_count", json!(5), "blk.0.ffn_down_exps.scale"),
     ];
     for (mut settings, (key, expected, tensor)) in tiny_families().into_iter().zip(expected) {
         (settings["no_rope_layer_interval"], settings["conv_bias"]) = (4.into(), false.into());
         let file = gguf(&Tiny::llama(settings), None).unwrap();
         assert!(file.keys[key] == expected && file.tensors.contains_key(tensor), "{key}, {tensor}");
     }
+    let mut qwen = tiny_families()[11].clone();
+    qwen["head_dim"] = 128.into();
+    let sections =
+        &gguf(&Tiny::llama(qwen), None).unwrap().keys["qwen35moe.rope.dimension_sections"];
+    assert_eq!(*sections, json!([11, 11, 10, 0]));
     let gemma = Tiny::llama(tiny_families()[0].clone());
     wrap(&gemma.path(""), "gemma3");
     let file = gguf(&gemma, None).unwrap();

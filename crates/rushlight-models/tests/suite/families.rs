@@ -19,14 +19,16 @@ fn families() -> impl Iterator<Item = (String, Tiny)> {
         .map(|settings| (settings["model_type"].to_string(), family(settings)))
 }
 
-fn family(settings: Value) -> Tiny {
+pub fn family(settings: Value) -> Tiny {
     let tiny = Tiny::llama(settings);
     let model = tiny.load();
-    for (number, (_, parameter)) in model.named_parameters().unwrap().iter().enumerate() {
+    for (number, (name, parameter)) in model.named_parameters().unwrap().iter().enumerate() {
         let count = parameter.shape().iter().product();
         let values =
             (0..count).map(|at: usize| ((at * at + 31 * number) % 101) as f32 / 101.0 - 0.5);
         let start = if parameter.shape().len() == 1 { 0.8 } else { 0.0 };
+        // A state that is gone within a token would go untested.
+        let start = if name.ends_with("A_log") { start - 4.0 } else { start };
         parameter.assign(
             &(Tensor::from_vec(values.collect(), parameter.shape(), model.device()) + start),
         );
@@ -47,7 +49,7 @@ fn all_logits(model: &CausalLm, ids: &[u32]) -> Vec<Vec<f32>> {
 }
 
 /// Rows of several lengths that are scored at every other token, with filler behind them.
-fn packed(device: &Device) -> (Vec<Row>, Tokens) {
+pub fn packed(device: &Device) -> (Vec<Row>, Tokens) {
     let row = |length| {
         let scored = (0..length as usize).rev().step_by(2).rev().map(|position| (position, 7));
         Row { ids: text(length, length), scored: scored.collect() }
@@ -60,7 +62,7 @@ fn packed(device: &Device) -> (Vec<Row>, Tokens) {
 #[test]
 fn each_gives_the_logits_of_transformers() {
     // Three of the last token's, from `transformers` 5.27.1 on the same folders.
-    let expected: [[f32; 3]; 8] = [
+    let expected: [[f32; 3]; 13] = [
         [1.21565, -1.03956, -1.15725],
         [0.38390, -0.42104, -0.71686],
         [-0.42608, 0.25689, 0.66868],
@@ -69,6 +71,11 @@ fn each_gives_the_logits_of_transformers() {
         [1.66911, 0.06439, -1.67465],
         [-0.00172, 0.44076, -0.01851],
         [-0.97858, -0.04469, -0.21696],
+        [-0.26371, 0.11623, 0.24064],
+        [-0.46592, 1.22159, 0.06365],
+        [-2.54630, -0.01155, 0.04756],
+        [0.49471, 1.10180, -3.15704],
+        [0.58423, -0.70872, -0.27774],
     ];
     for ((name, tiny), expected) in families().zip(expected) {
         let found = all_logits(&tiny.load(), &text(15, 1)).pop().unwrap();
@@ -106,10 +113,8 @@ fn recomputing_changes_no_bit_and_every_device_gives_the_same_gradients() {
         let expected = gradients(false, &host);
         assert!(gradients(true, &host) == expected, "{name}");
         for device in &devices {
-            assert!(
-                largest_difference(&gradients(true, device), &expected) < 1e-4,
-                "{name} on {device}"
-            );
+            let difference = largest_difference(&gradients(true, device), &expected);
+            assert!(difference < 1e-4, "{name} on {device}: {difference}");
         }
     }
 }
@@ -163,7 +168,9 @@ fn the_cache_gives_the_logits_of_a_full_pass_across_pages() {
 
 #[test]
 fn adapters_reach_the_blocks_matrices_in_four_bits_and_open_again() {
-    for ((name, tiny), adapted) in families().zip([14, 24, 13, 8, 14, 14, 14, 12]) {
+    for ((name, tiny), adapted) in
+        families().zip([14, 24, 13, 8, 14, 14, 14, 12, 12, 12, 12, 17, 18])
+    {
         let config = tiny.config().lora(Lora::new(2)).four_bits(true);
         let model = CausalLm::load(&config, &tiny.files(), &cpu()).unwrap();
         let (all, before) = (model.named_parameters().unwrap(), logits(&model));
@@ -203,7 +210,21 @@ fn gemma_4_reads_its_heads_in_either_spelling_and_needs_no_cache_for_shared_keys
 
 #[test]
 fn settings_that_are_lacking_or_absurd_are_refused_by_name() {
-    let [gemma3, gemma4, _, phi3, ministral3, smollm3, granite, lfm2] = tiny_families();
+    let [
+        gemma3,
+        gemma4,
+        _,
+        phi3,
+        ministral3,
+        smollm3,
+        granite,
+        lfm2,
+        qwen3_moe,
+        _,
+        gpt_oss,
+        qwen3_5,
+        _,
+    ] = tiny_families();
     for (settings, name, value) in [
         (&gemma3, "attn_logit_softcapping", json!(50.0)),
         (&gemma3, "use_bidirectional_attention", json!(true)),
@@ -212,7 +233,6 @@ fn settings_that_are_lacking_or_absurd_are_refused_by_name() {
         (&gemma3, "query_pre_attn_scalar", json!(0)),
         (&gemma3, "rope_parameters", json!({"rope_theta": 10})),
         (&gemma3, "per_layer_config", json!({"0": {"head_dim": 8}})),
-        (&gemma4, "enable_moe_block", json!(true)),
         (&gemma4, "use_bidirectional_attention", json!("all")),
         (&gemma4, "num_kv_shared_layers", json!(3)),
         (&gemma4, "per_layer_config", json!({"1": {"intermediate_size": 8}})),
@@ -226,6 +246,12 @@ fn settings_that_are_lacking_or_absurd_are_refused_by_name() {
         (&granite, "logits_scaling", json!(0)),
         (&lfm2, "conv_L_cache", json!(0)),
         (&lfm2, "layer_types", json!(["conv", "mamba"])),
+        (&qwen3_moe, "decoder_sparse_step", json!(0)),
+        (&gpt_oss, "swiglu_limit", json!(0)),
+        (&qwen3_5, "linear_num_key_heads", json!(3)),
+        (&qwen3_5, "linear_key_head_dim", json!(512)),
+        (&qwen3_5, "linear_conv_kernel_dim", json!(1)),
+        (&granite, "quantization_config", json!({"quant_method": "mxfp4"})),
     ] {
         let tiny = Tiny::llama(settings.clone());
         edit_json(&tiny.path("config.json"), json!({name: value}));

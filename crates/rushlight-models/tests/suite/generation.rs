@@ -238,10 +238,21 @@ fn little_memory_takes_fewer_rows_at_once_and_changes_no_token() {
 #[test]
 fn sequences_that_give_way_go_on_with_the_same_tokens() {
     let stretched = json!({"rope_type": "dynamic", "factor": 8.0});
-    let tiny = Tiny::llama(
+    give_way(
         json!({"eos_token_id": null, "rope_scaling": stretched, "max_position_embeddings": 64}),
     );
-    let (mut settings, prompts) = (greedy(300), prompts(6));
+}
+
+#[test]
+fn so_do_those_that_have_states() {
+    let mut settings = rushlight_models::testing::tiny_families()[11].clone();
+    (settings["eos_token_id"], settings["max_position_embeddings"]) = (json!(null), 512.into());
+    settings["head_dim"] = 32.into();
+    give_way(settings);
+}
+
+fn give_way(model: serde_json::Value) {
+    let (tiny, mut settings, prompts) = (Tiny::llama(model), greedy(300), prompts(6));
     (settings.temperature, settings.repetition_penalty) = (0.3, Some(1.5));
     // wgpu runs a pass ahead as CUDA does, and has no libraries whose scratch would dwarf this cache.
     let suits = |it: &rushlight::Device| it.info().backend() == "wgpu" || it.info().id() == "cpu";

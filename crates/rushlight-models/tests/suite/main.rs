@@ -5,6 +5,7 @@ mod chat;
 mod chat_layouts;
 mod chat_rows;
 mod classifier;
+mod experts;
 mod export;
 mod families;
 mod folders;

@@ -205,7 +205,7 @@ fn the_later_families_fuse_at_their_real_widths() {
             79,
         ),
         (r#""model_type": "ministral3""#, 4, 74),
-        (r#""model_type": "lfm2", "full_attn_idxs": [2]"#, 1, 78),
+        (r#""model_type": "lfm2", "full_attn_idxs": [2]"#, 1, 85),
     ] {
         let config = config_of(&format!(r#"{{{settings}, "num_hidden_layers": 4}}"#));
         let adapted = config.lora(Lora::new(16)).weights_dtype(DType::BF16);

@@ -400,3 +400,21 @@ fn recomputing_runs_the_same_products_since_others_would_round_otherwise() {
         );
     }
 }
+
+#[test]
+fn large_mixtures_in_four_bits_fit_common_cards() {
+    let gpt_oss = json!({
+        "model_type": "gpt_oss", "num_hidden_layers": 24, "num_local_experts": 32,
+        "quantization_config": {"quant_method": "mxfp4"},
+    });
+    let qwen3 = json!({"model_type": "qwen3_moe", "num_hidden_layers": 48, "head_dim": 128});
+    for (config, budget) in [(gpt_oss, 16_000_000_000), (qwen3, 24_000_000_000)] {
+        let mut settings =
+            BenchSettings { seq: Some(1024), warmup: 0, steps: 1, ..Default::default() };
+        (settings.batch, settings.memory) = (Some(1), Some(budget));
+        (settings.lora, settings.four_bits) = (Some(Lora::new(8)), true);
+        let plan = bench_train(&config_of(config), &settings, &dry_run()).unwrap().plan;
+        println!("{plan}");
+        assert!(plan.device_bytes <= budget, "{plan}");
+    }
+}

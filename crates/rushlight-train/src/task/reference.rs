@@ -59,7 +59,7 @@ pub(super) fn score(
     let start = run.as_ref().map_or(&Value::Null, StoredRun::start);
     let is_rounded = settings.four_bits
         || start["config"]["bits"] == 4
-        || ModelConfig::load(files)?.has_four_bits();
+        || ModelConfig::load(files)?.describe()["bits"] == 4;
     on_event(Event::Remark { path: name, remark: "the reference, to which rewards are relative" });
     let files = files.open_other(name)?;
     if let Some((id, _)) = Tokenizer::load(&files)?.first_difference(tokenizer) {

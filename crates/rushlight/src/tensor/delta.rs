@@ -45,6 +45,8 @@ impl DeltaRule {
         let (values, info) = (&self.values, self.values.device().info());
         let has_kernels = match info.backend() {
             "oracle" => true,
+            // It plans as an H100 would.
+            "dry" => op.suits_tensor_cores((9, 0)),
             _ => info.compute_capability().is_some_and(|it| op.suits_tensor_cores(it)),
         };
         if has_kernels {
@@ -71,7 +73,7 @@ impl DeltaRule {
     /// If the shapes do not fit each other, or one is empty.
     #[track_caller]
     pub fn continued(&self, states: &Tensor, ends: &Tensor, slots: &Tensor) -> [Tensor; 2] {
-        let ((rule, args), pieces) = (self.arguments(), ends.numel());
+        let ((rule, mut args), pieces) = (self.arguments(), ends.numel());
         let size = rule.heads * rule.key_size * rule.value_size;
         let fits = matches!(*states.shape(), [(1..), width] if width == size)
             && states.dtype() == DType::F32
@@ -82,6 +84,13 @@ impl DeltaRule {
         let zero = slots.constant(0.0);
         let checked = slots.maximum(&zero).checked_below(states.size(0)).to(DType::I32);
         let slots = slots.lt(zero).select(&slots, checked);
+        // Each pair shares a buffer, since WebGPU promises a shader only eight.
+        let together = |pair: [&Tensor; 2]| {
+            let both = Tensor::stack(&pair, 0);
+            [0, 1].map(|part| both.fixed_slice(0, part, 1).squeeze(0))
+        };
+        let [ends, slots] = together([&ends, &slots]);
+        [args[3], args[4]] = together([&args[3], &args[4]]);
         let op = Op::DeltaSteps(Box::new(DeltaSteps { rule, pieces, slots: states.size(0) }));
         let (args, values) =
             (Vec::from_iter(args.iter().chain([&ends, &slots, states])), &self.values);
@@ -178,8 +187,10 @@ fn by_chunks(op: &library::DeltaRule, args: &[Tensor; 5], starts: &Tensor) -> Te
     let rows = earlier.le(&later).select(starts.t(), &zero).sum_dim(3, true);
     let sees = earlier.le(&later) & rows.eq(rows.t());
     let decays = starts.gt(&zero).select(&zero, decays);
-    let decayed = sees.select(decays.t(), &zero).sum_dim(3, true);
-    let shares = sees.select(sees.select(&decayed - decayed.t(), &zero).exp(), &zero);
+    let each = sees.select(decays.t(), &zero);
+    // Each span is summed by itself, since a difference of two long sums would lose its digits.
+    let (decayed, spans) = (each.sum_dim(3, true), each.matmul(&earlier.lt(&later).to(DType::F32)));
+    let shares = sees.select(spans.exp(), &zero);
     let a = rows.eq(&zero).select(decayed.exp(), &zero);
     let of_last = |all: &Tensor| all.fixed_slice(2, size - 1, 1);
 

@@ -43,7 +43,7 @@ impl Tensor {
 
     /// This tensor in the type that [`autocast`](crate::autocast) has set, if any.
     #[track_caller]
-    pub(crate) fn autocast(&self) -> Tensor {
+    pub fn autocast(&self) -> Tensor {
         let dtype = Scope::current().autocast;
         if dtype == DType::F32 || dtype == self.dtype() || !self.dtype().is_float() {
             return self.clone();

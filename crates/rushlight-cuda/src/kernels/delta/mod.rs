@@ -52,7 +52,8 @@ impl OwnKernels for Chunked {
     fn sources(&self, _: &Call, gpu: &Gpu) -> Vec<Source> {
         let DeltaRule { tokens, heads, key_size, value_size, .. } = self.rule;
         let common = 2 * tile_bytes(key_size) + GATES_BYTES;
-        let slice = value_size.min(128);
+        // A long row is as slow as one block is, and more warps would wait for its shared memory.
+        let slice = value_size.min(64);
         let stage = common + 2 * tile_bytes(CHUNK) + tile_bytes(slice);
         let stages = (gpu.max_shared_bytes / stage).min(2);
         let source = |word: &str, entry: &str, threads: usize, depth: usize, bytes: usize| {

@@ -63,7 +63,8 @@ impl Grouped {
 
     fn new(op: GroupedProduct, height: Option<usize>, gpu: &Gpu) -> Grouped {
         let widths = op.inputs | op.outputs | op.further_inputs | height.unwrap_or(0);
-        let suits = op.dtype != DType::F32 && gpu.compute_capability >= (8, 0) && widths % 8 == 0;
+        let suits =
+            op.dtype != DType::F32 && gpu.compute_capability >= (8, 0) && widths.is_multiple_of(8);
         Grouped { op, height, method: if suits { Method::Mma } else { Method::Plain } }
     }
 

@@ -58,6 +58,8 @@ impl Lowering<'_> {
             && [first, second].iter().all(|it| (&it.shape, it.dtype) == (&node.shape, node.dtype))
             && own.is_turned == further.is_turned
             && further.four_bits.is_none()
+            // Back ends choose their kernels by the first.
+            && (own.inputs >= further.inputs || own.four_bits.is_some())
             && self.is_last_use(sum)
             && self.is_last_use(other);
         let op = GroupedProduct { further_inputs: further.inputs, ..**own };

@@ -31,7 +31,7 @@ pub(super) enum Kind {
 }
 
 /// Each rule's name and pattern, and whether it takes a word that is a token without merging.
-fn rules() -> [(&'static str, String, bool); 5] {
+fn rules() -> [(&'static str, String, bool); 6] {
     let plain = |digits: &str| {
         format!(
             r"{CONTRACTION}|{BEFORE_WORD}\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*|{SPACES}"
@@ -46,6 +46,11 @@ fn rules() -> [(&'static str, String, bool); 5] {
         ("llama-bpe", plain("{1,3}"), true),
         ("dbrx", plain("{1,3}"), false),
         ("qwen2", plain(""), false),
+        (
+            "qwen35",
+            plain("").replace(r"\p{L}+", r"[\p{L}\p{M}]+").replace(r"^\s\p{L}", r"^\s\p{L}\p{M}"),
+            false,
+        ),
         ("tekken", cased("", ""), true),
         ("gpt-4o", cased(&format!("{CONTRACTION}?"), "{1,3}"), false),
     ]

@@ -4,6 +4,24 @@ use rushlight::nn::Activation;
 
 use super::Settings;
 use crate::export::GgufLayout;
+use crate::layers::ExpertSettings;
+
+impl ExpertSettings {
+    /// Adds its keys. An error names what llama.cpp lacks.
+    pub(in crate::families) fn add_to(&self, layout: &mut GgufLayout) -> Result<(), String> {
+        if !self.renormalizes {
+            return Err("norm_topk_prob: false".into());
+        }
+        if self.bounded.is_some_and(|it| it != [1.702, 7.0]) {
+            return Err("another swiglu_alpha or swiglu_limit than gpt-oss has".into());
+        }
+        layout.set("expert_count", self.count);
+        layout.set("expert_used_count", self.chosen);
+        layout.set("expert_feed_forward_length", self.inner);
+        layout.alternates_gates = self.bounded.is_some();
+        Ok(())
+    }
+}
 
 impl Settings {
     /// The keys that all have. An error names what llama.cpp's `architecture`, which has only `activation`, lacks.

@@ -1,5 +1,6 @@
 //! What Llama and all its relatives have around their blocks: the settings, the embedding and the head.
 
+mod experts;
 mod gguf;
 mod settings;
 
@@ -9,9 +10,10 @@ use rushlight::nn::{Embedding, Linear, Module, Visitor};
 use rushlight::{Result, Tensor};
 use serde::Serialize;
 
+pub(super) use self::experts::StoredExperts;
 pub(super) use self::settings::{Defaults, Settings, Stored, check_heads, nullable};
 use crate::heads::{Head, LanguageHead};
-use crate::layers::{Layers, TokenTable};
+use crate::layers::{ExpertSettings, Layers, TokenTable};
 use crate::{
     Architecture, Backbone, GgufLayout, ModelKind, Network, Pass, Sizes, Tokens, WeightMap,
 };
@@ -31,6 +33,11 @@ pub(super) trait Blocks: Serialize + Send + Sync + 'static {
         vec![settings.cache_width(); settings.layers]
     }
 
+    /// Likewise.
+    fn state_sizes(&self) -> Vec<usize> {
+        Vec::new()
+    }
+
     /// Its settings as llama.cpp wants them, or else what that lacks.
     fn gguf(&self, _: &Settings, _: Ends) -> Result<GgufLayout, String> {
         Err("this model_type".into())
@@ -45,6 +52,11 @@ pub(super) trait Blocks: Serialize + Send + Sync + 'static {
     fn defining_layers(&self, settings: &Settings) -> Vec<(&'static str, usize)> {
         let queries = settings.num_attention_heads * settings.head_dim;
         vec![("self_attn.q_proj", queries), ("mlp.up_proj", settings.intermediate_size)]
+    }
+
+    /// The last block with experts, the module in it that holds them, and their settings.
+    fn last_experts(&self, _: &Settings) -> Option<(usize, String, ExpertSettings)> {
+        None
     }
 
     /// Roughly the parameters that it has beyond those of a Llama with the same settings.
@@ -116,6 +128,10 @@ impl<B: Blocks> Architecture for Decoder<B> {
         self.blocks.cache_widths(&self.settings)
     }
 
+    fn state_sizes(&self) -> Vec<usize> {
+        self.blocks.state_sizes()
+    }
+
     fn rereads_past(&self) -> Option<usize> {
         self.rereads_past
     }
@@ -164,8 +180,15 @@ impl<B: Blocks> Architecture for Decoder<B> {
         let in_last =
             |(name, rows)| (format!("model.layers.{last}.{name}.weight"), vec![rows, width]);
         let table = ("model.embed_tokens.weight".to_owned(), vec![self.settings.vocab_size, width]);
+        let experts = self.blocks.last_experts(&self.settings).map(|(layer, module, experts)| {
+            let name = format!("model.layers.{layer}.{module}.down_proj.weight");
+            let shape =
+                self.weight_map().stored_shape(&name, &[experts.count, width, experts.inner]);
+            (name, shape)
+        });
         [table]
             .into_iter()
+            .chain(experts)
             .chain(self.blocks.defining_layers(&self.settings).into_iter().map(in_last))
             .collect()
     }

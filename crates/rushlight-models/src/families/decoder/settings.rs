@@ -7,7 +7,9 @@ use serde::{Deserialize, Deserializer, Serialize};
 use crate::config::checks::{self, lacking, refuse_settings};
 use crate::errors::invalid;
 use crate::files::SmallFile;
-use crate::layers::{AttentionSettings, GatedMlp, Layers, MlpNames};
+use crate::layers::{
+    AttentionSettings, FeedForward, GatedMlp, Layers, Mixture, MixtureSettings, MlpNames,
+};
 
 /// What a family's config means where it is silent.
 #[derive(Clone, Copy)]
@@ -229,6 +231,28 @@ impl Settings {
             names,
             layers,
         )
+    }
+
+    /// That of a block, which has `experts` or else is dense.
+    pub fn feed_forward(
+        &self,
+        experts: Option<MixtureSettings>,
+        bias: bool,
+        names: MlpNames,
+        layers: &Layers<'_>,
+    ) -> Result<FeedForward> {
+        Ok(match experts {
+            Some(settings) => FeedForward::Sparse(
+                Mixture::new(self.hidden_size, self.activation, settings, layers)?.into(),
+            ),
+            None => FeedForward::Dense(self.mlp(bias, names, layers)?),
+        })
+    }
+
+    /// How many more parameters a block has with these experts than with a dense layer.
+    pub fn gain_by(&self, MixtureSettings { experts, shared_inner, .. }: MixtureSettings) -> f64 {
+        let wider = shared_inner.unwrap_or(0) as f64 - self.intermediate_size as f64;
+        experts.parameters(self.hidden_size) + 3.0 * wider * self.hidden_size as f64
     }
 
     /// The keys and values of a token in one layer.

@@ -1,5 +1,6 @@
-//! Gemma 4's dense sizes: Gemma 3 with larger heads where there is no window. In the small ones, each
+//! Gemma 4: Gemma 3 with larger heads where there is no window. In the small ones, each
 //! layer has an embedding of its own, and the last layers use the keys and values of earlier ones.
+//! A large one has experts beside each feed-forward layer.
 
 mod network;
 
@@ -11,13 +12,13 @@ use rushlight_gguf::Value as Key;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, check_heads};
+use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, StoredExperts, check_heads};
 use super::gemma3;
 use crate::config::checks::{check_sizes, lacking, refuse_settings};
 use crate::errors::invalid;
 use crate::files::SmallFile;
-use crate::layers::{Layers, RopeSettings, StoredRope};
-use crate::{Architecture, GgufLayout, WeightMap};
+use crate::layers::{ExpertSettings, Layers, RopeSettings, StoredRope};
+use crate::{Architecture, ExpertFiles, GgufLayout, WeightMap};
 
 const DEFAULTS: Defaults = Defaults {
     class: "Gemma4ForCausalLM",
@@ -62,6 +63,8 @@ struct Gemma4 {
     sharing_inner: usize,
     /// The ids, and each layer's width, of the second embedding.
     per_layer_input: Option<[usize; 2]>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    experts: Option<ExpertSettings>,
 }
 
 #[derive(Clone, Copy, PartialEq, Serialize)]
@@ -97,7 +100,6 @@ impl Own {
         refuse_settings(
             file,
             &[
-                ("enable_moe_block", self.enable_moe_block == Some(true)),
                 (
                     "use_bidirectional_attention: all",
                     self.use_bidirectional_attention.as_deref() == Some("all"),
@@ -134,6 +136,10 @@ impl Own {
         let (local, context) =
             (StoredRope::of_layers(file, "sliding_attention")?, settings.max_position_embeddings);
         let widening = if self.use_double_wide_mlp == Some(true) { 2 } else { 1 };
+        let experts = (self.enable_moe_block == Some(true)).then(|| {
+            let stored: StoredExperts = file.json()?;
+            stored.checked(file, [0, 0], stored.moe_intermediate_size.unwrap_or(0))
+        });
         let blocks = Gemma4 {
             windows,
             heads,
@@ -145,6 +151,8 @@ impl Own {
             first_sharing,
             sharing_inner: widening * settings.intermediate_size,
             per_layer_input,
+            // `transformers` has no balancing loss for it.
+            experts: experts.transpose()?.map(|it| ExpertSettings { balancing: None, ..it }),
         };
         let (other_classes, accounts_for) = ((stem, false), &["per_layer_config"]);
         Decoder { ends, other_classes, accounts_for, ..Decoder::new(settings, blocks) }.finished()
@@ -265,6 +273,7 @@ impl Blocks for Gemma4 {
         ] {
             layout.set(key, count);
         }
+        self.experts.iter().try_for_each(|experts| experts.add_to(&mut layout))?;
         Ok(layout)
     }
 
@@ -274,9 +283,22 @@ impl Blocks for Gemma4 {
             let unread = ["k_proj", "v_proj", "k_norm", "v_norm"];
             map.carried.extend(unread.map(|name| format!("layers.{layer}.self_attn.{name}.")));
         }
+        let all = &[
+            "v_proj",
+            "q_proj",
+            "k_proj",
+            "o_proj",
+            "gate_proj",
+            "up_proj",
+            "down_proj",
+            "gate_up_proj",
+        ];
         if !(0..self.first_sharing).any(|layer| self.heads_of(layer).have_own_values) {
-            map.lora_targets = &["q_proj", "k_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
+            map.lora_targets = &all[1..if self.experts.is_some() { 8 } else { 7 }];
+        } else if self.experts.is_some() {
+            map.lora_targets = all;
         }
+        map.experts = self.experts.and(Some(ExpertFiles::Stacked));
         WeightMap { outgrows_f16: true, lookups: &["model.embed_tokens_per_layer"], ..map }
     }
 
@@ -289,12 +311,20 @@ impl Blocks for Gemma4 {
         layers
     }
 
+    fn last_experts(&self, settings: &Settings) -> Option<(usize, String, ExpertSettings)> {
+        self.experts.map(|experts| (settings.layers - 1, "experts".into(), experts))
+    }
+
     fn further_parameters(&self, settings: &Settings) -> f64 {
         let [ids, width] = self.per_layer_input.unwrap_or_default();
         let wider = (settings.layers - self.first_sharing)
             * 3
             * (self.sharing_inner - settings.intermediate_size);
-        (width * settings.layers) as f64 * ids as f64 + wider as f64 * settings.hidden_size as f64
+        (width * settings.layers) as f64 * ids as f64
+            + wider as f64 * settings.hidden_size as f64
+            + self
+                .experts
+                .map_or(0.0, |it| settings.layers as f64 * it.parameters(settings.hidden_size))
     }
 
     fn build(&self, settings: &Settings, layers: &Layers<'_>) -> Result<Box<dyn Body>> {

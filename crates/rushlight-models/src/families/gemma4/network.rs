@@ -2,13 +2,15 @@
 
 use std::f64::consts::FRAC_1_SQRT_2;
 
-use rushlight::nn::{Activation, Embedding, Linear, Mode, Module};
+use rushlight::nn::{Activation, Embedding, Linear, Mode, Module, Visitor};
 use rushlight::{AttentionOptions, DType, Parameter, Result, Tensor};
 
 use super::Gemma4;
 use crate::families::decoder::{Body, Settings};
 use crate::layers::attention::in_heads;
-use crate::layers::{Angles, GatedMlp, Layers, MlpNames, RmsNorm, Rope, embed};
+use crate::layers::{
+    Angles, ExpertSettings, Experts, GatedMlp, Layers, MlpNames, RmsNorm, Rope, embed,
+};
 use crate::{Keys, Pass, Tokens};
 
 /// A power of two, which changes no digit in f32 or bf16.
@@ -17,7 +19,7 @@ const SHRINKING: f64 = 1.0 / 64.0;
 /// The three fields after the first are all there or all absent, and so are a block's last three.
 #[derive(Module)]
 pub(super) struct Gemma4Body {
-    layers: Vec<Block>,
+    layers: Vec<Layer>,
     embed_tokens_per_layer: Option<Embedding>,
     per_layer_model_projection: Option<Linear>,
     per_layer_projection_norm: Option<RmsNorm>,
@@ -43,6 +45,34 @@ struct Block {
     per_layer_input_gate: Option<Linear>,
     per_layer_projection: Option<Linear>,
     post_per_layer_input_norm: Option<RmsNorm>,
+}
+
+/// The experts beside a block's feed-forward layer, and the norms around both.
+#[derive(Module)]
+struct Sparse {
+    router: Router,
+    experts: Experts,
+    post_feedforward_layernorm_1: RmsNorm,
+    post_feedforward_layernorm_2: RmsNorm,
+    pre_feedforward_layernorm_2: RmsNorm,
+}
+
+#[derive(Module)]
+struct Router {
+    scale: Parameter,
+    per_expert_scale: Parameter,
+    proj: Linear,
+    eps: f64,
+}
+
+/// A block with its experts, whose fields files list among the block's own.
+struct Layer(Block, Option<Sparse>);
+
+impl Module for Layer {
+    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
+        self.0.visit(visitor);
+        self.1.iter().for_each(|sparse| sparse.visit(visitor));
+    }
 }
 
 #[derive(Module)]
@@ -74,7 +104,7 @@ impl Gemma4Body {
             let layer_scalar = Parameter::new(&Tensor::ones([1], DType::F32, layers.device))?;
             layer_scalar.set_trainable(false);
             let sizes = [width, config.inner_of(layer, settings)];
-            Ok(Block {
+            Result::Ok(Block {
                 input_layernorm: norm(width)?,
                 self_attn: Attention {
                     q_proj: layers.linear(width, queries, bias)?,
@@ -104,10 +134,27 @@ impl Gemma4Body {
                 post_per_layer_input_norm: own_width.map(|_| norm(width)).transpose()?,
             })
         };
+        let sparse = |experts: ExpertSettings| {
+            let ones = |count| Parameter::new(&Tensor::ones([count], DType::F32, layers.device));
+            let proj = layers.linear(width, experts.count, false)?;
+            Result::Ok(Sparse {
+                router: Router {
+                    scale: ones(width)?,
+                    per_expert_scale: ones(experts.count)?,
+                    proj,
+                    eps,
+                },
+                experts: Experts::new(width, settings.activation, experts, layers)?,
+                post_feedforward_layernorm_1: norm(width)?,
+                post_feedforward_layernorm_2: norm(width)?,
+                pre_feedforward_layernorm_2: norm(width)?,
+            })
+        };
+        let layer = |number| Ok(Layer(block(number)?, config.experts.map(sparse).transpose()?));
         let table = |[ids, own]: [usize; 2]| layers.lookup_table(ids, settings.layers * own);
         let projection = |own| layers.linear(width, settings.layers * own, false);
         Ok(Self {
-            layers: (0..settings.layers).map(block).collect::<Result<_>>()?,
+            layers: (0..settings.layers).map(layer).collect::<Result<_>>()?,
             embed_tokens_per_layer: config.per_layer_input.map(table).transpose()?,
             per_layer_model_projection: own_width.map(projection).transpose()?,
             per_layer_projection_norm: own_width.map(norm).transpose()?,
@@ -137,7 +184,9 @@ impl Body for Gemma4Body {
         let (makers, sharers) = self.layers.split_at(self.first_sharing);
 
         let mut latest: [Option<Keys>; 2] = [None, None];
-        for (layer, block @ Block { self_attn: attention, .. }) in makers.iter().enumerate() {
+        for (layer, whole @ Layer(block @ Block { self_attn: attention, .. }, _)) in
+            makers.iter().enumerate()
+        {
             let (kind, input) = (attention.kind(), input_of(layer));
             x = pass.block(|pass| {
                 let normed = block.input_layernorm.forward(&x);
@@ -146,12 +195,14 @@ impl Body for Gemma4Body {
                     .insert(pass.keep_keys(tokens, attention.keys(&normed, &angles[kind])));
                 let mixed =
                     pass.attend(tokens, &query, keys, attention.options(), attention.window);
-                block.finish(&x, &mixed, input.as_ref(), pass)
+                whole.finish(&x, &mixed, input.as_ref(), tokens, pass)
             });
         }
         // No later layer makes keys, so from here on only the scored tokens matter.
         let (mut x, angles) = (tokens.scored(&x), angles.map(|all| all.of_scored(tokens)));
-        for (layer, block @ Block { self_attn: attention, .. }) in (makers.len()..).zip(sharers) {
+        for (layer, whole @ Layer(block @ Block { self_attn: attention, .. }, _)) in
+            (makers.len()..).zip(sharers)
+        {
             let (kind, input) = (attention.kind(), input_of(layer).map(|all| tokens.scored(&all)));
             let keys = latest[kind].as_ref().expect("the config was checked");
             x = pass.block(|pass| {
@@ -163,7 +214,7 @@ impl Body for Gemma4Body {
                     attention.options(),
                     attention.window,
                 );
-                block.finish(&x, &mixed, input.as_ref(), pass)
+                whole.finish(&x, &mixed, input.as_ref(), tokens, pass)
             });
         }
         self.norm.forward(&x)
@@ -198,27 +249,52 @@ impl Attention {
     }
 }
 
-impl Block {
+impl Sparse {
+    /// What the experts add for the states `x`.
+    fn forward(&self, x: &Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
+        let Router { scale, per_expert_scale, proj, eps } = &self.router;
+        let normed = x.rms_norm(Some(&scale.tensor()), *eps) / (x.size(1) as f64).sqrt();
+        let mut routing = self.experts.route(&proj.forward(&normed), tokens, pass);
+        routing.weights = routing.weights * per_expert_scale.tensor().to(DType::F32);
+        let routed =
+            self.experts.forward(&self.pre_feedforward_layernorm_2.forward(x), &routing, pass);
+        self.post_feedforward_layernorm_2.forward_wide(&routed)
+    }
+}
+
+impl Layer {
     /// All that follows attention, whose result is `mixed`.
     fn finish(
         &self,
         x: &Tensor,
         mixed: &Tensor,
         own_input: Option<&Tensor>,
-        pass: &Pass<'_>,
+        tokens: &Tokens,
+        pass: &mut Pass<'_>,
     ) -> Tensor {
+        let Layer(block, sparse) = self;
         let x =
-            x + self.post_attention_layernorm.forward_wide(&self.self_attn.o_proj.forward(mixed));
-        let mut x = pass.by_tiles(&x, self.mlp.inner(), |x| {
-            let fed = self.mlp.forward(&self.pre_feedforward_layernorm.forward(x));
-            x + self.post_feedforward_layernorm.forward_wide(&fed)
-        });
-        if let Some(branch) = self.of_own_input(&x, own_input) {
+            x + block.post_attention_layernorm.forward_wide(&block.self_attn.o_proj.forward(mixed));
+        let fed = |x: &Tensor| block.mlp.forward(&block.pre_feedforward_layernorm.forward(x));
+        let join =
+            |x: &Tensor, fed: Tensor| x + block.post_feedforward_layernorm.forward_wide(&fed);
+        let mut x = match sparse {
+            None => pass.by_tiles(&x, block.mlp.inner(), |x| join(x, fed(x))),
+            Some(sparse) => {
+                let routed = sparse.forward(&x, tokens, pass);
+                pass.by_tiles_of([&x, &routed], block.mlp.inner(), |[x, routed]| {
+                    join(x, sparse.post_feedforward_layernorm_1.forward_wide(&fed(x)) + routed)
+                })
+            }
+        };
+        if let Some(branch) = block.of_own_input(&x, own_input) {
             x = x + branch;
         }
-        x * self.layer_scalar.tensor().to(DType::F32)
+        x * block.layer_scalar.tensor().to(DType::F32)
     }
+}
 
+impl Block {
     fn of_own_input(&self, x: &Tensor, input: Option<&Tensor>) -> Option<Tensor> {
         let gate = self.per_layer_input_gate.as_ref()?;
         // No norm comes before this layer, and the states may be beyond the range of f16.

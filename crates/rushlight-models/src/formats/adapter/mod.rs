@@ -16,6 +16,7 @@ use crate::config::Packing;
 use crate::config::checks::refuse_settings;
 use crate::errors::{invalid, unsupported};
 use crate::files::{SmallFile, pretty};
+use crate::formats::expert_names::is_stack;
 use crate::formats::weight_map::ends_in;
 use crate::formats::weights::Origin;
 use crate::model::SavedFiles;
@@ -35,15 +36,16 @@ const VERSION: u32 = 1;
 /// Of labels with a `problem_type`, which a reader of the first version would pass over.
 const VERSION_WITH_PROBLEM: u32 = 2;
 
+const GATE_UP_PATTERN: &str = r".*\.gate_up_proj";
+
 /// Settings that change what an adapter computes, when they are on.
-const LACKING: [&str; 12] = [
+const LACKING: [&str; 11] = [
     "use_dora",
     "use_qalora",
     "lora_bias",
     "rank_pattern",
     "alpha_pattern",
     "layer_replication",
-    "target_parameters",
     "alora_invocation_tokens",
     "arrow_config",
     "use_bdlora",
@@ -57,7 +59,9 @@ pub(crate) struct AdapterConfig {
     /// Of a base on the hub, unless it is `main`.
     pub revision: Option<String>,
     path: PathBuf,
-    pub lora: Lora,
+    lora: Lora,
+    /// `peft` doubles the rank of `gate_up_proj` where it was asked for `gate_proj` and `up_proj`.
+    of_gate_up: Option<Lora>,
     /// Such as `SEQ_CLS`.
     pub task: Option<String>,
     /// The ends of the paths of modules that were copied and trained whole.
@@ -114,7 +118,13 @@ impl AdapterConfig {
                 (&format!("init_lora_weights: {}", start.unwrap_or_default()), changes_the_base),
             ],
         )?;
-        refuse_settings(file, &LACKING.map(|key| (key, is_on(key))))?;
+        let of_gate_up =
+            |key| all.get(key)?.as_object().filter(|it| it.len() == 1)?.get(GATE_UP_PATTERN);
+        let gate_up_rank =
+            of_gate_up("rank_pattern").and_then(Value::as_u64).filter(|&rank| rank > 0);
+        let gate_up = gate_up_rank.zip(of_gate_up("alpha_pattern").and_then(Value::as_f64));
+        let is_known = |key: &str| gate_up.is_some() && key.ends_with("_pattern");
+        refuse_settings(file, &LACKING.map(|key| (key, is_on(key) && !is_known(key))))?;
 
         let stored: Stored = file.json()?;
         let Some(base) = stored.base_model_name_or_path.filter(|base| !base.is_empty()) else {
@@ -126,12 +136,19 @@ impl AdapterConfig {
         if rank == 0 {
             return Err(invalid(&file.path, "r is 0, but must be at least 1"));
         }
-        let alpha = if stored.use_rslora { alpha * (rank as f64).sqrt() } else { alpha };
+        let lora = |rank: usize, alpha: f64| {
+            Lora::new(rank).alpha(if stored.use_rslora {
+                alpha * (rank as f64).sqrt()
+            } else {
+                alpha
+            })
+        };
         Ok(Self {
             base,
             revision: stored.revision.filter(|revision| revision != "main"),
             path: file.path.clone(),
-            lora: Lora::new(rank).alpha(alpha),
+            lora: lora(rank, alpha),
+            of_gate_up: gate_up.map(|(rank, alpha)| lora(rank as usize, alpha)),
             task: stored.task_type,
             copied_modules: stored.modules_to_save.unwrap_or_default(),
             keeps_ties: stored.ensure_weight_tying == Some(true),
@@ -139,11 +156,28 @@ impl AdapterConfig {
         })
     }
 
+    /// The rank and the factor on the product, of most layers and of those named `gate_up_proj`.
+    pub fn ranks_and_scales(&self) -> [(usize, f64); 2] {
+        [&self.lora, self.of_gate_up.as_ref().unwrap_or(&self.lora)]
+            .map(|it| (it.rank, it.alpha / it.rank as f64))
+    }
+
+    /// Its settings, for factors that stay apart from their weights.
+    pub fn apart(&self) -> Result<&Lora> {
+        let problem = "rank_pattern gives gate_up_proj another rank, so the adapter can only be merged; \
+                       export it to a folder, and start from that";
+        if self.of_gate_up.is_some() {
+            Err(unsupported(&self.path, problem))
+        } else {
+            Ok(&self.lora)
+        }
+    }
+
     /// The settings with which this adapter trains on, given the `layers` that it has factors for.
     /// Fails if the config of `model` asks for others.
     pub fn continued(&self, model: &Model, layers: Vec<String>) -> Result<Lora> {
         let config = model.config();
-        let (own, asked) = (&self.lora, config.lora.as_ref().expect("LoRA was asked for"));
+        let (own, asked) = (self.apart()?, config.lora.as_ref().expect("LoRA was asked for"));
         // rsLoRA's alpha is irrational, and may come back from JSON a digit off.
         let differs = |alpha: &f64| (alpha / own.alpha - 1.0).abs() > 1e-9;
         let difference = if asked.rank != own.rank {
@@ -233,6 +267,20 @@ pub(crate) fn saved_files(
     let map = config.architecture.weight_map();
     let head: Vec<_> = map.head.iter().filter_map(|path| path.rsplit('.').next()).collect();
     let is_whole = lora.alpha.fract() == 0.0;
+    // `transformers` has neither experts nor most routers as linear layers.
+    let (mut parameters, mut layers) = (Vec::new(), Vec::new());
+    for target in &lora.targets {
+        let weight = format!("{target}.weight");
+        if is_stack(&weight) {
+            parameters.push(target.clone());
+        } else if map.experts.is_some()
+            && ["router", "mlp.gate"].iter().any(|it| ends_in(target, it))
+        {
+            parameters.push(weight);
+        } else {
+            layers.push(target);
+        }
+    }
     let mut settings = json!({
         "peft_type": "LORA",
         "task_type": config.kind().peft_task(),
@@ -240,12 +288,16 @@ pub(crate) fn saved_files(
         "r": lora.rank,
         "lora_alpha": if is_whole { json!(lora.alpha as u64) } else { json!(lora.alpha) },
         "lora_dropout": lora.dropout,
-        "target_modules": lora.targets,
+        "target_modules": layers,
         "modules_to_save": (!head.is_empty()).then_some(head),
-        "fan_in_fan_out": !map.transposed.is_empty(),
+        "fan_in_fan_out": !map.transposed.is_empty() && map.experts.is_none(),
         "bias": "none",
         "inference_mode": true,
     });
+    if !parameters.is_empty() {
+        // `peft` has no dropout for these, and refuses a config with one.
+        (settings["target_parameters"], settings["lora_dropout"]) = (json!(parameters), json!(0.0));
+    }
     if let Some(rows) = config.rows_by_table() {
         settings["trainable_token_indices"] = rows;
     }

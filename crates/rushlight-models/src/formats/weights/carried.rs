@@ -67,7 +67,7 @@ impl Carried {
                 };
                 stored.shard.check_unchanged().map(|()| bytes)
             };
-            Raw { name, dtype, shape, bytes: Box::new(bytes) }
+            Raw { name, dtype, shape, parts: Vec::new(), bytes: Box::new(bytes) }
         };
         self.0.iter().map(entry).collect()
     }

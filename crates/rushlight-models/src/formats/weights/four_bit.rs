@@ -3,7 +3,8 @@
 use rushlight::{DType, FourBit, Parameter, Result};
 
 use super::checksums::Checksum;
-use super::read::Weights;
+use super::experts::stacked;
+use super::read::{Form, Stored, Weights};
 use super::streamed::of_weight;
 use crate::config::Packing;
 
@@ -12,7 +13,7 @@ impl Weights {
     /// adapter has trained whole, and what bitsandbytes has skipped, stays as it is.
     pub fn packs(&self, name: &str) -> bool {
         self.get(name).is_some_and(|stored| {
-            stored.parts.is_some() || (self.packing == Packing::Rounded && !stored.is_from_adapter)
+            stored.is_packed() || (self.packing == Packing::Rounded && !stored.is_from_adapter)
         })
     }
 
@@ -32,17 +33,35 @@ impl Weights {
 
     /// Reads `name` if it is stored in four bits.
     pub(super) fn take_four_bit(&mut self, name: &str) -> Result<Option<FourBit>> {
-        let Some(parts) = self.get(name).and_then(|stored| stored.parts.clone()) else {
+        if !self.get(name).is_some_and(Stored::is_packed) {
             return Ok(None);
-        };
+        }
         let key = self.map.key(name);
         let stored = self.tensors.remove(&key).expect("it was just found");
         let (is_frozen, mut number) = (!self.map.is_in_head(name), 0);
-        let values = parts.read(&stored, |bytes| {
+        let shape = self.map.stored_shape(name, &stored.info.shape);
+        let values = read(&stored, &shape, &mut |bytes| {
             number += 1;
             self.checksums
                 .add(Checksum::of(bytes, DType::U8), is_frozen.then(|| format!("{key}.{number}")));
         });
         values.map(Some)
+    }
+}
+
+/// Reads a packed entry for a parameter of this `shape`, and shows each of its tensors' bytes to `seen`.
+fn read(stored: &Stored, shape: &[usize], seen: &mut dyn FnMut(&[u8])) -> Result<FourBit> {
+    match &stored.form {
+        Form::Joined(parts) => stacked(
+            stored,
+            parts.iter().map(|part| read(part, &part.info.shape, seen)).collect::<Result<_>>()?,
+        ),
+        Form::Mxfp4(exponents) => {
+            let (codes, exponents) = (stored.bytes()?, exponents.bytes()?);
+            [&codes, &exponents].into_iter().for_each(|bytes| seen(bytes));
+            FourBit::from_mxfp4(shape, codes, exponents)
+                .map_err(|error| of_weight(&stored.shard.path, &stored.name, error))
+        }
+        _ => stored.parts.as_ref().expect("it is packed").read(stored, seen),
     }
 }

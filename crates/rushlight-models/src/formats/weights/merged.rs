@@ -43,6 +43,7 @@ impl Merged {
         let Self { weights, device, .. } = self;
         let is_rounded = weights.packing == Packing::Rounded
             && weights.map.is_block_matrix(name)
+            && weights.get(name).is_some_and(|stored| !stored.is_packed())
             && weights.packs(name);
         let mut value = weights.take(name, device)?;
         if is_rounded {

@@ -3,6 +3,7 @@
 mod bitsandbytes;
 mod carried;
 mod checksums;
+mod experts;
 mod four_bit;
 mod fp8;
 mod merged;

@@ -9,6 +9,7 @@ use super::{Shard, round_unbiased};
 use crate::WeightMap;
 use crate::errors::{invalid, unsupported};
 use crate::formats::adapter::{self, TableChanges};
+use crate::formats::expert_names::is_of_one_expert;
 use crate::layers::token_table::{ROWS, Rows, pace};
 use crate::{ModelConfig, ModelFiles};
 
@@ -28,6 +29,14 @@ impl Weights {
             return Err(invalid(&self.model, "the config was not read from this adapter's folder"));
         }
         let mut tensors = self.headers([Shard::of(files, adapter::WEIGHTS)?], true)?;
+        if let Some(Stored { name, shard, .. }) =
+            tensors.values().find(|it| self.map.experts.is_some() && is_of_one_expert(&it.name))
+        {
+            let problem = format_args!(
+                "{name} adapts one expert by itself, as under transformers 4; merge the adapter with peft"
+            );
+            return Err(unsupported(&shard.path, problem));
+        }
         // With resized tables, `peft` also saves what its wrappers hold.
         let names: BTreeSet<_> = tensors.keys().cloned().collect();
         tensors.retain(|key, _| {
@@ -66,8 +75,8 @@ impl Weights {
             let trains_on = name.ends_with(".lora_B.weight")
                 || name.ends_with(ROWS)
                 || self.map.is_in_head(name);
-            if let Some(layer) = name.strip_suffix(".lora_A.weight") {
-                layers.push(self.map.own_name(layer));
+            if name.ends_with(".lora_A.weight") {
+                layers.push(self.map.own_name(name).replace(".lora_A.weight", ""));
             } else if !trains_on {
                 return refused(&format!("holds {name}"));
             }
@@ -119,19 +128,23 @@ impl Weights {
 
     /// The matrix `name`, as it is stored, with the adapter's change to it added in.
     pub(super) fn add_factors(&mut self, name: &str, weight: Tensor) -> Result<Tensor> {
-        let Some((factors, is_input_first)) = self.factors_of(name) else { return Ok(weight) };
+        let factors = self.factors_of(name).filter(|_| weight.rank() >= 2);
+        let Some((factors, is_input_first)) = factors else { return Ok(weight) };
         let turned = |matrix: Tensor| if is_input_first { matrix.t() } else { matrix };
         let wide = turned(weight.to(DType::F32));
         let change = self.take_product(factors, &wide)?;
         Ok(round_unbiased(&turned(wide + change), weight.dtype(), name))
     }
 
-    /// The change that an adapter makes to `weight`, which is `[outputs, inputs]`, in f32.
+    /// The change that an adapter makes to `weight`, which is `[.., outputs, inputs]`, in f32.
     fn take_product(&mut self, [up, down]: [String; 2], weight: &Tensor) -> Result<Tensor> {
-        let (rank, scale) = self.adapter;
+        let (rank, scale) = self.adapter[usize::from(up.contains(".gate_up_proj."))];
+        let [experts @ .., outputs, inputs] = weight.shape() else {
+            unreachable!("it is a matrix")
+        };
         self.check_shapes([
-            (up.clone(), vec![weight.size(0), rank]),
-            (down.clone(), vec![rank, weight.size(1)]),
+            (up.clone(), [experts, &[*outputs, rank]].concat()),
+            (down.clone(), [experts, &[rank, *inputs]].concat()),
         ])?;
         let up = self.take(&up, weight.device())?.to(DType::F32) * scale;
         let down = self.take(&down, weight.device())?.to(DType::F32);

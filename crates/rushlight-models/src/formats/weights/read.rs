@@ -19,7 +19,7 @@ use crate::WeightMap;
 use crate::config::Packing;
 use crate::errors::{invalid, unsupported};
 use crate::files::is_plain_file_name;
-use crate::formats::adapter::{self, TableChanges};
+use crate::formats::adapter::{self, AdapterConfig, TableChanges};
 use crate::{ModelConfig, ModelFiles};
 
 const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
@@ -32,12 +32,13 @@ pub(crate) struct Weights {
     pub(super) base_is_tied: bool,
     /// By [`WeightMap::key`].
     pub(super) tensors: BTreeMap<String, Stored>,
-    /// The rank of the adapter, and the factor on the product of its matrices.
-    pub(super) adapter: (usize, f64),
+    /// See [`AdapterConfig::ranks_and_scales`].
+    pub(super) adapter: [(usize, f64); 2],
     pub(super) changes: TableChanges,
     pub(super) packing: Packing,
     pub(super) checksums: Checksums,
     pub(super) carried: Carried,
+    pub(super) has_experts_apart: bool,
 }
 
 #[derive(Clone)]
@@ -50,18 +51,51 @@ pub(super) struct Stored {
     pub parts: Option<Arc<Parts>>,
     /// If it is stored in eight. It is then read as f32.
     pub scales: Option<Arc<Scales>>,
+    pub form: Form,
+}
+
+/// How an entry with a matrix for each expert differs from its parameter.
+#[derive(Clone)]
+pub(super) enum Form {
+    Plain,
+    /// It is these entries, end to end. Its other fields are those of the first, but for the shape.
+    Joined(Arc<[Stored]>),
+    /// It is the codes for these exponents.
+    Mxfp4(Arc<Stored>),
+    /// Its first dimension comes last.
+    ExpertsLast,
 }
 
 impl Stored {
-    pub fn bytes(&self) -> Result<Vec<u8>> {
+    pub fn is_packed(&self) -> bool {
+        self.parts.is_some() || matches!(self.form, Form::Mxfp4(_))
+    }
+
+    fn length(&self) -> usize {
         let (start, end) = self.info.data_offsets;
-        let widening = if self.scales.is_some() { DType::F32.size() } else { 1 };
-        let mut bytes = self.shard.room_for((end - start) * widening)?;
+        match &self.form {
+            Form::Joined(parts) => parts.iter().map(Stored::length).sum(),
+            _ if self.scales.is_some() => (end - start) * DType::F32.size(),
+            _ => end - start,
+        }
+    }
+
+    pub fn bytes(&self) -> Result<Vec<u8>> {
+        let mut bytes = self.shard.room_for(self.length())?;
         self.read_at(0, &mut bytes).map(|()| bytes)
     }
 
     /// Fills `piece` with whole elements, from an `offset` into its [`bytes`](Self::bytes).
-    pub fn read_at(&self, offset: usize, piece: &mut [u8]) -> Result<()> {
+    pub fn read_at(&self, mut offset: usize, mut piece: &mut [u8]) -> Result<()> {
+        if let Form::Joined(parts) = &self.form {
+            let each = parts[0].length();
+            while !piece.is_empty() {
+                let (own, rest) = piece.split_at_mut(piece.len().min(each - offset % each));
+                parts[offset / each].read_at(offset % each, own)?;
+                (offset, piece) = (offset + own.len(), rest);
+            }
+            return Ok(());
+        }
         let start = self.info.data_offsets.0;
         let Some(scales) = &self.scales else { return self.shard.read_at(start + offset, piece) };
         let (first, mut codes) =
@@ -88,6 +122,8 @@ pub(crate) struct Origin {
     /// For an adapter to recognize it by. It leaves out a classifier's head.
     pub base_checksum: u32,
     pub carried: Carried,
+    /// Whether each expert had matrices of its own.
+    pub has_experts_apart: bool,
 }
 
 impl Weights {
@@ -102,19 +138,19 @@ impl Weights {
             base_is_tied: map.is_tied || config.is_untied_by_adapter,
             map,
             tensors: BTreeMap::new(),
-            adapter: files
-                .adapter()
-                .map_or((0, 0.0), |it| (it.lora.rank, it.lora.alpha / it.lora.rank as f64)),
+            adapter: files.adapter().map(AdapterConfig::ranks_and_scales).unwrap_or_default(),
             changes: TableChanges::default(),
             packing: config.packing,
             checksums: Checksums::default(),
             carried: Carried::default(),
+            has_experts_apart: false,
         };
         let shards = shard_names(files)?.into_iter().map(|file| Shard::of(files, &file));
         weights.tensors = weights.headers(shards.collect::<Result<Vec<_>>>()?, false)?;
         bitsandbytes::gather(&mut weights.tensors, &weights.map)?;
         fp8::gather(&mut weights.tensors, config.fp8_block)?;
         weights.set_carried_aside(files)?;
+        weights.gather_experts()?;
         weights.merge_tied()?;
         if files.adapter().is_some() {
             weights.lay_adapter_over(files, config)?;
@@ -128,9 +164,7 @@ impl Weights {
         let (of_files, mut shapes) =
             (config.architecture.weight_map(), config.architecture.defining_shapes());
         for (name, shape) in &mut shapes {
-            if of_files.is_transposed(name) != self.map.is_transposed(name) {
-                shape.reverse();
-            }
+            *shape = self.map.stored_shape(name, &of_files.stored_shape(name, shape));
         }
         self.check_shapes(shapes)
     }
@@ -144,19 +178,23 @@ impl Weights {
         for shard in shards.into_iter().map(Arc::new) {
             for (name, info) in &shard.tensors {
                 let name = name.strip_prefix(adapter::PREFIX).unwrap_or(name).to_owned();
-                let key = self.map.key(&name);
-                if self.map.is_unwanted(&key) {
-                    continue;
-                }
-                let (info, parts, scales) = (info.clone(), None, None);
-                let stored = Stored {
+                let (info, parts, scales, form) = (info.clone(), None, None, Form::Plain);
+                let mut stored = Stored {
                     name,
                     shard: Arc::clone(&shard),
                     info,
                     is_from_adapter,
                     parts,
                     scales,
+                    form,
                 };
+                if is_from_adapter {
+                    self.take_as_own_factor(&mut stored, &shard);
+                }
+                let key = self.map.key(&stored.name);
+                if self.map.is_unwanted(&key) {
+                    continue;
+                }
                 if let Some(Stored { name, .. }) = tensors.insert(key, stored) {
                     let problem = format_args!("{name} is stored twice; save the model again");
                     return Err(invalid(&shard.path, problem));
@@ -265,7 +303,7 @@ impl Weights {
             let stored = self.take(name, &parameter.device())?;
             first_dtype.get_or_insert(stored.dtype());
             let mut value = stored.to(parameter.dtype());
-            if value.rank() == 2 && !has_own_factors(name) {
+            if !has_own_factors(name) {
                 value = self.add_factors(name, value)?;
             }
             parameter.load(&self.map.turned(name, value))?;
@@ -275,7 +313,9 @@ impl Weights {
 
     pub(super) fn check_parameters(&self, parameters: &[(String, Parameter)]) -> Result<()> {
         self.check_shapes(
-            parameters.iter().map(|(name, it)| (name.clone(), self.map.stored_shape(name, it))),
+            parameters
+                .iter()
+                .map(|(name, it)| (name.clone(), self.map.stored_shape(name, &it.shape()))),
         )
     }
 
@@ -288,6 +328,7 @@ impl Weights {
             base: self.base,
             base_checksum: self.checksums.of_frozen(),
             carried: self.carried,
+            has_experts_apart: self.has_experts_apart,
         })
     }
 
@@ -336,8 +377,14 @@ impl Weights {
             return Err(unsupported(&stored.shard.path, problem));
         };
         let (bytes, shape) = (stored.bytes()?, stored.info.shape.clone());
+        let has_experts_last = matches!(stored.form, Form::ExpertsLast);
         self.settle(name, Checksum::of(&bytes, dtype));
-        Ok(Tensor::from_bytes(bytes, shape, dtype, device))
+        Ok(match shape[..] {
+            [count, rows, cols] if has_experts_last => {
+                Tensor::from_bytes(bytes, [rows, cols, count], dtype, device).permute([2, 0, 1])
+            }
+            _ => Tensor::from_bytes(bytes, shape, dtype, device),
+        })
     }
 
     /// Notes that a tensor has been read.

@@ -8,7 +8,7 @@ use rayon::prelude::*;
 use rushlight::{DType, ErrorKind, FourBit, Parameter, Result};
 
 use super::checksums::Checksum;
-use super::read::{Stored, Weights};
+use super::read::{Form, Stored, Weights};
 use crate::errors::invalid;
 
 struct Source<'a> {
@@ -29,7 +29,9 @@ impl Weights {
         is_merged: impl Fn(&str) -> bool,
     ) -> Result<BTreeMap<&'a str, (DType, Checksum)>> {
         let source = |(name, parameter): &'a (String, Parameter)| {
-            let stored = self.get(name).filter(|it| it.parts.is_none())?;
+            let stored = self
+                .get(name)
+                .filter(|it| !it.is_packed() && !matches!(it.form, Form::ExpertsLast))?;
             let is_rounded = parameter.is_packed() && self.packs(name);
             let is_plain = !self.map.is_transposed(name) && (is_rounded || !is_merged(name));
             let dtype = stored.dtype()?;

@@ -29,6 +29,8 @@ pub(crate) struct Raw {
     pub name: String,
     pub dtype: Dtype,
     pub shape: Vec<usize>,
+    /// If it is stored as several matrices of one size, their names.
+    pub parts: Vec<String>,
     pub bytes: Box<dyn FnOnce() -> Result<Vec<u8>>>,
 }
 
@@ -37,7 +39,7 @@ impl From<Entry> for Raw {
         let mut known = DTYPES.into_iter().chain([(DType::I64, Dtype::I64)]);
         let (_, dtype) = known.find(|it| it.0 == entry.value.dtype()).expect("a weight or a count");
         let (name, shape) = (entry.name.clone(), entry.value.shape().to_vec());
-        Raw { name, dtype, shape, bytes: Box::new(|| entry.into_bytes()) }
+        Raw { name, dtype, shape, parts: Vec::new(), bytes: Box::new(|| entry.into_bytes()) }
     }
 }
 
@@ -62,13 +64,16 @@ impl Entry {
 /// sources that cannot fail.
 pub(crate) fn write(path: &Path, tensors: Vec<Raw>) -> Result<()> {
     let mut end = 0;
-    let entries = tensors.iter().map(|Raw { name, dtype, shape, .. }| {
+    let listed = tensors.iter().flat_map(|Raw { name, dtype, shape, parts, .. }| match shape[..] {
+        [count, rows, cols] if !parts.is_empty() => Vec::from_iter(
+            parts.iter().map(|part| (part, *dtype, vec![count * rows / parts.len(), cols])),
+        ),
+        _ => vec![(name, *dtype, shape.clone())],
+    });
+    let entries = listed.map(|(name, dtype, shape)| {
         let start = end;
         end += shape.iter().product::<usize>() * dtype.bitsize() / 8;
-        (
-            name.clone(),
-            TensorInfo { dtype: *dtype, shape: shape.clone(), data_offsets: (start, end) },
-        )
+        (name.clone(), TensorInfo { dtype, shape, data_offsets: (start, end) })
     });
     let format = [("format".to_owned(), "pt".to_owned())].into();
     let header = Metadata::new(Some(format), entries.collect())

@@ -40,6 +40,8 @@ impl Request<'_> {
 struct Sequence<'a> {
     request: Request<'a>,
     pages: Vec<u32>,
+    /// While it runs, where its states are.
+    state: u32,
     /// The tokens that the passes have read into those.
     read: usize,
     /// The tokens that they have drawn.
@@ -84,6 +86,7 @@ pub(super) struct Scheduler<'a> {
     waiting: VecDeque<Sequence<'a>>,
     running: Vec<Sequence<'a>>,
     pages: Pages,
+    states: Pages,
 }
 
 impl<'a> Scheduler<'a> {
@@ -91,12 +94,19 @@ impl<'a> Scheduler<'a> {
         let new = |request| Sequence {
             request,
             pages: Vec::new(),
+            state: 0,
             read: 0,
             drawn: 0,
             tokens: Vec::new(),
         };
         let waiting = requests.into_iter().map(new).collect();
-        Self { limits, waiting, running: Vec::new(), pages: Pages::default() }
+        Self {
+            limits,
+            waiting,
+            running: Vec::new(),
+            pages: Pages::default(),
+            states: Pages::default(),
+        }
     }
 
     /// The pieces of the next pass, which are none once all is done, and the pages that the cache needs
@@ -112,7 +122,7 @@ impl<'a> Scheduler<'a> {
         let steps =
             Vec::from_iter(ends.iter().map(|&(place, end)| self.running[place].advance(end)));
         let piece = |((place, end), (start, next)): ((usize, usize), (usize, Next))| {
-            let Sequence { request, pages, .. } = &self.running[place];
+            let Sequence { request, pages, state, .. } = &self.running[place];
             Piece {
                 number: request.number,
                 positions: start..end,
@@ -120,6 +130,7 @@ impl<'a> Scheduler<'a> {
                 text_length: end.max(request.prompt.len()),
                 next,
                 pages,
+                state: *state,
             }
         };
         (ends.into_iter().zip(steps).map(piece).collect(), self.pages.reach())
@@ -146,6 +157,7 @@ impl<'a> Scheduler<'a> {
     fn retire(&mut self, has_ended: impl Fn(&Sequence<'_>) -> bool) {
         for sequence in self.running.extract_if(.., |sequence| has_ended(sequence)) {
             self.pages.release(&sequence.pages);
+            self.states.release(&[sequence.state]);
         }
     }
 
@@ -161,13 +173,17 @@ impl<'a> Scheduler<'a> {
         {
             // The last token is read anew, since its logits are needed.
             let prompt = next.request.prompt;
-            let twin = self.running.iter().find(|other| other.request.prompt == prompt);
+            let twin = self
+                .running
+                .iter()
+                .find(|other| self.limits.shares_prompts && other.request.prompt == prompt);
             let shared = twin.map_or(&[][..], |twin| &twin.pages[..(prompt.len() - 1) / PAGE_SIZE]);
             claimed += next.claim() - shared.len();
             if claimed > self.limits.pages && !self.running.is_empty() {
                 return;
             }
             next.pages = shared.iter().map(|&page| self.pages.share(page)).collect();
+            next.state = self.states.take();
             next.read = shared.len() * PAGE_SIZE;
             next.pages.resize_with(next.request.pages_for(1), || self.pages.take());
             self.running.extend(self.waiting.pop_front());
@@ -185,6 +201,7 @@ impl<'a> Scheduler<'a> {
         {
             let mut latest = self.running.pop().expect("several are running");
             self.pages.release(&std::mem::take(&mut latest.pages));
+            self.states.release(&[latest.state]);
             self.waiting.push_front(latest);
         }
         for sequence in self.running.iter_mut().filter(|it| it.needs_page_to_decode()) {

@@ -58,8 +58,14 @@ fn no_sequence_ever_reads_the_pages_of_another() {
             |number| Request { number, prompt: &prompts[below(4)], most_tokens: 1 + below(170) };
         let requests = Vec::from_iter((0..12).map(request));
         let (rows, prompt_tokens, pages) = (1 + below(12), 1 + below(70), below(40));
-        let limits =
-            Limits { rows, prompt_tokens, prompt_keys: 90 + below(90), pages, is_coarse: false };
+        let limits = Limits {
+            rows,
+            prompt_tokens,
+            prompt_keys: 90 + below(90),
+            pages,
+            is_coarse: false,
+            shares_prompts: true,
+        };
         let longest = requests.iter().map(|it| it.pages_for(it.most_tokens)).max().unwrap();
         let (mut scheduler, mut ledger) =
             (Scheduler::new(requests.clone(), limits), Ledger::default());
@@ -105,7 +111,14 @@ fn no_sequence_ever_reads_the_pages_of_another() {
 
 /// The passes that nine prompts take, which end after `length(number)` tokens.
 fn passes(rows: usize, most_tokens: usize, length: impl Fn(usize) -> usize) -> usize {
-    let limits = Limits { rows, prompt_tokens: 80, prompt_keys: 80, pages: 50, is_coarse: false };
+    let limits = Limits {
+        rows,
+        prompt_tokens: 80,
+        prompt_keys: 80,
+        pages: 50,
+        is_coarse: false,
+        shares_prompts: true,
+    };
     let requests = (0..9).map(|number| Request { number, prompt: &[1], most_tokens });
     let mut scheduler = Scheduler::new(requests.collect(), limits);
     for count in 0.. {

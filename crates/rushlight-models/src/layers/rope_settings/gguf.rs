@@ -14,6 +14,12 @@ impl RopeSettings {
         layout.context = self.context();
         layout.set("rope.freq_base", self.theta);
         layout.set("rope.dimension_count", self.head_dim);
+        if known.three_axes {
+            // The pairs take the three axes in turn, and a pair past its axis's count stands still.
+            let [first, second, third] = [2, 1, 0].map(|more| (self.head_dim / 2 + more) / 3);
+            let sections = [first, second, third, 0];
+            layout.set("rope.dimension_sections", rushlight_gguf::Value::from_iter(sections));
+        }
         match &self.scaling {
             Scaling::Default {} => {}
             Scaling::Dynamic { .. } => layout.context = self.max_position_embeddings,
@@ -36,7 +42,13 @@ impl RopeSettings {
                     nonzero(yarn.beta_fast).unwrap_or(32.0),
                     nonzero(yarn.beta_slow).unwrap_or(1.0),
                 ];
-                if yarn.truncate == Some(false) || (turns != [32.0, 1.0] && !known.own_blend) {
+                let is_exact = yarn.truncate != Some(false);
+                if !is_exact && known.rounds_blend {
+                    log::warn!(
+                        "llama.cpp rounds the bounds of YaRN's blend, so its results differ a little"
+                    );
+                }
+                if !(is_exact || known.rounds_blend) || (turns != [32.0, 1.0] && !known.own_blend) {
                     return Err("YaRN's truncate, beta_fast or beta_slow".into());
                 }
                 let factor = self.stretch(yarn.factor, yarn.original);

@@ -1,0 +1,62 @@
+//! gpt-oss: Llama with experts, biases, a sink in each head, and a window in every other layer.
+
+use std::sync::Arc;
+
+use rushlight::Result;
+use serde::Deserialize;
+
+use super::decoder::{Defaults, Stored, StoredExperts};
+use super::llama::{self, Llama, Sparse};
+use crate::config::checks::check_factors;
+use crate::files::SmallFile;
+use crate::layers::{ExpertSettings, StoredRope};
+use crate::{Architecture, ExpertFiles};
+
+const DEFAULTS: Defaults = Defaults {
+    class: "GptOssForCausalLM",
+    vocab_size: 201_088,
+    hidden_size: 2880,
+    intermediate_size: 2880,
+    num_hidden_layers: 36,
+    num_attention_heads: 64,
+    num_key_value_heads: Some(8),
+    head_dim: Some(64),
+    max_position_embeddings: 131_072,
+    rms_norm_eps: 1e-5,
+    sliding_window: Some(128),
+    ..llama::DEFAULTS
+};
+
+#[derive(Deserialize)]
+struct Own {
+    swiglu_alpha: Option<f64>,
+    swiglu_limit: Option<f64>,
+    rope_parameters: Option<serde_json::Value>,
+    rope_scaling: Option<serde_json::Value>,
+}
+
+pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
+    let (mut stored, own): (Stored, Own) = (file.json()?, file.json()?);
+    (stored.hidden_act, stored.attention_bias) = (None, stored.attention_bias.or(Some(true)));
+    let settings = stored.checked(file, DEFAULTS)?;
+    let windows = stored.windows(file, &settings, |layer| layer.is_multiple_of(2))?;
+    let mut rope = StoredRope::of_all_layers(file)?.or("rope_theta", 150_000.0);
+    if own.rope_parameters.is_none() && own.rope_scaling.is_none() {
+        rope = rope.or("rope_type", "yarn").or("factor", 32.0).or("truncate", false);
+        rope = rope.or("original_max_position_embeddings", 4096);
+    }
+    check_factors(file, &[("swiglu_alpha", own.swiglu_alpha), ("swiglu_limit", own.swiglu_limit)])?;
+    let bounded = Some([own.swiglu_alpha.unwrap_or(1.702), own.swiglu_limit.unwrap_or(7.0)]);
+    let experts =
+        file.json::<StoredExperts>()?.checked(file, [128, 4], settings.intermediate_size)?;
+    let mixture = ExpertSettings { bounded, ..experts }.named(["mlp", "router"]);
+    let mut decoder = Llama::plain(settings, windows, rope)?;
+    decoder.blocks.take_biases(&stored);
+    decoder.blocks.sparse = Some(Sparse {
+        mixture,
+        dense_layers: Vec::new(),
+        has_sinks: true,
+        files: ExpertFiles::InputsFirst,
+    });
+    decoder.finished()
+}
