@@ -6,7 +6,9 @@ use rushlight::nn::{Activation, Linear, Module};
 use rushlight::{DType, Result, Tensor};
 use serde::{Deserialize, Serialize};
 
-use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored, nullable};
+use super::decoder::{
+    Blocks, Body, Decoder, Defaults, Ends, RotaryBlock, RotaryBody, Settings, Stored, nullable,
+};
 use super::llama;
 use crate::config::checks::{check_count, check_factors, check_sizes};
 use crate::export::{GgufLayout, Ropes};
@@ -161,21 +163,12 @@ impl Blocks for Lfm2 {
                 ffn_norm: layers.rms_norm(width, eps)?,
             })
         };
-        Ok(Box::new(Lfm2Body {
+        Ok(Box::new(RotaryBody {
             layers: self.convolves.iter().map(block).collect::<Result<_>>()?,
-            embedding_norm: layers.rms_norm(width, eps)?,
+            norm: layers.rms_norm(width, eps)?,
             rope: Rope::scaled(self.rope.clone()),
         }))
     }
-}
-
-#[derive(Module)]
-struct Lfm2Body {
-    layers: Vec<Block>,
-    /// Despite its name, it comes last.
-    embedding_norm: RmsNorm,
-    #[module(skip)]
-    rope: Rope,
 }
 
 /// It has one of the first two.
@@ -195,17 +188,10 @@ struct GatedConv {
     out_proj: Linear,
 }
 
-impl Body for Lfm2Body {
-    fn states(&self, mut x: Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
-        let angles = self.rope.angles(tokens);
-        for block in &self.layers {
-            x = pass.block(|pass| block.forward(&x, tokens, &angles, pass));
-        }
-        self.embedding_norm.forward(&tokens.scored(&x))
-    }
-}
+impl RotaryBlock for Block {
+    // Despite its name, it comes last.
+    const LAST_NORM: &'static str = "embedding_norm";
 
-impl Block {
     fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
         let normed = self.operator_norm.forward(x);
         let mixed = match (&self.self_attn, &self.conv) {

@@ -6,7 +6,9 @@ use rushlight::nn::{Activation, Dropout, Module, Visitor};
 use rushlight::{DType, Result, Tensor};
 use serde::Serialize;
 
-use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored};
+use super::decoder::{
+    Blocks, Body, Decoder, Defaults, Ends, RotaryBlock, RotaryBody, Settings, Stored,
+};
 use crate::export::{GgufLayout, Ropes};
 use crate::files::SmallFile;
 use crate::layers::{
@@ -283,20 +285,12 @@ impl Blocks for Llama {
             })
         };
         let blocks = self.windows.iter().enumerate().map(block).collect::<Result<_>>()?;
-        Ok(Box::new(LlamaBody {
+        Ok(Box::new(RotaryBody {
             layers: blocks,
             norm: norm()?,
             rope: Rope::scaled(self.rope.clone()),
         }))
     }
-}
-
-#[derive(Module)]
-struct LlamaBody {
-    layers: Vec<Block>,
-    norm: RmsNorm,
-    #[module(skip)]
-    rope: Rope,
 }
 
 struct Block {
@@ -318,17 +312,7 @@ impl Module for Block {
     }
 }
 
-impl Body for LlamaBody {
-    fn states(&self, mut x: Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
-        let angles = self.rope.angles(tokens);
-        for block in &self.layers {
-            x = pass.block(|pass| block.forward(&x, tokens, &angles, pass));
-        }
-        self.norm.forward(&tokens.scored(&x))
-    }
-}
-
-impl Block {
+impl RotaryBlock for Block {
     fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
         let x = self.join(
             x,
@@ -337,7 +321,9 @@ impl Block {
         let join = |x: &Tensor, branch| self.join(x, branch);
         self.mlp.forward((&x, &self.post_attention_layernorm), tokens, pass, join)
     }
+}
 
+impl Block {
     /// Under autocast the branches are bf16, and adding them to `x` promotes them to f32.
     fn join(&self, x: &Tensor, mut branch: Tensor) -> Tensor {
         if let Some(dropout) = &self.dropout {

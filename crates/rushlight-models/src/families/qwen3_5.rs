@@ -7,7 +7,9 @@ use rushlight::{Result, Tensor};
 use rushlight_gguf::Value as Key;
 use serde::{Deserialize, Serialize};
 
-use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored, StoredExperts};
+use super::decoder::{
+    Blocks, Body, Decoder, Defaults, Ends, RotaryBlock, RotaryBody, Settings, Stored, StoredExperts,
+};
 use super::llama;
 use crate::config::checks::{check_count, check_multiple, check_sizes, refuse_settings};
 use crate::export::{GgufLayout, Ropes};
@@ -260,20 +262,12 @@ impl Blocks for Qwen35 {
                 norms: [layers.rms_norm_of(width, form)?, layers.rms_norm_of(width, form)?],
             })
         };
-        Ok(Box::new(Qwen35Body {
+        Ok(Box::new(RotaryBody {
             layers: self.is_linear.iter().map(block).collect::<Result<_>>()?,
             norm: layers.rms_norm_of(width, form)?,
             rope: Rope::scaled(self.rope.clone()),
         }))
     }
-}
-
-#[derive(Module)]
-struct Qwen35Body {
-    layers: Vec<Block>,
-    norm: RmsNorm,
-    #[module(skip)]
-    rope: Rope,
 }
 
 enum Mixer {
@@ -300,17 +294,7 @@ impl Module for Block {
     }
 }
 
-impl Body for Qwen35Body {
-    fn states(&self, mut x: Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
-        let angles = self.rope.angles(tokens);
-        for block in &self.layers {
-            x = pass.block(|pass| block.forward(&x, tokens, &angles, pass));
-        }
-        self.norm.forward(&tokens.scored(&x))
-    }
-}
-
-impl Block {
+impl RotaryBlock for Block {
     fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
         let normed = self.norms[0].forward(x);
         let mixed = match &self.mixer {

@@ -1,5 +1,6 @@
 //! What Llama and all its relatives have around their blocks: the settings, the embedding and the head.
 
+mod body;
 mod experts;
 mod gguf;
 mod settings;
@@ -10,6 +11,7 @@ use rushlight::nn::{Embedding, Linear, Module, Visitor};
 use rushlight::{Result, Tensor};
 use serde::Serialize;
 
+pub(super) use self::body::{RotaryBlock, RotaryBody};
 pub(super) use self::experts::StoredExperts;
 pub(super) use self::settings::{Defaults, Settings, Stored, check_heads, nullable};
 use crate::heads::{Head, LanguageHead};
