@@ -10,8 +10,12 @@ With --one-gpu, NCCL takes each rank for another host and talks over loopback so
 """
 
 import argparse
+import array
 import json
+import math
 import os
+import random
+import shutil
 import signal
 import socket
 import subprocess
@@ -26,12 +30,26 @@ from typing import Any
 
 from kill_and_resume import write_small_model
 
-PATIENCE_SECONDS = 90
+PATIENCE_SECONDS = 180
 # Five rows do not split evenly over two or three ranks.
 SETTINGS = (
     "--from-scratch --dtype f32 --batch 5 --accumulate 2 --seq 16 --dropout 0 --lr 0.001 "
     "--schedule constant --warmup 0 --val-fraction 0.01 --eval-every 6 --no-sample --resume"
 )
+LLAMA_1B = {
+    "model_type": "llama",
+    "vocab_size": 128256,
+    "hidden_size": 2048,
+    "intermediate_size": 8192,
+    "num_hidden_layers": 16,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "tie_word_embeddings": True,
+}
+# The values that are compared at the start, the middle and the end of each tensor.
+SAMPLED_VALUES = 4096
+OPTIMIZER = "--shard-optimizer"
+COLLECTIVES = ("all-gather", "reduce-scatter", "all-reduce")
 ENDLESS = "--steps 1000000 --save-every 4"
 # Each rank notes its process id, and keeps its messages apart. torchrun would replace `$$`.
 WRAPPER = """rank=${RANK:-$OMPI_COMM_WORLD_RANK}; sh -c 'echo $PPID' >pid$rank
@@ -131,39 +149,86 @@ def train(flags: str) -> str:
     return f"train --model ../model --data ../data.txt --out run {SETTINGS} {flags}"
 
 
+def sampled_weights(run: Path) -> list[float]:
+    values = array.array("f")
+    with (run / "model/model.safetensors").open("rb") as file:
+        length = int.from_bytes(file.read(8), "little")
+        header = json.loads(file.read(length))
+        for name in sorted(header.keys() - {"__metadata__"}):
+            start, end = (offset // 4 for offset in header[name]["data_offsets"])
+            count = min(SAMPLED_VALUES, end - start)
+            for first in (start, (start + end - count) // 2, end - count):
+                file.seek(8 + length + 4 * first)
+                values.fromfile(file, count)
+    return list(values)
+
+
+Result = tuple[list[dict[str, Any]], list[float]]
+
+
+def result_of(job: Job, *stages: tuple[int, str]) -> Result:
+    for ranks, command in stages:
+        job.run(ranks, command)
+    result = job.metrics(), sampled_weights(job.folder / "run")
+    shutil.rmtree(job.folder / "run")
+    return result
+
+
+def difference(found: Result, expected: Result, lr: float) -> str:
+    """Adam scales a gradient that is only rounding up to a whole step, so weights go by a mean."""
+    loss = max(
+        abs(ours.get(key, 0) - theirs.get(key, 0))
+        for ours, theirs in zip(found[0], expected[0], strict=True)
+        for key in ("loss", "val_loss")
+    )
+    weights = math.dist(found[1], expected[1]) / math.sqrt(len(found[1]))
+    report = f"losses within {loss:.1e}, weights {weights:.1e} apart in the root mean square"
+    require(loss < 1e-4 and weights < lr / 50, report)
+    return report
+
+
 def losses(job: Job) -> str:
-    """Two and three ranks, whole and sharded, and a checkpoint under another number of ranks."""
-
-    def metrics(name: str, *stages: tuple[int, str]) -> list[dict[str, Any]]:
-        for ranks, flags in stages:
-            job.run(ranks, train(flags))
-        found = job.metrics()
-        (job.folder / "run").rename(job.folder / name)
-        return found
-
-    expected = metrics("one", (1, "--steps 12"))
+    """Several ranks, whole and sharded, and checkpoints under another number of ranks."""
+    half, whole = train("--steps 6"), train("--steps 12")
+    expected = result_of(job, (1, whole))
     runs = {
-        "two ranks": metrics("two", (2, "--steps 12")),
-        "three sharded, then two": metrics(
-            "three", (3, "--steps 6 --shard-optimizer"), (2, "--steps 12")
-        ),
+        "two ranks": [(2, whole)],
+        "three with the optimizer sharded, then two": [
+            (3, f"{half} --shard-optimizer"),
+            (2, whole),
+        ],
+        "three with the weights sharded, then two": [(3, f"{half} --shard-weights"), (2, whole)],
+        "four with the weights sharded, then one": [(4, f"{half} --shard-weights"), (1, whole)],
     }
-    differences = {
-        name: max(
-            abs(ours.get(key, 0) - theirs.get(key, 0))
-            for ours, theirs in zip(found, expected, strict=True)
-            for key in ("loss", "val_loss")
-        )
-        for name, found in runs.items()
-    }
-    require(max(differences.values()) < 1e-4, differences)
-    return ", ".join(f"{name}: within {value:.1e}" for name, value in differences.items())
+    return "".join(
+        f"\n  {name}: {difference(result_of(job, *stages), expected, 0.001)}"
+        for name, stages in runs.items()
+    )
+
+
+def write_llama(folder: Path, sizes: dict[str, object]) -> None:
+    write_small_model(folder)
+    (folder / "config.json").write_text(json.dumps(LLAMA_1B | sizes))
+
+
+def large(job: Job) -> str:
+    """All weights of a Llama of 1.2B parameters, sharded over two ranks."""
+    if job.args.device != "cuda":
+        return "skipped, since it needs CUDA"
+    write_llama(job.folder / "llama", {})
+    command = train("--steps 4").replace("../model", "llama").replace("--seq 16", "--seq 128")
+    command = command.replace("--lr 0.001", "--lr 0.0001").replace(" --accumulate 2", "")
+    expected = result_of(job, (1, command))
+    report = difference(result_of(job, (2, f"{command} --shard-weights")), expected, 0.0001)
+    speeds = [line for line in job.read("out0").splitlines() if line.startswith("Steady speed")]
+    plans = [line for line in job.read("log0").splitlines() if line.startswith("memory")]
+    return "\n  ".join([report, *plans, *speeds])
 
 
 def lose_rank(job: Job, how: signal.Signals, interrupts: bool = False) -> str:
     """Rank 0 must end in time, name what it waited for, and leave a checkpoint that resumes."""
     timeout = 600 if interrupts else job.args.timeout
-    with job.start(2, train(f"{ENDLESS} --timeout {timeout}")) as process:
+    with job.start(2, train(f"{ENDLESS} --timeout {timeout} {job.args.sharding}")) as process:
         job.await_steps(process, 10)
         survivor = job.pid(0)
         os.kill(job.pid(1), how)
@@ -187,9 +252,45 @@ def lose_rank(job: Job, how: signal.Signals, interrupts: bool = False) -> str:
     return f"rank 0 exited after {seconds:.1f} s with `{errors[-1]}`"
 
 
+def require_unbroken_bytes(job: Job) -> None:
+    for name in ("model/model.safetensors", "metrics.jsonl"):
+        ours, theirs = ((job.folder / run / name).read_bytes() for run in ("run", "unbroken"))
+        require(ours == theirs, f"{name} differs")
+
+
+def kills(job: Job) -> str:
+    """Each of several sharded jobs loses a random rank, every other one during a save."""
+    steps, rng, during_saves = job.args.steps, random.Random(0), 0
+    flags = train(f"--steps {steps} --save-every 2 --keep 1 --shard-weights")
+    flags = flags.replace("--dropout 0", "--dropout 0.1")
+    job.run(3, flags)
+    (job.folder / "run").rename(job.folder / "unbroken")
+
+    def is_saving() -> bool:
+        """Whether there are shares that do not count yet."""
+        folders = job.folder.glob("run/checkpoints/*.shares-*")
+        return any(not folder.with_suffix(".safetensors").exists() for folder in folders)
+
+    for number in range(job.args.kills):
+        with job.start(3, flags) as process:
+            job.await_steps(process, rng.randint(1, steps // 2))
+            victim = job.pid(rng.randrange(3))
+            while number % 2 == 0 and not is_saving() and process.poll() is None:
+                pass
+            time.sleep(rng.random() * (0.002 if number % 2 == 0 else 0.02))
+            os.kill(victim, signal.SIGKILL)
+            require(process.wait(PATIENCE_SECONDS) != 0, "the launcher reported success")
+        during_saves += is_saving()
+        job.run(3, flags)
+        require_unbroken_bytes(job)
+        shutil.rmtree(job.folder / "run")
+    require(during_saves > 0, "no kill fell into a save")
+    return f"{job.args.kills} gave the same bytes, and {during_saves} of them cut a save short"
+
+
 def restart(job: Job) -> str:
     """A job that loses a rank must end with the bytes of one that does not."""
-    flags = train(f"--steps {job.args.steps} --save-every 4 --shard-optimizer")
+    flags = train(f"--steps {job.args.steps} --save-every 4 {job.args.sharding or OPTIMIZER}")
     flags = flags.replace("--dropout 0", "--dropout 0.1")
     job.run(2, flags)
     (job.folder / "run").rename(job.folder / "unbroken")
@@ -203,9 +304,7 @@ def restart(job: Job) -> str:
         require(status == 0, "torchrun did not finish the job")
     resumed = [line for line in job.read("log0").splitlines() if line.startswith("resuming")]
     require(len(resumed) == 1, "the job did not resume")
-    for name in ("model/model.safetensors", "metrics.jsonl"):
-        ours, theirs = ((job.folder / run / name).read_bytes() for run in ("run", "unbroken"))
-        require(ours == theirs, f"{name} differs")
+    require_unbroken_bytes(job)
     return f"the same weights and metrics, {resumed[0]} of {job.args.steps}"
 
 
@@ -220,30 +319,33 @@ def pipeline(job: Job) -> str:
 
 
 def trace(job: Job) -> str:
-    """Only NCCL can overlap. The model is wide, so that the GPU is slower than the host."""
+    """Only NCCL can overlap. The model is large, so that the GPU is slower than the host."""
     if job.args.device != "cuda":
         return "skipped, since it needs CUDA"
-    write_small_model(job.folder / "wide")
-    config = json.loads(job.read("wide/config.json")) | {"n_embd": 512, "n_layer": 6, "n_head": 8}
-    (job.folder / "wide/config.json").write_text(json.dumps(config))
-    flags = "--from-scratch --dtype f32 --batch 512 --seq 128 --steps 8 --val-fraction 0"
-    job.run(2, f"train --model wide --data ../data.txt --out run {flags} --no-sample --profile t")
+    write_llama(job.folder / "llama", {"num_hidden_layers": 4, "vocab_size": 8192})
+    (job.folder / "long.txt").write_text((job.folder / "../data.txt").read_text() * 2)
+    flags = f"--from-scratch --batch 32 --seq 512 --steps 5 --val-fraction 0 {job.args.sharding}"
+    job.run(2, f"train --model llama --data long.txt --out run {flags} --no-sample --profile t")
     if job.args.trace:
         job.args.trace.write_text(job.read("t"))
     events = [event for event in json.loads(job.read("t"))["traceEvents"] if event["ph"] == "X"]
-    backward = [event for event in events if event["args"].get("pass") == "backward"]
-    traffic = [event for event in events if event["name"] == "all-reduce of gradients"]
-    shared = [
-        sum(
-            max(0, min(a["ts"] + a["dur"], b["ts"] + b["dur"]) - max(a["ts"], b["ts"]))
-            for b in backward
-        )
-        for a in traffic
-    ]
-    count = sum(microseconds > 0 for microseconds in shared)
-    report = f"{count} of {len(traffic)} all-reduces overlap kernels of the backward pass"
-    require(2 * count > len(traffic), report)
-    return f"{report}, for {sum(shared) / sum(a['dur'] for a in traffic):.0%} of their time"
+    steps = [event for event in events if event["args"].get("pass") in ("forward", "backward")]
+    kernels = [event for event in steps if not event["name"].startswith(COLLECTIVES)]
+    reports = []
+    for kind in COLLECTIVES[:2] if job.args.sharding else COLLECTIVES[2:]:
+        traffic = [event for event in events if event["name"].startswith(f"{kind} [")]
+        shared = [
+            sum(
+                max(0, min(a["ts"] + a["dur"], b["ts"] + b["dur"]) - max(a["ts"], b["ts"]))
+                for b in kernels
+            )
+            for a in traffic
+        ]
+        count = sum(microseconds > 0 for microseconds in shared)
+        covered = sum(shared) / sum(event["dur"] for event in kernels)
+        reports.append(f"{count} of {len(traffic)} {kind}s overlap {covered:.0%} of the kernels")
+        require(2 * count > len(traffic), reports)
+    return "; ".join(reports)
 
 
 CHECKS: dict[str, Callable[[Job], str]] = {
@@ -252,10 +354,12 @@ CHECKS: dict[str, Callable[[Job], str]] = {
     "freeze": lambda job: lose_rank(job, signal.SIGSTOP),
     "interrupt": lambda job: lose_rank(job, signal.SIGSTOP, interrupts=True),
     "restart": restart,
+    "kills": kills,
+    "large": large,
     "pipeline": pipeline,
     "trace": trace,
 }
-MEASUREMENTS = ("pipeline", "trace")
+MEASUREMENTS = ("large", "pipeline", "trace")
 
 
 def main() -> None:
@@ -266,6 +370,15 @@ def main() -> None:
     parser.add_argument("--one-gpu", action="store_true", help="let all ranks share cuda:0")
     parser.add_argument("--timeout", type=int, default=10, help="the ranks' --timeout")
     parser.add_argument("--steps", type=int, default=40, help="the length of the restarted job")
+    parser.add_argument("--kills", type=int, default=30, help="how many jobs `kills` breaks")
+    parser.add_argument(
+        "--shard-weights",
+        dest="sharding",
+        action="store_const",
+        const="--shard-weights",
+        default="",
+        help="also in the checks of lost ranks and in the trace",
+    )
     parser.add_argument("--jobs", type=int, default=1, help="checks at a time, but measurements")
     parser.add_argument("--checks", nargs="+", choices=CHECKS, default=list(CHECKS))
     parser.add_argument("--trace", type=Path, help="where to keep the trace")

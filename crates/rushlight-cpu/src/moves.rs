@@ -1,7 +1,8 @@
 //! The steps that do little but move memory.
 
+use rushlight_ir::Result;
 use rushlight_ir::backend::IndexFault;
-use rushlight_ir::library::{Call, IndexAdd, PutRows, Role};
+use rushlight_ir::library::{Call, Collective, IndexAdd, Peers, PutRows, Role};
 use rushlight_ir::plan::Place;
 
 use crate::program::{Launch, Run};
@@ -19,6 +20,20 @@ pub fn copy(from: Place, to: Place, bytes: usize) -> Launch {
 
 pub fn fill(to: Place, bytes: usize, byte: u8) -> Launch {
     write_in_parts(to, bytes, move |_, _, part| part.fill(byte))
+}
+
+pub fn exchange(
+    op: Collective,
+    [from, to]: [Place; 2],
+    run: &Run<'_>,
+    peers: &dyn Peers,
+) -> Result<()> {
+    let [given, taken] = op.sizes();
+    // SAFETY: the plan's promise.
+    let output = peers.exchange(op, unsafe { run.address(from).slice(given) }.to_vec())?;
+    // SAFETY: the plan's promise.
+    unsafe { run.address(to).slice_mut(taken) }.copy_from_slice(&output);
+    Ok(())
 }
 
 fn write_in_parts(

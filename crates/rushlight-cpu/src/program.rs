@@ -58,6 +58,8 @@ impl Launch {
                 unreachable!("its fallback is recorded for the CPU")
             }
             Library::Sort(sort) => sort::prepare(sort, call, workers),
+            // The run itself takes it to the other ranks.
+            Library::Collective(_) => Ok(Launch::new(|_| None)),
             Library::Custom(_) => unreachable!("a kernel's fallback is recorded for the CPU"),
         }
     }
@@ -138,8 +140,7 @@ impl Program for CpuProgram {
         let mut spans = Vec::with_capacity(self.launches.len());
         self.run_steps(bindings, |launch| {
             let start = HostMarker::now();
-            launch();
-            spans.push([start, HostMarker::now()]);
+            launch().map(|()| spans.push([start, HostMarker::now()]))
         })?;
         Ok(spans)
     }
@@ -150,7 +151,7 @@ impl CpuProgram {
     fn run_steps(
         &mut self,
         bindings: &Bindings<'_>,
-        mut around: impl FnMut(&mut dyn FnMut()),
+        mut around: impl FnMut(&mut dyn FnMut() -> Result<()>) -> Result<()>,
     ) -> Result<()> {
         let fault = &mut *lock(&self.shared.fault);
         let slots = bindings.scalars.get(..self.plan.scalars).ok_or_else(too_few)?;
@@ -163,8 +164,14 @@ impl CpuProgram {
             host: bindings.host.map(|it| address_of(it, self.plan.host_bytes)).transpose()?,
             scalars: self.scalars.touch(),
         };
-        for launch in &self.launches {
-            around(&mut || *fault = fault.or((launch.body)(&run)));
+        for (step, launch) in self.plan.steps.iter().zip(&self.launches) {
+            around(&mut || match step.action.collective() {
+                Some((op, places)) => moves::exchange(op, places, &run, bindings.peers()?),
+                None => {
+                    *fault = fault.or((launch.body)(&run));
+                    Ok(())
+                }
+            })?;
         }
         Ok(())
     }

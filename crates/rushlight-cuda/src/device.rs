@@ -269,7 +269,6 @@ impl Backend for Device {
     fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
         let mut program = self.program(plan)?;
         program.writes_only(&graph.writes);
-        program.releases_early(&graph.awaited);
         Ok(Box::new(program))
     }
 

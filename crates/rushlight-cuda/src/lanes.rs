@@ -1,36 +1,44 @@
-//! Queues a plan's steps on several streams, for a capture that makes a graph with branches of them.
+//! Queues a plan's steps on several streams. A capture makes a graph with branches of them.
 
 use rushlight_ir::Result;
 use rushlight_ir::lanes::{Lane, Turn};
 
 use crate::driver::{Event, Stream};
 
-/// Lets `launch` queue each step on the stream of its lane. All start after what `main` has been
-/// given, and `main` goes on after all.
+/// Lets `launch` queue each step on the stream of its lane, which for collectives is `peers`. All start
+/// after what `main` has been given, and `main` goes on after all.
 pub(crate) fn queue(
     turns: &[Turn],
-    main: &Stream,
-    launch: impl Fn(usize, &Stream) -> Result<()>,
+    [main, peers]: [&Stream; 2],
+    mut launch: impl FnMut(usize, &Stream) -> Result<()>,
 ) -> Result<()> {
     let end_of = |stream: &Stream| {
         let event = Event::spinning(main.context)?;
         event.record(stream).map(|()| event)
     };
-    let mut others: [Option<Stream>; Lane::COUNT] = Default::default();
+    let has = |lane| turns.iter().any(|turn| turn.lane == lane);
+    let made = |lane| has(lane).then(|| Stream::new(main.context)).transpose();
+    let (from_host, to_host) = (made(Lane::FromHost)?, made(Lane::ToHost)?);
+    let other = |lane| match lane {
+        Lane::Main => None,
+        Lane::FromHost => from_host.as_ref(),
+        Lane::ToHost => to_host.as_ref(),
+        Lane::Peers => Some(peers),
+    };
+    let lanes = [Lane::FromHost, Lane::ToHost, Lane::Peers].into_iter().filter(|&lane| has(lane));
+    let others = Vec::from_iter(lanes.filter_map(other));
+    others.iter().try_for_each(|other| other.wait_for(&end_of(main)?))?;
+
     let mut is_awaited = vec![false; turns.len()];
-    for turn in turns {
-        turn.after.iter().for_each(|&step| is_awaited[step] = true);
-        if turn.lane != Lane::Main && others[turn.lane as usize].is_none() {
-            let stream = others[turn.lane as usize].insert(Stream::new(main.context)?);
-            stream.wait_for(&end_of(main)?)?;
-        }
-    }
+    turns.iter().flat_map(|turn| &turn.after).for_each(|&step| is_awaited[step] = true);
     let mut ends: Vec<Option<Event>> = Vec::with_capacity(turns.len());
-    for (step, turn) in turns.iter().enumerate() {
-        let stream = others[turn.lane as usize].as_ref().unwrap_or(main);
+    let queued = turns.iter().enumerate().try_for_each(|(step, turn)| {
+        let stream = other(turn.lane).unwrap_or(main);
         turn.after.iter().flat_map(|&step| &ends[step]).try_for_each(|end| stream.wait_for(end))?;
         launch(step, stream)?;
         ends.push(is_awaited[step].then(|| end_of(stream)).transpose()?);
-    }
-    others.iter().flatten().try_for_each(|other| main.wait_for(&end_of(other)?))
+        Ok(())
+    });
+    // Work that fails halfway still uses its buffers, whose release waits only for `main`.
+    queued.and(others.iter().try_for_each(|other| main.wait_for(&end_of(other)?)))
 }

@@ -26,7 +26,7 @@ pub(crate) type Resolve<'a> = &'a dyn Fn(Place) -> Address;
 
 /// What was prepared for a step.
 pub(crate) enum Launch {
-    /// Our own kernels. A copy or a fill has none.
+    /// Our own kernels. A copy, a fill or a collective has none.
     Kernels(Vec<Function>),
     Matmul(LibraryMatmul),
     FewRows(Function, Vec<FewRows>),
@@ -63,7 +63,7 @@ fn library_launches(plan: &Plan, shared: &Shared) -> Result<Vec<Option<Launch>>>
                     let places = roles.map(|role| call.place(role.into()));
                     Launch::Convolution(shared.convolution.plan(&problem)?, places)
                 }
-                Provider::Own(_) => return Ok(None),
+                Provider::Own(_) | Provider::Peers => return Ok(None),
             },
             _ => return Ok(None),
         }))
@@ -107,6 +107,7 @@ pub(crate) fn sources_of(
     let chains = site.gpu().compute_capability >= (9, 0)
         && driver >= FIRST_TO_CHAIN
         && plan.inputs.iter().all(|input| !input.on_host)
+        && plan.collectives().next().is_none()
         && plan.steps.iter().any(decodes);
     // Each run starts with a copy, which waits for all earlier runs, so only this plan's writes count.
     let written = chains.then(|| plan.written_regions());
@@ -131,7 +132,9 @@ pub(crate) fn generated(action: &Action, site: &dyn Site) -> Result<Vec<Source>>
         Action::Narrow(narrowing) => kernels::narrow(narrowing),
         Action::Library(call) => match provider_of(call, site)? {
             Provider::Own(own) => own.sources(call, gpu),
-            Provider::CudnnAttention(_) | Provider::CudnnConvolution(_) => Vec::new(),
+            Provider::CudnnAttention(_) | Provider::CudnnConvolution(_) | Provider::Peers => {
+                Vec::new()
+            }
         },
         Action::Matmul(_) | Action::Abreast(_) | Action::Copy { .. } | Action::Fill { .. } => {
             Vec::new()
@@ -157,7 +160,7 @@ pub(crate) fn workspace_bytes(
             (Provider::CudnnConvolution(problem), Some(shared)) => {
                 shared.convolution.plan(&problem)?.workspace_bytes()
             }
-            (_, None) => 0,
+            (Provider::Peers, _) | (_, None) => 0,
         },
         _ => 0,
     })

@@ -5,6 +5,7 @@
 //! Nothing here needs CUDA to build: the driver, NVRTC, cuBLASLt and cuDNN are loaded at run time.
 
 mod attention;
+mod collectives;
 mod convolution;
 mod cudnn;
 mod device;

@@ -1,22 +1,22 @@
 //! A plan that is ready to run: where its regions lie in each run, and its graphs.
 
-use std::ops::Range;
 use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, Program};
 use rushlight_ir::graph::Write;
+use rushlight_ir::lanes::Turn;
 use rushlight_ir::plan::{Action, BUFFER_ALIGNMENT, Place, Region, SCALAR_SLOT_BYTES};
 use rushlight_ir::streams::{Marker, Span};
 use rushlight_ir::{Error, Plan, Result};
 
+use crate::collectives::Collectives;
 use crate::device::Shared;
-use crate::driver::{Address, Stream};
+use crate::driver::{Address, Event, Stream};
 use crate::lanes;
 use crate::launch::{self, Launch};
 use crate::memory::Allocation;
 use crate::ordering::{Access, Point, in_order};
 use crate::replay::Replays;
-use crate::threads::lock;
 use crate::transfer::Transfers;
 
 /// The largest buffer that is staged: copying it takes about as long as launching a kernel.
@@ -31,15 +31,6 @@ struct Slot {
     /// Where it lies in the program's own memory, if it is staged. A batch or a loss has a new
     /// address in each run, and a graph needs the same ones every time.
     staged_at: Option<usize>,
-}
-
-/// A point in a run at which an input is finished, and other streams may take it.
-struct Release {
-    input: usize,
-    /// How many steps come before it.
-    steps: usize,
-    /// The graphs of the steps since the release before.
-    replays: Replays,
 }
 
 /// Where the regions of one run lie.
@@ -71,8 +62,8 @@ pub(crate) struct CudaProgram {
     slots: Vec<Slot>,
     /// The scalar slots, then the staged buffers. Every run writes it, so no two overlap.
     own: Allocation,
-    releases: Vec<Release>,
-    /// The graphs of the steps after the last release.
+    /// Those of a plan with collectives, which no graph can hold.
+    turns_among_ranks: Option<Vec<Turn>>,
     pub replays: Replays,
     has_run: bool,
     is_tuned: bool,
@@ -102,25 +93,19 @@ impl CudaProgram {
         };
         let slots = inputs.chain(outputs).chain(arenas).map(slot).collect();
         let own = transfers.queue.allocate(end)?;
-        let (releases, replays) = (Vec::new(), Replays::new());
+        let turns_among_ranks = plan.collectives().next().map(|_| plan.turns());
         Ok(CudaProgram {
             plan,
             launches,
             slots,
             own,
-            releases,
-            replays,
+            turns_among_ranks,
+            replays: Replays::new(),
             has_run: false,
             is_tuned: false,
             shared,
             transfers,
         })
-    }
-
-    /// Lets other streams take each of these variables as soon as a run is done with it.
-    pub fn releases_early(&mut self, inputs: &[usize]) {
-        let release = |(input, steps)| Release { input, steps, replays: Replays::new() };
-        self.releases = self.plan.finishing_order(inputs).into_iter().map(release).collect();
     }
 
     /// Lets other streams read the inputs that are not among `writes` during a run.
@@ -131,7 +116,8 @@ impl CudaProgram {
 
     /// Each slot's buffer, and what a run does with it.
     fn uses<'a>(&self, bindings: &Bindings<'a>) -> Result<Vec<(&'a Allocation, Access)>> {
-        let (plan, Bindings { inputs, outputs, arenas, host, scalars }) = (&self.plan, *bindings);
+        let (plan, Bindings { inputs, outputs, arenas, host, scalars, .. }) =
+            (&self.plan, *bindings);
         let wanted = [plan.inputs.len(), plan.outputs.len(), plan.arenas.len(), plan.scalars];
         if [inputs.len(), outputs.len(), arenas.len(), scalars.len()] != wanted
             || host.is_some() != (plan.host_bytes > 0)
@@ -175,12 +161,8 @@ impl CudaProgram {
         }
     }
 
-    /// With `marks`, launches the steps one by one, with a timed marker before each and after the last.
-    fn queue(
-        &mut self,
-        bindings: &Bindings<'_>,
-        mut marks: Option<&mut Vec<Arc<dyn Marker>>>,
-    ) -> Result<()> {
+    /// With `spans`, launches the steps one by one, between timed markers.
+    fn queue(&mut self, bindings: &Bindings<'_>, mut spans: Option<&mut Vec<Span>>) -> Result<()> {
         let stream = &self.transfers.queue.stream();
         stream.context.bind()?;
         let mut uses = self.uses(bindings)?;
@@ -206,50 +188,59 @@ impl CudaProgram {
             unsafe { self.launches[number].queue(step, &resolve, fault, stream) }
                 .map_err(|error| Error::Failed(format!("{error}, in the work of {}", step.source)))
         };
-        let mut run_steps = |steps: Range<usize>, replays: &mut Replays| match &mut marks {
-            _ if steps.is_empty() => Ok(()),
-            Some(marks) => {
-                if marks.is_empty() {
-                    marks.push(Point::record(stream, true)?);
-                }
-                for number in steps {
-                    launch(number, stream)?;
-                    marks.push(Point::record(stream, true)?);
+        let mut run_steps = || match (&self.turns_among_ranks, &mut spans) {
+            _ if plan.steps.is_empty() => Ok(()),
+            (Some(turns), spans) => {
+                let collectives = Collectives::new(bindings.peers()?, &self.transfers);
+                let launch = |step: usize, lane: &Stream| match plan.steps[step].action.collective()
+                {
+                    // SAFETY: as for the other steps.
+                    Some((op, places)) => unsafe { collectives.queue(op, places.map(resolve)) },
+                    None => launch(step, lane),
+                };
+                lanes::queue(turns, [stream, &collectives.stream], |step, lane| {
+                    let Some(spans) = spans else { return launch(step, lane) };
+                    let start = timed_point(lane, stream)?;
+                    launch(step, lane)?;
+                    timed_point(lane, stream).map(|end| spans.push([start, end]))
+                })
+            }
+            (None, Some(spans)) => {
+                let mut start = timed_point(stream, stream)?;
+                for step in 0..plan.steps.len() {
+                    launch(step, stream)?;
+                    let end = timed_point(stream, stream)?;
+                    spans.push([std::mem::replace(&mut start, end.clone()), end]);
                 }
                 Ok(())
             }
-            None => {
-                let in_turn = |stream: &Stream| steps.clone().try_for_each(|it| launch(it, stream));
-                let in_lanes = |stream: &Stream| {
-                    let turns = plan.turns(&plan.steps[steps.clone()]);
-                    lanes::queue(&turns, stream, |it, stream| launch(steps.start + it, stream))
-                };
-                replays.run(used, stream, in_turn, in_lanes)
+            (None, None) => {
+                let in_turn =
+                    |stream: &Stream| (0..plan.steps.len()).try_for_each(|it| launch(it, stream));
+                let in_lanes = |stream: &Stream| lanes::queue(&plan.turns(), [stream; 2], launch);
+                self.replays.run(used, stream, in_turn, in_lanes)
             }
         };
-        let mut released = Vec::new();
         // SAFETY: every range lies in a live buffer that is freed after this use.
         let queue_run = || unsafe {
             self.transfers.upload(own, scalars, stream)?;
             for index in (0..first_output).filter(staged) {
                 stream.copy(bound[index], used[index], slots[index].bytes)?;
             }
-            let mut done = 0;
-            for Release { input, steps, replays } in &mut self.releases {
-                run_steps(std::mem::replace(&mut done, *steps)..*steps, replays)?;
-                released.push((*input, Point::record(stream, false)?));
-            }
-            run_steps(done..plan.steps.len(), &mut self.replays)?;
+            run_steps()?;
             (first_output..first_arena)
                 .filter(staged)
                 .try_for_each(|index| stream.copy(used[index], bound[index], slots[index].bytes))
         };
-        in_order(stream, &uses, queue_run)?;
-        for (input, point) in released {
-            lock(&uses[input].0.uses).add(Access::Write, &point);
-        }
-        Ok(())
+        in_order(stream, &uses, queue_run).map(drop)
     }
+}
+
+/// The end of the work on one `lane` of a run on `main`.
+fn timed_point(lane: &Stream, main: &Arc<Stream>) -> Result<Arc<dyn Marker>> {
+    let event = Event::timed(main.context)?;
+    event.record(lane)?;
+    Ok(Arc::new(Point { stream: main.clone(), event }))
 }
 
 impl Program for CudaProgram {
@@ -268,12 +259,11 @@ impl Program for CudaProgram {
         let (plan, fault) = (&self.plan, self.transfers.fault.address);
         let context = self.transfers.queue.stream().context;
         context.bind()?;
-        // Other streams wait for points within a run that has releases, and each part has its own graph.
-        if self.releases.is_empty() && !plan.steps.is_empty() {
+        if self.turns_among_ranks.is_none() && !plan.steps.is_empty() {
             self.replays.capture_ahead(&addresses.used, context, |stream| {
                 let resolve = |place| addresses.of(place);
                 // SAFETY: nothing runs now, and the graph is launched only by a run with these addresses.
-                lanes::queue(&plan.turns(&plan.steps), stream, |step, stream| unsafe {
+                lanes::queue(&plan.turns(), [stream; 2], |step, stream| unsafe {
                     self.launches[step].queue(&plan.steps[step], &resolve, fault, stream)
                 })
             });
@@ -286,9 +276,8 @@ impl Program for CudaProgram {
     }
 
     fn run_timed(&mut self, bindings: &Bindings<'_>) -> Result<Vec<Span>> {
-        let mut marks = Vec::new();
-        self.queue(bindings, Some(&mut marks))?;
-        Ok(marks.windows(2).map(|pair| [pair[0].clone(), pair[1].clone()]).collect())
+        let mut spans = Vec::new();
+        self.queue(bindings, Some(&mut spans)).map(|()| spans)
     }
 
     fn detail(&self, step: usize) -> Option<String> {

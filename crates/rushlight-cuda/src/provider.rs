@@ -39,6 +39,8 @@ pub(crate) enum Provider {
     Own(Box<dyn OwnKernels>),
     CudnnAttention(AttentionProblem),
     CudnnConvolution(ConvolutionProblem),
+    /// The communicator that a run is given.
+    Peers,
 }
 
 /// Kernels of our own for one library op.
@@ -86,6 +88,7 @@ pub(crate) fn choose(op: &Library, site: &dyn Site) -> std::result::Result<Provi
             Provider::Own(Box::new(Chunked { rule: op.0, is_gradient: true }))
         }
         Library::DeltaSteps(op) => Provider::Own(Box::new(*op)),
+        Library::Collective(_) => Provider::Peers,
         Library::Sort(sort) => Provider::Own(Box::new(*sort)),
         Library::Custom(kernel) => Provider::Own(Box::new(kernel.clone())),
     })

@@ -126,7 +126,7 @@ impl Transfers {
     ///
     /// # Safety
     /// The range must be allocated during the call.
-    unsafe fn read(&self, from: Address, bytes: usize) -> Result<Vec<u8>> {
+    pub unsafe fn read(&self, from: Address, bytes: usize) -> Result<Vec<u8>> {
         let (stream, mut data) = (&self.download_stream, Vec::<u8>::new());
         data.try_reserve_exact(bytes).map_err(|_| {
             Error::Failed(format!("the host has no memory for a download of {bytes} bytes"))

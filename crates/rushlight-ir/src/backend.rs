@@ -6,7 +6,7 @@ use std::task::Waker;
 
 use crate::convolution::ConvolutionProblem;
 use crate::kernel::Kernel;
-use crate::library::AttentionProblem;
+use crate::library::{AttentionProblem, Peers};
 use crate::plan::{Action, FusedMatmul, Matmul, SCALAR_SLOT_BYTES};
 use crate::streams::{HostMarker, Marker, Span, Streams, host_nanos};
 use crate::{DType, Graph, Plan};
@@ -303,4 +303,12 @@ pub struct Bindings<'a> {
     /// Present if the plan has [`Plan::host_bytes`].
     pub host: Option<&'a Buffer>,
     pub scalars: &'a [[u8; SCALAR_SLOT_BYTES]],
+    pub peers: Option<&'a dyn Peers>,
+}
+
+impl<'a> Bindings<'a> {
+    /// The other ranks, which a plan with collectives needs.
+    pub fn peers(&self) -> Result<&'a dyn Peers> {
+        self.peers.ok_or_else(|| Error::Unsupported("the other ranks are only planned".into()))
+    }
 }

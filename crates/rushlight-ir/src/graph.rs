@@ -12,7 +12,7 @@ use crate::custom::CustomKernel;
 use crate::layout::Shape;
 pub use crate::library::AttentionOptions;
 use crate::library::{
-    DeltaRule, DeltaRuleGrad, DeltaSteps, GroupedOuter, GroupedProduct, PackedProduct,
+    Collective, DeltaRule, DeltaRuleGrad, DeltaSteps, GroupedOuter, GroupedProduct, PackedProduct,
     PagedAttention,
 };
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
@@ -34,8 +34,6 @@ pub struct Graph {
     pub outputs: Vec<NodeId>,
     /// The variables that change. All reads see the values from before the step.
     pub writes: Vec<Write>,
-    /// The written inputs that another stream waits for. Each is finished as early as it can be.
-    pub awaited: Vec<usize>,
     /// How its plan is to save memory.
     pub economy: Economy,
 }
@@ -224,6 +222,9 @@ pub enum Op {
     DeltaRuleGrad(Box<DeltaRuleGrad>),
     /// Likewise.
     DeltaSteps(Box<DeltaSteps>),
+    /// `(input, the collective before it?)`. The input is first cast to the node's type, and the node
+    /// is as many of the output's first elements as its shape holds.
+    Collective(Collective),
 }
 
 impl Op {

@@ -1,7 +1,7 @@
 //! What every kind of model does alike: starting and loading.
 
 use rushlight::nn::{Module, Visitor};
-use rushlight::{DType, Device, Parameter, Result, Tensor, autocast, no_grad};
+use rushlight::{DType, Device, Parameter, Result, Sharding, Tensor, autocast, no_grad};
 
 use crate::config::Packing;
 use crate::formats::adapter;
@@ -20,6 +20,7 @@ pub struct Model {
     pub(crate) network: Network,
     config: ModelConfig,
     device: Device,
+    sharding: Option<Sharding>,
     pub(crate) origin: Option<Origin>,
 }
 
@@ -162,7 +163,14 @@ impl Model {
                 parameter.set_trainable(false);
             }
         }
-        let model = Self { network, config: config.clone(), device: device.clone(), origin: None };
+        let sharding = network.named_parameters()?.iter().find_map(|(_, it)| it.sharding());
+        let model = Self {
+            network,
+            config: config.clone(),
+            device: device.clone(),
+            sharding,
+            origin: None,
+        };
         let kind = match model.network_head() {
             Some(Head::Language(_)) => ModelKind::CausalLm,
             Some(Head::Labels(_)) if config.kind() == ModelKind::TokenClassifier => config.kind(),
@@ -280,6 +288,11 @@ impl Model {
     /// The device that holds the weights.
     pub fn device(&self) -> &Device {
         &self.device
+    }
+
+    /// The ranks that its weights are divided among, if it was built or loaded [so](rushlight::sharded).
+    pub fn sharding(&self) -> Option<&Sharding> {
+        self.sharding.as_ref()
     }
 
     /// The precision that the model was published in: its config's `dtype`, else its

@@ -45,6 +45,9 @@ impl Model {
     /// The weights are stored in the config's [`weights_dtype`](crate::ModelConfig::weights_dtype).
     /// LoRA's adapters are added to them in f32, a tensor at a time, and the sums are rounded
     /// without bias. The same weights always give the same bytes.
+    ///
+    /// All ranks of a [sharded](Self::sharding) model call this together. They gather a tensor at a
+    /// time, and rank 0 alone writes.
     pub fn save<'a>(
         &self,
         input: impl Into<InputFiles<'a>>,
@@ -77,7 +80,19 @@ impl Model {
                 entry.parts = parts_of(&format!("{}.weight", entry.name), count);
             }
         }
-        write_folder(folder, files, Some((weights::WEIGHTS, entries)))
+        self.write_on_first(folder, files, (weights::WEIGHTS, entries))
+    }
+
+    fn write_on_first(
+        &self,
+        folder: &Path,
+        files: SavedFiles,
+        weights: (&str, Vec<Raw>),
+    ) -> Result<()> {
+        if self.sharding().is_some_and(|ranks| ranks.rank() > 0) {
+            return weights.1.into_iter().try_for_each(|entry| (entry.bytes)().map(drop));
+        }
+        write_folder(folder, files, Some(weights))
     }
 
     fn carried(&self) -> Vec<Raw> {
@@ -149,7 +164,8 @@ impl Model {
             let own = parameters.get(&name).filter(|_| !is_merged);
             let value = own.map_or(value, |parameter| parameter.tensor().detach());
             let is_computed = own.is_none_or(|it| it.is_packed() || it.dtype() != dtype)
-                || map.is_transposed(&name);
+                || map.is_transposed(&name)
+                || self.sharding().is_some();
             let value = map.turned(&name, value);
             let value =
                 if is_merged { round_unbiased(&value, dtype, &name) } else { value.to(dtype) };
@@ -190,7 +206,7 @@ impl Model {
         }
         let entry = |(name, value)| Entry::exact((format!("{}{name}", adapter::PREFIX), value));
         let entries = tensors.into_iter().map(entry).map(Raw::from).collect();
-        write_folder(folder.as_ref(), files, Some((adapter::WEIGHTS, entries)))
+        self.write_on_first(folder.as_ref(), files, (adapter::WEIGHTS, entries))
     }
 
     /// The trained parameters, under the names that `peft` has for them.

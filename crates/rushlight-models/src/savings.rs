@@ -2,7 +2,7 @@
 
 /// How a model saves memory. By default it does not. Only [`tile_elements`](Self::tile_elements)
 /// changes the rounding.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, serde::Deserialize, PartialEq, serde::Serialize)]
 #[non_exhaustive]
 pub struct Savings {
     /// Whether blocks keep only their input, and are computed again in the backward pass.

@@ -14,7 +14,7 @@ use crate::grading::Judge;
 use crate::memory::Division;
 use crate::questions::Questions;
 use crate::step::InFlight;
-use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, Trial, inference_groups};
+use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, Trial};
 use crate::{Evaluation, Event, Grading, Guidance, Loss, Reading, Sampling, Task};
 
 /// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
@@ -155,7 +155,7 @@ pub(crate) struct Scorer<'a> {
     model: &'a Model,
     set: &'a Set,
     packer: Packer,
-    batch: usize,
+    bounds: Bounds,
     dtype: DType,
 }
 
@@ -179,7 +179,7 @@ impl<'a> Scorer<'a> {
         dtype: DType,
     ) -> Self {
         let packer = Packer::for_inference(&**set, rows, bounds);
-        Self { model, set, packer, batch: bounds.batch, dtype }
+        Self { model, set, packer, bounds, dtype }
     }
 
     /// Each size of pass that [`infer`](Self::infer) may have, the largest first.
@@ -201,7 +201,13 @@ impl<'a> Scorer<'a> {
         })
     }
 
-    /// `report` is told how many of the rows are done.
+    /// The rank that scores each of `rows`.
+    pub fn owners(&self, rows: &[usize]) -> Vec<usize> {
+        let groups = self.bounds.inference_groups(rows);
+        groups.flat_map(|group| self.bounds.share.owners(&**self.set, group)).collect()
+    }
+
+    /// Those of this rank's part of `rows`. `report` is told how many of that are done.
     pub fn score(&self, rows: &[usize], report: &mut dyn FnMut(usize)) -> Result<Scores> {
         let mut outputs = Vec::new();
         let keep = |_, own| {
@@ -211,7 +217,7 @@ impl<'a> Scorer<'a> {
         Ok(Scores { loss: self.infer(rows, report, keep)?, outputs })
     }
 
-    /// Hands `take` each of `rows` in order, with its outputs, and returns the sum of their losses.
+    /// Hands `take` each row of that part in order, with its outputs, and returns the sum of their losses.
     pub fn infer(
         &self,
         rows: &[usize],
@@ -220,9 +226,9 @@ impl<'a> Scorer<'a> {
     ) -> Result<f64> {
         let (device, mut in_flight) = (self.model.device(), InFlight::new());
         let (mut loss, mut done) = (0.0, 0);
-        for group in inference_groups(rows, self.batch) {
+        for group in self.bounds.inference_groups(rows) {
             let (mut passes, mut outputs) =
-                (self.packer.split(&**self.set, group).into_iter().peekable(), HashMap::new());
+                (self.packer.own_passes(&**self.set, group).into_iter().peekable(), HashMap::new());
             while let Some(pass) = passes.next() {
                 let (batch, mut width) = (self.set.batch(&pass, device)?, 0);
                 let result = device.step(|| {
@@ -244,7 +250,8 @@ impl<'a> Scorer<'a> {
                     report(done);
                 }
             }
-            for &row in group {
+            let share = self.bounds.share;
+            for row in share.deal(&**self.set, group).swap_remove(share.rank) {
                 take(
                     row,
                     (0..).map_while(|part| outputs.remove(&(row, part))).flatten().collect(),

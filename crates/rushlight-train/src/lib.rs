@@ -62,7 +62,7 @@ pub use objective::{
 };
 pub use objectives::Task;
 pub use predict::{Prediction, predict};
-pub use preview::{Example, Preview, Span, preview, preview_on};
+pub use preview::{Example, Preview, Span, preview, preview_among, preview_on};
 pub use report::{
     AnsweredPrompt, GradedAnswer, MemoryFigures, SpeedFigures, Status, Summary, compare_runs,
 };

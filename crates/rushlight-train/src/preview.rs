@@ -1,10 +1,12 @@
 //! The data as the model would see it.
 
+use std::num::NonZeroUsize;
+
 use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelFiles, Tokenizer};
 
 use crate::task::{Setup, Unsplit};
-use crate::trainer::plan_alone;
+use crate::trainer::plan_ahead;
 use crate::{Content, Event, MemoryPlan, TrainSettings};
 
 /// A long chat can have hundreds, each with all that came before.
@@ -74,11 +76,25 @@ pub fn preview_on(
     model: &ModelFiles,
     settings: &TrainSettings,
     count: usize,
+    on_event: impl FnMut(Event<'_>),
+) -> Result<(Preview, Result<MemoryPlan>)> {
+    preview_among(NonZeroUsize::MIN, device, model, settings, count, on_event)
+}
+
+/// The same for the first of so many `ranks`, each with a device like this one.
+pub fn preview_among(
+    ranks: NonZeroUsize,
+    device: &Device,
+    model: &ModelFiles,
+    settings: &TrainSettings,
+    count: usize,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<(Preview, Result<MemoryPlan>)> {
+    let ranks = ranks.get();
+    settings.check_sharding(ranks)?;
     let (preview, setup) =
         read(model, settings, count, settings.computing.dtype_on(device), &mut on_event)?;
-    Ok((preview, plan_alone(&setup, settings, device)))
+    Ok((preview, plan_ahead(&setup, settings, ranks, device)))
 }
 
 fn read(

@@ -11,7 +11,7 @@ use crate::task::Preprocessor;
 const DEFAULT_PROMPT: &str = "The";
 
 impl Trained {
-    /// A prompt and what the model writes after it. A classifier has no sample.
+    /// A prompt and what the model writes after it. A classifier has no sample, and nor has a sharded model.
     ///
     /// A model that learned chats takes `prompt` as the user's message, and without one answers the
     /// first chat of its validation data.
@@ -21,7 +21,7 @@ impl Trained {
         settings: &GenerateSettings,
     ) -> Result<Option<String>> {
         let (Some(model), Some(Preprocessor::Tokenizer(tokenizer))) =
-            (self.model.as_own::<CausalLm>(), &self.model.preprocessor)
+            (self.model::<CausalLm>(), &self.model.preprocessor)
         else {
             return Ok(None);
         };

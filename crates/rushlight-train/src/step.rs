@@ -2,14 +2,15 @@
 
 use std::collections::VecDeque;
 
-use rushlight::comm::{Communicator, DataParallel};
+use rushlight::comm::DataParallel;
 use rushlight::nn::{Module, Stateful};
-use rushlight::optim::{Accumulator, AdamW, LossScale, StepReport};
+use rushlight::optim::{Accumulator, AdamW, LossScale};
 use rushlight::{
     DType, Draft, Gradients, Readback, Result, Tensor, Variable, autocast, autocast_fp8, on_host,
 };
 
 use crate::memory::OptimizerOnHost;
+use crate::settings::Sharded;
 use crate::task::{Batch, Model, StepInput};
 use crate::{Loss, TrainSettings};
 
@@ -70,25 +71,23 @@ impl Outcome {
 
 impl<'a> Stepper<'a> {
     pub fn alone(model: &'a Model, stepping: Stepping, offloaded: OptimizerOnHost) -> Result<Self> {
-        Self::among(None, false, model, stepping, offloaded)
+        Self::among(None, Sharded::Nothing, model, stepping, offloaded)
     }
 
-    /// With `comm`, steps are over the batches of all its ranks, who call this together.
+    /// With `parallel`, steps are over the batches of all its ranks.
     pub fn among(
-        comm: Option<&Communicator>,
-        is_sharded: bool,
+        mut parallel: Option<DataParallel>,
+        sharded: Sharded,
         model: &'a Model,
         stepping @ Stepping { weight_decay, clip, dtype, .. }: Stepping,
         offloaded: OptimizerOnHost,
     ) -> Result<Self> {
-        let mut parallel =
-            comm.map(|comm| DataParallel::new(comm, model.changing())).transpose()?;
         let build = || {
             let optimizer = on_host(offloaded >= OptimizerOnHost::Moments, || AdamW::new(model));
             Ok(optimizer?.weight_decay(weight_decay).clip(clip))
         };
         let optimizer = match &mut parallel {
-            Some(parallel) if is_sharded => parallel.shard(build)?,
+            Some(parallel) if sharded == Sharded::Optimizer => parallel.shard(build)?,
             _ => build()?,
         };
         let output_sums = match model.objective.summed_outputs() {
@@ -128,9 +127,7 @@ impl<'a> Stepper<'a> {
     /// Records the gradients of a batch's part of a step on `scored` items, in the step's precision.
     fn gradients(&self, scored: usize) -> impl Fn(Batch) -> Gradients + use<'a> {
         let (model, stepping, scale) = (self.model, self.stepping, self.scale.clone());
-        // Ranks divide by their joint count once their gradients are summed.
-        let (weight, terms) =
-            if self.parallel.is_some() { (1.0, scored) } else { (1.0 / scored.max(1) as f64, 1) };
+        let weight = 1.0 / scored.max(1) as f64;
         let sums = self.output_sums.clone();
         move |batch| {
             let Loss { sum: loss, outputs } = stepping.in_precision(|| model.loss(&batch));
@@ -138,7 +135,7 @@ impl<'a> Stepper<'a> {
                 sums.assign(&(sums.tensor() + outputs.detach().to(DType::F32).sum_dim(0, false)));
             }
             match &scale {
-                Some(scale) => scale.backward(&(loss * weight), terms),
+                Some(scale) => scale.backward(&(loss * weight), 1),
                 None => (loss * weight).backward(),
             }
         }
@@ -153,8 +150,7 @@ impl<'a> Stepper<'a> {
     pub fn rehearse(&mut self, batch: Batch) -> Result<()> {
         let (gradients, device) = (self.gradients(1), self.model.device());
         if !self.updates_apart {
-            return device
-                .rehearse(|| update(&mut self.optimizer, self.scale.as_ref(), gradients(batch)));
+            return device.rehearse(|| self.update(gradients(batch)));
         }
         let rehearsed = device.rehearse(|| self.accumulator.add(gradients(batch)));
         self.accumulator.clear();
@@ -167,14 +163,13 @@ impl<'a> Stepper<'a> {
         if adds_up {
             return device.draft(|| self.accumulator.add(gradients(batch)));
         }
-        device.draft(|| update(&mut self.optimizer, self.scale.as_ref(), gradients(batch)))
+        device.draft(|| self.update(gradients(batch)))
     }
 
     /// Records the end of a step after [such passes](Self::draft_pass), with its `last` if that is part of it.
     pub fn draft_update(&mut self, last: Option<Batch>) -> Result<Draft> {
         let (gradients, device) = (self.gradients(1), self.model.device());
-        let all = || self.accumulator.finish(last.map_or_else(Gradients::new, gradients));
-        device.draft(|| update(&mut self.optimizer, self.scale.as_ref(), all()))
+        device.draft(|| self.finish(last.map_or_else(Gradients::new, gradients)))
     }
 
     /// Starts a step on the mean loss of its scored items, and does not wait for it.
@@ -190,13 +185,26 @@ impl<'a> Stepper<'a> {
             device.step(|| self.accumulator.add(gradients(batch)))?;
         }
         self.optimizer.set_lr(lr);
-        let all = || self.accumulator.finish(last.map_or_else(Gradients::new, gradients));
-        let Some(parallel) = &mut self.parallel else {
-            return device.step(|| update(&mut self.optimizer, self.scale.as_ref(), all()));
-        };
-        let gradients = parallel.gradients(scored, all)?.0;
-        let loss = loss_of(&gradients);
-        Ok(conclude(loss, parallel.update(&mut self.optimizer, gradients)?, self.scale.as_ref()))
+        device.step(|| self.finish(last.map_or_else(Gradients::new, gradients)))
+    }
+
+    /// Records the update by the sums so far and the `last` gradients.
+    fn finish(&mut self, last: Gradients) -> Tensor {
+        let all = self.accumulator.finish(last);
+        self.update(all)
+    }
+
+    /// Records the update by this rank's `gradients` and the others', and returns what [`Outcome::wait`] reads.
+    fn update(&mut self, mut gradients: Gradients) -> Tensor {
+        if let Some(parallel) = &self.parallel {
+            gradients = parallel.sum(gradients);
+        }
+        let loss = gradients.loss().expect("backward records its loss").clone();
+        let report = self.optimizer.step(gradients);
+        if let Some(scale) = &self.scale {
+            scale.update(&loss, &report);
+        }
+        Tensor::stack(&[loss, report.grad_norm().clone(), report.applied().to(DType::F32)], 0)
     }
 
     /// A step without a pass has gradients of zero, so its update is that of the optimizer's momentum.
@@ -221,22 +229,6 @@ impl<'a> Stepper<'a> {
             Some(taken)
         })
     }
-}
-
-fn update(optimizer: &mut AdamW, scale: Option<&LossScale>, gradients: Gradients) -> Tensor {
-    conclude(loss_of(&gradients), optimizer.step(gradients), scale)
-}
-
-fn loss_of(gradients: &Gradients) -> Tensor {
-    gradients.loss().expect("backward records its loss").clone()
-}
-
-/// Moves the scale on, and returns what [`Outcome::wait`] reads.
-fn conclude(loss: Tensor, report: StepReport, scale: Option<&LossScale>) -> Tensor {
-    if let Some(scale) = scale {
-        scale.update(&loss, &report);
-    }
-    Tensor::stack(&[loss, report.grad_norm().clone(), report.applied().to(DType::F32)], 0)
 }
 
 /// Results on their way from the device, oldest first, each with a note from the host.

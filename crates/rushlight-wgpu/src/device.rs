@@ -154,10 +154,9 @@ impl Backend for Device {
     }
 
     fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
-        let (pages, page_bytes) = (&self.memory.find(buffer, bytes)?.pages, self.memory.page_bytes);
-        let lengths = (0..bytes).step_by(page_bytes).map(|start| page_bytes.min(bytes - start));
-        let sources: Vec<_> =
-            pages.iter().zip(lengths).chain([(&self.fault, FAULT_BYTES)]).collect();
+        let mut sources =
+            transfer::by_pages(&self.memory, self.memory.find(buffer, bytes)?, 0..bytes);
+        sources.push((&self.fault, 0..FAULT_BYTES));
         let readback = Box::new(Readback::start(&self.memory, &sources)?);
         if self.memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
             // Polling takes OpenGL's one context, and wgpu panics if another thread holds it for long.

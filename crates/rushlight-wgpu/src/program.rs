@@ -6,8 +6,9 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, Program};
-use rushlight_ir::plan::{BUFFER_ALIGNMENT, Region, SCALAR_SLOT_BYTES};
-use rushlight_ir::streams::Span;
+use rushlight_ir::library::Collective;
+use rushlight_ir::plan::{BUFFER_ALIGNMENT, Place, Region, SCALAR_SLOT_BYTES};
+use rushlight_ir::streams::{HostMarker, Span};
 use rushlight_ir::{Error, Plan, Result};
 
 use crate::device::Device;
@@ -23,6 +24,8 @@ const MOST_IN_SUBMISSION: usize = MOST_PASSES;
 pub(crate) struct WgpuProgram {
     plan: Plan,
     submissions: Vec<Submission>,
+    /// Each with the number of submissions before it, and its input and output.
+    collectives: Vec<(usize, (Collective, [Place; 2]))>,
     /// The scalar slots, if a shader reads them from memory and not from its arguments.
     scalars: Option<Allocation>,
     /// The name of each dispatch of each step.
@@ -59,16 +62,21 @@ impl WgpuProgram {
         let memory = device.memory.clone();
         let dispatches: Vec<&Dispatch> = steps.iter().flatten().collect();
         let mut submissions: Vec<Submission> = Vec::new();
-        for (dispatch, pipeline) in
-            zip(&dispatches, device.pipelines.get(&memory.queue, &dispatches)?)
-        {
-            let has_room = submissions.last().is_some_and(|last| {
-                last.launches.len() < MOST_IN_SUBMISSION
-                    && last.work.saturating_add(dispatch.work)
-                        <= device.capabilities.submission_work
-            });
-            submissions.extend((!has_room).then(Submission::default));
-            submissions.last_mut().expect("there is one now").push(dispatch, pipeline);
+        let mut pipelines = device.pipelines.get(&memory.queue, &dispatches)?.into_iter();
+        let mut collectives = Vec::new();
+        for (step, own) in zip(&plan.steps, steps) {
+            collectives.extend(step.action.collective().map(|it| (submissions.len(), it)));
+            for (dispatch, pipeline) in zip(own, &mut pipelines) {
+                let is_open =
+                    collectives.last().is_none_or(|&(before, _)| before < submissions.len());
+                let has_room = submissions.last().is_some_and(|last| {
+                    last.launches.len() < MOST_IN_SUBMISSION
+                        && last.work.saturating_add(dispatch.work)
+                            <= device.capabilities.submission_work
+                });
+                submissions.extend((!(is_open && has_room)).then(Submission::default));
+                submissions.last_mut().expect("there is one now").push(dispatch, pipeline);
+            }
         }
         for submission in &mut submissions {
             let usage = wgpu::BufferUsages::UNIFORM | wgpu::BufferUsages::COPY_DST;
@@ -82,6 +90,7 @@ impl WgpuProgram {
         Ok(WgpuProgram {
             plan,
             submissions,
+            collectives,
             scalars: scalars.transpose()?,
             names: steps.iter().map(names).collect(),
             timestamps: device.timestamps.clone(),
@@ -158,7 +167,7 @@ impl Launch {
     fn bind<'a>(
         &mut self,
         allocation: impl Fn(Region) -> &'a Allocation,
-        [uniform, fault]: [&'a wgpu::Buffer; 2],
+        [uniform, fault]: [&wgpu::Buffer; 2],
         memory: &Memory,
     ) -> Result<()> {
         let ids = self.bindings.iter().map(|binding| allocation(binding.region).id);
@@ -205,6 +214,10 @@ impl Program for WgpuProgram {
         let dispatches = self.queue(bindings, clock.as_deref())?;
         let mut rest = &dispatches[..];
         let span = |names: &Vec<String>| {
+            if names.is_empty() {
+                // A collective, which the device's clock does not see.
+                return Some([HostMarker::now(), HostMarker::now()]);
+            }
             let own = rest.split_off(..names.len())?;
             Some([own.first()?[0].clone(), own.last()?[1].clone()])
         };
@@ -243,9 +256,17 @@ impl WgpuProgram {
         if let Some(slots) = &self.scalars {
             transfer::upload(memory, slots, 0, scalars.as_flattened())?;
         }
-        let mut spans = Vec::new();
-        for submission in &mut self.submissions {
-            spans.extend(submission.submit(scalars.as_flattened(), memory, clock)?);
+        let (mut spans, mut collectives) = (Vec::new(), self.collectives.iter().peekable());
+        for number in 0..=self.submissions.len() {
+            while let Some((_, (op, [from, to]))) = collectives.next_if(|it| it.0 == number) {
+                let input =
+                    transfer::read(memory, allocation(from.region), from.offset, op.sizes()[0])?;
+                let output = bindings.peers()?.exchange(*op, input)?;
+                transfer::upload(memory, allocation(to.region), to.offset, &output)?;
+            }
+            if let Some(submission) = self.submissions.get_mut(number) {
+                spans.extend(submission.submit(scalars.as_flattened(), memory, clock)?);
+            }
         }
         memory.queue.keep_bounded();
         memory.queue.check().map(|()| spans)

@@ -1,5 +1,6 @@
 //! Copies between the host and the device.
 
+use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::{Wake, Waker};
@@ -48,6 +49,30 @@ pub(crate) fn upload(
     Ok(())
 }
 
+/// Waits for the `bytes` of `allocation` from `start` on, which a word divides.
+pub(crate) fn read(
+    memory: &Arc<Memory>,
+    allocation: &Allocation,
+    start: usize,
+    bytes: usize,
+) -> Result<Vec<u8>> {
+    Readback::start(memory, &by_pages(memory, allocation, start..start + bytes))?.into_bytes()
+}
+
+/// The part of `range` in each page that has one.
+pub(crate) fn by_pages<'a>(
+    memory: &Memory,
+    allocation: &'a Allocation,
+    range: Range<usize>,
+) -> Vec<(&'a wgpu::Buffer, Range<usize>)> {
+    let part = |(number, page): (usize, _)| {
+        let within =
+            |at: usize| at.saturating_sub(number * memory.page_bytes).min(memory.page_bytes);
+        (page, within(range.start)..within(range.end))
+    };
+    allocation.pages.iter().enumerate().map(part).filter(|(_, part)| !part.is_empty()).collect()
+}
+
 /// Buffers on their way to the host.
 pub(crate) struct Readback {
     /// Each with the number of its bytes that count.
@@ -66,18 +91,23 @@ struct Mapping {
 }
 
 impl Readback {
-    /// Queues a copy of the first bytes of each of `sources`.
-    pub fn start(memory: &Arc<Memory>, sources: &[(&wgpu::Buffer, usize)]) -> Result<Readback> {
-        let (queue, total) = (&memory.queue, sources.iter().map(|(_, bytes)| bytes).sum());
+    /// Queues a copy of each of `sources`.
+    pub fn start(
+        memory: &Arc<Memory>,
+        sources: &[(&wgpu::Buffer, Range<usize>)],
+    ) -> Result<Readback> {
+        let (queue, total) = (&memory.queue, sources.iter().map(|(_, range)| range.len()).sum());
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let stage = |&(_, bytes): &(_, usize)| Ok((memory.buffer(bytes, usage, total)?, bytes));
+        let stage = |(_, range): &(_, Range<usize>)| {
+            Ok((memory.buffer(range.len(), usage, total)?, range.len()))
+        };
         let staged: Vec<_> = sources.iter().map(stage).collect::<Result<_>>()?;
         queue.guard(|| {
             let mut encoder = queue.device.create_command_encoder(&Default::default());
-            for (&(source, bytes), (buffer, _)) in sources.iter().zip(&staged) {
+            for ((source, range), (buffer, bytes)) in sources.iter().zip(&staged) {
                 encoder.copy_buffer_to_buffer(
                     source,
-                    0,
+                    range.start as u64,
                     buffer,
                     0,
                     bytes.next_multiple_of(WORD) as u64,

@@ -43,6 +43,19 @@ impl DType {
         !self.is_float() && !matches!(self, DType::Bool)
     }
 
+    pub(crate) const fn of_ir(dtype: ir::DType) -> DType {
+        match dtype {
+            ir::DType::F32 => DType::F32,
+            ir::DType::BF16 => DType::BF16,
+            ir::DType::F16 => DType::F16,
+            ir::DType::I64 => DType::I64,
+            ir::DType::I32 => DType::I32,
+            ir::DType::U32 => DType::U32,
+            ir::DType::U8 => DType::U8,
+            ir::DType::Bool => DType::Bool,
+        }
+    }
+
     pub(crate) const fn ir(self) -> ir::DType {
         match self {
             DType::F32 => ir::DType::F32,

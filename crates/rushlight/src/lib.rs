@@ -42,6 +42,7 @@ pub mod nn;
 pub mod optim;
 pub mod profile;
 mod scope;
+mod sharding;
 mod stream;
 mod tensor;
 #[cfg(feature = "testing")]
@@ -66,6 +67,7 @@ pub use rushlight_ir::backend::ASSUMED_MEMORY_BYTES;
 #[doc(no_inline)]
 pub use rushlight_wgpu::wgpu;
 pub use scope::{autocast, autocast_fp8, no_grad, on_host};
+pub use sharding::{Sharding, sharded};
 pub use stream::{Event, Stream, TimedEvent};
 pub use tensor::{AttentionOptions, Dim, IGNORED_LABEL, Operand, Readback, Tensor};
 pub use tensor::{ConvOptions, Interpolation, PerAxis, PoolOptions};

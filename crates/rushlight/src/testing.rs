@@ -268,8 +268,12 @@ pub struct PlanReport {
     pub kernels: usize,
     /// The number of launches of matrix products.
     pub matmuls: usize,
-    /// For each variable that another stream waits for, the products before it is finished.
-    pub matmuls_before_awaited: Vec<usize>,
+    /// The number of collectives.
+    pub collectives: usize,
+    /// For each gather, the products before it.
+    pub matmuls_before_gathers: Vec<usize>,
+    /// The same for each sum over the ranks.
+    pub matmuls_before_sums: Vec<usize>,
     /// The number of passes of convolutions.
     pub convolutions: usize,
     /// The number of fused attentions.
@@ -309,17 +313,8 @@ pub struct PlanReport {
 pub fn last_plan(device: &Device) -> PlanReport {
     let mut engine = device.engine();
     let nodes = engine.plans.selected_graph().nodes.len();
-    let awaited = engine.plans.selected_graph().awaited.clone();
     let plan = engine.plans.selected().plan();
-    let matmuls_before = |(_, end): (usize, usize)| {
-        plan.steps[..end].iter().filter(|step| matches!(step.action, Action::Matmul(_))).count()
-    };
     let mut report = PlanReport {
-        matmuls_before_awaited: plan
-            .finishing_order(&awaited)
-            .into_iter()
-            .map(matmuls_before)
-            .collect(),
         text: plan.to_string(),
         nodes,
         state_copies: plan.state_copies,
@@ -349,6 +344,13 @@ pub fn last_plan(device: &Device) -> PlanReport {
                     &mut report.attention_grads
                 }
                 Library::IndexAdd(_) => &mut report.index_adds,
+                Library::Collective(op) => {
+                    match op.reduces() {
+                        true => report.matmuls_before_sums.push(report.matmuls),
+                        false => report.matmuls_before_gathers.push(report.matmuls),
+                    }
+                    &mut report.collectives
+                }
                 Library::Sort(_) => &mut report.sorts,
                 Library::Custom(_) => &mut report.customs,
             },

@@ -1,8 +1,10 @@
 //! `rushlight train --dry-run`.
 
+use std::num::NonZeroUsize;
+
 use indicatif::HumanCount;
 use rushlight::{Device, Result};
-use rushlight_train::{Preview, Span, preview, preview_on};
+use rushlight_train::{Preview, Span, preview, preview_among};
 
 use super::train_flags::Flags;
 use crate::flags::open_model;
@@ -21,7 +23,9 @@ pub fn run(flags: &Flags) -> Result<()> {
     let Ok(device) = device else {
         return show(preview(&model, &settings, SHOWN_ROWS, progress::data)?);
     };
-    let (found, plan) = preview_on(&device, &model, &settings, SHOWN_ROWS, progress::data)?;
+    let ranks = NonZeroUsize::new(flags.ranks.device.names().count()).expect("a list has a name");
+    let (found, plan) =
+        preview_among(ranks, &device, &model, &settings, SHOWN_ROWS, progress::data)?;
     show(found)?;
     match plan {
         Ok(plan) => output::result(format_args!("memory on {device}: {plan}")),

@@ -43,7 +43,7 @@ fn the_best_weights_are_saved_unless_the_last_are_asked_for() {
 
 #[test]
 fn they_outlast_kills_on_one_rank_or_two_and_in_an_adapter() {
-    for flags in ["cpu", "cpu,cpu", "cpu --lora 4 --lora-dropout 0.1"] {
+    for flags in ["cpu", "cpu,cpu", "cpu,cpu --shard-weights", "cpu --lora 4 --lora-dropout 0.1"] {
         let ((unbroken, command), (broken, _)) = (overfitting(), overfitting());
         let command = command.replace("cpu", flags) + " --save-every 4 --keep 1 --resume";
         unbroken.run(&command).succeeds();

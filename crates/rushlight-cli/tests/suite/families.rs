@@ -36,13 +36,15 @@ fn assert_close(found: &[f64], expected: &[f64], limit: f64) {
 #[test]
 fn each_resumes_exactly_and_trains_alike_on_two_ranks() {
     for (number, settings) in tiny_families().iter().enumerate() {
-        let [whole, parts, ranks] = [(); 3].map(|()| sandbox(settings));
+        let [whole, parts, ranks, shares] = [(); 4].map(|()| sandbox(settings));
         let lora = if number % 2 == 0 { " --lora 2" } else { "" };
         let losses = train(&whole, "cpu", &format!("--steps 3{lora}"));
         train(&parts, "cpu", &format!("--steps 2{lora}"));
         train(&parts, "cpu", &format!("--steps 3 --resume{lora}"));
         assert!(whole.result() == parts.result(), "{settings}");
         assert_close(&train(&ranks, "cpu,cpu", &format!("--steps 3{lora}")), &losses, 1e-4);
+        let sharded = train(&shares, "cpu,cpu", &format!("--steps 3{lora} --shard-weights"));
+        assert_close(&sharded, &losses, 1e-4);
     }
 }
 

@@ -33,7 +33,11 @@ fn f16_follows_f32_on_one_rank_and_on_two() {
         )
     };
     let exact = losses("--device cpu");
-    for flags in ["--device cpu --dtype f16", "--device cpu,cpu --dtype f16"] {
+    for flags in [
+        "--device cpu --dtype f16",
+        "--device cpu,cpu --dtype f16",
+        "--device cpu,cpu --dtype f16 --shard-weights",
+    ] {
         let narrow = losses(flags);
         assert!(narrow != exact);
         let is_close = |(narrow, exact): (&f64, &f64)| (narrow / exact - 1.0).abs() < 0.01;

@@ -68,6 +68,16 @@ fn broken_and_misplaced_images_are_named_before_the_first_step() {
 }
 
 #[test]
+fn sharding_changes_nothing_although_an_epoch_ends_with_a_rank_that_has_no_image() {
+    let [whole, sharded] = ["", " --shard-weights"].map(|flag| {
+        let sandbox = with_photos();
+        sandbox.run(&format!("{TRAIN},cpu --steps 4 --val-data photos{flag}")).succeeds();
+        [sandbox.curve("loss"), sandbox.curve("val_loss")[3..].to_vec()].concat()
+    });
+    crate::assert_close(&sharded, &whole, 1e-3);
+}
+
+#[test]
 fn a_run_that_would_learn_the_wrong_thing_is_refused() {
     let sandbox = with_photos();
     sandbox.run(&format!("{TRAIN},cpu,cpu")).fails(&["batch norm", "--batch to 6"]);

@@ -30,6 +30,7 @@ mod resume;
 #[cfg(unix)]
 mod rewards;
 mod runs_as_models;
+mod sharded_weights;
 #[cfg(unix)]
 mod signals;
 mod stored_runs;

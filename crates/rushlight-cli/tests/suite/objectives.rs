@@ -254,6 +254,7 @@ fn negatives_span_the_step_however_it_is_split_into_passes_and_among_ranks() {
         "cpu --batch 2 --accumulate 3",
         "cpu,cpu --batch 6",
         "cpu,cpu --batch 3 --accumulate 2",
+        "cpu,cpu,cpu,cpu --batch 3 --accumulate 2 --shard-weights",
     ]
     .map(|split| {
         let flags = "--steps 4 --lr 0.003 --dropout 0 --val-fraction 0";

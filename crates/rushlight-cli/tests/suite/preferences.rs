@@ -271,16 +271,19 @@ fn a_run_resumes_exactly_with_its_kept_scores_or_without_them() {
 #[test]
 fn ranks_and_smaller_passes_take_the_same_steps() {
     for rows in [pair, judged] {
-        let [whole, others @ ..] =
-            ["4 --device cpu", "4 --device cpu,cpu,cpu", "1 --accumulate 4 --device cpu"].map(
-                |flags| {
-                    let sandbox = with_rows(rows);
-                    let train = TRAIN.replace("--batch 4", &format!("--batch {flags}"));
-                    sandbox.run(&format!("{train} --steps 9 --eval-every 9")).succeeds();
-                    let validated = sandbox.curve("val_loss")[8..].to_vec();
-                    [sandbox.curve("loss"), sandbox.curve("grad_norm"), validated].concat()
-                },
-            );
+        let [whole, others @ ..] = [
+            "4 --device cpu",
+            "4 --device cpu,cpu,cpu",
+            "4 --device cpu,cpu,cpu --shard-weights",
+            "1 --accumulate 4 --device cpu",
+        ]
+        .map(|flags| {
+            let sandbox = with_rows(rows);
+            let train = TRAIN.replace("--batch 4", &format!("--batch {flags}"));
+            sandbox.run(&format!("{train} --steps 9 --eval-every 9")).succeeds();
+            let validated = sandbox.curve("val_loss")[8..].to_vec();
+            [sandbox.curve("loss"), sandbox.curve("grad_norm"), validated].concat()
+        });
         others.iter().for_each(|other| assert_close(other, &whole, 2e-4));
     }
 }

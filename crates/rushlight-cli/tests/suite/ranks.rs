@@ -5,17 +5,18 @@ use std::process::Command;
 
 use serde_json::Value;
 
-use crate::{Ran, Sandbox};
+use crate::sharded_weights::weights_of;
+use crate::{Ran, Sandbox, assert_close};
 
 /// Five rows split unevenly, and an epoch's last step has fewer rows than there are ranks.
 const RUN: &str = "train --model tiny --data data.txt --out run --batch 5 --accumulate 2 --seq 6 \
                    --dropout 0 --lr 0.01 --schedule constant --warmup 0 --val-fraction 0.2 \
                    --eval-every 2 --no-sample --resume";
 
-fn alone() -> Vec<Value> {
+fn alone() -> (Vec<Value>, Vec<f64>) {
     let sandbox = Sandbox::new();
     sandbox.run(&format!("{RUN} --steps 6 --device cpu")).succeeds();
-    sandbox.metrics()
+    (sandbox.metrics(), weights_of(&sandbox, "run/model/model"))
 }
 
 #[track_caller]
@@ -32,15 +33,23 @@ fn assert_same_losses(sandbox: &Sandbox, expected: &[Value]) {
 
 #[test]
 fn threads_give_one_ranks_losses_and_resume_under_another_number() {
-    let expected = alone();
+    let (expected, weights) = alone();
+    let [two, three, four] = [2, 3, 4].map(|it| ["cpu"].repeat(it).join(",") + " --shard-weights");
     let sharded = "cpu,cpu,cpu --shard-optimizer";
-    for stages in [&["cpu,cpu"][..], &[sharded], &[sharded, "cpu", "cpu,cpu --shard-optimizer"]] {
+    for stages in [
+        &["cpu,cpu"][..],
+        &[sharded],
+        &[sharded, "cpu", "cpu,cpu --shard-optimizer"],
+        &[&two, &three, &four],
+        &[&four, "cpu", &three],
+    ] {
         let sandbox = Sandbox::new();
         for (stage, devices) in (1..).zip(stages) {
             let steps = 6 * stage / stages.len();
             sandbox.run(&format!("{RUN} --steps {steps} --device {devices}")).succeeds();
         }
         assert_same_losses(&sandbox, &expected);
+        assert_close(&weights_of(&sandbox, "run/model/model"), &weights, 1e-3);
     }
 }
 
@@ -138,12 +147,14 @@ fn mpirun(sandbox: &Sandbox, arguments: &[&str]) -> Ran {
 #[cfg(feature = "mpi")]
 #[test]
 fn mpi_ranks_give_one_ranks_losses() {
-    let expected = alone();
-    for ranks in [&[""; 2][..], &["--shard-optimizer"; 3]] {
+    let ((expected, weights), shards) = (alone(), "--shard-weights");
+    for ranks in [&[""; 2][..], &["--shard-optimizer"; 3], &[shards; 2], &[shards; 3], &[shards; 4]]
+    {
         let sandbox = Sandbox::new();
         let ran = mpirun(&sandbox, ranks).succeeds();
         assert_eq!(ran.stdout.matches("Trained 6 steps").count(), 1, "{ran:?}");
         assert_same_losses(&sandbox, &expected);
+        assert_close(&weights_of(&sandbox, "run/model/model"), &weights, 1e-3);
     }
 }
 
@@ -153,5 +164,10 @@ fn mpi_ranks_that_disagree_are_refused() {
     let sandbox = Sandbox::new();
     let ran = mpirun(&sandbox, &["--seed 1", "--seed 2"]);
     assert!(ran.status == Some(1) && ran.stderr.contains("ranks 0 and 1 disagree"), "{ran:?}");
+    let unlike = mpirun(&Sandbox::new(), &["--shard-weights", ""]);
+    assert!(
+        unlike.status == Some(1) && unlike.stderr.contains("shard_weights: true"),
+        "{unlike:?}"
+    );
     assert!(ran.stderr.contains("\"seed\": 2") && !sandbox.path("run/model").exists(), "{ran:?}");
 }

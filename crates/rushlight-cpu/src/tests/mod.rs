@@ -68,8 +68,14 @@ impl Arena {
         let plan = plan_of(actions, self.0.len());
         let arenas = [cpu.allocate(self.0.len()).unwrap()];
         cpu.upload(&arenas[0], 0, &self.0).unwrap();
-        let bindings =
-            Bindings { inputs: &[], outputs: &[], arenas: &arenas, host: None, scalars: &[] };
+        let bindings = Bindings {
+            inputs: &[],
+            outputs: &[],
+            arenas: &arenas,
+            host: None,
+            scalars: &[],
+            peers: None,
+        };
         CpuProgram::new(plan, &cpu.shared).unwrap().run(&bindings).unwrap();
         let (bytes, fault) = cpu.download(&arenas[0], self.0.len()).unwrap().wait().unwrap();
         (Arena(bytes), fault)

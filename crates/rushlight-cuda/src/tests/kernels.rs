@@ -120,8 +120,14 @@ fn the_last_row_past_four_billion_elements_is_reached() {
         Plan { steps, outputs: sizes.into(), arenas: vec![bytes], scalars: 1, ..Plan::default() };
     let outputs = sizes.map(|bytes| device.allocate(bytes).unwrap());
     let scalars = [u128::from(4f32.to_bits()).to_le_bytes()];
-    let bindings =
-        Bindings { inputs: &[], outputs: &outputs, arenas: &huge, host: None, scalars: &scalars };
+    let bindings = Bindings {
+        inputs: &[],
+        outputs: &outputs,
+        arenas: &huge,
+        host: None,
+        scalars: &scalars,
+        peers: None,
+    };
     device.program(plan).unwrap().run(&bindings).unwrap();
     let values = decode(&download(&device, &outputs[1], 2 * cols), BF16);
     assert_close("the last row", &values, &vec![4.0 / cols as f64; cols], 0.0);

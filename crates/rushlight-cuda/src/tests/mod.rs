@@ -155,6 +155,7 @@ impl Case {
         let inputs: Vec<_> = self.variables.iter().map(|(data, _)| upload(device, data)).collect();
         let arenas = [upload(device, &vec![0xff; program.plan().arenas[0]])];
         let bindings = Bindings {
+            peers: None,
             inputs: &inputs,
             outputs: &[],
             arenas: &arenas,

@@ -28,6 +28,7 @@ fn scale(device: &Device, program: &mut CudaProgram, input: &Buffer, factor: f32
     let inputs = [input.clone()];
     program
         .run(&Bindings {
+            peers: None,
             inputs: &inputs,
             outputs: &outputs,
             arenas: &[],
@@ -66,6 +67,7 @@ fn warming_up_makes_the_graph_of_the_first_run_and_writes_nothing() {
     let scalars = [[0; SCALAR_SLOT_BYTES]];
     program
         .warm_up(&Bindings {
+            peers: None,
             inputs: &inputs,
             outputs: &outputs,
             arenas: &[],

@@ -5,6 +5,7 @@
 //! among them, since passes rewrite it.
 
 mod attention;
+mod collective;
 mod delta;
 mod grouped;
 mod indexing;
@@ -16,6 +17,7 @@ use std::fmt;
 use std::sync::Arc;
 
 pub use self::attention::{AttentionOptions, AttentionProblem};
+pub use self::collective::{Collective, Pattern, Peers};
 pub use self::delta::{DeltaRule, DeltaRuleGrad, DeltaSteps};
 pub use self::grouped::{GroupedOuter, GroupedProduct};
 pub use self::indexing::{IndexAdd, PutRows, Sort};
@@ -66,6 +68,7 @@ pub enum Library {
     IndexAdd(IndexAdd),
     PutRows(PutRows),
     Sort(Sort),
+    Collective(Collective),
     Custom(Arc<CustomKernel>),
 }
 
@@ -86,6 +89,7 @@ impl Library {
             Library::DeltaRuleGrad(op) => ask(op),
             Library::DeltaSteps(op) => ask(op),
             Library::Sort(sort) => ask(sort),
+            Library::Collective(op) => ask(op),
             Library::Custom(kernel) => ask(&**kernel),
         }
     }

@@ -95,6 +95,9 @@ impl Backend for Oracle {
         if let Some(requested) = largest.filter(|&bytes| bytes > MEMORY_BYTES) {
             return Err(Error::OutOfMemory { requested, free: None });
         }
+        if graph.nodes.iter().any(|node| matches!(node.op, Op::Collective(_))) {
+            return Err(Error::Unsupported("the oracle has no other ranks".into()));
+        }
         let (graph, fault) = (graph.clone(), self.fault.clone());
         Ok(Box::new(Evaluator { graph, plan, fault }))
     }

@@ -90,7 +90,8 @@ pub(super) fn evaluate(node: &Node, args: &[&Array], fault: &mut Option<IndexFau
         | Op::GroupedOuter(_)
         | Op::DeltaRule(_)
         | Op::DeltaRuleGrad(_)
-        | Op::DeltaSteps(_) => {
+        | Op::DeltaSteps(_)
+        | Op::Collective(_) => {
             unreachable!("these are not primitives")
         }
     }

@@ -35,6 +35,7 @@ pub(super) fn place(
         }
     }
     let mut blocks = lifetimes(steps, &temporaries);
+    keep_while_under_way(&mut blocks, steps);
     for (position, step) in steps.iter().enumerate() {
         match &step.action {
             Action::Kernel { kernel, places } => {
@@ -74,6 +75,24 @@ fn lifetimes(steps: &mut [Step], temporaries: &[usize]) -> Vec<Block> {
         }
     }
     blocks
+}
+
+/// A collective runs beside the steps after it, which would have to wait if they took its input's
+/// memory. So that stays until the result is used, or until the next sum over the ranks sets out.
+fn keep_while_under_way(blocks: &mut [Block], steps: &mut [Step]) {
+    // The block of an input, the region of its result, and whether that is a sum.
+    let mut under_way: Vec<(usize, Region, bool)> = Vec::new();
+    for (position, step) in steps.iter_mut().enumerate() {
+        let collective = step.action.collective();
+        let starts_sum = collective.is_some_and(|(op, _)| op.reduces());
+        under_way.retain(|&(input, result, is_sum)| {
+            blocks[input].last = blocks[input].last.max(position);
+            !(is_sum && starts_sum) && step.places_mut().all(|place| place.region != result)
+        });
+        if let Some((op, [Place { region: Region::Arena(input), .. }, output])) = collective {
+            under_way.push((input, output.region, op.reduces()));
+        }
+    }
 }
 
 /// Lets a result take the memory of an operand that the kernel is the last to read, element for

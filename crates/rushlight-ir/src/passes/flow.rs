@@ -129,6 +129,10 @@ impl Value {
         matches!(self.work, Work::Input(_) | Work::Scalar(_))
     }
 
+    pub fn is_collective(&self) -> bool {
+        matches!(&self.work, Work::Library(op) if matches!(**op, Library::Collective(_)))
+    }
+
     pub fn runs_in_kernel(&self) -> bool {
         matches!(self.work, Work::Map(_) | Work::RowReduce { .. } | Work::ColumnSum { .. })
     }

@@ -13,6 +13,8 @@ use crate::{DType, Plan};
 #[derive(Clone, Debug)]
 pub(super) struct Footprint {
     touches: Vec<Touch>,
+    /// All ranks must keep the same order among those.
+    is_collective: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -32,7 +34,7 @@ impl Plan {
 
 impl Footprint {
     pub fn empty() -> Footprint {
-        Footprint { touches: Vec::new() }
+        Footprint { touches: Vec::new(), is_collective: false }
     }
 
     /// That of `action`, without its workspace.
@@ -55,6 +57,7 @@ impl Footprint {
                 copies.iter().flatten().for_each(|&copy| own.add(copy, lines * length, true));
             }
             Action::Library(call) => {
+                own.is_collective = action.collective().is_some();
                 for (operand, location) in call.operands() {
                     own.add(location.place(), operand.reach(*location), operand.usage != Use::Read);
                 }
@@ -94,6 +97,7 @@ impl Footprint {
 
     pub fn extend(&mut self, other: Footprint) {
         self.touches.extend(other.touches);
+        self.is_collective |= other.is_collective;
     }
 
     /// The whole size of each temporary that is read, or each that is written.
@@ -120,7 +124,8 @@ impl Footprint {
                 && a.region == b.region
                 && !ignored.contains(&a.region)
         };
-        self.touches.iter().any(|a| other.touches.iter().any(|b| clash(a, b)))
+        (self.is_collective && other.is_collective)
+            || self.touches.iter().any(|a| other.touches.iter().any(|b| clash(a, b)))
     }
 
     fn kernel(&mut self, kernel: &Kernel, places: &[Place]) {

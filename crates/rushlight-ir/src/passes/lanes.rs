@@ -1,4 +1,4 @@
-//! Lets copies to and from the host run beside the steps that compute.
+//! Lets collectives, and copies to and from the host, run beside the steps that compute.
 //!
 //! Each lane runs its steps in the plan's order. A step waits for another lane only where the two
 //! touch the same memory, so every way of running them gives the bits of running them in turn.
@@ -21,11 +21,13 @@ pub enum Lane {
     FromHost,
     /// Copies to it.
     ToHost,
+    /// Collectives.
+    Peers,
 }
 
 impl Lane {
     /// How many there are.
-    pub const COUNT: usize = 3;
+    pub const COUNT: usize = 4;
 }
 
 /// Where a step runs, and the steps of other lanes that must have ended first.
@@ -37,8 +39,8 @@ pub struct Turn {
 }
 
 impl Plan {
-    /// The turn of each of `steps`, which are some of the plan's in a row, and are counted from the first.
-    pub fn turns(&self, steps: &[Step]) -> Vec<Turn> {
+    /// The turn of each step.
+    pub fn turns(&self) -> Vec<Turn> {
         let mut lanes: [Vec<(usize, Footprint)>; Lane::COUNT] = Default::default();
         // For each lane, how many steps of each other it has waited for.
         let mut awaited = [[0; Lane::COUNT]; Lane::COUNT];
@@ -58,7 +60,7 @@ impl Plan {
             lanes[lane as usize].push((position, own));
             Turn { lane, after }
         };
-        steps.iter().enumerate().map(turn).collect()
+        self.steps.iter().enumerate().map(turn).collect()
     }
 
     fn lane_of(&self, action: &Action) -> Lane {
@@ -69,6 +71,7 @@ impl Plan {
         match action {
             Action::Copy { from, .. } if is_on_host(from) => Lane::FromHost,
             Action::Copy { to, .. } if is_on_host(to) => Lane::ToHost,
+            _ if action.collective().is_some() => Lane::Peers,
             _ => Lane::Main,
         }
     }
@@ -96,7 +99,7 @@ mod tests {
                 Step::new(action, Source::caller())
             };
             let steps = Vec::from_iter((0..100).map(step));
-            let turns = Plan::default().turns(&steps);
+            let turns = Plan { steps: steps.clone(), ..Plan::default() }.turns();
             // For each step, a bit for each that has ended before it starts.
             let mut ended: Vec<u128> = Vec::new();
             for (own, turn) in turns.iter().enumerate() {

@@ -1,9 +1,9 @@
 //! The compiler's passes, in the order in which they run.
 
 mod arena;
-mod awaited;
 mod channels_last;
 mod chunk;
+mod collectives;
 mod emit;
 mod epilogue;
 mod expand;
@@ -11,6 +11,7 @@ mod flow;
 mod footprint;
 mod fp8;
 mod fuse;
+mod hoist;
 mod inline;
 pub mod lanes;
 mod lower;
@@ -51,8 +52,9 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     let largest_product = chunk::largest_product(memory_bytes);
     let (mut expanded, fallbacks) = expand::expand(graph, target);
     channels_last::float_permutations(&mut expanded, graph);
+    collectives::arrange(&mut expanded);
     siblings::merge(&mut expanded);
-    let graph = awaited::hoist_into_backward(expanded);
+    let graph = hoist::into_backward(expanded);
 
     let flow = lower::lower(&graph, &limits, largest_product).pruned();
     let flow = rebuild::rebuild_in_backward(flow, memory_bytes);
@@ -81,8 +83,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     fp8::narrow_factors(&mut entries, &mut temporaries, target);
     epilogue::attach(&mut entries, &mut temporaries, target);
     let on_host = (0..graph.inputs.len()).filter(|&input| graph.inputs[input].on_host);
-    let urgent = on_host.chain(graph.awaited.iter().copied()).collect();
-    let mut entries = twins::gather(entries, &temporaries, &urgent, target);
+    let mut entries = twins::gather(entries, &temporaries, &on_host.collect(), target);
     let host_bytes =
         offload::insert_copies(&mut entries, &mut temporaries, recorded, memory_bytes.unwrap_or(0));
     let (mut steps, origins) = entries.into_iter().unzip();

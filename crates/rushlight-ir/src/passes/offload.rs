@@ -184,7 +184,11 @@ fn turning_point(uses: &[Use], entries: &[Entry], graph: &Graph) -> Option<usize
     let turn = uses.iter().position(|it| entries[it.step].0.source.backward)?;
     let recomputes =
         |it: &Use| entries[it.step].1.iter().any(|&node| graph.nodes[node].source.in_block);
-    let is_attended = matches!(entries[uses[0].step].0.action, Action::Library(_));
+    let maker = &entries[uses[0].step].0.action;
+    if maker.collective().is_some() {
+        return None;
+    }
+    let is_attended = matches!(maker, Action::Library(_));
     let waits = turn > 0 && uses[turn].step - uses[turn - 1].step > 2 * LEAST_COVER;
     (waits && (is_attended || uses[turn..].iter().any(recomputes))).then_some(turn)
 }

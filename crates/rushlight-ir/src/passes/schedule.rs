@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use super::flow::{Flow, Home, ValueId, Work};
 use super::fuse::{GroupId, Groups};
 
-/// A result of this many elements does not get ahead of work that was recorded earlier.
+/// A result of this many elements, or of a collective, does not get ahead of work that was recorded earlier.
 const LARGE: usize = 1 << 22;
 
 /// The groups in the order of recording, except that a write waits for the readers of the old
@@ -39,7 +39,8 @@ pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
         let Some(mut last) = ready.first().copied().or_else(|| held.pop_first()) else {
             return order;
         };
-        if flow.values[last].len >= LARGE && !flow.values[last].is_leaf() && !is_forced {
+        let value = &flow.values[last];
+        if (value.len >= LARGE || value.is_collective()) && !value.is_leaf() && !is_forced {
             let most_due = ready.iter().min_by_key(|&&it| due[groups.group_of[it]]);
             last = *most_due.expect("one is ready");
         }

@@ -3,7 +3,7 @@
 use std::sync::OnceLock;
 
 use rushlight::nn::{Buffer, Embedding, Linear, Module, Visitor};
-use rushlight::{DType, Device, Parameter, Result, Tensor, custom_gradient};
+use rushlight::{DType, Device, Parameter, Result, Tensor, custom_gradient, sharded};
 
 use super::detach_padding;
 
@@ -100,7 +100,7 @@ impl Table<'_> {
     /// Has `rows` take the place of the table's own, as a parameter.
     pub fn train(&self, rows: Rows) -> Result<()> {
         let trained = TrainedRows {
-            scaled: Parameter::new(&(&rows.values / pace(rows.values.size(1))))?,
+            scaled: sharded(None, || Parameter::new(&(&rows.values / pace(rows.values.size(1)))))?,
             places: Buffer::non_persistent(&id_tensor(&rows.ids, rows.values.device()))?,
             slots: Buffer::non_persistent(&rows.slots(self.weight.shape()[0]))?,
             ids: rows.ids,

@@ -11,10 +11,11 @@ use crate::feed::Feed;
 use crate::memory::{Demand, Planned};
 use crate::objective::erased::{AnyObjective, erase};
 use crate::objectives::{Classify, ClassifyImages, ImageBatch, Language, even_tokens};
+use crate::settings::Sharded;
 use crate::step::Stepping;
 use crate::task::{
-    Bounds, Model, Packer, Set, StepInput, check_fp8, check_rows, check_shape, check_trainable,
-    for_training,
+    Bounds, Model, Packer, Set, Share, StepInput, check_fp8, check_rows, check_shape,
+    check_trainable, for_training,
 };
 use crate::{Examples, Loss, Objective, PassRows, Reader, Start, Unit, trace_file};
 
@@ -79,8 +80,8 @@ impl RandomJob {
             rows: rows.batch,
             recompute: settings.recompute,
             limit: settings.memory,
-            ranks: 1,
-            is_sharded: false,
+            share: Share::ALL,
+            sharded: Sharded::Nothing,
             saves_checkpoints: false,
             saves_model: false,
             keeps_best: false,

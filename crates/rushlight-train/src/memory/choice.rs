@@ -23,7 +23,7 @@ pub(crate) struct Division {
 }
 
 /// What of the optimizer waits on the host.
-#[derive(Clone, Copy, Debug, Default, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, PartialOrd, Serialize)]
 pub(crate) enum OptimizerOnHost {
     #[default]
     Nothing,
@@ -33,7 +33,7 @@ pub(crate) enum OptimizerOnHost {
 }
 
 /// A division, and the savings that change no bit.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
 pub(crate) struct Choice {
     pub division: Division,
     /// Its tiles are left to the division.

@@ -3,13 +3,15 @@
 use std::sync::Mutex;
 use std::thread;
 
+use rushlight::comm::DataParallel;
 use rushlight::nn::Module;
-use rushlight::{DType, Device, Draft, PlannedStep, Result};
+use rushlight::{DType, Device, Draft, PlannedStep, Result, Sharding, sharded};
 use rushlight_models::Room;
 
 use super::Demand;
 use super::choice::Choice;
 use crate::evaluate::Scorer;
+use crate::settings::Sharded;
 use crate::step::Stepper;
 use crate::task::{Bounds, Model, Packer};
 
@@ -35,6 +37,8 @@ pub(super) struct Sketch {
     /// The largest first. A pass of training comes with its size.
     drafts: Vec<(Option<Room>, Draft)>,
     saving: Option<Draft>,
+    /// See [`Demand::holders`].
+    holders: u64,
     /// What stays on the device all through.
     pub resident: u64,
     pub model_bytes: u64,
@@ -68,24 +72,30 @@ impl Sketch {
     ) -> Result<Self> {
         let stand_in = &device.stand_in();
         let config = choice.apply(demand.config, stand_in);
-        let model = Model::new(
-            &demand.training.objective,
-            Some(&config),
-            None,
-            demand.stepping.dtype,
-            stand_in,
-        )?;
+        let ranks = Sharding::planned(demand.share.rank, demand.share.ranks);
+        let model = sharded(Some(&ranks).filter(|_| demand.sharded == Sharded::Weights), || {
+            Model::new(
+                &demand.training.objective,
+                Some(&config),
+                None,
+                demand.stepping.dtype,
+                stand_in,
+            )
+        })?;
         let model_bytes = stand_in.stats().live_bytes();
         let visitor = match model.network.pretrained() {
-            Some(own) if stand_in.stats().host_bytes() > 0 => {
+            Some(own) if stand_in.stats().host_bytes() > 0 || model.is_sharded() => {
                 own.largest_starting_weight(demand.is_drawn)? as u64
             }
             _ => 0,
         };
         let loading = model_bytes + demand.unforeseen + visitor + visitor / 8;
         model.train();
-        let mut stepper = Stepper::alone(&model, demand.stepping, choice.optimizer)?
-            .updates_apart(packer.updates_apart());
+        let parallel =
+            (ranks.ranks() > 1).then(|| DataParallel::planned(&ranks, &model)).transpose()?;
+        let mut stepper =
+            Stepper::among(parallel, demand.sharded, &model, demand.stepping, choice.optimizer)?
+                .updates_apart(packer.updates_apart());
         let batch = |room| demand.training.batch_like(room, stand_in);
         let largest = *packer.sizes().last().expect("there is a size");
         let mut drafts = Vec::new();
@@ -98,12 +108,14 @@ impl Sketch {
             let last = (!packer.updates_apart()).then(|| batch(largest)).transpose()?;
             drafts.insert(1, (None, stepper.draft_update(last)?));
         }
-        if let Some((set, rows)) = &demand.validation
+        if let Some(set) = demand.validation
             && extent == Extent::All
             && set.has_loss()
         {
-            let bounds = Bounds::of(demand.batch, Some(demand.config), choice.division);
-            let scorer = Scorer::within(&model, set, rows, bounds, demand.stepping.dtype);
+            let bounds =
+                Bounds::of(demand.batch, Some(demand.config), choice.division).among(demand.share);
+            let rows = Vec::from_iter(0..set.count());
+            let scorer = Scorer::within(&model, set, &rows, bounds, demand.stepping.dtype);
             drafts.extend(scorer.drafts()?.into_iter().map(|draft| (None, draft)));
         }
         let saved = if demand.saves_model { model.largest_saved_work()? } else { None };
@@ -113,13 +125,7 @@ impl Sketch {
 
         let stats = stand_in.stats();
         let (mut resident, mut host) = (stats.live_bytes() + demand.unforeseen, stats.host_bytes());
-        let trained = (model.trainable()? * DType::F32.size()) as u64;
-        if demand.ranks > 1 {
-            // Gradients travel in buckets of their own.
-            resident += trained;
-            resident -=
-                if demand.is_sharded { 2 * (trained - trained / demand.ranks as u64) } else { 0 };
-        }
+        let trained = (model.own_trainable()? * DType::F32.size()) as u64;
         if demand.saves_checkpoints {
             // The weights and their two moments are copied to the host, to be written from there, and
             // the best weights wait there too.
@@ -128,12 +134,13 @@ impl Sketch {
                 (3 + u64::from(demand.keeps_best)) * trained;
         }
         let fed = FED_STEPS * packer.usual_passes() as u64 * batch(largest)?.bytes();
-        Ok(Self { drafts, saving, resident, model_bytes, loading, fed, host, answering })
+        let holders = demand.holders() as u64;
+        Ok(Self { drafts, saving, holders, resident, model_bytes, loading, fed, host, answering })
     }
 
     /// Plans the steps on all cores. It stops once they are known to need more than `room`.
     pub fn estimate(self, device: &Device, room: u64) -> Result<Estimate> {
-        let Sketch { drafts, saving, resident, loading, fed, host, answering, .. } = self;
+        let Sketch { drafts, saving, holders, resident, loading, fed, host, answering, .. } = self;
         let cores = thread::available_parallelism().map_or(1, usize::from).min(drafts.len());
         let waiting = Mutex::new(drafts.into_iter().enumerate());
         let next = || waiting.lock().expect("taking does not panic").next();
@@ -171,8 +178,9 @@ impl Sketch {
         let stepping = most(PlannedStep::scratch_bytes)
             .saturating_add(PASSES_IN_FLIGHT * most(PlannedStep::passing_bytes) + fed);
         let saving = saving.map(|draft| device.plan(draft)).transpose()?;
-        // Its result, and as much again for a weight of that size that must come from the host.
-        let saving = saving.map_or(0, |it| it.scratch_bytes() + 2 * it.passing_bytes());
+        // Its result, and this rank's part of a weight of that size that must come from the host.
+        let saving = saving
+            .map_or(0, |it| it.scratch_bytes() + it.passing_bytes() + it.passing_bytes() / holders);
         Ok(Estimate {
             device_bytes: (resident + staged)
                 .saturating_add(stepping.max(saving).max(answering[0]))
@@ -194,7 +202,7 @@ fn answering_bytes(demand: &Demand<'_>, model: &Model, device: &Device) -> Resul
     };
     let mut lengths = Vec::from_iter(rows.own_prompts().map(|prompt| prompt.tokens.len()));
     lengths.sort_unstable();
-    let longest = lengths.into_iter().rev().take(demand.rows.div_ceil(demand.ranks));
+    let longest = lengths.into_iter().rev().take(demand.share.capacity(demand.rows));
     let lengths = longest.flat_map(|length| std::iter::repeat_n(length, prompts.generations));
     let settings = prompts.writing(demand.stepping.dtype);
     model.generating_bytes(&Vec::from_iter(lengths.take(settings.batch)), &settings, device)

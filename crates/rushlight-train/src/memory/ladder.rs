@@ -22,9 +22,10 @@ pub(super) struct Ladder<'a> {
 }
 
 impl Ladder<'_> {
-    /// Batch norm needs its images together, and ranks could come to different divisions.
+    /// Batch norm needs its images together, and ranks that choose for themselves could come to different divisions.
     pub fn may_divide(&self) -> bool {
-        self.demand.training.unit() == Unit::Tokens && self.demand.ranks == 1
+        self.demand.training.unit() == Unit::Tokens
+            && (self.demand.share.ranks == 1 || self.demand.share.in_step)
     }
 
     /// What a run has while memory is ample.
@@ -90,7 +91,7 @@ impl Ladder<'_> {
             self.offloading(division, 1.0)
         };
         let in_passes = sized(Some(1), LEANEST_BYTES_PER_PARAMETER);
-        if self.demand.has_lora || keeps_sums {
+        if self.demand.has_lora || keeps_sums || self.demand.share.ranks > 1 {
             vec![in_passes]
         } else {
             vec![sized(None, WHOLE_BYTES_PER_PARAMETER), in_passes]
@@ -98,7 +99,7 @@ impl Ladder<'_> {
     }
 
     fn offloads_optimizer(&self) -> bool {
-        self.can_offload && !self.demand.has_lora && self.demand.ranks == 1
+        self.can_offload && !self.demand.has_lora && self.demand.share.ranks == 1
     }
 
     fn divided(&self, tokens: usize) -> Division {

@@ -5,10 +5,13 @@ mod estimate;
 mod ladder;
 mod report;
 #[cfg(test)]
+mod sharded_tests;
+#[cfg(test)]
 mod tests;
 
 use rushlight::{Device, PlannedStep, Result};
 use rushlight_models::{ModelConfig, Room};
+use serde::{Deserialize, Serialize};
 
 pub(crate) use self::choice::{Choice, Division, OptimizerOnHost};
 use self::estimate::{Estimate, Extent, Sketch};
@@ -16,8 +19,9 @@ use self::ladder::Ladder;
 pub use self::report::MemoryPlan;
 use self::report::Shortage;
 use crate::Unit;
+use crate::settings::Sharded;
 use crate::step::Stepping;
-use crate::task::{Model, Packer, Set};
+use crate::task::{Model, Packer, Set, Share};
 
 const ASSUMED_BYTES: u64 = rushlight::ASSUMED_MEMORY_BYTES as u64;
 /// One part in so many of the host's free memory is left to the rest of the system.
@@ -28,6 +32,7 @@ const LEEWAY: u64 = 50;
 const GUESSES: usize = 3;
 
 /// A run, as far as its memory goes.
+#[derive(Clone, Copy)]
 pub(crate) struct Demand<'a> {
     pub config: &'a ModelConfig,
     pub has_lora: bool,
@@ -36,15 +41,14 @@ pub(crate) struct Demand<'a> {
     pub stepping: Stepping,
     pub training: &'a Set,
     pub packer: &'a dyn Fn(Division) -> Packer,
-    /// With this rank's rows.
-    pub validation: Option<(&'a Set, Vec<usize>)>,
-    /// This rank's part of `--batch`, and the rows of a step over all ranks.
+    pub validation: Option<&'a Set>,
+    /// `--batch`, and the rows of a step, over all ranks.
     pub batch: usize,
     pub rows: usize,
     pub recompute: Option<bool>,
     pub limit: Option<u64>,
-    pub ranks: usize,
-    pub is_sharded: bool,
+    pub share: Share,
+    pub sharded: Sharded,
     pub saves_checkpoints: bool,
     pub saves_model: bool,
     pub keeps_best: bool,
@@ -55,10 +59,10 @@ pub(crate) struct Demand<'a> {
 }
 
 /// The memory that a run may take.
-#[derive(Clone, Copy)]
-struct Budget {
+#[derive(Clone, Copy, Deserialize, Serialize)]
+pub(crate) struct Budget {
     /// For tensors and plans.
-    room: u64,
+    pub room: u64,
     /// What the process has besides.
     taken: u64,
     /// The part of that which is no buffer. It is read once, since on the CPU planning adds to it.
@@ -71,7 +75,7 @@ struct Budget {
 }
 
 impl Budget {
-    fn of(limit: Option<u64>, device: &Device) -> Self {
+    pub fn of(limit: Option<u64>, device: &Device) -> Self {
         let free = device.room_bytes();
         let overhead = device.overhead_bytes();
         let taken = overhead + device.stats().live_bytes();
@@ -112,13 +116,37 @@ pub(crate) struct Planned {
 impl Demand<'_> {
     /// The fastest choice that fits `device`, or an error that says what would.
     pub fn plan(&self, device: &Device) -> Result<Planned> {
-        let budget = Budget::of(self.limit, device);
+        self.plan_within(Budget::of(self.limit, device), device)
+    }
+
+    /// The number of ranks that each weight is divided among.
+    fn holders(&self) -> usize {
+        if self.sharded == Sharded::Weights { self.share.ranks } else { 1 }
+    }
+
+    /// What follows from another rank's `choice`.
+    pub fn adopt(&self, choice: Choice, budget: Budget, device: &Device) -> Result<Planned> {
+        Search { demand: self, budget, device, tried: Vec::new(), on_host: None }
+            .whatever_it_takes(choice)
+    }
+
+    /// Whether it would fit with `--shard-weights`, if it could have that and has not.
+    fn fits_if_sharded(&self, budget: Budget, device: &Device) -> Option<bool> {
+        if self.share.ranks == 1 || self.sharded == Sharded::Weights || !self.training.has_loss() {
+            return None;
+        }
+        let share = Share { in_step: true, ..self.share };
+        let sharded = Demand { share, sharded: Sharded::Weights, stored: None, ..*self };
+        Some(sharded.plan_within(budget, device).is_ok())
+    }
+
+    pub fn plan_within(&self, budget: Budget, device: &Device) -> Result<Planned> {
         let usual_tokens = (self.packer)(Division::default()).usual_tokens();
         let ladder =
             Ladder { demand: self, budget, can_offload: device.can_offload(), usual_tokens };
         let mut search = Search { demand: self, budget, device, tried: Vec::new(), on_host: None };
         // A model that is far too large even in four bits is not built, which might never end.
-        let least = (self.config.parameter_estimate() / 2.0) as u64;
+        let least = (self.config.parameter_estimate() / 2.0 / self.holders() as f64) as u64;
         let elsewhere = if ladder.can_offload { free_on_host()? } else { 0 };
         if !budget.is_assumed
             && least / 16 > budget.room.saturating_add(elsewhere).max(ASSUMED_BYTES)
@@ -160,6 +188,13 @@ fn answer_bytes(earlier: Option<u64>, [least, most]: [u64; 2], free: u64) -> Opt
     let dropped = free.max(1).ilog2().saturating_sub(2);
     let limit = (most > free).then(|| (free >> dropped << dropped).max(least));
     earlier.filter(|bytes| (least..=free).contains(bytes)).or(limit)
+}
+
+/// That of a usual number of the largest passes. The update is the second of the `steps`, or part of the first.
+fn traffic_of_a_step(steps: &[(Option<Room>, PlannedStep)], packer: &Packer) -> u64 {
+    let of = |number: usize| steps.get(number).map_or(0, |(_, step)| step.traffic_bytes());
+    let apart = packer.usual_passes() - usize::from(!packer.updates_apart());
+    if packer.adds_up() { apart as u64 * of(0) + of(1) } else { of(0) }
 }
 
 fn free_on_host() -> Result<u64> {
@@ -251,7 +286,8 @@ impl Search<'_> {
         choice.division.answer_bytes = allowed;
         let most = device_bytes.max(beside_answers + allowed.unwrap_or(answering[1]));
         let bytes = [most.saturating_add(budget.taken), budget.bytes(), host_bytes];
-        let report = MemoryPlan::new(bytes, demand, &choice, &packer);
+        let mut report = MemoryPlan::new(bytes, demand, &choice, &packer);
+        report.traffic_bytes = traffic_of_a_step(&steps, &packer);
         let spare_bytes = budget.room.saturating_sub(device_bytes);
         let planned = Planned { choice, packer, report, steps, budget, model_bytes, spare_bytes };
         Ok((device_bytes <= room).then_some(planned))
@@ -292,7 +328,8 @@ impl Search<'_> {
 
     /// A `--batch` under which `choice` would fit, and the `--accumulate` that keeps the step.
     fn smaller_batch(&self, mut choice: Choice) -> Result<Option<(usize, usize)>> {
-        let Demand { batch, rows, ranks, training, .. } = *self.demand;
+        let Demand { batch, rows, share, training, .. } = *self.demand;
+        let (batch, ranks) = (share.capacity(batch), share.ranks);
         let usual_tokens = (self.demand.packer)(choice.division).usual_tokens();
         let smaller = |&batch: &usize| (1..=batch / 2).rfind(|&it| rows.is_multiple_of(it * ranks));
         for own in std::iter::successors(smaller(&batch), smaller) {
@@ -321,22 +358,17 @@ impl Planned {
             device.limit_buffers(limit.saturating_sub(self.budget.overhead));
         }
         let config = self.choice.apply(config, device);
-        self.compile_ahead(demand, wanted, device);
+        self.compile_ahead(wanted, device);
         build(&config).inspect(|_| device.release_scratch())
     }
 
-    pub fn compile_ahead(
-        &mut self,
-        demand: &Demand<'_>,
-        wanted: impl Fn(Room) -> bool,
-        device: &Device,
-    ) {
-        // Ranks update in plans of their own.
-        let is_recorded_so = demand.ranks == 1 || self.packer.adds_up();
-        let steps = self.steps.drain(..).filter(|(size, _)| match size {
-            Some(size) => is_recorded_so && wanted(*size),
-            None => demand.ranks == 1,
-        });
+    /// The same for a device with another `budget` than it was made for, and no less room.
+    pub fn within(self, budget: Budget) -> Planned {
+        Planned { budget, ..self }
+    }
+
+    pub fn compile_ahead(&mut self, wanted: impl Fn(Room) -> bool, device: &Device) {
+        let steps = self.steps.drain(..).filter(|(size, _)| size.is_none_or(&wanted));
         device.compile_ahead(steps.map(|(_, step)| step).collect());
     }
 
@@ -345,20 +377,18 @@ impl Planned {
         bytes.saturating_sub(self.model_bytes) <= self.spare_bytes || self.budget.is_assumed
     }
 
-    /// The same choice for the model as it has loaded, which is that of `demand` and takes `bytes`, if
-    /// it still fits. `demand` learns what that has beyond its config.
+    /// The same choice for the model as it has loaded, which is that of `demand` and takes `bytes`, and
+    /// whether it still fits. `demand` learns what that has beyond its config.
     pub fn confirm(
         &self,
         demand: &mut Demand<'_>,
         bytes: u64,
         device: &Device,
-    ) -> Result<Option<Planned>> {
-        let search =
-            Search { demand, budget: self.budget, device, tried: Vec::new(), on_host: None };
-        let planned = search.whatever_it_takes(self.choice)?;
+    ) -> Result<(Planned, bool)> {
+        let planned = demand.adopt(self.choice, self.budget, device)?;
         demand.unforeseen = bytes.saturating_sub(planned.model_bytes);
         let fits =
             planned.report.device_bytes + demand.unforeseen <= self.budget.room + self.budget.taken;
-        Ok((fits || self.budget.is_assumed).then_some(planned))
+        Ok((planned, fits || self.budget.is_assumed))
     }
 }

@@ -6,6 +6,7 @@ use rushlight::{Device, Error, ErrorKind};
 
 use super::choice::{Choice, OptimizerOnHost};
 use super::{Budget, Demand};
+use crate::settings::Sharded;
 use crate::task::Packer;
 
 /// How a run fits its device. It displays as one line.
@@ -22,6 +23,8 @@ pub struct MemoryPlan {
     pub pass_tokens: usize,
     /// How many blocks that pass computes again. A smaller pass may need fewer.
     pub recomputed_blocks: usize,
+    /// What a rank sends to the others in a step of the largest passes, and what it receives.
+    pub traffic_bytes: u64,
     choices: String,
 }
 
@@ -37,6 +40,9 @@ impl MemoryPlan {
         let recomputed_blocks = savings.recomputed_blocks(blocks, pass_tokens);
         let unit = demand.training.unit();
         let mut choices = vec![format!("passes of up to {pass_tokens} {unit}")];
+        if demand.sharded == Sharded::Weights {
+            choices.insert(0, format!("the weights sharded over {} ranks", demand.share.ranks));
+        }
         let but = if savings.keeps_attention { " but for attention" } else { "" };
         choices.push(match (savings.recomputes, savings.spared_tokens) {
             (false, _) => "nothing recomputed".into(),
@@ -62,13 +68,25 @@ impl MemoryPlan {
             choices.push(format!("on the host, in {}: {}", size(host_bytes), on_host.join(", ")));
         }
         let choices = choices.join("; ");
-        Self { device_bytes, budget_bytes, host_bytes, pass_tokens, recomputed_blocks, choices }
+        Self {
+            device_bytes,
+            budget_bytes,
+            host_bytes,
+            pass_tokens,
+            recomputed_blocks,
+            traffic_bytes: 0,
+            choices,
+        }
     }
 }
 
 impl fmt::Display for MemoryPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} of {}; {}", size(self.device_bytes), size(self.budget_bytes), self.choices)
+        write!(f, "{} of {}; {}", size(self.device_bytes), size(self.budget_bytes), self.choices)?;
+        match self.traffic_bytes {
+            0 => Ok(()),
+            bytes => write!(f, "; each rank sends {} a step", size(bytes)),
+        }
     }
 }
 
@@ -117,11 +135,17 @@ impl Shortage {
         let has_tokens = demand.training.unit() == crate::Unit::Tokens;
         let smaller = batch
             .map(|(batch, times)| format!("--batch {batch} --accumulate {times}, which would fit"));
+        let (if_sharded, has_ranks) =
+            (demand.fits_if_sharded(budget, device), demand.share.ranks > 1);
         let remedies = [
+            (if_sharded == Some(true), "--shard-weights, which would fit"),
             (smaller.is_some(), smaller.as_deref().unwrap_or_default()),
             (budget.is_by_limit, "a higher --memory"),
             (demand.recompute == Some(false), "leaving out --no-recompute"),
-            (demand.ranks > 1 && !demand.is_sharded && !demand.has_lora, "--shard-optimizer"),
+            (
+                has_ranks && demand.sharded == Sharded::Nothing && !demand.has_lora,
+                "--shard-optimizer",
+            ),
             (
                 !demand.has_lora,
                 if has_tokens { "--lora 16, alone or with --bits 4" } else { "--lora 16" },
@@ -129,6 +153,10 @@ impl Shortage {
             (has_tokens && demand.has_lora && !config.has_four_bits(), "--bits 4"),
             (has_tokens && demand.training.has_loss(), "a lower --seq"),
             (!demand.training.has_loss(), "a lower --max-tokens"),
+            (
+                if_sharded != Some(true) && demand.training.has_loss(),
+                "more GPUs, with --shard-weights",
+            ),
             (true, "a smaller model"),
         ];
         let remedies = Vec::from_iter(remedies.into_iter().filter(|it| it.0).map(|it| it.1));

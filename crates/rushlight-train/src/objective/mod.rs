@@ -227,8 +227,7 @@ impl WholeStep<'_> {
 
     /// This rank's share of all `other` rows, in passes of the run's sizes.
     pub(crate) fn passes_over(&self, other: &dyn Examples) -> Vec<PassRows> {
-        let (rank, ranks) = self.comm.map_or((0, 1), |comm| (comm.rank(), comm.size()));
-        self.packer.split(other, &Vec::from_iter((rank..other.count()).step_by(ranks)))
+        self.packer.own_passes(other, &Vec::from_iter(0..other.count()))
     }
 
     /// The sum of each rank's `own`. All ranks call this together.

@@ -237,11 +237,31 @@ pub struct Habits {
     /// With several ranks, keep only a share of the optimizer's state on each (ZeRO stage 1).
     #[arg(long)]
     pub shard_optimizer: bool,
+    /// With several ranks, keep only a share of the weights, their gradients and that state on each (FSDP).
+    #[arg(long)]
+    pub shard_weights: bool,
+}
+
+/// What each rank of a run holds only a share of.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Sharded {
+    Nothing,
+    Optimizer,
+    /// With their gradients and their optimizer's state.
+    Weights,
 }
 
 impl Habits {
     pub(crate) fn with_defaults(&self) -> Self {
         Self { select: Some(self.select()), keep: Some(self.keep()), ..self.clone() }
+    }
+
+    pub(crate) fn sharded(&self, ranks: usize) -> Sharded {
+        match ranks {
+            2.. if self.shard_weights => Sharded::Weights,
+            2.. if self.shard_optimizer => Sharded::Optimizer,
+            _ => Sharded::Nothing,
+        }
     }
 
     pub(crate) fn select(&self) -> Select {
@@ -267,6 +287,16 @@ impl TrainSettings {
 
     pub(crate) fn out(&self) -> Result<&Path> {
         self.out.as_deref().ok_or_else(|| invalid("a run needs a folder as its --out"))
+    }
+
+    /// Refuses what so many `ranks` could not do with their weights sharded.
+    pub(crate) fn check_sharding(&self, ranks: usize) -> Result<()> {
+        if self.habits.sharded(ranks) == Sharded::Weights && self.grading.is_on() {
+            return Err(invalid(
+                "with --shard-weights the model cannot write answers, which a grader and --task grpo need; leave out the grader and use `eval` on the result, or leave out --shard-weights",
+            ));
+        }
+        Ok(())
     }
 
     /// Refuses what the flags' parsers would, for settings that came another way.

@@ -102,7 +102,7 @@ pub(crate) struct Work {
 pub(crate) struct StepInput {
     /// GRPO has none in a step whose rewards favour no answer.
     pub batches: Vec<Batch>,
-    /// The scored items of all those batches.
+    /// The scored items of all ranks' batches.
     pub scored: usize,
     /// The rows of all ranks, as the objective numbers them.
     pub rows: Vec<usize>,

@@ -12,13 +12,14 @@ mod reader;
 mod recipe;
 mod reference;
 mod setup;
+mod share;
 mod split;
 mod test;
 
 pub(crate) use self::batch::{Batch, Set, StepInput, Work};
 pub(crate) use self::groups::Document;
 pub(crate) use self::model::Model;
-pub(crate) use self::packer::{Bounds, Packer, inference_groups, rows_in_a_group};
+pub(crate) use self::packer::{Bounds, Packer, rows_in_a_group};
 pub(crate) use self::pretrained::{Preprocessor, Pretrained};
 pub(crate) use self::prompts::SHOWN_PROMPTS;
 pub use self::reader::Reader;
@@ -27,4 +28,5 @@ pub(crate) use self::recipe::{
     Recipe, check_fp8, check_rows, check_shape, check_trainable, for_training,
 };
 pub(crate) use self::setup::{Setup, Unsplit};
+pub(crate) use self::share::Share;
 pub(crate) use self::test::{Test, Trial};

@@ -124,6 +124,12 @@ impl Model {
         Ok(trained.map(|(_, parameter)| parameter.shape().iter().product::<usize>()).sum())
     }
 
+    /// How many of those this rank holds.
+    pub fn own_trainable(&self) -> Result<usize> {
+        let trained = self.named_parameters()?.into_iter().filter(|(_, it)| it.is_trainable());
+        Ok(trained.map(|(_, parameter)| parameter.own_range().len()).sum())
+    }
+
     /// The part that training changes, which is what a checkpoint holds.
     pub fn changing(&self) -> &dyn Stateful {
         self.adapter.as_deref().map_or(self, |adapter| adapter)
@@ -165,6 +171,23 @@ impl Model {
             folder.replace_model(card, |staging| model.save(preprocessor.files(), staging))?;
         }
         Ok(())
+    }
+
+    /// Gives rank 0 this rank's shares while that is in [`save`](Self::save), which `merges` or not.
+    pub fn attend_save(&self, merges: bool) -> Result<()> {
+        let Some((model, preprocessor)) = self.network.pretrained().zip(self.preprocessor.as_ref())
+        else {
+            return Ok(());
+        };
+        if self.adapter.is_some() {
+            model.save_adapter(preprocessor.files(), "")?;
+        }
+        if merges { model.save(preprocessor.files(), "") } else { Ok(()) }
+    }
+
+    /// Whether each rank holds only a share of it.
+    pub fn is_sharded(&self) -> bool {
+        self.network.pretrained().is_some_and(|model| model.sharding().is_some())
     }
 
     /// Writes the files that make a checkpoint a model to `folder`, if it is a Hugging Face model.

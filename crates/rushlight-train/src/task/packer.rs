@@ -4,6 +4,7 @@ use std::cmp::Reverse;
 
 use rushlight_models::{ModelConfig, Room};
 
+use super::Share;
 use super::pass_sizes::{self, joined, sum};
 use crate::memory::Division;
 use crate::{Examples, PassRows, Piece};
@@ -30,21 +31,37 @@ const BATCHES_IN_A_GROUP: usize = 32;
 /// What bounds the passes of a run.
 #[derive(Clone, Copy)]
 pub(crate) struct Bounds {
-    /// No pass has many more tokens than this many rows usually do.
+    /// No pass has many more tokens than this many rows usually do. It is this rank's part of a batch.
     pub batch: usize,
     /// Of the model's states.
     pub width: usize,
     pub division: Division,
+    pub share: Share,
 }
 
 impl Bounds {
     pub fn of(batch: usize, config: Option<&ModelConfig>, division: Division) -> Self {
-        Bounds { batch, width: config.map_or(1, ModelConfig::hidden_size), division }
+        Bounds {
+            batch,
+            width: config.map_or(1, ModelConfig::hidden_size),
+            division,
+            share: Share::ALL,
+        }
+    }
+
+    /// For one rank's `share`, where the batch is that of all.
+    pub fn among(self, share: Share) -> Self {
+        Bounds { batch: share.capacity(self.batch), share, ..self }
+    }
+
+    /// The runs of all ranks' `rows` that inference splits into passes.
+    pub fn inference_groups(self, rows: &[usize]) -> impl Iterator<Item = &[usize]> {
+        rows.chunks(rows_in_a_group(self.batch).saturating_mul(self.share.ranks))
     }
 
     #[cfg(test)]
     pub fn undivided(batch: usize, width: usize) -> Self {
-        Bounds { batch, width, division: Division::default() }
+        Bounds { batch, width, division: Division::default(), share: Share::ALL }
     }
 }
 
@@ -62,10 +79,11 @@ pub(crate) struct Packer {
     updates_apart: bool,
     /// Those of the first step.
     usual_passes: usize,
+    share: Share,
 }
 
 impl Packer {
-    /// For a run with this many steps in an epoch, and the rows `of_step` in each. If it
+    /// For a run with this many steps in an epoch, and all ranks' rows `of_step` in each. If it
     /// `prefers_whole_steps`, as when sums of its gradients would be large, a step that has just a
     /// batch is not split unless some step is too large.
     pub fn for_training(
@@ -75,6 +93,7 @@ impl Packer {
         bounds: Bounds,
         prefers_whole_steps: bool,
     ) -> Self {
+        let mut of_step = |step| bounds.share.typical(examples, &of_step(step), step);
         let (mut packer, first) = (Packer::unfitted(examples, bounds), of_step(0));
         packer.updates_apart = bounds.division.keeps_sums;
         if examples.even_need().is_none() {
@@ -108,21 +127,22 @@ impl Packer {
         Packer { sizes, most_tokens, updates_apart: true, ..packer }
     }
 
-    /// For the [`inference_groups`] of `rows`.
+    /// For the [groups](Bounds::inference_groups) of `rows`.
     pub fn for_inference(examples: &dyn Examples, rows: &[usize], bounds: Bounds) -> Self {
         let packer = Packer::unfitted(examples, bounds);
         if examples.even_need().is_some() {
             return packer;
         }
         let largest = largest_piece(examples, rows.iter().copied());
-        let groups = Vec::from_iter(inference_groups(rows, bounds.batch));
-        let rows_in_one = groups.first().map_or(0, |rows| rows.len());
-        let groups = sampled(groups.len(), rows_in_one).map(|number| groups[number].to_vec());
+        let groups = Vec::from_iter(bounds.inference_groups(rows));
+        let rows_in_one = groups.first().map_or(0, |rows| bounds.share.capacity(rows.len()));
+        let typical = |number: usize| bounds.share.typical(examples, groups[number], number);
+        let groups = sampled(groups.len(), rows_in_one).map(typical);
         packer.fitted(examples, groups, bounds.batch, largest, INFERENCE_SIZES)
     }
 
     /// Even rows go a batch at a time, or in equal parts of one.
-    fn unfitted(examples: &dyn Examples, Bounds { batch, width, division }: Bounds) -> Self {
+    fn unfitted(examples: &dyn Examples, Bounds { batch, width, division, share }: Bounds) -> Self {
         let bound = division.pass_tokens.unwrap_or(usize::MAX);
         let size = examples.even_need().map(|need| {
             let rows = batch.div_ceil(batch.div_ceil((bound / need.tokens).max(1)).max(1));
@@ -136,6 +156,7 @@ impl Packer {
             usual_passes: 1,
             overhead: STATES_LIKE_A_PASS / width.max(1),
             keeps_steps_whole: false,
+            share,
         }
     }
 
@@ -189,7 +210,23 @@ impl Packer {
         self.updates_apart || self.usual_passes > 1
     }
 
-    /// The passes of a step, of which there is one even if it has no rows.
+    /// This rank's passes over its part of all ranks' `rows`.
+    pub fn own_passes(&self, examples: &dyn Examples, rows: &[usize]) -> Vec<PassRows> {
+        let (parts, rank) = (self.share.deal(examples, rows), self.share.rank);
+        if !self.share.in_step {
+            return self.split(examples, &parts[rank]);
+        }
+        let mut all = Vec::from_iter(parts.iter().map(|part| self.split(examples, part)));
+        all.iter_mut().for_each(|passes| passes.sort_by_key(|pass| Reverse(pass.room)));
+        let in_turn = (0..).map_while(|number| {
+            let rooms = all.iter().filter_map(|passes| Some(passes.get(number)?.room));
+            let pieces = all[rank].get(number).map(|pass| pass.pieces.clone());
+            Some(PassRows::new(pieces.unwrap_or_default(), rooms.reduce(joined)?))
+        });
+        in_turn.collect()
+    }
+
+    /// The passes over `rows`, of which there is one even if there are none.
     pub fn split(&self, examples: &dyn Examples, rows: &[usize]) -> Vec<PassRows> {
         let pieces = pieces(examples, rows);
         if let Some(need) = examples.even_need().filter(|_| !rows.is_empty()) {
@@ -224,11 +261,6 @@ impl Packer {
     fn shrunk(&self, pass: PassRows) -> PassRows {
         PassRows { room: self.smallest_for(need(&pass)), ..pass }
     }
-}
-
-/// The runs of `rows` that inference splits into passes.
-pub(crate) fn inference_groups(rows: &[usize], batch: usize) -> impl Iterator<Item = &[usize]> {
-    rows.chunks(rows_in_a_group(batch))
 }
 
 pub(crate) fn rows_in_a_group(batch: usize) -> usize {
@@ -362,6 +394,29 @@ mod tests {
             }
             let most_filler = if rows == 1 { 0.25 } else { 0.1 };
             assert!((all as f64) < real as f64 * (1.0 + most_filler), "{batch}: {real} in {all}");
+        }
+    }
+
+    #[test]
+    fn ranks_get_about_equal_tokens_and_in_step_the_same_sizes() {
+        let (chats, mut order) = (chats(2000), Order::new(2000, 24, Some(1)));
+        let packers = [0, 1, 2].map(|rank| {
+            let bounds = Bounds::undivided(24, 4096).among(Share { rank, ranks: 3, in_step: true });
+            fitted(&chats, 24, Some(0), bounds, false)
+        });
+        // The last has fewer rows than there are ranks.
+        for mut rows in (0..80).map(|step| order.rows(step).to_vec()).chain([vec![7]]) {
+            let passes = packers.each_ref().map(|packer| packer.own_passes(&chats, &rows));
+            let rooms = passes.each_ref().map(|own| Vec::from_iter(own.iter().map(|it| it.room)));
+            assert!(rooms.iter().all(|own| *own == rooms[0]), "{rooms:?}");
+            assert!(passes.iter().flatten().all(|pass| pass.room.holds(need(pass))));
+            let tokens = passes.each_ref().map(|own| sum(own.iter().map(need)).tokens);
+            let (least, most) = (tokens.iter().min().unwrap(), tokens.iter().max().unwrap());
+            assert!(rows.len() == 1 || most - least < least / 10, "{tokens:?}");
+            let mut found = Vec::from_iter(passes.iter().flatten().flat_map(PassRows::rows));
+            found.sort_unstable();
+            rows.sort_unstable();
+            assert_eq!(found, rows);
         }
     }
 

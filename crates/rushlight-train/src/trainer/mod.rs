@@ -32,10 +32,10 @@ use std::path::{Path, PathBuf};
 
 use rushlight::comm::Communicator;
 use rushlight::nn::Module;
-use rushlight::{DType, Device, Result};
+use rushlight::{DType, Device, Result, Sharding};
 use rushlight_models::{ModelFiles, Room};
 
-pub(crate) use self::planning::plan_alone;
+pub(crate) use self::planning::plan_ahead;
 use self::planning::{Loaded, Planning};
 use self::progress::Progress;
 use self::ranks::Ranks;
@@ -50,7 +50,7 @@ use crate::objective::erased::{AnyObjective, erase};
 use crate::order::Order;
 use crate::report::Report;
 use crate::run_folder::RunFolder;
-use crate::task::{Model, Packer, Recipe, Set, Setup, Unsplit, check_fp8};
+use crate::task::{Model, Packer, Recipe, Set, Setup, Share, Unsplit, check_fp8};
 use crate::{Event, Metrics, Objective, Speed, Status, Summary, Task, TrainSettings, trace_file};
 
 const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";
@@ -84,9 +84,10 @@ pub struct Trained {
 }
 
 impl Trained {
-    /// The model with the selected weights, if `M` is its objective's [type](Objective::Model).
+    /// The model with the selected weights, if `M` is its objective's [type](Objective::Model) and
+    /// they were not sharded.
     pub fn model<M: std::any::Any>(&self) -> Option<&M> {
-        self.model.as_own()
+        self.model.as_own().filter(|_| !self.model.is_sharded())
     }
 }
 
@@ -121,8 +122,8 @@ pub fn train_with(
 
 /// [`train`] as one of the ranks of `comm`, who all call this with the same model, data and settings.
 ///
-/// Each takes its share of every step's rows. Rank 0 alone uses the run's folder, and the others
-/// return `None` from a finished run. An interrupt of any rank stops all. `comm` is closed at the
+/// Each takes its share of every step's rows. Rank 0 alone uses the run's folder, but for the shares
+/// of a checkpoint under [`Habits::shard_weights`](crate::Habits::shard_weights). The others return `None` from a finished run. An interrupt of any rank stops all. `comm` is closed at the
 /// end, or aborted.
 pub fn train_among(
     comm: &Communicator,
@@ -160,6 +161,8 @@ fn train_as(
     }
     let dtype = settings.computing.dtype_on(device);
     check_fp8(settings.computing.is_fp8(), dtype, device)?;
+    ranks.agree_to_shard(&settings.habits)?;
+    settings.check_sharding(ranks.size())?;
     let setup =
         Unsplit::read(objective, model, settings, on_event)?.split(settings, dtype, on_event)?;
     let mut job = Job::load(setup, model, settings, stored.as_ref(), ranks, device, on_event)?;
@@ -276,7 +279,17 @@ impl<'a> Job<'a> {
         let cadence =
             Cadence::new(settings.habits.eval_every, recipe, setup.training.count(), cost);
 
-        let planning = Planning { setup: &setup, settings, stored, ranks };
+        if ranks.sharding(&settings.habits).is_some() {
+            // Rank 0 cannot answer alone.
+            setup.prompts.clear();
+        }
+        let planning = Planning {
+            setup: &setup,
+            settings,
+            stored,
+            ranks,
+            share: ranks.share(&settings.habits),
+        };
         let Loaded { mut model, choice, packer, sizes } = planning.load(files, device, on_event)?;
         let Setup {
             task,
@@ -351,7 +364,9 @@ impl<'a> Job<'a> {
         if !changes.is_empty() {
             log::warn!("the run is finished, so this changes nothing: {}", changes.join("; "));
         }
-        self.model.reload(self.files, &result, self.dtype)?;
+        if !self.model.is_sharded() {
+            self.model.reload(self.files, &result, self.dtype)?;
+        }
         on_event(self.started(steps)?);
         Ok(Some(Progress {
             first: None,
@@ -377,6 +392,14 @@ impl<'a> Job<'a> {
             rows: self.recipe.rows,
             seq: self.recipe.seq,
         })
+    }
+
+    fn sharding(&self) -> Option<&'a Sharding> {
+        self.ranks.sharding(&self.settings.habits)
+    }
+
+    fn share(&self) -> Share {
+        self.ranks.share(&self.settings.habits)
     }
 
     fn order(&self) -> Order {

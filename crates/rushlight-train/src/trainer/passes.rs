@@ -20,8 +20,7 @@ impl Job<'_> {
     pub(super) fn feed_after(&self, done: usize) -> Feed {
         let (set, packer, device) =
             (self.training.clone(), self.packer.clone(), self.model.device().clone());
-        let (order, share, shaping) =
-            (Mutex::new(self.order()), self.ranks.own_share(), &self.settings.shaping);
+        let (order, shaping) = (Mutex::new(self.order()), &self.settings.shaping);
         let (steps, epoch) = (self.recipe.steps, self.recipe.steps_in_epoch);
         // The order draws from the seed itself.
         let seed = (!shaping.no_augment).then(|| !shaping.seed());
@@ -33,8 +32,7 @@ impl Job<'_> {
                 return Ok(StepInput::default());
             }
             let all = order.lock().unwrap_or_else(PoisonError::into_inner).rows(step).to_vec();
-            let own = share.of(all.iter().copied());
-            let mut passes = packer.split(&*set, &own);
+            let mut passes = packer.own_passes(&*set, &all);
             if passes.len() == 1 && adds_filler {
                 passes.push(PassRows::empty(passes[0].room));
             }
@@ -43,7 +41,7 @@ impl Job<'_> {
                 passes.into_iter().map(|pass| set.batch(&PassRows { seed, ..pass }, &device));
             Ok(StepInput {
                 batches: batches.collect::<Result<_>>()?,
-                scored: own.iter().map(|&row| set.scored_in(row)).sum(),
+                scored: all.iter().map(|&row| set.scored_in(row)).sum(),
                 rows: all.into_iter().map(|row| set.rows.in_all(row)).collect(),
             })
         })

@@ -2,29 +2,33 @@
 
 use std::collections::BTreeSet;
 
-use rushlight::{Device, Result};
+use rushlight::{Device, Result, sharded};
 use rushlight_models::{ModelConfig, ModelFiles, Room};
 
 use super::ranks::Ranks;
 use super::stored::StoredRun;
-use crate::memory::{Choice, Demand, Division, Planned};
+use crate::memory::{Budget, Choice, Demand, Division, Planned};
 use crate::order::Order;
+use crate::settings::Sharded;
 use crate::step::Stepping;
-use crate::task::{Bounds, Model, Packer, Setup, check_fp8};
+use crate::task::{Bounds, Model, Packer, Setup, Share, check_fp8};
 use crate::{Event, MemoryPlan, Select, TrainSettings};
 
 /// A longer run is taken to use every size.
 const FORESEEN_STEPS: usize = 1024;
 
-/// The plan of a run on one device.
-pub(crate) fn plan_alone(
+/// The plan that the first of so many `ranks` would have.
+pub(crate) fn plan_ahead(
     setup: &Setup,
     settings: &TrainSettings,
+    ranks: usize,
     device: &Device,
 ) -> Result<MemoryPlan> {
     check_fp8(settings.computing.is_fp8(), setup.dtype, device)?;
     let stored = StoredRun::to_resume(settings, None)?;
-    let planning = Planning { setup, settings, stored: stored.as_ref(), ranks: Ranks(None) };
+    let share =
+        Share { rank: 0, ranks, in_step: settings.habits.sharded(ranks) == Sharded::Weights };
+    let planning = Planning { setup, settings, stored: stored.as_ref(), ranks: Ranks(None), share };
     let config = setup.config.as_ref().expect("it was read for a Hugging Face model");
     Ok(planning.demand(config, &|division| planning.packer(division)).plan(device)?.report)
 }
@@ -34,6 +38,7 @@ pub(super) struct Planning<'a> {
     pub settings: &'a TrainSettings,
     pub stored: Option<&'a StoredRun>,
     pub ranks: Ranks<'a>,
+    pub share: Share,
 }
 
 /// A run's model, and how its steps fit the device.
@@ -78,13 +83,33 @@ impl Planning<'_> {
     ) -> Result<Model> {
         let shaping = &self.settings.shaping;
         device.seed(shaping.seed());
-        Model::new(
-            &self.setup.training.objective,
-            config,
-            files.filter(|_| !shaping.from_scratch),
-            self.setup.dtype,
-            device,
-        )
+        let (Setup { training, dtype, .. }, files) =
+            (self.setup, files.filter(|_| !shaping.from_scratch));
+        sharded(self.ranks.sharding(&self.settings.habits), || {
+            Model::new(&training.objective, config, files, *dtype, device)
+        })
+    }
+
+    /// Ranks that take their passes in step all follow the choice of rank 0, which is made for the one with the least room.
+    fn plan(&self, demand: &Demand<'_>, device: &Device) -> Result<Planned> {
+        if !self.share.in_step {
+            return demand.plan(device);
+        }
+        let own = Budget::of(demand.limit, device);
+        let least = self.ranks.exchange(own)?.into_iter().min_by_key(|it| it.room).unwrap_or(own);
+        let mut planned = None;
+        let choice = self
+            .ranks
+            .on_first(|| Ok(planned.insert(demand.plan_within(least, device)?).choice))?;
+        match planned {
+            Some(planned) => Ok(planned.within(own)),
+            None => demand.adopt(choice, own, device),
+        }
+    }
+
+    /// Whether this `holds`, and where ranks follow one choice, on all of them.
+    fn for_all(&self, holds: bool) -> Result<bool> {
+        Ok(if self.share.in_step { !self.ranks.exchange(holds)?.contains(&false) } else { holds })
     }
 
     fn load_planned(
@@ -96,7 +121,7 @@ impl Planning<'_> {
     ) -> Result<(Model, Planned, BTreeSet<Room>)> {
         let (packer, before) = (|division| self.packer(division), device.stats().live_bytes());
         let mut attempt = |demand: &Demand<'_>| {
-            let mut planned = demand.plan(device)?;
+            let mut planned = self.plan(demand, device)?;
             on_event(Event::Planned { plan: &planned.report });
             let sizes = self.sizes(&planned.packer);
             let model = planned.build(
@@ -115,12 +140,13 @@ impl Planning<'_> {
             model.config().unwrap_or(config).clone(),
             device.stats().live_bytes().saturating_sub(before),
         );
-        if loaded.describe() == config.describe() && planned.has_room_for(bytes) {
+        if self.for_all(loaded.describe() == config.describe() && planned.has_room_for(bytes))? {
             return Ok((model, planned, sizes));
         }
         let mut demand = self.demand(&loaded, &packer);
-        if let Some(mut planned) = planned.confirm(&mut demand, bytes, device)? {
-            planned.compile_ahead(&demand, |size| sizes.contains(&size), device);
+        let (mut planned, fits) = planned.confirm(&mut demand, bytes, device)?;
+        if self.for_all(fits)? {
+            planned.compile_ahead(|size| sizes.contains(&size), device);
             return Ok((model, planned, sizes));
         }
         drop(model);
@@ -134,7 +160,7 @@ impl Planning<'_> {
     ) -> Demand<'a> {
         let (Setup { training, validation, recipe, dtype, .. }, settings) =
             (self.setup, self.settings);
-        let is_first = self.ranks.is_first();
+        let saves = self.share.rank == 0 || self.share.in_step;
         Demand {
             config,
             has_lora: settings.fitting.lora.is_some(),
@@ -142,15 +168,15 @@ impl Planning<'_> {
             stepping: Stepping::of(settings, *dtype),
             training,
             packer,
-            validation: validation.as_ref().map(|it| (it, self.ranks.share(0..it.count()))),
-            batch: self.ranks.capacity(recipe.batch),
+            validation: validation.as_ref(),
+            batch: recipe.batch,
             rows: recipe.rows,
             recompute: settings.fitting.recomputes(),
             limit: settings.computing.memory_bytes(),
-            ranks: self.ranks.size(),
-            is_sharded: settings.habits.shard_optimizer,
-            saves_checkpoints: is_first,
-            saves_model: is_first && !settings.habits.no_merge,
+            share: self.share,
+            sharded: settings.habits.sharded(self.share.ranks),
+            saves_checkpoints: saves,
+            saves_model: saves && !settings.habits.no_merge,
             keeps_best: validation.is_some() && settings.habits.select() == Select::Best,
             stored: self.stored.map(|run| run.description.division),
             unforeseen: 0,
@@ -164,17 +190,17 @@ impl Planning<'_> {
     /// It does not depend on the run's length or on where it resumes, since sizes change the rounding.
     fn packer(&self, division: Division) -> Packer {
         let Setup { config, training, recipe, .. } = self.setup;
-        // An adapter's gradients cost nothing to keep, and ranks send theirs in a plan of its own anyway.
+        // An adapter's gradients cost nothing to keep, and a rank's rows may be more than its part of a batch.
         let prefers_whole_steps = self.settings.fitting.lora.is_none()
             && recipe.batch == recipe.rows
-            && self.ranks.0.is_none();
-        let bounds = Bounds::of(self.ranks.capacity(recipe.batch), config.as_ref(), division);
+            && self.share.ranks == 1;
+        let bounds = Bounds::of(recipe.batch, config.as_ref(), division).among(self.share);
         if training.rows.prompts().is_some() {
             return Packer::for_unknown_lengths(&**training, bounds);
         }
         let mut order = self.order();
         let epoch = order.steps_per_epoch();
-        let of_step = |step| self.ranks.share(order.rows(step).iter().copied());
+        let of_step = |step| order.rows(step).to_vec();
         Packer::for_training(&**training, epoch, of_step, bounds, prefers_whole_steps)
     }
 
@@ -184,9 +210,8 @@ impl Planning<'_> {
             return packer.sizes().iter().copied().collect();
         }
         let mut order = self.order();
-        let steps = (0..steps).map(|step| self.ranks.share(order.rows(step).iter().copied()));
-        steps
-            .flat_map(|rows| packer.split(&*self.setup.training, &rows))
+        (0..steps)
+            .flat_map(|step| packer.own_passes(&*self.setup.training, order.rows(step)))
             .map(|pass| pass.room)
             .collect()
     }

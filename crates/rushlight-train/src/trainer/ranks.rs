@@ -6,13 +6,16 @@ use std::time::Duration;
 
 use rushlight::comm::Communicator;
 use rushlight::nn::Module;
-use rushlight::{Error, ErrorKind, RandomState, Result, Tensor};
+use rushlight::{Error, ErrorKind, RandomState, Result, Sharding, Tensor};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
+use crate::Habits;
 use crate::errors::invalid;
 use crate::evaluate::Scores;
+use crate::settings::Sharded;
+use crate::task::Share;
 
 /// How often a rank tells the others that it is still at work.
 pub(super) const HEARTBEAT: Duration = Duration::from_millis(200);
@@ -24,20 +27,14 @@ const SOUND_BATCH_NORM: usize = 8;
 #[derive(Clone, Copy)]
 pub(super) struct Ranks<'a>(pub Option<&'a Communicator>);
 
-/// One rank's part of any rows.
-#[derive(Clone, Copy)]
-pub(super) struct Share {
-    rank: usize,
-    ranks: usize,
-}
-
-impl Share {
-    pub fn of(self, rows: impl Iterator<Item = usize>) -> Vec<usize> {
-        rows.skip(self.rank).step_by(self.ranks).collect()
+impl<'a> Ranks<'a> {
+    /// Present if a run with these `habits` divides its weights among the ranks.
+    pub fn sharding(self, habits: &Habits) -> Option<&'a Sharding> {
+        self.0
+            .filter(|_| habits.sharded(self.size()) == Sharded::Weights)
+            .map(Communicator::sharding)
     }
-}
 
-impl Ranks<'_> {
     pub fn rank(self) -> usize {
         self.0.map_or(0, Communicator::rank)
     }
@@ -51,18 +48,9 @@ impl Ranks<'_> {
         self.rank() == 0
     }
 
-    /// This rank's part of `rows`, which may be empty.
-    pub fn share(self, rows: impl Iterator<Item = usize>) -> Vec<usize> {
-        self.own_share().of(rows)
-    }
-
-    pub fn own_share(self) -> Share {
-        Share { rank: self.rank(), ranks: self.size() }
-    }
-
-    /// The rows that each rank needs room for, in a batch of `rows` over all ranks.
-    pub fn capacity(self, rows: usize) -> usize {
-        rows.div_ceil(self.size())
+    /// This rank's part of any rows, in a run with these `habits`.
+    pub fn share(self, habits: &Habits) -> Share {
+        Share { rank: self.rank(), ranks: self.size(), in_step: self.sharding(habits).is_some() }
     }
 
     /// Refuses ranks that describe their run differently.
@@ -77,6 +65,14 @@ impl Ranks<'_> {
         let Some(comm) = self.0 else { return Ok(()) };
         let agreed = comm.agree("whether to resume", &format!("resume: {resume}"))?;
         if resume { agreed.wait() } else { Ok(()) }
+    }
+
+    /// The same for whether they shard the weights, which they would then load together.
+    pub fn agree_to_shard(self, habits: &Habits) -> Result<()> {
+        let Some(comm) = self.0 else { return Ok(()) };
+        let agreed =
+            comm.agree("what is sharded", &format!("shard_weights: {}", habits.shard_weights))?;
+        if habits.shard_weights { agreed.wait() } else { Ok(()) }
     }
 
     /// Gives each rank dropout masks of its own that follow from the step's number, so that a
@@ -95,8 +91,8 @@ impl Ranks<'_> {
         comm.broadcast_state(&Vec::from_iter(buffers), 0)
     }
 
-    /// The scores of all ranks' [shares](Self::share) of some rows, in the order of those rows.
-    pub fn gather(self, own: Scores) -> Result<Scores> {
+    /// The scores of all ranks' parts of some rows, in the order of those, which have these `owners`.
+    pub fn gather(self, own: Scores, owners: Vec<usize>) -> Result<Scores> {
         let Some(comm) = self.0 else { return Ok(own) };
         // Each row's outputs travel as their number and their bits.
         let mut values = Vec::new();
@@ -120,7 +116,7 @@ impl Ranks<'_> {
         let mut shares = Vec::from_iter(
             all.chunks(longest).zip(about).map(|(own, it)| own[..it[1] as usize].iter()),
         );
-        let outputs = (0..self.size()).cycle().map_while(|rank| {
+        let outputs = owners.into_iter().map_while(|rank| {
             let count = *shares[rank].next()? as usize;
             Some(
                 shares[rank]

@@ -57,21 +57,23 @@ impl Job<'_> {
         };
 
         let rollouts = Rollouts::new(data, &rows, &answers, &rewards);
-        let own = self.ranks.share(0..rollouts.count());
+        let (share, all) = (self.share(), Vec::from_iter(0..rollouts.count()));
+        let own = share.deal(&rollouts, &all).swap_remove(share.rank);
         let passes = if own.is_empty() { Vec::new() } else { self.packer.split(&rollouts, &own) };
         let batches = passes.iter().map(|pass| Batch {
             input: Box::new(rollouts.batch(pass, self.model.device())),
             work: Work::default(),
         });
         // The loss is a mean over the tokens of all answers, those that it passes over included.
-        let counted = self.ranks.share(0..answers.len());
-        let scored = counted.into_iter().map(|number| answers[number].written().count()).sum();
+        let tokens = answers.iter().map(|answer| answer.written().count());
+        let (scored, work) =
+            (tokens.clone().sum(), tokens.skip(share.rank).step_by(share.ranks).sum());
         let rewarded = Rewarded {
             figures: Rollouts::figures(&answers, &rewards, size),
             is_even: rewards.chunks(size).all(is_even),
             shown: GradedAnswer::first_of(step, &prompts, &answers, &rewards),
             writing,
-            work: Work { all: scored, real: scored },
+            work: Work { all: work, real: work },
         };
         Ok(Ok((StepInput { batches: batches.collect(), scored, rows }, rewarded)))
     }

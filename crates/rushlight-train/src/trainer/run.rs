@@ -7,7 +7,7 @@
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use rushlight::comm::ReduceOp;
+use rushlight::comm::{DataParallel, ReduceOp};
 use rushlight::{Result, Tensor};
 
 use super::bad_steps::BadSteps;
@@ -93,11 +93,17 @@ impl<'a> Run<'a> {
         folder: Option<&'a mut RunFolder>,
         on_event: &'a mut dyn FnMut(Event<'_>),
     ) -> Result<Self> {
-        let (is_sharded, stepping) =
-            (job.settings.habits.shard_optimizer, Stepping::of(job.settings, job.dtype));
-        let mut stepper =
-            Stepper::among(job.ranks.0, is_sharded, &job.model, stepping, job.choice.optimizer)?
-                .updates_apart(job.packer.updates_apart());
+        let parallel = job.ranks.0.map(|comm| DataParallel::new(comm, job.model.changing()));
+        let (sharded, stepping) =
+            (job.settings.habits.sharded(job.ranks.size()), Stepping::of(job.settings, job.dtype));
+        let mut stepper = Stepper::among(
+            parallel.transpose()?,
+            sharded,
+            &job.model,
+            stepping,
+            job.choice.optimizer,
+        )?
+        .updates_apart(job.packer.updates_apart());
         let mut saving = Saving::new(job, folder)?;
         let progress = saving.resume(stepper.state())?;
         if let Some(position) = progress.as_ref().and_then(|progress| progress.loss_scale) {

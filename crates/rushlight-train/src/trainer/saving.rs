@@ -1,9 +1,13 @@
 //! Checkpoints and the model, to and from the folder that only rank 0 has. All ranks call these together.
+//!
+//! Rank 0 alone holds the checkpoints and the best weights too, unless the weights are sharded.
 
 use rushlight::Result;
 use rushlight::checkpoint::{Checkpoints, Resumed};
 use rushlight::comm::Gathered;
 use rushlight::nn::Stateful;
+use serde::Serialize;
+use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::description::Description;
@@ -11,7 +15,8 @@ use super::progress::Progress;
 use super::selection::{BestWeights, Evaluated, Standing};
 use super::stored::Stage;
 use super::{Job, divergence};
-use crate::run_folder::RunFolder;
+use crate::run_folder::{CHECKPOINTS, RunFolder};
+use crate::settings::Sharded;
 use crate::{Event, Select};
 
 /// The model and the optimizer, under their names in a checkpoint.
@@ -19,25 +24,32 @@ type State<'a> = [(&'static str, &'a dyn Stateful); 2];
 
 pub(super) struct Saving<'a> {
     job: &'a Job<'a>,
-    files: Option<(&'a mut RunFolder, Checkpoints)>,
+    folder: Option<&'a mut RunFolder>,
+    checkpoints: Option<Checkpoints>,
     description: Description,
     /// What this process last wrote to `run.json`.
     stage: Option<Stage>,
-    /// Only rank 0 holds any.
     best: BestWeights,
 }
 
 impl<'a> Saving<'a> {
     pub fn new(job: &'a Job<'a>, folder: Option<&'a mut RunFolder>) -> Result<Self> {
-        let (description, mut files) = (job.describe(), None);
-        if let Some(folder) = folder {
-            let checkpoints = Checkpoints::new(folder.checkpoints(), job.model.device())?;
-            files = Some((
-                folder,
-                checkpoints.keep(job.settings.habits.keep()).settings(json!(description)),
-            ));
-        }
-        Ok(Self { job, files, description, stage: None, best: BestWeights::default() })
+        let (description, path) = (job.describe(), job.settings.out()?.join(CHECKPOINTS));
+        let open = || Checkpoints::new(path, job.model.device());
+        let checkpoints = match job.sharding() {
+            Some(ranks) => Some(open()?.among(ranks)?),
+            None => folder.is_some().then(open).transpose()?,
+        };
+        let checkpoints =
+            checkpoints.map(|it| it.keep(job.settings.habits.keep()).settings(json!(description)));
+        Ok(Self {
+            job,
+            folder,
+            checkpoints,
+            description,
+            stage: None,
+            best: BestWeights::default(),
+        })
     }
 
     /// Makes ready for the steps after the first `done`, unless the run `is_finished`.
@@ -45,17 +57,16 @@ impl<'a> Saving<'a> {
         let job = self.job;
         job.ranks.on_first(|| {
             if !is_finished {
-                job.check_room(self.files().0, done)?;
+                job.check_room(self.folder(), done)?;
                 self.reach(if done == 0 { Stage::Started } else { Stage::Saved })?;
             }
-            self.files()
-                .0
+            self.folder()
                 .keep_model_files(done == 0, |folder| job.model.save_without_weights(folder))
         })
     }
 
     fn keeps_best(&self) -> bool {
-        self.files.is_some() && self.job.settings.habits.select() == Select::Best
+        self.checkpoints.is_some() && self.job.settings.habits.select() == Select::Best
     }
 
     /// Adds the evaluation of the present weights to `standing`, and holds them if they are the best.
@@ -82,10 +93,12 @@ impl<'a> Saving<'a> {
                 self.best = best;
                 return Ok(());
             }
-            log::warn!(
-                "the run kept no best weights so far, so it selects from step {} on",
-                resumed.step()
-            );
+            if self.job.ranks.is_first() {
+                log::warn!(
+                    "the run kept no best weights so far, so it selects from step {} on",
+                    resumed.step()
+                );
+            }
             let best = progress.standing.selected(Select::Last, resumed.step()).cloned();
             progress.standing = Standing { best, since_best: 0, ..progress.standing.clone() };
         }
@@ -97,43 +110,43 @@ impl<'a> Saving<'a> {
 
     /// See [`divergence::final_loss`].
     pub fn final_loss(&mut self, steps: usize) -> Result<Option<f64>> {
-        self.job.ranks.on_first(|| Ok(divergence::final_loss(self.files().0, steps)))
+        self.job.ranks.on_first(|| Ok(divergence::final_loss(self.folder(), steps)))
     }
 
     /// Does `work` if this rank has the folder. The others need not call this.
     pub fn in_folder(&mut self, work: impl FnOnce(&mut RunFolder) -> Result<()>) -> Result<()> {
-        self.files.as_mut().map_or(Ok(()), |(folder, _)| work(folder))
+        self.folder.as_deref_mut().map_or(Ok(()), work)
     }
 
     /// The error of a save that has failed by now. The others need not call this.
     pub fn check(&mut self) -> Result<()> {
-        self.files.as_mut().map_or(Ok(()), |(_, checkpoints)| checkpoints.check())
+        self.checkpoints.as_mut().map_or(Ok(()), Checkpoints::check)
     }
 
     /// Loads the newest checkpoint, if there is one, and drops the metrics that came after it.
     pub fn resume(&mut self, state: State<'_>) -> Result<Option<Progress>> {
         let (job, [(_, model), (_, optimizer)]) = (self.job, state);
         let gathered = if job.settings.resume { self.gather(state)? } else { None };
+        let mut progress = self.on_holders(|own| {
+            let resumed =
+                own.checkpoints().resume_with(&whole(state, gathered.as_ref()), |saved| {
+                    job.differences_from(&Description::of_checkpoint(saved)?)
+                })?;
+            let Some(resumed) = resumed else { return Ok(None) };
+            let mut progress = Progress::of(&resumed, job.recipe.steps)?;
+            own.take_up_best(&resumed, &mut progress).map(|()| Some(progress))
+        })?;
         let progress = job.ranks.on_first(|| {
-            let (folder, checkpoints) = self.files();
-            let resumed = checkpoints.resume_with(&whole(state, gathered.as_ref()), |saved| {
-                job.differences_from(&Description::of_checkpoint(saved)?)
-            })?;
-            let mut progress =
-                resumed.as_ref().map(|it| Progress::of(it, job.recipe.steps)).transpose()?;
-            folder.rewind(progress.as_ref().map(|progress| &progress.last))?;
+            self.folder().rewind(progress.as_ref().map(|progress| &progress.last))?;
             // Version 1 has its first step only in the metrics.
             if let Some(Progress { first: first @ None, .. }) = &mut progress {
-                *first = folder.metrics().find(|metrics| !metrics.skipped);
-            }
-            if let Some((resumed, progress)) = resumed.as_ref().zip(progress.as_mut()) {
-                self.take_up_best(resumed, progress)?;
+                *first = self.folder().metrics().find(|metrics| !metrics.skipped);
             }
             Ok(progress)
         })?;
-        if let Some(comm) = job.ranks.0.filter(|_| progress.is_some()) {
+        if let Some(comm) = job.ranks.0.filter(|_| progress.is_some() && job.sharding().is_none()) {
             comm.broadcast_state(model, 0)?;
-            match job.settings.habits.shard_optimizer {
+            match self.shards_optimizer() {
                 true => comm.scatter_state(gathered.as_ref(), optimizer)?,
                 false => comm.broadcast_state(optimizer, 0)?,
             }
@@ -143,8 +156,8 @@ impl<'a> Saving<'a> {
 
     /// Starts a checkpoint, which is written while training goes on.
     pub fn save(&mut self, progress: &Progress, state: State<'_>) -> Result<()> {
-        let (ranks, gathered) = (self.job.ranks, self.gather(state)?);
-        ranks.on_first(|| self.start(progress, whole(state, gathered.as_ref())))
+        let gathered = self.gather(state)?;
+        self.on_holders(|own| own.start(progress, whole(state, gathered.as_ref())))
     }
 
     pub fn save_and_wait(
@@ -153,70 +166,84 @@ impl<'a> Saving<'a> {
         state: State<'_>,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<()> {
-        let (ranks, gathered) = (self.job.ranks, self.gather(state)?);
-        ranks.on_first(|| {
-            let (folder, checkpoints) = self.files();
-            on_event(Event::Saving { folder: &folder.checkpoints() });
-            if let Err(error) = checkpoints.wait() {
+        let gathered = self.gather(state)?;
+        self.on_holders(|own| {
+            own.folder.iter().for_each(|it| on_event(Event::Saving { folder: &it.checkpoints() }));
+            if let Err(error) = own.checkpoints().wait() {
                 log::warn!("{error}; trying again with step {}", progress.last.step);
             }
-            self.start(progress, whole(state, gathered.as_ref()))?;
-            self.files().1.wait()
+            own.start(progress, whole(state, gathered.as_ref()))?;
+            own.checkpoints().wait()
         })
     }
 
-    /// Gives rank 0's model the selected weights, and saves it.
+    /// Gives the model the selected weights, on the ranks that hold those, and saves it.
     pub fn save_model(
         &mut self,
         progress: &Progress,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<()> {
-        let job = self.job;
-        job.ranks.on_first(|| {
-            if self.has_earlier_best(progress) {
-                job.model.changing().load_state_dict(self.best.wait()?)?;
+        let (job, no_merge) = (self.job, self.job.settings.habits.no_merge);
+        let merges = job.ranks.on_first(|| Ok(self.folder().gets_model(no_merge)))?;
+        self.on_holders(|own| {
+            if own.has_earlier_best(progress) {
+                job.model.changing().load_state_dict(own.best.wait()?)?;
             }
-            let (folder, _) = self.files();
-            on_event(Event::Saving { folder: &folder.result(job.settings.habits.no_merge) });
-            job.model.save(folder, job.settings.habits.no_merge, job.card(progress).as_ref())?;
-            self.reach(Stage::Finished)
-        })
+            let Some(folder) = own.folder.as_deref() else { return job.model.attend_save(merges) };
+            on_event(Event::Saving { folder: &folder.result(no_merge) });
+            job.model.save(folder, no_merge, job.card(progress).as_ref())
+        })?;
+        job.ranks.on_first(|| self.reach(Stage::Finished))
     }
 
     fn reach(&mut self, stage: Stage) -> Result<()> {
-        if let Some((folder, _)) = self.files.as_ref().filter(|_| self.stage != Some(stage)) {
+        if let Some(folder) = self.folder.as_ref().filter(|_| self.stage != Some(stage)) {
             self.description.store(stage, folder)?;
             self.stage = Some(stage);
         }
         Ok(())
     }
 
-    fn files(&mut self) -> &mut (&'a mut RunFolder, Checkpoints) {
-        self.files.as_mut().expect("rank 0 has the folder")
+    fn folder(&mut self) -> &mut RunFolder {
+        self.folder.as_mut().expect("rank 0 has the folder")
+    }
+
+    fn checkpoints(&mut self) -> &mut Checkpoints {
+        self.checkpoints.as_mut().expect("this rank holds them")
+    }
+
+    /// Has the ranks that hold the checkpoints do `work`. Any others get rank 0's outcome.
+    fn on_holders<T: Serialize + DeserializeOwned>(
+        &mut self,
+        work: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        match self.job.sharding() {
+            Some(_) => work(self),
+            None => self.job.ranks.on_first(|| work(self)),
+        }
     }
 
     fn start(&mut self, progress: &Progress, state: State<'_>) -> Result<()> {
         if self.has_earlier_best(progress) {
             let best = self.best.for_checkpoint()?;
-            self.files().1.attach(best);
+            self.checkpoints().attach(best);
         }
-        let (folder, checkpoints) = self.files();
-        checkpoints.save(progress.last.step, &state, json!(progress))?;
+        self.checkpoints().save(progress.last.step, &state, json!(progress))?;
         // Syncing only now hides the wait behind the device's copies.
-        folder.sync_metrics()?;
+        self.in_folder(|folder| folder.sync_metrics())?;
         self.reach(Stage::Saved)
     }
 
-    /// On rank 0, the state of a sharded optimizer.
+    fn shards_optimizer(&self) -> bool {
+        self.job.settings.habits.sharded(self.job.ranks.size()) == Sharded::Optimizer
+    }
+
+    /// On rank 0, the state of an optimizer that is sharded while the weights are not.
     fn gather(&self, [_, (_, optimizer)]: State<'_>) -> Result<Option<Gathered>> {
         let Some(comm) = self.job.ranks.0 else { return Ok(None) };
         // A rank that has given up may have spoilt the last sums of the others.
         comm.barrier()?.wait()?;
-        if self.job.settings.habits.shard_optimizer {
-            comm.gather_state(optimizer)
-        } else {
-            Ok(None)
-        }
+        if self.shards_optimizer() { comm.gather_state(optimizer) } else { Ok(None) }
     }
 }
 

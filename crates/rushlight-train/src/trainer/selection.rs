@@ -123,7 +123,7 @@ impl Standing {
     }
 }
 
-/// A copy of the best weights in the host's memory. It reaches the disk with each checkpoint.
+/// A copy of the best weights, or of this rank's shares of them, in the host's memory. It reaches the disk with each checkpoint.
 #[derive(Default)]
 pub(super) struct BestWeights {
     coming: Option<JoinHandle<Result<StateDict>>>,
@@ -142,7 +142,7 @@ impl BestWeights {
     pub fn copy(&mut self, weights: &dyn Stateful) -> Result<()> {
         self.wait()?;
         self.held = StateDict::new();
-        let pending = weights.read_state()?;
+        let pending = weights.read_shares()?;
         let thread = thread::Builder::new().name("best weights".into()).spawn(|| pending.wait());
         let failed = |error| {
             Error::new(ErrorKind::Io, format!("cannot start to copy the best weights: {error}"))

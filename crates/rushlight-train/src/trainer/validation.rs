@@ -13,10 +13,8 @@ use crate::{Evaluation, Event};
 impl Job<'_> {
     /// For this rank's share of `rows`.
     fn scorer<'a>(&'a self, set: &'a Set, rows: &[usize]) -> Scorer<'a> {
-        let own = self.ranks.share(rows.iter().copied());
-        let batch = self.ranks.capacity(self.recipe.batch);
-        let bounds = Bounds::of(batch, self.model.config(), self.choice.division);
-        Scorer::within(&self.model, set, &own, bounds, self.dtype)
+        let bounds = Bounds::of(self.recipe.batch, self.model.config(), self.choice.division);
+        Scorer::within(&self.model, set, rows, bounds.among(self.share()), self.dtype)
     }
 
     /// The one that [`evaluate`](Self::evaluate) has for the validation rows.
@@ -65,14 +63,14 @@ impl Job<'_> {
         // Ranks meet as often as in training, so that a quick one never takes a slow one for stuck.
         let round = match ranks.size() {
             1 => rows_in_a_group(self.recipe.batch),
-            size => ranks.capacity(self.recipe.rows.min(total) * PASSES_IN_A_STEP) * size,
+            size => self.share().capacity(self.recipe.rows.min(total) * PASSES_IN_A_STEP) * size,
         };
         ranks.share_buffers(&self.model)?;
         for (rows, before) in rows.chunks(round).zip((0..).step_by(round)) {
-            let own = scorer.score(&ranks.share(rows.iter().copied()), &mut |done| {
+            let own = scorer.score(rows, &mut |done| {
                 report(total.min(before + done * ranks.size()));
             })?;
-            if take(rows, ranks.gather(own)?)?.is_break() {
+            if take(rows, ranks.gather(own, scorer.owners(rows))?)?.is_break() {
                 break;
             }
         }

@@ -74,7 +74,10 @@ pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
             Library::Attention(_) | Library::Convolution(_) | Library::Custom(_) => 0,
             Library::PackedProduct(_) | Library::PutRows(_) => 0,
             Library::GroupedProduct(_) | Library::GroupedOuter(_) => 0,
-            Library::DeltaRule(_) | Library::DeltaRuleGrad(_) | Library::DeltaSteps(_) => 0,
+            Library::DeltaRule(_)
+            | Library::DeltaRuleGrad(_)
+            | Library::DeltaSteps(_)
+            | Library::Collective(_) => 0,
         },
         _ => 0,
     }
@@ -106,6 +109,8 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
             Library::GroupedProduct(op) => vec![grouped::product(op, call)],
             Library::GroupedOuter(op) => vec![grouped::outer(op, call)],
             Library::DeltaSteps(op) => vec![delta::steps(op, call)],
+            // The program takes it through the host.
+            Library::Collective(_) => Vec::new(),
             Library::DeltaRule(_) | Library::DeltaRuleGrad(_) => {
                 unreachable!("its fallback is recorded for the device")
             }

@@ -5,11 +5,16 @@ use rustc_hash::FxHashMap;
 use crate::{Parameter, Tensor, VariableId};
 
 /// The gradient of each parameter that a loss depends on, in that parameter's shape and type.
+///
+/// That of a [sharded](crate::sharded) parameter is the sum over all ranks. Each holds a share of it,
+/// which is all that an optimizer reads. Any other use gathers it.
 #[derive(Clone, Debug, Default)]
 pub struct Gradients {
     entries: Vec<(Parameter, Tensor)>,
     positions: FxHashMap<VariableId, usize>,
     loss: Option<Tensor>,
+    /// Whether some are sums over the ranks, while the others and the loss are still this rank's.
+    pub(crate) lack_sums: bool,
 }
 
 impl Gradients {
@@ -41,6 +46,15 @@ impl Gradients {
             Some(entry) => entry.1 = gradient,
             None => self.entries.push((parameter.clone(), gradient)),
         }
+    }
+
+    /// What this rank holds of the gradient of `parameter`.
+    pub(crate) fn own_part(&self, parameter: &Parameter) -> Option<Tensor> {
+        self.get(parameter).map(|gradient| parameter.own_part(gradient))
+    }
+
+    pub(crate) fn insert_own_part(&mut self, parameter: &Parameter, own: Tensor) {
+        self.insert(parameter, parameter.whole_of(own));
     }
 
     /// The loss that these are the gradients of. Optimizers change nothing if it is not finite.

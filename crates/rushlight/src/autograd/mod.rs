@@ -1,5 +1,6 @@
 //! Reverse-mode differentiation. A backward pass computes nothing: it records more graph.
 
+mod arrivals;
 mod attention;
 mod custom;
 mod gradients;
@@ -11,6 +12,7 @@ mod sum;
 use rushlight_ir::graph::{Op, Source};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use self::arrivals::Arrivals;
 pub(crate) use self::custom::CustomRule;
 pub use self::custom::custom_gradient;
 pub use self::gradients::Gradients;
@@ -48,8 +50,14 @@ impl Tensor {
     /// if an earlier `backward` went through the same tensors.
     #[track_caller]
     pub fn backward(&self) -> Gradients {
+        self.backward_with(Tensor::clone)
+    }
+
+    /// With `finish` applied to each gradient, before any is summed over ranks.
+    #[track_caller]
+    pub(crate) fn backward_with(&self, finish: impl Fn(&Tensor) -> Tensor) -> Gradients {
         let tape = self.tape();
-        let gradients = self.by_parameters(&tape, false);
+        let gradients = self.by_parameters(&tape, false, finish);
         for (tensor, recipe) in &tape {
             if !matches!(recipe.kind, Kind::Parameter(_) | Kind::Watched) {
                 tensor.0.spend();
@@ -62,7 +70,7 @@ impl Tensor {
     /// gradients can themselves be differentiated.
     #[track_caller]
     pub fn backward_with_graph(&self) -> Gradients {
-        self.by_parameters(&self.tape(), true)
+        self.by_parameters(&self.tape(), true, Tensor::clone)
     }
 
     /// The gradient of this one-element tensor by each of `inputs`, which come from
@@ -134,20 +142,24 @@ impl Tensor {
     }
 
     #[track_caller]
-    fn by_parameters(&self, tape: &Tape, tracks_gradients: bool) -> Gradients {
+    fn by_parameters(
+        &self,
+        tape: &Tape,
+        tracks_gradients: bool,
+        finish: impl Fn(&Tensor) -> Tensor,
+    ) -> Gradients {
         let is_trainable = tape.iter().any(|(_, recipe)| matches!(recipe.kind, Kind::Parameter(_)));
         assert!(is_trainable, "backward: the loss depends on no trainable parameter");
-        let mut gradients = Gradients::new();
-        gradients.set_loss(self.detach());
-        self.differentiate(tape, tracks_gradients, |_, kind, gradient| {
-            let Kind::Parameter(parameter) = kind else { return };
-            let Some(parameter) = parameter.upgrade() else { return };
-            let mut total = gradient.to(parameter.dtype());
-            if let Some(earlier) = gradients.get(&parameter) {
-                total = earlier + total;
+        let (loss, mut arrivals) = (self.detach(), Arrivals::new(tape, finish));
+        self.differentiate(tape, tracks_gradients, |used, kind, gradient| {
+            if let Kind::Parameter(parameter) = kind
+                && let Some(parameter) = parameter.upgrade()
+            {
+                arrivals.add(&parameter, used, &gradient);
             }
-            gradients.insert(&parameter, total);
         });
+        let mut gradients = arrivals.into_gradients();
+        gradients.set_loss(loss);
         gradients
     }
 
@@ -199,6 +211,9 @@ impl Tensor {
                 Kind::Parameter(_) => {
                     arrive(tensor, kind, gradient);
                     continue;
+                }
+                Kind::Collective(_) => {
+                    panic!("the gradient of a sharded parameter has no gradient rule")
                 }
                 Kind::Detach | Kind::Version => unreachable!("these are never tracked"),
             };

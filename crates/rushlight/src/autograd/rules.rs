@@ -65,7 +65,9 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         // The backward pass collects the gradients of slices itself.
         Op::Slice { .. } => return None,
         Op::Part(_) | Op::AttentionGrad(_) | Op::DeltaRuleGrad(_) => return None,
-        Op::PagedAttention(_) | Op::PackedProduct(_) | Op::DeltaSteps(_) => return None,
+        Op::PagedAttention(_) | Op::PackedProduct(_) | Op::DeltaSteps(_) | Op::Collective(_) => {
+            return None;
+        }
         Op::Input(_) | Op::Scalar(_) | Op::Const(_) | Op::Iota => return None,
         Op::Random | Op::CheckIndex(_) | Op::ArgSort { .. } | Op::Custom(_) => return None,
     })

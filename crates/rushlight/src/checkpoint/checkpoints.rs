@@ -1,22 +1,24 @@
-//! Saving in the background, and resuming from the newest checkpoint that is whole.
+//! A folder of checkpoints, and saving to it in the background.
 
 use std::collections::{BTreeMap, HashSet};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::thread::{self, JoinHandle};
+use std::time::Instant;
 
 use serde_json::Value;
 
+use super::company::{Company, Deadline, await_shares};
 use super::folder::Folder;
 use super::manifest::{self, Manifest, Random, Run};
-use super::{Differences, Saved};
-use crate::nn::{Load, PendingState, StateDict, Stateful, Tree, check_name, invalid, io_error};
+use super::shares::{self, Shares};
+use crate::nn::{PendingState, StateDict, Stateful, Tree, check_name, invalid, io_error};
 use crate::optim::Schedule;
-use crate::{Device, Error, ErrorKind, RandomState, Result};
+use crate::{Device, Error, ErrorKind, Result, Sharding};
 
 /// Starts the names of the values that were given to [`Checkpoints::attach`].
-const ATTACHED: &str = "attached.";
+pub(super) const ATTACHED: &str = "attached.";
 
-/// A folder of checkpoints for one run. Only one process may save to it at a time.
+/// A folder of checkpoints for one run. Only one process, or the ranks of one job, may save to it at a time.
 ///
 /// A checkpoint holds the named parts that it is given, the device's random state, the step, the
 /// caller's position in the data, and a description of the run that [`Checkpoints::resume`] checks.
@@ -42,51 +44,14 @@ const ATTACHED: &str = "attached.";
 /// ```
 #[derive(Debug)]
 pub struct Checkpoints {
-    folder: Folder,
-    device: Device,
+    pub(super) folder: Folder,
+    pub(super) company: Company,
     keep: usize,
-    run: Run,
+    pub(super) run: Run,
     attached: StateDict,
     /// The step that this run last saved or resumed from.
-    latest: Option<usize>,
-    writer: Option<JoinHandle<Result<()>>>,
-}
-
-/// Where a run was when its checkpoint was saved.
-#[derive(Clone, Debug)]
-pub struct Resumed {
-    step: usize,
-    position: Value,
-    path: PathBuf,
-    changes: Vec<String>,
-    attached: StateDict,
-}
-
-impl Resumed {
-    /// The step that was given to [`Checkpoints::save`].
-    pub fn step(&self) -> usize {
-        self.step
-    }
-
-    /// The position that was given to [`Checkpoints::save`].
-    pub fn position(&self) -> &Value {
-        &self.position
-    }
-
-    /// The checkpoint's file.
-    pub fn path(&self) -> &Path {
-        &self.path
-    }
-
-    /// The values that were given to [`Checkpoints::attach`].
-    pub fn attached(&self) -> &StateDict {
-        &self.attached
-    }
-
-    /// What has changed since, so that the run is no longer bit-exact. It was logged as a warning.
-    pub fn changes(&self) -> &[String] {
-        &self.changes
-    }
+    pub(super) latest: Option<usize>,
+    writer: Option<(JoinHandle<Result<()>>, Deadline)>,
 }
 
 impl Checkpoints {
@@ -95,13 +60,34 @@ impl Checkpoints {
         let info = device.info();
         Ok(Checkpoints {
             folder: Folder::create(folder.as_ref())?,
-            device: device.clone(),
+            company: Company { ranks: None, device: device.clone() },
             keep: 2,
             run: Run { device: format!("{}: {}", info.backend(), info.name()), ..Run::default() },
             attached: StateDict::new(),
             latest: None,
             writer: None,
         })
+    }
+
+    /// Has all `ranks` save together, each its share of what is [sharded](crate::sharded) and rank 0 the
+    /// rest. They must have the folder in common, and make every call together but for
+    /// [`check`](Self::check). Any number of ranks can resume such a checkpoint, and so can one process.
+    pub fn among(mut self, ranks: &Sharding) -> Result<Checkpoints> {
+        self.company.ranks = Some(ranks.clone());
+        self.company.check_sees(&self.folder.shares(0, self.shares_for(0, || Ok(()))?))?;
+        let (folder, is_first) = (&self.folder, self.company.is_first());
+        self.company
+            .each(|| if is_first { folder.remove_stray_shares() } else { Ok(()) }, || {})?;
+        Ok(self)
+    }
+
+    /// The number of a new folder for the shares of `step`, which rank 0 makes if `check` lets it.
+    fn shares_for(&self, step: usize, check: impl FnOnce() -> Result<()> + Send) -> Result<usize> {
+        let (folder, is_first) = (&self.folder, self.company.is_first());
+        let create =
+            || is_first.then(|| check().and_then(|()| folder.create_shares(step))).transpose();
+        let number = self.company.of_first(self.company.each(create, || {})?)?;
+        Ok(number.expect("rank 0 has made it"))
     }
 
     /// Sets how many checkpoints stay. Older ones go only after a new one is whole.
@@ -163,18 +149,13 @@ impl Checkpoints {
         position: Value,
     ) -> Result<()> {
         self.wait()?;
-        if let Some(&newest) = self.folder.steps()?.first()
-            && (self.latest.is_none() || step < newest)
-        {
-            return Err(invalid(format!(
-                "cannot save step {step}: {} already has a checkpoint of step {newest}; \
-                 resume from it, or use another folder",
-                self.folder.path().display()
-            )));
-        }
-        let pending = PendingState::read(&joined(parts)?)?;
-        let random = self.device.random_state();
-        let manifest = Manifest {
+        let number = match self.company.ranks {
+            Some(_) => self.shares_for(step, || self.check_order(step))?,
+            None => self.check_order(step).map(|()| 0)?,
+        };
+        let pending = PendingState::read(&joined(parts)?, self.company.ranks.is_some())?;
+        let random = self.company.device.random_state();
+        let mut manifest = Manifest {
             step,
             position,
             random: Random {
@@ -185,145 +166,87 @@ impl Checkpoints {
             run: self.run.clone(),
             tuning: BTreeMap::new(),
             checksums: BTreeMap::new(),
+            shares: None,
         };
         let (folder, keep) = (self.folder.clone(), self.keep);
         let attached = std::mem::take(&mut self.attached);
+        let (ranks, deadline) = (self.company.ranks.clone(), Deadline::default());
+        let own_deadline = deadline.clone();
         let write = move || {
             let mut state = pending.wait()?;
             state.add_under(ATTACHED, &attached);
+            if let Some(ranks) = ranks {
+                let (place, (own, shapes)) =
+                    (folder.shares(step, number), shares::split_off(&mut state));
+                let about = Manifest { run: Run::default(), ..manifest.clone() };
+                manifest::write(&shares::file_of(&place, ranks.rank()), about, &own)?;
+                if ranks.rank() > 0 {
+                    return Ok(());
+                }
+                drop(own);
+                let checksums = await_shares(&place, &ranks, &own_deadline)?;
+                manifest.shares = Some(Shares { number, checksums, shapes });
+            }
             folder.remove_partial_files()?;
             manifest::write(&folder.file(step), manifest, &state)?;
             folder.prune(keep)
         };
         let writer = thread::Builder::new().name("checkpoint writer".to_owned()).spawn(write);
-        self.writer = Some(
-            writer.map_err(|error| io_error("start to write in", self.folder.path(), &error))?,
-        );
-        self.latest = Some(step);
+        let writer =
+            writer.map_err(|error| io_error("start to write in", self.folder.path(), &error))?;
+        (self.writer, self.latest) = (Some((writer, deadline)), Some(step));
         Ok(())
+    }
+
+    fn check_order(&self, step: usize) -> Result<()> {
+        match self.folder.steps()?.first() {
+            Some(&newest) if self.latest.is_none() || step < newest => Err(invalid(format!(
+                "cannot save step {step}: {} already has a checkpoint of step {newest}; \
+                 resume from it, or use another folder",
+                self.folder.path().display()
+            ))),
+            _ => Ok(()),
+        }
     }
 
     /// Waits until the last save is on disk, and returns its error. Dropping waits too, but can
     /// only log an error.
     pub fn wait(&mut self) -> Result<()> {
-        let Some(writer) = self.writer.take() else { return Ok(()) };
-        writer
-            .join()
-            .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, "the checkpoint writer panicked")))
+        let (writer, deadline) = self.writer.take().unzip();
+        let give_up = || deadline.iter().for_each(|it| _ = it.set(Instant::now()));
+        self.company.each(|| writer.map_or(Ok(()), outcome), give_up)
     }
 
     /// Returns the last save's error if it has failed by now, and does not wait for it.
     pub fn check(&mut self) -> Result<()> {
-        if self.writer.as_ref().is_some_and(JoinHandle::is_finished) { self.wait() } else { Ok(()) }
+        let ended = self.writer.take_if(|(writer, _)| writer.is_finished());
+        ended.map_or(Ok(()), |(writer, _)| outcome(writer))
     }
+}
 
-    /// Loads the newest whole checkpoint into `parts` and the device's random state, or returns
-    /// `None` if the folder has none. Call it after building the model, which draws random numbers.
-    ///
-    /// A damaged checkpoint is passed over with a warning. It is an error, and nothing changes, if
-    /// all are damaged, or the format is newer, or the parts, settings, data or schedule differ.
-    pub fn resume(&mut self, parts: &[(&str, &dyn Stateful)]) -> Result<Option<Resumed>> {
-        let now = self.run.clone();
-        self.resume_with(parts, |saved| {
-            let mut differences = Differences::default();
-            differences.refuse("settings", &saved.settings, &now.settings);
-            differences.refuse("data fingerprint", &saved.fingerprint, &now.fingerprint);
-            differences.tolerate("conditions", &saved.conditions, &now.conditions);
-            Ok(differences)
-        })
-    }
-
-    /// As [`resume`](Self::resume), but leaves the settings, the fingerprint and the conditions to
-    /// `compare`. That suits a program which once recorded them in another form.
-    pub fn resume_with(
-        &mut self,
-        parts: &[(&str, &dyn Stateful)],
-        compare: impl FnOnce(&Saved) -> Result<Differences>,
-    ) -> Result<Option<Resumed>> {
-        self.wait()?;
-        let tree = joined(parts)?;
-        let mut damaged = Vec::new();
-        for step in self.folder.steps()? {
-            match self.read(step) {
-                Ok((manifest, state)) => {
-                    let saved = Saved::of(self.folder.file(step), manifest.run.clone());
-                    let differences = compare(&saved)?;
-                    return self.restore(manifest, differences, state, &tree, &damaged).map(Some);
-                }
-                Err(error) if error.kind() == ErrorKind::Invalid => damaged.push((step, error)),
-                Err(error) => return Err(error),
-            }
-        }
-        if damaged.is_empty() {
-            return Ok(None);
-        }
-        let causes: Vec<String> = damaged.iter().map(|(_, error)| error.to_string()).collect();
-        let causes = causes.join("\n  ");
-        Err(invalid(format!("no checkpoint is whole; remove them to start afresh:\n  {causes}")))
-    }
-
-    fn read(&self, step: usize) -> Result<(Manifest, StateDict)> {
-        let path = self.folder.file(step);
-        let (manifest, state) = manifest::read(&path)?;
-        if manifest.step != step {
-            return Err(invalid(format!(
-                "{} is misnamed: it holds step {}",
-                path.display(),
-                manifest.step
-            )));
-        }
-        Ok((manifest, state))
-    }
-
-    fn restore(
-        &mut self,
-        Manifest { step, position, random, run, .. }: Manifest,
-        mut differences: Differences,
-        mut state: StateDict,
-        tree: &Tree<'_>,
-        damaged: &[(usize, Error)],
-    ) -> Result<Resumed> {
-        let path = self.folder.file(step);
-        let now = &self.run;
-        differences.refuse("schedule", &run.schedule, &now.schedule);
-        differences.tolerate("device", &run.device.into(), &now.device[..].into());
-        differences.tolerate(
-            "schedule.steps",
-            &run.schedule_steps.into(),
-            &now.schedule_steps.into(),
-        );
-        let mut changes = differences.check(&path)?;
-        let attached = state.take_under(ATTACHED);
-        let load = Load::plan(tree, &state);
-        load.require_fit(&path.display().to_string())?;
-        changes.extend(
-            load.conversion().map(|(saved, now)| format!("dtype was {saved} and is now {now}")),
-        );
-
-        for (damaged_step, error) in damaged {
-            log::warn!("{error}; resuming from step {step} instead");
-            self.folder.set_aside(*damaged_step)?;
-        }
-        load.apply()?;
-        self.device.set_random_state(RandomState::new(random.seed, random.stream, random.counter));
-        self.latest = Some(step);
-        if !changes.is_empty() {
-            log::warn!("the resumed run is no longer bit-exact: {}", changes.join("; "));
-        }
-        Ok(Resumed { step, position, path, changes, attached })
-    }
+fn outcome(writer: JoinHandle<Result<()>>) -> Result<()> {
+    writer
+        .join()
+        .unwrap_or_else(|_| Err(Error::new(ErrorKind::Io, "the checkpoint writer panicked")))
 }
 
 impl Drop for Checkpoints {
     fn drop(&mut self) {
-        if let Err(error) = self.wait() {
+        let Some((writer, deadline)) = self.writer.take() else { return };
+        // The ranks may no longer be in step, so they do not meet.
+        if let Some(carrier) = self.company.ranks.as_ref().and_then(Sharding::carrier)
+            && let Some(moment) = Instant::now().checked_add(carrier.timeout())
+        {
+            _ = deadline.set(moment);
+        }
+        if let Err(error) = outcome(writer) {
             log::error!("the last save failed: {error}");
         }
     }
 }
 
 /// The entries of all parts, each under its part's name.
-fn joined<'a>(parts: &[(&str, &'a dyn Stateful)]) -> Result<Tree<'a>> {
+pub(super) fn joined<'a>(parts: &[(&str, &'a dyn Stateful)]) -> Result<Tree<'a>> {
     let (mut names, mut entries) = (HashSet::new(), Vec::new());
     for &(name, part) in parts {
         check_name(name, || "a checkpoint".to_owned())?;

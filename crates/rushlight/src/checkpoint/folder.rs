@@ -4,6 +4,7 @@ use std::fs;
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
+use super::manifest::Opened;
 use crate::Result;
 use crate::nn::{PARTIAL_SUFFIX, io_error, sync_folder_of};
 
@@ -17,6 +18,17 @@ fn file_name(step: usize) -> String {
 fn step_of(name: &str) -> Option<usize> {
     let step = name.strip_prefix("step-")?.strip_suffix(".safetensors")?.parse().ok()?;
     (file_name(step) == name).then_some(step)
+}
+
+pub(super) fn shares_folder(step: usize, number: usize) -> String {
+    format!("step-{step:08}.shares-{number}")
+}
+
+/// The step and the number of a folder of shares.
+fn shares_of(name: &str) -> Option<(usize, usize)> {
+    let (step, number) = name.strip_prefix("step-")?.split_once(".shares-")?;
+    let (step, number) = (step.parse().ok()?, number.parse().ok()?);
+    (shares_folder(step, number) == name).then_some((step, number))
 }
 
 impl Folder {
@@ -45,6 +57,32 @@ impl Folder {
         self.0.join(file_name(step))
     }
 
+    pub fn shares(&self, step: usize, number: usize) -> PathBuf {
+        self.0.join(shares_folder(step, number))
+    }
+
+    /// Makes an empty folder for shares of `step`, and returns its number.
+    pub fn create_shares(&self, step: usize) -> Result<usize> {
+        self.remove_stray_shares()?;
+        let number = (0..).find(|&it| !self.shares(step, it).exists()).expect("one is free");
+        Folder::create(&self.shares(step, number)).map(|_| number)
+    }
+
+    /// Removes the shares that no checkpoint names. No rank may be writing any.
+    pub fn remove_stray_shares(&self) -> Result<()> {
+        for (step, number) in self.names()?.iter().filter_map(|name| shares_of(name)) {
+            let (file, path) = (self.file(step), self.shares(step, number));
+            let is_stray = match Opened::open(&file) {
+                Ok(opened) => opened.manifest.shares.is_none_or(|it| it.number != number),
+                Err(_) => file.try_exists().is_ok_and(|exists| !exists),
+            };
+            if is_stray {
+                fs::remove_dir_all(&path).map_err(|error| io_error("remove", &path, &error))?;
+            }
+        }
+        Ok(())
+    }
+
     /// The steps that have a checkpoint, newest first.
     pub fn steps(&self) -> Result<Vec<usize>> {
         let mut steps: Vec<usize> = self.names()?.iter().filter_map(|name| step_of(name)).collect();
@@ -63,14 +101,22 @@ impl Folder {
 
     /// Removes all checkpoints but the newest `keep`.
     pub fn prune(&self, keep: usize) -> Result<()> {
-        self.steps()?.into_iter().skip(keep).try_for_each(|step| remove(&self.file(step)))
+        self.steps()?.into_iter().skip(keep).try_for_each(|step| remove(&self.file(step)))?;
+        self.remove_stray_shares()
     }
 
     /// Renames a damaged checkpoint, so that it never counts as one that is kept.
     pub fn set_aside(&self, step: usize) -> Result<()> {
-        let path = self.file(step);
-        fs::rename(&path, path.with_added_extension("damaged"))
-            .map_err(|error| io_error("rename", &path, &error))
+        let shares =
+            self.names()?.into_iter().filter(|it| shares_of(it).is_some_and(|it| it.0 == step));
+        [self.file(step)].into_iter().chain(shares.map(|name| self.0.join(name))).try_for_each(
+            |path| {
+                let aside = path.with_added_extension("damaged");
+                // A file would replace one that was set aside earlier, but a folder does not.
+                let _ = fs::remove_dir_all(&aside);
+                fs::rename(&path, aside).map_err(|error| io_error("rename", &path, &error))
+            },
+        )
     }
 
     fn names(&self) -> Result<Vec<String>> {

@@ -1,21 +1,24 @@
 //! The checkpoint format: a safetensors file whose header describes the run and checks the values.
+//!
+//! Format 2 adds [`Shares`]. A checkpoint without those is still written in format 1.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::nn::{StateDict, StateFile, invalid};
+use super::shares::Shares;
+use crate::nn::{self, StateDict, StateFile, invalid};
 use crate::{Error, ErrorKind, Result};
 
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 const FORMAT_KEY: &str = "rushlight.format";
 const MANIFEST_KEY: &str = "rushlight.manifest";
 const CHECKSUM_KEY: &str = "rushlight.manifest_crc32";
 
 /// All of a checkpoint but its tensors.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Manifest {
     pub step: usize,
     pub position: Value,
@@ -24,9 +27,11 @@ pub(super) struct Manifest {
     /// The choices among kernels that each back end made by timing them, by its name.
     pub tuning: BTreeMap<String, Value>,
     pub checksums: BTreeMap<String, u32>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shares: Option<Shares>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Random {
     pub seed: u64,
     pub stream: u64,
@@ -51,38 +56,50 @@ pub(super) fn write(path: &Path, mut manifest: Manifest, state: &StateDict) -> R
     // JSON can be nested too deeply to be read again, and older checkpoints go once this is written.
     serde_json::from_str::<Manifest>(&text).map_err(unwritable)?;
     let notes = HashMap::from([
-        (FORMAT_KEY.to_owned(), FORMAT.to_string()),
+        (FORMAT_KEY.to_owned(), if manifest.shares.is_some() { FORMAT } else { 1 }.to_string()),
         (CHECKSUM_KEY.to_owned(), crc32fast::hash(text.as_bytes()).to_string()),
         (MANIFEST_KEY.to_owned(), text),
     ]);
     state.save_with_notes(path, notes)
 }
 
-/// Reads and checks a whole checkpoint. Damage, and nothing else, is an error of kind `Invalid`.
-pub(super) fn read(path: &Path) -> Result<(Manifest, StateDict)> {
-    let file = StateFile::open(path)?;
-    let manifest = parse(&file, path)?;
-    let state = file.read()?;
-    let (expected, found) = (&manifest.checksums, state.checksums());
-    match expected.keys().chain(found.keys()).find(|&name| expected.get(name) != found.get(name)) {
-        Some(name) => Err(damaged(path, &format!("`{name}` does not match its checksum"))),
-        None => Ok((manifest, state)),
+/// An open checkpoint, or one rank's share of it. Damage, and nothing else, is an error of kind `Invalid`.
+pub(super) struct Opened {
+    pub file: StateFile,
+    pub manifest: Manifest,
+    /// That of the manifest, which covers the values through theirs.
+    pub checksum: u32,
+}
+
+impl Opened {
+    pub fn open(path: &Path) -> Result<Opened> {
+        let file = StateFile::open(path)?;
+        let (manifest, checksum) = parse(&file, path)?;
+        Ok(Opened { file, manifest, checksum })
+    }
+
+    /// Those that it holds, or should.
+    pub fn names(&self) -> BTreeSet<String> {
+        self.file.names().into_iter().chain(self.manifest.checksums.keys().cloned()).collect()
+    }
+
+    pub fn checked(&mut self, name: &str) -> Result<nn::Value> {
+        let value = self.file.numel(name).map(|_| self.file.value(name)).transpose()?;
+        let value = value.filter(|it| self.manifest.checksums.get(name) == Some(&it.checksum()));
+        value.ok_or_else(|| {
+            damaged(&self.file.path, &format!("`{name}` does not match its checksum"))
+        })
     }
 }
 
-/// As [`read`], but leaves the tensors unread.
-pub(super) fn read_header(path: &Path) -> Result<Manifest> {
-    parse(&StateFile::open(path)?, path)
-}
-
-fn damaged(path: &Path, cause: &str) -> Error {
+pub(super) fn damaged(path: &Path, cause: &str) -> Error {
     invalid(format!("{} is damaged: {cause}", path.display()))
 }
 
-fn parse(file: &StateFile, path: &Path) -> Result<Manifest> {
+fn parse(file: &StateFile, path: &Path) -> Result<(Manifest, u32)> {
     let number = |key| file.note(key).and_then(|text| text.parse::<u64>().ok());
     match number(FORMAT_KEY) {
-        Some(FORMAT) => {}
+        Some(1..=FORMAT) => {}
         Some(newer) if newer > FORMAT => {
             let message = format!(
                 "{} has checkpoint format {newer}, and this version of Rushlight reads up to \
@@ -94,9 +111,11 @@ fn parse(file: &StateFile, path: &Path) -> Result<Manifest> {
         _ => return Err(damaged(path, "it has no checkpoint format")),
     }
     let text = file.note(MANIFEST_KEY).unwrap_or_default();
-    if number(CHECKSUM_KEY) != Some(crc32fast::hash(text.as_bytes()).into()) {
+    let checksum = crc32fast::hash(text.as_bytes());
+    if number(CHECKSUM_KEY) != Some(checksum.into()) {
         return Err(damaged(path, "its manifest does not match its checksum"));
     }
     serde_json::from_str(text)
+        .map(|manifest| (manifest, checksum))
         .map_err(|error| damaged(path, &format!("its manifest is invalid ({error})")))
 }

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use serde_json::Value;
 
 use super::folder::Folder;
-use super::manifest::{self, Run};
+use super::manifest::{Opened, Run};
 use crate::{ErrorKind, Result};
 
 /// What was recorded with a checkpoint, without its tensors.
@@ -31,8 +31,8 @@ impl Saved {
         let Some(folder) = Folder::existing(folder.as_ref()) else { return Ok(None) };
         for step in folder.steps()? {
             let path = folder.file(step);
-            match manifest::read_header(&path) {
-                Ok(manifest) if manifest.step == step => {
+            match Opened::open(&path) {
+                Ok(Opened { manifest, .. }) if manifest.step == step => {
                     return Ok(Some(Self::of(path, manifest.run)));
                 }
                 Err(error) if error.kind() != ErrorKind::Invalid => return Err(error),

@@ -9,7 +9,8 @@ use super::ledger::{CREATION, Callback, END, Job, Ledger, Shared, TICK};
 use super::link::Link;
 use super::{Handle, State, Transport, failure, worker};
 use crate::engine::lock;
-use crate::{Device, Error, ErrorKind, Result, Stream};
+use crate::sharding::Line;
+use crate::{Device, Error, ErrorKind, Result, Sharding, Stream};
 
 /// Submitting waits while this many operations have not started.
 const MOST_WAITING: usize = 4096;
@@ -57,7 +58,7 @@ impl Default for Options {
 #[derive(Clone)]
 pub struct Communicator(Arc<Owner>);
 
-struct Owner(Arc<Shared>);
+struct Owner(Arc<Shared>, Sharding);
 
 impl Communicator {
     /// A communicator for `device` that is [not created](State::NotCreated) yet.
@@ -77,9 +78,19 @@ impl Communicator {
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
         let reports = device.engine().health.reports.clone();
         let (ledger, changed) = (Mutex::new(Ledger::new()), Condvar::new());
-        let shared =
-            Shared { id, stream, transport, timeout, is_checked, reports, ledger, changed };
-        Ok(Communicator(Arc::new(Owner(Arc::new(shared)))))
+        let (rank, size) = (transport.rank(), transport.size());
+        let shared = Arc::new(Shared {
+            id,
+            stream,
+            transport,
+            timeout,
+            is_checked,
+            reports,
+            ledger,
+            changed,
+        });
+        let sharding = Sharding::new(rank, size, Line::new(Some(Box::new(shared.clone()))));
+        Ok(Communicator(Arc::new(Owner(shared, sharding))))
     }
 
     /// What tells it from the other communicators of this process.
@@ -108,6 +119,11 @@ impl Communicator {
         self.stream().device()
     }
 
+    /// For variables that are [sharded](crate::sharded) among its ranks.
+    pub fn sharding(&self) -> &Sharding {
+        &self.0.1
+    }
+
     /// The stream of its operations. A profile calls it `ranks`.
     pub fn stream(&self) -> &Stream {
         &self.shared().stream
@@ -125,13 +141,7 @@ impl Communicator {
 
     /// Starts to create it, unless that has begun, and does not wait. A first operation does so too.
     pub fn start(&self) {
-        let mut ledger = self.shared().ledger();
-        if ledger.state == State::NotCreated {
-            (ledger.state, ledger.submitted) = (State::Creating, 1);
-            ledger.jobs.push_back(worker::creation());
-            drop(ledger);
-            worker::start(self.shared());
-        }
+        self.shared().start();
     }
 
     /// Starts it if need be, and waits until it is ready.
@@ -193,14 +203,34 @@ impl Communicator {
         &self.0.0
     }
 
-    /// Has the worker run `work` after all earlier jobs. Messages call it `name`.
     pub(super) fn submit<T: Send + 'static>(
         &self,
         name: impl Into<Arc<str>>,
         work: impl FnOnce(&Link<'_>) -> Result<T> + Send + 'static,
     ) -> Result<Handle<T>> {
+        self.shared().submit(name, work)
+    }
+}
+
+impl Shared {
+    pub fn start(self: &Arc<Shared>) {
+        let mut ledger = self.ledger();
+        if ledger.state == State::NotCreated {
+            (ledger.state, ledger.submitted) = (State::Creating, 1);
+            ledger.jobs.push_back(worker::creation());
+            drop(ledger);
+            worker::start(self);
+        }
+    }
+
+    /// Has the worker run `work` after all earlier jobs. Messages call it `name`.
+    pub fn submit<T: Send + 'static>(
+        self: &Arc<Shared>,
+        name: impl Into<Arc<str>>,
+        work: impl FnOnce(&Link<'_>) -> Result<T> + Send + 'static,
+    ) -> Result<Handle<T>> {
         self.start();
-        let (shared, result) = (self.shared().clone(), Arc::new(Mutex::new(None)));
+        let (shared, result) = (self.clone(), Arc::new(Mutex::new(None)));
         let place = result.clone();
         let work = move |link: &Link<'_>| work(link).map(|value| *lock(&place) = Some(value));
         let ticket = enqueue(&shared, Job { name: name.into(), work: Box::new(work) })?;

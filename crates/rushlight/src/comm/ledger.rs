@@ -190,8 +190,8 @@ impl Shared {
     /// Forgets the operations that the device has ended.
     pub fn retire(&self) {
         loop {
-            let oldest = self.ledger().in_flight.front().map(|it| (it.run, it.end.clone()));
-            let Some((run, end)) = oldest.filter(|(_, end)| end.is_reached()) else { return };
+            let oldest = self.ledger().in_flight.front().map(|it| it.end.clone());
+            let Some(end) = oldest.filter(|end| end.is_reached()) else { return };
             if let Err(error) = end.wait() {
                 return self.fail(Error::from_backend(self.stream.device().info().id(), error));
             }
@@ -200,7 +200,7 @@ impl Shared {
             if ledger.state >= State::Failed {
                 return;
             }
-            let ended = ledger.in_flight.pop_front_if(|oldest| oldest.run == run);
+            let ended = ledger.in_flight.pop_front_if(|oldest| Arc::ptr_eq(&oldest.end, &end));
             if ended.is_some() {
                 ledger.note_end();
                 self.changed.notify_all();

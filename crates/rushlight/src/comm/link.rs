@@ -69,9 +69,7 @@ impl Link<'_> {
         output: Option<&Tensor>,
     ) -> Result<()> {
         let Shared { transport, stream, .. } = self.shared;
-        self.shared.retire();
-        drop(self.shared.wait_until(|ledger| ledger.in_flight.len() < MOST_IN_FLIGHT)?);
-        self.begin(operation)?;
+        self.await_room(operation)?;
         let label = (self.name.trim_start_matches("the "), operation.bytes());
         let (run, end) = stream.submit(|engine| {
             engine.exchange(label, input, output, |stream, addresses| {
@@ -91,6 +89,13 @@ impl Link<'_> {
             is_handed_on: false,
         });
         Ok(())
+    }
+
+    /// Waits until the stream may take `operation`.
+    pub fn await_room(&self, operation: Operation) -> Result<()> {
+        self.shared.retire();
+        drop(self.shared.wait_until(|ledger| ledger.in_flight.len() < MOST_IN_FLIGHT)?);
+        self.begin(operation)
     }
 
     /// Waits until the device has ended all that was queued.

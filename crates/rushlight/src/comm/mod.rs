@@ -27,6 +27,7 @@ mod data_parallel;
 #[cfg(feature = "testing")]
 pub(crate) mod faults;
 mod handle;
+mod in_plans;
 mod launch;
 mod ledger;
 mod link;

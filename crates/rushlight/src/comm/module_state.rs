@@ -21,7 +21,10 @@ pub(super) fn slots_of(part: &dyn Stateful) -> Result<Vec<(String, Slot<'_>)>> {
 pub(super) fn describe(slots: &[(String, Slot<'_>)]) -> String {
     let line = |(path, slot): &(String, Slot<'_>)| {
         let (dtype, shape) = slot.layout();
-        format!("{path}: {dtype} {shape:?}\n")
+        format!(
+            "{path}: {dtype} {shape:?}{}\n",
+            if slot.sharding().is_some() { ", sharded" } else { "" }
+        )
     };
     slots.iter().map(line).collect()
 }
@@ -110,13 +113,13 @@ fn listing((path, slot): &(String, Slot<'_>)) -> Listing {
 
 /// All ranks call these together, and each waits for its end.
 impl Communicator {
-    /// Gives `part` the state that it has on the rank `root`, one tensor at a time. Ranks whose
-    /// parts differ in a name, shape or type are refused.
+    /// Gives `part` the state that it has on the rank `root`, one tensor at a time, but for what
+    /// is sharded. Ranks whose parts differ in a name, shape or type are refused.
     #[track_caller]
     pub fn broadcast_state(&self, part: &dyn Stateful, root: usize) -> Result<()> {
         let slots = slots_of(part)?;
         self.agree("the state's layout", &describe(&slots))?.wait()?;
-        for (_, slot) in slots {
+        for (_, slot) in slots.into_iter().filter(|(_, slot)| slot.sharding().is_none()) {
             let value = self.broadcast(&value_of(slot, self.device()), root)?.wait()?;
             if self.rank() != root {
                 load(slot, &value)?;
@@ -139,7 +142,7 @@ impl Communicator {
         Ok(String::from_utf8_lossy(&text.wait()?.to_bytes()?).into_owned())
     }
 
-    /// On rank 0, the union of the ranks' states, as of a sharded optimizer. Of an entry that
+    /// On rank 0, the union of the ranks' states, as of a sharded optimizer. Of a whole entry that
     /// several ranks have, the lowest rank's value counts.
     pub fn gather_state(&self, part: &dyn Stateful) -> Result<Option<Gathered>> {
         let (slots, device) = (slots_of(part)?, self.device());
@@ -155,12 +158,15 @@ impl Communicator {
                     continue;
                 }
                 let dtype = DTYPES[*dtype];
-                let value = match rank == self.rank() {
-                    true => value_of(slots[at].1, device),
-                    false => Tensor::zeros(shape, dtype, device),
+                let own = slots.get(at).filter(|(own, _)| own == path).map(|&(_, slot)| slot);
+                let value = match own {
+                    Some(slot) if slot.sharding().is_some() => {
+                        device.step(|| value_of(slot, device))?
+                    }
+                    // A rank that sat out a whole share would take the others for stuck.
+                    Some(slot) => self.broadcast(&value_of(slot, device), rank)?.wait()?,
+                    None => self.broadcast(&Tensor::zeros(shape, dtype, device), rank)?.wait()?,
                 };
-                // A rank that sat out a whole share would take the others for stuck.
-                let value = self.broadcast(&value, rank)?.wait()?;
                 let Some(host) = &host else { continue };
                 let leaf = match (is_on_host, dtype) {
                     (false, _) => Leaf::Buffer(Buffer::new(&on_host(&value, host)?)?),

@@ -30,6 +30,11 @@ impl PlannedStep {
         self.plan.as_ref().map_or(0, |plan| plan.host_bytes as u64)
     }
 
+    /// The bytes that this rank sends to other ranks, and receives, if they form a ring.
+    pub fn traffic_bytes(&self) -> u64 {
+        self.plan.iter().flat_map(Plan::collectives).map(|op| op.traffic()).sum()
+    }
+
     /// The size of the tensors that it is given and that it returns, which are no variables.
     pub fn passing_bytes(&self) -> u64 {
         let given = self.graph.inputs.iter().filter(|it| !it.is_variable).map(|it| it.bytes);

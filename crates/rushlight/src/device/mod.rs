@@ -33,6 +33,7 @@ pub use self::step::StepOutput;
 #[cfg(feature = "wgpu")]
 pub use self::wgpu::WgpuHandles;
 use crate::engine::{Engine, lock};
+use crate::sharding::Line;
 use crate::variable;
 
 /// A processor with its memory, its compiled plans and its random state.
@@ -60,6 +61,8 @@ pub(crate) struct Shared {
     random: Mutex<RandomState>,
     /// The variables assigned since the last flush.
     pub assigned: Mutex<Vec<Weak<variable::Shared>>>,
+    /// One for each of its communicators.
+    pub lines: Mutex<Vec<Weak<Line>>>,
     pub live_nodes: AtomicUsize,
     /// Counts the times that a variable may have left its memory.
     pub moves: AtomicUsize,
@@ -76,6 +79,7 @@ impl Shared {
             engine: Mutex::new(Engine::new(backend)),
             random: Mutex::new(RandomState::new(0, 0, 0)),
             assigned: Mutex::default(),
+            lines: Mutex::default(),
             live_nodes: AtomicUsize::new(0),
             moves: AtomicUsize::new(0),
             #[cfg(feature = "wgpu")]

@@ -69,7 +69,7 @@ impl RepeatedStep {
         if !recording.may_overwrite() {
             return device.step(|| record(&given));
         }
-        let result = device.engine().replay(&mut recording, buffers, &given);
+        let result = device.engine_for_flush().replay(&mut recording, buffers, &given);
         self.0 = Some((kind, recording));
         result
     }

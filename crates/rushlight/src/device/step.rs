@@ -46,7 +46,7 @@ impl Device {
         for root in &roots {
             assert!(root.device() == self, "a step on {self} returned {root:?} of another device");
         }
-        self.engine().on(lane, |engine| {
+        self.engine_for_flush().on(lane, |engine| {
             engine.note(HostWork::Record, began);
             self.evaluate(engine, &roots)
         })?;
@@ -80,12 +80,13 @@ impl Device {
         drop(guard);
         let mut roots = Vec::new();
         output.tensors(&mut roots);
+        self.await_ranks();
         take(&roots)
     }
 
     /// Submits the assignments recorded so far, without waiting for them.
     pub fn flush(&self) -> Result<()> {
-        self.evaluate(&mut self.engine(), &[])
+        self.evaluate(&mut self.engine_for_flush(), &[])
     }
 
     /// Submits the assignments recorded so far and waits until the device is idle.

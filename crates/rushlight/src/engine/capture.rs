@@ -13,6 +13,7 @@ use rushlight_ir::plan::SCALAR_SLOT_BYTES;
 use smallvec::SmallVec;
 
 use super::node::{Data, Kind, Tracking};
+use super::peers::Party;
 use crate::Tensor;
 use crate::variable::PendingWrite;
 
@@ -27,6 +28,8 @@ pub(super) struct Capture {
     pub scalars: Vec<[u8; SCALAR_SLOT_BYTES]>,
     /// The tensor that each output of the graph becomes the data of.
     pub outputs: Vec<Tensor>,
+    /// Present if the graph has collectives.
+    pub party: Option<Party>,
 }
 
 pub(super) enum Binding {
@@ -143,7 +146,7 @@ impl Walk {
             (_, Some(Kind::Op(Op::Attention(_) | Op::AttentionGrad(_)))) => Form::NotWorthStoring,
             (_, Some(Kind::Op(Op::Custom(_)))) => Form::NotWorthStoring,
             (_, Some(Kind::Op(Op::Pool(Pooling::Max, _)))) => Form::NotWorthStoring,
-            (_, Some(Kind::Op(_))) => Form::Computed,
+            (_, Some(Kind::Op(_) | Kind::Collective(_))) => Form::Computed,
             (_, Some(_)) => Form::Alias,
             (_, None) => Form::NotWorthStoring,
         };
@@ -188,7 +191,6 @@ impl Walk {
                 }
             };
             emitter.capture.graph.writes.push(Write { input, value });
-            emitter.capture.graph.awaited.extend(write.is_awaited().then_some(input));
         }
         emitter.capture.graph.scalars = emitter.capture.scalars.len();
         emitter.capture
@@ -281,6 +283,10 @@ impl Emitter<'_> {
         let state = node.state();
         let op = match (state.pending_recipe().map(|recipe| &recipe.kind), &state.data) {
             (Some(Kind::Op(op)), _) => op.clone(),
+            (Some(Kind::Collective(meeting)), _) => {
+                self.capture.party.get_or_insert_with(|| Party::of(meeting)).add(meeting);
+                Op::Collective(meeting.op)
+            }
             (Some(_), _) => return *self.ids[position].insert(args[0]),
             (None, Some(Data::Scalar(literal))) => {
                 self.capture.scalars.push(slot(*literal));

@@ -16,8 +16,9 @@ pub(crate) struct Lane {
     /// Never 0, which stands for the main stream.
     pub id: u64,
     pub name: String,
+    pub is_urgent: bool,
     /// Absent where the device has only one.
-    queue: Option<Queue>,
+    pub queue: Option<Queue>,
     /// Plans that shared the main stream's would have to take turns with it.
     scratch: Mutex<Scratch>,
 }
@@ -29,7 +30,7 @@ impl Engine {
         let queue = self.backend.streams().map(create).transpose();
         let queue = queue.map_err(|error| self.error(error))?;
         let id = NEXT_ID.fetch_add(1, Ordering::Relaxed);
-        Ok(Lane { id, name: name.into(), queue, scratch: Mutex::default() })
+        Ok(Lane { id, name: name.into(), is_urgent, queue, scratch: Mutex::default() })
     }
 
     /// Has `work` submit to `lane`, or to the main stream.

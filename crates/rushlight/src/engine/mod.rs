@@ -8,6 +8,7 @@ mod health;
 mod lanes;
 mod memory;
 pub(crate) mod node;
+mod peers;
 mod plan_cache;
 mod profiling;
 pub(crate) mod recent;
@@ -29,6 +30,7 @@ pub(crate) use self::health::Reports;
 pub(crate) use self::lanes::Lane;
 use self::memory::{Hosted, Scratch};
 use self::node::{Data, Stored};
+use self::peers::Party;
 use self::plan_cache::PlanCache;
 pub(crate) use self::recording::Recording;
 use crate::profile::{HostWork, Recorder};
@@ -95,14 +97,15 @@ impl Engine {
     /// Does all of a flush but its launch, and abandons its writes.
     pub fn rehearse(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
         let result = self.capture(roots, writes).and_then(|capture| {
-            let Capture { mut graph, inputs, scalars, outputs } = capture;
+            let Capture { mut graph, inputs, scalars, outputs, .. } = capture;
             let (inputs, _) = self.bind_all(&mut graph, &inputs)?;
             let outputs = outputs.iter().map(|output| Ok(self.home_for(output)?.buffer));
             let outputs: Vec<Buffer> = outputs.collect::<Result<_>>()?;
             self.select(graph).map_err(|error| self.error(error))?;
             let (arenas, host) = self.scratch_for_plan()?;
             let (inputs, outputs, arenas, host) = (&inputs, &outputs, &arenas, host.as_ref());
-            let bindings = Bindings { inputs, outputs, arenas, host, scalars: &scalars };
+            let bindings =
+                Bindings { inputs, outputs, arenas, host, scalars: &scalars, peers: None };
             self.plans.selected().warm_up(&bindings).map_err(|error| self.error(error))
         });
         writes.iter().for_each(PendingWrite::abandon);
@@ -138,19 +141,19 @@ impl Engine {
     }
 
     fn run(&mut self, capture: Capture, writes: &[PendingWrite]) -> Result<()> {
-        let Capture { mut graph, inputs, scalars, outputs } = capture;
+        let Capture { mut graph, inputs, scalars, outputs, party } = capture;
         if outputs.is_empty() && writes.is_empty() {
             return Ok(());
         }
         let (inputs, inherited) = self.bind_all(&mut graph, &inputs)?;
-        let checks_indices = graph.nodes.iter().any(|node| node.op.checks_indices());
+        let may_fault = party.is_some() || graph.nodes.iter().any(|node| node.op.checks_indices());
         let stored: Vec<Stored> =
             outputs.iter().map(|t| self.home_for(t)).collect::<Result<_>>()?;
         self.select(graph).map_err(|error| self.error(error))?;
         let buffers: Vec<Buffer> = stored.iter().map(|stored| stored.buffer.clone()).collect();
-        let (result, run) = self.run_selected(&inputs, &buffers, &scalars)?;
+        let (result, run) = self.run_selected([&inputs, &buffers], &scalars, party.as_ref())?;
         // A run that cannot fault is as sound as its inputs, so a bad index spares a new model.
-        let run = if checks_indices || result.is_err() { run } else { inherited };
+        let run = if may_fault || result.is_err() { run } else { inherited };
         for (tensor, stored) in outputs.iter().zip(stored) {
             tensor.0.set_stored(Stored { run, ..stored });
         }
@@ -162,14 +165,23 @@ impl Engine {
     /// buffer has changed.
     fn run_selected(
         &mut self,
-        inputs: &[Buffer],
-        outputs: &[Buffer],
+        [inputs, outputs]: [&[Buffer]; 2],
         scalars: &[[u8; SCALAR_SLOT_BYTES]],
+        party: Option<&Party>,
     ) -> Result<(Result<()>, u64)> {
+        party.map_or(Ok(()), |party| self.compare_plans(party))?;
         let (arenas, host) = self.scratch_for_plan()?;
-        let bindings = Bindings { inputs, outputs, arenas: &arenas, host: host.as_ref(), scalars };
-        let result = self.launch(&bindings).map_err(|error| self.error(error));
         let run = self.health.next_run();
+        let of_run = party.and_then(|party| party.peers(run));
+        let peers = of_run.as_ref().map(|peers| peers as _);
+        let bindings =
+            Bindings { inputs, outputs, arenas: &arenas, host: host.as_ref(), scalars, peers };
+        let result = self.launch(&bindings).map_err(|error| {
+            of_run
+                .as_ref()
+                .and_then(|peers| peers.failure.take())
+                .unwrap_or_else(|| self.error(error))
+        });
         match &result {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error.clone()),
             Err(error) => self.health.launch_failed(run, error.clone()),

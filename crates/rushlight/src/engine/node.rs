@@ -11,6 +11,7 @@ use smallvec::SmallVec;
 
 use super::{lock, recent};
 use crate::autograd::{CustomRule, Region};
+use crate::sharding::Meeting;
 use crate::variable::WeakParameter;
 use crate::{DType, Device, Tensor};
 
@@ -70,10 +71,11 @@ pub(crate) struct Recipe {
     pub args: SmallVec<[Tensor; 3]>,
 }
 
-/// All kinds but `Op` have the value of their first argument.
+/// All kinds but `Op` and `Collective` have the value of their first argument.
 #[derive(Clone)]
 pub(crate) enum Kind {
     Op(Op),
+    Collective(Box<Meeting>),
     Detach,
     /// A value of a variable. It comes to stand for the variable's memory once it is written there.
     Version,

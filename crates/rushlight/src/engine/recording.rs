@@ -11,6 +11,7 @@ use rushlight_ir::plan::SCALAR_SLOT_BYTES;
 use super::Engine;
 use super::capture::{Binding, Capture};
 use super::node::Stored;
+use super::peers::Party;
 use crate::variable::PendingWrite;
 use crate::{DType, Device, Result, Tensor, Variable};
 
@@ -22,6 +23,7 @@ pub(crate) struct Recording {
     inputs: Vec<Source>,
     scalars: Vec<[u8; SCALAR_SLOT_BYTES]>,
     written: Vec<Variable>,
+    party: Option<Party>,
     /// How often the device's variables had moved when it was recorded.
     moves: usize,
     /// The result's place among the outputs, its shape and its type.
@@ -63,7 +65,7 @@ impl Engine {
     ) -> Result<Recording> {
         let captured = self.capture(&[result], writes);
         writes.iter().for_each(PendingWrite::abandon);
-        let Capture { mut graph, inputs, scalars, outputs } = captured?;
+        let Capture { mut graph, inputs, scalars, outputs, party } = captured?;
         self.bind_all(&mut graph, &inputs)?;
         let source = |binding: &Binding| {
             if matches!(binding, Binding::Tensor(tensor) if Arc::ptr_eq(&tensor.0, &given.0)) {
@@ -81,7 +83,7 @@ impl Engine {
         let result = (place.expect("a root is an output"), result.shape().into(), result.dtype());
         let written = writes.iter().map(|it| it.variable.clone()).collect();
         let moves = given.device().shared().moves.load(Relaxed);
-        Ok(Recording { graph, plan: None, inputs, scalars, written, moves, result })
+        Ok(Recording { graph, plan: None, inputs, scalars, written, party, moves, result })
     }
 
     /// `buffers` are those of the recording.
@@ -91,8 +93,9 @@ impl Engine {
         buffers: Vec<Option<Buffer>>,
         given: &Tensor,
     ) -> Result<Tensor> {
-        let Recording { graph, plan, scalars, written, result: (place, shape, dtype), .. } =
-            recording;
+        let Recording {
+            graph, plan, scalars, written, party, result: (place, shape, dtype), ..
+        } = recording;
         for variable in &*written {
             self.stored(&variable.tensor())?;
         }
@@ -106,7 +109,7 @@ impl Engine {
             self.select(graph.clone()).map_err(|error| self.error(error))?;
             *plan = Some(self.plans.selected_entry().0);
         }
-        let (launched, run) = self.run_selected(&inputs, &outputs, scalars)?;
+        let (launched, run) = self.run_selected([&inputs, &outputs], scalars, party.as_ref())?;
         written.iter().for_each(|variable| variable.was_overwritten(run));
         let stored = Stored { buffer: outputs[*place].clone(), run, is_variable: false };
         launched.map(|()| Tensor::of_stored(stored, shape, *dtype, given.device()))

@@ -7,6 +7,7 @@ use rushlight_ir::library::{FourBits, PackedProduct};
 
 pub(crate) use self::rounding::BLOCK as NF4_BLOCK;
 use crate::nn::invalid;
+use crate::variable::Placement;
 use crate::{DType, Device, Groups, Result, Tensor, Variable};
 
 /// Values in four bits each, on the host. [`Parameter::pack`](crate::Parameter::pack) puts them on
@@ -81,7 +82,7 @@ impl FourBit {
 
     /// The values in their own type, as a tensor on `device`. Parts that do not fit each other are an error.
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {
-        Ok(Packed::upload(self, None, device)?.decode())
+        Ok(Packed::upload(self, None, None, device)?.decode())
     }
 
     /// Fails unless the parts fit each other.
@@ -147,14 +148,19 @@ struct Nested {
 
 impl Packed {
     /// The parts take over the memory of those of `old` that have their shape, so that a model loads
-    /// into the memory that it was built with.
-    pub fn upload(values: &FourBit, old: Option<&Packed>, device: &Device) -> Result<Packed> {
+    /// into the memory that it was built with. The large ones get the `placement`.
+    pub fn upload(
+        values: &FourBit,
+        old: Option<&Packed>,
+        placement: Option<Placement>,
+        device: &Device,
+    ) -> Result<Packed> {
         values.check()?;
-        let hold = |value: Tensor, old: Option<&Variable>| match old
+        let hold = |value: Tensor, old: Option<&Variable>, is_large: bool| match old
             .filter(|it| it.shape() == value.shape())
         {
             Some(old) => old.load(&value).map(|()| old.clone()),
-            None => Variable::new(&value),
+            None => Variable::placed(&value, placement.clone().filter(|_| is_large)),
         };
         let rows_of = |mut bytes: Vec<u8>, width: usize| {
             let rows = bytes.len().div_ceil(width);
@@ -170,8 +176,8 @@ impl Packed {
             BlockScales::Nested { codes, book, group, scales, offset } => {
                 let old = old.and_then(|old| old.nested.as_ref());
                 let numbers = floats([&book[..], &[*offset]].concat(), 1);
-                let numbers = hold(numbers, old.map(|old| &old.numbers))?;
-                let codes = hold(rows_of(codes.clone(), *group), old.map(|old| &old.codes))?;
+                let numbers = hold(numbers, old.map(|old| &old.numbers), false)?;
+                let codes = hold(rows_of(codes.clone(), *group), old.map(|old| &old.codes), true)?;
                 (scales, Some(Nested { codes, numbers }))
             }
         };
@@ -180,27 +186,36 @@ impl Packed {
         Ok(Packed {
             shape: values.shape.clone(),
             dtype: values.dtype,
-            codes: hold(codes, old.map(|old| &old.codes))?,
-            meanings: hold(meanings, old.map(|old| &old.meanings))?,
-            scales: hold(floats(scales.clone(), 1), old.map(|old| &old.scales))?,
+            codes: hold(codes, old.map(|old| &old.codes), true)?,
+            meanings: hold(meanings, old.map(|old| &old.meanings), false)?,
+            scales: hold(floats(scales.clone(), 1), old.map(|old| &old.scales), nested.is_none())?,
             nested,
         })
     }
 
     /// Zeros that take the memory of values in blocks of this size, and that the host never holds.
-    pub fn zeros(shape: &[usize], block: usize, dtype: DType, device: &Device) -> Result<Packed> {
-        let zeros = |shape: [usize; 2], dtype| Variable::new(&Tensor::zeros(shape, dtype, device));
+    pub fn zeros(
+        shape: &[usize],
+        block: usize,
+        dtype: DType,
+        placement: Option<Placement>,
+        device: &Device,
+    ) -> Result<Packed> {
+        let codes = |shape: [usize; 2]| {
+            Variable::placed(&Tensor::zeros(shape, DType::U8, device), placement.clone())
+        };
+        let zeros = |shape: [usize; 2]| Variable::new(&Tensor::zeros(shape, DType::F32, device));
         let blocks = shape.iter().product::<usize>().div_ceil(block);
         let groups = blocks.div_ceil(rounding::GROUP);
         Ok(Packed {
             shape: shape.to_vec(),
             dtype,
-            codes: zeros([blocks, block / 2], DType::U8)?,
-            meanings: zeros([2, 256], DType::F32)?,
-            scales: zeros([groups, 1], DType::F32)?,
+            codes: codes([blocks, block / 2])?,
+            meanings: zeros([2, 256])?,
+            scales: zeros([groups, 1])?,
             nested: Some(Nested {
-                codes: zeros([groups, rounding::GROUP], DType::U8)?,
-                numbers: zeros([257, 1], DType::F32)?,
+                codes: codes([groups, rounding::GROUP])?,
+                numbers: zeros([257, 1])?,
             }),
         })
     }

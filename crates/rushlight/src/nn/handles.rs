@@ -4,7 +4,8 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
 use super::invalid;
-use crate::{Device, Result, Tensor, Variable};
+use crate::variable::Placement;
+use crate::{Device, Result, Sharding, Tensor, Variable};
 
 /// A tensor that belongs to a module and is not trained, such as a running mean.
 #[derive(Clone, Debug)]
@@ -16,7 +17,15 @@ pub struct Buffer {
 impl Buffer {
     /// A buffer that is saved with its module.
     pub fn new(value: &Tensor) -> Result<Buffer> {
-        Ok(Buffer { variable: Variable::new(value)?, persistent: true })
+        Buffer::among(None, value)
+    }
+
+    /// With a `sharding`, each rank holds a share of a matrix.
+    pub(crate) fn among(sharding: Option<&Sharding>, value: &Tensor) -> Result<Buffer> {
+        Ok(Buffer {
+            variable: Variable::placed(value, sharding.map(Placement::new))?,
+            persistent: true,
+        })
     }
 
     /// A buffer that moves with its module but is neither saved nor loaded.

@@ -19,7 +19,13 @@ pub trait Stateful {
 
     /// Starts the copies of [`state_dict`](Self::state_dict), and does not wait for the device.
     fn read_state(&self) -> Result<PendingState> {
-        PendingState::read(&self.state_tree()?)
+        PendingState::read(&self.state_tree()?, false)
+    }
+
+    /// The same, but of a [sharded](crate::sharded) entry it copies only this rank's share, and asks
+    /// nothing of the other ranks. This rank can load the result again, or attach it to a checkpoint.
+    fn read_shares(&self) -> Result<PendingState> {
+        PendingState::read(&self.state_tree()?, true)
     }
 
     /// Loads `state`, converting between floating-point dtypes. A value may be under an alias.
@@ -142,7 +148,11 @@ impl<'a> Load<'a> {
         for (slot, value) in self.writes {
             match slot {
                 Slot::Variable(variable) => {
-                    variable.load(&value.tensor(&variable.device()).to(variable.dtype()))?;
+                    let tensor = match variable.sharding().filter(|_| value.share.is_some()) {
+                        Some(ranks) => value.as_share_among(&ranks, &variable.device()),
+                        None => value.tensor(&variable.device()),
+                    };
+                    variable.load(&tensor.to(variable.dtype()))?;
                 }
                 Slot::Counter(counter) => {
                     let bytes = value.bytes[..].try_into().expect("checked to be one i64");
@@ -163,6 +173,10 @@ fn misfit(slot: Slot<'_>, offers: &[(&String, &Value)]) -> Option<Mismatch> {
         Some(Mismatch::Conflict(name, (*other).clone()))
     } else if value.shape != shape {
         Some(Mismatch::Shape { name, expected: shape, found: value.shape.clone() })
+    } else if let Some(share) = &value.share
+        && slot.sharding().is_none_or(|ranks| ranks.range(shape.iter().product()) != *share)
+    {
+        Some(Mismatch::Shape { name, expected: shape, found: vec![share.len()] })
     } else if value.dtype != dtype && !(value.dtype.is_float() && dtype.is_float()) {
         Some(Mismatch::DType { name, expected: dtype, found: value.dtype })
     } else {

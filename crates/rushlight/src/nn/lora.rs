@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::linear::uniform;
 use super::{Linear, Module, Visitor, invalid};
-use crate::{DType, Groups, Parameter, Result, Tensor, autocast};
+use crate::{DType, Groups, Parameter, Result, Tensor, autocast, sharded};
 
 /// Low-rank adaptation: a model's weights are frozen, and each chosen [`Linear`] learns a change
 /// `alpha / rank · B · A` to its weight.
@@ -103,7 +103,8 @@ impl Lora {
             self.targets.is_empty() || self.targets.iter().any(|target| ends_in(path, target))
         });
         let adapters = layers.iter().map(|(_, layer)| Adapter::new(self, layer.weight()));
-        let adapters = adapters.collect::<Result<Vec<_>>>()?;
+        // They are too small to be worth a gather.
+        let adapters = sharded(None, || adapters.collect::<Result<Vec<_>>>())?;
         model.named_parameters()?.iter().for_each(|(_, frozen)| frozen.set_trainable(false));
         for ((_, layer), adapter) in layers.iter().zip(adapters) {
             // Clones of a layer share the first adapter that one of them gets.

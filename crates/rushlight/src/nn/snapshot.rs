@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::Module;
 use crate::variable::VariableId;
-use crate::{Parameter, Result, Tensor};
+use crate::{Parameter, Result, Tensor, sharded};
 
 thread_local! {
     static RECALLED: RefCell<Option<Snapshot>> = const { RefCell::new(None) };
@@ -36,7 +36,9 @@ impl Snapshot {
         let mut copies = HashMap::new();
         for (_, parameter) in model.named_parameters()? {
             if parameter.is_trainable() {
-                let copy = Parameter::new(&parameter.tensor().detach())?;
+                let copy = sharded(parameter.sharding().as_ref(), || {
+                    Parameter::new(&parameter.tensor().detach())
+                })?;
                 copy.set_trainable(false);
                 copies.insert(parameter.id(), copy);
             }

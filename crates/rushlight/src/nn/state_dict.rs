@@ -2,29 +2,50 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{Counter, Entry, Flag, Tree, invalid};
-use crate::{DType, Device, Readback, Result, Tensor, Variable};
+use crate::{DType, Device, Readback, Result, Sharding, Tensor, Variable};
 
 /// A copy of some state on the host, by name: the contents of a safetensors file. Clones share
 /// the values.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct StateDict {
-    pub(super) values: BTreeMap<String, Value>,
+    pub(crate) values: BTreeMap<String, Value>,
 }
 
 /// A dense little-endian array.
 #[derive(Clone, PartialEq, Eq)]
-pub(super) struct Value<Bytes = Arc<Vec<u8>>> {
+pub(crate) struct Value<Bytes = Arc<Vec<u8>>> {
     pub dtype: DType,
     pub shape: Vec<usize>,
     pub bytes: Bytes,
+    /// If the bytes are only one rank's share, the elements that they hold.
+    pub share: Option<Range<usize>>,
 }
 
 impl Value {
     pub(super) fn tensor(&self, device: &Device) -> Tensor {
-        Tensor::from_bytes(self.bytes.to_vec(), &self.shape, self.dtype, device)
+        let shape = self.share.as_ref().map_or(self.shape.clone(), |share| vec![share.len()]);
+        Tensor::from_bytes(self.bytes.to_vec(), shape, self.dtype, device)
+    }
+
+    /// The whole that this is a share of. A variable that loads it takes the share back, so nothing is gathered.
+    pub(super) fn as_share_among(&self, ranks: &Sharding, device: &Device) -> Tensor {
+        let (mut bytes, length) =
+            (self.bytes.to_vec(), ranks.share_length(self.shape.iter().product()));
+        bytes.resize(length * self.dtype.size(), 0);
+        ranks.gather(&Tensor::from_bytes(bytes, [length], self.dtype, device), &self.shape, None)
+    }
+
+    /// A CRC-32 of it with its dtype and shape.
+    pub fn checksum(&self) -> u32 {
+        let mut hasher = crc32fast::Hasher::new();
+        hasher.update(self.dtype.to_string().as_bytes());
+        self.shape.iter().for_each(|&size| hasher.update(&(size as u64).to_le_bytes()));
+        hasher.update(&self.bytes);
+        hasher.finalize()
     }
 }
 
@@ -45,7 +66,7 @@ impl StateDict {
         self.values.keys().map(String::as_str)
     }
 
-    /// The value under `name`, as a tensor on `device`.
+    /// The value under `name`, as a tensor on `device`. A [share](super::Stateful::read_shares) is flat.
     pub fn get(&self, name: &str, device: &Device) -> Option<Tensor> {
         self.values.get(name).map(|value| value.tensor(device))
     }
@@ -53,8 +74,10 @@ impl StateDict {
     /// Reads `tensor` and keeps its value under `name`, in place of any that is there.
     pub fn insert(&mut self, name: &str, tensor: &Tensor) -> Result<()> {
         let (dtype, shape) = (tensor.dtype(), tensor.shape().to_vec());
-        self.values
-            .insert(name.to_owned(), Value { dtype, shape, bytes: tensor.to_bytes()?.into() });
+        self.values.insert(
+            name.to_owned(),
+            Value { dtype, shape, bytes: tensor.to_bytes()?.into(), share: None },
+        );
         Ok(())
     }
 
@@ -87,16 +110,8 @@ impl StateDict {
         }
     }
 
-    /// A CRC-32 of each value with its dtype and shape.
     pub(crate) fn checksums(&self) -> BTreeMap<String, u32> {
-        let checksum = |value: &Value| {
-            let mut hasher = crc32fast::Hasher::new();
-            hasher.update(value.dtype.to_string().as_bytes());
-            value.shape.iter().for_each(|&size| hasher.update(&(size as u64).to_le_bytes()));
-            hasher.update(&value.bytes);
-            hasher.finalize()
-        };
-        self.values.iter().map(|(name, value)| (name.clone(), checksum(value))).collect()
+        self.values.iter().map(|(name, value)| (name.clone(), value.checksum())).collect()
     }
 }
 
@@ -122,6 +137,11 @@ impl<'a> Slot<'a> {
         }
     }
 
+    /// The ranks that it is divided among, if it is.
+    pub(crate) fn sharding(self) -> Option<Sharding> {
+        if let Slot::Variable(variable) = self { variable.sharding() } else { None }
+    }
+
     pub(crate) fn layout(self) -> (DType, Vec<usize>) {
         match self {
             Slot::Variable(variable) => (variable.dtype(), variable.shape()),
@@ -140,18 +160,23 @@ enum Source {
 pub struct PendingState(Vec<(String, Value<Source>)>);
 
 impl PendingState {
-    /// Queues a copy of every saved entry, without waiting for the device.
-    pub(crate) fn read(tree: &Tree<'_>) -> Result<PendingState> {
+    /// Queues a copy of every saved entry, without waiting for the device. Sharded ones are gathered,
+    /// unless this rank's `shares` are wanted.
+    pub(crate) fn read(tree: &Tree<'_>, shares: bool) -> Result<PendingState> {
         let mut values = Vec::new();
         for (node, entry) in tree.distinct() {
             let Some(slot) = Slot::of(entry) else { continue };
-            let bytes = match slot {
-                Slot::Variable(variable) => Source::Device(variable.tensor().read()?),
-                Slot::Counter(counter) => Source::Host(counter.get().to_le_bytes().to_vec()),
-                Slot::Flag(flag) => Source::Host(vec![flag.get().into()]),
+            let ((dtype, shape), sharding) = (slot.layout(), slot.sharding().filter(|_| shares));
+            let bytes = match (slot, &sharding) {
+                (Slot::Variable(it), Some(ranks)) => {
+                    Source::Device(ranks.share_of(&it.tensor()).read()?)
+                }
+                (Slot::Variable(variable), None) => Source::Device(variable.tensor().read()?),
+                (Slot::Counter(counter), _) => Source::Host(counter.get().to_le_bytes().to_vec()),
+                (Slot::Flag(flag), _) => Source::Host(vec![flag.get().into()]),
             };
-            let (dtype, shape) = slot.layout();
-            values.push((tree.outline.path(node), Value { dtype, shape, bytes }));
+            let share = sharding.map(|ranks| ranks.range(shape.iter().product()));
+            values.push((tree.outline.path(node), Value { dtype, shape, bytes, share }));
         }
         Ok(PendingState(values))
     }
@@ -167,12 +192,14 @@ impl PendingState {
             arrived.push((name, value));
         }
         let mut values = BTreeMap::new();
-        for (name, Value { dtype, shape, bytes }) in arrived {
-            let bytes = match bytes {
+        for (name, Value { dtype, shape, bytes, share }) in arrived {
+            let mut bytes = match bytes {
                 Source::Device(readback) => readback.into_bytes()?,
                 Source::Host(bytes) => bytes,
             };
-            values.insert(name, Value { dtype, shape, bytes: bytes.into() });
+            // A share's padding stays behind.
+            bytes.truncate(share.as_ref().map_or(usize::MAX, |share| share.len() * dtype.size()));
+            values.insert(name, Value { dtype, shape, bytes: bytes.into(), share });
         }
         Ok(StateDict { values })
     }

@@ -1,10 +1,10 @@
 //! Safetensors files, read with their sizes checked and written whole or not at all.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap};
+use std::collections::HashMap;
 use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Write};
-use std::path::Path;
+use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::path::{Path, PathBuf};
 
 use safetensors::Dtype as FileDType;
 use safetensors::tensor::{Metadata, TensorInfo};
@@ -47,6 +47,11 @@ impl StateDict {
         path: &Path,
         mut notes: HashMap<String, String>,
     ) -> Result<()> {
+        if let Some((name, _)) = self.values.iter().find(|(_, value)| value.share.is_some()) {
+            return Err(invalid(format!(
+                "`{name}` is only one rank's share, which no file can hold"
+            )));
+        }
         // `transformers` asks which framework's conventions a file follows.
         notes.insert("format".to_owned(), "pt".to_owned());
         // Wide types first keep every value aligned for readers that map the file.
@@ -125,14 +130,15 @@ pub(crate) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
 }
 
 /// An open file whose header agrees with its size.
-pub(crate) struct StateFile<'a> {
-    path: &'a Path,
+pub(crate) struct StateFile {
+    pub path: PathBuf,
     file: File,
     header: Metadata,
+    data_start: u64,
 }
 
-impl<'a> StateFile<'a> {
-    pub(crate) fn open(path: &'a Path) -> Result<StateFile<'a>> {
+impl StateFile {
+    pub(crate) fn open(path: &Path) -> Result<StateFile> {
         let failed = |error| io_error("read", path, &error);
         let damaged = |cause: String| {
             invalid(format!("{} is damaged or not a safetensors file: {cause}", path.display()))
@@ -158,7 +164,7 @@ impl<'a> StateFile<'a> {
         if claimed != present {
             return Err(damaged(format!("it claims {claimed} bytes of data and holds {present}")));
         }
-        Ok(StateFile { path, file, header })
+        Ok(StateFile { path: path.to_owned(), file, header, data_start: 8 + length })
     }
 
     /// A value of the header's `__metadata__`.
@@ -166,22 +172,33 @@ impl<'a> StateFile<'a> {
         self.header.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
-    pub(crate) fn read(mut self) -> Result<StateDict> {
-        let mut infos: Vec<(String, &TensorInfo)> = self.header.tensors().into_iter().collect();
-        infos.sort_by_key(|(_, info)| info.data_offsets);
-        let mut values = BTreeMap::new();
-        for (name, info) in infos {
-            let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == info.dtype) else {
-                let (path, dtype) = (self.path.display(), info.dtype);
-                return Err(invalid(format!(
-                    "`{name}` in {path} has the unsupported dtype {dtype}"
-                )));
-            };
-            let bytes = read_bytes(&mut self.file, info.data_offsets.1 - info.data_offsets.0)
-                .map_err(|error| io_error("read", self.path, &error))?;
-            values.insert(name, Value { dtype, shape: info.shape.clone(), bytes: bytes.into() });
-        }
-        Ok(StateDict { values })
+    /// In the order in which they lie.
+    pub(crate) fn names(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    /// The number of elements under `name`, if that is there.
+    pub(crate) fn numel(&self, name: &str) -> Option<usize> {
+        self.header.info(name).map(|info| info.shape.iter().product())
+    }
+
+    /// Reads one of its [`names`](Self::names).
+    pub(crate) fn value(&mut self, name: &str) -> Result<Value> {
+        let info = self.header.info(name).expect("the caller has seen it");
+        let Some(&(dtype, _)) = DTYPES.iter().find(|(_, stored)| *stored == info.dtype) else {
+            let (path, dtype) = (self.path.display(), info.dtype);
+            return Err(invalid(format!("`{name}` in {path} has the unsupported dtype {dtype}")));
+        };
+        let (start, end) = info.data_offsets;
+        let bytes = (self.file.seek(SeekFrom::Start(self.data_start + start as u64)))
+            .and_then(|_| read_bytes(&mut self.file, end - start))
+            .map_err(|error| io_error("read", &self.path, &error))?;
+        Ok(Value { dtype, shape: info.shape.clone(), bytes: bytes.into(), share: None })
+    }
+
+    fn read(mut self) -> Result<StateDict> {
+        let values = self.names().into_iter().map(|name| self.value(&name).map(|it| (name, it)));
+        Ok(StateDict { values: values.collect::<Result<_>>()? })
     }
 }
 

@@ -31,6 +31,8 @@ pub struct Accumulator {
     sums: Vec<(Parameter, Sum)>,
     loss: Sum,
     has_started: bool,
+    /// As in [`Gradients`].
+    lack_sums: bool,
     is_on_host: bool,
 }
 
@@ -43,6 +45,7 @@ impl Accumulator {
             sums,
             loss: Sum::default(),
             has_started: false,
+            lack_sums: false,
             is_on_host: Scope::current().on_host,
         })
     }
@@ -50,9 +53,11 @@ impl Accumulator {
     /// Adds a micro-batch to the sums.
     pub fn add(&mut self, gradients: Gradients) {
         let has_started = std::mem::replace(&mut self.has_started, true);
-        let terms = self.sums.iter_mut().map(|(parameter, sum)| (sum, gradients.get(parameter)));
+        let terms =
+            self.sums.iter_mut().map(|(parameter, sum)| (sum, gradients.own_part(parameter)));
+        self.lack_sums |= gradients.lack_sums;
         let mut keep: Option<Tensor> = None;
-        for (sum, term) in terms.chain([(&mut self.loss, gradients.loss())]) {
+        for (sum, term) in terms.chain([(&mut self.loss, gradients.loss().cloned())]) {
             let Some(term) = term.map(|term| term.detach().to(DType::F32)) else { continue };
             let earlier = on_host(self.is_on_host, || sum.storage_for(&term));
             if has_started && !sum.is_filled {
@@ -73,10 +78,11 @@ impl Accumulator {
             return last;
         }
         let mut totals = Gradients::new();
+        totals.lack_sums = self.lack_sums || last.lack_sums;
         no_grad(|| {
             for (parameter, sum) in &self.sums {
-                if let Some(total) = sum.plus(last.get(parameter)) {
-                    totals.insert(parameter, total);
+                if let Some(total) = sum.plus(last.own_part(parameter).as_ref()) {
+                    totals.insert_own_part(parameter, total);
                 }
             }
             if let Some(total) = self.loss.plus(last.loss()) {
@@ -89,7 +95,7 @@ impl Accumulator {
 
     /// Forgets what was added. After a failed `Device::step`, call this and start the step over.
     pub fn clear(&mut self) {
-        self.has_started = false;
+        (self.has_started, self.lack_sums) = (false, false);
         for sum in self.sums.iter_mut().map(|(_, sum)| sum).chain([&mut self.loss]) {
             sum.is_filled = false;
             sum.unplaced = None;

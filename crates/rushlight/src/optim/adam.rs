@@ -78,6 +78,10 @@ pub struct AdamCoefficients {
 impl<const DECOUPLED: bool> UpdateRule for AdamRule<DECOUPLED> {
     type Coefficients = AdamCoefficients;
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn state_names(&self, _: &Parameter) -> &[&str] {
         &["exp_avg", "exp_avg_sq"]
     }

@@ -36,7 +36,11 @@ impl WeightAverage {
         for (path, entry) in model.tree()?.entries() {
             let pair = match entry {
                 Entry::Parameter(source) => {
-                    Pair::Parameter(source.clone(), Buffer::new(&source.tensor().to(DType::F32))?)
+                    let value = source.tensor().to(DType::F32);
+                    Pair::Parameter(
+                        source.clone(),
+                        Buffer::among(source.sharding().as_ref(), &value)?,
+                    )
                 }
                 Entry::Buffer(source) if source.is_persistent() => {
                     Pair::Buffer(source.clone(), Buffer::new(&source.tensor())?)
@@ -57,8 +61,11 @@ impl WeightAverage {
             for (_, pair) in &self.pairs {
                 match pair {
                     Pair::Parameter(source, mean) => {
-                        let present = source.tensor().to(DType::F32);
-                        mean.assign(&mean.tensor().lerp(&present, 1.0 - self.decay));
+                        let [earlier, present] = [mean.tensor(), source.tensor().to(DType::F32)]
+                            .map(|it| mean.variable.own_part(&it));
+                        mean.assign(
+                            &mean.variable.whole_of(earlier.lerp(&present, 1.0 - self.decay)),
+                        );
                     }
                     Pair::Buffer(source, copy) => {
                         copy.assign(&source.tensor().to(copy.variable.dtype()));

@@ -62,13 +62,10 @@ impl LossScale {
     #[track_caller]
     pub fn backward(&self, loss: &Tensor, terms: usize) -> Gradients {
         let factor = self.scale.tensor() / terms.max(1) as f64;
-        let scaled = (loss.to(DType::F32) * &factor).backward();
-        let inverse = 1.0 / factor;
-        let mut gradients = Gradients::new();
-        for (parameter, gradient) in scaled.iter() {
-            let unscaled = gradient.to(DType::F32) * &inverse;
-            gradients.insert(parameter, unscaled.to(gradient.dtype()));
-        }
+        let inverse = 1.0 / &factor;
+        let unscaled =
+            |gradient: &Tensor| (gradient.to(DType::F32) * &inverse).to(gradient.dtype());
+        let mut gradients = (loss.to(DType::F32) * &factor).backward_with(unscaled);
         gradients.set_loss(loss.detach());
         gradients
     }

@@ -1,7 +1,7 @@
 //! What an optimizer keeps for one parameter.
 
 use crate::nn::{Buffer, Entry, Flag};
-use crate::{DType, Device, Parameter, Result, Tensor};
+use crate::{DType, Device, Parameter, Result, Sharding, Tensor};
 
 pub(super) struct Member {
     /// The parameter's place in the model's outline.
@@ -34,16 +34,23 @@ impl State {
     pub fn new(
         parameter: &Parameter,
         names: &[&str],
+        sharding: Option<&Sharding>,
         missed_steps: Option<&Tensor>,
     ) -> Result<State> {
         let device = parameter.device();
         let zeros = Tensor::zeros(parameter.shape(), DType::F32, &device);
-        let tensors = names.iter().map(|&name| Ok((name.to_owned(), Buffer::new(&zeros)?)));
+        let tensors =
+            names.iter().map(|&name| Ok((name.to_owned(), Buffer::among(sharding, &zeros)?)));
         Ok(State {
             tensors: tensors.collect::<Result<_>>()?,
             missed_steps: missed_steps.map_or_else(|| step_count(&device), Buffer::new)?,
             has_missed: Flag::new(missed_steps.is_some()),
         })
+    }
+
+    /// The ranks that its tensors are divided among, if they are.
+    pub fn sharding(&self) -> Option<Sharding> {
+        self.tensors.first()?.1.variable.sharding()
     }
 
     pub fn entries(&self) -> impl Iterator<Item = (&str, Entry<'_>)> {

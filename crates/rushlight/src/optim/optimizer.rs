@@ -9,7 +9,10 @@ use smallvec::smallvec;
 use super::member::{Member, Overrides, State, step_count};
 use super::{Group, StepSettings, UpdateRule, non_negative};
 use crate::nn::{Buffer, Counter, Entry, Module, Outline, Stateful, Tree, invalid};
-use crate::{DType, Device, Gradients, Result, StepOutput, Tensor, Variable, autocast, no_grad};
+use crate::{
+    DType, Device, Gradients, Parameter, Result, Sharding, StepOutput, Tensor, Variable, autocast,
+    no_grad,
+};
 
 /// Updates a model's parameters by the rule `R`. [`AdamW`](super::AdamW), [`Adam`](super::Adam),
 /// [`Sgd`](super::Sgd) and [`Muon`](super::Muon) are this type with a built-in rule.
@@ -27,8 +30,8 @@ pub struct Optimizer<R> {
     max_norm: f64,
     /// The steps that were applied. The host learns too late which those are.
     steps: Buffer,
-    /// Other ranks update the parameters that have no state here, whose gradients still count in the norm.
-    pub(crate) is_shard: bool,
+    /// The ranks that share the state of the parameters that are themselves whole.
+    sharding: Option<Sharding>,
 }
 
 /// What a step found. Both tensors have rank 0, and reading them waits for the step.
@@ -74,16 +77,17 @@ impl<R: UpdateRule> Optimizer<R> {
                 });
             }
         }
+        let device = common_device(&members)?;
         let mut optimizer = Optimizer {
             rule,
-            steps: step_count(&common_device(&members)?)?,
+            steps: step_count(&device)?,
             outline: tree.outline,
             members,
             groups: Vec::new(),
             lr_bits: Counter::default(),
             weight_decay: 0.0,
             max_norm: f64::INFINITY,
-            is_shard: false,
+            sharding: Sharding::ambient(&device),
         };
         optimizer.allocate_state(None)?;
         Ok(optimizer.lr(1e-3))
@@ -101,9 +105,10 @@ impl<R: UpdateRule> Optimizer<R> {
 
     fn allocate_state(&mut self, missed_steps: Option<&Tensor>) -> Result<()> {
         for Member { parameter, state, .. } in &mut self.members {
-            if state.is_none() && parameter.is_trainable() && !self.is_shard {
-                *state =
-                    Some(State::new(parameter, self.rule.state_names(parameter), missed_steps)?);
+            if state.is_none() && parameter.is_trainable() {
+                let (names, own) = (self.rule.state_names(parameter), parameter.sharding());
+                let sharding = own.as_ref().or(self.sharding.as_ref());
+                *state = Some(State::new(parameter, names, sharding, missed_steps)?);
             }
         }
         Ok(())
@@ -165,12 +170,17 @@ impl<R: UpdateRule> Optimizer<R> {
     /// nothing changes.
     ///
     /// # Panics
-    /// If the model was moved or unfrozen without a call of [`Optimizer::refresh`].
+    /// If the model was moved or unfrozen without a call of [`Optimizer::refresh`], or if it is
+    /// [sharded](crate::sharded) and the gradients have not been through a `DataParallel`.
     #[track_caller]
     pub fn step(&mut self, gradients: Gradients) -> StepReport {
+        assert!(
+            !gradients.lack_sums,
+            "take a sharded model's gradients through `DataParallel`, or its ranks drift apart"
+        );
         let device = self.steps.variable.device();
         for Member { path, parameter, state, .. } in &self.members {
-            let is_current = (state.is_some() || self.is_shard) && parameter.device() == device;
+            let is_current = state.is_some() && parameter.device() == device;
             assert!(
                 is_current || !parameter.is_trainable() || gradients.get(parameter).is_none(),
                 "`{path}` was moved or unfrozen after its optimizer was made: call `refresh` first"
@@ -186,7 +196,11 @@ impl<R: UpdateRule> Optimizer<R> {
             })
             .map(|grad| grad.map(|grad| grad.to(DType::F32)))
             .collect();
-        let grad_norm = joint_norm(grads.iter().flatten(), device);
+        let present = self.members.iter().zip(&grads);
+        let grad_norm = joint_norm(
+            present.filter_map(|(it, grad)| Some((&it.parameter, grad.as_ref()?))),
+            device,
+        );
         let applied = match gradients.loss() {
             Some(loss) => grad_norm.is_finite() & loss.sum().is_finite(),
             None => grad_norm.is_finite(),
@@ -213,13 +227,22 @@ impl<R: UpdateRule> Optimizer<R> {
                 shared.entry(group).or_insert_with(|| self.coefficients(member, step.clone()))
             };
 
+            let sharding = member.parameter.sharding().or_else(|| state.sharding());
+            let sharding = sharding.filter(|_| self.rule.is_elementwise());
             let value = Variable::tensor(&member.parameter);
-            let mut new = Vec::from_iter(state.tensors.iter().map(|(_, buffer)| buffer.tensor()));
-            let grad = grad * &clip_scale;
-            let updated = self.rule.update(coefficients, &value.to(DType::F32), &grad, &mut new);
-            member.parameter.assign_if(&applied, &updated.to(value.dtype()));
-            for ((_, buffer), new) in state.tensors.iter().zip(&new) {
-                buffer.variable.assign_if(&applied, new);
+            let own =
+                |whole: Tensor| sharding.as_ref().map_or(whole.clone(), |it| it.share_of(&whole));
+            // Assigning to a sharded variable takes the share back, so only the others are gathered.
+            let whole = |own: Tensor| {
+                sharding.as_ref().map_or(own.clone(), |it| it.gather(&own, value.shape(), None))
+            };
+            let mut new = Vec::from_iter(state.tensors.iter().map(|(_, it)| own(it.tensor())));
+            let grad = own(grad) * &clip_scale;
+            let updated =
+                self.rule.update(coefficients, &own(value.to(DType::F32)), &grad, &mut new);
+            member.parameter.assign_if(&applied, &whole(updated.to(value.dtype())));
+            for ((_, buffer), new) in state.tensors.iter().zip(new) {
+                buffer.variable.assign_if(&applied, &whole(new));
             }
         }
         self.steps.assign(&(steps + increment));
@@ -242,9 +265,18 @@ fn decays_by_default(member: &Member) -> bool {
     member.parameter.shape().len() >= 2
 }
 
-fn joint_norm<'a>(grads: impl Iterator<Item = &'a Tensor>, device: &Device) -> Tensor {
+fn joint_norm<'a>(
+    grads: impl Iterator<Item = (&'a Parameter, &'a Tensor)>,
+    device: &Device,
+) -> Tensor {
     let sum = |all: Tensor| all.reduce(ReduceOp::Sum, smallvec![1; all.rank()]).reshape([1]);
-    let squares: Vec<Tensor> = grads.map(|grad| sum(grad.square())).collect();
+    let (mut squares, mut of_shares, mut among) = (Vec::new(), Vec::new(), None);
+    for (parameter, grad) in grads {
+        let (own, sharding) = (sum(parameter.own_part(grad).square()), parameter.sharding());
+        if sharding.is_some() { &mut of_shares } else { &mut squares }.push(own);
+        among = sharding.or(among);
+    }
+    squares.extend(among.map(|ranks| ranks.sum(&sum(Tensor::cat(&of_shares, 0)))));
     if squares.is_empty() {
         return Tensor::zeros([], DType::F32, device);
     }

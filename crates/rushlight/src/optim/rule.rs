@@ -52,6 +52,13 @@ pub trait UpdateRule {
         grad: &Tensor,
         state: &mut [Tensor],
     ) -> Tensor;
+
+    /// Whether each element's update reads only that same element of each tensor. Under
+    /// [sharding](crate::sharded), `update` is then given flat shares, and otherwise all ranks gather
+    /// the tensors and each computes the whole.
+    fn is_elementwise(&self) -> bool {
+        false
+    }
 }
 
 /// The settings of one step for a group of parameters.

@@ -46,6 +46,10 @@ pub struct SgdCoefficients {
 impl UpdateRule for SgdRule {
     type Coefficients = SgdCoefficients;
 
+    fn is_elementwise(&self) -> bool {
+        true
+    }
+
     fn state_names(&self, _: &Parameter) -> &[&str] {
         if self.momentum.is_some() { &["momentum_buffer"] } else { &[] }
     }

@@ -161,6 +161,7 @@ fn op_name(op: &Op) -> String {
         Op::DeltaRule(_) | Op::DeltaRuleGrad(_) | Op::DeltaSteps(_) => "delta_rule",
         Op::Convolution(..) => "convolution",
         Op::Pool(..) => "pool",
+        Op::Collective(_) => "cast",
         Op::Composite(Composite::BatchNorm) => "batch_norm",
         Op::Attention(_) | Op::AttentionGrad(_) | Op::PagedAttention(_) => "attention",
         Op::Composite(Composite::Norm { centered: true }) => "layer_norm",

@@ -17,6 +17,9 @@ use crate::{DeviceInfo, Parameter, Result};
 /// A few hundred steps of a large model, and a trace that Perfetto still opens at once.
 const MOST_EVENTS: usize = 200_000;
 
+/// Stands for the streams of communicators, which are the urgent ones.
+const RANKS: u64 = u64::MAX;
+
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum HostWork {
     /// A step's closure.
@@ -136,9 +139,16 @@ impl Recorder {
             self.peak = Some(Peak::of(run, labels, &paths));
         }
         let steps = run.program.plan().steps.iter().zip(spans);
-        let spans = steps.filter(|(step, _)| !step.action.is_poison()).map(|(_, span)| span);
-        let launches = labels.iter().cloned().zip(spans).collect();
-        self.submit(lane, submitted, launches);
+        let (mut own, mut collectives) = (Vec::new(), Vec::new());
+        for ((step, span), label) in steps.filter(|it| !it.0.action.is_poison()).zip(&*labels) {
+            let launches =
+                if step.action.collective().is_some() { &mut collectives } else { &mut own };
+            launches.push((label.clone(), span));
+        }
+        self.submit(lane, submitted, own);
+        if !collectives.is_empty() {
+            self.submit_as((RANKS, "ranks"), submitted, collectives);
+        }
     }
 
     /// For each buffer, the parameter that it holds, or holds a narrow copy of.
@@ -157,7 +167,20 @@ impl Recorder {
         host_time: Option<u64>,
         launches: Vec<(Arc<Label>, Span)>,
     ) {
-        let (id, name) = lane.map_or((0, "main"), |lane| (lane.id, &lane.name));
+        let stream = match lane {
+            Some(lane) if lane.is_urgent => (RANKS, &*lane.name),
+            Some(lane) => (lane.id, &*lane.name),
+            None => (0, "main"),
+        };
+        self.submit_as(stream, host_time, launches);
+    }
+
+    fn submit_as(
+        &mut self,
+        (id, name): (u64, &str),
+        host_time: Option<u64>,
+        launches: Vec<(Arc<Label>, Span)>,
+    ) {
         let lane = self.lane(LaneKey::Stream(id), || format!("stream: {name}"));
         self.launches += launches.len();
         self.submissions.push(Submission { lane, host_time, launches });

@@ -8,7 +8,6 @@ use std::sync::Arc;
 
 pub(crate) use self::event::elapsed;
 pub use self::event::{Event, TimedEvent};
-use crate::engine::node::Data;
 use crate::engine::{Engine, Lane, recent};
 use crate::{DType, Device, Error, ErrorKind, Result, StepOutput, Tensor};
 
@@ -133,10 +132,9 @@ impl Stream {
     /// Tensors with the same values, which are on the host or have been submitted.
     pub(crate) fn evaluated(&self, tensors: &[&Tensor]) -> Result<Vec<Tensor>> {
         let tensors: Vec<Tensor> = tensors.iter().map(|tensor| tensor.behind_aliases()).collect();
-        let has_values =
-            |t: &Tensor| matches!(t.0.state().data, Some(Data::Stored(_) | Data::Host(_)));
-        let lazy: Vec<&Tensor> = tensors.iter().filter(|tensor| !has_values(tensor)).collect();
+        let lazy: Vec<&Tensor> = tensors.iter().filter(|tensor| !tensor.has_values()).collect();
         if !lazy.is_empty() {
+            self.device.await_ranks();
             self.submit(|engine| self.device.evaluate(engine, &lazy))?;
         }
         Ok(tensors)
@@ -145,10 +143,17 @@ impl Stream {
     /// Submits the assignments so far and this thread's lazy tensors, and calls `then`.
     pub(crate) fn after_lazy_work<T>(&self, then: impl FnOnce(&Engine) -> Result<T>) -> Result<T> {
         let results = recent::take_results(&self.device);
+        self.device.await_ranks();
         self.submit(|engine| {
             self.device.evaluate(engine, &Vec::from_iter(&results))?;
             then(engine)
         })
+    }
+
+    /// Its back end's queue, unless it is the main stream or the device has only one.
+    #[cfg(not(target_family = "wasm"))]
+    pub(crate) fn queue(&self) -> Option<&rushlight_ir::streams::Queue> {
+        self.lane.as_ref()?.queue.as_ref()
     }
 
     pub(crate) fn submit<T>(&self, work: impl FnOnce(&mut Engine) -> T) -> T {

@@ -130,7 +130,7 @@ impl Tensor {
         let limit = if scope.in_step { DEPTH_LIMIT_IN_STEP } else { DEPTH_LIMIT };
         // During a backward pass the whole tape is held, and all of it would be stored.
         if scope.gradient_of.is_none() && depth > limit {
-            let mut engine = tensor.device().engine();
+            let mut engine = tensor.device().engine_for_flush();
             engine.deferred = tensor.device().evaluate(&mut engine, &[&tensor]).err();
             tensor.0.state().depth = 0;
         }
@@ -162,9 +162,21 @@ impl Tensor {
     /// A node with this tensor's shape and type.
     #[track_caller]
     pub(crate) fn like(&self, recipe: Recipe, tracking: Tracking) -> Tensor {
+        self.beside(recipe, tracking, self.shape(), self.dtype())
+    }
+
+    /// A node on this tensor's device.
+    #[track_caller]
+    pub(crate) fn beside(
+        &self,
+        recipe: Recipe,
+        tracking: Tracking,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Tensor {
         let depth = recipe.args.iter().map(|arg| arg.0.state().depth + 1).max().unwrap_or(0);
         let state = State { data: None, recipe: Some(recipe), tracking, depth };
-        Tensor::with_state(self.own_shape(), self.dtype(), self.device(), state)
+        Tensor::with_state(shape_of(shape), dtype, self.device(), state)
     }
 
     #[track_caller]

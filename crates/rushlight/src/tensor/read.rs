@@ -15,9 +15,11 @@ impl Tensor {
     /// Evaluates the tensor and starts copying it to the host, without waiting for either.
     pub fn read(&self) -> Result<Readback> {
         let device = self.device().clone();
-        let mut engine = device.engine();
+        // A communicator's own worker reads such tensors.
+        let is_evaluated = self.behind_aliases().has_values();
+        let mut engine = if is_evaluated { device.engine() } else { device.engine_for_flush() };
         let tensor = self.behind_aliases();
-        if !matches!(tensor.0.state().data, Some(Data::Stored(_) | Data::Host(_))) {
+        if !tensor.has_values() {
             device.evaluate(&mut engine, &[&tensor])?;
         } else if engine.deferred.is_some() {
             device.evaluate(&mut engine, &[])?;
@@ -59,6 +61,11 @@ impl Tensor {
         Ok(Tensor::from_bytes(self.to_bytes()?, self.shape(), self.dtype(), device))
     }
 
+    /// Whether its values are on the host or have been submitted.
+    pub(crate) fn has_values(&self) -> bool {
+        matches!(self.0.state().data, Some(Data::Stored(_) | Data::Host(_)))
+    }
+
     /// The bytes of a tensor that has not left the host yet.
     pub(crate) fn host_bytes(&self) -> Option<Arc<Vec<u8>>> {
         match &self.0.state().data {
@@ -72,7 +79,9 @@ impl Tensor {
         let mut tensor = self.clone();
         loop {
             let state = tensor.0.state();
-            let renames = |recipe: &&Recipe| !matches!(recipe.kind, Kind::Op(_) | Kind::Version);
+            let renames = |recipe: &&Recipe| {
+                !matches!(recipe.kind, Kind::Op(_) | Kind::Collective(_) | Kind::Version)
+            };
             let (None, Some(Recipe { args, .. })) =
                 (&state.data, state.recipe.as_ref().filter(renames))
             else {

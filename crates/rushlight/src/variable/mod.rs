@@ -1,6 +1,7 @@
 //! Variables and parameters: the only things on a device that change.
 
 mod parameter;
+mod shares;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
@@ -11,10 +12,13 @@ use rushlight_ir::graph::Op;
 
 pub use self::parameter::Parameter;
 pub(crate) use self::parameter::WeakParameter;
+pub(crate) use self::shares::Placement;
+use self::shares::Whole;
 use crate::engine::node::{Data, Kind, Stored, Tracking};
 use crate::engine::{Engine, lock};
 use crate::four_bit::Packed;
 use crate::scope::Scope;
+use crate::sharding::Meeting;
 use crate::{DType, Device, Result, Tensor};
 
 /// What a core's own cache holds between reading it and sending it on.
@@ -45,8 +49,6 @@ pub struct VariableId(u64);
 pub(crate) struct Shared {
     id: VariableId,
     trainable: AtomicBool,
-    /// Whether another stream waits for each new value.
-    is_awaited: AtomicBool,
     /// Whether it was made [on the host](crate::on_host), where whatever replaces it goes too.
     prefers_host: bool,
     state: Mutex<State>,
@@ -64,6 +66,9 @@ struct State {
     narrow_copy: Option<Variable>,
     /// The value in four bits. The buffer is then empty, and `stored` tells only the type and the device.
     packed: Option<Arc<Packed>>,
+    placement: Option<Placement>,
+    /// Present if the buffer and the versions are only this rank's share.
+    whole: Option<Whole>,
 }
 
 impl State {
@@ -87,11 +92,17 @@ impl State {
             is_listed: false,
             narrow_copy: None,
             packed: None,
+            placement: None,
+            whole: None,
         })
     }
 
     fn shape(&self) -> &[usize] {
-        self.packed.as_ref().map_or(self.stored.shape(), |packed| &packed.shape)
+        match (&self.packed, &self.whole) {
+            (Some(packed), _) => &packed.shape,
+            (_, Some(whole)) => &whole.shape,
+            _ => self.stored.shape(),
+        }
     }
 
     /// Whether the buffer holds the value, and no tensor stands for that.
@@ -113,29 +124,14 @@ impl Drop for State {
 impl Variable {
     /// A variable that starts as `value`. Its memory is taken now; `value` is computed when first needed.
     pub fn new(value: &Tensor) -> Result<Variable> {
-        let prefers_host = Scope::current().on_host;
-        let state = State::new(&mut value.device().engine(), value, prefers_host)?;
-        Ok(Variable::with_state(state, prefers_host))
+        Variable::placed(value, None)
     }
 
     fn with_state(state: State, prefers_host: bool) -> Variable {
         static NEXT_ID: AtomicU64 = AtomicU64::new(0);
         let id = VariableId(NEXT_ID.fetch_add(1, Ordering::Relaxed));
-        let (trainable, is_awaited) = Default::default();
-        Variable(Arc::new(Shared {
-            id,
-            trainable,
-            is_awaited,
-            prefers_host,
-            state: Mutex::new(state),
-        }))
-    }
-
-    /// Has steps finish this variable early, and let other streams take it before they end.
-    #[cfg(not(target_family = "wasm"))]
-    pub(crate) fn awaited(self) -> Variable {
-        self.0.is_awaited.store(true, Ordering::Relaxed);
-        self
+        let (trainable, state) = (AtomicBool::new(false), Mutex::new(state));
+        Variable(Arc::new(Shared { id, trainable, prefers_host, state }))
     }
 
     /// The current value, with all assignments so far.
@@ -143,9 +139,11 @@ impl Variable {
     pub fn tensor(&self) -> Tensor {
         let state = self.state();
         let (current, packed) = (state.current().clone(), state.packed.clone());
+        let is_share = state.whole.is_some();
         drop(state);
         match packed {
             Some(packed) => packed.decode().to(current.dtype()),
+            None if is_share => self.whole_of(current),
             None => current,
         }
     }
@@ -159,7 +157,8 @@ impl Variable {
     #[track_caller]
     pub fn assign(&self, value: &Tensor) {
         self.check_fits(value);
-        self.assign_locked(&mut self.state(), value.alias(Kind::Version, Tracking::Untracked));
+        let version = self.own_part(value).alias(Kind::Version, Tracking::Untracked);
+        self.assign_locked(&mut self.state(), version);
     }
 
     /// Assigns `new` where `gate` is true. The choice is itself the version, which spares an optimizer
@@ -167,8 +166,9 @@ impl Variable {
     #[track_caller]
     pub(crate) fn assign_if(&self, gate: &Tensor, new: &Tensor) {
         self.check_fits(new);
+        let new = self.own_part(new);
         let mut state = self.state();
-        let version = untracked(Op::Select, &[gate, new, state.current()], new.dtype());
+        let version = untracked(Op::Select, &[gate, &new, state.current()], new.dtype());
         self.assign_locked(&mut state, version);
     }
 
@@ -195,10 +195,13 @@ impl Variable {
         if self.state().packed.is_some() {
             self.replace(&Tensor::zeros(value.shape(), value.dtype(), value.device()))?;
         }
+        let value = &self.own_part(value);
         let mut engine = value.device().engine();
         let mut state = self.state();
         if state.is_unseen() && value.host_bytes().is_some() {
-            *state = State::in_buffer(&mut engine, state.buffer.clone(), value)?;
+            let mut loaded = State::in_buffer(&mut engine, state.buffer.clone(), value)?;
+            (loaded.placement, loaded.whole) = (state.placement.take(), state.whole.take());
+            *state = loaded;
             return Ok(());
         }
         // Dropping the copy spares computing a first value only to overwrite it.
@@ -212,16 +215,33 @@ impl Variable {
     /// the whole. `read` fills each piece in turn, with a whole number of elements. Other threads may
     /// load other variables meanwhile. After an error, the values are undefined.
     pub fn load_from(&self, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
-        let (device, shape, dtype) = (self.device(), self.shape(), self.dtype());
-        let zeros = Tensor::zeros(shape, dtype, &device);
+        let (own, size) = (self.own_range(), self.dtype().size());
+        let skip = |elements: usize, read: &mut dyn FnMut(&mut [u8]) -> Result<()>| {
+            let (bytes, mut piece) = (elements * size, vec![0; PIECE_BYTES.min(elements * size)]);
+            (0..bytes)
+                .step_by(PIECE_BYTES)
+                .try_for_each(|at| read(&mut piece[..PIECE_BYTES.min(bytes - at)]))
+        };
+        skip(own.start, &mut read)?;
+        self.load_own_from(&mut read)?;
+        skip(self.shape().iter().product::<usize>() - own.end, &mut read)
+    }
+
+    /// The same from only the bytes of its [own range](Self::own_range).
+    pub fn load_own_from(&self, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
+        let (device, dtype) = (self.device(), self.dtype());
         if !self.state().is_unseen() {
-            self.replace(&zeros)?;
+            self.replace(&Tensor::zeros(self.shape(), dtype, &device))?;
         }
+        let zeros = self.state().stored.zeros_like();
         let (buffer, bytes) = (self.state().buffer.clone(), zeros.0.bytes());
-        let mut piece = vec![0; bytes.min(PIECE_BYTES)];
+        let (mut piece, own) =
+            (vec![0; bytes.min(PIECE_BYTES)], self.own_range().len() * dtype.size());
         for offset in (0..bytes).step_by(PIECE_BYTES) {
             let piece = &mut piece[..PIECE_BYTES.min(bytes - offset)];
-            read(piece)?;
+            let (values, padding) = piece.split_at_mut(piece.len().min(own.saturating_sub(offset)));
+            padding.fill(0);
+            read(values)?;
             device.engine().upload_at(&buffer, offset, piece)?;
         }
         let stored = zeros.alias(Kind::Version, Tracking::Untracked);
@@ -232,10 +252,12 @@ impl Variable {
         Ok(())
     }
 
-    /// Moves the variable to new memory that holds `value`, of any shape, type and device.
+    /// Moves the variable to new memory that holds `value`, of any shape, type and device. On another
+    /// device, a sharded one is whole.
     pub fn replace(&self, value: &Tensor) -> Result<()> {
-        let state = State::new(&mut value.device().engine(), value, self.0.prefers_host)?;
         let old_device = self.device();
+        let placement = self.placement().filter(|_| old_device == *value.device());
+        let state = State::placed(value, self.0.prefers_host, placement)?;
         let _no_flush_meanwhile = old_device.engine();
         *self.state() = state;
         Ok(())
@@ -302,6 +324,9 @@ impl Variable {
     /// `version` in `dtype` with no cast in the step, unless it is outdated or memory is short.
     #[track_caller]
     pub(crate) fn narrow_copy_of(&self, version: &Tensor, dtype: DType) -> Option<Tensor> {
+        if self.state().whole.is_some() {
+            return Meeting::again_in(version, dtype);
+        }
         let lacks_copy = |state: &State| state.narrow_copy.is_none();
         let mut engine = lacks_copy(&self.state()).then(|| version.device().engine());
         let mut state = self.state();
@@ -357,10 +382,6 @@ impl PendingWrite {
             Some(PendingWrite { variable, buffer, old, new })
         });
         writes.collect()
-    }
-
-    pub fn is_awaited(&self) -> bool {
-        self.variable.0.is_awaited.load(Ordering::Relaxed)
     }
 
     pub fn commit(&self, run: u64) {

@@ -4,12 +4,12 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use super::{Shared, Variable};
+use super::{Placement, Shared, Variable};
 use crate::engine::node::{Kind, Tracking};
 use crate::four_bit::{NF4_BLOCK, Packed};
 use crate::nn::{Snapshot, invalid};
 use crate::scope::Scope;
-use crate::{DType, Device, FourBit, Groups, Result, Tensor, on_host};
+use crate::{DType, Device, FourBit, Groups, Result, Sharding, Tensor, on_host};
 
 /// A variable that gradients are taken for. A clone is the same parameter, which is how weights are tied.
 #[derive(Clone, Debug)]
@@ -23,7 +23,8 @@ impl Parameter {
     #[track_caller]
     pub fn new(value: &Tensor) -> Result<Parameter> {
         value.check_float("a parameter");
-        let parameter = Parameter(Variable::new(value)?);
+        let placement = Sharding::ambient(value.device()).as_ref().map(Placement::new);
+        let parameter = Parameter(Variable::placed(value, placement)?);
         parameter.set_trainable(true);
         Ok(parameter)
     }
@@ -47,7 +48,7 @@ impl Parameter {
         device: &Device,
     ) -> Result<Parameter> {
         let parameter = Parameter::new(&Tensor::zeros([0], dtype, device))?;
-        parameter.hold(Packed::zeros(shape, block, dtype, device)?)?;
+        parameter.hold(Packed::zeros(shape, block, dtype, parameter.placement(), device)?)?;
         Ok(parameter)
     }
 
@@ -76,7 +77,7 @@ impl Parameter {
         let device = self.device();
         let old = self.0.state().packed.clone();
         self.hold(on_host(self.0.0.prefers_host, || {
-            Packed::upload(values, old.as_deref(), &device)
+            Packed::upload(values, old.as_deref(), self.placement(), &device)
         })?)
     }
 

@@ -72,7 +72,6 @@ pub(super) fn expand(graph: &Graph, target: &dyn Target) -> (Graph, Vec<String>)
         scalars: graph.scalars,
         outputs: graph.outputs.iter().map(|&id| renamed[id]).collect(),
         writes: graph.writes.iter().map(write).collect(),
-        awaited: graph.awaited.clone(),
         economy: graph.economy,
     };
     (expanded, fallbacks)

@@ -3,8 +3,10 @@
 use super::{Lowering, View};
 use crate::graph::{AttentionOptions, Node, NodeId, Op};
 use crate::layout::Layout;
-use crate::library::{AttentionProblem, Form, GroupedProduct, Library, Role, Sort, Use};
-use crate::passes::flow::{Read, ValueId, Work};
+use crate::library::{
+    AttentionProblem, Collective, Form, GroupedProduct, Library, Role, Sort, Use,
+};
+use crate::passes::flow::{Map, Read, ValueId, Work};
 
 impl Lowering<'_> {
     pub(super) fn library(&mut self, op: Library, node: &Node) -> View {
@@ -41,6 +43,22 @@ impl Lowering<'_> {
             self.value(Work::Part, [view.read.clone()], result.numel(), result.dtype);
         }
         view
+    }
+
+    /// It also reads the one before it, which only keeps their order.
+    pub(super) fn collective(&mut self, op: Collective, node: &Node) -> View {
+        let ([given, len], mut input) = (op.lengths(), self.read(node.args[0]));
+        let is_dense = input.layout.is_contiguous() && input.layout.offset == 0;
+        let is_slot = matches!(self.flow.values[input.value].work, Work::Scalar(_));
+        if !is_dense || is_slot || self.graph.nodes[node.args[0]].dtype != op.dtype {
+            input = self.value(Work::Map(Map::Cast), [input], given, op.dtype).read;
+        }
+        let reads = [input].into_iter().chain(self.collective.take());
+        let work = Work::Library(Box::new(Library::Collective(op)));
+        let output = self.value(work, reads, len, op.dtype).read;
+        let read = Read::whole(output.value, node.numel());
+        self.collective = Some(output);
+        View { read, is_only_path: false }
     }
 
     /// Two grouped products over the same groups become one longer sum, which saves storing either.

@@ -26,6 +26,7 @@ pub(super) fn lower(graph: &Graph, limits: &Limits, largest_product: usize) -> F
         uses: uses(graph),
         views: vec![None; graph.nodes.len()],
         inputs: FxHashMap::default(),
+        collective: None,
         source: Source::caller(),
     };
     for (id, node) in graph.nodes.iter().enumerate() {
@@ -65,6 +66,8 @@ struct Lowering<'a> {
     /// `None` for a node that is empty or unused.
     views: Vec<Option<View>>,
     inputs: FxHashMap<usize, View>,
+    /// The result of the latest.
+    collective: Option<Read>,
     source: Source,
 }
 
@@ -111,6 +114,7 @@ impl Lowering<'_> {
             Op::DeltaRule(op) => self.library(Library::DeltaRule(**op), node),
             Op::DeltaRuleGrad(op) => self.library(Library::DeltaRuleGrad(**op), node),
             Op::DeltaSteps(op) => self.library(Library::DeltaSteps(**op), node),
+            Op::Collective(op) => self.collective(*op, node),
             Op::ArgSort { descending } => self.sort(*descending, node),
             Op::Custom(kernel) => self.library(Library::Custom(kernel.clone()), node),
             Op::Matmul => self.matmul(node),

@@ -38,6 +38,24 @@ impl Checksum {
             Some(narrow)
         });
     }
+
+    /// What other ranks need of that of a share of so many `bytes`.
+    pub fn as_numbers(&self, bytes: usize) -> [i64; 3] {
+        let number = |hasher: &Hasher| i64::from(hasher.clone().finalize());
+        [bytes as i64, number(&self.stored), self.narrow.as_ref().map_or(-1, number)]
+    }
+
+    /// Goes on with the next rank's share.
+    pub fn append(&mut self, [bytes, stored, narrow]: [i64; 3]) {
+        let hasher = |number, bytes| {
+            Some(Hasher::new_with_initial_len(u32::try_from(number).ok()?, bytes as u64))
+        };
+        hasher(stored, bytes).inspect(|next| self.stored.combine(next));
+        self.narrow = self.narrow.take().zip(hasher(narrow, bytes / 2)).map(|(mut own, next)| {
+            own.combine(&next);
+            own
+        });
+    }
 }
 
 impl Checksums {

@@ -3,10 +3,12 @@
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io::Read;
+use std::ops::Range;
 use std::path::PathBuf;
 use std::time::SystemTime;
 
 use positioned_io::ReadAt;
+use rushlight::checkpoint::ShareFiles;
 use rushlight::{Error, ErrorKind, Result};
 use safetensors::tensor::{Metadata, TensorInfo};
 
@@ -26,6 +28,17 @@ pub(crate) struct Shard {
     file: File,
     data_start: u64,
     modified: Option<SystemTime>,
+    /// The files of a sharded checkpoint's ranks, and the pieces of those that count as following its own data.
+    shares: Vec<Shard>,
+    pieces: Vec<Piece>,
+}
+
+struct Piece {
+    /// Where it counts as lying.
+    span: Range<usize>,
+    share: usize,
+    /// Where it lies in that.
+    offset: usize,
 }
 
 impl Shard {
@@ -34,13 +47,35 @@ impl Shard {
         let Some(checkpoint) = files.checkpoint_for(file) else {
             return Self::open(files.path(file)?);
         };
-        let all = Self::open(checkpoint.file.clone())?;
+        let all = Self::open(checkpoint.file.clone())?.with_shares()?;
         let has_best = checkpoint.are_best && all.tensors.keys().any(|it| it.starts_with(BEST));
         let part = if has_best { BEST } else { "model." };
         let tensors = all.tensors.into_iter();
         let own =
             tensors.filter_map(|(name, info)| Some((name.strip_prefix(part)?.to_owned(), info)));
         Ok(Self { tensors: own.collect(), is_checkpoint: true, ..all })
+    }
+
+    fn with_shares(mut self) -> Result<Self> {
+        let ShareFiles { files, shapes } = ShareFiles::of(&self.path)?;
+        self.shares = files.into_iter().map(Self::open).collect::<Result<_>>()?;
+        let mut end = self.tensors.values().map(|it| it.data_offsets.1).max().unwrap_or(0);
+        for (name, shape) in shapes {
+            let (start, dtype) = (end, self.shares[0].tensors[&name].dtype);
+            for (share, file) in self.shares.iter().enumerate() {
+                let (offset, stop) = file.tensors[&name].data_offsets;
+                self.pieces.push(Piece { span: end..end + stop - offset, share, offset });
+                end += stop - offset;
+            }
+            if end - start != shape.iter().product::<usize>() * dtype.bitsize() / 8 {
+                return Err(damaged(
+                    &self.path,
+                    format_args!("the shares of {name} differ in type"),
+                ));
+            }
+            self.tensors.insert(name, TensorInfo { dtype, shape, data_offsets: (start, end) });
+        }
+        Ok(self)
     }
 
     /// Reads the header, and checks every size in it against the file's.
@@ -83,7 +118,8 @@ impl Shard {
         }
         let tensors =
             header.tensors().into_iter().map(|(name, info)| (name, info.clone())).collect();
-        Ok(Self { path, tensors, is_checkpoint: false, file, data_start, modified })
+        let (shares, pieces) = Default::default();
+        Ok(Self { path, tensors, is_checkpoint: false, file, data_start, modified, shares, pieces })
     }
 
     /// Fails if the file has been written to since it was opened.
@@ -109,6 +145,16 @@ impl Shard {
 
     /// Fills `bytes` from an `offset` into the data. Several threads may do so at once.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
+        if self.pieces.first().is_some_and(|first| offset >= first.span.start) {
+            let (later, end) =
+                (self.pieces.partition_point(|it| it.span.end <= offset), offset + bytes.len());
+            let mut pieces = self.pieces[later..].iter().take_while(|it| it.span.start < end);
+            return pieces.try_for_each(|Piece { span, share, offset: within }| {
+                let (from, to) = (span.start.max(offset), span.end.min(end));
+                self.shares[*share]
+                    .read_at(within + from - span.start, &mut bytes[from - offset..to - offset])
+            });
+        }
         let read = self.file.read_exact_at(self.data_start + offset as u64, bytes);
         read.map_err(|error| cannot_read(&self.path, error))
     }

@@ -1,4 +1,5 @@
-//! Loads the weights that need no work on the device, on all cores and a piece at a time.
+//! Loads the weights that need no work on the device, on all cores and a piece at a time. Of a sharded
+//! one, a rank reads only its share, unless it is rounded to four bits.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -38,17 +39,39 @@ impl Weights {
             is_plain.then_some((&**name, Source { name, parameter, stored, dtype, is_rounded }))
         };
         let (sources, model) = (Vec::from_iter(parameters.iter().filter_map(source)), &self.model);
-        let loaded = sources
-            .par_iter()
-            .with_max_len(1)
-            .map(|(name, it)| Ok((*name, (it.dtype, it.load(model)?))));
-        loaded.collect()
+        let loaded = sources.par_iter().with_max_len(1).map(|(_, it)| it.load(model));
+        let mut checksums = loaded.collect::<Result<Vec<_>>>()?;
+        let shares = sources.iter().map(|(_, it)| it).zip(&mut checksums);
+        join(
+            shares.filter(|(it, _)| !it.is_rounded && it.parameter.sharding().is_some()).collect(),
+        )?;
+        Ok(sources
+            .iter()
+            .zip(checksums)
+            .map(|((name, it), sum)| (*name, (it.dtype, sum)))
+            .collect())
     }
+}
+
+/// Turns the checksum of each share into that of its whole.
+fn join(shares: Vec<(&Source<'_>, &mut Checksum)>) -> Result<()> {
+    let Some((Source { parameter, .. }, _)) = shares.first() else { return Ok(()) };
+    let own = shares.iter().flat_map(|(source, checksum)| {
+        checksum.as_numbers(source.parameter.own_range().len() * source.dtype.size())
+    });
+    let ranks = parameter.sharding().expect("it is sharded");
+    let all = ranks.exchange(&Vec::from_iter(own), &parameter.device())?;
+    for (number, (source, checksum)) in shares.into_iter().enumerate() {
+        *checksum = Checksum::new(source.dtype);
+        all.iter().for_each(|of_rank| checksum.append(of_rank.as_chunks().0[number]));
+    }
+    Ok(())
 }
 
 impl Source<'_> {
     fn load(&self, model: &Path) -> Result<Checksum> {
-        let (mut checksum, mut offset) = (Checksum::new(self.dtype), 0);
+        let first = if self.is_rounded { 0 } else { self.parameter.own_range().start };
+        let (mut checksum, mut offset) = (Checksum::new(self.dtype), first * self.dtype.size());
         let mut read = |piece: &mut [u8]| {
             self.stored.read_at(offset, piece)?;
             offset += piece.len();
@@ -61,10 +84,10 @@ impl Source<'_> {
             let values = FourBit::round_from(&self.parameter.shape(), self.dtype, read);
             self.parameter.pack(&values.map_err(|error| of_weight(model, self.name, error))?)?;
         } else if wanted == self.dtype {
-            self.parameter.load_from(read)?;
+            self.parameter.load_own_from(read)?;
         } else {
             let mut stored = Vec::new();
-            self.parameter.load_from(|piece| {
+            self.parameter.load_own_from(|piece| {
                 stored.resize(piece.len() / wanted.size() * self.dtype.size(), 0);
                 read(&mut stored).map(|()| convert(&stored, self.dtype, piece, wanted))
             })?;

@@ -15,6 +15,9 @@ use super::DTYPES;
 use crate::errors::cannot_write;
 use crate::layers::token_table::Rows;
 
+/// Bounds the time of the last sync, for which the other ranks of a sharded model wait.
+const MOST_UNSYNCED_BYTES: usize = 1 << 30;
+
 pub(crate) struct Entry {
     pub name: String,
     pub value: Tensor,
@@ -89,7 +92,15 @@ pub(crate) fn write(path: &Path, tensors: Vec<Raw>) -> Result<()> {
     let (sender, receiver) = sync_channel::<Vec<u8>>(0);
     thread::scope(|scope| {
         let writer = thread::Builder::new().spawn_scoped(scope, move || {
-            receiver.into_iter().try_for_each(|bytes| file.write_all(&bytes))?;
+            let mut unsynced = 0;
+            for bytes in receiver {
+                file.write_all(&bytes)?;
+                unsynced += bytes.len();
+                if unsynced > MOST_UNSYNCED_BYTES {
+                    file.sync_data()?;
+                    unsynced = 0;
+                }
+            }
             file.sync_all()
         });
         let writer = writer.map_err(failed)?;

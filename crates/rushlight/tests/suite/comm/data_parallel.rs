@@ -10,7 +10,7 @@ use rushlight::{Result, testing};
 use super::{cpus, on_devices, on_ranks, options};
 use crate::support::assert_error;
 
-const ROWS: usize = 7;
+pub const ROWS: usize = 7;
 const WIDTH: usize = 5;
 
 fn network(seed: u64, device: &Device) -> Result<Vec<Linear>> {
@@ -28,11 +28,11 @@ fn adam(model: &Vec<Linear>) -> Result<AdamW> {
     Ok(AdamW::new(model)?.lr(0.01).clip(0.5))
 }
 
-fn share(comm: &Communicator) -> Range<usize> {
+pub fn share(comm: &Communicator) -> Range<usize> {
     comm.rank() * ROWS / comm.size()..(comm.rank() + 1) * ROWS / comm.size()
 }
 
-fn assert_near(actual: &StateDict, expected: &StateDict) -> Result<()> {
+pub fn assert_near(actual: &StateDict, expected: &StateDict) -> Result<()> {
     assert!(actual.names().eq(expected.names()));
     let host = testing::oracle();
     for name in expected.names() {
@@ -72,7 +72,6 @@ pub fn check_against_one_rank(comm: &Communicator) -> Result<()> {
                 parallel.gradients(end - start, || sums.finish(backward(start + 1..end)))?;
             let loss = gradients.loss().unwrap().clone();
             parallel.update(&mut optimizer, gradients)?;
-            // Read only now that the buckets have carried the parameters.
             assert!((loss.item::<f32>()? - expected).abs() < 1e-5);
             assert_eq!(count.item::<f32>()?, ROWS as f32);
 
@@ -86,8 +85,11 @@ pub fn check_against_one_rank(comm: &Communicator) -> Result<()> {
             }
         }
         assert_near(&model.state_dict()?, &alone.state_dict()?)?;
-        let (own, whole) = (optimizer.state_dict()?, reference.state_dict()?);
-        assert_eq!(own.names().count() < whole.names().count(), is_sharded);
+        let (own, whole) = (optimizer.read_shares()?.wait()?, reference.state_dict()?);
+        assert_eq!(
+            own.get("0.weight.exp_avg", device).unwrap().numel() < WIDTH * WIDTH,
+            is_sharded
+        );
         if let Some(gathered) = comm.gather_state(&optimizer)? {
             assert_near(&gathered.state_dict()?, &whole)?;
         }
@@ -174,7 +176,8 @@ fn buckets_are_finished_while_the_backward_pass_goes_on() {
         // Four products forward, and backward two for each layer but the first.
         let plan = testing::last_plan(device);
         assert_eq!((plan.matmuls, plan.state_copies), (11, 0));
-        assert_eq!(plan.matmuls_before_awaited[..3], [6, 8, 10]);
+        // The count of examples goes first.
+        assert_eq!(plan.matmuls_before_sums[..4], [0, 6, 8, 10]);
         Ok(())
     });
 }

@@ -6,6 +6,8 @@ mod launch;
 mod life;
 mod operations;
 mod pipeline;
+mod sharded_checkpoints;
+mod sharded_weights;
 
 use std::thread;
 use std::time::Duration;
@@ -56,6 +58,7 @@ fn under_a_launcher() -> Result<()> {
     pipeline::check_state(&comm)?;
     data_parallel::check_against_one_rank(&comm)?;
     data_parallel::check_a_bad_step(&comm)?;
+    sharded_weights::check_against_one_rank(&comm)?;
     comm.close()?;
     if comm.transport() == "NCCL" {
         life::check_replacing_nccl(&launch, &device)?;

@@ -222,11 +222,11 @@ fn a_damaged_checkpoint_does_not_push_out_whole_ones() -> Result<()> {
 fn a_newer_format_is_refused_without_falling_back() -> Result<()> {
     let device = testing::oracle();
     let (folder, newest) = saved_run(&device)?;
-    let header = br#"{"__metadata__":{"rushlight.format":"2"}}"#;
+    let header = br#"{"__metadata__":{"rushlight.format":"3"}}"#;
     fs::write(&newest, [&(header.len() as u64).to_le_bytes()[..], header].concat()).unwrap();
     let error = Run::new(folder.path(), &device)?.resume().unwrap_err();
     assert!(error.kind() == ErrorKind::Unsupported && newest.exists());
-    assert!(error.to_string().contains("checkpoint format 2"));
+    assert!(error.to_string().contains("checkpoint format 3"));
     Ok(())
 }
 

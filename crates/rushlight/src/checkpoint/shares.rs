@@ -1,0 +1,134 @@
+//! The part of a checkpoint that its ranks write: a folder beside its file, with a file of each.
+//!
+//! A share holds a flat run of each sharded value, and those of all ranks make the value in turn. The
+//! checkpoint's own file is written last and names its folder, so it counts only once all shares are
+//! whole, and saving a step again never touches the shares that count.
+
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::folder::shares_folder;
+use super::manifest::{Manifest, Opened, damaged};
+use crate::nn::{StateDict, Value};
+use crate::{Result, Sharding};
+
+/// What a checkpoint says of its shares.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Shares {
+    /// Tells the folders of one step apart.
+    pub number: usize,
+    /// That of each rank's manifest.
+    pub checksums: Vec<u32>,
+    pub shapes: BTreeMap<String, Vec<usize>>,
+}
+
+pub(super) fn file_of(folder: &Path, rank: usize) -> PathBuf {
+    folder.join(format!("rank-{rank}.safetensors"))
+}
+
+/// Takes the shares out of `state`, as flat values, and returns them with the shapes of their wholes.
+pub(super) fn split_off(state: &mut StateDict) -> (StateDict, BTreeMap<String, Vec<usize>>) {
+    let (mut own, mut shapes) = (StateDict::new(), BTreeMap::new());
+    for (name, mut value) in state.values.extract_if(.., |_, value| value.share.is_some()) {
+        let flat = Vec::from_iter(value.share.take().map(|share| share.len()));
+        shapes.insert(name.clone(), std::mem::replace(&mut value.shape, flat));
+        own.values.insert(name, value);
+    }
+    (own, shapes)
+}
+
+/// Where the sharded values of a checkpoint lie.
+#[derive(Debug, Default)]
+pub struct ShareFiles {
+    /// In the order of the ranks.
+    pub files: Vec<PathBuf>,
+    /// That of each whole.
+    pub shapes: BTreeMap<String, Vec<usize>>,
+}
+
+impl ShareFiles {
+    /// Those of the checkpoint at `path`, which may have none.
+    pub fn of(path: &Path) -> Result<ShareFiles> {
+        let manifest = Opened::open(path)?.manifest;
+        let files = open_all(path, &manifest)?.into_iter().map(|it| it.file.path).collect();
+        Ok(ShareFiles { files, shapes: manifest.shares.map(|it| it.shapes).unwrap_or_default() })
+    }
+}
+
+fn open_all(path: &Path, manifest: &Manifest) -> Result<Vec<Opened>> {
+    let Some(Shares { number, checksums, shapes }) = &manifest.shares else {
+        return Ok(Vec::new());
+    };
+    let folder = path.with_file_name(shares_folder(manifest.step, *number));
+    let open = |(rank, &checksum): (usize, &u32)| {
+        let file = file_of(&folder, rank);
+        let opened = file.exists().then(|| Opened::open(&file)).transpose()?;
+        let cause = || format!("its share {} is missing, or is another's", file.display());
+        opened.filter(|it| it.checksum == checksum).ok_or_else(|| damaged(path, &cause()))
+    };
+    let shares: Vec<Opened> = checksums.iter().enumerate().map(open).collect::<Result<_>>()?;
+    for (name, shape) in shapes {
+        let held: Option<usize> = shares.iter().map(|it| it.file.numel(name)).sum();
+        let numel = shape.iter().try_fold(1usize, |all, &size| all.checked_mul(size));
+        if held != numel || held.is_none_or(|held| held == 0) {
+            return Err(damaged(path, &format!("its shares do not make up `{name}`")));
+        }
+    }
+    Ok(shares)
+}
+
+/// Reads and checks a checkpoint. Of a value that is to be `divided` it keeps this rank's share, for
+/// which it reads only the shares that overlap with that. If the checkpoint has as many ranks as `own`, the
+/// manifest has this rank's position and random state.
+pub(super) fn read<'a>(
+    path: &Path,
+    own: Option<&Sharding>,
+    divided: impl Fn(&str) -> Option<&'a Sharding>,
+) -> Result<(Manifest, StateDict)> {
+    let (mut whole, mut state) = (Opened::open(path)?, StateDict::new());
+    let share_of = |name: &str, shape: &[usize]| Some(divided(name)?.range(shape.iter().product()));
+    for name in whole.names() {
+        let mut value = whole.checked(&name)?;
+        if let Some(share) = share_of(&name, &value.shape) {
+            let size = value.dtype.size();
+            value.bytes = value.bytes[share.start * size..share.end * size].to_vec().into();
+            value.share = Some(share);
+        }
+        state.values.insert(name, value);
+    }
+    let (mut shares, mut manifest) = (open_all(path, &whole.manifest)?, whole.manifest);
+    for (name, shape) in manifest.shares.take().into_iter().flat_map(|it| it.shapes) {
+        let share = share_of(&name, &shape);
+        let value = join(&mut shares, &name, share.clone().unwrap_or(0..shape.iter().product()))?;
+        state.values.insert(name, Value { shape, share, ..value });
+    }
+    if let Some(own) = own.filter(|own| own.ranks() == shares.len()) {
+        let Manifest { position, random, .. } = shares.swap_remove(own.rank()).manifest;
+        (manifest.position, manifest.random) = (position, random);
+    }
+    Ok((manifest, state))
+}
+
+/// The `wanted` elements of a value.
+fn join(shares: &mut [Opened], name: &str, wanted: Range<usize>) -> Result<Value> {
+    let (mut bytes, mut dtype, mut end, last) = (Vec::new(), None, 0, shares.len() - 1);
+    for (rank, share) in shares.iter_mut().enumerate() {
+        let start = end;
+        end += share.file.numel(name).expect("the caller has seen it");
+        let part = wanted.start.clamp(start, end) - start..wanted.end.clamp(start, end) - start;
+        // Even a rank that gets no element needs the type.
+        if !part.is_empty() || (rank == last && dtype.is_none()) {
+            let value = share.checked(name)?;
+            if *dtype.get_or_insert(value.dtype) != value.dtype {
+                return Err(damaged(&share.file.path, &format!("`{name}` has another type")));
+            }
+            let size = value.dtype.size();
+            bytes.extend_from_slice(&value.bytes[part.start * size..part.end * size]);
+        }
+    }
+    let dtype = dtype.expect("a share was read");
+    Ok(Value { dtype, shape: vec![wanted.len()], bytes: bytes.into(), share: None })
+}

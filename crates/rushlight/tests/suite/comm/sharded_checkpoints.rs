@@ -1,0 +1,130 @@
+//! Checkpoints of which each rank writes a share.
+
+use std::fs;
+use std::path::Path;
+
+use rushlight::Result;
+use rushlight::checkpoint::{Checkpoints, json};
+use rushlight::comm::Communicator;
+use rushlight::nn::StateDict;
+use rushlight::prelude::*;
+
+use super::sharded_weights::Network;
+use super::{cpus, on_devices, on_ranks, options};
+use crate::support::assert_error;
+
+fn open(folder: &Path, comm: &Communicator) -> Result<(Network, Checkpoints)> {
+    let (ranks, device) = (Some(comm.sharding()).filter(|it| it.ranks() > 1), comm.device());
+    let alone = Checkpoints::new(folder, device)?;
+    let checkpoints = match ranks {
+        Some(ranks) => alone.among(ranks)?,
+        None => alone,
+    };
+    Ok((Network::new(ranks, device)?, checkpoints))
+}
+
+/// Saves each of `steps`, whose weights are the first ones plus its number. Those of the one before are attached.
+fn save(folder: &Path, size: usize, steps: &[usize]) {
+    on_ranks(size, |comm| {
+        let (model, mut checkpoints) = open(folder, comm)?;
+        let first = model.state_dict()?;
+        checkpoints.resume(&[("model", &model)])?;
+        for &step in steps {
+            model.load_state_dict(&raised(&first, step - 1)?)?;
+            checkpoints
+                .attach(model.read_shares()?.wait()?.rename(|it| Some(format!("earlier.{it}")))?);
+            model.load_state_dict(&raised(&first, step)?)?;
+            checkpoints.save(step, &[("model", &model)], json!(comm.rank()))?;
+        }
+        checkpoints.wait()
+    });
+}
+
+fn raised(state: &StateDict, by: usize) -> Result<StateDict> {
+    let (device, mut raised) = (Device::cpu()?, StateDict::new());
+    for name in state.names() {
+        raised.insert(name, &(state.get(name, &device).unwrap() + by as f64))?;
+    }
+    Ok(raised)
+}
+
+/// Checks that so many ranks resume at `step`, and returns their positions.
+fn resume(folder: &Path, size: usize, step: usize) -> Vec<u64> {
+    on_ranks(size, |comm| {
+        let (model, mut checkpoints) = open(folder, comm)?;
+        let first = model.state_dict()?;
+        let resumed = checkpoints.resume(&[("model", &model)])?.unwrap();
+        assert_eq!((resumed.step(), model.state_dict()?), (step, raised(&first, step)?));
+        let earlier =
+            resumed.attached().clone().rename(|it| Some(it["earlier.".len()..].into()))?;
+        assert_eq!(earlier.get("table.weight", comm.device()).unwrap().numel() < 33, size > 1);
+        model.load_state_dict(&earlier)?;
+        assert_eq!(model.state_dict()?, raised(&first, step - 1)?);
+        Ok(resumed.position().as_u64().unwrap())
+    })
+}
+
+fn names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap();
+    let mut names =
+        Vec::from_iter(entries.map(|it| it.unwrap().file_name().into_string().unwrap()));
+    names.sort();
+    names
+}
+
+#[test]
+fn any_number_of_ranks_resumes_what_any_number_saved() {
+    for (savers, resumers) in [(3, [1, 2, 3, 4]), (1, [1, 2, 3, 4])] {
+        let folder = tempfile::tempdir().unwrap();
+        save(folder.path(), savers, &[1]);
+        for size in resumers {
+            let own = (0..size as u64).map(|rank| if size == savers { rank } else { 0 });
+            assert_eq!(resume(folder.path(), size, 1), Vec::from_iter(own));
+        }
+    }
+}
+
+#[test]
+fn shares_count_only_once_all_are_whole_and_go_with_their_checkpoint() {
+    let temporary = tempfile::tempdir().unwrap();
+    let folder = temporary.path();
+    save(folder, 3, &[1, 2, 3]);
+    let kept = ["2.safetensors", "2.shares-0", "3.safetensors", "3.shares-0"];
+    assert_eq!(names(folder), kept.map(|name| format!("step-0000000{name}")));
+    // As a kill leaves it before rank 0 has seen all shares.
+    fs::remove_file(folder.join("step-00000003.safetensors")).unwrap();
+    resume(folder, 2, 2);
+    // The shares that count stay until those of the same step's next save do.
+    save(folder, 2, &[2]);
+    assert_eq!(names(folder), ["step-00000002.safetensors", "step-00000002.shares-1"]);
+    resume(folder, 3, 2);
+}
+
+#[test]
+fn all_ranks_pass_over_a_checkpoint_with_a_share_that_one_finds_damaged() {
+    let flip = |file: &Path| {
+        let mut bytes = fs::read(file).unwrap();
+        *bytes.last_mut().unwrap() ^= 1;
+        fs::write(file, bytes).unwrap();
+    };
+    let remove = |file: &Path| fs::remove_file(file).unwrap();
+    let swap = |file: &Path| _ = fs::copy(file.with_file_name("rank-0.safetensors"), file).unwrap();
+    for damage in [&flip as &dyn Fn(&Path), &remove, &swap] {
+        let folder = tempfile::tempdir().unwrap();
+        save(folder.path(), 2, &[1, 2]);
+        damage(&folder.path().join("step-00000002.shares-0/rank-1.safetensors"));
+        resume(folder.path(), 2, 1);
+        assert_eq!(
+            names(folder.path())[2..],
+            ["step-00000002.safetensors.damaged", "step-00000002.shares-0.damaged"]
+        );
+    }
+}
+
+#[test]
+fn ranks_without_a_folder_in_common_are_refused_at_once() {
+    on_devices(&cpus(2), options(), |comm| {
+        let own = tempfile::tempdir().unwrap();
+        assert_error(open(own.path(), &comm).map(drop), &["rank 1 does not see", "in common"]);
+    });
+}
