@@ -95,6 +95,11 @@ fn many_gpus(
     Ok(())
 }
 
+fn sharding(comm: Communicator, device: Device, this_ranks_rows: Tensor, rows_of_all_ranks: f64) -> Outcome {
+    block!("many-gpus-2");
+    Ok(())
+}
+
 fn models(device: Device) -> Outcome {
     block!("models-1");
     Ok(())
