@@ -95,7 +95,12 @@ fn many_gpus(
     Ok(())
 }
 
-fn sharding(comm: Communicator, device: Device, this_ranks_rows: Tensor, rows_of_all_ranks: f64) -> Outcome {
+fn sharding(
+    comm: Communicator,
+    device: Device,
+    this_ranks_rows: Tensor,
+    rows_of_all_ranks: f64,
+) -> Outcome {
     block!("many-gpus-2");
     Ok(())
 }
