@@ -30,10 +30,46 @@ pub(crate) struct Capabilities {
     pub submission_work: u64,
     /// The most loop rounds of one thread. Mesa's llvmpipe silently leaves a loop beyond this.
     pub loop_rounds: usize,
+    /// Whether the device's own conversions of f16 are exact.
+    pub converts_f16: bool,
+    pub matrices: Option<Matrices>,
+}
+
+/// Square matrices of f16 that a subgroup multiplies as one, with sums in f32.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Matrices {
+    /// 8 or 16, which are all that WGSL can name.
+    pub size: usize,
+    /// The most threads that a subgroup may have.
+    pub most_lanes: usize,
+}
+
+impl Matrices {
+    pub const FEATURES: wgpu::Features = wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX
+        .union(wgpu::Features::SHADER_F16)
+        .union(wgpu::Features::SUBGROUP);
+
+    /// Those that `adapter` claims to have.
+    pub fn of(adapter: &wgpu::Adapter) -> Option<Matrices> {
+        use wgpu::CooperativeScalarType::{F16, F32};
+        let suits = |it: &wgpu::CooperativeMatrixProperties| {
+            (it.ab_type, it.cr_type, it.saturating_accumulation) == (F16, F32, false)
+                && [it.n_size, it.k_size] == [it.m_size; 2]
+        };
+        let offered = adapter.cooperative_matrix_properties();
+        let size = offered.into_iter().filter(suits).map(|it| it.m_size as usize).max()?;
+        let info = adapter.get_info();
+        // On Metal, wgpu names a range for all GPUs. Apple's own have 32 lanes.
+        let is_apples = info.backend == wgpu::Backend::Metal && info.name.starts_with("Apple");
+        let most_lanes = if is_apples { 32 } else { info.subgroup_max_size as usize };
+        let suits = adapter.features().contains(Matrices::FEATURES) && 4 * most_lanes <= THREADS;
+        suits.then_some(Matrices { size, most_lanes })
+    }
 }
 
 impl Capabilities {
-    /// `kind` is that of a [`rushlight_ir::backend::DeviceInfo`].
+    /// `kind` is that of a [`rushlight_ir::backend::DeviceInfo`]. What speeds f16 up is left to
+    /// [`crate::trials`].
     pub fn of(device: &wgpu::Device, kind: &str) -> Result<Capabilities> {
         let (limits, adapter) = (device.limits(), device.adapter_info());
         let page = limits.max_storage_buffer_binding_size.min(limits.max_buffer_size).min(1 << 30);
@@ -78,6 +114,8 @@ impl Capabilities {
             },
             submission_work: if is_discrete { 1 << 38 } else { 1 << 35 },
             loop_rounds: if adapter.name.contains("llvmpipe") { 65_535 } else { usize::MAX },
+            converts_f16: false,
+            matrices: None,
         })
     }
 

@@ -1,6 +1,6 @@
 //! An opened device.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rushlight_ir::backend::{
     ASSUMED_MEMORY_BYTES, Buffer, DeviceInfo, Download, Limits, MemoryUse, Program,
@@ -8,17 +8,18 @@ use rushlight_ir::backend::{
 use rushlight_ir::library::AttentionProblem;
 use rushlight_ir::plan::{Action, Step};
 use rushlight_ir::streams::Marker;
-use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
+use rushlight_ir::{Backend, DType, Error, Graph, Plan, Result, Target};
 
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, Matrices};
 use crate::markers::Point;
 use crate::memory::{Memory, STORAGE};
 use crate::pipelines::Pipelines;
 use crate::program::WgpuProgram;
-use crate::queue::Queue;
+use crate::queue::{Queue, lock};
 use crate::shaders::{self, Dispatch};
 use crate::timestamps::Timestamps;
 use crate::transfer::{self, FAULT_BYTES, Readback};
+use crate::trials;
 
 /// The operands of a selection, which fusion cannot go below.
 const FEWEST_OPERANDS: usize = 3;
@@ -29,11 +30,19 @@ const OVERHEAD_BYTES: usize = 400_000_000;
 
 /// What to request of `adapter`: its real limits, and the optional features that kernels use.
 pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'static> {
-    let wanted = wgpu::Features::SUBGROUP | wgpu::Features::TIMESTAMP_QUERY;
+    let mut wanted = wgpu::Features::SUBGROUP | wgpu::Features::TIMESTAMP_QUERY;
+    let mut experimental_features = wgpu::ExperimentalFeatures::disabled();
+    if Matrices::of(adapter).is_some() {
+        wanted |= Matrices::FEATURES;
+        // SAFETY: the shaders use only a shape and types that the adapter lists, and only in
+        // their workgroup's memory.
+        experimental_features = unsafe { wgpu::ExperimentalFeatures::enabled() };
+    }
     wgpu::DeviceDescriptor {
         label: Some("rushlight"),
         required_features: adapter.features() & wanted,
         required_limits: adapter.limits(),
+        experimental_features,
         ..Default::default()
     }
 }
@@ -41,20 +50,36 @@ pub fn device_descriptor(adapter: &wgpu::Adapter) -> wgpu::DeviceDescriptor<'sta
 /// A back end on `device`, within the limits and features that it was opened with.
 ///
 /// It sets none of the device's callbacks, so an application may go on using the device. It is
-/// held to the memory that `info` names, since some drivers promise any amount.
+/// held to the memory that `info` names, since some drivers promise any amount. Only the `adapter`
+/// knows which cooperative matrices there are.
 pub fn open(
     info: DeviceInfo,
     device: wgpu::Device,
     queue: wgpu::Queue,
+    adapter: Option<&wgpu::Adapter>,
 ) -> Result<Box<dyn Backend>> {
     let (capabilities, pipelines) = (Capabilities::of(&device, info.kind)?, Pipelines::of(&device));
+    // A software adapter gains nothing by them, and takes minutes to compile their shaders.
+    let claimed = adapter
+        .and_then(Matrices::of)
+        .filter(|_| device.features().contains(Matrices::FEATURES) && !capabilities.is_software);
     let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, info.memory_bytes);
     if memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
         check_compute_shaders(&memory.queue, &capabilities, &pipelines)?;
     }
     let fault = memory.buffer(FAULT_BYTES, STORAGE, FAULT_BYTES)?;
     let timestamps = Timestamps::of(&memory);
-    Ok(Box::new(Device { info, capabilities, memory, pipelines, timestamps, fault }))
+    let for_f16 = Mutex::default();
+    Ok(Box::new(Device {
+        info,
+        capabilities,
+        claimed,
+        for_f16,
+        memory,
+        pipelines,
+        timestamps,
+        fault,
+    }))
 }
 
 /// An OpenGL context can report the limits of compute shaders in a version that has none.
@@ -76,6 +101,10 @@ fn check_compute_shaders(
 pub(crate) struct Device {
     info: DeviceInfo,
     pub capabilities: Capabilities,
+    /// The matrices that the adapter lists.
+    claimed: Option<Matrices>,
+    /// The capabilities after the trials, which wait for the first graph with f16.
+    for_f16: Mutex<Option<Capabilities>>,
     pub memory: Arc<Memory>,
     pub pipelines: Arc<Pipelines>,
     pub timestamps: Option<Arc<Timestamps>>,
@@ -84,10 +113,21 @@ pub(crate) struct Device {
 }
 
 impl Device {
+    fn capabilities_for(&self, graph: &Graph) -> Result<Capabilities> {
+        if graph.nodes.iter().all(|node| node.dtype != DType::F16) {
+            return Ok(self.capabilities);
+        }
+        let mut known = lock(&self.for_f16);
+        match *known {
+            Some(capabilities) => Ok(capabilities),
+            None => Ok(*known.insert(trials::for_f16(self, self.capabilities, self.claimed)?)),
+        }
+    }
+
     /// Those of each step.
-    fn dispatches(&self, plan: &Plan) -> Result<Vec<Vec<Dispatch>>> {
+    fn dispatches(plan: &Plan, capabilities: &Capabilities) -> Result<Vec<Vec<Dispatch>>> {
         let of_step = |step: &Step| {
-            shaders::dispatches(step, &self.capabilities).map_err(|error| {
+            shaders::dispatches(step, capabilities).map_err(|error| {
                 Error::Unsupported(format!("{error}, in the work of {}", step.source))
             })
         };
@@ -173,15 +213,16 @@ impl Backend for Device {
     /// An operand takes a binding for each page that one workgroup reaches. Where that makes too
     /// many, the graph is planned again with smaller kernels.
     fn plan(&self, graph: &Graph) -> Result<Plan> {
+        let capabilities = self.capabilities_for(graph)?;
         let mut target = Planner {
-            device: &self.capabilities,
+            device: &capabilities,
             limits: self.capabilities.limits(),
             memory_bytes: self.info.memory_bytes.unwrap_or(ASSUMED_MEMORY_BYTES),
         };
         loop {
             let plan = rushlight_ir::compile(graph, &target)?;
             plan.arenas.iter().try_for_each(|&bytes| self.memory.check_capacity(bytes))?;
-            match self.dispatches(&plan) {
+            match Device::dispatches(&plan, &capabilities) {
                 Err(_) if target.limits.kernel_operands > FEWEST_OPERANDS => {
                     target.limits.kernel_operands /= 2;
                 }
@@ -190,8 +231,8 @@ impl Backend for Device {
         }
     }
 
-    fn prepare(&self, _: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
-        let steps = self.dispatches(&plan)?;
+    fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
+        let steps = Device::dispatches(&plan, &self.capabilities_for(graph)?)?;
         Ok(Box::new(WgpuProgram::new(plan, &steps, self)?))
     }
 

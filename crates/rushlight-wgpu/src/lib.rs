@@ -16,6 +16,7 @@ mod timestamps;
 mod transfer;
 #[cfg(feature = "testing")]
 mod translate;
+mod trials;
 
 pub use device::{device_descriptor, open};
 pub use wgpu;

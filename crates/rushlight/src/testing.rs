@@ -16,7 +16,7 @@ use rushlight_ir::{self as ir, Backend, Graph, Plan};
 pub use self::clock::{Clock, scripted_clock};
 pub use self::graphics::wgpu;
 #[cfg(feature = "wgpu")]
-pub use self::graphics::{wgpu_with_buffers_of, wgpu_with_memory_of};
+pub use self::graphics::{wgpu_with_buffers_of, wgpu_with_memory_of, wgpu_with_tensor_cores};
 use crate::Device;
 #[cfg(not(target_family = "wasm"))]
 pub use crate::comm::faults::{Fault, FaultSite, Faults};

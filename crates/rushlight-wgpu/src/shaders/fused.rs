@@ -8,7 +8,7 @@ use rushlight_ir::ops::{BinaryOp, ReduceOp};
 use rushlight_ir::plan::{Place, Region};
 use rushlight_ir::{Class, DType, Literal};
 
-use super::job::{Job, Operand, THREADS, Unit, WORK_OF_ACCESS, axis};
+use super::job::{Job, Operand, THREADS, WORK_OF_ACCESS, axis, is_aligned};
 use super::template::Template;
 use super::values::{Values, binary, class_name, constant, operand_name, type_name};
 use crate::capabilities::Capabilities;
@@ -19,9 +19,10 @@ const RUN: usize = 4 * THREADS;
 const SHORT_ROW: usize = 32;
 const SMALL_GROUP: usize = 64;
 /// Blocks of up to this many rows are summed by one thread for each column.
-const SHORT_BLOCK: usize = 32;
-/// The columns of a workgroup whose teams share the rows of a block.
-const TILE_WIDTH: usize = 32;
+const SHORT_BLOCK: usize = 8;
+/// The threads in each of the teams that share the rows of a block.
+const TEAM_WIDTH: usize = 32;
+const QUAD: usize = 4;
 
 /// How a kernel is dealt out to workgroups.
 struct Shape {
@@ -64,30 +65,28 @@ struct Writer<'a> {
     kernel: &'a Kernel,
     values: Values<'a>,
     varies: Vec<bool>,
-    /// A thread takes this many neighbouring columns, so that it stores whole words of `packed`.
+    /// The neighbouring columns that a thread takes: one, or a quad.
     lanes: usize,
-    packed: Vec<usize>,
+    /// The operands that move a quad at once.
+    in_quads: Vec<usize>,
 }
 
 impl<'a> Writer<'a> {
     fn new(kernel: &'a Kernel, places: &[Place], device: &Capabilities) -> Writer<'a> {
-        let per_word = |operand: usize| 4 / kernel.operands[operand].dtype.size();
-        let fills_words = |&operand: &usize| {
-            let (access, lanes) = (&kernel.operands[operand].access, per_word(operand));
-            let [outer @ .., inner] = &access.cols[..] else { return false };
-            lanes > 1
-                && kernel.rows_per_block.is_none()
-                && places[operand].offset.is_multiple_of(4)
-                && inner.stride == 1
-                && inner.size.is_multiple_of(lanes)
-                && outer.iter().chain(&access.rows).all(|axis| axis.stride.is_multiple_of(lanes))
-        };
-        let stored = stores(kernel, StoreKind::Element).map(|store| store.operand);
-        let mut packed: Vec<usize> = stored.filter(fills_words).collect();
-        let lanes = packed.iter().map(|&operand| per_word(operand)).min().unwrap_or(1);
-        packed.retain(|&operand| per_word(operand) == lanes);
-        let (values, varies) = (Values::of(kernel, places, device), kernel.varies_by_column());
-        Writer { kernel, values, varies, lanes, packed }
+        let moves_quads = |&operand: &usize| moves_quads(kernel, operand, places[operand]);
+        let in_quads: Vec<usize> = (0..places.len()).filter(moves_quads).collect();
+        // The order of a row's sum must follow from its length alone.
+        let shares_rows = kernel.reduces_rows() && kernel.cols > SHORT_ROW;
+        let lanes = if shares_rows || !in_quads.is_empty() { QUAD } else { 1 };
+        let (mut values, varies) = (Values::of(kernel, places, device), kernel.varies_by_column());
+        for (value, (_, instr)) in kernel.body.iter().enumerate() {
+            if let Instr::Load(operand) = instr
+                && in_quads.contains(operand)
+            {
+                values.expressions[value] = format!("quad_{}[lane]", operand_name(*operand));
+            }
+        }
+        Writer { kernel, values, varies, lanes, in_quads }
     }
 
     fn flat(&self) -> Shape {
@@ -98,7 +97,13 @@ impl<'a> Writer<'a> {
             .set("PASSES", self.passes(THREADS))
             .expand(include_str!("wgsl/flat.wgsl"));
         let groups = [self.kernel.cols.div_ceil(RUN), 1, 1];
-        Shape { code, groups, rows: (1, 1), cols: (RUN, 0), rounds: 2 * RUN / THREADS }
+        Shape {
+            code,
+            groups,
+            rows: (1, 1),
+            cols: (RUN, 0),
+            rounds: RUN / THREADS * self.rounds_of_lanes(),
+        }
     }
 
     fn rows(&self, device: &Capabilities) -> Shape {
@@ -132,7 +137,7 @@ impl<'a> Writer<'a> {
             groups: [rows.div_ceil(threads / team), 1, 1],
             rows: (threads / team, 0),
             cols: (cols, 1),
-            rounds: passes * (cols.div_ceil(team) * self.lanes.min(2) + THREADS),
+            rounds: passes * (cols.div_ceil(team * self.lanes) * self.rounds_of_lanes() + THREADS),
         }
     }
 
@@ -141,33 +146,41 @@ impl<'a> Writer<'a> {
         let (width, teams) = if rows_per_block <= SHORT_BLOCK {
             (SMALL_GROUP, 1)
         } else {
-            let width = if cols < TILE_WIDTH { 4 } else { TILE_WIDTH };
+            let width = if cols < TEAM_WIDTH { 4 } else { TEAM_WIDTH };
             (width, THREADS / width)
         };
         let sums = || stores(self.kernel, StoreKind::ColumnSum);
         let name = |store: &Store| operand_name(store.operand);
-        let mut body: String =
-            (0..self.kernel.body.len()).map(|value| self.define(value)).collect();
-        body.extend(stores(self.kernel, StoreKind::Element).map(|store| self.store(store)));
-        body.extend(sums().map(|store| format!("sum_{} += v{};\n", name(store), store.value)));
+        let lane = if self.lanes > 1 { "lane" } else { "0" };
+        let add = |store: &Store| format!("sum_{}[{lane}] += v{};\n", name(store), store.value);
+        let elements = stores(self.kernel, StoreKind::Element).copied().collect::<Vec<_>>();
+        let all = Vec::from_iter(0..self.kernel.body.len());
         let store_sum = |store: &Store| {
-            format!("store_{0}({1}, sum_{0});\n", name(store), self.values.positions[store.operand])
+            let position = &self.values.positions[store.operand];
+            format!("store_{0}({position}, sum_{0}[lane]);\n", name(store))
         };
         let code = Template::default()
             .set("WIDTH", width)
             .set("TEAMS", teams)
+            .set("LANES", self.lanes)
             .set("SHARES_COLUMNS", teams > 1)
             .list("SUMS", sums().map(name))
-            .set("BODY", body)
+            .set("COLUMNS", self.columns(&all, &sums().map(add).collect::<String>(), &elements))
             .set("STORE_SUMS", sums().map(store_sum).collect::<String>())
             .expand(include_str!("wgsl/column_sums.wgsl"));
         Shape {
             code,
-            groups: [cols.div_ceil(width), rows.div_ceil(rows_per_block), 1],
+            groups: [cols.div_ceil(width * self.lanes), rows.div_ceil(rows_per_block), 1],
             rows: (rows_per_block, 1),
-            cols: (width, 0),
-            rounds: rows_per_block.div_ceil(teams) + sums().count() * teams,
+            cols: (width * self.lanes, 0),
+            rounds: (rows_per_block.div_ceil(teams) + 1) * self.rounds_of_lanes()
+                + sums().count() * teams,
         }
+    }
+
+    /// The loop rounds that [`Self::columns`] counts as, with the loop around it.
+    fn rounds_of_lanes(&self) -> usize {
+        if self.lanes > 1 { QUAD + 2 } else { 1 }
     }
 
     /// Each reduction's value, operation, class and argument.
@@ -197,18 +210,17 @@ impl<'a> Writer<'a> {
             }
             code += &(self.pass(team, &uses, &steps, &[]) + &results);
         }
-        let elements = || stores(self.kernel, StoreKind::Element);
-        let uses: Vec<Value> = elements().map(|store| store.value).collect();
-        let steps: String = elements().map(|store| self.store(store)).collect();
-        code += &self.pass(team, &uses, &steps, &self.packed);
+        let elements = stores(self.kernel, StoreKind::Element).copied().collect::<Vec<_>>();
+        let uses: Vec<Value> = elements.iter().map(|store| store.value).collect();
+        code += &self.pass(team, &uses, "", &elements);
         for store in stores(self.kernel, StoreKind::Row) {
             code += &format!("if member == 0u {{\n{}}}\n", self.store(store));
         }
         code
     }
 
-    /// A loop over a thread's columns that computes `uses` and then runs `steps`.
-    fn pass(&self, team: usize, uses: &[Value], steps: &str, packed: &[usize]) -> String {
+    /// A loop over a thread's columns that computes `uses`, and then runs `steps` and `stores`.
+    fn pass(&self, team: usize, uses: &[Value], steps: &str, stores: &[Store]) -> String {
         if uses.is_empty() {
             return String::new();
         }
@@ -220,18 +232,49 @@ impl<'a> Writer<'a> {
             }
         }
         let needed = (0..is_needed.len()).filter(|&value| is_needed[value] && self.varies[value]);
-        let store_word = |&operand: &usize| {
-            let position = &self.values.positions[operand];
-            format!("store_word_{0}({position}, packed_{0});\n", operand_name(operand))
-        };
         Template::default()
-            .set("PACKS", self.lanes > 1)
-            .set("LANES", self.lanes)
             .set("STEP", team * self.lanes)
-            .list("PACKED", packed.iter().map(|&operand| operand_name(operand)))
-            .set("BODY", needed.map(|value| self.define(value)).collect::<String>() + steps)
-            .set("STORE_WORDS", packed.iter().map(store_word).collect::<String>())
+            .set("COLUMNS", self.columns(&Vec::from_iter(needed), steps, stores))
             .expand(include_str!("wgsl/pass.wgsl"))
+    }
+
+    /// Computes `values`, and runs `steps` and `stores`, for a thread's lanes from `column` on.
+    fn columns(&self, values: &[Value], steps: &str, stores: &[Store]) -> String {
+        let mut body = values.iter().map(|&value| self.define(value)).collect::<String>() + steps;
+        let (mut before, mut after) = (String::new(), String::new());
+        let place = |operand: usize| (operand_name(operand), &self.values.positions[operand]);
+        for &value in values {
+            if let Instr::Load(operand) = self.kernel.body[value].1
+                && self.in_quads.contains(&operand)
+            {
+                let (name, position) = place(operand);
+                before += &format!("let quad_{name} = load4_{name}({position}, count);\n");
+            }
+        }
+        for store @ &Store { operand, value, .. } in stores {
+            let ((name, position), dtype) = (place(operand), self.kernel.operands[operand].dtype);
+            if !self.in_quads.contains(&operand) {
+                body += &self.store(store);
+            } else if dtype.size() == 1 {
+                before += &format!("var word_{name} = 0u;\n");
+                body += &format!("word_{name} |= narrow_{dtype}(v{value}) << (lane * 8u);\n");
+                after += &format!("store_word_{name}({position}, word_{name});\n");
+            } else {
+                before += &format!("var quad_{name} = vec4f();\n");
+                body += &format!("quad_{name}[lane] = v{value};\n");
+                after += &format!("store4_{name}({position}, count, quad_{name});\n");
+            }
+        }
+        if self.lanes == 1 {
+            return body;
+        }
+        let is_even = self.kernel.cols.is_multiple_of(QUAD);
+        Template::default()
+            .set("COUNT", if is_even { "4u" } else { "args.cols - first" })
+            .set("LOADS", before)
+            .set("BODY", body)
+            .set("STORES", after)
+            .expand(include_str!("wgsl/quad.wgsl"))
     }
 
     fn define(&self, value: Value) -> String {
@@ -242,15 +285,7 @@ impl<'a> Writer<'a> {
     }
 
     fn store(&self, &Store { operand, value, .. }: &Store) -> String {
-        let (name, dtype) = (operand_name(operand), self.kernel.operands[operand].dtype);
-        if self.packed.contains(&operand) {
-            format!(
-                "packed_{name} |= narrow_{dtype}(v{value}) << (lane * {}u);\n",
-                8 * dtype.size()
-            )
-        } else {
-            format!("store_{name}({}, v{value});\n", self.values.positions[operand])
-        }
+        format!("store_{}({}, v{value});\n", operand_name(operand), self.values.positions[operand])
     }
 
     fn operand(&self, at: usize, place: Place, shape: &Shape) -> Operand {
@@ -268,11 +303,29 @@ impl<'a> Writer<'a> {
             .walking(shape.cols.1, shape.cols.0, &source.access.cols)
             .spanning(gathered.max_by_key(|&picked| reach(&[picked])).as_slice());
         operand.is_written = store.is_some();
-        if self.packed.contains(&at) {
-            operand.unit = Unit::Word;
+        if self.in_quads.contains(&at) {
+            operand.unit = QUAD;
         }
-        operand
+        operand.in_lines_of(self.kernel.cols)
     }
+}
+
+/// Whether each quad of columns lies together in this operand, and is loaded or stored as one.
+fn moves_quads(kernel: &Kernel, operand: usize, place: Place) -> bool {
+    let (dtype, access) = (kernel.operands[operand].dtype, &kernel.operands[operand].access);
+    let [outer @ .., inner] = &access.cols[..] else { return false };
+    let is_loaded = kernel.body.iter().any(|(_, instr)| *instr == Instr::Load(operand));
+    let is_stored = stores(kernel, StoreKind::Element).any(|store| store.operand == operand);
+    let is_even = inner.size.is_multiple_of(QUAD);
+    let suits = match dtype.class() {
+        Class::F32 => (is_loaded || is_stored) && (is_even || outer.is_empty()),
+        _ => dtype.size() == 1 && is_stored && is_even,
+    };
+    let strides = Vec::from_iter(outer.iter().chain(&access.rows).map(|axis| axis.stride));
+    suits
+        && place.region != Region::Scalars
+        && inner.stride == 1
+        && is_aligned(place, dtype, QUAD, &strides)
 }
 
 fn stores(kernel: &Kernel, kind: StoreKind) -> impl Iterator<Item = &Store> {

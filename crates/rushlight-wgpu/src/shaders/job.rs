@@ -71,22 +71,16 @@ pub(super) struct Operand {
     pub place: Place,
     pub dtype: DType,
     pub is_written: bool,
-    pub unit: Unit,
+    /// The elements that a thread moves at once. If several, they fill whole words, and their
+    /// position and address are multiples of that many.
+    pub unit: usize,
+    /// Whether a line may end within a unit.
+    pub is_ragged: bool,
     /// The number of positions up to the last that is reached.
     pub len: usize,
     /// How far every workgroup may go from the position that `walks` give it.
     spread: usize,
     walks: Vec<Walk>,
-}
-
-/// How much of an operand a thread moves at once.
-#[derive(Clone, Copy, PartialEq)]
-pub(super) enum Unit {
-    Element,
-    /// Four floats, at a position and an address that are multiples of four elements.
-    Quad,
-    /// A whole word of narrow elements.
-    Word,
 }
 
 /// Each workgroup along a dimension of the grid takes `per_group` more indices into `axes`.
@@ -101,22 +95,46 @@ pub(super) fn axis(size: usize, stride: usize) -> Axis {
     Axis { size, stride }
 }
 
+/// Whether `unit` elements divide an address and all of `sizes`.
+pub(super) fn is_aligned(place: Place, dtype: DType, unit: usize, sizes: &[usize]) -> bool {
+    place.offset.is_multiple_of(unit * dtype.size())
+        && sizes.iter().all(|size| size.is_multiple_of(unit))
+}
+
 impl Operand {
     /// One element that is read.
     pub fn new(name: impl Into<String>, place: Place, dtype: DType) -> Operand {
-        let (name, unit, walks) = (name.into(), Unit::Element, Vec::new());
-        Operand { name, place, dtype, is_written: false, unit, len: 1, spread: 0, walks }
+        Operand {
+            name: name.into(),
+            place,
+            dtype,
+            is_written: false,
+            unit: 1,
+            is_ragged: false,
+            len: 1,
+            spread: 0,
+            walks: Vec::new(),
+        }
     }
 
     pub fn written(self) -> Operand {
         Operand { is_written: true, ..self }
     }
 
-    /// Moves quads if the address and all of `sizes` allow it.
+    /// Moves four floats at once if the address and all of `sizes` allow it.
     pub fn in_quads(self, sizes: &[usize]) -> Operand {
-        let is_aligned = self.place.offset.is_multiple_of(4 * self.dtype.size())
-            && sizes.iter().all(|size| size.is_multiple_of(4));
-        Operand { unit: if is_aligned { Unit::Quad } else { Unit::Element }, ..self }
+        self.in_units_of(4, sizes)
+    }
+
+    /// Moves `unit` elements at once if the address and all of `sizes` allow it.
+    pub fn in_units_of(self, unit: usize, sizes: &[usize]) -> Operand {
+        let is_aligned = is_aligned(self.place, self.dtype, unit, sizes);
+        Operand { unit: if is_aligned { unit } else { self.unit }, ..self }
+    }
+
+    /// Its lines have `length` elements.
+    pub fn in_lines_of(self, length: usize) -> Operand {
+        Operand { is_ragged: !length.is_multiple_of(self.unit), ..self }
     }
 
     /// Every workgroup goes over all of `axes`.

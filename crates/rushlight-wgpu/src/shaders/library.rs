@@ -26,6 +26,9 @@ pub(crate) fn link(source: &str) -> String {
                 body.extend(lines.by_ref().take_while(|&line| line != "}").chain(["}"]));
             }
             functions.insert(name, body);
+        } else if line.starts_with("enable ") || line.starts_with("diagnostic(") {
+            // Directives must come before every declaration.
+            kept.insert(0, line);
         } else if !line.is_empty() && !line.starts_with("//") {
             kept.push(line);
         }

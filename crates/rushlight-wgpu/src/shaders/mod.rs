@@ -1,6 +1,7 @@
 //! WGSL for each step of a plan. Nothing here calls wgpu.
 
 mod attention;
+mod cooperative;
 mod custom;
 mod delta;
 mod few_rows;
@@ -20,12 +21,13 @@ mod template;
 mod values;
 mod windows;
 
-use rushlight_ir::Result;
 use rushlight_ir::library::{Library, Role};
 use rushlight_ir::plan::{Action, Place, Region, Step};
+use rushlight_ir::{DType, Result};
 
 pub(crate) use self::attention::decline as decline_attention;
 pub(crate) use self::job::{Arg, THREADS};
+use self::job::{Args, Job, Operand};
 pub(crate) use self::library::{USERS_CODE, link};
 pub(crate) use self::windows::QUAD_BYTES;
 use crate::capabilities::Capabilities;
@@ -62,6 +64,22 @@ pub(crate) fn sample(device: &Capabilities) -> Result<Dispatch> {
     Ok(dispatches.remove(0))
 }
 
+/// A shader that sets the word at `verdict` if the device's own conversions of f16 are not exact.
+pub(crate) fn conversion_trial(verdict: Place, device: &Capabilities) -> Result<Vec<Dispatch>> {
+    let job = Job {
+        name: "a trial of f16".into(),
+        code: include_str!("wgsl/conversion_trial.wgsl").into(),
+        args: Args::default(),
+        operands: vec![Operand::new("verdict", verdict, DType::I32).written()],
+        checks_indices: false,
+        groups: [(1 << 16) / THREADS, 1, 1],
+        work: 1,
+        rounds: 8,
+    };
+    let mut dispatches = Vec::new();
+    split::split(&job, device, &mut dispatches).map(|()| dispatches)
+}
+
 /// The scratch memory that `action` needs.
 pub(crate) fn workspace_bytes(action: &Action, device: &Capabilities) -> usize {
     match action {
@@ -94,9 +112,9 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
         Action::Narrow(_) => unreachable!("the device takes no 8-bit factors"),
         Action::FusedMatmul(_) => unreachable!("the device fuses nothing into a matmul"),
         Action::Library(call) => match &call.op {
-            Library::Attention(problem) => vec![attention::forward(*problem, call)],
+            Library::Attention(problem) => vec![attention::forward(*problem, call, device)],
             Library::AttentionGrad(problem) => {
-                attention::backward(*problem, call, workspace()).into()
+                attention::backward(*problem, call, workspace(), device).into()
             }
             Library::Convolution(_) => unreachable!("the device declines every convolution"),
             Library::IndexAdd(add) => index_add::jobs(add, call, workspace(), device),

@@ -66,6 +66,10 @@ fn dispatch(job: &Job, grid: &Grid, device: &Capabilities) -> Result<Dispatch> {
         let mut template = Template::default().set("BINDING", bindings.len() + 1);
         code += &template.expand(include_str!("wgsl/fault.wgsl"));
     }
+    if code.contains("_f16(") || job.code.contains("_f16(") {
+        let mut template = Template::default().set("BY_DEVICE", device.converts_f16);
+        code += &template.expand(include_str!("wgsl/halves.wgsl"));
+    }
     let mut header = Template::default().list("FIELDS", args.0.iter().map(|(name, _)| name));
     Ok(Dispatch {
         name: job.name.clone(),

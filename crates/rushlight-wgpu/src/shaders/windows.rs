@@ -9,12 +9,13 @@ use rushlight_ir::DType;
 use rushlight_ir::plan::{BUFFER_ALIGNMENT, Region};
 
 use super::Binding;
-use super::job::{Arg, Args, Grid, Operand, Unit};
+use super::job::{Arg, Args, Grid, Operand};
 use super::template::Template;
 use super::values::type_name;
 
 /// What divides the size of every binding and buffer.
 pub(crate) const QUAD_BYTES: usize = 16;
+const WORD_BYTES: usize = 4;
 
 pub(super) struct Window<'a> {
     region: Region,
@@ -60,15 +61,18 @@ impl Window<'_> {
         args: &mut Args,
         code: &mut String,
     ) {
-        let moves_quads =
-            |operand: &&Operand| operand.unit == Unit::Quad && operand.dtype.size() == 4;
-        let mut written = self.operands.iter().filter(|operand| operand.is_written);
-        let is_atomic = written
-            .clone()
-            .any(|operand| operand.dtype.size() < 4 && operand.unit == Unit::Element);
-        // A store to part of a vector may write all of it.
-        let has_quads = self.operands.iter().any(moves_quads) && written.all(moves_quads);
-        let (value, cell_bytes) = if has_quads { ("vec4u", QUAD_BYTES) } else { ("u32", 4) };
+        let unit_bytes = |operand: &&Operand| match operand.unit {
+            1 => WORD_BYTES,
+            unit => unit * operand.dtype.size(),
+        };
+        let written = self.operands.iter().filter(|operand| operand.is_written);
+        let is_atomic =
+            written.clone().any(|operand| operand.unit * operand.dtype.size() < WORD_BYTES);
+        // A store to part of a cell may write all of it, so no cell is wider than a writer's unit.
+        let widest = self.operands.iter().map(unit_bytes).max().unwrap_or(WORD_BYTES);
+        let cell_bytes = written.map(unit_bytes).min().unwrap_or(widest);
+        let words = cell_bytes / WORD_BYTES;
+        let value = if words == 1 { "u32".into() } else { format!("vec{words}u") };
 
         let (id, pages) = (bindings.len(), self.pages(page_bytes));
         for (number, page) in pages.clone().enumerate() {
@@ -84,10 +88,10 @@ impl Window<'_> {
             .set("BINDING", id + 1)
             .set("PAGES", pages.len())
             .set("LAST", pages.len() - 1)
-            .set("VALUE", value)
-            .set("CELL", if is_atomic { "atomic<u32>" } else { value })
+            .set("VALUE", &value)
+            .set("CELL", if is_atomic { "atomic<u32>" } else { &value })
             .set("ATOMIC", is_atomic)
-            .set("QUADS", has_quads)
+            .set("WORDS", words)
             .expand(include_str!("wgsl/window.wgsl"));
 
         for operand in &self.operands {
@@ -106,8 +110,9 @@ impl Window<'_> {
                 .set("PER_WORD", 4 / size)
                 .set("BITS", 8 * size)
                 .set("MASK", if size == 1 { "0xff" } else { "0xffff" })
-                .set("ALIGNED", operand.unit == Unit::Quad && (has_quads || size == 2))
-                .set("QUADS", size == 4)
+                .set("ALIGNED", operand.unit > 1)
+                .set("IN_PAIRS", operand.unit > 1 && size == 2)
+                .set("RAGGED", operand.is_ragged)
                 .expand(include_str!("wgsl/operand.wgsl"));
         }
     }

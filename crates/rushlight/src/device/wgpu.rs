@@ -52,8 +52,8 @@ impl WgpuHandles {
 
     pub(crate) fn into_device(self, info: DeviceInfo, passed_over: &[String]) -> Result<Device> {
         let id = info.id.clone();
-        let backend =
-            rushlight_wgpu::open(with_memory(info), self.device.clone(), self.queue.clone());
+        let (device, queue) = (self.device.clone(), self.queue.clone());
+        let backend = rushlight_wgpu::open(with_memory(info), device, queue, self.adapter());
         let backend = backend.map_err(|error| Error::from_backend(&id, error))?;
         let shared = Shared { wgpu: Some(self), ..Shared::new(backend, passed_over.to_vec()) };
         Ok(Device(shared.into()))

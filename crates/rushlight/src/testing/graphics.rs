@@ -40,6 +40,26 @@ pub fn wgpu_with_buffers_of(bytes: u64) -> Option<Device> {
     Some(pollster::block_on(open).expect("the adapter opens under lower limits"))
 }
 
+/// A device of the kind `wgpu`, if its adapter has cooperative matrices. It uses them even where
+/// they are emulated.
+///
+/// # Panics
+/// If it has none and `RUSHLIGHT_TEST_REQUIRE` names `wgpu-matrices`.
+#[cfg(feature = "wgpu")]
+pub fn wgpu_with_tensor_cores() -> Option<Device> {
+    static SKIPPED: Once = Once::new();
+    let device = wgpu("wgpu")?;
+    let handles = device.wgpu_handles()?.clone();
+    let wanted = crate::wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
+    let mut info = device.engine().backend.info().clone();
+    info.kind = if info.kind == "software" { "integrated" } else { info.kind };
+    let found = match handles.device().features().contains(wanted) {
+        true => Ok(handles.into_device(info, &[]).expect("it was opened before")),
+        false => Err("the adapter has no cooperative matrices"),
+    };
+    unless_missing("wgpu-matrices", &SKIPPED, found)
+}
+
 /// A device of the kind `wgpu` that has `bytes` of memory.
 #[cfg(feature = "wgpu")]
 pub fn wgpu_with_memory_of(bytes: usize) -> Option<Device> {

@@ -18,15 +18,16 @@ fn slot(depth: u32, quad: u32) -> u32 { return depth * (QUADS_a + QUADS_b) + dep
 
 // A thread stages one block: a quad by four steps. Neighbouring threads load neighbouring memory.
 struct Block { quad: u32, depth: u32 }
+alias Fetched = array<vec4u, 4>;
 
 #each F in a b
 #if $F in $ALONG_DEPTH
 fn block_$F(number: u32) -> Block { return Block(number / BLOCKS_DEEP, number % BLOCKS_DEEP * 4u); }
 
-fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> mat4x4f {
-    var block: mat4x4f;
+fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> Fetched {
+    var block: Fetched;
 #each I in 4
-    block[$I] = load4_$F(matrix + min(line + $Iu, args.lines_$F - 1u) * args.pitch_$F + depth, remaining(depth, end));
+    block[$I] = fetch4_$F(matrix + min(line + $Iu, args.lines_$F - 1u) * args.pitch_$F + depth, remaining(depth, end));
 #end
     return block;
 }
@@ -41,16 +42,18 @@ fn by_steps_$F(block: mat4x4f, steps: u32) -> mat4x4f {
 #else
 fn block_$F(number: u32) -> Block { return Block(number % QUADS_$F, number / QUADS_$F * 4u); }
 
-fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> mat4x4f {
-    var block: mat4x4f;
+fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> Fetched {
+    var block: Fetched;
 #each I in 4
-    block[$I] = load4_$F(matrix + (depth + $Iu) * args.pitch_$F + line, select(0u, remaining(line, args.lines_$F), depth + $Iu < end));
+    block[$I] = fetch4_$F(matrix + (depth + $Iu) * args.pitch_$F + line, select(0u, remaining(line, args.lines_$F), depth + $Iu < end));
 #end
     return block;
 }
 
 fn by_steps_$F(block: mat4x4f, steps: u32) -> mat4x4f { return block; }
 #end
+
+fn widened_$F(block: Fetched) -> mat4x4f { return mat4x4f(widen4_$F(block[0]), widen4_$F(block[1]), widen4_$F(block[2]), widen4_$F(block[3])); }
 
 fn stage_$F(block: Block, values: mat4x4f) {
 #each I in 4
@@ -81,7 +84,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 #end
     // Each round multiplies what the one before staged, while its own loads are on their way.
     for (var depth = start; depth < end + DEPTH; depth += DEPTH) {
-        var fetched = mat4x4f();
+        var fetched = Fetched();
 #each F in a b
         if stages_$F {
             fetched = fetch_$F(entry * args.batch_stride_$F, first_line_$F + own_$F.quad * 4u, depth + own_$F.depth, end);
@@ -109,7 +112,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
         }
         workgroupBarrier();
 #each F in a b
-        if stages_$F { stage_$F(own_$F, by_steps_$F(fetched, remaining(depth + own_$F.depth, end))); }
+        if stages_$F { stage_$F(own_$F, by_steps_$F(widened_$F(fetched), remaining(depth + own_$F.depth, end))); }
 #end
         workgroupBarrier();
     }

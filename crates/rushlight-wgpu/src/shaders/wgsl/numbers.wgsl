@@ -1,5 +1,5 @@
 // Element types and conversions. An i64 is a vec2u, low word first. Narrow types are rounded with
-// integer arithmetic, since WGSL leaves the rounding of its own f16 to the device.
+// integer arithmetic, since WGSL leaves the rounding of f16 to the device: see also `halves.wgsl`.
 
 // As a constant expression, a bitcast to infinity or NaN would not compile.
 fn float_of(bits: u32) -> f32 { return bitcast<f32>(bits); }
@@ -30,14 +30,18 @@ fn narrow_bf16(x: f32) -> u32 {
     return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan(x));
 }
 
-fn widen_f16(bits: u32) -> f32 {
+fn widen_pair_bf16(word: u32) -> vec2f { return vec2f(widen_bf16(word), bitcast<f32>(word & 0xffff0000u)); }
+
+fn narrow_pair_bf16(pair: vec2f) -> u32 { return narrow_bf16(pair.x) | (narrow_bf16(pair.y) << 16u); }
+
+fn widen_f16_by_bits(bits: u32) -> f32 {
     let size = bits & 0x7fffu;
     let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
     let wide = select(normal, bitcast<u32>(f32(size) * 0x1p-24f), size < 0x400u);
     return bitcast<f32>(wide | ((bits & 0x8000u) << 16u));
 }
 
-fn narrow_f16(x: f32) -> u32 {
+fn narrow_f16_by_bits(x: f32) -> u32 {
     let size = magnitude_bits(x);
     let normal = min((size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u, 0x7c00u);
     let narrow = select(normal, u32(round(abs(x) * 0x1p24f)), size < 0x38800000u);

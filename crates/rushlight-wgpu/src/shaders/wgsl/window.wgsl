@@ -51,10 +51,30 @@ fn write_$W(cell: u32, value: $VALUE) {
 #end
     window_$W_$LAST[at] = value;
 }
+
+// Only for the end of a line, where no other thread writes the rest of the cell.
+fn write_bits_$W(word: u32, bits: u32, mask: u32) { put_word_$W(word, (word_$W(word) & ~mask) | bits); }
 #end
 
-#if $QUADS
-fn word_$W(word: u32) -> u32 { return read_$W(word >> 2u)[word & 3u]; }
+// One, two and four words, each counted in its own size.
+#if $WORDS in 1
+fn word_$W(at: u32) -> u32 { return read_$W(at); }
+fn two_words_$W(at: u32) -> vec2u { return vec2u(read_$W(2u * at), read_$W(2u * at + 1u)); }
+fn put_word_$W(at: u32, word: u32) { write_$W(at, word); }
+fn put_two_words_$W(at: u32, words: vec2u) { write_$W(2u * at, words.x); write_$W(2u * at + 1u, words.y); }
 #else
-fn word_$W(word: u32) -> u32 { return read_$W(word); }
+fn word_$W(at: u32) -> u32 { return read_$W(at / $WORDSu)[at % $WORDSu]; }
+fn put_word_$W(at: u32, word: u32) { var cell = read_$W(at / $WORDSu); cell[at % $WORDSu] = word; write_$W(at / $WORDSu, cell); }
+#end
+#if $WORDS in 2
+fn two_words_$W(at: u32) -> vec2u { return read_$W(at); }
+fn put_two_words_$W(at: u32, words: vec2u) { write_$W(at, words); }
+#end
+#if $WORDS in 4
+fn two_words_$W(at: u32) -> vec2u { let cell = read_$W(at / 2u); return select(cell.xy, cell.zw, at % 2u == 1u); }
+fn four_words_$W(at: u32) -> vec4u { return read_$W(at); }
+fn put_four_words_$W(at: u32, words: vec4u) { write_$W(at, words); }
+#else
+fn four_words_$W(at: u32) -> vec4u { return vec4u(two_words_$W(2u * at), two_words_$W(2u * at + 1u)); }
+fn put_four_words_$W(at: u32, words: vec4u) { put_two_words_$W(2u * at, words.xy); put_two_words_$W(2u * at + 1u, words.zw); }
 #end

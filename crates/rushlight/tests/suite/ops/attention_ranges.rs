@@ -13,7 +13,7 @@ use crate::support::{
 };
 
 /// Rows of these lengths, packed end to end. Each is causal, or else sees all of itself.
-fn packed(lengths: &[i64], causal: bool, device: &Device) -> AttentionOptions {
+pub(super) fn packed(lengths: &[i64], causal: bool, device: &Device) -> AttentionOptions {
     let (mut starts, mut ends) = (Vec::new(), Vec::new());
     for &length in lengths {
         let start = starts.len() as i64;

@@ -18,6 +18,8 @@ mod matmul;
 mod ordering;
 mod reductions;
 mod statistics;
+#[cfg(feature = "wgpu")]
+mod tensor_cores;
 mod views;
 
 use rushlight::DType;

@@ -1,13 +1,17 @@
 //! Matrix products: the choice of a tile, and of how many slices the depth is cut into.
 
+mod cooperative;
+mod plain;
+
 use rushlight_ir::DType;
 use rushlight_ir::layout::{Axis, reach};
 use rushlight_ir::plan::{Matmul, Matrix, Place};
 
+use self::cooperative::CooperativeTile;
+use self::plain::PlainTile;
 use super::few_rows;
 use super::job::{Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
 use super::template::Template;
-use super::windows::QUAD_BYTES;
 use crate::capabilities::Capabilities;
 
 /// Below this many multiply-adds, or elements of a result, a tile would be mostly empty.
@@ -15,67 +19,52 @@ const FEW_PRODUCTS: u64 = 1 << 15;
 const FEW_ELEMENTS: usize = 64;
 /// The longest sum that one thread takes on without a tile.
 const LONGEST_PLAIN_SUM: usize = 256;
-/// A longer slice would hold up its workgroup for too long; a shorter one is not worth its sums.
+/// A longer slice would hold up its workgroup for too long.
 const LONGEST_SLICE: usize = 1 << 15;
-const SHORTEST_SLICE: usize = 128;
-/// Storing this many sums of slices costs next to nothing.
-const CHEAP_SUMS: usize = 1 << 18;
-/// What divides the depth of every slice and tile.
+/// What divides the depth of every slice.
 const DEPTH_UNIT: usize = 16;
 
-/// See `matmul.wgsl`. A tile has no more blocks to stage than threads.
-#[derive(Clone, Copy)]
-struct Tile {
-    /// The threads down and across.
-    threads: [usize; 2],
-    /// The quads of each thread, down and across.
-    quads: [usize; 2],
-    depth: usize,
-    unroll: usize,
+/// A way for a workgroup to compute one tile of a product, over one slice of its depth.
+trait Tile {
+    fn name(&self) -> &'static str;
+
+    /// Its rows and columns.
+    fn size(&self) -> [usize; 2];
+
+    /// The slices that it wants, where the product has this many tiles.
+    fn slices(&self, product: &Matmul, tiles: usize, device: &Capabilities) -> usize;
+
+    /// The elements of a factor that a thread fetches at once.
+    fn unit(&self) -> usize;
+
+    /// Its shader, which ends by calling [`finishing`].
+    fn code(&self, product: &Matmul) -> String;
+
+    /// [`Job::work`] for each element of the tile, and [`Job::rounds`].
+    fn cost(&self, depth: usize) -> (u64, usize);
 }
 
-const FLAT: Tile = Tile { threads: [4, 16], quads: [1, 1], depth: 8, unroll: 1 };
-const SMALL: Tile = Tile { threads: [16, 16], quads: [1, 1], depth: 16, unroll: 1 };
-const MEDIUM: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 8, unroll: 8 };
-const LARGE: Tile = Tile { threads: [16, 16], quads: [2, 2], depth: 16, unroll: 16 };
-
-impl Tile {
-    fn choose(product: &Matmul, device: &Capabilities) -> Option<Tile> {
-        let Matmul { batch, m, n, k, .. } = *product;
-        let products = [m, n, k].iter().fold(batch as u64, |all, &s| all.saturating_mul(s as u64));
-        if k <= LONGEST_PLAIN_SUM && (products <= FEW_PRODUCTS || m * n <= FEW_ELEMENTS) {
-            return None;
-        }
-        Some(if m <= 2 * FLAT.size()[0] {
-            FLAT
-        } else if m.min(n) <= SMALL.size()[0] || device.is_software {
-            SMALL
-        } else if LARGE.shared_bytes() <= device.shared_bytes {
-            LARGE
-        } else {
-            MEDIUM
-        })
+/// The tile, unless the product is too small for one, and the depth of a slice.
+fn choose(product: &Matmul, device: &Capabilities) -> Option<(Box<dyn Tile>, usize)> {
+    let Matmul { batch, m, n, k, .. } = *product;
+    let products = [m, n, k].iter().fold(batch as u64, |all, &s| all.saturating_mul(s as u64));
+    if k <= LONGEST_PLAIN_SUM && (products <= FEW_PRODUCTS || m * n <= FEW_ELEMENTS) {
+        return None;
     }
+    let tile: Box<dyn Tile> = match CooperativeTile::choose(product, device) {
+        Some(tile) => Box::new(tile),
+        None => Box::new(PlainTile::choose(product, device)),
+    };
+    let [rows, cols] = tile.size();
+    let wanted = tile.slices(product, batch * m.div_ceil(rows) * n.div_ceil(cols), device);
+    let depth = k.div_ceil(wanted.max(k.div_ceil(LONGEST_SLICE)));
+    Some((tile, depth.next_multiple_of(DEPTH_UNIT)))
+}
 
-    fn size(&self) -> [usize; 2] {
-        [0, 1].map(|side| 4 * self.threads[side] * self.quads[side])
-    }
-
-    fn shared_bytes(&self) -> usize {
-        (self.depth * (self.size()[0] + self.size()[1]) / 4 + 8) * QUAD_BYTES
-    }
-
-    /// The depth of a slice. Slices occupy a device that the tiles alone would not, and they lose
-    /// less to rounding than one long sum.
-    fn slice_depth(&self, product: &Matmul, device: &Capabilities) -> usize {
-        let [rows, cols] = self.size();
-        let tiles = product.batch * product.m.div_ceil(rows) * product.n.div_ceil(cols);
-        let to_occupy = device.busy_threads / (self.threads[0] * self.threads[1]) / tiles;
-        let cheap = CHEAP_SUMS / (product.batch * product.m * product.n);
-        let wanted = to_occupy.max(cheap.min(product.k.isqrt()));
-        let slices = wanted.min(product.k / SHORTEST_SLICE).max(product.k.div_ceil(LONGEST_SLICE));
-        product.k.div_ceil(slices).next_multiple_of(DEPTH_UNIT)
-    }
+/// The names of the factors whose neighbours in memory are neighbouring terms of a sum.
+fn along_depth(product: &Matmul) -> impl Iterator<Item = &'static str> {
+    let factors = [("a", !product.a.transposed), ("b", product.b.transposed)];
+    factors.into_iter().filter(|(_, is_along)| *is_along).map(|(name, _)| name)
 }
 
 pub(super) fn workspace_bytes(product: &Matmul, device: &Capabilities) -> usize {
@@ -83,7 +72,7 @@ pub(super) fn workspace_bytes(product: &Matmul, device: &Capabilities) -> usize 
     if few_rows::suits(product) {
         return 0;
     }
-    match Tile::choose(product, device).map(|tile| k.div_ceil(tile.slice_depth(product, device))) {
+    match choose(product, device).map(|(_, depth)| k.div_ceil(depth)) {
         None | Some(1) => 0,
         Some(slices) => batch * slices * m * n.next_multiple_of(4) * size_of::<f32>(),
     }
@@ -94,13 +83,14 @@ pub(super) fn jobs(
     workspace: impl Fn() -> Place,
     device: &Capabilities,
 ) -> Vec<Job> {
-    let Some(tile) = Tile::choose(product, device) else { return vec![by_elements(product, None)] };
+    let Some((tile, depth)) = choose(product, device) else {
+        return vec![by_elements(product, None)];
+    };
     if few_rows::suits(product) {
         return vec![few_rows::of_floats(product, device)];
     }
-    let depth = tile.slice_depth(product, device);
     if depth >= product.k {
-        return vec![by_tiles(product, tile, depth)];
+        return vec![by_tiles(product, &*tile, depth)];
     }
     let pitch = product.n.next_multiple_of(4);
     let sums =
@@ -108,7 +98,7 @@ pub(super) fn jobs(
     let sliced =
         Matmul { bias: None, addend: None, output: sums, output_dtype: DType::F32, ..*product };
     vec![
-        by_tiles(&sliced, tile, depth),
+        by_tiles(&sliced, &*tile, depth),
         by_elements(product, Some((sums, product.k.div_ceil(depth)))),
     ]
 }
@@ -138,7 +128,7 @@ fn template(product: &Matmul) -> Template {
 
 /// The function that stores a quad of sums, with their bias and addend.
 pub(super) fn finishing(product: &Matmul) -> String {
-    template(product).expand(include_str!("wgsl/matmul_finish.wgsl"))
+    template(product).expand(include_str!("../wgsl/matmul_finish.wgsl"))
 }
 
 /// The operands of [`finishing`], where a workgroup has `rows` by `cols` sums of one slice.
@@ -150,10 +140,9 @@ pub(super) fn tiled_results(
 ) -> Vec<Operand> {
     let Matmul { batch, m, n, .. } = *product;
     let tiled = |(name, matrix): (&str, Matrix)| {
-        // What lies between the rows of a result is not ours to overwrite, but that of the sums is.
-        let width = if name == "output" && slices == 1 { n } else { 0 };
         operand(name, matrix, product.output_dtype, args)
-            .in_quads(&[matrix.pitch, matrix.batch_stride, width])
+            .in_quads(&[matrix.pitch, matrix.batch_stride])
+            .in_lines_of(n)
             .walking(0, cols, &[axis(n, 1)])
             .walking(1, rows, &[axis(m, matrix.pitch)])
             .walking(2, 1, &[axis(batch * slices, matrix.batch_stride)])
@@ -161,7 +150,7 @@ pub(super) fn tiled_results(
     results(product).map(tiled).collect()
 }
 
-fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
+fn by_tiles(product: &Matmul, tile: &dyn Tile, depth: usize) -> Job {
     let Matmul { batch, m, n, k, a, b, .. } = *product;
     let ([rows, cols], slices) = (tile.size(), k.div_ceil(depth));
     let mut args = Args::default();
@@ -171,7 +160,7 @@ fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
     let mut factor = |name, matrix: Matrix, dimension, per_group, lines: Axis, step: usize| {
         let entries = axis(batch, matrix.batch_stride);
         let mut factor = operand(name, matrix, product.input_dtype, &mut args)
-            .in_quads(&[matrix.pitch, matrix.batch_stride])
+            .in_units_of(tile.unit(), &[matrix.pitch, matrix.batch_stride])
             .walking(dimension, per_group, &[lines])
             .walking(2, 1, &[entries, axis(slices, depth * step)])
             .spanning(&[axis(depth, step)]);
@@ -185,25 +174,16 @@ fn by_tiles(product: &Matmul, tile: Tile, depth: usize) -> Job {
     ];
     operands.extend(tiled_results(product, [rows, cols], slices, &mut args));
 
-    let along_depth = [("a", !a.transposed), ("b", b.transposed)];
-    let main = Template::default()
-        .set("THREADS_DOWN", tile.threads[0])
-        .set("THREADS_ACROSS", tile.threads[1])
-        .set("DOWN", tile.quads[0])
-        .set("ACROSS", tile.quads[1])
-        .set("DEPTH", tile.depth)
-        .set("UNROLL", tile.unroll)
-        .list("ALONG_DEPTH", along_depth.iter().filter(|(_, is)| *is).map(|(name, _)| name))
-        .expand(include_str!("wgsl/matmul.wgsl"));
+    let (work, rounds) = tile.cost(depth);
     Job {
-        name: "a matmul".into(),
-        code: finishing(product) + &main,
+        name: tile.name().into(),
+        code: finishing(product) + &tile.code(product),
         args,
         operands,
         checks_indices: false,
         groups: [n.div_ceil(cols), m.div_ceil(rows), batch * slices],
-        work: (rows * cols) as u64 * (2 * depth as u64 + WORK_OF_ACCESS),
-        rounds: (depth / tile.depth + 2) * (tile.depth / tile.unroll + 2),
+        work: (rows * cols) as u64 * (work + WORK_OF_ACCESS),
+        rounds,
     }
 }
 
@@ -239,7 +219,7 @@ fn by_elements(product: &Matmul, sliced: Option<(Matrix, usize)>) -> Job {
     Job {
         name: if sliced.is_some() { "the sum of a matmul's slices" } else { "a small matmul" }
             .into(),
-        code: template.expand(include_str!("wgsl/matmul_elements.wgsl")),
+        code: template.expand(include_str!("../wgsl/matmul_elements.wgsl")),
         args,
         operands,
         checks_indices: false,
