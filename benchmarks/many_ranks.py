@@ -209,6 +209,11 @@ def losses(job: Job) -> str:
 def write_llama(folder: Path, sizes: dict[str, object]) -> None:
     write_small_model(folder)
     (folder / "config.json").write_text(json.dumps(LLAMA_1B | sizes))
+    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
+    model = {"type": "BPE", "vocab": json.loads((folder / "vocab.json").read_text()), "merges": []}
+    tokenizer = {"pre_tokenizer": by_bytes, "decoder": by_bytes, "model": model}
+    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
+    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>"}))
 
 
 def large(job: Job) -> str:

@@ -209,7 +209,9 @@ def race(job: str, args: argparse.Namespace, work: Path) -> None:
     for tool in tools.split(","):
         name, *flags = tool.split("+")
         if name == "rushlight":
-            head = [args.binary, "train", "--device", "cuda", "--val-fraction", "0", "--no-sample"]
+            head = [args.binary, "train", "--val-fraction", "0", "--no-sample"]
+            if not any(flag.startswith("--device") for flag in flags):
+                head += ["--device", "cuda"]
         else:
             head = [sys.executable, Path(__file__).resolve().with_name("race_peer.py"), name]
         shutil.rmtree(out, ignore_errors=True)

@@ -28,8 +28,9 @@ ROWS = {
     "small": Row("gpt2", "--batch 4 --seq 256 --dtype bf16", "--mode compile --graph"),
     "smollm2": Row("smollm2-135m", "--batch 32 --seq 1024 --dtype bf16"),
     "llama": Row("llama-1b", "--batch 4 --seq 2048 --dtype bf16"),
+    "fp8": Row("llama-1b", "--batch 4 --seq 2048 --dtype fp8"),
     "resnet": Row("resnet50", "--batch 256 --dtype bf16"),
-    "vulkan": Row("gpt2", "--batch 4 --seq 512 --dtype f32", "--device cuda", "wgpu"),
+    "vulkan": Row("gpt2", "--batch 4 --seq 512 --dtype f16", "--device cuda --dtype f32", "wgpu"),
     "cpu": Row(
         "gpt2",
         "--batch 4 --seq 256 --dtype f32 --warmup 1 --steps 5",
@@ -64,7 +65,8 @@ def main() -> None:
     print("| Work | Rushlight | PyTorch | Speed |\n|---|---|---|---|", flush=True)
     for row in map(ROWS.__getitem__, args.rows):
         ours = f"bench train --json --model {row.model} --device {row.device} {row.work}"
-        theirs = f"{row.model.replace('gpt2', 'gpt2-tuned')} {row.work} {row.peer_flags}"
+        their_work = row.work.replace("fp8", "bf16")
+        theirs = f"{row.model.replace('gpt2', 'gpt2-tuned')} {their_work} {row.peer_flags}"
         own_ms, own = cold_and_warm([str(args.binary.resolve()), *ours.split()])
         peer_ms, peer = cold_and_warm([sys.executable, "torch_step.py", *theirs.split()])
         work = f"{row.model} on {row.device}, `{row.work}`"

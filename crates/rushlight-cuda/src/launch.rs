@@ -151,7 +151,7 @@ pub(crate) fn workspace_bytes(
     Ok(match action {
         _ if FewRows::of(action, &site.gpu()).is_some() => 0,
         Action::Matmul(matmul) if libraries.is_some() => matmul::workspace_bytes(matmul),
-        Action::Narrow(_) => kernels::NARROW_WORKSPACE,
+        Action::Narrow(narrowing) => kernels::narrow_workspace_bytes(narrowing),
         Action::Library(call) => match (provider_of(call, site)?, libraries) {
             (Provider::Own(own), _) => own.workspace_bytes(&site.gpu()),
             (Provider::CudnnAttention(problem), Some(shared)) => {
@@ -231,9 +231,11 @@ impl Launch {
                 Action::Kernel { ref places, .. } => {
                     places.iter().copied().map(resolve).chain([fault]).collect()
                 }
-                Action::Narrow(Narrowing { from, scale, copies, .. }) => {
+                Action::Narrow(Narrowing { from, scaling, copies, .. }) => {
+                    let parts = scaling.and_then(|it| it.largest).map_or(workspace, resolve);
+                    let scale = scaling.map_or(0, |it| resolve(it.scale));
                     let [straight, turned] = copies.map(|copy| copy.map_or(0, resolve));
-                    vec![resolve(from), workspace, resolve(scale), straight, turned]
+                    vec![resolve(from), parts, scale, straight, turned]
                 }
                 Action::Matmul(ref matmul) => matmul::addresses(matmul, resolve).to_vec(),
                 Action::Library(_) | Action::Abreast(_) => {

@@ -264,6 +264,11 @@ pub enum Composite {
     /// `(p, m, v, decay, step, correction, epsilon)` gives
     /// `p * decay - step * m / (sqrt(v) * correction + epsilon)`.
     AdamUpdate,
+    /// `(table [256], codes)` gives each `u8` code's entry. The codes are [`Fp8::E4M3`], and the table
+    /// holds their values times one scale, so a product that takes 8-bit factors reads the codes.
+    ///
+    /// [`Fp8::E4M3`]: crate::plan::Fp8::E4M3
+    FromFp8,
 }
 
 /// The square root of 2/π: GELU's `tanh` form is `x/2 * (1 + tanh(SCALE * (x + CUBIC * x³)))`.

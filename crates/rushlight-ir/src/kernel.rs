@@ -126,6 +126,9 @@ pub enum StoreKind {
     /// For each block of rows and each column: the f32 sum of the value over the block. The block's
     /// number takes the place of the row in the operand's access.
     ColumnSum,
+    /// Raises one of [`Narrowing::PARTS`](crate::plan::Narrowing::PARTS) floats to the largest magnitude of the value in
+    /// bf16, with NaN on top. Only a device that takes 8-bit factors meets it.
+    Largest,
 }
 
 impl Instr {

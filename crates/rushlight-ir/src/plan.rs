@@ -166,8 +166,10 @@ impl Action {
             Action::FusedMatmul(fused) => {
                 fused.matmul.places_mut().chain(&mut fused.places).collect()
             }
-            Action::Narrow(Narrowing { from, scale, copies, .. }) => {
-                copies.iter_mut().flatten().chain([from, scale]).collect()
+            Action::Narrow(Narrowing { from, scaling, copies, .. }) => {
+                let scaling =
+                    scaling.iter_mut().flat_map(|it| it.largest.iter_mut().chain([&mut it.scale]));
+                copies.iter_mut().flatten().chain([from]).chain(scaling).collect()
             }
             Action::Library(call) => call.places_mut().collect(),
             Action::Copy { from, to, .. } => vec![from, to],
@@ -232,6 +234,16 @@ pub enum Fp8 {
     E5M2,
 }
 
+impl Fp8 {
+    /// The code of 1 in [`Fp8::E4M3`].
+    pub const ONE: usize = 0x38;
+    /// What divides each size of a product of 8-bit factors, and the bytes to each line of one.
+    pub const UNIT: usize = 16;
+    /// The multiply-adds for each element of the three matrices, from which the three products of a
+    /// training step gain more than narrowing those costs.
+    pub const LEAST_REUSE: usize = 640;
+}
+
 /// Rounds a bf16 matrix to 8 bits, scaled so that its largest magnitude becomes the format's.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
@@ -243,10 +255,29 @@ pub struct Narrowing {
     pub length: usize,
     pub pitch: usize,
     pub format: Fp8,
-    /// Gets the `f32` that undoes the scaling, which is not finite if any element is not.
-    pub scale: Place,
+    /// Without one, the matrix is in 8 bits already, and is only turned.
+    pub scaling: Option<Scaling>,
     /// The results: dense `[lines, length]`, and dense `[length, lines]`.
     pub copies: [Option<Place>; 2],
+}
+
+impl Narrowing {
+    /// The floats that share the search for the largest magnitude.
+    pub const PARTS: usize = 512;
+
+    /// The bytes of an element of the matrix.
+    pub fn element_bytes(&self) -> usize {
+        if self.scaling.is_some() { DType::BF16.size() } else { 1 }
+    }
+}
+
+/// How a [`Narrowing`] finds its scale.
+#[derive(Clone, Copy, Debug)]
+pub struct Scaling {
+    /// Where the kernel that wrote the matrix has left its largest magnitude, if it has.
+    pub largest: Option<Place>,
+    /// Gets the `f32` that undoes the scaling, which is not finite if any element is not.
+    pub scale: Place,
 }
 
 /// One matrix product without an addend, whose rounded result goes straight into a kernel.

@@ -37,6 +37,9 @@ impl Display for Action {
                 write!(f, "{}, into ", fused.matmul)?;
                 summarize(&fused.kernel, f)
             }
+            Action::Narrow(narrowing) if narrowing.scaling.is_none() => {
+                write!(f, "turn {}x{} bytes", narrowing.lines, narrowing.length)
+            }
             Action::Narrow(narrowing) => {
                 write!(
                     f,
@@ -64,6 +67,7 @@ fn suffix(kind: StoreKind) -> &'static str {
         StoreKind::Element => "",
         StoreKind::Row => "/row",
         StoreKind::ColumnSum => "/column",
+        StoreKind::Largest => "/largest",
     }
 }
 

@@ -55,7 +55,7 @@ pub use backbone::{Backbone, Keys, Pass};
 pub use card::ModelCard;
 pub use causal_lm::CausalLm;
 pub use chat::{Chat, ChatRows, ChatTokens, Message, Unused};
-pub use config::{ModelConfig, ModelKind, Problem};
+pub use config::{Fp8Layers, ModelConfig, ModelKind, Problem};
 pub use embedder::Embedder;
 #[doc(hidden)]
 pub use export::GgufLayout;

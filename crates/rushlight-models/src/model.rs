@@ -3,7 +3,7 @@
 use rushlight::nn::{Module, Visitor};
 use rushlight::{DType, Device, Parameter, Result, Sharding, Tensor, autocast, no_grad};
 
-use crate::config::Packing;
+use crate::config::{Fp8Layers, Packing};
 use crate::formats::adapter;
 use crate::formats::weights::{self, Origin, Weights};
 use crate::generate::CacheView;
@@ -142,6 +142,10 @@ impl Model {
             dtype: config.weights_dtype,
             has_four_bits: config.packing != Packing::Dense,
             has_mxfp4: config.has_mxfp4,
+            fp8_layers: match (&config.lora, config.weights_dtype) {
+                (Some(_), DType::BF16) => config.fp8_layers,
+                _ => Fp8Layers::None,
+            },
             dropout: config.dropout,
             labels: config.labels.names.len(),
             predicts_tokens: config.kind() == ModelKind::CausalLm,
@@ -152,7 +156,8 @@ impl Model {
         for (name, parameter) in network.named_parameters()? {
             let is_trained_whole = config.lora.is_some() && map.is_in_head(&name);
             let dtype = if is_trained_whole { DType::F32 } else { config.weights_dtype };
-            if parameter.is_packed() && !map.is_block_matrix(&name) {
+            let is_turned = parameter.is_fp8() && map.is_transposed(&name);
+            if parameter.is_packed() && (is_turned || !map.is_block_matrix(&name)) {
                 // A layer has no name while it is made, so every linear one starts packed.
                 parameter.replace(&Tensor::zeros(parameter.shape(), dtype, device))?;
                 parameter.set_trainable(true);

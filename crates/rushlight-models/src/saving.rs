@@ -6,7 +6,7 @@ use std::io::Write;
 use std::path::Path;
 
 use rushlight::nn::{Lora, Module};
-use rushlight::{Error, ErrorKind, Parameter, Result, Tensor};
+use rushlight::{DType, Error, ErrorKind, Parameter, Result, Tensor};
 
 use crate::adapting::rounded;
 use crate::errors::cannot_write;
@@ -155,6 +155,7 @@ impl Model {
         let (map, dtype) = (self.config().architecture.weight_map(), self.config().weights_dtype);
         let parameters: HashMap<_, _> = self.named_parameters()?.into_iter().collect();
         let mut rows: Vec<_> = self.tables().map(|table| table.trained_rows()).collect();
+        let mut changes: HashMap<_, _> = Lora::changes(self)?.into_iter().collect();
         let mut entries = Vec::new();
         for (name, value) in Lora::merged(self)?.into_iter().filter(|it| !it.0.ends_with(ROWS)) {
             let layer = name.strip_suffix(".weight");
@@ -171,9 +172,28 @@ impl Model {
                 if is_merged { round_unbiased(&value, dtype, &name) } else { value.to(dtype) };
             let table = map.tables.iter().flatten().position(|&table| Some(table) == layer);
             let rows = table.and_then(|table| rows[table].take()).map(|rows| rounded(rows, dtype));
-            entries.push(Entry { name, value, rows, is_computed });
+            let later = self.without_rounding(&name, changes.remove(&name));
+            entries.push(Entry { name, value, rows, is_computed, later });
         }
         Ok(entries)
+    }
+
+    /// If the weight `name` is held in FP8, the way to its stored value with an adapter's `change`.
+    fn without_rounding(
+        &self,
+        name: &str,
+        change: Option<Tensor>,
+    ) -> Option<Box<dyn FnOnce() -> Result<Tensor>>> {
+        let unrounded = self.origin.as_ref()?.unrounded.get(name)?.clone();
+        let (name, dtype, device) =
+            (name.to_owned(), self.config().weights_dtype, self.device().clone());
+        Some(Box::new(move || {
+            let stored = unrounded.read(&device)?.to(dtype);
+            Ok(match change {
+                Some(change) => round_unbiased(&(stored.to(DType::F32) + change), dtype, &name),
+                None => stored,
+            })
+        }))
     }
 
     /// Writes what LoRA trains as a new folder that `peft` loads unchanged.

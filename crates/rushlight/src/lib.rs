@@ -34,6 +34,7 @@ pub mod comm;
 pub mod data;
 mod device;
 mod dtype;
+mod eight_bit;
 mod engine;
 mod error;
 mod four_bit;

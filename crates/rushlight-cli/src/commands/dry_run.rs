@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 
 use indicatif::HumanCount;
+use rushlight::comm::Launch;
 use rushlight::{Device, Result};
 use rushlight_train::{Preview, Span, preview, preview_among};
 
@@ -14,16 +15,26 @@ const SHOWN_ROWS: usize = 3;
 const SHOWN_LABELS: usize = 100;
 
 pub fn run(flags: &Flags) -> Result<()> {
+    let launch = Launch::from_env()?;
+    if launch.as_ref().is_some_and(|launch| launch.rank() > 0) {
+        return Ok(());
+    }
     let name = flags.ranks.device.names().next().expect("a list has a name");
     // The data may well be checked on another machine than the one that will train.
     let device =
         Device::open(name).inspect_err(|error| log::warn!("no plan for the memory: {error}"));
-    let (model, settings) = flags.resolve(device.as_ref().ok(), None)?;
+    let (model, mut settings) = flags.resolve(device.as_ref().ok(), None)?;
     let model = open_model(&model)?;
     let Ok(device) = device else {
         return show(preview(&model, &settings, SHOWN_ROWS, progress::data)?);
     };
-    let ranks = NonZeroUsize::new(flags.ranks.device.names().count()).expect("a list has a name");
+    let names = Vec::from_iter(flags.ranks.device.names());
+    let ranks = launch.as_ref().map_or(names.len(), Launch::size);
+    let ranks = NonZeroUsize::new(ranks).expect("there is a rank");
+    if let (Some(gigabytes), None) = (flags.given.computing.memory, launch) {
+        let sharing = names.iter().map(|name| names.iter().filter(|it| *it == name).count());
+        settings.computing.memory = Some(gigabytes / sharing.max().unwrap_or(1) as f64);
+    }
     let (found, plan) =
         preview_among(ranks, &device, &model, &settings, SHOWN_ROWS, progress::data)?;
     show(found)?;

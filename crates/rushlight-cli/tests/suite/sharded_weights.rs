@@ -113,3 +113,9 @@ fn a_run_that_writes_answers_is_refused() {
             .fails(&["--shard-weights", "cannot write answers"]);
     }
 }
+
+#[test]
+fn a_dry_run_divides_the_memory_of_a_shared_device_as_the_run_does() {
+    let ran = with_uneven_rows().run(&format!("{TRAIN} {SHARDED} --memory 6 --dry-run")).succeeds();
+    assert!(ran.stdout.contains("of 2 GB; the weights sharded over 3 ranks"), "{ran:?}");
+}

@@ -1,16 +1,16 @@
 // A matmul whose result goes through a fused kernel without a trip through memory.
 //
-// A block works through tiles of 128 x 256 with four warpgroups. One fetches the factors, two multiply 64 rows each,
-// and one runs the kernel on the last tile's result, so that its arithmetic and traffic hide behind the next tile's
-// products. The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
+// A block works through tiles of 128 x 256 with four warpgroups. Two multiply 64 rows each. Of the other eight warps, one
+// fetches the factors and seven run the kernel on the last tile's result, so that its arithmetic and traffic hide behind
+// the next tile's products. The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
 constexpr u32 STAGES = 3, DEPTH = LINE / 2;
 constexpr u32 A_BYTES = TILE_ROWS * LINE, B_PART_BYTES = 64 * LINE, STAGE_BYTES = A_BYTES + 4 * B_PART_BYTES;
 constexpr u32 RESULT_ROW_BYTES = 2 * TILE_COLS;
 constexpr u32 STEPS = (TERMS + DEPTH - 1) / DEPTH;
 constexpr u32 TILES_ACROSS = (COLS + TILE_COLS - 1) / TILE_COLS;
 constexpr u32 TILES = (ROWS + 2 * TILE_ROWS - 1) / (2 * TILE_ROWS) * TILES_ACROSS;
-// A warp of the kernel takes 32 rows, this many at a time, and loads for the next ones meanwhile.
-constexpr int BATCH = 4;
+// The warps of the kernel take turns at a tile's rows, BATCH at a time, and each loads for its next ones meanwhile.
+constexpr u32 FINISHERS = 7, BATCH = 2, ROUND = FINISHERS * BATCH;
 
 struct Memory {
     u32 start;
@@ -20,8 +20,8 @@ struct Memory {
     INLINE u32 result(u32 row, u32 vector) const { return a(STAGES) + row * RESULT_ROW_BYTES + (vector ^ row % 8) * 16; }
     INLINE u32 filled(u32 stage) const { return result(TILE_ROWS, 0) + 8 * stage; }
     INLINE u32 emptied(u32 stage) const { return filled(STAGES + stage); }
-    INLINE u32 written(u32 half) const { return filled(2 * STAGES + half); }
-    INLINE u32 taken(u32 half) const { return written(2 + half); }
+    INLINE u32 written() const { return filled(2 * STAGES); }
+    INLINE u32 taken() const { return written() + 8; }
 };
 
 #define EACH_TILE for (u32 tile = blockIdx.x / 2; tile < TILES; tile += gridDim.x / 2)
@@ -69,7 +69,7 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
             settle(sums);
             if (lane < 2) arrive_in_block(memory.emptied(ring.stage), lane);
         }
-        wait_for(memory.taken(half), parity ^= 1);
+        wait_for(memory.taken(), parity ^= 1);
         EACH(block, 16) {
             u32 pairs[4];
             EACH(i, 4) {
@@ -82,7 +82,7 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
             }
             store_block(memory.result(row, 2 * block + lane / 16), pairs);
         }
-        arrive(memory.written(half));
+        arrive(memory.written());
     }
 }
 
@@ -103,15 +103,17 @@ template <class T> INLINE void stream_out(typename T::Bits* to, Slot at, Pack<T>
     }
 }
 
-// Adds up the four warps' sums, and hands each column's total to `write`.
-template <class Write> INLINE void finish_column_sums(const float (&sums)[LANES], u32 tile, Write write) {
-    __shared__ float by_warp[4][TILE_COLS];
-    EACH(l, LANES) by_warp[threadIdx.x % GROUP / WARP][threadIdx.x % WARP * LANES + l] = sums[l];
-    meet_at_barrier(1, GROUP);
-    for (u32 i = threadIdx.x % GROUP; i < TILE_COLS && left_of(tile) + i < COLS && top_of(tile) < ROWS; i += GROUP) {
-        write(top_of(tile) / TILE_ROWS, left_of(tile) + i, by_warp[0][i] + by_warp[1][i] + by_warp[2][i] + by_warp[3][i]);
+// Adds up the warps' sums, and hands each column's total to `write`.
+template <class Write> INLINE void finish_column_sums(const float (&sums)[LANES], u32 tile, u32 warp, Write write) {
+    __shared__ float by_warp[FINISHERS][TILE_COLS];
+    EACH(l, LANES) by_warp[warp][threadIdx.x % WARP * LANES + l] = sums[l];
+    meet_at_barrier(1, FINISHERS * WARP);
+    for (u32 i = warp * WARP + threadIdx.x % WARP; i < TILE_COLS && left_of(tile) + i < COLS && top_of(tile) < ROWS; i += FINISHERS * WARP) {
+        float total = 0.0f;
+        EACH(other, FINISHERS) total += by_warp[other][i];
+        write(top_of(tile) / TILE_ROWS, left_of(tile) + i, total);
     }
-    meet_at_barrier(1, GROUP);
+    meet_at_barrier(1, FINISHERS * WARP);
 }
 
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(4 * GROUP, 1) $name(
@@ -120,42 +122,36 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(4 * GROUP
     const Memory memory = {((u32)__cvta_generic_to_shared(dynamic) + 1023) & ~1023u};
     if (threadIdx.x == 0) {
         EACH(stage, STAGES) start_barrier(memory.filled(stage), 1), start_barrier(memory.emptied(stage), 2 * 8);
-        EACH(half, 2) start_barrier(memory.written(half), GROUP), start_barrier(memory.taken(half), GROUP / 2);
+        start_barrier(memory.written(), 2 * GROUP), start_barrier(memory.taken(), FINISHERS * WARP);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     meet_cluster();
-    const u32 group = __shfl_sync(WHOLE_WARP, threadIdx.x / GROUP, 0);
-    if (group == 0) {
-        take_registers<40>();
-        if (threadIdx.x == 0) fetch_factors(memory, a, b);
-    } else if (group < 3) {
-        take_registers<HAS_BIAS ? 184 : 160>();
-        multiply_half(memory, group - 1, bias);
+    const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+    if (warp > FINISHERS) {
+        take_registers<HAS_BIAS ? 192 : 168>();
+        multiply_half(memory, warp / 4 - 2, bias);
     } else {
-        take_registers<HAS_BIAS ? 104 : 152>();
-        const u32 lane = threadIdx.x % WARP, own_top = threadIdx.x % GROUP / WARP * 32, half = own_top / 64;
+        take_registers<HAS_BIAS ? 64 : 88>();
+        if (threadIdx.x == FINISHERS * WARP) fetch_factors(memory, a, b);
         u32 parity = 1;
-        EACH_TILE {
-            const u32 top = top_of(tile) + own_top, next_tile = tile + gridDim.x / 2;
+        if (warp < FINISHERS) EACH_TILE {
+            const u32 top = top_of(tile);
 $before_rows
-            EACH_ROW(top, left_of(tile))
+            EACH_ROW(top + warp * BATCH, left_of(tile))
 $load_ahead
             END
-            wait_for(memory.written(half), parity ^= 1);
+            wait_for(memory.written(), parity ^= 1);
 #pragma unroll 1
-            for (u32 done = 0; done < 32; done += BATCH) {
+            for (u32 done = warp * BATCH; done < TILE_ROWS; done += ROUND) {
 $take_loads
-                EACH(k, BATCH) load_shared($product[k].word, memory.result(own_top + done + k, lane));
-                if (done + BATCH < 32) {
-                    EACH_ROW(top + done + BATCH, left_of(tile))
+                EACH(k, BATCH) load_shared($product[k].word, memory.result(done + k, lane));
+                if (done + ROUND < TILE_ROWS) {
+                    EACH_ROW(top + done + ROUND, left_of(tile))
 $load_ahead
                     END
                 } else {
-                    arrive(memory.taken(half));
+                    arrive(memory.taken());
                 }
-                if (next_tile < TILES) EACH_ROW(top_of(next_tile) + own_top + done, left_of(next_tile))
-$prefetch
-                END
                 EACH_ROW(top + done, left_of(tile))
 $each_row
                 END
@@ -164,5 +160,6 @@ $after_rows
         }
     }
     // The other block may still signal this one's barriers.
+    __syncwarp();
     meet_cluster();
 }

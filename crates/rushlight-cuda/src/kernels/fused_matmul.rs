@@ -4,7 +4,7 @@ use rushlight_ir::DType;
 use rushlight_ir::kernel::{Instr, StoreKind};
 use rushlight_ir::plan::{FusedMatmul, Matmul};
 
-use super::addressing::{WIDEST_ACCESS, access_bytes, is_streamed, position};
+use super::addressing::{WIDEST_ACCESS, access_bytes, position};
 use super::fused::{indent, parameters};
 use super::scalar::class_type;
 use super::values::{Level, Values};
@@ -17,9 +17,9 @@ const LANES: usize = 8;
 const SHARED_BYTES: usize = (3 * 48 + 64 + 2) << 10;
 /// Past this length of sum, the pass that is saved is too small a part to pay for leaving cuBLASLt.
 const MOST_TERMS: usize = 2048;
-/// What one warpgroup gets through in the time of a tile's products. The bytes are for each element.
+/// What the warps that run the kernel get through in about the time of a tile's products. The bytes are for each element.
 const MOST_INSTRUCTIONS: usize = 48;
-const MOST_MOVED_BYTES: usize = 4;
+const MOST_MOVED_BYTES: usize = 10;
 
 /// Whether [`fused_matmul`] can do this work, faster than cuBLASLt and a kernel behind it.
 pub(crate) fn suits_fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> bool {
@@ -46,6 +46,7 @@ pub(crate) fn suits_fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> bool {
         && product_suits
         && kernel.body.len() <= MOST_INSTRUCTIONS
         && kernel.body.iter().all(is_plain)
+        && kernel.stores.iter().all(|store| store.kind != StoreKind::Largest)
         && moved.iter().map(|operand| operand.dtype.size()).sum::<usize>() <= MOST_MOVED_BYTES
         && moved.iter().all(|operand| access_bytes(operand, LANES, 0) == Some(WIDEST_ACCESS))
 }
@@ -67,17 +68,13 @@ fn loaded_ahead<'a>(
 pub(crate) fn fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> Source {
     let FusedMatmul { matmul: Matmul { m, n, k, b, bias, .. }, kernel, product, .. } = fused;
     let values = Values::new(kernel, LANES);
-    let [mut before_rows, mut load_ahead, mut take_loads, mut prefetch]: [Vec<String>; 4] =
-        Default::default();
+    let [mut before_rows, mut load_ahead, mut take_loads]: [Vec<String>; 3] = Default::default();
     for (value, operand) in loaded_ahead(fused, &values) {
         let pack = format!("Pack<{:?}>", kernel.operands[operand].dtype);
         before_rows.push(format!("{pack} ahead{value}[BATCH];"));
         load_ahead.push(format!("ahead{value}[k] = {};", values.expression(value)));
         take_loads.push(format!("{pack} v{value}[BATCH];"));
         take_loads.push(format!("EACH(k, BATCH) v{value}[k] = ahead{value}[k];"));
-        if is_streamed(kernel, operand) {
-            prefetch.push(format!("if (at.some) prefetch({});", values.vector_address(operand)));
-        }
     }
     let loads_product = |(_, instr): &(_, Instr)| *instr == Instr::Load(*product);
     let result = kernel.body.iter().position(loads_product).expect("the kernel loads the product");
@@ -107,7 +104,7 @@ pub(crate) fn fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> Source {
                 (values.row_address(operand, "row"), position(&stored.access.cols, "col"));
             after_rows.extend([
                 format!(
-                    "finish_column_sums(sums{operand}, tile, [=](Row row, Col col, float sum) {{"
+                    "finish_column_sums(sums{operand}, tile, warp, [=](Row row, Col col, float sum) {{"
                 ),
                 format!("({row})[{col}] = {:?}::narrow(sum);", stored.dtype),
                 "});".into(),
@@ -133,7 +130,6 @@ pub(crate) fn fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> Source {
         .replace("$before_rows", &indent(&before_rows, 3))
         .replace("$load_ahead", &indent(&load_ahead, 5))
         .replace("$take_loads", &indent(&take_loads, 4))
-        .replace("$prefetch", &indent(&prefetch, 5))
         .replace("$each_row", &indent(&each_row.concat(), 5))
         .replace("$after_rows", &indent(&after_rows, 3));
     let sizes = constants(&[

@@ -13,7 +13,7 @@ const LARGEST_TEAM: usize = 512;
 /// The barriers that a block has besides the one for all of its threads.
 const TEAM_BARRIERS: usize = 15;
 /// The size of a block that runs alone on its multiprocessor with about 100 registers a thread.
-const TWO_WAY_THREADS: usize = 576;
+const TWO_WAY_THREADS: usize = 640;
 
 /// A team of threads takes a row, and each thread `slots` vectors of `lanes` columns at a time.
 #[derive(Clone, Copy, Debug)]
@@ -118,7 +118,11 @@ impl Geometry {
 
     /// The column sums take registers too, and the few blocks must be large to fill the GPU.
     fn two_way(self, kernel: &Kernel, block_rows: usize) -> Geometry {
-        let held = self.holding_row(kernel, 8 / self.lanes);
+        // Whole warps take a row, so fewer slots may leave fewer threads idle.
+        let [more, fewer] =
+            [8, 4].map(|columns| self.holding_row(kernel, (columns / self.lanes).max(1)));
+        let wastes_less = fewer.team * fewer.slots < more.team * more.slots;
+        let held = if wastes_less && 2 * fewer.team <= TWO_WAY_THREADS { fewer } else { more };
         let most = if held.team > WARP { TEAM_BARRIERS } else { usize::MAX };
         let teams = (TWO_WAY_THREADS / held.team).min(block_rows).clamp(1, most);
         let teams = teams.next_multiple_of(WARP.div_ceil(held.team));

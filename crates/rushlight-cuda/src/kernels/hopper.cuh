@@ -65,7 +65,10 @@ INLINE void copy_tile_to_both(u32 to, const TensorMap& map, u32 inner, u32 outer
                  ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"((u16)3) : "memory");
 }
 
-INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+INLINE void prefetch_tile(const TensorMap& map, u32 lane, u32 position, u32 head, u32 entry) {
+    asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.tile [%0, {%1, %2, %3, %4}];"
+                 ::"l"(&map), "r"(lane), "r"(position), "r"(head), "r"(entry));
+}
 
 // For a warpgroup that starts with 128 to 168 registers a thread, and wants at most 128 or at least as many.
 template <int COUNT> INLINE void take_registers() {

@@ -104,6 +104,8 @@ INLINE float quick_divide(float a, float b) {
     return a;
 }
 
+INLINE void prefetch(const void* from) { asm volatile("prefetch.global.L2 [%0];" ::"l"(from)); }
+
 // Barrier 0 is the one that __syncthreads uses.
 INLINE void meet_at_barrier(u32 barrier, u32 threads) {
     asm volatile("bar.sync %0, %1;" ::"r"(barrier), "r"(threads) : "memory");

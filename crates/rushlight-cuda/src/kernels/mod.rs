@@ -27,7 +27,7 @@ pub(crate) use few_rows::{FewRows, few_rows};
 pub(crate) use fused::{fused, most_twins, twins};
 pub(crate) use fused_matmul::{fused_matmul, suits_fused_matmul};
 pub(crate) use index_add::{index_add, index_add_workspace};
-pub(crate) use narrow::{NARROW_WORKSPACE, narrow};
+pub(crate) use narrow::{narrow, narrow_workspace_bytes};
 pub(crate) use put_rows::put_rows;
 pub(crate) use sort::{sort, sort_workspace};
 

@@ -1,4 +1,5 @@
-// Rounds a bf16 matrix to 8 bits, scaled so that its largest magnitude becomes the format's.
+// Rounds a bf16 matrix to 8 bits, scaled so that its largest magnitude becomes the format's. One that is in 8 bits
+// already is only turned.
 //
 // A block takes tiles of 128 x 128, and each thread a square of 8 x 8 in them.
 constexpr u32 TILES_ACROSS = (LENGTH + TILE - 1) / TILE, TILES = (LINES + TILE - 1) / TILE * TILES_ACROSS;
@@ -36,10 +37,7 @@ INLINE u32 narrow_pair(u32 pair, float factor) {
     return bits;
 }
 
-extern "C" __global__ void __launch_bounds__(256) narrow(
-    const u16* __restrict__ from, const Words<16>* __restrict__ by_block, float* __restrict__ scale, u8* __restrict__ straight,
-    u8* __restrict__ turned) {
-    const Square square(blockIdx.x);
+INLINE void round_square(u32 (&bytes)[8][2], Square square, const u16* __restrict__ from, const Words<16>* __restrict__ by_block, float* __restrict__ scale) {
     Words<16> lines[8];
     square.load(lines, from);
     u32 largest = 0;
@@ -52,9 +50,22 @@ extern "C" __global__ void __launch_bounds__(256) narrow(
     const float factor = (IS_E5M2 ? 57344.0f : 448.0f) / range;
     if (blockIdx.x == 0 && threadIdx.x == 0) *scale = 1.0f / factor;
 
+    EACH(i, 8) EACH(k, 2) bytes[i][k] = narrow_pair(lines[i].word[2 * k], factor) | narrow_pair(lines[i].word[2 * k + 1], factor) << 16;
+}
+
+extern "C" __global__ void __launch_bounds__(256) narrow(
+    const void* __restrict__ from, const Words<16>* __restrict__ by_block, float* __restrict__ scale, u8* __restrict__ straight,
+    u8* __restrict__ turned) {
+    // After the kernel that wrote the matrix, its last tiles may still be in the cache.
+    const u32 number = FOLLOWS_WRITER ? TILES - 1 - blockIdx.x : blockIdx.x;
+    const Square square(number);
     u32 bytes[8][2];
+    if (IS_WIDE) round_square(bytes, square, (const u16*)from, by_block, scale);
     EACH(i, 8) {
-        EACH(k, 2) bytes[i][k] = narrow_pair(lines[i].word[2 * k], factor) | narrow_pair(lines[i].word[2 * k + 1], factor) << 16;
+        if (!IS_WIDE) {
+            const Words<8> line = square.exists() ? *(const Words<8>*)((const u8*)from + (square.line + i) * PITCH + square.start) : Words<8>{};
+            EACH(k, 2) bytes[i][k] = line.word[k];
+        }
         if (STRAIGHT && square.exists()) *(Words<8>*)(straight + (square.line + i) * LENGTH + square.start) = {bytes[i][0], bytes[i][1]};
     }
     if (!TURNED) return;
@@ -72,6 +83,6 @@ extern "C" __global__ void __launch_bounds__(256) narrow(
         tile[across * 8 + i][down ^ across] = column;
     }
     __syncthreads();
-    const u64 line = blockIdx.x / TILES_ACROSS * TILE + across * 8, start = blockIdx.x % TILES_ACROSS * TILE + down * 8;
+    const u64 line = number / TILES_ACROSS * TILE + across * 8, start = number % TILES_ACROSS * TILE + down * 8;
     if (line < LINES && start < LENGTH) EACH(i, 8) *(Words<8>*)(turned + (start + i) * LINES + line) = tile[down * 8 + i][down ^ across];
 }

@@ -5,20 +5,24 @@ use rushlight_ir::plan::{Fp8, Narrowing};
 use super::{MACHINE, Source, constants};
 
 const TILE: usize = 128;
-/// The blocks that search for the largest magnitude.
-const PARTS: usize = 512;
 
-pub(crate) const NARROW_WORKSPACE: usize = PARTS * size_of::<f32>();
+/// Room for the parts of the largest magnitude, if the step searches for that itself.
+pub(crate) fn narrow_workspace_bytes(narrowing: &Narrowing) -> usize {
+    let searches = narrowing.scaling.is_some_and(|scaling| scaling.largest.is_none());
+    if searches { Narrowing::PARTS * size_of::<f32>() } else { 0 }
+}
 
-/// The parameters of both are the matrix, the workspace, the scale and the two copies.
+/// The parameters of each are the matrix, the parts of its largest magnitude, the scale and the two copies.
 pub(crate) fn narrow(narrowing: &Narrowing) -> Vec<Source> {
-    let Narrowing { lines, length, pitch, format, copies, .. } = *narrowing;
+    let Narrowing { lines, length, pitch, format, scaling, copies, .. } = *narrowing;
     let sizes = constants(&[
         ("u32 LINES", lines),
         ("u32 LENGTH", length),
         ("u32 PITCH", pitch),
         ("u32 TILE", TILE),
-        ("u32 PARTS", PARTS),
+        ("u32 PARTS", Narrowing::PARTS),
+        ("bool IS_WIDE", scaling.is_some().into()),
+        ("bool FOLLOWS_WRITER", scaling.is_some_and(|it| it.largest.is_some()).into()),
         ("bool IS_E5M2", (format == Fp8::E5M2).into()),
         ("bool STRAIGHT", copies[0].is_some().into()),
         ("bool TURNED", copies[1].is_some().into()),
@@ -31,5 +35,7 @@ pub(crate) fn narrow(narrowing: &Narrowing) -> Vec<Source> {
         shared_bytes: 0,
     };
     let tiles = lines.div_ceil(TILE) * length.div_ceil(TILE);
-    [("find_largest", PARTS), ("narrow", tiles)].map(source).into()
+    let search =
+        (narrow_workspace_bytes(narrowing) > 0).then_some(("find_largest", Narrowing::PARTS));
+    search.into_iter().chain([("narrow", tiles)]).map(source).collect()
 }

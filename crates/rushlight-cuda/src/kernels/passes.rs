@@ -2,12 +2,16 @@
 
 use rushlight_ir::kernel::{Instr, Kernel, Store, StoreKind, Value};
 use rushlight_ir::ops::ReduceOp;
+use rushlight_ir::plan::Narrowing;
 
 use super::Gpu;
 use super::addressing::{WIDEST_ACCESS, access_bytes, may_replace, position, streamed_loads};
 use super::geometry::Geometry;
 use super::scalar::class_type;
 use super::values::{Level, Values};
+
+/// With fewer elements of each operand on their way to a multiprocessor, its memory would idle.
+const ENOUGH_UNDER_WAY: usize = 4096;
 
 /// The generated parts of `fused.cu`, as lines.
 #[derive(Default)]
@@ -41,6 +45,10 @@ pub(super) fn sections(kernel: &Kernel, geometry: &Geometry, gpu: &Gpu) -> Secti
             "const Sweep sweep = {tile_start + member, (TILES - 1) * TILE_VECTORS, active};",
         );
     }
+    let is_two_way = kernel.rows_per_block.is_some() && kernel.reduces_rows();
+    if is_two_way && geometry.teams * kernel.cols < ENOUGH_UNDER_WAY {
+        writer.prefetch_next_rows();
+    }
     let known_after = kernel.passes_before();
     for (number, pass) in passes.iter().enumerate() {
         writer.row_values(|value| known_after[value] == number);
@@ -54,6 +62,7 @@ pub(super) fn sections(kernel: &Kernel, geometry: &Geometry, gpu: &Gpu) -> Secti
     }
     writer.row_stores();
     writer.column_sums();
+    writer.largest_magnitudes();
     writer.out
 }
 
@@ -116,8 +125,8 @@ struct Writer<'a> {
     kernel: &'a Kernel,
     geometry: &'a Geometry,
     values: Values<'a>,
-    /// The loads whose rows are kept in shared memory.
-    stashed: Vec<Value>,
+    /// The loads whose rows are kept in shared memory, each with the vectors that fit there.
+    stashed: Vec<(Value, usize)>,
     out: Sections,
 }
 
@@ -203,10 +212,7 @@ impl Writer<'_> {
             self.each_row(self.values.declare(value, slots));
             let statement = self.values.compute(value);
             match self.kernel.body[value].1 {
-                _ if self.stashed.contains(&value) => {
-                    loads.push(format!("v{value}[k] = unstash(stash{value}, at);"))
-                }
-                Instr::Load(_) => loads.push(statement),
+                Instr::Load(_) => loads.push(self.unstashed(value).unwrap_or(statement)),
                 _ if self.values.level(value) == Level::Lane => per_lane.push(statement),
                 _ => per_vector.push(statement),
             }
@@ -225,6 +231,11 @@ impl Writer<'_> {
                     "if (active) sums{operand}[k][l] += {};",
                     self.values.read(store.value)
                 ));
+            } else if store.kind == StoreKind::Largest {
+                let value = self.values.before_rounding(store.value);
+                per_lane.push(format!(
+                    "if (at.has(l)) largest{operand} = maximum(largest{operand}, fabsf({value}));"
+                ));
             } else {
                 let held = class_type(self.kernel.body[store.value].0);
                 work.push(format!("{held} out{operand}[LANES];"));
@@ -241,6 +252,18 @@ impl Writer<'_> {
         }
     }
 
+    /// The statement that loads `value`, if some of its row is in shared memory.
+    fn unstashed(&self, value: Value) -> Option<String> {
+        let &(_, vectors) = self.stashed.iter().find(|(stashed, _)| *stashed == value)?;
+        let kept = format!("unstash(stash{value}, at)");
+        Some(if vectors < self.geometry.vectors(self.kernel) {
+            let loaded = self.values.expression(value);
+            format!("v{value}[k] = at.vector < {vectors}u ? {kept} : {loaded};")
+        } else {
+            format!("v{value}[k] = {kept};")
+        })
+    }
+
     /// Copies to shared memory the long rows that several passes read, as far as they fit.
     fn stash_rows(&mut self, passes: &[Pass], gpu: &Gpu) {
         let Geometry { lanes, team, .. } = *self.geometry;
@@ -250,10 +273,13 @@ impl Writer<'_> {
         for (value, operand) in streamed_loads(self.kernel) {
             let loaded = &self.kernel.operands[operand];
             let vector_bytes = (lanes * loaded.dtype.size()).max(4);
-            let bytes =
-                (self.geometry.vectors(self.kernel) * vector_bytes).next_multiple_of(WIDEST_ACCESS);
+            let (all, left) = (self.geometry.vectors(self.kernel), room - self.out.shared_bytes);
+            let fitting = left / WIDEST_ACCESS * WIDEST_ACCESS / vector_bytes;
+            let vectors = if all <= fitting { all } else { fitting / team * team };
+            let bytes = (vectors * vector_bytes).next_multiple_of(WIDEST_ACCESS);
             let readers = passes.iter().filter(|pass| pass.values.contains(&value)).count();
-            if readers < 2 || self.out.shared_bytes + bytes > room {
+            // The rest of the row is then likely to stay in the cache.
+            if readers < 2 || 3 * vectors < all {
                 continue;
             }
             let pack = format!("Pack<{:?}>", loaded.dtype);
@@ -261,13 +287,18 @@ impl Writer<'_> {
             self.out
                 .before_rows
                 .push(format!("{pack}* const stash{value} = ({pack}*)(stashes + {start});"));
-            copies.push(if access_bytes(loaded, lanes, 0) == Some(WIDEST_ACCESS) {
+            let copy = if access_bytes(loaded, lanes, 0) == Some(WIDEST_ACCESS) {
                 format!("stash(stash{value}, {}, at);", self.values.vector_address(operand))
             } else {
                 format!("if (at.some) stash{value}[at.vector] = {};", self.values.expression(value))
+            };
+            copies.push(if vectors < all {
+                format!("if (at.vector < {vectors}u) {copy}")
+            } else {
+                copy
             });
             self.out.shared_bytes += bytes;
-            self.stashed.push(value);
+            self.stashed.push((value, vectors));
         }
         if !copies.is_empty() {
             self.out.before_rows.insert(0, "extern __shared__ Words<16> stashes[];".into());
@@ -285,6 +316,27 @@ impl Writer<'_> {
                 "if (active && tile_start + member == 0) *({to}) = {dtype:?}::narrow({value});"
             ));
         }
+    }
+
+    fn largest_magnitudes(&mut self) {
+        for Store { operand, .. } in self.stores(StoreKind::Largest) {
+            self.out.before_rows.push(format!("float largest{operand} = 0.0f;"));
+            let part = format!("p{operand} + block % {}", Narrowing::PARTS);
+            self.out.after_rows.push(format!("raise_largest((u32*)({part}), largest{operand});"));
+        }
+    }
+
+    /// Few rows are under way at once where there are column sums, so the next ones set out early.
+    fn prefetch_next_rows(&mut self) {
+        let prefetch = |(_, operand)| {
+            let row = self.values.row_address(operand, "(row + TEAMS)");
+            let cols = position(&self.kernel.operands[operand].access.cols, "at.col");
+            format!(
+                "if (at.some && done + TEAMS < BLOCK_ROWS && row + TEAMS < ROWS) prefetch({row} + {cols});"
+            )
+        };
+        let lines = streamed_loads(self.kernel).map(prefetch).collect();
+        self.each_slot(self.geometry.slots, lines);
     }
 
     fn column_sums(&mut self) {

@@ -1,8 +1,8 @@
 //! Finds the values whose uses cannot tell a quick approximation from the exact function.
 
-use rushlight_ir::kernel::{Instr, Kernel, Value};
+use rushlight_ir::kernel::{Instr, Kernel, StoreKind, Value};
 use rushlight_ir::ops::{BinaryOp, ReduceOp, UnaryOp};
-use rushlight_ir::{Class, DType};
+use rushlight_ir::{Class, DType, Literal};
 
 /// What the uses of a value need of it.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -22,7 +22,7 @@ enum Need {
 pub(super) fn approximable(kernel: &Kernel) -> Vec<bool> {
     let mut needs = vec![Need::Coarse; kernel.body.len()];
     for store in &kernel.stores {
-        if kernel.operands[store.operand].dtype != DType::BF16 {
+        if kernel.operands[store.operand].dtype != DType::BF16 && store.kind != StoreKind::Largest {
             needs[store.value] = Need::Single;
         }
     }
@@ -54,4 +54,12 @@ fn is_softmax_term(kernel: &Kernel, value: Value) -> bool {
     let Instr::Unary(UnaryOp::Exp, shifted) = *instr(value) else { return false };
     let Instr::Binary(BinaryOp::Sub, x, shift) = *instr(shifted) else { return false };
     *instr(shift) == Instr::Reduce(ReduceOp::Max, x)
+}
+
+/// Whether `above / below` is `1 / (exp(x) + 1)`. A bare reciprocal then errs only below 2⁻¹²⁶.
+pub(super) fn is_sigmoid(kernel: &Kernel, above: Value, below: Value) -> bool {
+    let instr = |value: Value| &kernel.body[value].1;
+    let Instr::Binary(BinaryOp::Add, power, one) = *instr(below) else { return false };
+    [above, one].iter().all(|&value| *instr(value) == Instr::Const(Literal::float(1.0)))
+        && matches!(instr(power), Instr::Unary(UnaryOp::Exp, _))
 }

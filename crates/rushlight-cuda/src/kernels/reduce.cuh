@@ -52,3 +52,9 @@ template <class Write> INLINE void finish_column_sums(const float (&sums)[LANES]
     }
     __syncthreads();
 }
+
+// Magnitudes are ordered as their bits are, with NaN on top, so the order of the atomics changes nothing.
+INLINE void raise_largest(u32* part, float own) {
+    const u32 bits = butterfly<Max, 1, WARP>((i32)(bf16_pair(0.0f, own) & 0x7fff0000u));
+    if (threadIdx.x % WARP == 0) atomicMax(part, bits);
+}

@@ -105,6 +105,11 @@ impl<'a> Values<'a> {
                 format!("check_index({}, {limit}ull, {}, fault)", self.read(index), is_real(level))
             }
             Instr::Unary(op, x) => scalar::unary(op, &self.read(x), quick),
+            Instr::Binary(BinaryOp::Div, a, b)
+                if quick && precision::is_sigmoid(self.kernel, a, b) =>
+            {
+                format!("quick_reciprocal({})", self.read(b))
+            }
             Instr::Binary(op, a, b) => (self.compare_lane(op, a, b))
                 .or_else(|| self.compare_lane(op, b, a))
                 .unwrap_or_else(|| scalar::binary(op, &self.read(a), &self.read(b), quick)),
@@ -133,14 +138,17 @@ impl<'a> Values<'a> {
 
     /// What a store writes, less a rounding that the store itself repeats.
     pub fn stored(&self, store: &Store) -> String {
-        let dtype = self.kernel.operands[store.operand].dtype;
-        match self.kernel.body[store.value].1 {
-            Instr::Convert(x, DType::BF16)
-                if dtype == DType::BF16 && self.kernel.body[x].0 == Class::F32 =>
-            {
-                self.read(x)
-            }
+        match self.kernel.operands[store.operand].dtype {
+            DType::BF16 => self.before_rounding(store.value),
             _ => self.read(store.value),
+        }
+    }
+
+    /// `value`, or the float that it rounds to bf16.
+    pub fn before_rounding(&self, value: Value) -> String {
+        match self.kernel.body[value].1 {
+            Instr::Convert(x, DType::BF16) if self.kernel.body[x].0 == Class::F32 => self.read(x),
+            _ => self.read(value),
         }
     }
 

@@ -71,6 +71,7 @@ fn rows_of_any_length_are_reduced_in_place() {
         (9, 768, 768),
         (3, 50257, 50304),
         (2, 70001, 70001),
+        (2, 128_259, 128_264),
     ];
     for ((rows, cols, pitch), dtype) in
         shapes.into_iter().flat_map(|shape| [(shape, F32), (shape, BF16)])

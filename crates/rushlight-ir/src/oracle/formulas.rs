@@ -39,6 +39,9 @@ pub(super) fn evaluate(
         Composite::Gelu { tanh: true } => map(shape, args, |[x]| {
             x / 2.0 * (1.0 + ((2.0 / PI).sqrt() * (x + 0.044715 * x.powi(3))).tanh())
         }),
+        Composite::FromFp8 => {
+            Array::new(shape, args[1].ints().iter().map(|&code| args[0].floats()[code as usize]))
+        }
         Composite::Lerp => map(shape, args, |[from, to, weight]| from + weight * (to - from)),
         Composite::AdamUpdate => map(shape, args, |[p, m, v, decay, step, correction, epsilon]| {
             p * decay - step * m / (v.sqrt() * correction + epsilon)

@@ -1,4 +1,7 @@
 //! Joins a matmul with the kernel that next reads its result, where the target can run the two as one.
+//!
+//! A gated activation reads both halves of a merged product. There the first half stays a plain
+//! matmul, and the second is joined with the kernel.
 
 use std::sync::Arc;
 
@@ -24,7 +27,9 @@ pub(super) fn attach(entries: &mut Vec<Entry>, temporaries: &mut [usize], target
     }
     let mut is_absorbed = vec![false; entries.len()];
     for first in 0..entries.len() {
-        let Some((second, mut fused)) = joined(entries, first, &users) else { continue };
+        let Some(Joined { second, mut fused, rest }) = joined(entries, first, &users) else {
+            continue;
+        };
         let Some(sums) = partial_sums(entries, &fused, &users) else { continue };
         if !target.fuses_into_matmul(&fused) {
             continue;
@@ -39,20 +44,29 @@ pub(super) fn attach(entries: &mut Vec<Entry>, temporaries: &mut [usize], target
             let by_block = kernel.operands.iter_mut().flat_map(|one| &mut one.access.rows);
             by_block.for_each(|axis| axis.size = blocks);
         }
-        let origins = std::mem::take(&mut entries[first].1);
+        let origins = entries[first].1.clone();
         entries[second].0.action = Action::FusedMatmul(Box::new(fused));
         entries[second].1.extend(origins);
-        is_absorbed[first] = true;
+        match rest {
+            Some(rest) => entries[first].0.action = Action::Matmul(rest),
+            None => is_absorbed[first] = true,
+        }
     }
     let mut is_absorbed = is_absorbed.into_iter();
     entries.retain(|_| is_absorbed.next() == Some(false));
 }
 
-/// The step that first reads the result of the matmul at `first`, and the two as one.
-fn joined(entries: &[Entry], first: usize, users: &[Vec<usize>]) -> Option<(usize, FusedMatmul)> {
+/// A matmul and the kernel at `second` as one, but for the `rest` of the matmul.
+struct Joined {
+    second: usize,
+    fused: FusedMatmul,
+    rest: Option<Matmul>,
+}
+
+/// The matmul at `first` with the step that first reads its result.
+fn joined(entries: &[Entry], first: usize, users: &[Vec<usize>]) -> Option<Joined> {
     let action = &entries[first].0.action;
-    let Action::Matmul(matmul @ Matmul { batch: 1, addend: None, m, n, output, .. }) = action
-    else {
+    let Action::Matmul(whole @ Matmul { batch: 1, addend: None, output, .. }) = action else {
         return None;
     };
     let Place { region: region @ Region::Arena(temporary), offset: 0 } = output.place else {
@@ -60,26 +74,56 @@ fn joined(entries: &[Entry], first: usize, users: &[Vec<usize>]) -> Option<(usiz
     };
     let &[writer, second, ref later @ ..] = &users[temporary][..] else { return None };
     let Action::Kernel { kernel, places } = &entries[second].0.action else { return None };
-    (writer == first && second - first <= DISTANCE && !later.contains(&second)).then_some(())?;
-    let (own, passed) = (Footprint::of(action), &entries[first + 1..=second]);
+    let (own, passed) = (Footprint::of(action), entries.get(first + 1..=second)?);
     let conflicts =
         |(step, _): &Entry| own.conflicts_outside(&Footprint::of(&step.action), &[region]);
-    (!passed.iter().any(conflicts)).then_some(())?;
+    if writer != first || passed.len() > DISTANCE || passed.iter().any(conflicts) {
+        return None;
+    }
+    let (rest, mut matmul, later) = match later {
+        [again, later @ ..] if *again == second && whole.n.is_multiple_of(2) => {
+            let [rest, last] = halves(whole);
+            (Some(rest), last, later)
+        }
+        _ => (None, whole.clone(), later),
+    };
+    if later.contains(&second) {
+        return None;
+    }
 
-    let (mut kernel, mut places) = (in_rows_of(kernel, *m, *n)?, places.clone());
-    let product = places.iter().position(|place| *place == output.place)?;
-    let [rows, cols] = [(*m, output.pitch), (*n, 1)].map(|(size, stride)| [Axis { size, stride }]);
+    let Matmul { m, n, output, .. } = matmul;
+    let (mut kernel, mut places) = (in_rows_of(kernel, m, n)?, places.clone());
+    let [rows, cols] = [(m, output.pitch), (n, 1)].map(|(size, stride)| [Axis { size, stride }]);
+    let operand_of = |matmul: &Matmul| {
+        let operand = places.iter().position(|place| *place == matmul.output.place)?;
+        let access = &kernel.operands[operand].access;
+        (access.rows[..] == rows && access.cols[..] == cols).then_some(operand)
+    };
+    let product = operand_of(&matmul)?;
+    if rest.as_ref().is_some_and(|rest| operand_of(rest).is_none()) {
+        return None;
+    }
     let operand = kernel.operands[product].clone();
-    (operand.access.rows[..] == rows && operand.access.cols[..] == cols).then_some(())?;
     let value = kernel.body.iter().position(|(_, instr)| *instr == Instr::Load(product))?;
     if !later.is_empty() {
         kernel.stores.push(Store { kind: StoreKind::Element, operand: places.len(), value });
         kernel.operands.push(operand);
         places.push(output.place);
     }
-    let mut matmul = matmul.clone();
     (matmul.output.place, places[product]) = (FusedMatmul::NOWHERE, FusedMatmul::NOWHERE);
-    Some((second, FusedMatmul { matmul, kernel: Arc::new(kernel), places, product }))
+    let fused = FusedMatmul { matmul, kernel: Arc::new(kernel), places, product };
+    Some(Joined { second, fused, rest })
+}
+
+/// The products that give the left and the right half of the columns.
+fn halves(whole: &Matmul) -> [Matmul; 2] {
+    let left = Matmul { n: whole.n / 2, ..whole.clone() };
+    let mut right = left.clone();
+    right.b.place.offset += whole.b.position([0, 0, left.n]) * whole.input_dtype.size();
+    for place in right.bias.iter_mut().chain([&mut right.output.place]) {
+        place.offset += left.n * whole.output_dtype.size();
+    }
+    [left, right]
 }
 
 /// `kernel` over a grid of this shape, unless it has another or reduces rows.

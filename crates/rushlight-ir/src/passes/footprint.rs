@@ -6,7 +6,7 @@ use std::ops::Range;
 use crate::kernel::{Instr, Kernel};
 use crate::layout::reach;
 use crate::library::Use;
-use crate::plan::{Action, Matmul, Matrix, Narrowing, Place, Region, Step};
+use crate::plan::{Action, Matmul, Matrix, Narrowing, Place, Region, Scaling, Step};
 use crate::{DType, Plan};
 
 /// The ranges of memory that a step may read or write.
@@ -51,9 +51,14 @@ impl Footprint {
                 own.matmul(&fused.matmul);
                 own.kernel(&fused.kernel, &fused.places);
             }
-            Action::Narrow(narrowing @ Narrowing { lines, length, scale, copies, .. }) => {
+            Action::Narrow(narrowing @ Narrowing { lines, length, scaling, copies, .. }) => {
                 own = Footprint::read_by(narrowing);
-                own.add(*scale, DType::F32.size(), true);
+                if let Some(Scaling { largest, scale }) = *scaling {
+                    own.add(scale, DType::F32.size(), true);
+                    largest
+                        .into_iter()
+                        .for_each(|it| own.add(it, Narrowing::PARTS * DType::F32.size(), false));
+                }
                 copies.iter().flatten().for_each(|&copy| own.add(copy, lines * length, true));
             }
             Action::Library(call) => {
@@ -82,10 +87,17 @@ impl Footprint {
         self.touches.iter().map(|touch| (touch.region, touch.is_written))
     }
 
-    pub fn read_by(&Narrowing { from, lines, length, pitch, .. }: &Narrowing) -> Footprint {
+    pub fn read_by(narrowing: &Narrowing) -> Footprint {
+        let Narrowing { from, lines, length, pitch, .. } = *narrowing;
         let mut own = Footprint::empty();
-        own.add(from, ((lines - 1) * pitch + length) * DType::BF16.size(), false);
+        own.add(from, ((lines - 1) * pitch + length) * narrowing.element_bytes(), false);
         own
+    }
+
+    /// That of a step which only reads the same memory, and so conflicts with those that change any of it.
+    pub fn into_reads(mut self) -> Footprint {
+        self.touches.iter_mut().for_each(|touch| touch.is_written = false);
+        self
     }
 
     /// Adds `bytes` from `place` on.

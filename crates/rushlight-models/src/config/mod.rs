@@ -22,6 +22,7 @@ use self::generation::GenerationDefaults;
 pub use self::head::ModelKind;
 use self::labels::Labels;
 pub use self::labels::Problem;
+pub use self::packing::Fp8Layers;
 pub(crate) use self::packing::Packing;
 use crate::Savings;
 use crate::errors::invalid;
@@ -54,6 +55,7 @@ pub struct ModelConfig {
     pub(crate) is_untied_by_adapter: bool,
     pub(crate) weights_dtype: DType,
     pub(crate) packing: Packing,
+    pub(crate) fp8_layers: Fp8Layers,
     /// Whether its experts are stored in MXFP4, and so held.
     pub(crate) has_mxfp4: bool,
     /// The rows and columns that share a scale, if weights are stored in FP8 by blocks.
@@ -194,6 +196,7 @@ impl ModelConfig {
             trained_rows: Default::default(),
             is_untied_by_adapter: false,
             weights_dtype: DType::F32,
+            fp8_layers: Fp8Layers::None,
             packing: Packing::of(common.quantization_config.as_ref()),
             has_mxfp4: common.quantization_config.as_ref().is_some_and(|it| it.is_mxfp4()),
             fp8_block: common.quantization_config.and_then(|it| it.block()),
@@ -319,6 +322,14 @@ impl ModelConfig {
         if rounds && self.packing == Packing::Dense {
             self.packing = Packing::Rounded;
         }
+        self
+    }
+
+    /// Which of the linear layers of the model's blocks are [held in FP8](rushlight::Parameter::pack_fp8), if it
+    /// has [`lora`](Self::lora) and bf16 weights, and no four bits. Saving reads their stored weights again.
+    #[must_use]
+    pub fn fp8_layers(mut self, layers: Fp8Layers) -> Self {
+        self.fp8_layers = layers;
         self
     }
 

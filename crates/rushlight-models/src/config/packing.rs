@@ -1,4 +1,4 @@
-//! Whether a model's weights are held in four bits, and how they may be stored.
+//! Whether a model's weights are held in four or eight bits, and how they may be stored.
 
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -11,6 +11,29 @@ pub(crate) enum Packing {
     Rounded,
     /// As bitsandbytes has stored each.
     Stored,
+}
+
+/// See [`ModelConfig::fp8_layers`](crate::ModelConfig::fp8_layers).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fp8Layers {
+    /// All stay as they are.
+    None,
+    /// Those whose products gain by it.
+    Large,
+    /// All whose sizes allow it.
+    All,
+}
+
+impl Fp8Layers {
+    /// Whether a matrix of this shape is among them. With a few thousand rows, a large one
+    /// has the reuse that any product in fp8 needs.
+    pub(crate) fn include(self, [outputs, inputs]: [usize; 2]) -> bool {
+        let is_large = || outputs.saturating_mul(inputs) / (outputs + inputs) >= 768;
+        outputs.min(inputs) > 0
+            && (outputs | inputs).is_multiple_of(16)
+            && (self == Self::All || (self == Self::Large && is_large()))
+    }
 }
 
 impl Packing {

@@ -31,6 +31,7 @@ pub use self::rope::{Angles, Rope};
 pub(crate) use self::rope_settings::{RopeSettings, StoredRope};
 pub use self::short_conv::ShortConv;
 pub use self::token_table::TokenTable;
+use crate::config::Fp8Layers;
 
 /// Makes layers as a config's user has chosen. Matrices start as zeros in their final type, so that
 /// no wider copy of the model ever exists.
@@ -39,6 +40,7 @@ pub struct Layers<'a> {
     pub(crate) dtype: DType,
     pub(crate) has_four_bits: bool,
     pub(crate) has_mxfp4: bool,
+    pub(crate) fp8_layers: Fp8Layers,
     /// Overrides every rate.
     pub(crate) dropout: Option<f64>,
     pub(crate) labels: usize,
@@ -76,10 +78,12 @@ impl Layers<'_> {
     }
 
     fn matrix(&self, shape: &[usize]) -> Result<Parameter> {
-        if self.has_four_bits {
-            Parameter::packed_zeros(shape, self.dtype, self.device)
-        } else {
-            self.zeros(shape)
+        match *shape {
+            _ if self.has_four_bits => Parameter::packed_zeros(shape, self.dtype, self.device),
+            [outputs, inputs] if self.fp8_layers.include([outputs, inputs]) => {
+                Parameter::fp8_zeros([outputs, inputs], self.device)
+            }
+            _ => self.zeros(shape),
         }
     }
 

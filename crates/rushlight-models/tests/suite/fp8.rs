@@ -1,15 +1,16 @@
-//! Checkpoints whose weights are stored in eight bits.
+//! Weights that are stored in eight bits, or held so.
 
 use std::fs;
 
-use rushlight::nn::{Lora, Module};
-use rushlight_models::CausalLm;
+use rushlight::nn::Lora;
+use rushlight::prelude::*;
 use rushlight_models::testing::edit_json;
+use rushlight_models::{CausalLm, Fp8Layers};
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::{Tiny, cpu};
+use crate::{Tiny, cpu, logits};
 
 /// It is 8 x 16.
 const WEIGHT: &str = "model.layers.0.mlp.down_proj.weight";
@@ -93,4 +94,33 @@ fn scales_that_are_missing_or_do_not_fit_and_other_formats_are_refused() {
     stored(fp8, "other", &[]).assert_refused("F8_E4M3");
     let integers = json!({"quant_method": "compressed-tensors", "format": "int-quantized"});
     stored(integers, "weight_scale", &[]).assert_refused("quantization_config");
+}
+
+#[test]
+fn an_adapter_on_layers_in_fp8_is_merged_into_the_stored_weights() -> rushlight::Result<()> {
+    let tiny = Tiny::llama(json!({"hidden_size": 32, "intermediate_size": 48}));
+    let [dense, held] = [Fp8Layers::None, Fp8Layers::All].map(|layers| {
+        let config = tiny.config().weights_dtype(DType::BF16).lora(Lora::new(2)).fp8_layers(layers);
+        let model = CausalLm::load(&config, &tiny.files(), &cpu()).unwrap();
+        for (name, parameter) in model.named_parameters().unwrap() {
+            if name.contains("lora_") {
+                let values = Tensor::full(parameter.shape(), 0.125, DType::F32, model.device());
+                parameter.load(&values).unwrap();
+            }
+        }
+        let folder = tiny.beside(&format!("{layers:?}"));
+        model.save(&tiny.tokenizer(), &folder).unwrap();
+        (model, fs::read(folder.join("model.safetensors")).unwrap())
+    });
+    assert!(dense.1 == held.1);
+
+    assert_ne!(logits(&dense.0), logits(&held.0));
+    for ((_, own), (_, other)) in dense.0.named_parameters()?.iter().zip(held.0.named_parameters()?)
+    {
+        if other.is_fp8() {
+            own.pack_fp8(&own.tensor())?;
+        }
+    }
+    assert_eq!(logits(&dense.0), logits(&held.0));
+    Ok(())
 }

@@ -6,7 +6,9 @@ use rushlight::autocast_fp8;
 use rushlight::nn::Lora;
 use rushlight::prelude::*;
 use rushlight::testing::{PlanReport, dry_run, dry_run_with_nvrtc, last_plan};
-use rushlight_models::{CausalLm, GenerateSettings, ModelConfig, ModelFiles, Room, Tokens};
+use rushlight_models::{
+    CausalLm, Fp8Layers, GenerateSettings, ModelConfig, ModelFiles, Room, Tokens,
+};
 
 /// The plan of a bf16 step, and the most bytes that the device held.
 fn planned(config: &ModelConfig, shape: [usize; 2]) -> (PlanReport, u64) {
@@ -45,9 +47,11 @@ fn one_plan_draws_all_weights_in_place() {
 #[test]
 fn smollm2_merges_its_projections_and_keeps_little() {
     let (plan, peak) = planned(&ModelConfig::preset("smollm2-135m").unwrap(), [32, 1024]);
-    // Four products a block, and the head in eight chunks, each once forward and twice backward.
-    assert_eq!(plan.matmuls, 3 * (4 * 30 + 8));
-    assert!(plan.kernels <= 471, "{} kernels", plan.kernels);
+    // Four products a block, and the head in eight chunks, each once forward and twice backward. The
+    // gate's activation runs inside the second half of its product, and its gradient inside another.
+    assert_eq!(plan.matmuls, 3 * (4 * 30 + 8) + 30);
+    assert_eq!(plan.text.matches(", into kernel").count(), 2 * 30);
+    assert!(plan.kernels <= 411, "{} kernels", plan.kernels);
     assert!(peak <= 16_500_000_000, "{peak} bytes");
 }
 
@@ -71,6 +75,17 @@ fn llama_1b() -> ModelConfig {
         "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32,
         "num_key_value_heads": 8, "tie_word_embeddings": true}"#,
     )
+}
+
+#[test]
+fn frozen_layers_in_fp8_are_read_as_they_lie_and_take_less_memory_than_bf16() {
+    let config = llama_1b().weights_dtype(DType::BF16).lora(Lora::new(16));
+    let (_, wide) = planned(&config, [2, 2048]);
+    let (plan, peak) = planned_in(true, &config.fp8_layers(Fp8Layers::Large), [2, 2048]);
+    // The keys and values are too small, and the first queries need no gradient of their input.
+    assert_eq!(plan.text.matches("turn ").count(), 5 * 16 - 1);
+    assert!(!plan.text.contains("narrow 8192x2048") && !plan.text.contains("kernel 1x16777216"));
+    assert!(peak < wide, "{peak} bytes against {wide}");
 }
 
 #[test]

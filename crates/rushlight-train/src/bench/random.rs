@@ -58,7 +58,8 @@ impl RandomJob {
         let rows = RandomRows::new(&config, settings, device)?;
         let dtype = settings.dtype.unwrap_or_else(|| device.info().fastest_dtype());
         check_fp8(settings.fp8, dtype, device)?;
-        let config = config.four_bits(settings.four_bits);
+        let config =
+            config.four_bits(settings.four_bits).fp8_layers(crate::task::fp8_layers(settings.fp8));
         check_trainable(&config, settings.lora.as_ref())?;
         let config = &for_training(config, settings.lora.as_ref(), dtype);
         let stepping =
@@ -81,6 +82,7 @@ impl RandomJob {
             recompute: settings.recompute,
             limit: settings.memory,
             share: Share::ALL,
+            writes_answers: false,
             sharded: Sharded::Nothing,
             saves_checkpoints: false,
             saves_model: false,

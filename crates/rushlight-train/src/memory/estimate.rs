@@ -125,10 +125,10 @@ impl Sketch {
 
         let stats = stand_in.stats();
         let (mut resident, mut host) = (stats.live_bytes() + demand.unforeseen, stats.host_bytes());
-        let trained = (model.own_trainable()? * DType::F32.size()) as u64;
+        let trained = (model.whole_trainable()? * DType::F32.size()) as u64;
         if demand.saves_checkpoints {
             // The weights and their two moments are copied to the host, to be written from there, and
-            // the best weights wait there too.
+            // the best weights wait there too. Shares go to the disk one at a time.
             let is_host = device.info().kind() == "cpu";
             *(if is_host { &mut resident } else { &mut host }) +=
                 (3 + u64::from(demand.keeps_best)) * trained;

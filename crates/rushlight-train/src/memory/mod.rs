@@ -9,6 +9,7 @@ mod sharded_tests;
 #[cfg(test)]
 mod tests;
 
+use rushlight::comm::Launch;
 use rushlight::{Device, PlannedStep, Result};
 use rushlight_models::{ModelConfig, Room};
 use serde::{Deserialize, Serialize};
@@ -52,6 +53,8 @@ pub(crate) struct Demand<'a> {
     pub saves_checkpoints: bool,
     pub saves_model: bool,
     pub keeps_best: bool,
+    /// For a grader, which sharded weights rule out.
+    pub writes_answers: bool,
     /// That of the run that is resumed, which is kept if it can be.
     pub stored: Option<Division>,
     /// What the model's files take on the device beyond what its config tells.
@@ -130,9 +133,21 @@ impl Demand<'_> {
             .whatever_it_takes(choice)
     }
 
+    fn can_shard(&self) -> bool {
+        self.training.has_loss() && !self.writes_answers
+    }
+
+    /// This rank's part of what is free on its host.
+    fn free_on_host(&self) -> Result<u64> {
+        let launch = Launch::from_env().ok().flatten();
+        let on_host = launch.map_or(usize::MAX, |it| it.local_size()).clamp(1, self.share.ranks);
+        let free = Device::cpu()?.room_bytes();
+        Ok(free.map_or(u64::MAX, |free| (free - free / HOST_MARGIN) / on_host as u64))
+    }
+
     /// Whether it would fit with `--shard-weights`, if it could have that and has not.
     fn fits_if_sharded(&self, budget: Budget, device: &Device) -> Option<bool> {
-        if self.share.ranks == 1 || self.sharded == Sharded::Weights || !self.training.has_loss() {
+        if self.share.ranks == 1 || self.sharded == Sharded::Weights || !self.can_shard() {
             return None;
         }
         let share = Share { in_step: true, ..self.share };
@@ -147,7 +162,7 @@ impl Demand<'_> {
         let mut search = Search { demand: self, budget, device, tried: Vec::new(), on_host: None };
         // A model that is far too large even in four bits is not built, which might never end.
         let least = (self.config.parameter_estimate() / 2.0 / self.holders() as f64) as u64;
-        let elsewhere = if ladder.can_offload { free_on_host()? } else { 0 };
+        let elsewhere = if ladder.can_offload { self.free_on_host()? } else { 0 };
         if !budget.is_assumed
             && least / 16 > budget.room.saturating_add(elsewhere).max(ASSUMED_BYTES)
         {
@@ -195,10 +210,6 @@ fn traffic_of_a_step(steps: &[(Option<Room>, PlannedStep)], packer: &Packer) -> 
     let of = |number: usize| steps.get(number).map_or(0, |(_, step)| step.traffic_bytes());
     let apart = packer.usual_passes() - usize::from(!packer.updates_apart());
     if packer.adds_up() { apart as u64 * of(0) + of(1) } else { of(0) }
-}
-
-fn free_on_host() -> Result<u64> {
-    Ok(Device::cpu()?.room_bytes().map_or(u64::MAX, |free| free - free / HOST_MARGIN))
 }
 
 struct Search<'a> {
@@ -254,7 +265,7 @@ impl Search<'_> {
             || choice.savings.offloaded_share > 0.0
             || choice.optimizer != OptimizerOnHost::Nothing;
         if offloads
-            && let (needed, free) = (fit.report.host_bytes, free_on_host()?)
+            && let (needed, free) = (fit.report.host_bytes, self.demand.free_on_host()?)
             && needed > free
         {
             let least = self.on_host.map_or(needed, |(earlier, _)| earlier.min(needed));

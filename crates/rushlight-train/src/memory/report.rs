@@ -153,10 +153,7 @@ impl Shortage {
             (has_tokens && demand.has_lora && !config.has_four_bits(), "--bits 4"),
             (has_tokens && demand.training.has_loss(), "a lower --seq"),
             (!demand.training.has_loss(), "a lower --max-tokens"),
-            (
-                if_sharded != Some(true) && demand.training.has_loss(),
-                "more GPUs, with --shard-weights",
-            ),
+            (if_sharded != Some(true) && demand.can_shard(), "more GPUs, with --shard-weights"),
             (true, "a smaller model"),
         ];
         let remedies = Vec::from_iter(remedies.into_iter().filter(|it| it.0).map(|it| it.1));

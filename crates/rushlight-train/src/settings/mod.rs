@@ -293,7 +293,7 @@ impl TrainSettings {
     pub(crate) fn check_sharding(&self, ranks: usize) -> Result<()> {
         if self.habits.sharded(ranks) == Sharded::Weights && self.grading.is_on() {
             return Err(invalid(
-                "with --shard-weights the model cannot write answers, which a grader and --task grpo need; leave out the grader and use `eval` on the result, or leave out --shard-weights",
+                "with --shard-weights the model cannot write answers, which a grader and --task grpo need; leave out the grader and use `eval` on the result, or start a run without --shard-weights",
             ));
         }
         Ok(())

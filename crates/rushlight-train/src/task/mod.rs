@@ -25,7 +25,7 @@ pub(crate) use self::prompts::SHOWN_PROMPTS;
 pub use self::reader::Reader;
 pub(crate) use self::reader::Role;
 pub(crate) use self::recipe::{
-    Recipe, check_fp8, check_rows, check_shape, check_trainable, for_training,
+    Recipe, check_fp8, check_rows, check_shape, check_trainable, for_training, fp8_layers,
 };
 pub(crate) use self::setup::{Setup, Unsplit};
 pub(crate) use self::share::Share;

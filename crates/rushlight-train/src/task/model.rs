@@ -124,10 +124,11 @@ impl Model {
         Ok(trained.map(|(_, parameter)| parameter.shape().iter().product::<usize>()).sum())
     }
 
-    /// How many of those this rank holds.
-    pub fn own_trainable(&self) -> Result<usize> {
-        let trained = self.named_parameters()?.into_iter().filter(|(_, it)| it.is_trainable());
-        Ok(trained.map(|(_, parameter)| parameter.own_range().len()).sum())
+    /// The elements of the trained parameters that are not sharded.
+    pub fn whole_trainable(&self) -> Result<usize> {
+        let all = self.named_parameters()?.into_iter().map(|(_, parameter)| parameter);
+        let whole = all.filter(|it| it.is_trainable() && it.sharding().is_none());
+        Ok(whole.map(|parameter| parameter.own_range().len()).sum())
     }
 
     /// The part that training changes, which is what a checkpoint holds.

@@ -2,7 +2,7 @@
 
 use rushlight::nn::Lora;
 use rushlight::{DType, Device, Error, ErrorKind, Result};
-use rushlight_models::ModelConfig;
+use rushlight_models::{Fp8Layers, ModelConfig};
 
 use crate::errors::{invalid, require_positive};
 use crate::{Defaults, TrainSettings};
@@ -125,4 +125,14 @@ pub(crate) fn check_rows(rows: usize, seq: usize) -> Result<()> {
         return Err(Error::new(ErrorKind::OutOfMemory, message));
     }
     Ok(())
+}
+
+/// The frozen layers that a run holds in 8 bits, if it computes in fp8. `RUSHLIGHT_FP8_LAYERS=all` lets
+/// a small model show what those do to the result.
+pub(crate) fn fp8_layers(is_fp8: bool) -> Fp8Layers {
+    match std::env::var_os("RUSHLIGHT_FP8_LAYERS") {
+        _ if !is_fp8 => Fp8Layers::None,
+        Some(which) if which == "all" => Fp8Layers::All,
+        _ => Fp8Layers::Large,
+    }
 }

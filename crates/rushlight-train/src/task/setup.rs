@@ -184,7 +184,13 @@ fn load_pretrained(
         log::warn!("{problem}; use this run's model/");
     }
     let pretrained = Pretrained::load(files, &settings.reading, settings.shaping.seq)?;
-    let config = pretrained.config.four_bits(fitting.bits.is_some());
+    // Writing answers would widen each weight for every token, and an earlier adapter may be merged in.
+    let holds_fp8 =
+        settings.computing.is_fp8() && !settings.grading.is_on() && files.adapter_base().is_none();
+    let config = pretrained
+        .config
+        .four_bits(fitting.bits.is_some())
+        .fp8_layers(super::fp8_layers(holds_fp8));
     if settings.shaping.from_scratch && config.is_multimodal() {
         return Err(invalid(
             "--from-scratch would save a multimodal model without its towers; give a folder whose config.json is its text_config",

@@ -179,6 +179,7 @@ impl Planning<'_> {
             saves_model: saves && !settings.habits.no_merge,
             keeps_best: validation.is_some() && settings.habits.select() == Select::Best,
             stored: self.stored.map(|run| run.description.division),
+            writes_answers: settings.grading.is_on(),
             unforeseen: 0,
         }
     }

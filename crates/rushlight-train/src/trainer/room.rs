@@ -17,6 +17,8 @@ struct Need {
     checkpoint: f64,
     model: f64,
     adapter: f64,
+    /// Sharded best weights, which wait on the disk all through the run.
+    best: f64,
     /// Checkpoints that are on the disk.
     present: usize,
     /// The most that are still to be saved.
@@ -35,7 +37,7 @@ impl Need {
     fn peak(&self) -> f64 {
         let growth = |count: usize| (count as f64 - self.present as f64) * self.checkpoint;
         let kept = self.most_checkpoints().min(self.keep);
-        growth(self.most_checkpoints()).max(growth(kept) + self.model + self.adapter)
+        self.best + growth(self.most_checkpoints()).max(growth(kept) + self.model + self.adapter)
     }
 }
 
@@ -43,7 +45,8 @@ impl Job<'_> {
     /// Refuses to take the steps after the first `done` if their results could not be saved.
     pub(super) fn check_room(&self, folder: &RunFolder, done: usize) -> Result<()> {
         let (need, out) = (self.need(folder, done)?, folder.path());
-        let largest = need.checkpoint.max(need.model);
+        let writers = if self.shards_trained() { self.ranks.size() } else { 1 };
+        let largest = (need.checkpoint / writers as f64).max(need.model);
         let less = match self.settings.fitting.lora {
             None => "--keep 1, --save-every 0 or --lora 8",
             Some(_) if need.model > 0.0 && !folder.gets_model(true) => {
@@ -75,6 +78,11 @@ impl Job<'_> {
         Err(Error::new(ErrorKind::Io, problem))
     }
 
+    /// Adapters stay whole.
+    fn shards_trained(&self) -> bool {
+        self.sharding().is_some() && self.settings.fitting.lora.is_none()
+    }
+
     fn need(&self, folder: &RunFolder, done: usize) -> Result<Need> {
         let (habits, steps) = (&self.settings.habits, self.recipe.steps);
         let (all, trained) = (self.model.num_parameters()?, self.model.trainable()?);
@@ -99,6 +107,7 @@ impl Job<'_> {
                 0.0
             },
             adapter,
+            best: if keeps_best && self.shards_trained() { trained } else { 0.0 },
             present: folder.count_checkpoints(),
             saves,
             keep: habits.keep(),
@@ -144,7 +153,7 @@ mod tests {
     #[test]
     fn the_peak_counts_the_checkpoint_being_written_and_not_those_that_are_there() {
         let peak = |present, saves, keep, model| {
-            Need { checkpoint: 30.0, model, adapter: 0.0, present, saves, keep }.peak()
+            Need { checkpoint: 30.0, model, adapter: 0.0, best: 0.0, present, saves, keep }.peak()
         };
         assert_eq!(peak(0, 1, 2, 10.0), 40.0);
         assert_eq!(peak(0, 2, 2, 10.0), 70.0);

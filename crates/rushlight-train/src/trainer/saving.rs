@@ -77,7 +77,12 @@ impl<'a> Saving<'a> {
     }
 
     fn hold_as_best(&mut self) -> Result<()> {
-        if self.keeps_best() { self.best.copy(self.job.model.changing()) } else { Ok(()) }
+        let (job, weights) = (self.job, self.job.model.changing());
+        match job.sharding() {
+            _ if !self.keeps_best() => Ok(()),
+            Some(_) => self.best.store(weights, &job.settings.out()?.join(CHECKPOINTS)),
+            None => self.best.copy(weights),
+        }
     }
 
     /// Whether the best weights are held, and are not those of the last step.

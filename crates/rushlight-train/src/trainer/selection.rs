@@ -1,5 +1,6 @@
 //! When a run evaluates, which of its evaluations is the best, and the weights that earned it.
 
+use std::path::Path;
 use std::thread::{self, JoinHandle};
 
 use rushlight::nn::{StateDict, Stateful};
@@ -123,7 +124,7 @@ impl Standing {
     }
 }
 
-/// A copy of the best weights, or of this rank's shares of them, in the host's memory. It reaches the disk with each checkpoint.
+/// A copy of the best weights in the host's memory, or of this rank's shares of them in a file. It reaches the disk with each checkpoint.
 #[derive(Default)]
 pub(super) struct BestWeights {
     coming: Option<JoinHandle<Result<StateDict>>>,
@@ -142,12 +143,19 @@ impl BestWeights {
     pub fn copy(&mut self, weights: &dyn Stateful) -> Result<()> {
         self.wait()?;
         self.held = StateDict::new();
-        let pending = weights.read_shares()?;
+        let pending = weights.read_state()?;
         let thread = thread::Builder::new().name("best weights".into()).spawn(|| pending.wait());
         let failed = |error| {
             Error::new(ErrorKind::Io, format!("cannot start to copy the best weights: {error}"))
         };
         self.coming = Some(thread.map_err(failed)?);
+        Ok(())
+    }
+
+    /// The same for sharded `weights`, which go to `folder` before this returns.
+    pub fn store(&mut self, weights: &dyn Stateful, folder: &Path) -> Result<()> {
+        self.held = StateDict::new();
+        self.held = weights.store_shares(folder)?;
         Ok(())
     }
 

@@ -179,7 +179,7 @@ fn formula(composite: Composite, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
             let to_end = g * &args[2];
             return Some(vec![Some(g - &to_end), Some(to_end), Some(g * (wide(&args[1]) - x))]);
         }
-        Composite::AdamUpdate => return None,
+        Composite::AdamUpdate | Composite::FromFp8 => return None,
     };
     Some(vec![Some(dx)])
 }

@@ -3,11 +3,10 @@
 use std::collections::{BTreeMap, HashSet};
 use std::path::Path;
 use std::thread::{self, JoinHandle};
-use std::time::Instant;
 
 use serde_json::Value;
 
-use super::company::{Company, Deadline, await_shares};
+use super::company::Company;
 use super::folder::Folder;
 use super::manifest::{self, Manifest, Random, Run};
 use super::shares::{self, Shares};
@@ -51,7 +50,7 @@ pub struct Checkpoints {
     attached: StateDict,
     /// The step that this run last saved or resumed from.
     pub(super) latest: Option<usize>,
-    writer: Option<(JoinHandle<Result<()>>, Deadline)>,
+    writer: Option<JoinHandle<Result<()>>>,
 }
 
 impl Checkpoints {
@@ -76,8 +75,7 @@ impl Checkpoints {
         self.company.ranks = Some(ranks.clone());
         self.company.check_sees(&self.folder.shares(0, self.shares_for(0, || Ok(()))?))?;
         let (folder, is_first) = (&self.folder, self.company.is_first());
-        self.company
-            .each(|| if is_first { folder.remove_stray_shares() } else { Ok(()) }, || {})?;
+        self.company.each(|| if is_first { folder.remove_stray_shares() } else { Ok(()) })?;
         Ok(self)
     }
 
@@ -86,7 +84,7 @@ impl Checkpoints {
         let (folder, is_first) = (&self.folder, self.company.is_first());
         let create =
             || is_first.then(|| check().and_then(|()| folder.create_shares(step))).transpose();
-        let number = self.company.of_first(self.company.each(create, || {})?)?;
+        let number = self.company.of_first(self.company.each(create)?)?;
         Ok(number.expect("rank 0 has made it"))
     }
 
@@ -138,7 +136,8 @@ impl Checkpoints {
     }
 
     /// Starts to save the present state of `parts` as `step`, and returns while a thread writes it.
-    /// Call it between two calls of `Device::step`.
+    /// Call it between two calls of `Device::step`. Ranks write their shares before it returns, one
+    /// value at a time.
     ///
     /// It first waits for the save before, and returns that one's error instead of saving. A folder
     /// with checkpoints that were not resumed from is refused, and so is a step before the last one.
@@ -153,7 +152,8 @@ impl Checkpoints {
             Some(_) => self.shares_for(step, || self.check_order(step))?,
             None => self.check_order(step).map(|()| 0)?,
         };
-        let pending = PendingState::read(&joined(parts)?, self.company.ranks.is_some())?;
+        let tree = joined(parts)?;
+        let pending = PendingState::read(&tree, self.company.ranks.is_none())?;
         let random = self.company.device.random_state();
         let mut manifest = Manifest {
             step,
@@ -168,33 +168,31 @@ impl Checkpoints {
             checksums: BTreeMap::new(),
             shares: None,
         };
+        let mut held = StateDict::new();
+        held.add_under(ATTACHED, &std::mem::take(&mut self.attached));
+        if let Some(ranks) = &self.company.ranks {
+            held.add_under("", &StateDict::shares_on_device(&tree)?);
+            let (own, shapes) = shares::split_off(&mut held);
+            let file = shares::file_of(&self.folder.shares(step, number), ranks.rank());
+            let about = Manifest { run: Run::default(), ..manifest.clone() };
+            let checksum = self.company.each(|| manifest::write(&file, about, &own))?;
+            let all = ranks.exchange(&[checksum.into()], &self.company.device)?;
+            let checksums = all.iter().map(|of_rank| of_rank[0] as u32).collect();
+            manifest.shares = Some(Shares { number, checksums, shapes });
+        }
         let (folder, keep) = (self.folder.clone(), self.keep);
-        let attached = std::mem::take(&mut self.attached);
-        let (ranks, deadline) = (self.company.ranks.clone(), Deadline::default());
-        let own_deadline = deadline.clone();
         let write = move || {
             let mut state = pending.wait()?;
-            state.add_under(ATTACHED, &attached);
-            if let Some(ranks) = ranks {
-                let (place, (own, shapes)) =
-                    (folder.shares(step, number), shares::split_off(&mut state));
-                let about = Manifest { run: Run::default(), ..manifest.clone() };
-                manifest::write(&shares::file_of(&place, ranks.rank()), about, &own)?;
-                if ranks.rank() > 0 {
-                    return Ok(());
-                }
-                drop(own);
-                let checksums = await_shares(&place, &ranks, &own_deadline)?;
-                manifest.shares = Some(Shares { number, checksums, shapes });
-            }
+            state.add_under("", &held);
             folder.remove_partial_files()?;
             manifest::write(&folder.file(step), manifest, &state)?;
             folder.prune(keep)
         };
-        let writer = thread::Builder::new().name("checkpoint writer".to_owned()).spawn(write);
-        let writer =
+        let start = || thread::Builder::new().name("checkpoint writer".to_owned()).spawn(write);
+        let writer = self.company.is_first().then(start).transpose();
+        self.writer =
             writer.map_err(|error| io_error("start to write in", self.folder.path(), &error))?;
-        (self.writer, self.latest) = (Some((writer, deadline)), Some(step));
+        self.latest = Some(step);
         Ok(())
     }
 
@@ -212,15 +210,13 @@ impl Checkpoints {
     /// Waits until the last save is on disk, and returns its error. Dropping waits too, but can
     /// only log an error.
     pub fn wait(&mut self) -> Result<()> {
-        let (writer, deadline) = self.writer.take().unzip();
-        let give_up = || deadline.iter().for_each(|it| _ = it.set(Instant::now()));
-        self.company.each(|| writer.map_or(Ok(()), outcome), give_up)
+        let writer = self.writer.take();
+        self.company.each(|| writer.map_or(Ok(()), outcome))
     }
 
     /// Returns the last save's error if it has failed by now, and does not wait for it.
     pub fn check(&mut self) -> Result<()> {
-        let ended = self.writer.take_if(|(writer, _)| writer.is_finished());
-        ended.map_or(Ok(()), |(writer, _)| outcome(writer))
+        self.writer.take_if(|writer| writer.is_finished()).map_or(Ok(()), outcome)
     }
 }
 
@@ -232,14 +228,8 @@ fn outcome(writer: JoinHandle<Result<()>>) -> Result<()> {
 
 impl Drop for Checkpoints {
     fn drop(&mut self) {
-        let Some((writer, deadline)) = self.writer.take() else { return };
         // The ranks may no longer be in step, so they do not meet.
-        if let Some(carrier) = self.company.ranks.as_ref().and_then(Sharding::carrier)
-            && let Some(moment) = Instant::now().checked_add(carrier.timeout())
-        {
-            _ = deadline.set(moment);
-        }
-        if let Err(error) = outcome(writer) {
+        if let Some(Err(error)) = self.writer.take().map(outcome) {
             log::error!("the last save failed: {error}");
         }
     }

@@ -1,12 +1,9 @@
 //! What ranks that save one checkpoint do together. For a process alone, each of these is trivial.
 
 use std::path::Path;
-use std::sync::{Arc, OnceLock};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use super::manifest::Opened;
-use super::shares;
 use crate::{Device, Error, ErrorKind, Result, Sharding};
 
 /// The longest pause between two meetings, or two looks at a folder.
@@ -25,9 +22,6 @@ pub(super) struct Company {
     pub device: Device,
 }
 
-/// When rank 0's writer stops waiting for the other ranks' shares, once that is set.
-pub(super) type Deadline = Arc<OnceLock<Instant>>;
-
 impl Company {
     pub fn is_first(&self) -> bool {
         self.ranks.as_ref().is_none_or(|ranks| ranks.rank() == 0)
@@ -41,12 +35,8 @@ impl Company {
     }
 
     /// Has each rank do `work`, which fails on all if it does on any. Meanwhile they keep meeting, so
-    /// that a slow disk is not taken for a frozen rank. `give_up` is told if the work is in vain.
-    pub fn each<T: Send>(
-        &self,
-        work: impl FnOnce() -> Result<T> + Send,
-        give_up: impl Fn(),
-    ) -> Result<T> {
+    /// that a slow disk is not taken for a frozen rank.
+    pub fn each<T: Send>(&self, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let Some(ranks) = &self.ranks else { return work() };
         thread::scope(|scope| {
             let (sender, receiver) = std::sync::mpsc::channel();
@@ -65,24 +55,33 @@ impl Company {
                     Some(Err(error)) if error.kind() == ErrorKind::Invalid => DAMAGED,
                     Some(Err(_)) => FAILED,
                 };
-                let states =
-                    ranks.exchange(&[own], &self.device).inspect_err(|_| give_up())?.concat();
-                if states.iter().any(|&state| state > BUSY) {
-                    give_up();
-                }
+                let states = ranks.exchange(&[own], &self.device)?.concat();
                 if !states.contains(&BUSY) {
                     break states;
                 }
             };
             // The worst decides, so that all ranks go on alike.
             let worst = (0..states.len()).rev().max_by_key(|&rank| states[rank]).unwrap_or(0);
-            let kind = match states[worst] {
-                state if state == states[ranks.rank()] => return outcome.expect("it has ended"),
-                DAMAGED => ErrorKind::Invalid,
-                _ => ErrorKind::Communication,
-            };
-            Err(Error::new(kind, format!("rank {worst} could not use its share of the checkpoint")))
+            let outcome = outcome.expect("it has ended");
+            if states[worst] == DONE {
+                return outcome;
+            }
+            let own = outcome.as_ref().err().map(Error::to_string).unwrap_or_default();
+            let cause = self.text_of(worst, &own, ranks)?;
+            match states[worst] {
+                _ if worst == ranks.rank() => outcome,
+                DAMAGED => Err(Error::new(ErrorKind::Invalid, cause)),
+                _ => Err(Error::new(ErrorKind::Communication, format!("rank {worst}: {cause}"))),
+            }
         })
+    }
+
+    /// What `rank` has given as its `own` text.
+    fn text_of(&self, rank: usize, own: &str, ranks: &Sharding) -> Result<String> {
+        let mut bytes = Vec::from_iter(own.bytes().map(i64::from));
+        bytes.resize(ranks.exchange(&[bytes.len() as i64], &self.device)?[rank][0] as usize, 0);
+        let bytes = ranks.exchange(&bytes, &self.device)?.swap_remove(rank);
+        Ok(String::from_utf8_lossy(&Vec::from_iter(bytes.iter().map(|&it| it as u8))).into_owned())
     }
 
     /// Fails on all ranks unless each sees the `folder` that rank 0 has made.
@@ -94,7 +93,7 @@ impl Company {
             }
             Ok(folder.is_dir())
         };
-        let (sees, Some(ranks)) = (self.each(look, || {})?, &self.ranks) else { return Ok(()) };
+        let (sees, Some(ranks)) = (self.each(look)?, &self.ranks) else { return Ok(()) };
         let all = ranks.exchange(&[sees.into()], &self.device)?.concat();
         let Some(rank) = all.iter().position(|&sees| sees == 0) else { return Ok(()) };
         let message = format!(
@@ -104,25 +103,4 @@ impl Company {
         );
         Err(Error::new(ErrorKind::Io, message))
     }
-}
-
-/// Waits until `folder` has the share of each rank, and returns their checksums.
-pub(super) fn await_shares(
-    folder: &Path,
-    ranks: &Sharding,
-    deadline: &Deadline,
-) -> Result<Vec<u32>> {
-    let of_rank = |rank| {
-        let (file, began) = (shares::file_of(folder, rank), Instant::now());
-        while !file.exists() {
-            ranks.carrier().map_or(Ok(()), |carrier| carrier.failure())?;
-            if deadline.get().is_some_and(|&deadline| Instant::now() > deadline) {
-                let message = format!("rank {rank} did not write {}", file.display());
-                return Err(Error::new(ErrorKind::Communication, message));
-            }
-            thread::sleep((began.elapsed() / 4).clamp(PAUSE / 100, PAUSE));
-        }
-        Ok(Opened::open(&file)?.checksum)
-    };
-    (0..ranks.ranks()).map(of_rank).collect()
 }

@@ -70,13 +70,22 @@ impl Folder {
 
     /// Removes the shares that no checkpoint names. No rank may be writing any.
     pub fn remove_stray_shares(&self) -> Result<()> {
-        for (step, number) in self.names()?.iter().filter_map(|name| shares_of(name)) {
+        let names = self.names()?;
+        let shares = Vec::from_iter(names.iter().filter_map(|name| shares_of(name)));
+        if shares.is_empty() {
+            return Ok(());
+        }
+        // A checkpoint that was copied or renamed within the folder still needs its shares.
+        let counts =
+            |name: &&String| !name.ends_with(".damaged") && !name.ends_with(PARTIAL_SUFFIX);
+        let files = names.iter().filter(counts).map(|name| self.0.join(name));
+        let manifests = files.filter(|file| file.is_file()).filter_map(|it| Opened::open(&it).ok());
+        let named = manifests.filter_map(|it| Some((it.manifest.step, it.manifest.shares?.number)));
+        let named = Vec::from_iter(named);
+        for (step, number) in shares.into_iter().filter(|shares| !named.contains(shares)) {
             let (file, path) = (self.file(step), self.shares(step, number));
-            let is_stray = match Opened::open(&file) {
-                Ok(opened) => opened.manifest.shares.is_none_or(|it| it.number != number),
-                Err(_) => file.try_exists().is_ok_and(|exists| !exists),
-            };
-            if is_stray {
+            // One that cannot be read just now may well name them.
+            if Opened::open(&file).is_ok() || file.try_exists().is_ok_and(|exists| !exists) {
                 fs::remove_dir_all(&path).map_err(|error| io_error("remove", &path, &error))?;
             }
         }

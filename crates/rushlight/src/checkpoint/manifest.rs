@@ -49,18 +49,20 @@ pub(super) struct Run {
     pub device: String,
 }
 
-pub(super) fn write(path: &Path, mut manifest: Manifest, state: &StateDict) -> Result<()> {
-    manifest.checksums = state.checksums();
+/// Returns the manifest's checksum.
+pub(super) fn write(path: &Path, mut manifest: Manifest, state: &StateDict) -> Result<u32> {
+    manifest.checksums = state.checksums()?;
     let unwritable = |error| invalid(format!("cannot write {}: {error}", path.display()));
     let text = serde_json::to_string(&manifest).map_err(unwritable)?;
     // JSON can be nested too deeply to be read again, and older checkpoints go once this is written.
     serde_json::from_str::<Manifest>(&text).map_err(unwritable)?;
+    let checksum = crc32fast::hash(text.as_bytes());
     let notes = HashMap::from([
         (FORMAT_KEY.to_owned(), if manifest.shares.is_some() { FORMAT } else { 1 }.to_string()),
-        (CHECKSUM_KEY.to_owned(), crc32fast::hash(text.as_bytes()).to_string()),
+        (CHECKSUM_KEY.to_owned(), checksum.to_string()),
         (MANIFEST_KEY.to_owned(), text),
     ]);
-    state.save_with_notes(path, notes)
+    state.save_with_notes(path, notes).map(|()| checksum)
 }
 
 /// An open checkpoint, or one rank's share of it. Damage, and nothing else, is an error of kind `Invalid`.
@@ -85,7 +87,8 @@ impl Opened {
 
     pub fn checked(&mut self, name: &str) -> Result<nn::Value> {
         let value = self.file.numel(name).map(|_| self.file.value(name)).transpose()?;
-        let value = value.filter(|it| self.manifest.checksums.get(name) == Some(&it.checksum()));
+        let value =
+            value.filter(|it| self.manifest.checksums.get(name) == it.checksum().ok().as_ref());
         value.ok_or_else(|| {
             damaged(&self.file.path, &format!("`{name}` does not match its checksum"))
         })

@@ -77,7 +77,7 @@ impl Checkpoints {
         let (mut damaged, divided) = (Vec::new(), Divided::of(&tree));
         let mut steps = self.folder.steps()?.into_iter();
         while let Some(step) = self.company.of_first(steps.next())? {
-            match self.company.each(|| self.read(step, &divided), || {}) {
+            match self.company.each(|| self.read(step, &divided)) {
                 Ok((manifest, state)) => {
                     let saved = Saved::of(self.folder.file(step), manifest.run.clone());
                     let differences = compare(&saved)?;
@@ -127,7 +127,9 @@ impl Checkpoints {
             &now.schedule_steps.into(),
         );
         let mut changes = differences.check(&path)?;
-        let attached = state.take_under(ATTACHED);
+        let mut attached = state.take_under(ATTACHED);
+        // They must outlast this checkpoint.
+        attached.store_shares_in(self.folder.path())?;
         let load = Load::plan(tree, &state);
         load.require_fit(&path.display().to_string())?;
         changes.extend(

@@ -7,13 +7,15 @@
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use serde::{Deserialize, Serialize};
 
 use super::folder::shares_folder;
 use super::manifest::{Manifest, Opened, damaged};
-use crate::nn::{StateDict, Value};
-use crate::{Result, Sharding};
+use crate::engine::lock;
+use crate::nn::{Bytes, StateDict, Value, io_error};
+use crate::{DType, Result, Sharding};
 
 /// What a checkpoint says of its shares.
 #[derive(Clone, Serialize, Deserialize)]
@@ -65,7 +67,8 @@ fn open_all(path: &Path, manifest: &Manifest) -> Result<Vec<Opened>> {
     let folder = path.with_file_name(shares_folder(manifest.step, *number));
     let open = |(rank, &checksum): (usize, &u32)| {
         let file = file_of(&folder, rank);
-        let opened = file.exists().then(|| Opened::open(&file)).transpose()?;
+        let exists = file.try_exists().map_err(|error| io_error("read", &file, &error))?;
+        let opened = exists.then(|| Opened::open(&file)).transpose()?;
         let cause = || format!("its share {} is missing, or is another's", file.display());
         opened.filter(|it| it.checksum == checksum).ok_or_else(|| damaged(path, &cause()))
     };
@@ -80,40 +83,52 @@ fn open_all(path: &Path, manifest: &Manifest) -> Result<Vec<Opened>> {
     Ok(shares)
 }
 
-/// Reads and checks a checkpoint. Of a value that is to be `divided` it keeps this rank's share, for
-/// which it reads only the shares that overlap with that. If the checkpoint has as many ranks as `own`, the
-/// manifest has this rank's position and random state.
+/// Reads and checks a checkpoint. Of a value that is to be `divided` it checks this rank's share, in the
+/// shares that overlap with that, and leaves it on the disk until it is used. If the checkpoint has as
+/// many ranks as `own`, the manifest has this rank's position and random state.
 pub(super) fn read<'a>(
     path: &Path,
     own: Option<&Sharding>,
     divided: impl Fn(&str) -> Option<&'a Sharding>,
 ) -> Result<(Manifest, StateDict)> {
-    let (mut whole, mut state) = (Opened::open(path)?, StateDict::new());
-    let share_of = |name: &str, shape: &[usize]| Some(divided(name)?.range(shape.iter().product()));
-    for name in whole.names() {
-        let mut value = whole.checked(&name)?;
-        if let Some(share) = share_of(&name, &value.shape) {
-            let size = value.dtype.size();
-            value.bytes = value.bytes[share.start * size..share.end * size].to_vec().into();
-            value.share = Some(share);
+    let whole = Opened::open(path)?;
+    let (mut manifest, names) = (whole.manifest.clone(), whole.names());
+    let [shares, whole] = [open_all(path, &manifest)?, vec![whole]].map(Mutex::new).map(Arc::new);
+    let take = |files: &Arc<Mutex<Vec<Opened>>>, name: &str, shape: Vec<usize>| {
+        let numel = shape.iter().product();
+        let share = divided(name).map(|ranks| ranks.range(numel));
+        let (dtype, bytes) = join(&mut lock(files), name, share.clone().unwrap_or(0..numel))?;
+        let (files, name) = (files.clone(), name.to_owned());
+        let bytes = match share.clone() {
+            Some(share) => Bytes::Elsewhere(Arc::new(move || {
+                join(&mut lock(&files), &name, share.clone()).map(|(_, bytes)| bytes)
+            })),
+            None => bytes.into(),
+        };
+        Ok(Value { dtype, shape, bytes, share })
+    };
+    let mut state = StateDict::new();
+    for name in names {
+        let mut value = lock(&whole)[0].checked(&name)?;
+        if divided(&name).is_some() {
+            value = take(&whole, &name, value.shape)?;
         }
         state.values.insert(name, value);
     }
-    let (mut shares, mut manifest) = (open_all(path, &whole.manifest)?, whole.manifest);
     for (name, shape) in manifest.shares.take().into_iter().flat_map(|it| it.shapes) {
-        let share = share_of(&name, &shape);
-        let value = join(&mut shares, &name, share.clone().unwrap_or(0..shape.iter().product()))?;
-        state.values.insert(name, Value { shape, share, ..value });
+        let value = take(&shares, &name, shape)?;
+        state.values.insert(name, value);
     }
+    let shares = lock(&shares);
     if let Some(own) = own.filter(|own| own.ranks() == shares.len()) {
-        let Manifest { position, random, .. } = shares.swap_remove(own.rank()).manifest;
+        let Manifest { position, random, .. } = shares[own.rank()].manifest.clone();
         (manifest.position, manifest.random) = (position, random);
     }
     Ok((manifest, state))
 }
 
-/// The `wanted` elements of a value.
-fn join(shares: &mut [Opened], name: &str, wanted: Range<usize>) -> Result<Value> {
+/// The type and the `wanted` elements of a value.
+fn join(shares: &mut [Opened], name: &str, wanted: Range<usize>) -> Result<(DType, Vec<u8>)> {
     let (mut bytes, mut dtype, mut end, last) = (Vec::new(), None, 0, shares.len() - 1);
     for (rank, share) in shares.iter_mut().enumerate() {
         let start = end;
@@ -126,9 +141,8 @@ fn join(shares: &mut [Opened], name: &str, wanted: Range<usize>) -> Result<Value
                 return Err(damaged(&share.file.path, &format!("`{name}` has another type")));
             }
             let size = value.dtype.size();
-            bytes.extend_from_slice(&value.bytes[part.start * size..part.end * size]);
+            bytes.extend_from_slice(&value.bytes.get()?[part.start * size..part.end * size]);
         }
     }
-    let dtype = dtype.expect("a share was read");
-    Ok(Value { dtype, shape: vec![wanted.len()], bytes: bytes.into(), share: None })
+    Ok((dtype.expect("a share was read"), bytes))
 }

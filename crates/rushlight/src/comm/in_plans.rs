@@ -3,12 +3,11 @@
 
 use std::marker::PhantomData;
 use std::sync::Arc;
-use std::time::Duration;
 
 use rushlight_ir::library::{self, Collective};
 use rushlight_ir::streams::{Marker, Queue};
 
-use super::ledger::{END, InFlight, Shared};
+use super::ledger::{InFlight, Shared};
 use super::{Buffers, DeviceBuffers, Operation, Pattern, ReduceOp};
 use crate::sharding::Carrier;
 use crate::{DType, Device, Result};
@@ -20,14 +19,6 @@ impl Carrier for Arc<Shared> {
 
     fn is_checked(&self) -> bool {
         self.is_checked
-    }
-
-    fn timeout(&self) -> Duration {
-        self.timeout
-    }
-
-    fn failure(&self) -> Result<()> {
-        self.ledger().outcomes[END].clone().unwrap_or(Ok(()))
     }
 
     fn await_turn(&self) {

@@ -75,8 +75,6 @@ pub(super) fn load_together(
 #[derive(Debug)]
 pub struct Gathered {
     leaves: BTreeMap<String, Leaf>,
-    /// The paths that each rank has.
-    shares: Vec<Vec<String>>,
 }
 
 #[derive(Debug)]
@@ -119,7 +117,12 @@ impl Communicator {
     pub fn broadcast_state(&self, part: &dyn Stateful, root: usize) -> Result<()> {
         let slots = slots_of(part)?;
         self.agree("the state's layout", &describe(&slots))?.wait()?;
+        let has_shares = slots.iter().any(|(_, slot)| slot.sharding().is_some());
         for (_, slot) in slots.into_iter().filter(|(_, slot)| slot.sharding().is_none()) {
+            if has_shares {
+                // A first value may still need a gather, in which all ranks must take part.
+                value_of(slot, self.device()).compute()?;
+            }
             let value = self.broadcast(&value_of(slot, self.device()), root)?.wait()?;
             if self.rank() != root {
                 load(slot, &value)?;
@@ -148,7 +151,7 @@ impl Communicator {
         let (slots, device) = (slots_of(part)?, self.device());
         let own = serde_json::json!(Vec::from_iter(slots.iter().map(listing))).to_string();
         let host = (self.rank() == 0).then(Device::cpu).transpose()?;
-        let mut gathered = Gathered { leaves: BTreeMap::new(), shares: Vec::new() };
+        let mut gathered = Gathered { leaves: BTreeMap::new() };
         let mut seen = HashSet::new();
         for rank in 0..self.size() {
             let share: Vec<Listing> = serde_json::from_str(&self.broadcast_text(&own, rank)?)
@@ -175,7 +178,6 @@ impl Communicator {
                 };
                 gathered.leaves.insert(path.clone(), leaf);
             }
-            gathered.shares.push(share.into_iter().map(|(path, ..)| path).collect());
         }
         Ok(host.map(|_| gathered))
     }
@@ -187,20 +189,22 @@ impl Communicator {
     /// If rank 0 gives no state.
     #[track_caller]
     pub fn scatter_state(&self, gathered: Option<&Gathered>, part: &dyn Stateful) -> Result<()> {
-        if self.rank() > 0 {
-            return slots_of(part)?.into_iter().try_for_each(|(_, slot)| {
-                let (dtype, shape) = slot.layout();
-                load(slot, &self.receive(shape, dtype, 0)?.wait()?)
-            });
-        }
-        let Gathered { leaves, shares } = gathered.expect("rank 0 has the gathered state");
-        let value = |path: &String| {
-            let slot = Slot::of(leaves[path].entry()).expect("every leaf is saved");
-            on_host(&value_of(slot, self.device()), self.device())
+        let (own, device) = (BTreeMap::from_iter(slots_of(part)?), self.device());
+        let held = match self.rank() {
+            0 => slots_of(gathered.expect("rank 0 has the gathered state"))?,
+            _ => Vec::new(),
         };
-        for (rank, share) in shares.iter().enumerate().skip(1) {
-            share.iter().try_for_each(|path| self.send(&value(path)?, rank)?.wait())?;
+        let listed = serde_json::json!(Vec::from_iter(held.iter().map(listing))).to_string();
+        let listed: Vec<Listing> = serde_json::from_str(&self.broadcast_text(&listed, 0)?)
+            .map_err(|error| failure(format!("rank 0 sent no list of state: {error}")))?;
+        for (at, (path, _, dtype, shape)) in listed.iter().enumerate() {
+            let value = match held.get(at) {
+                Some(&(_, slot)) => on_host(&value_of(slot, device), device)?,
+                None => Tensor::zeros(shape, DTYPES[*dtype], device),
+            };
+            let value = self.broadcast(&value, 0)?.wait()?;
+            own.get(path).map_or(Ok(()), |&slot| load(slot, &value))?;
         }
-        slots_of(part)?.into_iter().try_for_each(|(path, slot)| load(slot, &value(&path)?))
+        Ok(())
     }
 }

@@ -82,7 +82,7 @@ impl FourBit {
 
     /// The values in their own type, as a tensor on `device`. Parts that do not fit each other are an error.
     pub fn tensor(&self, device: &Device) -> Result<Tensor> {
-        Ok(Packed::upload(self, None, None, device)?.decode())
+        Ok(Nibbles::upload(self, None, None, device)?.decode())
     }
 
     /// Fails unless the parts fit each other.
@@ -126,7 +126,7 @@ const LARGEST_BLOCK: usize = 4096;
 const MOST_ROWS_IN_GROUP: usize = 256;
 
 /// A [`FourBit`] on a device. Its last block and its last group are padded to their full size.
-pub(crate) struct Packed {
+pub(crate) struct Nibbles {
     pub shape: Vec<usize>,
     dtype: DType,
     /// `[blocks, block / 2]`. A byte holds one value of each half of its block, so that neighbouring
@@ -146,15 +146,15 @@ struct Nested {
     numbers: Variable,
 }
 
-impl Packed {
+impl Nibbles {
     /// The parts take over the memory of those of `old` that have their shape, so that a model loads
     /// into the memory that it was built with. The large ones get the `placement`.
     pub fn upload(
         values: &FourBit,
-        old: Option<&Packed>,
+        old: Option<&Nibbles>,
         placement: Option<Placement>,
         device: &Device,
-    ) -> Result<Packed> {
+    ) -> Result<Nibbles> {
         values.check()?;
         let hold = |value: Tensor, old: Option<&Variable>, is_large: bool| match old
             .filter(|it| it.shape() == value.shape())
@@ -183,7 +183,7 @@ impl Packed {
         };
         let codes = rows_of(by_halves(&values.codes, values.block), values.block / 2);
         let meanings = meanings_of(&values.book, device);
-        Ok(Packed {
+        Ok(Nibbles {
             shape: values.shape.clone(),
             dtype: values.dtype,
             codes: hold(codes, old.map(|old| &old.codes), true)?,
@@ -200,14 +200,14 @@ impl Packed {
         dtype: DType,
         placement: Option<Placement>,
         device: &Device,
-    ) -> Result<Packed> {
+    ) -> Result<Nibbles> {
         let codes = |shape: [usize; 2]| {
             Variable::placed(&Tensor::zeros(shape, DType::U8, device), placement.clone())
         };
         let zeros = |shape: [usize; 2]| Variable::new(&Tensor::zeros(shape, DType::F32, device));
         let blocks = shape.iter().product::<usize>().div_ceil(block);
         let groups = blocks.div_ceil(rounding::GROUP);
-        Ok(Packed {
+        Ok(Nibbles {
             shape: shape.to_vec(),
             dtype,
             codes: codes([blocks, block / 2])?,

@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::fmt;
+use std::path::Path;
 
 use super::state_dict::{Slot, Value};
 use super::{Module, PendingState, StateDict, Tree, invalid};
@@ -19,13 +20,18 @@ pub trait Stateful {
 
     /// Starts the copies of [`state_dict`](Self::state_dict), and does not wait for the device.
     fn read_state(&self) -> Result<PendingState> {
-        PendingState::read(&self.state_tree()?, false)
+        PendingState::read(&self.state_tree()?, true)
     }
 
-    /// The same, but of a [sharded](crate::sharded) entry it copies only this rank's share, and asks
-    /// nothing of the other ranks. This rank can load the result again, or attach it to a checkpoint.
-    fn read_shares(&self) -> Result<PendingState> {
-        PendingState::read(&self.state_tree()?, true)
+    /// Like [`state_dict`](Self::state_dict), but of a [sharded](crate::sharded) entry it copies only
+    /// this rank's share, and asks nothing of the other ranks. The shares wait in a temporary file in
+    /// `folder`. This rank can load the result again, or attach it to a checkpoint.
+    fn store_shares(&self, folder: &Path) -> Result<StateDict> {
+        let tree = self.state_tree()?;
+        let mut state = StateDict::shares_on_device(&tree)?;
+        state.store_shares_in(folder)?;
+        state.add_under("", &PendingState::read(&tree, false)?.wait()?);
+        Ok(state)
     }
 
     /// Loads `state`, converting between floating-point dtypes. A value may be under an alias.
@@ -149,16 +155,16 @@ impl<'a> Load<'a> {
             match slot {
                 Slot::Variable(variable) => {
                     let tensor = match variable.sharding().filter(|_| value.share.is_some()) {
-                        Some(ranks) => value.as_share_among(&ranks, &variable.device()),
-                        None => value.tensor(&variable.device()),
+                        Some(ranks) => value.as_share_among(&ranks, &variable.device())?,
+                        None => value.tensor(&variable.device())?,
                     };
                     variable.load(&tensor.to(variable.dtype()))?;
                 }
                 Slot::Counter(counter) => {
-                    let bytes = value.bytes[..].try_into().expect("checked to be one i64");
+                    let bytes = value.bytes.get()?[..].try_into().expect("checked to be one i64");
                     counter.set(i64::from_le_bytes(bytes));
                 }
-                Slot::Flag(flag) => flag.set(*value.bytes != [0]),
+                Slot::Flag(flag) => flag.set(*value.bytes.get()? != [0]),
             }
         }
         Ok(self.mismatches)

@@ -113,6 +113,14 @@ impl Lora {
         Ok(())
     }
 
+    /// What the adapters of `model` add to each weight that has one, in f32. Each is computed only when read.
+    pub fn changes(model: &(impl Module + ?Sized)) -> Result<Vec<(String, Tensor)>> {
+        let change = |(path, layer): &(String, &Linear)| {
+            Some((format!("{path}.weight"), layer.adapter.get()?.change()))
+        };
+        Ok(linear_layers(model)?.iter().filter_map(change).collect())
+    }
+
     /// The parameters that `model` would have with its adapters added into its weights, in f32.
     ///
     /// Each is computed only when read, so reading and dropping them in turn needs memory for one.

@@ -47,7 +47,7 @@ pub use visitor::{Entry, Field, Visitor};
 pub(crate) use load::Load;
 pub(crate) use outline::Outline;
 #[cfg(not(target_family = "wasm"))]
-pub(crate) use state_dict::{Slot, Value};
+pub(crate) use state_dict::{Bytes, Slot, Value};
 pub(crate) use state_file::{PARTIAL_SUFFIX, StateFile, io_error, sync_folder_of, write_whole};
 pub(crate) use tree::check_name;
 

@@ -2,10 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::ops::Range;
-use std::sync::Arc;
+use std::path::Path;
+use std::sync::{Arc, Mutex};
 
-use super::{Counter, Entry, Flag, Tree, invalid};
+use super::{Counter, Entry, Flag, Tree, invalid, io_error};
+use crate::engine::lock;
 use crate::{DType, Device, Readback, Result, Sharding, Tensor, Variable};
 
 /// A copy of some state on the host, by name: the contents of a safetensors file. Clones share
@@ -17,35 +20,66 @@ pub struct StateDict {
 
 /// A dense little-endian array.
 #[derive(Clone, PartialEq, Eq)]
-pub(crate) struct Value<Bytes = Arc<Vec<u8>>> {
+pub(crate) struct Value<Held = Bytes> {
     pub dtype: DType,
     pub shape: Vec<usize>,
-    pub bytes: Bytes,
+    pub bytes: Held,
     /// If the bytes are only one rank's share, the elements that they hold.
     pub share: Option<Range<usize>>,
 }
 
+#[derive(Clone)]
+pub(crate) enum Bytes {
+    OnHost(Arc<Vec<u8>>),
+    /// Fetched for each use. The shares of a machine's ranks are a whole model, so they stay off the host.
+    Elsewhere(Arc<dyn Fn() -> Result<Vec<u8>> + Send + Sync>),
+}
+
+impl Bytes {
+    pub fn get(&self) -> Result<Arc<Vec<u8>>> {
+        match self {
+            Bytes::OnHost(bytes) => Ok(bytes.clone()),
+            Bytes::Elsewhere(fetch) => fetch().map(Arc::new),
+        }
+    }
+}
+
+impl From<Vec<u8>> for Bytes {
+    fn from(bytes: Vec<u8>) -> Bytes {
+        Bytes::OnHost(bytes.into())
+    }
+}
+
+impl PartialEq for Bytes {
+    fn eq(&self, other: &Bytes) -> bool {
+        self.get().ok() == other.get().ok()
+    }
+}
+
+impl Eq for Bytes {}
+
 impl Value {
-    pub(super) fn tensor(&self, device: &Device) -> Tensor {
+    pub(super) fn tensor(&self, device: &Device) -> Result<Tensor> {
         let shape = self.share.as_ref().map_or(self.shape.clone(), |share| vec![share.len()]);
-        Tensor::from_bytes(self.bytes.to_vec(), shape, self.dtype, device)
+        Ok(Tensor::from_bytes(Arc::unwrap_or_clone(self.bytes.get()?), shape, self.dtype, device))
     }
 
     /// The whole that this is a share of. A variable that loads it takes the share back, so nothing is gathered.
-    pub(super) fn as_share_among(&self, ranks: &Sharding, device: &Device) -> Tensor {
-        let (mut bytes, length) =
-            (self.bytes.to_vec(), ranks.share_length(self.shape.iter().product()));
+    pub(super) fn as_share_among(&self, ranks: &Sharding, device: &Device) -> Result<Tensor> {
+        let length = ranks.share_length(self.shape.iter().product());
+        let mut bytes = Arc::unwrap_or_clone(self.bytes.get()?);
         bytes.resize(length * self.dtype.size(), 0);
-        ranks.gather(&Tensor::from_bytes(bytes, [length], self.dtype, device), &self.shape, None)
+        let share = Tensor::from_bytes(bytes, [length], self.dtype, device);
+        Ok(ranks.gather(&share, &self.shape, None))
     }
 
     /// A CRC-32 of it with its dtype and shape.
-    pub fn checksum(&self) -> u32 {
+    pub fn checksum(&self) -> Result<u32> {
         let mut hasher = crc32fast::Hasher::new();
         hasher.update(self.dtype.to_string().as_bytes());
         self.shape.iter().for_each(|&size| hasher.update(&(size as u64).to_le_bytes()));
-        hasher.update(&self.bytes);
-        hasher.finalize()
+        hasher.update(&self.bytes.get()?);
+        Ok(hasher.finalize())
     }
 }
 
@@ -66,9 +100,10 @@ impl StateDict {
         self.values.keys().map(String::as_str)
     }
 
-    /// The value under `name`, as a tensor on `device`. A [share](super::Stateful::read_shares) is flat.
+    /// The value under `name`, as a tensor on `device`. A [share](super::Stateful::store_shares) is
+    /// flat, and is absent if its file can no longer be read.
     pub fn get(&self, name: &str, device: &Device) -> Option<Tensor> {
-        self.values.get(name).map(|value| value.tensor(device))
+        self.values.get(name)?.tensor(device).inspect_err(|error| log::error!("{error}")).ok()
     }
 
     /// Reads `tensor` and keeps its value under `name`, in place of any that is there.
@@ -110,8 +145,56 @@ impl StateDict {
         }
     }
 
-    pub(crate) fn checksums(&self) -> BTreeMap<String, u32> {
-        self.values.iter().map(|(name, value)| (name.clone(), value.checksum())).collect()
+    pub(crate) fn checksums(&self) -> Result<BTreeMap<String, u32>> {
+        self.values.iter().map(|(name, value)| Ok((name.clone(), value.checksum()?))).collect()
+    }
+
+    /// This rank's share of each sharded entry. They are read from the device when they are used,
+    /// which must be before the next step.
+    pub(crate) fn shares_on_device(tree: &Tree<'_>) -> Result<StateDict> {
+        let mut values = BTreeMap::new();
+        for (node, entry) in tree.distinct() {
+            let Some(Slot::Variable(variable)) = Slot::of(entry) else { continue };
+            let Some(ranks) = variable.sharding() else { continue };
+            let (dtype, shape) = (variable.dtype(), variable.shape());
+            let (own, share) =
+                (ranks.share_of(&variable.tensor()), ranks.range(shape.iter().product()));
+            own.compute()?;
+            let unpadded = share.len() * dtype.size();
+            let bytes = Bytes::Elsewhere(Arc::new(move || {
+                let mut bytes = own.to_bytes()?;
+                bytes.truncate(unpadded);
+                Ok(bytes)
+            }));
+            values
+                .insert(tree.outline.path(node), Value { dtype, shape, bytes, share: Some(share) });
+        }
+        Ok(StateDict { values })
+    }
+
+    /// Moves the shares, one at a time, to a file in `folder` that has no name and goes with their last use.
+    pub(crate) fn store_shares_in(&mut self, folder: &Path) -> Result<()> {
+        let mut shares = self.values.values_mut().filter(|value| value.share.is_some()).peekable();
+        if shares.peek().is_none() {
+            return Ok(());
+        }
+        let failed = |error| io_error("write a temporary file in", folder, &error);
+        let (file, mut end) =
+            (Arc::new(Mutex::new(tempfile::tempfile_in(folder).map_err(failed)?)), 0);
+        for value in shares {
+            let bytes = value.bytes.get()?;
+            lock(&file).write_all(&bytes).map_err(failed)?;
+            let (file, folder, start, length) = (file.clone(), folder.to_owned(), end, bytes.len());
+            value.bytes = Bytes::Elsewhere(Arc::new(move || {
+                let (mut file, mut bytes) = (lock(&file), vec![0; length]);
+                let read =
+                    file.seek(SeekFrom::Start(start)).and_then(|_| file.read_exact(&mut bytes));
+                read.map(|()| bytes)
+                    .map_err(|error| io_error("read a temporary file in", &folder, &error))
+            }));
+            end += length as u64;
+        }
+        Ok(())
     }
 }
 
@@ -160,23 +243,20 @@ enum Source {
 pub struct PendingState(Vec<(String, Value<Source>)>);
 
 impl PendingState {
-    /// Queues a copy of every saved entry, without waiting for the device. Sharded ones are gathered,
-    /// unless this rank's `shares` are wanted.
-    pub(crate) fn read(tree: &Tree<'_>, shares: bool) -> Result<PendingState> {
+    /// Queues a copy of every saved entry, without waiting for the device. Sharded ones are
+    /// gathered if it `gathers`, and are otherwise left out.
+    pub(crate) fn read(tree: &Tree<'_>, gathers: bool) -> Result<PendingState> {
         let mut values = Vec::new();
         for (node, entry) in tree.distinct() {
-            let Some(slot) = Slot::of(entry) else { continue };
-            let ((dtype, shape), sharding) = (slot.layout(), slot.sharding().filter(|_| shares));
-            let bytes = match (slot, &sharding) {
-                (Slot::Variable(it), Some(ranks)) => {
-                    Source::Device(ranks.share_of(&it.tensor()).read()?)
-                }
-                (Slot::Variable(variable), None) => Source::Device(variable.tensor().read()?),
-                (Slot::Counter(counter), _) => Source::Host(counter.get().to_le_bytes().to_vec()),
-                (Slot::Flag(flag), _) => Source::Host(vec![flag.get().into()]),
+            let slot = Slot::of(entry).filter(|slot| gathers || slot.sharding().is_none());
+            let Some(slot) = slot else { continue };
+            let (dtype, shape) = slot.layout();
+            let bytes = match slot {
+                Slot::Variable(variable) => Source::Device(variable.tensor().read()?),
+                Slot::Counter(counter) => Source::Host(counter.get().to_le_bytes().to_vec()),
+                Slot::Flag(flag) => Source::Host(vec![flag.get().into()]),
             };
-            let share = sharding.map(|ranks| ranks.range(shape.iter().product()));
-            values.push((tree.outline.path(node), Value { dtype, shape, bytes, share }));
+            values.push((tree.outline.path(node), Value { dtype, shape, bytes, share: None }));
         }
         Ok(PendingState(values))
     }
@@ -193,12 +273,10 @@ impl PendingState {
         }
         let mut values = BTreeMap::new();
         for (name, Value { dtype, shape, bytes, share }) in arrived {
-            let mut bytes = match bytes {
+            let bytes = match bytes {
                 Source::Device(readback) => readback.into_bytes()?,
                 Source::Host(bytes) => bytes,
             };
-            // A share's padding stays behind.
-            bytes.truncate(share.as_ref().map_or(usize::MAX, |share| share.len() * dtype.size()));
             values.insert(name, Value { dtype, shape, bytes: bytes.into(), share });
         }
         Ok(StateDict { values })

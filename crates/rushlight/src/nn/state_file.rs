@@ -61,7 +61,9 @@ impl StateDict {
             let header = header(&values, notes)?;
             file.write_all(&(header.len() as u64).to_le_bytes())?;
             file.write_all(&header)?;
-            values.iter().try_for_each(|(_, value)| file.write_all(&value.bytes))
+            values.iter().try_for_each(|(_, value)| {
+                file.write_all(&value.bytes.get().map_err(io::Error::other)?)
+            })
         })
         .map_err(|error| io_error("write", path, &error))
     }
@@ -75,7 +77,7 @@ fn header(values: &[(&String, &Value)], notes: HashMap<String, String>) -> io::R
         let Some(&(_, dtype)) = pair.filter(|_| name != "__metadata__") else {
             return Err(io::Error::other(format!("safetensors cannot hold `{name}`")));
         };
-        let data_offsets = (end, end + value.bytes.len());
+        let data_offsets = (end, end + value.shape.iter().product::<usize>() * value.dtype.size());
         end = data_offsets.1;
         infos.push((name.clone(), TensorInfo { dtype, shape: value.shape.clone(), data_offsets }));
     }

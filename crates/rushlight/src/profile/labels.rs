@@ -171,6 +171,7 @@ fn op_name(op: &Op) -> String {
         Op::Composite(Composite::CrossEntropy) => "cross_entropy",
         Op::Composite(Composite::Sigmoid) => "sigmoid",
         Op::Composite(Composite::Gelu { .. }) => "gelu",
+        Op::Composite(Composite::FromFp8) => "from_fp8",
         Op::Composite(Composite::Lerp) => "lerp",
         Op::Composite(Composite::AdamUpdate) => "adam",
     };

@@ -25,9 +25,11 @@ pub(super) fn bytes(action: &Action) -> u64 {
             product(&[m + n, k, input_dtype.size()]) + operands
                 - operand_bytes(&fused.kernel.operands[fused.product])
         }
-        Action::Narrow(Narrowing { lines, length, copies, .. }) => {
-            // The search for the largest magnitude reads the matrix too.
-            product(&[*lines, *length, 2 * size_of::<u16>() + copies.iter().flatten().count()])
+        Action::Narrow(narrowing @ Narrowing { lines, length, scaling, copies, .. }) => {
+            // A search for the largest magnitude reads the matrix too.
+            let reads = 1 + usize::from(scaling.is_some_and(|it| it.largest.is_none()));
+            let moved = reads * narrowing.element_bytes() + copies.iter().flatten().count();
+            product(&[*lines, *length, moved])
         }
         Action::Abreast(actions) => actions.iter().map(bytes).sum(),
         Action::Library(call) => call.op.describe(|op| op.bytes()),

@@ -1,7 +1,6 @@
 //! What ties a recorded collective to the communicator that will carry it.
 
 use std::sync::{Arc, Mutex, MutexGuard};
-use std::time::Duration;
 
 use rushlight_ir::library::Collective;
 use rushlight_ir::streams::{Marker, Queue};
@@ -17,11 +16,6 @@ pub(crate) trait Carrier: Send + Sync {
 
     /// Whether its user has asked that ranks compare what they run.
     fn is_checked(&self) -> bool;
-
-    fn timeout(&self) -> Duration;
-
-    /// The error that has ended it, if one has.
-    fn failure(&self) -> Result<()>;
 
     /// Waits until no earlier operation has a use for the engine.
     fn await_turn(&self);

@@ -15,6 +15,21 @@ impl Tensor {
     /// Evaluates the tensor and starts copying it to the host, without waiting for either.
     pub fn read(&self) -> Result<Readback> {
         let device = self.device().clone();
+        let (tensor, mut engine) = self.computed()?;
+        let download = engine.download(&tensor)?;
+        let mark = engine.health.mark();
+        drop(engine);
+        Ok(Readback { download, mark, dtype: self.dtype(), count: self.numel(), device })
+    }
+
+    /// Queues the work that this tensor still needs, if any.
+    pub(crate) fn compute(&self) -> Result<()> {
+        self.computed().map(drop)
+    }
+
+    /// The tensor that then has the values, with the engine still locked.
+    fn computed(&self) -> Result<(Tensor, std::sync::MutexGuard<'_, crate::engine::Engine>)> {
+        let device = self.device();
         // A communicator's own worker reads such tensors.
         let is_evaluated = self.behind_aliases().has_values();
         let mut engine = if is_evaluated { device.engine() } else { device.engine_for_flush() };
@@ -24,10 +39,7 @@ impl Tensor {
         } else if engine.deferred.is_some() {
             device.evaluate(&mut engine, &[])?;
         }
-        let download = engine.download(&tensor)?;
-        let mark = engine.health.mark();
-        drop(engine);
-        Ok(Readback { download, mark, dtype: self.dtype(), count: self.numel(), device })
+        Ok((tensor, engine))
     }
 
     /// Waits for the elements, in row-major order. See [`Element`] for the types that fit.

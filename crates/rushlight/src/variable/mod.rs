@@ -1,5 +1,6 @@
 //! Variables and parameters: the only things on a device that change.
 
+mod packed;
 mod parameter;
 mod shares;
 
@@ -10,13 +11,13 @@ use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use rushlight_ir::backend::Buffer;
 use rushlight_ir::graph::Op;
 
+use self::packed::Packed;
 pub use self::parameter::Parameter;
 pub(crate) use self::parameter::WeakParameter;
 pub(crate) use self::shares::Placement;
 use self::shares::Whole;
 use crate::engine::node::{Data, Kind, Stored, Tracking};
 use crate::engine::{Engine, lock};
-use crate::four_bit::Packed;
 use crate::scope::Scope;
 use crate::sharding::Meeting;
 use crate::{DType, Device, Result, Tensor};
@@ -64,7 +65,7 @@ struct State {
     is_listed: bool,
     /// The same value in the type that autocast asked for.
     narrow_copy: Option<Variable>,
-    /// The value in four bits. The buffer is then empty, and `stored` tells only the type and the device.
+    /// The value in four or eight bits. The buffer is then empty, and `stored` tells only the type and the device.
     packed: Option<Arc<Packed>>,
     placement: Option<Placement>,
     /// Present if the buffer and the versions are only this rank's share.
@@ -99,7 +100,7 @@ impl State {
 
     fn shape(&self) -> &[usize] {
         match (&self.packed, &self.whole) {
-            (Some(packed), _) => &packed.shape,
+            (Some(packed), _) => packed.shape(),
             (_, Some(whole)) => &whole.shape,
             _ => self.stored.shape(),
         }
@@ -174,7 +175,7 @@ impl Variable {
 
     #[track_caller]
     fn assign_locked(&self, state: &mut State, version: Tensor) {
-        assert!(state.packed.is_none(), "assign: a parameter in four bits can only be loaded");
+        assert!(state.packed.is_none(), "assign: a packed parameter can only be loaded");
         if let Some(copy) = &state.narrow_copy {
             let narrow = untracked(Op::Cast, &[&version], copy.dtype());
             copy.assign_locked(&mut copy.state(), narrow);

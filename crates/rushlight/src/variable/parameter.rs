@@ -4,9 +4,10 @@ use std::ops::Deref;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use super::{Placement, Shared, Variable};
+use super::{Packed, Placement, Shared, Variable};
+use crate::eight_bit::EightBit;
 use crate::engine::node::{Kind, Tracking};
-use crate::four_bit::{NF4_BLOCK, Packed};
+use crate::four_bit::{NF4_BLOCK, Nibbles};
 use crate::nn::{Snapshot, invalid};
 use crate::scope::Scope;
 use crate::{DType, Device, FourBit, Groups, Result, Sharding, Tensor, on_host};
@@ -48,8 +49,15 @@ impl Parameter {
         device: &Device,
     ) -> Result<Parameter> {
         let parameter = Parameter::new(&Tensor::zeros([0], dtype, device))?;
-        parameter.hold(Packed::zeros(shape, block, dtype, parameter.placement(), device)?)?;
-        Ok(parameter)
+        let zeros = Nibbles::zeros(shape, block, dtype, parameter.placement(), device)?;
+        parameter.hold(Packed::Four(zeros)).map(|()| parameter)
+    }
+
+    /// A frozen matrix of zeros in bf16 that takes only the memory of [one in FP8](Self::pack_fp8).
+    pub fn fp8_zeros(shape: [usize; 2], device: &Device) -> Result<Parameter> {
+        let parameter = Parameter::new(&Tensor::zeros([0], DType::BF16, device))?;
+        let zeros = EightBit::zeros(&shape, parameter.placement(), device)?;
+        parameter.hold(Packed::Eight(zeros)).map(|()| parameter)
     }
 
     /// Records that it takes random values with the standard deviation `spread`. They are normal, or
@@ -77,8 +85,29 @@ impl Parameter {
         let device = self.device();
         let old = self.0.state().packed.clone();
         self.hold(on_host(self.0.0.prefers_host, || {
-            Packed::upload(values, old.as_deref(), self.placement(), &device)
+            let old = old.as_deref().and_then(Packed::nibbles);
+            Nibbles::upload(values, old, self.placement(), &device).map(Packed::Four)
         })?)
+    }
+
+    /// Freezes a matrix, and has it hold `values` rounded to FP8, under one scale, in the place of its own.
+    ///
+    /// Under [`autocast_fp8`](crate::autocast_fp8), products with a bf16 parameter read those bytes as
+    /// they are. Every other use decodes them, as it would [four bits](Self::pack).
+    pub fn pack_fp8(&self, values: &Tensor) -> Result<()> {
+        let shape = self.shape();
+        if values.shape() != shape || shape.len() != 2 || !values.dtype().is_float() {
+            return Err(invalid(format!("a parameter of {shape:?} cannot take {values:?} in FP8")));
+        }
+        let bytes = values.host_bytes().map_or_else(|| values.to_bytes().map(Arc::new), Ok)?;
+        let old = self.0.state().packed.clone();
+        if let Some(Packed::Eight(own)) = old.as_deref() {
+            return own.load(&bytes, values.dtype());
+        }
+        let zeros = || EightBit::zeros(&shape, self.placement(), &self.device());
+        let own = on_host(self.0.0.prefers_host, zeros)?;
+        own.load(&bytes, values.dtype())?;
+        self.hold(Packed::Eight(own))
     }
 
     fn hold(&self, packed: Packed) -> Result<()> {
@@ -88,7 +117,12 @@ impl Parameter {
         Ok(())
     }
 
-    /// Whether it is held in four bits.
+    /// Whether it is held [in FP8](Self::pack_fp8).
+    pub fn is_fp8(&self) -> bool {
+        matches!(self.0.state().packed.as_deref(), Some(Packed::Eight(_)))
+    }
+
+    /// Whether it is held in four bits or in FP8.
     pub fn is_packed(&self) -> bool {
         self.0.state().packed.is_some()
     }
@@ -96,13 +130,13 @@ impl Parameter {
     /// `x · selfᵀ` straight from four bits, where that is faster and no gradient is wanted.
     #[track_caller]
     pub(crate) fn packed_product(&self, x: &Tensor) -> Option<Tensor> {
-        self.packed_for(x).filter(|_| !Scope::current().tracks_gradients)?.product(x)
+        self.packed_for(x).filter(|_| !Scope::current().tracks_gradients)?.nibbles()?.product(x)
     }
 
     /// The same with a matrix for each group.
     #[track_caller]
     pub(crate) fn packed_grouped_product(&self, x: &Tensor, groups: &Groups) -> Option<Tensor> {
-        self.packed_for(x)?.grouped_product(x, groups)
+        self.packed_for(x)?.nibbles()?.grouped_product(x, groups)
     }
 
     /// A product rounds packed values to their first type and to that of `x`, and to none between.
@@ -138,7 +172,10 @@ impl Parameter {
     /// If it is thawed while it [is packed](Self::is_packed).
     #[track_caller]
     pub fn set_trainable(&self, trainable: bool) {
-        assert!(!(trainable && self.is_packed()), "a parameter in four bits cannot be trained");
+        assert!(
+            !(trainable && self.is_packed()),
+            "a parameter in four bits or FP8 cannot be trained"
+        );
         self.0.0.trainable.store(trainable, Ordering::Relaxed);
     }
 }

@@ -110,3 +110,63 @@ fn zeros_stay_zeros_and_an_overflow_is_not_hidden() {
         }
     }
 }
+
+/// A frozen layer's result and its input's gradient. With `stores`, each factor is stored by a step of its own.
+fn through(layer: &Linear, x: &Tensor, upstream: &Tensor, stores: bool) -> [Tensor; 2] {
+    let made = |value: Tensor| {
+        let value = value.tanh().to(DType::BF16);
+        if stores { x.device().step(|| value).unwrap() } else { value }
+    };
+    let (x, upstream) = (made(x.clone()).requiring_grad(), made(upstream.clone()));
+    let step = || {
+        let y = autocast_fp8(|| layer.forward(&x));
+        let [d_x] = (&y * &upstream).sum().grad([&x]);
+        [y.detach(), d_x]
+    };
+    x.device().step(step).unwrap()
+}
+
+fn frozen(weight: &Tensor, is_held: bool) -> Linear {
+    let weight = Parameter::new(&weight.to(DType::BF16)).unwrap();
+    weight.set_trainable(false);
+    if is_held {
+        weight.pack_fp8(&weight.tensor()).unwrap();
+    }
+    weight.device().step(|| weight.tensor().sum()).unwrap();
+    Linear::from_parameters(weight, None).unwrap()
+}
+
+#[test]
+fn a_weight_that_is_held_in_8_bits_is_never_widened_and_gives_the_same_bits() {
+    for device in gpus_with_fp8().chain(dry_run_with_nvrtc()) {
+        let [x, weight, _, upstream] = operands(LARGE, |shape| Tensor::randn(shape, &device));
+        let expected = through(&frozen(&weight, false), &x, &upstream, true);
+        let found = through(&frozen(&weight, true), &x, &upstream, false);
+        let plan = last_plan(&device).text;
+        let counts =
+            ["narrow 2064", "narrow 2096", "turn 2096x2000", " f32/largest", "kernel 1x4192000"];
+        assert_eq!(counts.map(|text| plan.matches(text).count()), [2, 0, 1, 2, 0], "{plan}");
+        for (found, expected) in found.iter().zip(&expected) {
+            assert!(found.to_bytes().unwrap() == expected.to_bytes().unwrap());
+        }
+    }
+}
+
+#[test]
+fn every_device_decodes_a_weight_in_8_bits() {
+    for device in devices() {
+        let values = [448.0, -1.0, 17.0, 19.0, 0.003, 0.0].map(|value: f32| value / 64.0);
+        let weight = Parameter::new(&Tensor::from_vec(values.to_vec(), [2, 3], &device)).unwrap();
+        weight.pack_fp8(&weight.tensor()).unwrap();
+        let expected = [448.0, -1.0, 16.0, 20.0, 2.0 / 512.0, 0.0].map(|value: f32| value / 64.0);
+        assert_eq!(weight.tensor().to_vec::<f32>().unwrap(), expected);
+        assert!(weight.is_fp8() && !weight.is_trainable());
+
+        let drawn = Parameter::fp8_zeros([64, 128], &device).unwrap();
+        drawn.draw(0.02);
+        let spread = drawn.tensor().to(DType::F32).square().mean().sqrt().item::<f32>().unwrap();
+        assert!((spread / 0.02 - 1.0).abs() < 0.05, "{spread}");
+        let error = weight.pack_fp8(&(weight.tensor() * f64::INFINITY)).unwrap_err();
+        assert!(error.to_string().contains("not finite"), "{error}");
+    }
+}

@@ -121,16 +121,33 @@ fn a_huge_head_runs_in_chunks_of_rows() {
     }
 }
 
-/// Too large for the oracle, so the CPU is the reference. No size fills a whole tile.
 #[test]
 fn a_gpu_runs_an_activation_and_its_gradient_inside_the_matmuls() {
+    check_two_fused_matmuls(
+        [&[17_000, 72], &[504, 72], &[504], &[40, 504]],
+        |[x, up, bias, down]| x.linear(up, Some(bias)).gelu_tanh().linear(down, None),
+    );
+}
+
+#[test]
+fn a_gpu_runs_a_gate_inside_the_second_half_of_a_merged_product() {
+    check_two_fused_matmuls(
+        [&[17_000, 72], &[504, 72], &[504, 72], &[40, 504]],
+        |[x, gate, up, down]| {
+            let x = x.to(BF16);
+            (x.linear(gate, None).silu() * x.linear(up, None)).linear(down, None)
+        },
+    );
+}
+
+/// Too large for the oracle, so the CPU is the reference. No size fills a whole tile.
+fn check_two_fused_matmuls(shapes: [&[usize]; 4], forward: impl Fn([&Tensor; 4]) -> Tensor) {
     let results = |device: &Device| {
         device.set_random_state(RandomState::new(1, 0, 0));
-        let weights = [&[17_000, 72][..], &[504, 72], &[504], &[40, 504]]
-            .map(|shape| Parameter::new(&(Tensor::rand(shape, device) - 0.5)).unwrap());
+        let weights =
+            shapes.map(|shape| Parameter::new(&(Tensor::rand(shape, device) - 0.5)).unwrap());
         let step = || {
-            let [x, up, bias, down] = weights.each_ref().map(|weight| weight.tensor());
-            let y = autocast(BF16, || x.linear(&up, Some(&bias)).gelu_tanh().linear(&down, None));
+            let y = autocast(BF16, || forward(weights.each_ref().map(|it| it.tensor()).each_ref()));
             let gradients = y.to(F32).square().sum().backward();
             (y, weights.each_ref().map(|weight| gradients.get(weight).unwrap().clone()))
         };
@@ -138,6 +155,8 @@ fn a_gpu_runs_an_activation_and_its_gradient_inside_the_matmuls() {
         let fused = last_plan(device).text.matches(", into kernel").count();
         (Vec::from_iter([y].iter().chain(&gradients).map(Values::read)), fused)
     };
+    let (_, planned) = results(&rushlight::testing::dry_run());
+    assert_eq!(planned, 2);
     let is_gpu =
         |device: &Device| device.info().backend() == "cuda" || device.info().id() == "nvrtc";
     for device in devices().into_iter().filter(is_gpu) {

@@ -45,6 +45,14 @@ pub(super) fn expand(b: &mut Builder, composite: Composite, args: &[NodeId]) -> 
             b.add(x, step)
         }
         Composite::AdamUpdate => adam_update(b, &args),
+        Composite::FromFp8 => {
+            let shape = b.shape(args[1]);
+            let flat = [shape.iter().product()];
+            let codes = b.reshape(args[1], &flat);
+            let places = b.cast(codes, DType::I64);
+            let entries = b.node(Op::Gather(0), &[x, places], &flat, DType::F32);
+            b.reshape(entries, &shape)
+        }
     }
 }
 

@@ -49,7 +49,7 @@ pub(super) fn merge(graph: &mut Graph) {
 }
 
 fn unit(product: &Node) -> usize {
-    if product.source.fp8 { super::fp8::UNIT } else { UNIT }
+    if product.source.fp8 { crate::plan::Fp8::UNIT } else { UNIT }
 }
 
 /// For each node, the live nodes that use it.

@@ -12,6 +12,7 @@ mod read;
 mod rounding;
 mod shard;
 mod streamed;
+mod unrounded;
 mod write;
 
 pub(crate) use carried::CARRIED;

@@ -14,6 +14,7 @@ use super::bitsandbytes::{self, Parts};
 use super::carried::Carried;
 use super::checksums::{Checksum, Checksums};
 use super::fp8::{self, Scales};
+use super::unrounded::Unrounded;
 use super::{DTYPES, INDEX, Shard, WEIGHTS, saved_buffers};
 use crate::WeightMap;
 use crate::config::Packing;
@@ -124,6 +125,8 @@ pub(crate) struct Origin {
     pub carried: Carried,
     /// Whether each expert had matrices of its own.
     pub has_experts_apart: bool,
+    /// By the names of the parameters that are held in FP8.
+    pub unrounded: BTreeMap<String, Unrounded>,
 }
 
 impl Weights {
@@ -289,9 +292,10 @@ impl Weights {
             |name: &str| names.contains(&name.replace(".weight", ".lora_A.weight"));
         let mut streamed = self
             .stream(parameters, |name| !has_own_factors(name) && self.factors_of(name).is_some())?;
-        let mut first_dtype = None;
+        let (mut first_dtype, mut unrounded) = (None, BTreeMap::new());
         for (name, parameter) in parameters {
-            if let Some((dtype, checksum)) = streamed.remove(&**name) {
+            if let Some((dtype, checksum, stored)) = streamed.remove(&**name) {
+                unrounded.extend(stored.map(|stored| (name.clone(), stored)));
                 first_dtype.get_or_insert(dtype);
                 self.settle(name, checksum);
                 continue;
@@ -308,7 +312,7 @@ impl Weights {
             }
             parameter.load(&self.map.turned(name, value))?;
         }
-        self.finish(names, first_dtype.unwrap_or(DType::F32))
+        Ok(Origin { unrounded, ..self.finish(names, first_dtype.unwrap_or(DType::F32))? })
     }
 
     pub(super) fn check_parameters(&self, parameters: &[(String, Parameter)]) -> Result<()> {
@@ -329,6 +333,7 @@ impl Weights {
             base_checksum: self.checksums.of_frozen(),
             carried: self.carried,
             has_experts_apart: self.has_experts_apart,
+            unrounded: BTreeMap::new(),
         })
     }
 

@@ -1,5 +1,5 @@
 //! Loads the weights that need no work on the device, on all cores and a piece at a time. Of a sharded
-//! one, a rank reads only its share, unless it is rounded to four bits.
+//! one, a rank reads only its share, unless it is rounded to four or eight bits.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -10,6 +10,7 @@ use rushlight::{DType, ErrorKind, FourBit, Parameter, Result};
 
 use super::checksums::Checksum;
 use super::read::{Form, Stored, Weights};
+use super::unrounded::Unrounded;
 use crate::errors::invalid;
 
 struct Source<'a> {
@@ -21,14 +22,16 @@ struct Source<'a> {
     is_rounded: bool,
 }
 
+/// A parameter's stored type, its checksum, and if it went into FP8 the way back.
+type Streamed = (DType, Checksum, Option<Unrounded>);
+
 impl Weights {
-    /// Fills those of `parameters` that are stored as they are held, but for their type. Returns for
-    /// each the stored type, and its checksum.
+    /// Fills those of `parameters` that are stored as they are held, but for their type.
     pub(super) fn stream<'a>(
         &self,
         parameters: &'a [(String, Parameter)],
         is_merged: impl Fn(&str) -> bool,
-    ) -> Result<BTreeMap<&'a str, (DType, Checksum)>> {
+    ) -> Result<BTreeMap<&'a str, Streamed>> {
         let source = |(name, parameter): &'a (String, Parameter)| {
             let stored = self
                 .get(name)
@@ -40,15 +43,19 @@ impl Weights {
         };
         let (sources, model) = (Vec::from_iter(parameters.iter().filter_map(source)), &self.model);
         let loaded = sources.par_iter().with_max_len(1).map(|(_, it)| it.load(model));
-        let mut checksums = loaded.collect::<Result<Vec<_>>>()?;
+        let (mut checksums, unrounded): (Vec<_>, Vec<_>) = loaded.collect::<Result<_>>()?;
         let shares = sources.iter().map(|(_, it)| it).zip(&mut checksums);
         join(
-            shares.filter(|(it, _)| !it.is_rounded && it.parameter.sharding().is_some()).collect(),
+            shares
+                .filter(|(it, _)| {
+                    !it.is_rounded && !it.parameter.is_fp8() && it.parameter.sharding().is_some()
+                })
+                .collect(),
         )?;
         Ok(sources
             .iter()
-            .zip(checksums)
-            .map(|((name, it), sum)| (*name, (it.dtype, sum)))
+            .zip(checksums.into_iter().zip(unrounded))
+            .map(|((name, it), (sum, unrounded))| (*name, (it.dtype, sum, unrounded)))
             .collect())
     }
 }
@@ -69,7 +76,12 @@ fn join(shares: Vec<(&Source<'_>, &mut Checksum)>) -> Result<()> {
 }
 
 impl Source<'_> {
-    fn load(&self, model: &Path) -> Result<Checksum> {
+    fn load(&self, model: &Path) -> Result<(Checksum, Option<Unrounded>)> {
+        if self.parameter.is_fp8() {
+            let (unrounded, checksum) =
+                Unrounded::load(self.stored, self.dtype, self.parameter, model)?;
+            return Ok((checksum, Some(unrounded)));
+        }
         let first = if self.is_rounded { 0 } else { self.parameter.own_range().start };
         let (mut checksum, mut offset) = (Checksum::new(self.dtype), first * self.dtype.size());
         let mut read = |piece: &mut [u8]| {
@@ -92,7 +104,7 @@ impl Source<'_> {
                 read(&mut stored).map(|()| convert(&stored, self.dtype, piece, wanted))
             })?;
         }
-        Ok(checksum)
+        Ok((checksum, None))
     }
 }
 

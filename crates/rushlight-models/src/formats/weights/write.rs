@@ -25,6 +25,8 @@ pub(crate) struct Entry {
     pub rows: Option<Rows>,
     /// Whether it is more than a parameter as it lies.
     pub is_computed: bool,
+    /// If present, it gives the true value, and `value` is only like that.
+    pub later: Option<Box<dyn FnOnce() -> Result<Tensor>>>,
 }
 
 /// A tensor as a file holds it, whose bytes are made when their turn comes.
@@ -48,10 +50,13 @@ impl From<Entry> for Raw {
 
 impl Entry {
     pub fn exact((name, value): (String, Tensor)) -> Self {
-        Self { name, value, rows: None, is_computed: false }
+        Self { name, value, rows: None, is_computed: false, later: None }
     }
 
     fn into_bytes(self) -> Result<Vec<u8>> {
+        if let Some(later) = self.later {
+            return later()?.to_bytes();
+        }
         let mut bytes = self.value.to_bytes()?;
         if let Some(Rows { ids, values }) = self.rows {
             let width = bytes.len() / self.value.size(0);

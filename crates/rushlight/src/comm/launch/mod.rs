@@ -22,6 +22,12 @@ const LAUNCHERS: [(&str, [&str; 3]); 4] = [
     ("mpirun", ["PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"]),
     ("srun", ["SLURM_PROCID", "SLURM_NTASKS", "SLURM_LOCALID"]),
 ];
+const LOCAL_SIZES: [&str; 4] = [
+    "LOCAL_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    "MPI_LOCALNRANKS",
+    "SLURM_STEP_TASKS_PER_NODE",
+];
 
 /// This process's place among those that `torchrun`, `mpirun` or `srun` has started.
 #[derive(Clone, Debug)]
@@ -30,6 +36,7 @@ pub struct Launch {
     rank: usize,
     size: usize,
     local_rank: usize,
+    local_size: usize,
     /// Absent where only MPI can carry the start-up exchange.
     meeting: Option<Meeting>,
 }
@@ -91,7 +98,13 @@ impl Launch {
         let token = text("RUSHLIGHT_JOB_TOKEN").unwrap_or_else(|| ids.join("/"));
         let is_store = text("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True");
         let meeting = host.map(|host| Meeting { host, port, is_store, token });
-        Ok(Some(Launch { launcher, rank, size, local_rank, meeting }))
+        // Slurm writes a list such as `4(x2),3`.
+        let counted = |name: &&str| {
+            let text = variable(name)?;
+            text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
+        };
+        let local_size = LOCAL_SIZES.iter().find_map(counted).unwrap_or(local_rank + 1);
+        Ok(Some(Launch { launcher, rank, size, local_rank, local_size, meeting }))
     }
 
     /// `torchrun`, `mpirun` or `srun`.
@@ -112,6 +125,11 @@ impl Launch {
     /// This process's number among those on its machine, by which to choose a device.
     pub fn local_rank(&self) -> usize {
         self.local_rank
+    }
+
+    /// The number of processes on its machine, as far as the launcher tells.
+    pub fn local_size(&self) -> usize {
+        self.local_size
     }
 
     /// The best transport for `device`: NCCL on CUDA, and otherwise MPI.

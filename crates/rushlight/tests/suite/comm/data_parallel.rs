@@ -85,7 +85,8 @@ pub fn check_against_one_rank(comm: &Communicator) -> Result<()> {
             }
         }
         assert_near(&model.state_dict()?, &alone.state_dict()?)?;
-        let (own, whole) = (optimizer.read_shares()?.wait()?, reference.state_dict()?);
+        let (own, whole) =
+            (optimizer.store_shares(&std::env::temp_dir())?, reference.state_dict()?);
         assert_eq!(
             own.get("0.weight.exp_avg", device).unwrap().numel() < WIDTH * WIDTH,
             is_sharded

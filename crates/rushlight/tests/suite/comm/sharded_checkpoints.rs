@@ -32,7 +32,7 @@ fn save(folder: &Path, size: usize, steps: &[usize]) {
         for &step in steps {
             model.load_state_dict(&raised(&first, step - 1)?)?;
             checkpoints
-                .attach(model.read_shares()?.wait()?.rename(|it| Some(format!("earlier.{it}")))?);
+                .attach(model.store_shares(folder)?.rename(|it| Some(format!("earlier.{it}")))?);
             model.load_state_dict(&raised(&first, step)?)?;
             checkpoints.save(step, &[("model", &model)], json!(comm.rank()))?;
         }
@@ -126,5 +126,51 @@ fn ranks_without_a_folder_in_common_are_refused_at_once() {
     on_devices(&cpus(2), options(), |comm| {
         let own = tempfile::tempdir().unwrap();
         assert_error(open(own.path(), &comm).map(drop), &["rank 1 does not see", "in common"]);
+    });
+}
+
+#[test]
+fn a_checkpoint_that_was_renamed_keeps_its_shares() {
+    let temporary = tempfile::tempdir().unwrap();
+    let folder = temporary.path();
+    let [file, aside] = ["step-00000001.safetensors", "kept"].map(|name| folder.join(name));
+    save(folder, 2, &[1]);
+    fs::rename(&file, &aside).unwrap();
+    save(folder, 2, &[2, 3, 4]);
+    (3..=4).for_each(|step| {
+        fs::remove_file(folder.join(format!("step-{step:08}.safetensors"))).unwrap()
+    });
+    fs::rename(&aside, &file).unwrap();
+    resume(folder, 3, 1);
+}
+
+#[test]
+fn every_rank_names_the_share_that_one_finds_damaged() {
+    let folder = tempfile::tempdir().unwrap();
+    save(folder.path(), 2, &[1]);
+    let file = folder.path().join("step-00000001.shares-0/rank-1.safetensors");
+    let mut bytes = fs::read(&file).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(file, bytes).unwrap();
+    on_ranks(2, |comm| {
+        let (model, mut checkpoints) = open(folder.path(), comm)?;
+        let resumed = checkpoints.resume(&[("model", &model)]);
+        assert_error(resumed.map(drop), &["rank-1.safetensors", "its checksum"]);
+        Ok(())
+    });
+}
+
+#[test]
+fn a_whole_parameter_may_start_as_part_of_a_sharded_one() {
+    on_ranks(2, |comm| {
+        let device = comm.device();
+        let table = rushlight::sharded(Some(comm.sharding()), || {
+            Parameter::new(&Tensor::randn([40, 8], device))
+        })?;
+        let row = Parameter::new(&table.tensor().detach().narrow(0, 39, 1))?;
+        let both = vec![table, row];
+        comm.broadcast_state(&both, 0)?;
+        assert_eq!(both[1].tensor().to_vec::<f32>()?, both[0].tensor().to_vec::<f32>()?[39 * 8..]);
+        Ok(())
     });
 }

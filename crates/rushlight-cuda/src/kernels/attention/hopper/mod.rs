@@ -55,8 +55,13 @@ fn boxes(problem: &AttentionProblem) -> usize {
 }
 
 /// The warpgroups that multiply. Shared memory holds the gradient's tiles of a large head for only one.
+/// A small head's forward pass waits for its exponentials, and has the registers for a third.
 fn groups(problem: &AttentionProblem, is_gradient: bool) -> usize {
-    if is_gradient && boxes(problem) > 2 { 1 } else { 2 }
+    match (is_gradient, boxes(problem)) {
+        (true, 3..) => 1,
+        (false, 1) if problem.dropout_bits == 0 => 3,
+        _ => 2,
+    }
 }
 
 /// The size of a `Record`.
@@ -157,6 +162,10 @@ fn sweep(pass: Pass, problem: &AttentionProblem, parts: usize, gpu: &Gpu) -> Sou
         ("u32 SPAN", span),
         ("u32 SLOTS", slots),
         ("u32 STAGES", stages),
+        // A pipeline holds two stages at once.
+        ("u32 PIPELINES", (stages > 2).into()),
+        ("u32 TURNS", (groups == 2 && (pass != Pass::Output || boxes <= 2)).into()),
+        ("u32 PREFETCHES", (pass == Pass::Output && boxes == 2).into()),
     ]);
     let name = match pass {
         Pass::Output => "hopper_attention_output",

@@ -121,6 +121,10 @@ INLINE void fetch(Memory memory, const Arguments& args, const Maps& maps) {
                 const u32 to = memory.own(slots.stage, group, tile);
                 fetch_tile(to, BOX_BYTES, maps.own(tile), top + 64 * group, BY_KEY ? kv_head : head, entry, filled);
             }
+            // With one slot, the next block's tiles cannot set out for it before this block is done.
+            if (PREFETCHES && next.top != NOWHERE) EACH(group, GROUPS) EACH(tile, OWN_TILES) EACH(box, BOXES) {
+                prefetch_tile(maps.own(tile), 64 * box, next.top + 64 * group, BY_KEY ? next.kv_head : next.head, next.entry);
+            }
             has_own = true;
         };
         const u32 end_head = (head + 1) * swept_heads(args);
@@ -164,9 +168,14 @@ struct Worker {
     // The columns that some of its rows see, and those that all do.
     Range by_some, by_all;
 
-    // Two warpgroups take turns at the exponentials, so that the products of one run meanwhile.
-    INLINE void take_turn() const { if (GROUPS == 2) meet_at_barrier(1 + group, 2 * GROUP); }
-    INLINE void pass_turn() const { if (GROUPS == 2) arrive_at_barrier(2 - group, 2 * GROUP); }
+    // Two warpgroups take TURNS at starting a softmax, so that the products of one run beside the other's.
+    INLINE void take_turn() const { if (TURNS) meet_at_barrier(1 + group, 2 * GROUP); }
+    INLINE void pass_turn() const { if (TURNS) arrive_at_barrier(2 - group, 2 * GROUP); }
+
+    INLINE void give_up(u32 barrier) const {
+        __syncwarp();
+        if (lane() == 0) arrive(barrier);
+    }
 
     INLINE u32 own(u32 tile) const { return memory.own(slots.stage, group, tile); }
     // Each of the thread's two rows, among the warpgroup's and among all.
@@ -192,10 +201,15 @@ struct Worker {
         by_some = {first.start, place.top < rows_of(args) ? last.end : 0}, by_all = {last.start, first.end};
     }
 
+    // Those of the whole block.
+    INLINE Range swept_cols() const {
+        const i32 block_top = -64 * (i32)group;
+        return same_in_warp(swept_by(seen_by(block_top), seen_by(block_top + BLOCK_ROWS - 1)));
+    }
+
     // Calls `work` on each span that a row sees, which must take one turn. The block's own tiles are then given up.
     template <class Work> INLINE void sweep(Work work) {
-        const i32 block_top = -64 * (i32)group;
-        const Range cols = same_in_warp(swept_by(seen_by(block_top), seen_by(block_top + BLOCK_ROWS - 1)));
+        const Range cols = swept_cols();
         const auto sees = [&](i32 col) { return col + 64 > by_some.start && col < by_some.end; };
         const u32 end_head = (place.head + 1) * swept_heads(args);
         _Pragma("unroll 1") for (u32 query_head = place.head * swept_heads(args); query_head < end_head; ++query_head) {
@@ -210,12 +224,10 @@ struct Worker {
                 } else {
                     take_turn(), pass_turn();
                 }
-                __syncwarp();
-                if (lane() == 0) arrive(memory.emptied(ring.stage));
+                give_up(memory.emptied(ring.stage));
             }
         }
-        __syncwarp();
-        if (lane() == 0) arrive(memory.slot_emptied(slots.stage));
+        give_up(memory.slot_emptied(slots.stage));
     }
 
     // Starts the dot product of each row of an own tile with each vector of the swept tile of that number.
@@ -296,10 +308,10 @@ template <class Begin, class Work> INLINE void run(const Arguments& args, const 
     const u32 group = same_in_warp(threadIdx.x / GROUP);
     // A lone warpgroup has all the registers that a thread can name from the start.
     if (group == GROUPS) {
-        if (GROUPS == 2) take_registers<40>();
+        if (GROUPS > 1) take_registers<GROUPS == 2 ? 40 : 32>();
         if (threadIdx.x % GROUP == 0) fetch(memory, args, maps);
     } else {
-        if (GROUPS == 2) take_registers<232>();
+        if (GROUPS > 1) take_registers<GROUPS == 2 ? 232 : 160>();
         Worker worker = {memory, group, args};
         begin();
         if (group == 1) worker.pass_turn();
