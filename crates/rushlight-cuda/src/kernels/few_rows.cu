@@ -68,10 +68,13 @@ template <class P> struct Packed {
     }
 
     INLINE Words<16> factors(int half, const float* meanings) const {
+        // The shuffle stays within the four threads of an output, and asks the one that has this block's scale.
         const float own = __shfl_sync(WHOLE_WARP, scale, half / 2, 4);
         Words<16> pairs;
         EACH(i, 4) {
-            // Each byte becomes its code's offset in the table, whose 16 floats lie in 16 banks.
+            // Each byte becomes its code's offset in the table, whose 16 floats lie in 16 banks. Either shift puts a
+            // code at the bits 2 to 5, which is four times the code. The selector 0x4440 then picks one byte and fills
+            // up with zeros.
             const u32 word = codes[half / 2].word[i / 2], offsets = (half % 2 == 0 ? word >> 2 : word << 2) & 0x3c3c3c3cu;
             const auto value = [&](int byte) {
                 return round_to<typename P::Stored>(*(const float*)((const u8*)meanings + __byte_perm(offsets, 0, 0x4440 + byte)) * own);
@@ -92,6 +95,7 @@ template <class P> INLINE void store_sum(const Addresses& at, u32 row, u32 outpu
 
 template <class P, class Weights> INLINE void on_tensor_cores(const Addresses& at, u32 block) {
     constexpr u32 ROW_TILES = (P::ROWS + 15) / 16, OF_WARP = 8 * P::TILES, OF_BLOCK = WARPS / P::SPLIT * OF_WARP;
+    // In the instruction's layout, `quad` is a thread's row of the left factor and its output in the right one.
     const u32 warp = threadIdx.x / WARP, quad = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
     let_next_start();
     Weights weights[P::TILES];
@@ -121,6 +125,7 @@ template <class P, class Weights> INLINE void on_tensor_cores(const Addresses& a
             EACH(tile, P::TILES) {
                 const Words<16> b = weights[tile].factors(half, meanings);
                 EACH(r, ROW_TILES) EACH(i, 2) {
+                    // A product takes four of the thread's eight inputs, from its upper row and its lower one.
                     const u32 *upper = rows[2 * r].word + 2 * i, *lower = rows[2 * r + 1].word + 2 * i;
                     const u32 a[4] = {upper[0], lower[0], upper[1], lower[1]};
                     add_product(sums[r][tile], a, b.word + 2 * i);
@@ -130,6 +135,7 @@ template <class P, class Weights> INLINE void on_tensor_cores(const Addresses& a
         if (P::INPUTS > P::SPLIT * ROUND && first + P::SPLIT * ROUND < P::INPUTS) load(first + P::SPLIT * ROUND);
     }
 
+    // The warps that have shared the inputs add up their sums here, in a fixed order.
     extern __shared__ float shared[];
     const auto of_warps = (float (*)[P::ROWS][OF_WARP])shared;
     EACH(r, ROW_TILES) EACH(tile, P::TILES) EACH(i, 4) {

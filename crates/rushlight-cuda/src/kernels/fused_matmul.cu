@@ -16,14 +16,19 @@ struct Memory {
     u32 start;
     INLINE u32 a(u32 stage) const { return start + stage * STAGE_BYTES; }
     INLINE u32 b(u32 stage) const { return a(stage) + A_BYTES; }
-    // Each vector of 16 bytes is moved by its row, so that neither writer nor reader meets itself in a bank.
+    // Vector `v` of 16 bytes in row `r` lies at `v ^ r % 8`. The writer stores the same vector of eight rows at once,
+    // which would otherwise all lie in the same four banks. The reader takes a whole row, whose order costs it nothing.
     INLINE u32 result(u32 row, u32 vector) const { return a(STAGES) + row * RESULT_ROW_BYTES + (vector ^ row % 8) * 16; }
     INLINE u32 filled(u32 stage) const { return result(TILE_ROWS, 0) + 8 * stage; }
     INLINE u32 emptied(u32 stage) const { return filled(STAGES + stage); }
+    // The result has one buffer. It is `written` when both halves are in it, and `taken` when all its rows have been
+    // read.
     INLINE u32 written() const { return filled(2 * STAGES); }
     INLINE u32 taken() const { return written() + 8; }
 };
 
+// The blocks of a cluster count the same tiles, even where the lower one lies past the last row: each needs the other's
+// half of b.
 #define EACH_TILE for (u32 tile = blockIdx.x / 2; tile < TILES; tile += gridDim.x / 2)
 INLINE u32 top_of(u32 tile) { return (tile / TILES_ACROSS * 2 + blockIdx.x % 2) * TILE_ROWS; }
 INLINE u32 left_of(u32 tile) { return tile % TILES_ACROSS * TILE_COLS; }
@@ -33,6 +38,8 @@ INLINE void fetch_factors(Memory memory, const TensorMap& a, const TensorMap& b)
     EACH_TILE for (u32 term = 0; term < TERMS; term += DEPTH, ring.advance()) {
         const u32 filled = memory.filled(ring.stage);
         wait_for(memory.emptied(ring.stage), ring.parity ^ 1);
+        // This counts the half of b that the other block sends. That may land first, but the phase cannot end before
+        // this arrival.
         arrive_and_expect(filled, STAGE_BYTES);
         copy_tile(memory.a(ring.stage), a, term, top_of(tile), filled);
         EACH(i, 2) {
@@ -43,11 +50,14 @@ INLINE void fetch_factors(Memory memory, const TensorMap& a, const TensorMap& b)
 }
 
 INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias) {
+    // `row` is the one whose address this lane gives to `store_block`, not one whose sums it holds.
     const u32 lane = threadIdx.x % WARP, row = half * 64 + threadIdx.x % GROUP / WARP * 16 + lane % 16;
     float sums[128] = {};
     Ring<STAGES> ring;
     u32 parity = 0;
     EACH_TILE {
+        // A word has the biases of the thread's two columns in each eight. They set out now and arrive during the
+        // products.
         u32 biases[32];
         if (HAS_BIAS) EACH(i, 32) {
             const u32 col = left_of(tile) + 8 * i + lane % 4 * 2;
@@ -59,6 +69,8 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
             wait_for(memory.filled(ring.stage), ring.parity);
             begin_products();
             EACH(i, DEPTH / 16) {
+                // Sixteen terms further on is sixteen lines down if b is by row, and otherwise 32 bytes along each
+                // line.
                 const u64 left = b + (B_BY_ROW ? LINE : 2) * i, right = left + 2 * B_PART_BYTES / 16;
                 // A wider instruction would not fit the registers that a thread starts with.
                 start_product<128, B_BY_ROW>(sums, a + 2 * i, left, step + i > 0);
@@ -67,14 +79,17 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
             end_products();
             wait_for_products<0>();
             settle(sums);
+            // Both blocks copy into this stage, so each warp tells both that it is done with it.
             if (lane < 2) arrive_in_block(memory.emptied(ring.stage), lane);
         }
+        // The first tile waits for parity 1, and so finds the buffer free.
         wait_for(memory.taken(), parity ^= 1);
         EACH(block, 16) {
             u32 pairs[4];
             EACH(i, 4) {
                 float low = sums[8 * block + 2 * i], high = sums[8 * block + 2 * i + 1];
                 if (HAS_BIAS) {
+                    // A bf16 is the upper half of a float.
                     low += __uint_as_float(biases[2 * block + i / 2] << 16);
                     high += __uint_as_float(biases[2 * block + i / 2] & 0xffff0000u);
                 }
@@ -113,6 +128,7 @@ template <class Write> INLINE void finish_column_sums(const float (&sums)[LANES]
         EACH(other, FINISHERS) total += by_warp[other][i];
         write(top_of(tile) / TILE_ROWS, left_of(tile) + i, total);
     }
+    // No warp may leave the next tile's sums before these have been read.
     meet_at_barrier(1, FINISHERS * WARP);
 }
 
@@ -121,13 +137,17 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(4 * GROUP
     extern __shared__ u8 dynamic[];
     const Memory memory = {((u32)__cvta_generic_to_shared(dynamic) + 1023) & ~1023u};
     if (threadIdx.x == 0) {
+        // A stage is emptied by the eight warps that multiply in each of two blocks. At the other two, every thread
+        // arrives.
         EACH(stage, STAGES) start_barrier(memory.filled(stage), 1), start_barrier(memory.emptied(stage), 2 * 8);
         start_barrier(memory.written(), 2 * GROUP), start_barrier(memory.taken(), FINISHERS * WARP);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
+    // Neither block may copy to the other before that has made its barriers.
     meet_cluster();
     const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
     if (warp > FINISHERS) {
+        // All start with 128 registers, and these warps get what the others give up.
         take_registers<HAS_BIAS ? 192 : 168>();
         multiply_half(memory, warp / 4 - 2, bias);
     } else {
@@ -150,6 +170,7 @@ $take_loads
 $load_ahead
                     END
                 } else {
+                    // The warp's last rows are in its registers, so the buffer is free before their arithmetic is done.
                     arrive(memory.taken());
                 }
                 EACH_ROW(top + done, left_of(tile))

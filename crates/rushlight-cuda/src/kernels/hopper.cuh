@@ -4,6 +4,8 @@ constexpr u32 GROUP = 4 * WARP;
 
 struct alignas(64) TensorMap { u64 opaque[16]; };
 
+// A phase of the barrier ends once it has had this many arrivals and all the bytes that those expect. The next phase
+// then begins by itself, so a waiter names the phase that it waits for by its parity.
 INLINE void start_barrier(u32 barrier, u32 arrivals) {
     asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
@@ -19,16 +21,20 @@ INLINE void wait_for(u32 barrier, u32 parity) {
 
 INLINE void arrive(u32 barrier) { asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory"); }
 
+// Arrives at the barrier with this address in either block of the cluster.
 INLINE void arrive_in_block(u32 barrier, u32 block) {
     asm volatile("{ .reg .b32 there; mapa.shared::cluster.u32 there, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [there]; }"
                  ::"r"(barrier), "r"(block) : "memory");
 }
 
+// The copies that name this barrier count its bytes off as they land.
 INLINE void arrive_and_expect(u32 barrier, u32 bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 
-// The place in a ring of buffers, and the parity of its barriers.
+// The place in a ring of buffers, and the parity of its barriers, which flips with each lap. A reader waits for
+// `parity`. The writer waits for `parity ^ 1`, which is the readers' lap before, and so passes at once in its first
+// lap.
 template <u32 SIZE> struct Ring {
     u32 stage = 0, parity = 0;
     INLINE void advance() {
@@ -36,6 +42,7 @@ template <u32 SIZE> struct Ring {
     }
 };
 
+// Counts towards a `meet_at_barrier` of other warps, and does not wait.
 INLINE void arrive_at_barrier(u32 barrier, u32 threads) {
     asm volatile("bar.arrive %0, %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
@@ -58,7 +65,7 @@ INLINE void copy_bytes(u32 to, const void* from, u32 bytes, u32 barrier) {
                  ::"r"(to), "l"(from), "r"(bytes), "r"(barrier) : "memory");
 }
 
-// To the same address and barrier in both blocks of the cluster.
+// To the same address and barrier in both blocks of the cluster. The mask 3 has a bit for each.
 INLINE void copy_tile_to_both(u32 to, const TensorMap& map, u32 inner, u32 outer, u32 barrier) {
     asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "
                  "[%0], [%1, {%2, %3}], [%4], %5;"
@@ -76,7 +83,8 @@ template <int COUNT> INLINE void take_registers() {
     else asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT));
 }
 
-// Writes a warp's 16 x 16 block. A lane names row `lane % 16` of the half `lane / 16`.
+// Writes a warp's 16 x 16 block, from four pairs in the order of eight sums. The address that a lane gives has nothing
+// to do with the pairs that it holds: it is that of row `lane % 16` in the half `lane / 16`.
 INLINE void store_block(u32 to, const u32 (&pairs)[4]) {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
                  ::"r"(to), "r"(pairs[0]), "r"(pairs[1]), "r"(pairs[2]), "r"(pairs[3]) : "memory");

@@ -14,6 +14,8 @@ struct Step {
     // The entry at `place` in the list, as sorted so far.
     INLINE Count entry(Count place) const { return SORTED_DIGITS == 0 ? place : scratch<Count>(ORDER)[place]; }
 
+    // A digit has THREADS values. The remainder keeps the shift below 64 in the launches that have no digit left to
+    // sort.
     INLINE u32 next_digit(Count entry) const { return (u64)indices[entry] >> SORTED_DIGITS * DIGIT_BITS % 64 & THREADS - 1; }
 };
 
@@ -21,6 +23,7 @@ struct Step {
 INLINE Count sum_before(Count x, Count& total) {
     __shared__ Count by_warp[THREADS / WARP];
     Count through = x;
+    // Each round doubles the run of lanes that `through` sums, until it reaches back to the warp's first.
     EACH(bit, 5) {
         const Count earlier = __shfl_up_sync(WHOLE_WARP, through, 1 << bit);
         if (threadIdx.x % WARP >= 1u << bit) through += earlier;
@@ -31,6 +34,7 @@ INLINE Count sum_before(Count x, Count& total) {
         if (warp < threadIdx.x / WARP) through += by_warp[warp];
         total += by_warp[warp];
     }
+    // The next call overwrites `by_warp`.
     __syncthreads();
     return through - x;
 }
@@ -66,6 +70,8 @@ INLINE void sort_by_digit(Step step) {
     const Count entry = real ? step.entry(place) : 0;
     const u32 digit = step.next_digit(entry), own_warp = threadIdx.x / WARP;
 
+    // The lanes that have this lane's digit are those that agree with it in every bit. The lane's rank is the number of
+    // them below it, which keeps the sort stable.
     u32 equals = __ballot_sync(WHOLE_WARP, real);
     EACH(bit, DIGIT_BITS) {
         const u32 ones = __ballot_sync(WHOLE_WARP, digit >> bit & 1);
@@ -75,6 +81,8 @@ INLINE void sort_by_digit(Step step) {
 
     EACH(warp, THREADS / WARP) starts[warp][threadIdx.x] = 0;
     __syncthreads();
+    // The barriers in `sum_before` publish these counts. The thread of each digit then turns them into the place where
+    // each warp's entries start.
     if (real && rank == 0) starts[own_warp][digit] = __popc(equals);
     Count total = 0;
     Count start = sum_before(step.scratch<Count>(DIGIT_COUNTS)[threadIdx.x], total);

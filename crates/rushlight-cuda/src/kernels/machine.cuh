@@ -39,6 +39,7 @@ template <int BYTES> struct alignas(BYTES) Words { u32 word[BYTES / 4]; };
 
 INLINE u32 bf16_pair(float low, float high) {
     u32 pair;
+    // The instruction takes the upper half first.
     asm("cvt.rn.bf16x2.f32 %0, %1, %2;" : "=r"(pair) : "f"(high), "f"(low));
     return pair;
 }
@@ -63,6 +64,8 @@ INLINE void finish_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 #else
 
+// Adding just under half a step, and the lowest bit that is kept, rounds a tie to even. A NaN could carry into the
+// sign.
 INLINE u32 bf16_bits(float x) {
     const u32 bits = __float_as_uint(x);
     return x != x ? 0x7fffu : (bits + 0x7fffu + (bits >> 16 & 1u)) >> 16;

@@ -19,9 +19,11 @@ extern "C" __global__ void __launch_bounds__(256) find_largest(const u16* __rest
     for (u32 done = blockIdx.x; done < TILES; done += PARTS) {
         Words<16> lines[8];
         Square(TILES - 1 - done).load(lines, from);
+        // The mask drops both signs, and one instruction compares both halves of a word.
         EACH(i, 8) EACH(k, 4) pair = __vmaxu2(pair, lines[i].word[k] & 0x7fff7fffu);
     }
     __shared__ u32 by_warp[8];
+    // A bf16 in the upper half of a word is the float of the same value.
     const u32 largest = __reduce_max_sync(WHOLE_WARP, max(pair << 16, pair & 0xffff0000u));
     if (threadIdx.x % WARP == 0) by_warp[threadIdx.x / WARP] = largest;
     __syncthreads();
@@ -40,6 +42,7 @@ INLINE u32 narrow_pair(u32 pair, float factor) {
 INLINE void round_square(u32 (&bytes)[8][2], Square square, const u16* __restrict__ from, const Words<16>* __restrict__ by_block, float* __restrict__ scale) {
     Words<16> lines[8];
     square.load(lines, from);
+    // Each warp reads all the parts itself, so it needs no barrier.
     u32 largest = 0;
     EACH(i, PARTS / 4 / WARP) {
         const Words<16> parts = by_block[i * WARP + threadIdx.x % WARP];
@@ -74,15 +77,20 @@ extern "C" __global__ void __launch_bounds__(256) narrow(
     __shared__ Words<8> tile[TILE][16];
     const u32 down = threadIdx.x / 16, across = threadIdx.x % 16;
     EACH(i, 8) {
+        // Each digit of a selector names one of the eight bytes of two words. This one puts byte `i % 4` of two lines
+        // side by side, and 0x5410 joins two such pairs into four lines of column `i`.
         const u32 pick = i % 4 * 0x11 + 0x40;
         Words<8> column;
         EACH(k, 2) {
             const u32 upper = __byte_perm(bytes[4 * k][i / 4], bytes[4 * k + 1][i / 4], pick);
             column.word[k] = __byte_perm(upper, __byte_perm(bytes[4 * k + 2][i / 4], bytes[4 * k + 3][i / 4], pick), 0x5410);
         }
+        // A row of `tile` spans all banks, and sixteen neighbouring threads differ only in `across`. Without the
+        // exclusive or, they would all write to the same two banks.
         tile[across * 8 + i][down ^ across] = column;
     }
     __syncthreads();
+    // `down` and `across` change roles, so that sixteen neighbouring threads write 128 bytes in a row.
     const u64 line = number / TILES_ACROSS * TILE + across * 8, start = number % TILES_ACROSS * TILE + down * 8;
     if (line < LINES && start < LENGTH) EACH(i, 8) *(Words<8>*)(turned + (start + i) * LINES + line) = tile[down * 8 + i][down ^ across];
 }

@@ -69,6 +69,7 @@ INLINE float quick_exp(float x) { return quick_exp2(x * LOG2_E); }
 // The hardware's own tanh is too coarse for `1 + tanh(x)`, which GELU takes at negative x.
 INLINE float quick_tanh(float x) {
     const float away_from_zero = 1.0f - 2.0f * quick_reciprocal(quick_exp2(x * (2.0f * LOG2_E)) + 1.0f);
+    // Near zero the difference above cancels, and `x` itself is off by only x³ / 3.
     return fabsf(x) < 1.0f / 128 ? x : away_from_zero;
 }
 
@@ -89,7 +90,9 @@ INLINE float uniform(u64 key, u64 index) { return (float)(i32)random_bits(key, i
 
 // Threads past the edge of the grid hold made-up values, which are not `real` and never fault.
 template <class T> INLINE T check_index(T index, u64 limit, bool real, u64* fault) {
+    // A negative index becomes a huge one, so one comparison tests both ends.
     if ((u64)(i64)index < limit) return index;
+    // Only the thread that claims the record writes its index, so the two words belong together.
     if (real && atomicCAS(fault, 0ull, limit + 1) == 0) fault[1] = (u64)(i64)index;
     return 0;
 }

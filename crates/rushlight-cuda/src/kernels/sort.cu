@@ -3,7 +3,7 @@
 // A row is sorted in runs of RUN, of which only the first KEPT entries are valid. Each thread finds
 // where its entry goes when WAYS neighbouring runs become one.
 
-// An integer that orders as the float does.
+// An integer that orders as the float does. Both zeros become 0, and every NaN the largest.
 INLINE i32 ordered(float key) {
     const i32 magnitude = __float_as_int(key) & 0x7fffffff;
     return key != key ? 0x7fffffff : __float_as_int(key) < 0 ? -magnitude : magnitude;
@@ -19,11 +19,14 @@ extern "C" __global__ void __launch_bounds__(THREADS) $name(const Key* keys, i64
     const auto entry_at = [&](Count at) { return RUN == 1 ? at : order[at]; };
     const auto key_at = [&](Count at) {
         const auto key = ordered(keys[row * COLS + entry_at(at)]);
+        // Inverting the bits reverses the order, and unlike a negation cannot overflow.
         return DESCENDING ? ~key : key;
     };
 
     const auto key = key_at(place);
     const u64 own_run = place / RUN, first_run = own_run / WAYS * WAYS;
+    // The entry's new place is the number of entries that go before it: those of its own run, and those that a
+    // bisection finds in each other run. So no thread waits for another.
     u64 rank = place % RUN;
     for (u64 run = first_run; run < first_run + WAYS && run * RUN < COLS; ++run) {
         const Count start = run * RUN;

@@ -48,6 +48,7 @@ template <u32 HEIGHT, u32 WIDTH> struct alignas(16) Tile {
         EACH(i, (RUNS + THREADS - 1) / THREADS) {
             const u32 run = i * THREADS + threadIdx.x, row = run / (WIDTH / 8), col = run % (WIDTH / 8) * 8;
             if (RUNS % THREADS == 0 || run < RUNS) {
+                // Where `p` holds, the copy writes zeros and reads nothing, so its address may lie outside the matrix.
                 asm volatile("{ .reg .pred p; setp.eq.u32 p, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, p; }"
                              ::"r"(address(row, col)), "l"(from + row * pitch + col), "r"((u32)(row < rows && col < cols)) : "memory");
             }
@@ -55,6 +56,8 @@ template <u32 HEIGHT, u32 WIDTH> struct alignas(16) Tile {
     }
 
     // Each takes the square at a row and a column of the tile. The name says which index of the factor the rows are.
+    // Lanes `8 q` to `8 q + 7` name the lines of the quarter that goes to `pairs[q]`. A left factor runs through its
+    // rows first and then its terms. Two right ones run through their terms first and then their columns.
     INLINE Factor left_by_rows(u32 row, u32 col) const { return load<false>(row + lane() % 16, col + lane() / 16 * 8); }
     INLINE Factor left_by_terms(u32 row, u32 col) const { return load<true>(row + lane() % 8 + lane() / 16 * 8, col + lane() / 8 % 2 * 8); }
     INLINE Factor right_by_columns(u32 row, u32 col) const { return load<false>(row + lane() % 8 + lane() / 16 * 8, col + lane() / 8 % 2 * 8); }
@@ -66,6 +69,7 @@ template <u32 HEIGHT, u32 WIDTH> struct alignas(16) Tile {
     }
     INLINE void put_turned(u32 row, u32 col, const Factor& factor) {
         const Factor own = factor.turned();
+        // Transposing the whole square also swaps the two quarters off its diagonal.
         put(row, col, {own.pairs[0], own.pairs[2], own.pairs[1], own.pairs[3]});
     }
 

@@ -3,10 +3,13 @@
 // Of the 64 rows of sums, a thread holds the rows `16 * warp + lane / 4` and 8 below. Its sum `i` is in the lower one if
 // `i / 2` is odd, and in the column `i / 4 * 8 + lane % 4 * 2 + i % 2`.
 
+// A tile lies in lines of 128 bytes, which the copy engine swizzles as the products expect: vector `v` of 16 bytes in
+// line `r` lies at `v ^ r % 8`. Both take `r` from the address, so a tile starts at a multiple of 1024.
 constexpr u32 LINE = 128;
 
-// A factor in swizzled lines: 1024 bytes to the next eight lines, and `box_bytes` to the next 64 elements along one.
-// Adding 1 moves it by 16 bytes.
+// A factor in swizzled lines. The fields at the bits 0, 16 and 32 are its address, the `box_bytes` to the next 64
+// elements along a line, and the 1024 bytes to the next eight lines. Bit 62 names the swizzle. All three fields count
+// in 16 bytes, so adding 2 moves a factor 16 elements along its lines, and adding LINE moves it 16 lines down.
 INLINE u64 factor_at(u32 address, u64 box_bytes = 64 * LINE) {
     return (address & 0x3ffff) >> 4 | box_bytes >> 4 << 16 | 1024ull >> 4 << 32 | 1ull << 62;
 }
@@ -24,9 +27,11 @@ INLINE u64 factor_at(u32 address, u64 box_bytes = 64 * LINE) {
 #define PRODUCT_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32." FACTORS " {" FIRST_SUMS "}, "
 #define PRODUCT_128 "wgmma.mma_async.sync.aligned.m64n128k16.f32." FACTORS " {" FIRST_SUMS ", " LATER_SUMS "}, "
 
+// Puts the thread's earlier uses of the sums, and of a factor in registers, before the products that follow.
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
 // Starts 64 x 16 by 16 x COLUMNS, which is 64 or 128. B_BY_ROW says that the lines of b run along its rows.
+// After the factors, the instruction takes whether to add, the signs of a and b, and whether each is transposed.
 template <int COLUMNS, int B_BY_ROW> INLINE void start_product(float* sums, u64 a, u64 b, bool adds) {
     if constexpr (COLUMNS == 64) {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; " PRODUCT_64 "%32, %33, p, 1, 1, 0, %35; }"
@@ -56,6 +61,7 @@ template <int PENDING> INLINE void wait_for_products() {
     asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
 }
 
-// Keeps the compiler from moving a use of these registers across this point.
+// Keeps the compiler from moving a use of these registers across this point. It takes a product to be done with them
+// once it has started, and does not know that the wait concerns them.
 template <int COUNT> INLINE void settle(float (&sums)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+f"(sums[i])::"memory"); }
 template <int COUNT> INLINE void settle(u32 (&pairs)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+r"(pairs[i])::"memory"); }

@@ -58,6 +58,7 @@ template <class T> INLINE Pack<T> pack(const typename T::Value (&values)[LANES])
 
 template <> INLINE Pack<BF16> pack<BF16>(const float (&values)[LANES]) {
     Pack<BF16> packed;
+    // One instruction rounds two lanes. The remainder keeps a single lane from reading past its array.
     EACH(i, (LANES + 1) / 2) packed.word[i] = bf16_pair(values[2 * i], values[(2 * i + 1) % LANES]);
     return packed;
 }
@@ -115,6 +116,7 @@ template <class T> INLINE Pack<T> unstash(const Pack<T>* row, Slot at) {
 
 // The lane in which a counter that starts the vector at `first` equals `wanted`, or else LANES.
 template <class T> INLINE int lane_of(T wanted, u64 first) {
+    // The difference has no sign, so a value below `first` wraps far past the last lane.
     const auto lane = wrapping(wanted) - wrapping((T)first);
     return lane < LANES ? (int)lane : LANES;
 }

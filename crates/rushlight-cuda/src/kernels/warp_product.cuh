@@ -9,7 +9,9 @@
     asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
         : SUMS : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
 
-// Adds 16 x 16 by 16 x 8.
+// Adds 16 x 16 by 16 x 8. Each word of a factor has the two terms from `lane % 4 * 2` of eight. Those of `a` are the
+// upper and the lower row in the first eight terms, and then in the last eight. Those of `b` are the column `lane / 4`
+// in the first eight and in the last.
 INLINE void add_product(float (&sums)[4], const u32* a, const u32* b) {
 #if __CUDA_ARCH__ >= 800
     if constexpr (IS_BF16) PRODUCT("bf16"); else PRODUCT("f16");

@@ -18,6 +18,7 @@ __device__ void store(f16* to, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(to
 // Rounds to nearest even by hand: GPUs before sm_80 have no instruction for it.
 __device__ void store(bf16* to, float x) {
     unsigned bits = __float_as_uint(x);
+    // Adding just under half a step, and the lowest bit that is kept, sends a tie to the even side.
     to->bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
 }
 

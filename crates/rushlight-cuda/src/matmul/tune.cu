@@ -8,6 +8,7 @@ extern "C" __global__ void scramble(u32* words, u64 count, u64 random_bits, u64 
     }
 }
 
+// Each word is weighed by its place. The sum is of integers, so the order of the atomics changes nothing.
 extern "C" __global__ void digest(const u32* words, u64 count, u64* total) {
     u64 own = 0;
     for (u64 i = (u64)blockIdx.x * blockDim.x + threadIdx.x; i < count; i += (u64)gridDim.x * blockDim.x) {

@@ -35,6 +35,7 @@ INLINE Range same_in_warp(Range range) { return {same_in_warp(range.start), same
 INLINE Range seers_of(i32 first, i32 last, const Range* ranges, u32 queries) {
     // Both searches go in one loop, so that their loads wait side by side.
     u32 ended = 0, started = 0;
+    // Each count is found bit by bit, from the highest that `queries` has.
     for (u32 step = 1u << (31 - __clz(queries)); step > 0; step /= 2) {
         if (ended + step <= queries && ranges[ended + step - 1].end <= first) ended += step;
         if (started + step <= queries && ranges[started + step - 1].start <= last) started += step;

@@ -6,6 +6,7 @@
 
 typedef T::Bits Bits;
 constexpr u32 TEAMS = THREADS / TEAM;
+// The elements of a token in the cache: the keys of all its heads, and then their values.
 constexpr u32 TOKEN = 2 * KV_HEADS * HEAD_SIZE;
 // A part's weighted sum of values, its highest score and its sum of weights.
 constexpr u32 RECORD = HEAD_SIZE + 2;
@@ -73,6 +74,7 @@ INLINE void attend(const Arguments& a) {
     const u32 start = length - seen + split * share, end = min(length, start + share);
     const Bits* keys = global(a.cache) + first_head % HEADS / (HEADS / KV_HEADS) * HEAD_SIZE + member * LANES;
 
+    // All teams make the same rounds, even without a position, since a shuffle needs the whole warp.
     for (u32 first = start; first < end; first += AT_ONCE * TEAMS) {
         const auto position = [&](int i) { return first + i * TEAMS + team; };
         i32 pages[AT_ONCE];
@@ -89,6 +91,7 @@ INLINE void attend(const Arguments& a) {
             const float before = highest[h];
             EACH(i, AT_ONCE) {
                 EACH(s, SLOTS) EACH(l, LANES) scores[i] += query[h][s][l] * T::widen(k[i][s].lane[l]);
+                // A team is a power of two of neighbouring lanes, so this leaves the whole dot product in each member.
                 EACH(bit, 5) if (1u << bit < TEAM) scores[i] += __shfl_xor_sync(WHOLE_WARP, scores[i], 1 << bit);
                 const float score = CAPPED ? cap * tanhf(scores[i] * scale / cap) : scores[i] * scale;
                 scores[i] = position(i) < end ? score * LOG2_E : NO_SCORE;

@@ -127,6 +127,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $name(const Arguments at) 
     EACH(step, OF_KEY) EACH(i, 8) by_key[step][i] += as_writer[step][i];
     store(at.keys_grad, by_key);
 
+    // The four threads of a row all get the same sum, so it does not matter whose store lands last.
     EACH(half, 2) memory.by_decayed[top + Square::row(2 * half)] = sum_over_lanes<4>(by_decayed[half]);
     memory.by_last[warp] = sum_over_lanes<WARP>(by_last + carried[0] + carried[1]);
     __syncthreads();

@@ -16,6 +16,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $name(const Arguments at) 
     memory.queries.fetch(at.queries + chunk.keys(), KEY_PITCH, chunk.tokens());
     memory.keys.fetch(at.keys + chunk.keys(), KEY_PITCH, chunk.tokens());
     if (own < CHUNK) {
+        // A token past the end starts a row of its own and writes nothing, so it changes no other token.
         const bool is_real = own < chunk.tokens();
         memory.starts[own] = !is_real || at.starts[chunk.number * CHUNK + own];
         memory.decays[own] = is_real ? at.decays[chunk.gate(own)] : 0.0f;
@@ -53,6 +54,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $name(const Arguments at) 
     }
     __syncthreads();
 
+    // The warps that have no column of T copy the gates out meanwhile.
     if (own >= CHUNK) {
         for (u32 i = own - CHUNK; i < sizeof(Gates) / 16; i += THREADS - CHUNK) ((Words<16>*)&prepared.gates)[i] = ((Words<16>*)&gates)[i];
         return;

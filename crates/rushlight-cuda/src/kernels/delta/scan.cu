@@ -34,11 +34,15 @@ struct Scan {
     INLINE void hold(Factor (&held)[OF_KEY], State* kept, const Gates& gates) {
         EACH(step, OF_KEY) {
             held[step] = rounded(state[step]);
+            // Turned, it is the right factor that finish.cu needs, and each lane there loads what the same lane stores
+            // here.
             if (kept) (*global(kept))[(slice + own) / 16][step][lane()] = held[step].turned();
             EACH(i, 8) state[step][i] *= gates.a[CHUNK - 1];
         }
     }
 
+    // Turns the results back by way of the warp's own columns of `values`, so that a thread stores 16 bytes at once. No
+    // other warp touches those columns, so only its own lanes have to meet.
     INLINE void store(u16* to, Chunk chunk, Stage& stage, const Factor (&values)[ALONG]) const {
         __syncwarp();
         EACH(block, ALONG) stage.values.put_turned(16 * block, own, values[block]);
@@ -131,8 +135,11 @@ struct Scan {
 #pragma unroll 1
         for (u32 step = first;; ++step) {
             Stage& stage = stages[step % STAGES];
+            // The barrier makes this stage whole, and shows that no warp still works on the other one.
             finish_copies();
             __syncthreads();
+            // The chunk that a block sets out from was entered with a state that this block lacks, so the block before
+            // stores it.
             const bool is_last = step == CHUNKS - 1 || (step > first && stage.gates.row[CHUNK - 1] != 0), stores = step > first || step == 0;
             if (STAGES > 1 && !is_last) fetch(step + 1);
             if constexpr (IS_BACKWARD) backward(chunk_of(step), stage, stores);

@@ -22,6 +22,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) $name(const Arguments at) 
     EACH(line, KEY_SIZE) state[line] = slot >= 0 && is_real ? at.cache[place(slot, line)] : 0.0f;
     for (u64 first = start; first < end; first += BATCH) {
         const u32 count = min(BATCH, end - (u32)first);
+        // No thread may overwrite the batch before while another still reads it.
         __syncthreads();
         EACH(i, BATCH) if (i < count) {
             const u64 own = (first + i) * HEADS + head, shared = (first + i) * KEY_HEADS + head / (HEADS / KEY_HEADS);

@@ -13,7 +13,8 @@ struct Memory {
     u32 start;
     INLINE u32 left(u32 stage) const { return start + stage * STAGE_BYTES; }
     INLINE u32 right(u32 stage) const { return left(stage) + LEFT_BYTES; }
-    // 64 columns of the result. Each run of 16 bytes is moved by its row, so that no access meets itself in a bank.
+    // 64 columns of the result. Run `v` of 16 bytes in row `r` lies at `v ^ r % 8`, so that the same run of eight rows,
+    // which `store_block` writes at once, covers all banks.
     INLINE u32 result(u32 row, u32 run) const { return left(STAGES) + row * LINE + (run ^ row % 8) * 16; }
     INLINE u32 filled(u32 stage) const { return result(TILE_ROWS, 0) + 8 * stage; }
     INLINE u32 emptied(u32 stage) const { return filled(STAGES + stage); }
@@ -60,6 +61,7 @@ INLINE void multiply_half(Memory memory, Cursor cursor, u32 half, Bits* output) 
     for (Work work; cursor.advance(work);) {
         // A half without rows leaves the tensor cores to the other.
         if (__shfl_sync(WHOLE_WARP, work.count, 0) <= 64 * half) {
+            // It still waits for each stage, or it could release one twice in a phase, in place of the other half.
             for (u32 step = 0; step < STEPS; ++step, ring.advance()) wait_for(memory.filled(ring.stage), ring.parity), release(ring.stage);
             continue;
         }
@@ -69,11 +71,14 @@ INLINE void multiply_half(Memory memory, Cursor cursor, u32 half, Bits* output) 
             wait_for(memory.filled(ring.stage), ring.parity);
             begin_products();
             EACH(i, DEPTH / 16) {
+                // Sixteen terms further on is sixteen lines down in a turned weight, and otherwise 32 bytes along each
+                // line.
                 const u64 first = b + (IS_TURNED ? LINE : 2) * i;
                 start_product<128, IS_TURNED>(sums, a + 2 * i, first, step + i > 0);
                 start_product<128, IS_TURNED>(sums + 64, a + 2 * i, first + 2 * PART_BYTES / 16, step + i > 0);
             }
             end_products();
+            // This step's products run on while the next are started, so only the stage before is free.
             wait_for_products<1>();
             if (step > 0) release((ring.stage + STAGES - 1) % STAGES);
         }
@@ -105,6 +110,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
     const Memory memory = {((u32)__cvta_generic_to_shared(dynamic) + 1023) & ~1023u};
     for (u32 group = threadIdx.x; group < GROUPS; group += THREADS) ends[group] = at.ends[group];
     if (threadIdx.x == 0) {
+        // A stage is emptied by the eight warps that multiply.
         EACH(stage, STAGES) start_barrier(memory.filled(stage), 1), start_barrier(memory.emptied(stage), 8);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }

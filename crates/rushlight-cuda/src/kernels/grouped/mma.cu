@@ -52,7 +52,9 @@ struct Codes {
             const float scale = scales[i].value(scale_meanings);
             Words<16> values;
             EACH(pair, 4) {
-                // Each byte becomes its code's offset in the table, whose 16 floats lie in 16 banks.
+                // Each byte becomes its code's offset in the table, whose 16 floats lie in 16 banks. Either shift puts
+                // a code at the bits 2 to 5, which is four times the code. The selector 0x4440 then picks one byte and
+                // fills up with zeros.
                 const u32 word = bytes[i].word[pair / 2], offsets = (half == 0 ? word >> 2 : word << 2) & 0x3c3c3c3cu;
                 const auto value = [&](int byte) {
                     return round_to<Stored>(*(const float*)((const u8*)meanings + __byte_perm(offsets, 0, 0x4440 + byte)) * scale);
@@ -96,6 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) $name(const Arguments a
                 stage.right.fetch((is_further ? at.further_weight : at.weight) + part.start, part.pitch, part.lines, part.length);
             }
         }
+        // A step past the last still makes an empty batch, so that the wait below can count batches.
         end_copies();
     };
 
@@ -105,6 +108,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) $name(const Arguments a
     for (u32 step = 0; step < STAGES - 1; ++step) fetch(step);
 #pragma unroll 1
     for (u32 step = 0; step < steps; ++step) {
+        // The thread's own copies for this step are then in. The barrier makes the stage whole, and shows that no warp
+        // still reads the stage before, which the fetch overwrites.
         wait_for_copies<STAGES - 2>();
         __syncthreads();
         fetch(step + STAGES - 1);
@@ -119,7 +124,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 2) $name(const Arguments a
         }
     }
 
-    // The result goes through shared memory, so that it is stored in whole lines.
+    // The result goes through shared memory, so that it is stored in whole lines. It lies where the stages do, so all
+    // warps must be done with those first.
     auto& result = *(Tile<TILE_ROWS, TILE_COLS>*)dynamic;
     __syncthreads();
     EACH(i, DOWN) EACH(j, ACROSS) result.put(top + 16 * i, left + 16 * j, rounded(sums[i][j]));

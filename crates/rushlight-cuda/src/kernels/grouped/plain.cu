@@ -1,6 +1,7 @@
 // Grouped products without tensor cores, for any type and size. A thread has 4 x 4 sums.
 constexpr u32 DEPTH = 16;
 
+// The high bits of a block's bytes are the first half of its values, and the low bits the second.
 INLINE float packed_weight(const Arguments& at, u64 index) {
     constexpr u32 HALF = BLOCK > 0 ? BLOCK / 2 : 1;
     const u32 byte = ((const u8*)at.weight)[index / (2 * HALF) * HALF + index % HALF];
@@ -10,6 +11,7 @@ INLINE float packed_weight(const Arguments& at, u64 index) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) $name(const Arguments at) {
+    // With one more float in a line, threads that store neighbouring terms hit different banks.
     __shared__ float lefts[DEPTH][TILE_ROWS + 1], rights[DEPTH][TILE_COLS + 1];
     const Work work = work_of_block(at.ends);
     const u32 rows = work.result_rows(), cols = min(TILE_COLS, COLS - work.left), down = threadIdx.x / 16, across = threadIdx.x % 16;

@@ -45,6 +45,7 @@ INLINE Work work_of_block(const i32* ends) {
             const u32 earlier = __shfl_up_sync(WHOLE_WARP, so_far, 1 << bit);
             if (own >= 1 << bit) so_far += earlier;
         }
+        // The lowest lane whose sum has passed the tile has its group.
         if (const u32 reached = __ballot_sync(WHOLE_WARP, tile < so_far)) {
             const u32 owner = __ffs(reached) - 1, first = __shfl_sync(WHOLE_WARP, start + (tile - (so_far - tiles)) * TILE_ROWS, owner);
             return {base + owner, first, min(TILE_ROWS, __shfl_sync(WHOLE_WARP, end, owner) - first), 0, left};

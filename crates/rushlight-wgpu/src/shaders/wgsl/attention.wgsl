@@ -40,6 +40,7 @@ fn put_$X(head: u32, first: u32, chunk: u32, tile: mat4x4f) {
 }
 #end
 
+// The first barrier keeps the tiles before until all have read them, and the second makes these whole.
 fn stage(left_tile: mat4x4f, right_tile: mat4x4f) {
     workgroupBarrier();
 #each I in 4
@@ -49,6 +50,7 @@ fn stage(left_tile: mat4x4f, right_tile: mat4x4f) {
     workgroupBarrier();
 }
 
+// One vector of each of the rows `row + 8 j`, which are those of a thread's four scores.
 fn four_of_right(row: u32, vector: u32) -> mat4x4f {
     let at = row * PITCH + vector;
     return mat4x4f(right[at], right[at + SPREAD.y * PITCH], right[at + SPREAD.z * PITCH], right[at + SPREAD.w * PITCH]);

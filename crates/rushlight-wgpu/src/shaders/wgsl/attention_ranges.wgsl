@@ -48,6 +48,7 @@ fn keys_seen_by(first_query: u32) -> vec2u {
 fn queries_that_see(first_key: u32) -> vec2u {
 #if $RANGED
     var span = vec2u();
+    // No bound decreases, so each count is found bit by bit, from the highest.
     for (var stride = 1u << firstLeadingBit(args.queries); stride > 0u; stride /= 2u) {
         let next = span + stride;
         if next.x <= args.queries && range_of(next.x - 1u).y <= first_key { span.x = next.x; }

@@ -7,6 +7,8 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
     let bits = (first_group() + local_group).x * 256u + thread;
     let exact = widen_f16_by_bits(bits);
     var is_wrong = differ(unpack2x16float(bits).x, exact) || differ(unpack2x16float(bits << 16u).y, exact);
+    // The mask leaves the power of two below the value. An f16 has ten bits under that, and subnormals
+    // have the step of 2^-14's.
     let half_step = max(float_of(bitcast<u32>(exact) & 0x7f800000u), 0x1p-14f) * 0x1p-11f;
     let tie = bitcast<u32>(with_sign_of(abs(exact) + half_step, exact));
     var trials = array(exact, float_of(tie - 1u), float_of(tie), float_of(tie + 1u), exact * 3.0);

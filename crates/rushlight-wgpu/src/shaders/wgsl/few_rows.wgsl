@@ -18,6 +18,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
     let group = first_group() + local_group;
     let team = thread / LANES;
     let lane = thread % LANES;
+    // A line or a row past the end repeats the last, and `finish` stores nothing of it.
     let lines = min((group.x * TEAMS + team) * 4u + vec4u(0u, 1u, 2u, 3u), vec4u(args.lines_b - 1u));
 #each ROW in $ROWS
     let row_$ROW = group.z * args.batch_stride_a + min(group.y * ROWS + $ROWu, args.lines_a - 1u) * args.pitch_a;

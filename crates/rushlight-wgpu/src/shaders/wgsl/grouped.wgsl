@@ -59,6 +59,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 }
 #else
 #if $PACKED
+// The high bits of a block's bytes are the first half of its values, and the low bits the second.
 fn load_weight_0(at: u32) -> f32 {
     let byte = at / $BLOCKu * ($BLOCKu / 2u) + at % ($BLOCKu / 2u);
     let shift = byte % 4u * 8u + select(0u, 4u, at % $BLOCKu < $BLOCKu / 2u);

@@ -1,5 +1,6 @@
 // 64-bit integers on pairs of words, and random numbers.
 
+// A low word that has wrapped around is less than it was, which gives the carry.
 fn add_i64(a: vec2u, b: vec2u) -> vec2u {
     let sum = a + b;
     return vec2u(sum.x, sum.y + u32(sum.x < a.x));
@@ -11,6 +12,8 @@ fn neg_i64(x: vec2u) -> vec2u { return sub_i64(vec2u(), x); }
 
 fn abs_i64(x: vec2u) -> vec2u { return select(x, neg_i64(x), x.y >= 0x80000000u); }
 
+// WGSL has no upper half of a product, so it is put together from halves of 16 bits, whose sums fit a
+// word.
 fn wide_product(a: u32, b: u32) -> vec2u {
     let low = vec2u(a, b) & vec2u(0xffffu);
     let high = vec2u(a, b) >> vec2u(16u);

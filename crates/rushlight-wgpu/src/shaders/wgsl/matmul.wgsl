@@ -10,6 +10,7 @@ const FIRST_QUAD_a = 0u;
 const FIRST_QUAD_b = QUADS_a;
 const BLOCKS_DEEP = DEPTH / 4u;
 // Each block of four steps is shifted, so that threads that stage the same quad hit different banks.
+// Eight quads span all banks, and the blocks share those out.
 const SKEW = 8u / BLOCKS_DEEP;
 
 var<workgroup> staged: array<vec4f, DEPTH * (QUADS_a + QUADS_b) + 8u>;
@@ -24,6 +25,7 @@ alias Fetched = array<vec4u, 4>;
 #if $F in $ALONG_DEPTH
 fn block_$F(number: u32) -> Block { return Block(number / BLOCKS_DEEP, number % BLOCKS_DEEP * 4u); }
 
+// A line past the end repeats the last. Its sums are never stored.
 fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> Fetched {
     var block: Fetched;
 #each I in 4
@@ -32,6 +34,7 @@ fn fetch_$F(matrix: u32, line: u32, depth: u32, end: u32) -> Fetched {
     return block;
 }
 
+// A quad that is loaded whole may reach past the slice, and what it finds there must not enter a sum.
 fn by_steps_$F(block: mat4x4f, steps: u32) -> mat4x4f {
     var turned = transpose(block);
 #each I in 4
@@ -70,11 +73,14 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
     let end = min(start + args.slice_depth, args.k);
     let first_line_a = group.y * QUADS_a * 4u;
     let first_line_b = group.x * QUADS_b * 4u;
+    // A thread's quads lie a row or a column of threads apart, so neighbouring threads read
+    // neighbouring quads.
     let down = thread / THREADS_ACROSS;
     let across = thread % THREADS_ACROSS;
     let stages_a = thread < QUADS_a * BLOCKS_DEEP;
     let stages_b = !stages_a && thread < (QUADS_a + QUADS_b) * BLOCKS_DEEP;
     let own_a = block_a(thread);
+    // For a thread that stages `a`, the difference wraps around and is not used.
     let own_b = block_b(thread - QUADS_a * BLOCKS_DEEP);
 
 #each I in $DOWN
@@ -110,6 +116,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 #end
             }
         }
+        // There is one stage, so all must be done with it before it is overwritten.
         workgroupBarrier();
 #each F in a b
         if stages_$F { stage_$F(own_$F, by_steps_$F(widened_$F(fetched), remaining(depth + own_$F.depth, end))); }

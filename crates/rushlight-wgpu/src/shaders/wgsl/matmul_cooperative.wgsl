@@ -11,7 +11,8 @@ const START_a = 0u;
 const START_b = RUNS_a * PITCH_a;
 const SUMS_PITCH = LINES_b + 4u;
 
-// The first `count` of eight halves, and zeros.
+// The first `count` of eight halves, and zeros. Word `w` has half `2 w` in its low bits and the next in
+// its high ones.
 fn first_halves(words: vec4u, count: u32) -> vec4u {
     let starts = vec4u(0u, 2u, 4u, 6u);
     return words & (select(vec4u(), vec4u(0xffffu), starts < vec4u(count)) | select(vec4u(), vec4u(0xffff0000u), starts + 1u < vec4u(count)));
@@ -34,6 +35,8 @@ fn offset_$F(place: vec2u, pitch: u32) -> u32 { return place.y * pitch + place.x
 // With the padding, neighbouring runs start in different banks.
 const PITCH_$F = LENGTH_$F + 8u;
 
+// An octet that starts within the matrix is loaded whole. The pitch is a multiple of 8, so it stays
+// within its run's padding.
 fn fetch_$F(entry: u32, corner: vec2u, octet: u32, end: u32) -> vec4u {
     let place = corner + place_$F(octet);
     return load8_$F(entry * args.batch_stride_$F + offset_$F(place, args.pitch_$F), place.x < args.lines_$F && place.y < end);
@@ -100,6 +103,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 #end
         }
 #end
+        // All teams must be done with the stage before the next round overwrites it.
         workgroupBarrier();
     }
 
@@ -116,6 +120,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
         let col = (quad + thread) * 4u % LINES_b;
         finish(group.z, first_line_a + $Iu * BLOCK_ROWS + row, first_line_b + col, staged_sums(row * SUMS_PITCH + col));
     }
+    // The next strip overwrites `floats`.
     workgroupBarrier();
 #end
 }

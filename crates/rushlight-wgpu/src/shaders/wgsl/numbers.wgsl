@@ -25,6 +25,7 @@ fn narrow_f32(x: f32) -> u32 { return bitcast<u32>(x); }
 
 fn widen_bf16(bits: u32) -> f32 { return bitcast<f32>(bits << 16u); }
 
+// Adding just under half a step, and the lowest bit that is kept, rounds a tie to even.
 fn narrow_bf16(x: f32) -> u32 {
     let bits = bitcast<u32>(x);
     return select((bits + 0x7fffu + ((bits >> 16u) & 1u)) >> 16u, 0x7fc0u, is_nan(x));
@@ -34,6 +35,9 @@ fn widen_pair_bf16(word: u32) -> vec2f { return vec2f(widen_bf16(word), bitcast<
 
 fn narrow_pair_bf16(pair: vec2f) -> u32 { return narrow_bf16(pair.x) | (narrow_bf16(pair.y) << 16u); }
 
+// The shift puts the exponent and the mantissa in a float's place. The exponent then grows by 112,
+// which is the difference of the biases, or by 224 to take that of infinity and NaN from 31 to 255. A
+// subnormal counts steps of 2^-24.
 fn widen_f16_by_bits(bits: u32) -> f32 {
     let size = bits & 0x7fffu;
     let normal = (size << 13u) + select(0x38000000u, 0x70000000u, size >= 0x7c00u);
@@ -41,6 +45,8 @@ fn widen_f16_by_bits(bits: u32) -> f32 {
     return bitcast<f32>(wide | ((bits & 0x8000u) << 16u));
 }
 
+// The exponent shrinks by 112, and 13 bits are rounded off as for bf16. What is too large stops at
+// infinity. Below 2^-14, which is 0x38800000, the result counts steps of 2^-24.
 fn narrow_f16_by_bits(x: f32) -> u32 {
     let size = magnitude_bits(x);
     let normal = min((size - 0x38000000u + 0xfffu + ((size >> 13u) & 1u)) >> 13u, 0x7c00u);
@@ -68,7 +74,9 @@ fn f32_from_i32(x: i32) -> f32 { return f32(x); }
 
 fn f32_from_bool(x: bool) -> f32 { return f32(x); }
 
-// The bits that are shifted out survive in the lowest one, so that there is only one rounding.
+// `top` is the 32 bits from the highest that is set, and is scaled by 2^(32 - spare), whose exponent
+// field is 159 - spare. The bits that are shifted out survive in the lowest one, so that there is only
+// one rounding. The low word is shifted in two steps, since a shift by 32 would be one by 0.
 fn f32_from_i64(x: vec2u) -> f32 {
     let size = abs_i64(x);
     let spare = countLeadingZeros(size.y) & 31u;
@@ -77,6 +85,8 @@ fn f32_from_i64(x: vec2u) -> f32 {
     return with_sign_of(select(large, f32(size.x), size.y == 0u), bitcast<f32>(x.y));
 }
 
+// From 2^31 on, which is 0x4f000000, it saturates. Adding the sign bit turns the largest i32 into the
+// least.
 fn i32_from_f32(x: f32) -> i32 {
     let extreme = bitcast<i32>(0x7fffffffu + (bitcast<u32>(x) >> 31u));
     return select(select(extreme, i32(x), magnitude_bits(x) < 0x4f000000u), 0i, is_nan(x));
@@ -86,6 +96,7 @@ fn i32_from_i64(x: vec2u) -> i32 { return bitcast<i32>(x.x); }
 
 fn i32_from_bool(x: bool) -> i32 { return i32(x); }
 
+// From 2^63 on, which is 0x5f000000, it saturates.
 fn i64_from_f32(x: f32) -> vec2u {
     let negative = bitcast<i32>(x) < 0i;
     let high = floor(abs(x) * 0x1p-32f);

@@ -1,6 +1,7 @@
 // The elements of one operand, by their position from its address.
 
 fn load_$NAME(index: u32) -> $TYPE {
+    // A window may begin after the operand does. Its start is then negative, and this sum wraps around.
     let at = index + args.start_$NAME;
 #if $WIDE
     return vec2u(word_$W(2u * at), word_$W(2u * at + 1u));
@@ -41,6 +42,7 @@ fn fetch4_$NAME(index: u32, count: u32) -> vec4u {
 #if $ALIGNED
     let at = index + args.start_$NAME;
 #if $NARROW
+    // Four halves are two words, so `at / 4` counts in those.
     if count > 0u { words = vec4u(two_words_$W(at / 4u), 0u, 0u); }
 #else
     if count > 0u { words = four_words_$W(at / 4u); }
@@ -77,6 +79,7 @@ fn store4_$NAME(index: u32, count: u32, value: vec4f) {
 #end
     }
 #if $RAGGED
+    // The last quad of a line is stored one by one, since what lies behind it may be another tensor's.
     for (var lane = 0u; lane < select(0u, count, count < 4u); lane++) { store_$NAME(index + lane, value[lane]); }
 #end
 #else

@@ -41,6 +41,9 @@ fn scores_of_key(key: u32) -> vec4f {
     return scores_of(products).value;
 }
 
+// SIDE threads each take every SIDE-th score, and then all take the greatest of theirs. The first
+// barrier keeps the last tile's weights and keys until all have used them, and the last frees `shares`
+// for the next.
 fn greatest_of_tile(own: vec4f) -> vec4f {
     workgroupBarrier();
     shares[member] = own;

@@ -13,6 +13,7 @@ var<private> leads_subgroup: bool;
 
 #each KIND in $BY_TREE
 fn across_row_$KIND(own: type_$KIND) -> type_$KIND {
+    // Others may still be reading the result of the reduction before.
     workgroupBarrier();
     shares_$KIND[member] = own;
     for (var half_way = $THREADSu / 2u; half_way > 0u; half_way /= 2u) {

@@ -15,6 +15,7 @@ fn entry_at(row: u32, place: u32) -> u32 {
 fn key_at(row: u32, place: u32) -> vec2u {
     let key = load_keys(row * args.cols + entry_at(row, place));
 #if $FLOATS
+    // Both zeros become 0, and every NaN the largest. Inverting all bits reverses the order.
     let with_sign = select(magnitude_bits(key), 0u - magnitude_bits(key), bitcast<i32>(key) < 0);
     return vec2u(0u, select(with_sign, 0x7fffffffu, is_nan(key)) ^ args.inversion);
 #else

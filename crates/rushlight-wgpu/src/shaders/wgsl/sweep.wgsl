@@ -30,6 +30,8 @@ fn take_place(thread_number: u32, subgroup: u32, batch_entry: u32) {
     is_first_thread = thread == 0u;
 }
 
+// These follow from the thread's number alone, so a thread's row may be one that another team
+// multiplies. That is why the barriers are the whole workgroup's.
 fn own_row() -> u32 { return thread / SHARERS; }
 fn own_column(quad: u32) -> u32 { return (thread % SHARERS * QUADS + quad) * 4u; }
 fn own_columns(quad: u32) -> vec4u { return own_column(quad) + vec4u(0u, 1u, 2u, 3u); }
@@ -99,6 +101,8 @@ var<private> own_$T_$I_$D: Left;
 #end
 #end
 
+// Loads the own rows into the teams' matrices by way of the swept tiles' room, which the last barrier
+// frees again.
 fn hold_own_$T(head: u32, first: u32) {
     for (var octet = thread; octet < TILE * HEAD / 8u; octet += THREADS) { stage_octet(0u, octet, fetch_own_$T(head, first, octet)); }
     workgroupBarrier();
@@ -112,7 +116,8 @@ fn hold_own_$T(head: u32, first: u32) {
     workgroupBarrier();
 }
 
-// The dot product of each own row with each staged vector.
+// The dot product of each own row with each staged vector. The first barrier makes the span whole, and
+// shows that all have read their last quads from `floats`.
 fn products_$T() -> Quads {
     workgroupBarrier();
 #each J in $ACROSS
@@ -169,6 +174,8 @@ fn write_result_$T(head: u32, position: u32, factor: f32) {
     for (var first = 0u; first < HEAD; first += SPAN) {
         workgroupBarrier();
 #each D in $DEPTHS
+        // Each matrix is a variable of its own, so a round cannot index those of its span and tests
+        // them all.
         if team < TEAMS && $Du * SIZE / SPAN == first / SPAN {
 #each I in $DOWN
             stage_sums(team_row($Iu) * SUMS_PITCH + $Du * SIZE % SPAN, SUMS_PITCH, sums_$T_$I_$D);

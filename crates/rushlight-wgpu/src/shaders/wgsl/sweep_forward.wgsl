@@ -17,6 +17,7 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
     var own_greatest = vec4f(LOWEST);
     for (var first_key = span.x; first_key < span.y; first_key += SPAN) {
         stage_span_0();
+        // The last round fetches the first span again, for the second sweep.
         fetch_span_0(kv_head, select(span.x, first_key + SPAN, first_key + SPAN < span.y));
         let products = products_0();
 #each Q in $QUADS

@@ -37,6 +37,8 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
             stage_span_0();
             stage_span_1();
             if thread < SPAN { facts[thread] = fetched_facts; }
+            // The span after a head's last is the next head's first. What the very last round fetches
+            // is not used.
             let ends_head = first_query + SPAN >= span.y;
             fetch_span(min(head + u32(ends_head), last_head), select(first_query + SPAN, span.x, ends_head));
             var weights = products_0();

@@ -23,7 +23,8 @@ fn read_$W(cell: u32) -> $VALUE {
 }
 
 #if $ATOMIC
-// Other threads may be writing the rest of the word.
+// Other threads may be writing the rest of the word. Neither atomic changes their bits, so it does not
+// matter what comes between the two.
 fn write_bits_$W(cell: u32, bits: u32, mask: u32) {
     var at = cell;
 #each PAGE in $LAST
@@ -64,6 +65,8 @@ fn put_word_$W(at: u32, word: u32) { write_$W(at, word); }
 fn put_two_words_$W(at: u32, words: vec2u) { write_$W(2u * at, words.x); write_$W(2u * at + 1u, words.y); }
 #else
 fn word_$W(at: u32) -> u32 { return read_$W(at / $WORDSu)[at % $WORDSu]; }
+// This writes the whole cell back. A cell is no wider than any writer's unit, so no other thread has a
+// share in it.
 fn put_word_$W(at: u32, word: u32) { var cell = read_$W(at / $WORDSu); cell[at % $WORDSu] = word; write_$W(at / $WORDSu, cell); }
 #end
 #if $WORDS in 2

@@ -25,6 +25,8 @@ INLINE float mean_d_weight(const Worker& worker, u32 lower) {
     const u32 line = Worker::line(lower);
     float sum = 0.0f;
     EACH(i, 2 * BOXES) {
+        // The four threads of a row take half a line at a time. The output's tile lies right behind that of its
+        // gradient.
         const u32 at = worker.own(1) + i / 2 * BOX_BYTES + line * LINE + ((i ^ line) % 2 * 4 + lane() % 4) * 16;
         u32 a[4], b[4];
         load_shared(a, at), load_shared(b, at + TILE_BYTES);
@@ -78,6 +80,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
             const auto with_terms = [&](u32 which, auto use) INLINED {
                 EACH(sixteen, WIDTH / 16) {
                     u32 words[4];
+                    // A run of 64 queries has 256 bytes of each term, of which sixteen queries have 64 and the thread
+                    // 16. Score `i` of eight is in the eighth `i / 4`, the row `i / 2 % 2` and the column `i % 2`.
                     if (BY_KEY) load_shared(words, span.terms + (sixteen / 4 * 2 + which) * 256 + sixteen % 4 * 64 + lane() % 4 * 16);
                     EACH(i, 8) use(8 * sixteen + i, BY_KEY ? __uint_as_float(words[i / 4 * 2 + i % 2]) : own_terms[which][i / 2 % 2]);
                 }
@@ -93,6 +97,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
                 with_terms(1, [&](int i, float mean) { slopes[i] = kept.of(i, slopes[i] * BOOST) - mean; });
             };
             worker.take_turn();
+            // Only the scores are needed yet, so the second product runs on beside their exponentials.
             wait_for_products<WITH_SLOPES>();
             settle(weights);
             // A cap's own slope needs the scores, which the weights are about to replace.

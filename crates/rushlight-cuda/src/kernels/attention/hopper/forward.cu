@@ -40,6 +40,7 @@ struct Rows {
         }
         EACH(i, WIDTH / 2) scores[i] = quick_exp2(fmaf(scores[i], scaling.factor, -shift[i / 2 % 2]));
         EACH(lower, 2) totals[lower] *= fading[lower];
+        // Pairs of scores lie in the upper and the lower row by turns.
         EACH(i, WIDTH / 4) totals[i % 2] += scores[2 * i] + scores[2 * i + 1];
         settle(scores);
         worker.pass_turn();
@@ -55,10 +56,12 @@ struct Rows {
         if (OVERLAPS) start_adding<WIDTH>(weights, earlier_stage);
         const Kept<WIDTH> kept(worker, span);
         worker.take_turn();
+        // Batches end in their order, and that of the scores was started first.
         wait_for_products<OVERLAPS>();
         exponentiate(scores, fading, span);
         if (OVERLAPS) finish_adding<WIDTH>(weights, earlier_stage);
 
+        // The product before has ended, so its weights may be replaced and its sums may fade.
         EACH(i, WIDTH / 4) weights[i] = pair_of(kept.of(2 * i, scores[2 * i]), kept.of(2 * i + 1, scores[2 * i + 1]));
         EACH(i, 32 * BOXES) sums[i] *= fading[i / 2 % 2];
         settle(weights), settle(sums);
@@ -105,12 +108,14 @@ struct Rows {
         const Range cols = worker.swept_cols(), seen = worker.by_some;
         i32 col = cols.start;
         if (seen.start < seen.end) {
+            // Those that end before the first column that a row sees.
             skip_spans(col, seen.start - (i32)SPAN + 1);
             // The last span is narrow if no row sees its second half.
             const i32 wide_end = seen.end - (i32)SPAN + 64;
             _Pragma("unroll 1") while (col < wide_end) take_spans<SPAN, PIPELINES>(col, wide_end);
             if (SPAN > 64 && col < seen.end) take_spans<64, false>(col, seen.end);
         } else {
+            // `take_spans` does not run, and the slot still needs this warpgroup's arrivals.
             worker.give_up(worker.memory.slot_emptied(worker.slots.stage));
         }
         skip_spans(col, cols.end);

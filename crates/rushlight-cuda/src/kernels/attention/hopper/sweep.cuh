@@ -34,6 +34,7 @@ INLINE u32 swept_heads(const Arguments& args) { return BY_KEY ? args.heads / own
 // A ring of SLOTS for the own tiles with their record and place, and one of STAGES for two swept tiles and
 // their terms.
 struct Memory {
+    // The swizzle repeats every 1024 bytes.
     u32 start = (shared_start() + 1023) & ~1023u;
     INLINE u32 own(u32 slot, u32 group, u32 tile) const { return start + slot * SLOT_BYTES + (group * OWN_TILES + tile) * TILE_BYTES; }
     INLINE u32 swept(u32 stage, u32 tile) const { return own(SLOTS, 0, 0) + (2 * stage + tile) * SWEPT_BYTES; }
@@ -63,8 +64,10 @@ struct Blocks {
 
     INLINE void advance() {
         if (RANGED) {
+            // The next round, as far from its end as this piece is from its round's start.
             piece += 2 * (gridDim.x - piece % gridDim.x) - 1;
         } else {
+            // Of an odd number of blocks, the middle one has no partner.
             is_second = CAUSAL && !is_second && 2 * (piece % pieces_of_head()) + 1 < count();
             if (!is_second) piece += gridDim.x;
         }
@@ -113,6 +116,7 @@ INLINE void fetch(Memory memory, const Arguments& args, const Maps& maps) {
         const auto fetch_own = [&]() INLINED {
             const u32 filled = memory.slot_filled(slots.stage);
             wait_for(memory.slot_emptied(slots.stage), slots.parity ^ 1);
+            // The arrival behind these two stores publishes them with the tiles.
             shared_at<Place>(memory.place(slots.stage, false)) = {entry, head, kv_head, top};
             shared_at<Place>(memory.place(slots.stage, true)) = next;
             arrive_and_expect(filled, SLOT_BYTES + RECORD_BYTES);
@@ -169,9 +173,12 @@ struct Worker {
     Range by_some, by_all;
 
     // Two warpgroups take TURNS at starting a softmax, so that the products of one run beside the other's.
+    // Each waits at a barrier of its own, 1 or 2, at which the other only arrives. Both must take a turn for every
+    // span, even one that they do not see, or the other would wait for ever.
     INLINE void take_turn() const { if (TURNS) meet_at_barrier(1 + group, 2 * GROUP); }
     INLINE void pass_turn() const { if (TURNS) arrive_at_barrier(2 - group, 2 * GROUP); }
 
+    // One lane arrives for its warp, once all lanes are done reading.
     INLINE void give_up(u32 barrier) const {
         __syncwarp();
         if (lane() == 0) arrive(barrier);
@@ -198,6 +205,7 @@ struct Worker {
         place.top = same_in_warp(own.top) + 64 * group;
         is_last = same_in_warp(next_place().top == NOWHERE);
         const Range first = same_in_warp(seen_by(0)), last = same_in_warp(seen_by(63));
+        // No bound decreases, so the first and the last row tell both. A warpgroup past the end sees nothing.
         by_some = {first.start, place.top < rows_of(args) ? last.end : 0}, by_all = {last.start, first.end};
     }
 
@@ -234,6 +242,8 @@ struct Worker {
     template <int WIDTH> INLINE void pair_up(float (&scores)[WIDTH / 2], u32 tile, const Span<WIDTH>& span) const {
         const u64 a = factor_at(own(0)) + tile * TILE_BYTES / 16, b = factor_at(span.tiles) + tile * SWEPT_BYTES / 16;
         EACH(i, (HEAD_SIZE + 15) / 16) {
+            // Four steps of 16 elements go along a line, and the fifth starts the next box. The first overwrites the
+            // scores.
             start_product<WIDTH, 0>(scores, a + i / 4 * BOX_BYTES / 16 + i % 4 * 2, b + i / 4 * SWEPT_BOX_BYTES / 16 + i % 4 * 2, i > 0);
         }
         end_products();
@@ -246,6 +256,7 @@ struct Worker {
         if (!(STARTS && span.first < by_all.start) && !(ENDS && span.first + WIDTH > by_all.end)) return;
         EACH(lower, 2) {
             const Range seen = seen_by(line(lower));
+            // The bounds count from the thread's first column, so each test below is against a constant.
             const i32 start = seen.start - span.col(0), end = seen.end - span.col(0);
             EACH(eighth, WIDTH / 8) EACH(i, 2) {
                 if ((STARTS && 8 * eighth + i < start) || (ENDS && 8 * eighth + i >= end)) values[4 * eighth + 2 * lower + i] = hidden;
@@ -255,6 +266,9 @@ struct Worker {
 
     // Writes the rows of `sums`, each times its factor. Neighbouring threads trade pairs, so that each store fills whole sectors.
     INLINE void write(const Vectors& sums, const float (&factors)[2], const Heads& to) const {
+        // Of sixteen columns, a thread has a pair in the left eight and one in the right. The even thread of two takes
+        // both left pairs and the odd one both right pairs, so four threads write 32 bytes in a row. A head may end
+        // after the left eight.
         const bool is_odd = lane() % 2;
         const u32 element = is_odd * 8 + lane() % 4 / 2 * 4;
         EACH(lower, 2) {
@@ -301,6 +315,8 @@ template <int WIDTH> INLINE void add_weighted(Vectors& sums, const u32 (&weights
 template <class Begin, class Work> INLINE void run(const Arguments& args, const Maps& maps, Begin begin, Work work) {
     const Memory memory;
     if (threadIdx.x == 0) {
+        // The slots' barriers lie behind the stages'. The fetching thread fills either, and each warp that multiplies
+        // empties it.
         EACH(i, STAGES + SLOTS) start_barrier(memory.filled(i), 1), start_barrier(memory.emptied(i), 4 * GROUPS);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
@@ -314,6 +330,7 @@ template <class Begin, class Work> INLINE void run(const Arguments& args, const 
         if (GROUPS > 1) take_registers<GROUPS == 2 ? 232 : 160>();
         Worker worker = {memory, group, args};
         begin();
+        // This gives the first turn to warpgroup 0.
         if (group == 1) worker.pass_turn();
         for (; !worker.is_last; worker.slots.advance()) {
             worker.wait_for_block();

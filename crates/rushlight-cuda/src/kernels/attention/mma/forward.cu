@@ -4,7 +4,8 @@
 // by more, so few need the sums rescaled, and a weight of 2^8 is still far from overflowing f16.
 constexpr float SLACK = 8.0f;
 
-// Flips the signs of the warp's queries.
+// Flips the signs of the warp's queries, which both 16-bit types keep in their top bit. Every word is treated alike, so
+// the swizzle does not matter.
 INLINE void negate_rows(Tile tile) {
     for (u32 word = lane(); word < WARP_ROWS * SLICE_BYTES / 4; word += WARP) {
         shared_at<u32>(tile.start + 4 * word / SLICE_BYTES * PITCH + 4 * word % SLICE_BYTES) ^= 0x80008000u;

@@ -38,6 +38,7 @@ struct Tile {
     // Starts copying HEIGHT vectors, of which those from `count` on become zeros. Eight threads take one line.
     template <u32 HEIGHT> INLINE void fetch(const u16* from, u64 stride, u32 count) const {
         constexpr u32 AT_ONCE = THREADS / 8;
+        // AT_ONCE is a multiple of 8, so all rows of a thread have the same swizzle, and one address serves them.
         const u32 row = threadIdx.x / 8, number = threadIdx.x % 8, to = chunk(row, number);
         from += row * stride + 8 * number;
         EACH(i, (HEIGHT + AT_ONCE - 1) / AT_ONCE) EACH(line, PITCH / 128) {
@@ -54,15 +55,18 @@ struct Tile {
         return (chunk(row, number) ^ step % 4 * 32) + step / 4 * 128 + 16 * block * PITCH;
     }
 
-    // A left factor, whose rows are the tile's.
+    // A left factor, whose rows are the tile's. Lanes `8 q` to `8 q + 7` name the rows of the quarter that goes to word
+    // `q`, and here the quarters go down first and then across.
     INLINE void load_rows(u32 (&a)[4], u32 block, u32 step) const { load(a, in_square(lane() % 16, lane() / 16, block, step)); }
 
-    // Two right factors, whose columns are the tile's rows.
+    // Two right factors, whose columns are the tile's rows. The quarters go across first, so that each factor has two
+    // neighbouring words.
     INLINE void load_columns(u32 (&b)[4], u32 block, u32 step) const {
         load(b, in_square(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2, block, step));
     }
 
-    // Two right factors, whose rows are the tile's.
+    // Two right factors, whose rows are the tile's. Their terms run down the tile, so the quarters go down first and
+    // each is transposed.
     INLINE void load_terms(u32 (&b)[4], u32 block, u32 step) const {
         asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                      : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(in_square(lane() % 16, lane() / 16, block, step)) : "memory");

@@ -47,6 +47,7 @@ struct Place {
         const u32 tiles = (rows + ROWS - 1) / ROWS, sections = max(gridDim.x / SECTION_BLOCKS, 1u);
         const u32 most_heads = (all_heads + sections - 1) / sections;
         const u32 first_head = blockIdx.x / (most_heads * tiles) * most_heads, number = blockIdx.x - first_head * tiles;
+        // Within a section the head changes fastest, so the longest tile of every head starts before any shorter one.
         const u32 heads_here = min(most_heads, all_heads - first_head), own = first_head + number % heads_here;
         entry = own / own_heads, head = own % own_heads;
         team = TEAMS == 1 ? 0 : same_in_warp(threadIdx.x / WARP / ROW_WARPS / SLICES);
@@ -127,6 +128,7 @@ struct Place {
         };
         u32 stage = 0, query_head = first_head;
         i32 col = start;
+        // Every warp must have the overlaid tiles in its registers before the first stage overwrites them.
         if (OVERLAID_TILES > 0) {
             finish_copies();
             __syncthreads();
@@ -146,6 +148,8 @@ struct Place {
             if (STAGES == 2 && next_head < end_head) fetch(stage ^ 1, next_head, next_col);
             _Pragma("unroll 1") for (u32 offset = 0; offset < COLS; offset += SPAN) {
                 const i32 left = col + offset, right = left + SPAN;
+                // No bound decreases. So some row may see a column only between the highest row's start and the
+                // lowest's end, and all rows see those between the lowest's start and the highest's end.
                 if (right <= highest.start || left >= lowest.end || first_row >= rows) continue;
                 const Tile whole = {stages + stage * STAGE_BYTES}, tile = whole.sliced(slice);
                 const u32 terms = whole.below(2 * COLS).start + offset * sizeof(Terms);
@@ -167,6 +171,7 @@ struct Place {
     INLINE void hide_unseen(Scores& values, const Span& span, float hidden) const {
         EACH_ROW(block, lower) {
             const Range seen = seen_by(row(block, lower));
+            // The bounds count from the thread's first column, so each test below is against a constant.
             const i32 start = seen.start - span.col(0, 0), end = seen.end - span.col(0, 0);
             EACH(eighth, SPAN / 8) EACH(i, 2) {
                 const bool is_early = (RANGED || (CAUSAL && BY_KEY)) && 8 * eighth + i < start;
@@ -186,6 +191,7 @@ struct Place {
         __syncwarp();
         EACH_ROW(block, lower) EACH(number, SLICE_SIZE / 8) {
             const float* two = sums[block][number] + 2 * lower;
+            // The swizzle gives each of eight rows four banks of its own, and the four threads of a row one each.
             shared_at<u32>(tile.below(16 * block + 8 * lower).chunk(lane() / 4, number) + lane() % 4 * 4) = pair_of(two[0], two[1]);
         }
         __syncwarp();
@@ -230,6 +236,7 @@ INLINE void add_weighted(Vectors& sums, const Scores& weights, Tile swept) {
     EACH(sixteen, SPAN / 16) {
         u32 a[BLOCKS][4], b[4];
         EACH(block, BLOCKS) EACH(i, 4) {
+            // The upper and lower rows of two eighths are the four words of a left factor.
             const float* two = weights[block][2 * sixteen + i / 2] + i % 2 * 2;
             a[block][i] = pair_of(two[0], two[1]);
         }
