@@ -3,7 +3,9 @@
 use rushlight::nn::{Lora, Module};
 use rushlight::{DType, Result, Tensor};
 
+use crate::errors::invalid;
 use crate::formats::adapter::AdapterConfig;
+use crate::formats::weight_map::ends_in;
 use crate::formats::weights::{Weights, round_unbiased};
 use crate::heads::LanguageHead;
 use crate::layers::token_table::{Rows, Table};
@@ -14,6 +16,42 @@ impl Model {
         let Some(lora) = lora else { return Ok(()) };
         lora.apply(self)?;
         self.config().architecture.weight_map().head.iter().try_for_each(|head| self.unfreeze(head))
+    }
+
+    /// The settings with which the `stored` adapter trains on, given the `layers` that it has factors for.
+    /// Fails if the config asks for others.
+    pub(crate) fn continued_lora(
+        &self,
+        stored: &AdapterConfig,
+        layers: Vec<String>,
+    ) -> Result<Lora> {
+        let config = self.config();
+        let (own, asked) = (stored.apart()?, config.lora.as_ref().expect("LoRA was asked for"));
+        // rsLoRA's alpha is irrational, and may come back from JSON a digit off.
+        let differs = |alpha: &f64| (alpha / own.alpha - 1.0).abs() > 1e-9;
+        let difference = if asked.rank != own.rank {
+            format!("the rank {}, not {}; continue it with that rank", own.rank, asked.rank)
+        } else if let Some(alpha) = asked.chosen_alpha().filter(differs) {
+            format!("the alpha {}, not {alpha}; continue it without setting one", own.alpha)
+        } else if config.has_chosen_targets && !self.selects(&asked.targets, &layers)? {
+            let targets = asked.targets.join(",");
+            format!("other targets than {targets}; continue it without setting any")
+        } else {
+            return Ok(own.clone().dropout(asked.dropout).targets(layers));
+        };
+        let problem =
+            format_args!("the adapter has {difference}, or start a new one from the merged model");
+        Err(invalid(&stored.path, problem))
+    }
+
+    /// Whether `targets` name all of `layers` and no other layer.
+    fn selects(&self, targets: &[String], layers: &[String]) -> Result<bool> {
+        let map = self.config().architecture.weight_map();
+        let is_named = |path: &str| targets.iter().any(|it| ends_in(path, it));
+        let parameters = self.named_parameters()?;
+        let paths = parameters.iter().filter_map(|(name, _)| name.strip_suffix(".weight"));
+        let named = paths.filter(|path| is_named(path) && !map.is_in_head(&format!("{path}.")));
+        Ok(layers.iter().all(|layer| is_named(layer)) && named.count() == layers.len())
     }
 
     /// Makes places for the factors of a stored adapter that cannot be added into their weights,

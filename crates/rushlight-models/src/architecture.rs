@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use rushlight::Result;
 use rushlight::nn::Module;
+use rushlight::{Result, Tensor};
 
 use crate::layers::Layers;
-use crate::{Backbone, ImageNetwork, ModelKind, WeightMap};
+use crate::{Backbone, ModelKind, WeightMap};
 
 /// The sizes that code outside an architecture needs.
 #[derive(Clone, Copy, Debug, Default)]
@@ -111,4 +111,10 @@ pub enum Network {
     Tokens(Box<dyn Backbone>),
     /// One that labels images.
     Images(Box<dyn ImageNetwork>),
+}
+
+/// The network of an [`ImageClassifier`](crate::ImageClassifier).
+pub trait ImageNetwork: Module + Send + Sync {
+    /// The logits `[images, labels]`.
+    fn logits(&self, images: &Tensor) -> Tensor;
 }

@@ -6,7 +6,7 @@ use rushlight::{AttentionOptions, DeltaRule, Tensor, recompute, recompute_around
 use crate::generate::{CacheView, CachedKeys};
 use crate::heads::Head;
 use crate::layers::Balance;
-use crate::layers::attention::{attend_in_ranges, in_entries};
+use crate::layers::attending::{attend_in_ranges, in_entries};
 use crate::{ModelConfig, Savings, Tokens};
 
 /// More would save little, beside what attention needs for the whole pass.

@@ -27,3 +27,11 @@ pub(crate) fn cannot_read(path: &Path, cause: impl Display) -> Error {
 pub(crate) fn cannot_write(path: &Path, cause: impl Display) -> Error {
     Error::new(ErrorKind::Io, format!("cannot write {}: {cause}", path.display()))
 }
+
+/// Names the weight whose values could not be rounded.
+pub(crate) fn of_weight(model: &Path, name: &str, error: Error) -> Error {
+    match error.kind() {
+        ErrorKind::Invalid => invalid(model, format_args!("{name}: {error}")),
+        _ => error,
+    }
+}

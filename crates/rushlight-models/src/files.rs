@@ -7,25 +7,25 @@ use std::sync::Arc;
 
 use rushlight::{Error, ErrorKind, Result};
 use serde::de::DeserializeOwned;
-use serde_json::error::Category;
 
 use crate::Architecture;
-use crate::chat::TEMPLATE_FILE;
-use crate::errors::{cannot_read, damaged, invalid, unsupported};
+use crate::errors::{cannot_read, invalid, unsupported};
 use crate::families::Family;
-use crate::formats::adapter::{self, AdapterConfig};
-use crate::formats::weights::{INDEX, WEIGHTS};
+use crate::file_names::{
+    ADAPTER_CONFIG, ADAPTER_WEIGHTS, CONFIG, INDEX, TEMPLATE_FILE, TEMPLATE_FOLDER,
+    TOKENIZER_CONFIG, WEIGHTS, is_plain_file_name, names_in_folder,
+};
+use crate::formats::adapter::AdapterConfig;
 use crate::hub::{self, Download, HubRepo, OnDownload};
 use crate::run_files::{self, CheckpointWeights};
+use crate::small_file::SmallFile;
 
-pub(crate) const CONFIG: &str = "config.json";
-pub(crate) const TEMPLATE_FOLDER: &str = "additional_chat_templates";
 /// Several times the largest `tokenizer.json` in use.
 const LARGEST_SMALL_FILE: u64 = 256 << 20;
 /// If an adapter has the first file, its base's copies of the other files and folders belong to another tokenizer.
 const SUPERSEDED: [(&str, &[&str]); 3] = [
     (
-        "tokenizer_config.json",
+        TOKENIZER_CONFIG,
         &[
             "special_tokens_map.json",
             "added_tokens.json",
@@ -91,7 +91,7 @@ impl ModelFiles {
         if !given.base.is_adapter() {
             return Ok(given);
         }
-        let file = given.read(adapter::CONFIG)?;
+        let file = given.read(ADAPTER_CONFIG)?;
         let config = AdapterConfig::parse(&file)?;
         let base = Source::open(config.base.as_ref(), on_download.clone()).map_err(|error| {
             let advice = "if it has moved, set base_model_name_or_path there";
@@ -243,7 +243,7 @@ impl ModelFiles {
 
     /// The error for a model that lacks `what`.
     pub(crate) fn missing(&self, what: &str) -> Error {
-        let name = if what == adapter::WEIGHTS { self.name() } else { &self.base.name }.display();
+        let name = if what == ADAPTER_WEIGHTS { self.name() } else { &self.base.name }.display();
         let message = if self.base.hub.as_ref().is_some_and(HubRepo::is_offline) {
             format!("the cached copy of {name} has no {what}; run once with access to the hub")
         } else {
@@ -261,7 +261,7 @@ impl Source {
             let hub = Some(HubRepo::open(id, on_download)?);
             return Ok(Self { name: path.to_owned(), checkpoint: None, hub });
         }
-        let is_model = [CONFIG, adapter::CONFIG].iter().any(|file| path.join(file).exists());
+        let is_model = [CONFIG, ADAPTER_CONFIG].iter().any(|file| path.join(file).exists());
         if !is_model && let Some((name, weights)) = run_files::resolve(path)? {
             let checkpoint = weights.map(|weights| (weights, path.to_owned()));
             return Ok(Self { name, checkpoint, hub: None });
@@ -285,7 +285,7 @@ impl Source {
 
     fn checkpoint_holds(&self, file: &str) -> bool {
         let own =
-            || if self.name.join(adapter::CONFIG).exists() { adapter::WEIGHTS } else { WEIGHTS };
+            || if self.name.join(ADAPTER_CONFIG).exists() { ADAPTER_WEIGHTS } else { WEIGHTS };
         self.checkpoint.is_some() && file == own()
     }
 
@@ -300,61 +300,11 @@ impl Source {
     fn names_in(&self, folder: &str) -> Result<Vec<String>> {
         match &self.hub {
             Some(hub) => hub.names_in(folder),
-            None => file_names(&self.name.join(folder)),
+            None => names_in_folder(&self.name.join(folder)),
         }
     }
 
     fn is_adapter(&self) -> bool {
-        self.contains(adapter::CONFIG) && !self.contains(WEIGHTS) && !self.contains(INDEX)
+        self.contains(ADAPTER_CONFIG) && !self.contains(WEIGHTS) && !self.contains(INDEX)
     }
-}
-
-/// A model's config or tokenizer file, held in memory so that it can be saved again.
-#[derive(Clone)]
-pub(crate) struct SmallFile {
-    pub name: &'static str,
-    pub path: PathBuf,
-    pub bytes: Vec<u8>,
-}
-
-impl SmallFile {
-    pub fn text(&self) -> Result<&str> {
-        let text = std::str::from_utf8(&self.bytes)
-            .map_err(|error| damaged(&self.path, format_args!("not UTF-8: {error}")))?;
-        Ok(text.trim_start_matches('\u{feff}'))
-    }
-
-    pub fn json<T: DeserializeOwned>(&self) -> Result<T> {
-        let text = self.bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&self.bytes);
-        serde_json::from_slice(text).map_err(|error| match error.classify() {
-            Category::Data => invalid(&self.path, error),
-            Category::Syntax => invalid(&self.path, format_args!("not valid JSON: {error}")),
-            _ => damaged(&self.path, error),
-        })
-    }
-}
-
-/// The names of the files in `folder`, which need not exist.
-pub(crate) fn file_names(folder: &Path) -> Result<Vec<String>> {
-    let mut names = Vec::new();
-    if folder.is_dir() {
-        let unreadable = |error| cannot_read(folder, error);
-        for entry in fs::read_dir(folder).map_err(unreadable)? {
-            let entry = entry.map_err(unreadable)?;
-            if !entry.path().is_dir() {
-                names.extend(entry.file_name().into_string().ok());
-            }
-        }
-    }
-    Ok(names)
-}
-
-/// The contents of a JSON file for people to read.
-pub(crate) fn pretty(value: &serde_json::Value) -> Vec<u8> {
-    format!("{value:#}\n").into_bytes()
-}
-
-/// Whether joining `name` to a folder gives an entry of that very folder, on every platform.
-pub(crate) fn is_plain_file_name(name: &str) -> bool {
-    !matches!(name, "" | "." | "..") && !name.contains(['/', '\\', ':'])
 }

@@ -22,16 +22,19 @@ mod backbone;
 mod card;
 mod causal_lm;
 mod chat;
+mod checks;
 mod config;
 mod embedder;
 mod errors;
 mod export;
 mod families;
+mod file_names;
 mod files;
 mod formats;
 mod generate;
 pub mod heads;
 mod hub;
+mod kind;
 pub mod layers;
 mod model;
 #[doc(hidden)]
@@ -39,6 +42,7 @@ pub mod random;
 mod run_files;
 mod saving;
 mod savings;
+mod small_file;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
@@ -49,13 +53,13 @@ mod tokens;
 mod untrained;
 mod vision;
 
-pub use architecture::{Architecture, Network, Sizes};
+pub use architecture::{Architecture, ImageNetwork, Network, Sizes};
 pub use backbone::{Backbone, Keys, Pass};
 #[doc(hidden)]
 pub use card::ModelCard;
 pub use causal_lm::CausalLm;
 pub use chat::{Chat, ChatRows, ChatTokens, Message, Unused};
-pub use config::{Fp8Layers, ModelConfig, ModelKind, Problem};
+pub use config::{Fp8Layers, ModelConfig, Problem};
 pub use embedder::Embedder;
 #[doc(hidden)]
 pub use export::GgufLayout;
@@ -66,6 +70,7 @@ pub use generate::{GenerateSettings, Generated, KvCache, Stop};
 pub use hub::Download;
 #[doc(hidden)]
 pub use hub::HubDataSet;
+pub use kind::ModelKind;
 pub use model::Model;
 #[doc(hidden)]
 pub use run_files::RUN_MODEL_FILES;
@@ -75,4 +80,4 @@ pub use text_classifier::{TextBatch, TextClassifier};
 pub use token_classifier::TokenClassifier;
 pub use tokenizer::{EncodedPair, TextStream, Tokenizer};
 pub use tokens::{Room, Row, Tokens};
-pub use vision::{ImageClassifier, ImageNetwork, ImagePreprocessor};
+pub use vision::{ImageClassifier, ImagePreprocessor};

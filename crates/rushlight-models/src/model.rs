@@ -7,7 +7,7 @@ use crate::config::{Fp8Layers, Packing};
 use crate::formats::adapter;
 use crate::formats::weights::{self, Origin, Weights};
 use crate::generate::CacheView;
-use crate::heads::{Head, LabelHead, LanguageHead};
+use crate::heads::{Head, LabelHead, LanguageHead, Pooling};
 use crate::layers::paths::Paths;
 use crate::layers::{Balance, Layers, Placement, Recompute};
 use crate::{ModelConfig, ModelFiles, ModelKind, Network, Pass, Tokens};
@@ -99,7 +99,7 @@ impl Model {
         let mut model = Self::build(config, device)?;
         if let Some(stored) = files.adapter().filter(|_| config.lora.is_some()) {
             let layers = weights.adapted_layers()?;
-            model.config.lora = Some(stored.continued(&model, layers)?);
+            model.config.lora = Some(model.continued_lora(stored, layers)?);
         }
 
         let mut drawn = model.named_parameters()?;
@@ -125,7 +125,7 @@ impl Model {
         weights.load_statistics(&model.tree()?)?;
         let rows = weights.take_rows(config, device)?;
         let origin = weights.load_into(&stored)?;
-        adapter::check_base(files, &origin)?;
+        adapter::check_base(files, &origin.base)?;
         model.origin = Some(origin);
         if config.lora.is_some() {
             model.config.trained_rows = model.train_rows(rows)?;
@@ -256,7 +256,30 @@ impl Model {
         (states, pass.balance)
     }
 
-    pub(crate) fn network_head(&self) -> Option<Head<'_>> {
+    /// `[rows, width]`, of rows that are each scored at their first token. The last token of a row
+    /// is the last that is not `padding`.
+    #[track_caller]
+    pub(crate) fn pooled(&self, tokens: &Tokens, pooling: Pooling, padding: Option<u32>) -> Tensor {
+        self.check_rows(tokens);
+        match pooling {
+            Pooling::First => self.states(tokens, None),
+            Pooling::Mean => tokens.row_means(&self.states(&tokens.all_scored(), None)),
+            Pooling::Last => {
+                let last = |ids: &[u32]| ids.iter().rposition(|&id| Some(id) != padding);
+                self.states(&tokens.scored_at(|ids| last(ids).unwrap_or(0)), None)
+            }
+        }
+    }
+
+    #[track_caller]
+    pub(crate) fn check_rows(&self, tokens: &Tokens) {
+        let rows = tokens.packed_rows().expect("the model reads packed rows");
+        let longest = rows.iter().map(Vec::len).max().unwrap_or(0);
+        let context = self.config().context_length();
+        assert!(longest <= context, "a row has {longest} tokens, but the model reads {context}");
+    }
+
+    fn network_head(&self) -> Option<Head<'_>> {
         match &self.network {
             Network::Tokens(backbone) => Some(backbone.head()),
             Network::Images(_) => None,
@@ -314,6 +337,3 @@ impl Model {
         self.origin.as_ref().map(|origin| origin.checksum)
     }
 }
-
-/// The names and contents of small files.
-pub(crate) type SavedFiles = Vec<(String, Vec<u8>)>;

@@ -10,11 +10,13 @@ use rushlight::{DType, Error, ErrorKind, Parameter, Result, Tensor};
 
 use crate::adapting::rounded;
 use crate::errors::cannot_write;
+use crate::file_names::{ADAPTER_WEIGHTS, WEIGHTS};
 use crate::formats::adapter;
 use crate::formats::expert_names::{ExpertFiles, parts_of, peft_name};
+use crate::formats::weight_map::ADAPTER_PREFIX;
 use crate::formats::weights::{self, Entry, Raw, round_unbiased};
 use crate::layers::token_table::ROWS;
-use crate::model::SavedFiles;
+use crate::small_file::SavedFiles;
 use crate::{ImagePreprocessor, Model, ModelKind, Tokenizer};
 
 /// What is saved with a model to make its input: a [`Tokenizer`] or an [`ImagePreprocessor`].
@@ -80,7 +82,7 @@ impl Model {
                 entry.parts = parts_of(&format!("{}.weight", entry.name), count);
             }
         }
-        self.write_on_first(folder, files, (weights::WEIGHTS, entries))
+        self.write_on_first(folder, files, (WEIGHTS, entries))
     }
 
     fn write_on_first(
@@ -224,9 +226,9 @@ impl Model {
             tensors
                 .extend(table.trained_rows().map(|rows| (format!("{path}.{ROWS}"), rows.values)));
         }
-        let entry = |(name, value)| Entry::exact((format!("{}{name}", adapter::PREFIX), value));
+        let entry = |(name, value)| Entry::exact((format!("{}{name}", ADAPTER_PREFIX), value));
         let entries = tensors.into_iter().map(entry).map(Raw::from).collect();
-        self.write_on_first(folder.as_ref(), files, (adapter::WEIGHTS, entries))
+        self.write_on_first(folder.as_ref(), files, (ADAPTER_WEIGHTS, entries))
     }
 
     /// The trained parameters, under the names that `peft` has for them.
@@ -253,7 +255,8 @@ impl Model {
         if let InputFiles::Tokenizer(tokenizer) = input {
             files.extend(self.config().generation_file(tokenizer.learned_stop_token()));
         }
-        files.extend(adapter::saved_files(self.config(), &lora, self.origin.as_ref()));
+        let base = self.origin.as_ref().map(|origin| &origin.base);
+        files.extend(adapter::saved_files(self.config(), &lora, base));
         Ok(files)
     }
 }

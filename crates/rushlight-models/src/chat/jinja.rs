@@ -5,8 +5,9 @@ use std::fmt::Write;
 use chrono::{NaiveDate, NaiveDateTime};
 use minijinja::machinery::{Token, tokenize};
 use minijinja::syntax::SyntaxConfig;
-use minijinja::{AutoEscape, Environment, ErrorKind, State, Value};
+use minijinja::{AutoEscape, Environment, State, Value};
 
+use super::failure::{describe, refusal};
 use super::json;
 
 pub(super) const LARGEST_TEMPLATE: usize = 1 << 20;
@@ -113,13 +114,4 @@ fn format_today(state: &State, format: &str) -> Result<String, minijinja::Error>
     write!(text, "{}", midnight.format(format))
         .map_err(|_| refusal(format!("strftime_now does not know the format {format:?}")))?;
     Ok(text)
-}
-
-pub(super) fn refusal(message: impl Into<String>) -> minijinja::Error {
-    minijinja::Error::new(ErrorKind::InvalidOperation, message.into())
-}
-
-pub(super) fn describe(error: &minijinja::Error) -> String {
-    let cause = error.detail().map_or_else(|| error.kind().to_string(), str::to_owned);
-    error.line().map_or(cause.clone(), |line| format!("{cause} (line {line} of the template)"))
 }

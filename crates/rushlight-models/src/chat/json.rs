@@ -5,7 +5,7 @@ use std::fmt::Write;
 use minijinja::value::{Kwargs, ValueKind};
 use minijinja::{Error, State, Value};
 
-use super::jinja::refusal;
+use super::failure::refusal;
 
 const DEEPEST_NESTING: usize = 128;
 const WIDEST_INDENT: usize = 64;

@@ -5,6 +5,7 @@
 //! model: `dialect` learns what it needs from the template itself.
 
 mod dialect;
+mod failure;
 mod frame;
 mod guard;
 mod jinja;
@@ -22,11 +23,11 @@ mod writer;
 
 use rushlight::{Error, ErrorKind, Result};
 
-use self::dialect::Dialect;
+pub(crate) use self::dialect::Dialect;
 pub(crate) use self::frame::Frame;
 use self::message::{CALLS, REASONING, SYSTEM, TOOLS};
 pub use self::message::{Chat, Message};
-pub(crate) use self::template::{ChatTemplate, Sources, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
+pub(crate) use self::template::{ChatTemplate, Sources};
 pub use self::unused::Unused;
 use self::writer::Writer;
 use crate::Tokenizer;
@@ -152,7 +153,7 @@ impl Tokenizer {
     pub fn set_chat_date(&mut self, day: &str) {
         if let Some(date) = &mut self.chat.date {
             *date = day.parse().map_err(|_| format!("{day:?} is not a date such as 2026-01-31"));
-            self.chat.dialect.take();
+            self.known_dialect.take();
         }
     }
 
@@ -181,7 +182,7 @@ impl Tokenizer {
 
     pub(crate) fn dialect(&self) -> Result<&Dialect> {
         let find = || Dialect::of(&self.chat, &Vec::from_iter(self.special_texts()));
-        self.chat.dialect.get_or_init(find).as_ref().map_err(Error::clone)
+        self.known_dialect.get_or_init(find).as_ref().map_err(Error::clone)
     }
 
     fn ends_with_special(&self, text: &str) -> bool {

@@ -8,14 +8,12 @@ use chrono::{Local, NaiveDate};
 use minijinja::{Environment, ErrorKind, Value};
 use rushlight::Result;
 
-use super::dialect::Dialect;
+use super::failure::describe;
 use super::guard::{self, FUEL};
 use super::jinja::{self, LARGEST_TEMPLATE, TODAY};
 use crate::errors::{invalid, unsupported};
-use crate::files::SmallFile;
-
-pub(crate) const TEMPLATE_FILE: &str = "chat_template.jinja";
-pub(crate) const TOOL_TEMPLATE_FILE: &str = "additional_chat_templates/tool_use.jinja";
+use crate::file_names::TEMPLATE_FILE;
+use crate::small_file::SmallFile;
 
 /// For a model that has no template of its own.
 const DEFAULT: &str = "\
@@ -46,7 +44,7 @@ pub(crate) struct ChatTemplate {
     /// A broken template is an error only for those who use it.
     sources: Result<Sources, String>,
     environments: OnceLock<Result<Environments, String>>,
-    pub(super) dialect: OnceLock<Result<Dialect>>,
+
     special_tokens: BTreeMap<&'static str, String>,
     pub(super) starts_with_bos: bool,
     is_default: bool,
@@ -89,7 +87,7 @@ impl ChatTemplate {
             path: file.map_or(model, |file| &file.path).to_owned(),
             sources: read().map_err(|problem: &str| problem.to_owned()),
             environments: OnceLock::new(),
-            dialect: OnceLock::new(),
+
             special_tokens,
             starts_with_bos,
             is_default,
@@ -104,7 +102,7 @@ impl ChatTemplate {
     /// Becomes the template `sources`, which was read from `path`.
     pub fn replace(&mut self, path: &Path, sources: Sources) {
         (self.path, self.sources, self.is_default) = (path.to_owned(), Ok(sources), false);
-        (self.environments, self.dialect) = (OnceLock::new(), OnceLock::new());
+        self.environments = OnceLock::new();
         self.date = self.mentions("strftime_now").then(today);
     }
 
@@ -164,7 +162,7 @@ impl ChatTemplate {
                 let for_tools = environment.get_template("tool_use").ok().filter(|_| has_tools);
                 let template = for_tools.map_or_else(|| environment.get_template("default"), Ok);
                 let rendered = template.and_then(|template| template.render(context));
-                rendered.map_err(|error| (error.kind(), jinja::describe(&error)))
+                rendered.map_err(|error| (error.kind(), describe(&error)))
             });
             match rendered {
                 Some(Ok(text)) if is_in_proportion(&text) => return Ok(text),

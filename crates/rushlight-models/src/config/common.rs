@@ -4,9 +4,9 @@ use rushlight::Result;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-use super::checks::refuse_settings;
 use super::packing::Quantization;
-use crate::files::SmallFile;
+use crate::checks::refuse_settings;
+use crate::small_file::SmallFile;
 use crate::{Architecture, ModelKind};
 
 #[derive(Deserialize)]

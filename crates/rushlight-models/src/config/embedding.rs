@@ -4,11 +4,12 @@ use rushlight::Result;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-use super::checks::{lacking, refuse_settings};
+use crate::checks::{lacking, refuse_settings};
 use crate::errors::invalid;
-use crate::files::{ModelFiles, SmallFile, pretty};
+use crate::file_names::TOKENIZER_CONFIG;
+use crate::files::ModelFiles;
 use crate::heads::Pooling;
-use crate::model::SavedFiles;
+use crate::small_file::{SavedFiles, SmallFile, pretty};
 
 pub(super) const MODULES: &str = "modules.json";
 const POOLING: &str = "1_Pooling/config.json";
@@ -113,7 +114,7 @@ fn longest(files: &ModelFiles) -> Result<Option<usize>> {
         refuse_settings(&file, &[("do_lower_case", settings["do_lower_case"] == true)])?;
         longest = settings["max_seq_length"].as_u64();
     }
-    if let (None, Some(file)) = (longest, files.read_optional("tokenizer_config.json")?) {
+    if let (None, Some(file)) = (longest, files.read_optional(TOKENIZER_CONFIG)?) {
         longest = file.json::<Value>()?["model_max_length"].as_u64();
     }
     Ok(longest.filter(|&count| count > 0).and_then(|count| count.try_into().ok()))

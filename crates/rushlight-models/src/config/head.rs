@@ -1,69 +1,18 @@
 //! Which head a model has: the one that its folder holds, or another on the same backbone.
 
-use std::fmt;
-
 use rushlight::Result;
 
-use super::checks::check_sizes;
 use super::embedding::{self, Embedding};
 use super::labels::{self, Labels};
 use super::{ModelConfig, Problem};
-use crate::ModelFiles;
+use crate::checks::check_sizes;
 use crate::errors::{invalid, unsupported};
 use crate::families::decoder_heads;
-use crate::files::SmallFile;
+use crate::file_names::ADAPTER_CONFIG;
 use crate::formats::{adapter, weights};
 use crate::heads::Pooling;
-
-/// What a model does, and so which type loads it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum ModelKind {
-    /// A [`CausalLm`](crate::CausalLm).
-    CausalLm,
-    /// A [`TextClassifier`](crate::TextClassifier), or an encoder that has no head yet.
-    TextClassifier,
-    /// A [`TokenClassifier`](crate::TokenClassifier).
-    TokenClassifier,
-    /// An [`Embedder`](crate::Embedder).
-    Embedder,
-    /// An [`ImageClassifier`](crate::ImageClassifier), or a backbone that can become one.
-    ImageClassifier,
-}
-
-impl ModelKind {
-    /// The words for it, the end of its classes' names in `transformers`, and its task in `peft`.
-    fn names(self) -> (&'static str, &'static str, Option<&'static str>) {
-        match self {
-            Self::CausalLm => ("a language model", "ForCausalLM", Some("CAUSAL_LM")),
-            Self::TextClassifier => {
-                ("a text classifier", "ForSequenceClassification", Some("SEQ_CLS"))
-            }
-            Self::TokenClassifier => ("a tagger", "ForTokenClassification", Some("TOKEN_CLS")),
-            Self::Embedder => ("an embedding model", "Model", Some("FEATURE_EXTRACTION")),
-            Self::ImageClassifier => ("an image classifier", "ForImageClassification", None),
-        }
-    }
-
-    pub(crate) fn class_ending(self) -> &'static str {
-        self.names().1
-    }
-
-    pub(crate) fn peft_task(self) -> Option<&'static str> {
-        self.names().2
-    }
-
-    /// Whether its head has a logit for each of [`ModelConfig::label_names`].
-    pub fn has_labels(self) -> bool {
-        !matches!(self, Self::CausalLm | Self::Embedder)
-    }
-}
-
-impl fmt::Display for ModelKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(self.names().0)
-    }
-}
+use crate::small_file::SmallFile;
+use crate::{ModelFiles, ModelKind};
 
 impl ModelConfig {
     /// The same backbone with another head, which is new unless the folder holds it. An encoder
@@ -171,7 +120,7 @@ impl ModelConfig {
             weights::adapter_outputs(files, &self.architecture.weight_map())?
             && count != self.labels.names.len()
         {
-            check_sizes(&files.read(adapter::CONFIG)?, &[("the head's size", count)])?;
+            check_sizes(&files.read(ADAPTER_CONFIG)?, &[("the head's size", count)])?;
             self.labels.names = labels::numbered(count);
             self.labels.problem = Problem::usual(count);
         }
@@ -205,7 +154,8 @@ impl ModelConfig {
         let fewest_labels = if self.labels.problem == Problem::OneLabel { 2 } else { 1 };
         let problem = if self.lora.as_ref().is_some_and(|lora| lora.targets.is_empty()) {
             "the model's blocks have no linear layers for LoRA; train it whole".into()
-        } else if self.has_four_bits() && self.architecture.weight_map().lora_targets.is_empty() {
+        } else if self.has_four_bits() && self.architecture.weight_map().targets().next().is_none()
+        {
             "the model's blocks have no linear layers to hold in four bits".into()
         } else if self.kind() == ModelKind::Embedder {
             return self.embedding().map(drop);

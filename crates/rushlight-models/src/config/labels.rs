@@ -6,9 +6,9 @@ use rushlight::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use super::checks::check_sizes;
+use crate::checks::check_sizes;
 use crate::errors::invalid;
-use crate::files::SmallFile;
+use crate::small_file::SmallFile;
 
 /// What the logits of a classifier stand for. `transformers` calls it the `problem_type`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]

@@ -1,6 +1,5 @@
 //! A model's `config.json` and `generation_config.json`.
 
-pub(crate) mod checks;
 mod common;
 mod embedding;
 mod generation;
@@ -19,17 +18,17 @@ use serde_json::{Map, Value, json};
 use self::common::Common;
 use self::embedding::Embedding;
 use self::generation::GenerationDefaults;
-pub use self::head::ModelKind;
 use self::labels::Labels;
 pub use self::labels::Problem;
 pub use self::packing::Fp8Layers;
 pub(crate) use self::packing::Packing;
-use crate::Savings;
 use crate::errors::invalid;
 use crate::families::{self, Family, TEXT_CONFIG};
-use crate::files::{CONFIG, ModelFiles, SmallFile, pretty};
+use crate::file_names::CONFIG;
+use crate::files::ModelFiles;
 use crate::formats::{adapter, weights};
-use crate::{Architecture, Tokenizer};
+use crate::small_file::{SmallFile, pretty};
+use crate::{Architecture, ModelKind, Savings, Tokenizer};
 
 const GENERATION_CONFIG: &str = "generation_config.json";
 pub(crate) const DTYPE_NAMES: [(DType, &str); 3] =
@@ -257,13 +256,12 @@ impl ModelConfig {
         let map = self.architecture.weight_map();
         self.has_chosen_targets = !lora.targets.is_empty();
         if lora.targets.is_empty() {
-            lora = lora.targets(map.lora_targets.iter().copied());
+            lora = lora.targets(map.targets());
         }
         // The targets that people give for dense models mean the experts too, as in `peft`.
         let halves = ["gate_proj", "up_proj"].map(String::from);
         if map.experts.is_some() && halves.iter().all(|half| lora.targets.contains(half)) {
-            lora.targets
-                .retain(|it| !halves.contains(it) || map.lora_targets.contains(&it.as_str()));
+            lora.targets.retain(|it| !halves.contains(it) || map.targets().any(|own| own == it));
             if !lora.targets.iter().any(|it| it == "gate_up_proj") {
                 lora.targets.push("gate_up_proj".into());
             }

@@ -4,10 +4,11 @@ use rushlight::DType;
 use serde_json::{Map, Value, json};
 
 use super::generation::GenerationDefaults;
-use super::{DTYPE_NAMES, GENERATION_CONFIG, ModelConfig, ModelKind};
+use super::{DTYPE_NAMES, GENERATION_CONFIG, ModelConfig};
+use crate::ModelKind;
 use crate::families::TEXT_CONFIG;
-use crate::files::{CONFIG, pretty};
-use crate::model::SavedFiles;
+use crate::file_names::CONFIG;
+use crate::small_file::{SavedFiles, pretty};
 
 impl ModelConfig {
     /// The config files of a saved model, which also stops at `stop_token`. A decoder that classifies

@@ -94,6 +94,17 @@ pub(crate) struct Ropes {
     pub three_axes: bool,
 }
 
+impl Ropes {
+    pub const YARN: Self = Self {
+        by_pair: false,
+        long: false,
+        yarn: true,
+        own_blend: false,
+        rounds_blend: false,
+        three_axes: false,
+    };
+}
+
 /// Only the built-in families can make one.
 #[derive(Default)]
 pub struct GgufLayout {
@@ -115,6 +126,8 @@ pub struct GgufLayout {
     pub(crate) query_factor: Option<f32>,
     /// Whether the experts' gates alternate with what they gate, and do not come first.
     pub(crate) alternates_gates: bool,
+    /// Whether those stay in one tensor with what they gate.
+    pub(crate) joins_gates: bool,
     pub(crate) delta_net: Option<DeltaNetSettings>,
 }
 
@@ -128,7 +141,7 @@ impl GgufLayout {
     /// What GGUF calls a parameter or its two halves, if llama.cpp has a place for it.
     pub(super) fn names_of(&self, parameter: &str) -> Option<Vec<String>> {
         let name = self.name(parameter)?;
-        if !name.contains(GATE_AND_UP) || self.architecture == "gemma4" {
+        if !name.contains(GATE_AND_UP) || self.joins_gates {
             return Some(vec![name]);
         }
         Some(["ffn_gate_exps", "ffn_up_exps"].map(|half| name.replace(GATE_AND_UP, half)).into())

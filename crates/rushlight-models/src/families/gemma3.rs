@@ -8,13 +8,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
 use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, Stored};
-use crate::config::checks::{activation, check_factors, check_sizes, refuse_settings};
+use crate::checks::{activation, check_factors, check_sizes, refuse_settings};
 use crate::export::{GgufLayout, Ropes};
-use crate::files::SmallFile;
 use crate::layers::{
     Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
     RopeSettings, StoredRope,
 };
+use crate::small_file::SmallFile;
 use crate::{Architecture, Pass, Tokens, WeightMap};
 
 pub(super) const DEFAULTS: Defaults = Defaults {
@@ -65,14 +65,15 @@ pub(super) fn common_gguf(
     settings: &Settings,
     ends: Ends,
     ropes: &[RopeSettings; 2],
+    known: Ropes,
 ) -> Result<GgufLayout, String> {
     let mut layout = settings.gguf(architecture, Activation::GeluTanh)?;
     layout.names = &[("post_attention_layernorm", "post_attention_norm")];
     layout.set("attention.sliding_window", settings.sliding_window.unwrap_or(0));
     layout.set("final_logit_softcapping", ends.final_logit_softcapping.unwrap_or(0.0));
-    ropes[0]
-        .add_to(&mut layout, Ropes { by_pair: architecture == "gemma4", ..Ropes::default() })?;
-    ropes[1].add_to_windowed(&mut layout).map(|()| layout)
+    ropes[0].add_to(&mut layout, known)?;
+    ropes[1].add_to_windowed(&mut layout)?;
+    Ok(layout)
 }
 
 #[derive(Deserialize)]
@@ -125,8 +126,7 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
         attention_bias: stored.attention_bias == Some(true),
         query_pre_attn_scalar: own.query_pre_attn_scalar.unwrap_or(256.0),
     };
-    Decoder { ends, other_classes: ("Gemma3Text", true), ..Decoder::new(settings, blocks) }
-        .finished()
+    Decoder { ends, class_stem: "Gemma3Text", ..Decoder::new(settings, blocks) }.finished()
 }
 
 impl Blocks for Gemma3 {
@@ -139,7 +139,7 @@ impl Blocks for Gemma3 {
     }
 
     fn gguf(&self, settings: &Settings, ends: Ends) -> Result<GgufLayout, String> {
-        let mut layout = common_gguf("gemma3", settings, ends, &self.ropes)?;
+        let mut layout = common_gguf("gemma3", settings, ends, &self.ropes, Ropes::default())?;
         let period = 1 + self.windows.iter().take_while(|window| window.is_some()).count();
         if (1..)
             .zip(&self.windows)
@@ -177,7 +177,6 @@ impl Blocks for Gemma3 {
                 pre_feedforward_layernorm: norm()?,
                 mlp: settings.mlp(false, MlpNames::USUAL, layers)?,
                 post_feedforward_layernorm: norm()?,
-                slides: window.is_some(),
             })
         };
         let blocks = self.windows.iter().map(block).collect::<Result<_>>()?;
@@ -191,41 +190,57 @@ impl Blocks for Gemma3 {
 
 #[derive(Module)]
 struct Gemma3Body {
-    layers: Vec<Block>,
+    layers: Vec<Block<Attention>>,
     norm: RmsNorm,
     #[module(skip)]
     ropes: [Rope; 2],
 }
 
+/// That of both generations, which differ in their attention.
 #[derive(Module)]
-struct Block {
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    pre_feedforward_layernorm: RmsNorm,
-    mlp: GatedMlp,
-    post_feedforward_layernorm: RmsNorm,
-    slides: bool,
+pub(super) struct Block<A> {
+    pub input_layernorm: RmsNorm,
+    pub self_attn: A,
+    pub post_attention_layernorm: RmsNorm,
+    pub pre_feedforward_layernorm: RmsNorm,
+    pub mlp: GatedMlp,
+    pub post_feedforward_layernorm: RmsNorm,
 }
 
 impl Body for Gemma3Body {
     fn states(&self, mut x: Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
         let angles = self.ropes.each_ref().map(|rope| rope.angles(tokens));
         for block in &self.layers {
-            x = pass
-                .block(|pass| block.forward(&x, tokens, &angles[usize::from(block.slides)], pass));
+            let angles = &angles[usize::from(block.self_attn.has_window())];
+            x = pass.block(|pass| block.forward(&x, tokens, angles, pass));
         }
         self.norm.forward(&tokens.scored(&x))
     }
 }
 
-impl Block {
+impl Block<Attention> {
     fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
         let mixed = self.self_attn.forward(&self.input_layernorm.forward(x), tokens, angles, pass);
-        let x = x + self.post_attention_layernorm.forward_wide(&mixed);
-        pass.by_tiles(&x, self.mlp.inner(), |x| {
-            let fed = self.mlp.forward(&self.pre_feedforward_layernorm.forward(x));
-            x + self.post_feedforward_layernorm.forward_wide(&fed)
-        })
+        self.feed_forward(&self.add_mixed(x, &mixed), pass)
+    }
+}
+
+impl<A> Block<A> {
+    /// The states `x` with the result of attention.
+    pub fn add_mixed(&self, x: &Tensor, mixed: &Tensor) -> Tensor {
+        x + self.post_attention_layernorm.forward_wide(mixed)
+    }
+
+    /// The second half of a block without experts.
+    pub fn feed_forward(&self, x: &Tensor, pass: &Pass<'_>) -> Tensor {
+        pass.by_tiles(x, self.mlp.inner(), |x| self.add_fed(x, &self.fed(x)))
+    }
+
+    pub fn fed(&self, x: &Tensor) -> Tensor {
+        self.mlp.forward(&self.pre_feedforward_layernorm.forward(x))
+    }
+
+    pub fn add_fed(&self, x: &Tensor, fed: &Tensor) -> Tensor {
+        x + self.post_feedforward_layernorm.forward_wide(fed)
     }
 }

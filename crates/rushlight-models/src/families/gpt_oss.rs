@@ -5,11 +5,12 @@ use std::sync::Arc;
 use rushlight::Result;
 use serde::Deserialize;
 
-use super::decoder::{Defaults, Stored, StoredExperts};
-use super::llama::{self, Llama, Sparse};
-use crate::config::checks::check_factors;
-use crate::files::SmallFile;
+use super::decoder::{Defaults, Ends, Settings, Stored, StoredExperts};
+use super::llama::{self, GgufForm, Llama, Sparse};
+use crate::checks::check_factors;
+use crate::export::{GgufLayout, Ropes};
 use crate::layers::{ExpertSettings, StoredRope};
+use crate::small_file::SmallFile;
 use crate::{Architecture, ExpertFiles};
 
 const DEFAULTS: Defaults = Defaults {
@@ -25,6 +26,14 @@ const DEFAULTS: Defaults = Defaults {
     rms_norm_eps: 1e-5,
     sliding_window: Some(128),
     ..llama::DEFAULTS
+};
+const GGUF: GgufForm = GgufForm {
+    architecture: "gpt-oss",
+    ropes: Ropes { rounds_blend: true, ..Ropes::YARN },
+    interleaves_heads: false,
+    takes_biases: true,
+    has_windows: true,
+    finish: add_window,
 };
 
 #[derive(Deserialize)]
@@ -58,5 +67,20 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
         has_sinks: true,
         files: ExpertFiles::InputsFirst,
     });
-    decoder.finished()
+    decoder.exported_as(GGUF).finished()
+}
+
+fn add_window(
+    blocks: &Llama,
+    _: &Settings,
+    _: Ends,
+    layout: &mut GgufLayout,
+) -> Result<(), String> {
+    let alternate = (0..).zip(&blocks.windows).all(|(layer, it)| it.is_some() == (layer % 2 == 0));
+    if !alternate || !blocks.qkv_bias {
+        return Err("other layer_types or attention_bias than gpt-oss has".into());
+    }
+    layout.names = &[("post_attention_layernorm", "post_attention_norm")];
+    layout.set("attention.sliding_window", blocks.windows[0].unwrap_or(0));
+    Ok(())
 }

@@ -5,13 +5,14 @@ use std::sync::Arc;
 use rushlight::Result;
 use serde::Deserialize;
 
-use super::decoder::{Decoder, Defaults, StoredExperts};
-use super::llama::{self, Llama, Sparse};
-use crate::config::checks::check_factors;
-use crate::files::SmallFile;
-use crate::{Architecture, ExpertFiles};
+use super::decoder::{Decoder, Defaults, Ends, Settings, StoredExperts};
+use super::llama::{self, GgufForm, Llama, Sparse};
+use crate::checks::check_factors;
+use crate::small_file::SmallFile;
+use crate::{Architecture, ExpertFiles, GgufLayout};
 
 const DEFAULTS: Defaults = Defaults { class: "GraniteForCausalLM", ..llama::DEFAULTS };
+const GGUF: GgufForm = GgufForm { architecture: "granite", finish: add_factors, ..llama::GGUF };
 
 #[derive(Deserialize)]
 struct Own {
@@ -22,7 +23,7 @@ struct Own {
 }
 
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
-    with_factors(file, DEFAULTS)?.finished()
+    with_factors(file, DEFAULTS)?.exported_as(GGUF).finished()
 }
 
 pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
@@ -36,7 +37,7 @@ pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architectur
         has_sinks: false,
         files: ExpertFiles::Granite,
     });
-    decoder.finished()
+    decoder.exported_as(GgufForm { architecture: "granitemoe", ..GGUF }).finished()
 }
 
 fn with_factors(file: &SmallFile, defaults: Defaults) -> Result<Decoder<Llama>> {
@@ -46,6 +47,23 @@ fn with_factors(file: &SmallFile, defaults: Defaults) -> Result<Decoder<Llama>> 
     decoder.ends.logits_scaling = own.logits_scaling;
     decoder.blocks.variations.branch_multiplier = own.residual_multiplier;
     decoder.blocks.variations.attention_scale = own.attention_multiplier.or(Some(1.0));
-    decoder.other_classes.1 = false;
+    decoder.classifies_texts = false;
     Ok(decoder)
+}
+
+fn add_factors(
+    blocks: &Llama,
+    _: &Settings,
+    ends: Ends,
+    layout: &mut GgufLayout,
+) -> Result<(), String> {
+    for (key, factor) in [
+        ("embedding_scale", ends.embedding_multiplier),
+        ("residual_scale", blocks.variations.branch_multiplier),
+        ("attention.scale", blocks.variations.attention_scale),
+        ("logit_scale", ends.logits_scaling),
+    ] {
+        layout.set(key, factor.unwrap_or(1.0));
+    }
+    Ok(())
 }

@@ -10,13 +10,13 @@ use super::decoder::{
     Blocks, Body, Decoder, Defaults, Ends, RotaryBlock, RotaryBody, Settings, Stored, nullable,
 };
 use super::llama;
-use crate::config::checks::{check_count, check_factors, check_sizes};
+use crate::checks::{check_count, check_factors, check_sizes};
 use crate::export::{GgufLayout, Ropes};
-use crate::files::SmallFile;
 use crate::layers::{
     Angles, Attention, AttentionSettings, GatedMlp, Layers, MlpNames, RmsForm, RmsNorm, Rope,
     RopeSettings, ShortConv, StoredRope,
 };
+use crate::small_file::SmallFile;
 use crate::{Architecture, Pass, Tokens, WeightMap};
 
 const DEFAULTS: Defaults = Defaults {
@@ -32,7 +32,7 @@ const DEFAULTS: Defaults = Defaults {
     ..llama::DEFAULTS
 };
 const MLP: MlpNames = MlpNames { apart: ["w1", "w3", "w2"], joined: None };
-/// Only convolutions have the first, and only attention the last three.
+
 const LORA_TARGETS: [&str; 8] =
     ["in_proj", "out_proj", "w1", "w2", "w3", "q_proj", "k_proj", "v_proj"];
 
@@ -75,7 +75,7 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
         rope: rope.checked(settings.head_dim, settings.max_position_embeddings)?,
     };
     check_count(file, ("conv_L_cache", blocks.taps), ShortConv::MOST_TAPS)?;
-    Decoder { other_classes: ("Lfm2", false), ..Decoder::new(settings, blocks) }.finished()
+    Decoder { classifies_texts: false, ..Decoder::new(settings, blocks) }.finished()
 }
 
 impl Own {
@@ -112,6 +112,7 @@ impl Blocks for Lfm2 {
 
     fn gguf(&self, settings: &Settings, _: Ends) -> Result<GgufLayout, String> {
         let mut layout = settings.gguf("lfm2", Activation::Silu)?;
+        settings.check_heads_split_width()?;
         layout.names = &[
             ("self_attn.out_proj", "attn_output"),
             ("q_layernorm", "attn_q_norm"),
@@ -126,13 +127,19 @@ impl Blocks for Lfm2 {
             .map(|&convolves| if convolves { 0 } else { settings.num_key_value_heads });
         layout.set("attention.head_count_kv", rushlight_gguf::Value::from_iter(heads));
         layout.set("shortconv.l_cache", self.taps);
-        self.rope.add_to(&mut layout, Ropes { yarn: true, ..Ropes::default() }).map(|()| layout)
+        self.rope.add_to(&mut layout, Ropes::YARN)?;
+        Ok(layout)
     }
 
     fn weight_map(&self, usual: WeightMap) -> WeightMap {
-        let first = if self.convolves.contains(&true) { 0 } else { 1 };
-        let end = if self.convolves.contains(&false) { 8 } else { 5 };
-        WeightMap { lora_targets: &LORA_TARGETS[first..end], ..usual }
+        let map = WeightMap { lora_targets: &LORA_TARGETS, ..usual };
+        if !self.convolves.contains(&true) {
+            map.without_targets(&["in_proj"])
+        } else if !self.convolves.contains(&false) {
+            map.without_targets(&["q_proj", "k_proj", "v_proj"])
+        } else {
+            map
+        }
     }
 
     fn defining_layers(&self, settings: &Settings) -> Vec<(&'static str, usize)> {

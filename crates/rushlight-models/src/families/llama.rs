@@ -10,11 +10,11 @@ use super::decoder::{
     Blocks, Body, Decoder, Defaults, Ends, RotaryBlock, RotaryBody, Settings, Stored,
 };
 use crate::export::{GgufLayout, Ropes};
-use crate::files::SmallFile;
 use crate::layers::{
     Angles, Attention, AttentionSettings, ExpertSettings, FeedForward, Layers, MixtureSettings,
     MlpNames, RmsForm, RmsNorm, Rope, RopeSettings, StoredRope,
 };
+use crate::small_file::SmallFile;
 use crate::{Architecture, ExpertFiles, Pass, Tokens, WeightMap};
 
 pub(super) const DEFAULTS: Defaults = Defaults {
@@ -32,9 +32,20 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     tie_word_embeddings: false,
     sliding_window: None,
 };
+pub(super) const GGUF: GgufForm = GgufForm {
+    architecture: "llama",
+    ropes: Ropes { by_pair: true, long: true, ..Ropes::YARN },
+    interleaves_heads: true,
+    takes_biases: true,
+    has_windows: false,
+    finish: |_, _, _, _| Ok(()),
+};
+const JOINED_TARGETS: [&str; 4] = ["qkv_proj", "o_proj", "gate_up_proj", "down_proj"];
+const SPARSE_TARGETS: [&str; 8] =
+    ["q_proj", "k_proj", "v_proj", "o_proj", "gate_up_proj", "down_proj", "gate_proj", "up_proj"];
 
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
-    without_windows(file, DEFAULTS)?.finished()
+    without_windows(file, DEFAULTS)?.exported_as(GGUF).finished()
 }
 
 /// A model that has biases where its config asks for them.
@@ -55,12 +66,36 @@ pub(super) struct Llama {
     pub mlp_bias: bool,
     pub qk_norm: bool,
     /// The sliding window of each layer.
-    windows: Vec<Option<usize>>,
+    pub windows: Vec<Option<usize>>,
     rope: RopeSettings,
     #[serde(skip_serializing_if = "Variations::are_none")]
     pub variations: Variations,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub sparse: Option<Sparse>,
+    /// A family without one is not exported.
+    #[serde(skip)]
+    gguf: Option<GgufForm>,
+}
+
+/// What llama.cpp calls a relative of Llama, and how it wants that stored.
+#[derive(Clone, Copy)]
+pub(super) struct GgufForm {
+    pub architecture: &'static str,
+    pub ropes: Ropes,
+    /// Whether it turns neighbouring numbers of a head together, and not its halves.
+    pub interleaves_heads: bool,
+    pub takes_biases: bool,
+    /// Without them, the file's context ends at the smallest window.
+    pub has_windows: bool,
+    /// Adds the keys that only this family has. An error names what llama.cpp lacks.
+    pub finish: fn(&Llama, &Settings, Ends, &mut GgufLayout) -> Result<(), String>,
+}
+
+impl Decoder<Llama> {
+    pub fn exported_as(mut self, form: GgufForm) -> Self {
+        self.blocks.gguf = Some(form);
+        self
+    }
 }
 
 /// What the relatives with experts add.
@@ -117,6 +152,7 @@ impl Llama {
             rope,
             variations,
             sparse: None,
+            gguf: None,
         }
     }
 
@@ -136,89 +172,40 @@ impl Blocks for Llama {
     }
 
     fn gguf(&self, settings: &Settings, ends: Ends) -> Result<GgufLayout, String> {
-        let yarn = Ropes { yarn: true, ..Ropes::default() };
-        let all = Ropes { by_pair: true, long: true, ..yarn };
-        let (architecture, ropes, is_interleaved, takes_biases) =
-            match settings.class.trim_end_matches("ForCausalLM") {
-                "Llama" | "Mistral" => ("llama", all, true, true),
-                "Granite" => ("granite", all, true, true),
-                "GraniteMoe" => ("granitemoe", all, true, true),
-                "Qwen3Moe" => ("qwen3moe", yarn, false, false),
-                "GptOss" => ("gpt-oss", Ropes { rounds_blend: true, ..yarn }, false, true),
-                "Ministral3" => ("mistral3", Ropes { own_blend: true, ..all }, true, true),
-                "SmolLM3" => ("smollm3", yarn, true, false),
-                "Qwen2" => ("qwen2", yarn, false, true),
-                "Qwen3" => ("qwen3", yarn, false, false),
-                "Phi3" => ("phi3", Ropes { long: true, ..yarn }, false, false),
-                _ => return Err("this model_type".into()),
-            };
-        let (mut layout, variations) =
-            (settings.gguf(architecture, Activation::Silu)?, &self.variations);
-        layout.interleaved_heads = is_interleaved.then_some(settings.head_dim);
-        layout.takes_biases = takes_biases;
-        self.rope.add_to(&mut layout, ropes)?;
+        let form = self.gguf.ok_or("this model_type")?;
+        let mut layout = settings.gguf(form.architecture, Activation::Silu)?;
+        layout.interleaved_heads = form.interleaves_heads.then_some(settings.head_dim);
+        layout.takes_biases = form.takes_biases;
+        self.rope.add_to(&mut layout, form.ropes)?;
         if let Some(Sparse { mixture, dense_layers, .. }) = &self.sparse {
             if !dense_layers.is_empty() {
                 return Err("layers without experts".into());
             }
             mixture.experts.add_to(&mut layout)?;
         }
-        if architecture == "gpt-oss" {
-            let alternate =
-                (0..).zip(&self.windows).all(|(layer, it)| it.is_some() == (layer % 2 == 0));
-            if !alternate || !self.qkv_bias {
-                return Err("other layer_types or attention_bias than gpt-oss has".into());
-            }
-            layout.names = &[("post_attention_layernorm", "post_attention_norm")];
-            layout.set("attention.sliding_window", self.windows[0].unwrap_or(0));
-        } else {
-            // A window changes nothing in a text that it spans.
-            layout.context = self
-                .windows
-                .iter()
-                .flatten()
-                .fold(layout.context, |most, &window| most.min(window));
-        }
-        if architecture == "smollm3"
-            && variations.layers_without_angles != Vec::from_iter((3..settings.layers).step_by(4))
+        // A window changes nothing in a text that it spans.
+        if !form.has_windows
+            && let Some(&window) = self.windows.iter().flatten().min()
         {
-            return Err("no_rope_layers other than each fourth".into());
+            layout.context = layout.context.min(window);
         }
-        if let Some((growth, span)) = variations.query_growth {
-            layout.set("attention.temperature_scale", growth);
-            layout.set("rope.scaling.original_context_length", span);
-        }
-        if architecture.starts_with("granite") {
-            for (key, factor) in [
-                ("embedding_scale", ends.embedding_multiplier),
-                ("residual_scale", variations.branch_multiplier),
-                ("attention.scale", variations.attention_scale),
-                ("logit_scale", ends.logits_scaling),
-            ] {
-                layout.set(key, factor.unwrap_or(1.0));
-            }
-        }
+        (form.finish)(self, settings, ends, &mut layout)?;
         Ok(layout)
     }
 
     fn weight_map(&self, usual: WeightMap) -> WeightMap {
-        let joined = &["qkv_proj", "o_proj", "gate_up_proj", "down_proj"];
         match &self.sparse {
             Some(Sparse { dense_layers, files, .. }) => {
-                let all = &[
-                    "q_proj",
-                    "k_proj",
-                    "v_proj",
-                    "o_proj",
-                    "gate_up_proj",
-                    "down_proj",
-                    "gate_proj",
-                    "up_proj",
-                ];
-                let lora_targets = if dense_layers.is_empty() { &all[..6] } else { all };
-                WeightMap { lora_targets, ..usual }.with_experts(*files)
+                let map = WeightMap { lora_targets: &SPARSE_TARGETS, ..usual }.with_experts(*files);
+                if dense_layers.is_empty() {
+                    map.without_targets(&["gate_proj", "up_proj"])
+                } else {
+                    map
+                }
             }
-            None if self.variations.is_joined => WeightMap { lora_targets: joined, ..usual },
+            None if self.variations.is_joined => {
+                WeightMap { lora_targets: &JOINED_TARGETS, ..usual }
+            }
             None => usual,
         }
     }

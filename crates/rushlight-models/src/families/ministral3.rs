@@ -5,13 +5,14 @@ use std::sync::Arc;
 use rushlight::Result;
 use serde_json::{Value, json};
 
-use super::decoder::{Defaults, Stored};
-use super::llama::{self, Llama};
+use super::decoder::{Defaults, Ends, Settings, Stored};
+use super::llama::{self, GgufForm, Llama};
 use crate::Architecture;
-use crate::config::checks::check_sizes;
+use crate::checks::check_sizes;
 use crate::errors::invalid;
-use crate::files::SmallFile;
+use crate::export::{GgufLayout, Ropes};
 use crate::layers::StoredRope;
+use crate::small_file::SmallFile;
 
 const DEFAULTS: Defaults = Defaults {
     class: "Ministral3ForCausalLM",
@@ -24,6 +25,12 @@ const DEFAULTS: Defaults = Defaults {
     rms_norm_eps: 1e-5,
     pad_token_id: Some(11),
     ..llama::DEFAULTS
+};
+const GGUF: GgufForm = GgufForm {
+    architecture: "mistral3",
+    ropes: Ropes { own_blend: true, ..llama::GGUF.ropes },
+    finish: add_growth,
+    ..llama::GGUF
 };
 const GROWTH: &str = "llama_4_scaling_beta";
 
@@ -50,5 +57,18 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     check_sizes(file, &[("original_max_position_embeddings", span)])?;
     let mut decoder = Llama::plain(settings, windows, rope)?;
     decoder.blocks.variations.query_growth = Some((beta, span));
-    decoder.finished()
+    decoder.exported_as(GGUF).finished()
+}
+
+fn add_growth(
+    blocks: &Llama,
+    _: &Settings,
+    _: Ends,
+    layout: &mut GgufLayout,
+) -> Result<(), String> {
+    if let Some((growth, span)) = blocks.variations.query_growth {
+        layout.set("attention.temperature_scale", growth);
+        layout.set("rope.scaling.original_context_length", span);
+    }
+    Ok(())
 }

@@ -7,8 +7,8 @@ use rushlight::Result;
 use super::decoder::{Defaults, Stored};
 use super::llama::{self, Llama};
 use crate::Architecture;
-use crate::files::SmallFile;
 use crate::layers::StoredRope;
+use crate::small_file::SmallFile;
 
 const DEFAULTS: Defaults = Defaults {
     class: "MistralForCausalLM",
@@ -23,5 +23,7 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     let stored: Stored = file.json()?;
     let settings = stored.checked(file, DEFAULTS)?;
     let windows = stored.windows(file, &settings, |_| true)?;
-    Llama::plain(settings, windows, StoredRope::of_all_layers(file)?)?.finished()
+    Llama::plain(settings, windows, StoredRope::of_all_layers(file)?)?
+        .exported_as(llama::GGUF)
+        .finished()
 }

@@ -30,13 +30,13 @@ use serde_json::{Map, Value};
 pub(crate) use self::wrappers::TEXT_CONFIG;
 use self::wrappers::{WRAPPERS, Wrapper};
 use crate::errors::unsupported;
-use crate::files::SmallFile;
+use crate::small_file::SmallFile;
 use crate::{Architecture, ModelKind};
 
 /// A `model_type`, and what reads a config of that type.
 pub(crate) type Family<'a> = (&'a str, fn(&SmallFile) -> Result<Arc<dyn Architecture>>);
 
-const BUILT_IN: [Family<'_>; 27] = [
+const BUILT_IN: &[Family<'_>] = &[
     ("gpt2", gpt2::parse),
     ("llama", llama::parse),
     ("mistral", mistral::parse),
@@ -78,10 +78,12 @@ pub(crate) fn parse(
     model_type: &str,
     own: &[Family<'_>],
 ) -> Result<(Arc<dyn Architecture>, Option<SmallFile>)> {
-    match Wrapper::of(model_type, config).filter(|_| own.iter().all(|it| it.0 != model_type)) {
-        Some(wrapper) => wrapper.parse(file, config, own).map(|(it, text)| (it, Some(text))),
-        None => Ok((parse_plain(file, model_type, own)?, None)),
+    let is_own = own.iter().any(|(name, _)| *name == model_type);
+    if !is_own && let Some(wrapper) = Wrapper::of(model_type, config) {
+        let (architecture, text) = wrapper.parse(file, config, own)?;
+        return Ok((architecture, Some(text)));
     }
+    Ok((parse_plain(file, model_type, own)?, None))
 }
 
 fn parse_plain(
@@ -89,7 +91,7 @@ fn parse_plain(
     model_type: &str,
     own: &[Family<'_>],
 ) -> Result<Arc<dyn Architecture>> {
-    let families = own.iter().chain(&BUILT_IN);
+    let families = own.iter().chain(BUILT_IN);
     if let Some((_, parse)) = families.clone().find(|(name, _)| *name == model_type) {
         return parse(file);
     }

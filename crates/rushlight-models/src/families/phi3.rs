@@ -7,11 +7,12 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::decoder::{Decoder, Defaults, Stored};
-use super::llama::{self, Llama};
+use super::llama::{self, GgufForm, Llama};
 use crate::Architecture;
-use crate::config::checks::check_fractions;
-use crate::files::SmallFile;
+use crate::checks::check_fractions;
+use crate::export::Ropes;
 use crate::layers::StoredRope;
+use crate::small_file::SmallFile;
 
 const DEFAULTS: Defaults = Defaults {
     class: "Phi3ForCausalLM",
@@ -22,6 +23,14 @@ const DEFAULTS: Defaults = Defaults {
     rms_norm_eps: 1e-5,
     pad_token_id: Some(32_000),
     ..llama::DEFAULTS
+};
+const GGUF: GgufForm = GgufForm {
+    architecture: "phi3",
+    ropes: Ropes { long: true, ..Ropes::YARN },
+    interleaves_heads: false,
+    takes_biases: false,
+    has_windows: false,
+    finish: |_, settings, _, _| settings.check_heads_split_width(),
 };
 const ORIGINAL: &str = "original_max_position_embeddings";
 
@@ -60,5 +69,5 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     if code.is_some_and(|code| code.ends_with("modeling_phi3.Phi3ForCausalLM")) {
         decoder.accounts_for = &["auto_map"];
     }
-    decoder.finished()
+    decoder.exported_as(GGUF).finished()
 }

@@ -6,10 +6,11 @@ use rushlight::Result;
 use serde::Deserialize;
 
 use super::decoder::{Decoder, Defaults, Stored};
-use super::llama::{self, Llama};
+use super::llama::{self, GgufForm, Llama};
 use crate::Architecture;
-use crate::files::SmallFile;
+use crate::export::Ropes;
 use crate::layers::StoredRope;
+use crate::small_file::SmallFile;
 
 pub(super) const DEFAULTS: Defaults = Defaults {
     class: "Qwen2ForCausalLM",
@@ -20,6 +21,13 @@ pub(super) const DEFAULTS: Defaults = Defaults {
     sliding_window: Some(4096),
     ..llama::DEFAULTS
 };
+const GGUF: GgufForm = GgufForm {
+    architecture: "qwen2",
+    ropes: Ropes::YARN,
+    interleaves_heads: false,
+    finish: |_, settings, _, _| settings.check_heads_split_width(),
+    ..llama::GGUF
+};
 
 #[derive(Deserialize)]
 struct Own {
@@ -29,7 +37,7 @@ struct Own {
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     let mut decoder = without_biases(file, &file.json()?, DEFAULTS)?;
     decoder.blocks.qkv_bias = true;
-    decoder.finished()
+    decoder.exported_as(GGUF).finished()
 }
 
 pub(super) fn without_biases(
@@ -38,7 +46,9 @@ pub(super) fn without_biases(
     defaults: Defaults,
 ) -> Result<Decoder<Llama>> {
     let mut settings = stored.checked(file, defaults)?;
-    settings.sliding_window.take_if(|_| stored.use_sliding_window != Some(true));
+    if stored.use_sliding_window != Some(true) {
+        settings.sliding_window = None;
+    }
     let first_sliding = file.json::<Own>()?.max_window_layers.unwrap_or(28);
     let windows = stored.windows(file, &settings, |layer| layer >= first_sliding)?;
     Llama::plain(settings, windows, StoredRope::of_all_layers(file)?)

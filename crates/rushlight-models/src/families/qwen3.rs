@@ -6,11 +6,12 @@ use rushlight::Result;
 use serde::Deserialize;
 
 use super::decoder::{Decoder, Defaults, Stored, StoredExperts};
-use super::llama::{Llama, Sparse};
+use super::llama::{self, GgufForm, Llama, Sparse};
 use super::qwen2;
-use crate::config::checks::check_sizes;
-use crate::files::SmallFile;
+use crate::checks::check_sizes;
+use crate::export::Ropes;
 use crate::layers::{ExpertSettings, StoredRope};
+use crate::small_file::SmallFile;
 use crate::{Architecture, ExpertFiles};
 
 const DEFAULTS: Defaults =
@@ -25,6 +26,14 @@ const WITH_EXPERTS: Defaults = Defaults {
     ..qwen2::DEFAULTS
 };
 
+const GGUF: GgufForm = GgufForm {
+    architecture: "qwen3",
+    ropes: Ropes::YARN,
+    interleaves_heads: false,
+    takes_biases: false,
+    ..llama::GGUF
+};
+
 #[derive(Deserialize)]
 struct Routed {
     norm_topk_prob: Option<bool>,
@@ -34,7 +43,7 @@ struct Routed {
 
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     let stored: Stored = file.json()?;
-    with_own_attention(qwen2::without_biases(file, &stored, DEFAULTS)?, &stored)
+    with_own_attention(qwen2::without_biases(file, &stored, DEFAULTS)?, &stored, GGUF)
 }
 
 /// The text model of Qwen3-VL. Its positions have three axes, which are the same for text.
@@ -43,7 +52,11 @@ pub(super) fn parse_within_vl(file: &SmallFile) -> Result<Arc<dyn Architecture>>
     let settings =
         stored.checked(file, Defaults { max_position_embeddings: 128_000, ..DEFAULTS })?;
     let (windows, rope) = (vec![None; settings.layers], StoredRope::of_all_layers(file)?);
-    with_own_attention(Llama::plain(settings, windows, rope.or("rope_theta", 500_000.0))?, &stored)
+    with_own_attention(
+        Llama::plain(settings, windows, rope.or("rope_theta", 500_000.0))?,
+        &stored,
+        GGUF,
+    )
 }
 
 pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
@@ -51,7 +64,8 @@ pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architectur
         (file.json()?, file.json()?, file.json()?);
     let settings = stored.checked(file, WITH_EXPERTS)?;
     // A window is in all layers or in none.
-    let window = settings.sliding_window.filter(|_| stored.use_sliding_window == Some(true));
+    let window =
+        if stored.use_sliding_window == Some(true) { settings.sliding_window } else { None };
     let (step, listed) =
         (own.decoder_sparse_step.unwrap_or(1), own.mlp_only_layers.unwrap_or_default());
     check_sizes(file, &[("decoder_sparse_step", step), ("sliding_window", window.unwrap_or(1))])?;
@@ -66,14 +80,15 @@ pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architectur
         decoder.blocks.sparse =
             Some(Sparse { mixture, dense_layers, has_sinks: false, files: ExpertFiles::Apart });
     }
-    with_own_attention(decoder, &stored)
+    with_own_attention(decoder, &stored, GgufForm { architecture: "qwen3moe", ..GGUF })
 }
 
 fn with_own_attention(
     mut decoder: Decoder<Llama>,
     stored: &Stored,
+    form: GgufForm,
 ) -> Result<Arc<dyn Architecture>> {
     let (blocks, has_biases) = (&mut decoder.blocks, stored.attention_bias == Some(true));
     (blocks.qkv_bias, blocks.output_bias, blocks.qk_norm) = (has_biases, has_biases, true);
-    decoder.finished()
+    decoder.exported_as(form).finished()
 }

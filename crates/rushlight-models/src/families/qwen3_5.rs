@@ -4,20 +4,19 @@ use std::sync::Arc;
 
 use rushlight::nn::{Activation, Module, Visitor};
 use rushlight::{Result, Tensor};
-use rushlight_gguf::Value as Key;
 use serde::{Deserialize, Serialize};
 
 use super::decoder::{
     Blocks, Body, Decoder, Defaults, Ends, RotaryBlock, RotaryBody, Settings, Stored, StoredExperts,
 };
 use super::llama;
-use crate::config::checks::{check_count, check_multiple, check_sizes, refuse_settings};
+use crate::checks::{check_count, check_multiple, check_sizes, refuse_settings};
 use crate::export::{GgufLayout, Ropes};
-use crate::files::SmallFile;
 use crate::layers::{
     Angles, Attention, AttentionSettings, DeltaNet, DeltaNetSettings, ExpertSettings, FeedForward,
     Layers, MixtureSettings, MlpNames, RmsForm, RmsNorm, Rope, RopeSettings, ShortConv, StoredRope,
 };
+use crate::small_file::SmallFile;
 use crate::{Architecture, ExpertFiles, Pass, Tokens, WeightMap};
 
 const DEFAULTS: Defaults = Defaults {
@@ -37,33 +36,18 @@ const WITH_EXPERTS: Defaults = Defaults {
     num_key_value_heads: Some(2),
     ..DEFAULTS
 };
-/// Without experts and with them. Only the delta rule has the first three, and only attention the last four.
-const LORA_TARGETS: [&[&str]; 2] = [
-    &[
-        "in_proj_qkv",
-        "in_proj_z",
-        "out_proj",
-        "gate_proj",
-        "up_proj",
-        "down_proj",
-        "q_proj",
-        "k_proj",
-        "v_proj",
-        "o_proj",
-    ],
-    &[
-        "in_proj_qkv",
-        "in_proj_z",
-        "out_proj",
-        "gate_up_proj",
-        "gate_proj",
-        "up_proj",
-        "down_proj",
-        "q_proj",
-        "k_proj",
-        "v_proj",
-        "o_proj",
-    ],
+const LORA_TARGETS: [&str; 11] = [
+    "in_proj_qkv",
+    "in_proj_z",
+    "out_proj",
+    "gate_up_proj",
+    "gate_proj",
+    "up_proj",
+    "down_proj",
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "o_proj",
 ];
 /// In generation, a thread holds a number for each element of a key.
 const LARGEST_HEAD: usize = 256;
@@ -91,7 +75,7 @@ struct Qwen35 {
 
 pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     let decoder = file.json::<Own>()?.checked(file, DEFAULTS, None)?;
-    Decoder { other_classes: ("Qwen3_5Text", true), ..decoder }.finished()
+    Decoder { class_stem: "Qwen3_5Text", ..decoder }.finished()
 }
 
 pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
@@ -101,7 +85,7 @@ pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architectur
     check_sizes(file, &[("shared_expert_intermediate_size", shared)])?;
     let mixture = MixtureSettings { shared_inner: Some(shared), ..experts.named(["mlp", "gate"]) };
     let decoder = own.checked(file, WITH_EXPERTS, Some(mixture))?;
-    Decoder { other_classes: ("Qwen3_5MoeText", false), ..decoder }.finished()
+    Decoder { class_stem: "Qwen3_5MoeText", classifies_texts: false, ..decoder }.finished()
 }
 
 impl Own {
@@ -183,17 +167,13 @@ impl Blocks for Qwen35 {
             .gguf(if self.mixture.is_some() { "qwen35moe" } else { "qwen35" }, Activation::Silu)?;
         layout.names = &[("post_attention_layernorm", "post_attention_norm")];
         (layout.norms_add_one, layout.delta_net) = (true, Some(self.linear));
-        self.rope
-            .add_to(&mut layout, Ropes { yarn: true, three_axes: true, ..Ropes::default() })?;
-        let sizes: [(_, Key); 6] = [
-            ("ssm.conv_kernel", taps.into()),
-            ("ssm.state_size", key_size.into()),
-            ("ssm.group_count", key_heads.into()),
-            ("ssm.time_step_rank", heads.into()),
-            ("ssm.inner_size", (heads * value_size).into()),
-            ("full_attention_interval", interval.into()),
-        ];
-        sizes.into_iter().for_each(|(key, size)| layout.set(key, size));
+        self.rope.add_to(&mut layout, Ropes { three_axes: true, ..Ropes::YARN })?;
+        layout.set("ssm.conv_kernel", taps);
+        layout.set("ssm.state_size", key_size);
+        layout.set("ssm.group_count", key_heads);
+        layout.set("ssm.time_step_rank", heads);
+        layout.set("ssm.inner_size", heads * value_size);
+        layout.set("full_attention_interval", interval);
         if let Some(MixtureSettings { experts, shared_inner, .. }) = self.mixture {
             experts.add_to(&mut layout)?;
             layout.set("expert_shared_feed_forward_length", shared_inner.unwrap_or(0));
@@ -202,13 +182,20 @@ impl Blocks for Qwen35 {
     }
 
     fn weight_map(&self, mut map: WeightMap) -> WeightMap {
-        let all = LORA_TARGETS[usize::from(self.mixture.is_some())];
-        let first = if self.is_linear.contains(&true) { 0 } else { 3 };
-        let end = all.len() - if self.is_linear.contains(&false) { 0 } else { 4 };
-        map.lora_targets = &all[first..end];
+        map.lora_targets = &LORA_TARGETS;
+        if !self.is_linear.contains(&true) {
+            map = map.without_targets(&["in_proj_qkv", "in_proj_z", "out_proj"]);
+        }
+        if !self.is_linear.contains(&false) {
+            map = map.without_targets(&["q_proj", "k_proj", "v_proj", "o_proj"]);
+        }
         // The layers that guess several tokens ahead, which some servers use.
         map.carried.push("mtp.".into());
-        if self.mixture.is_some() { map.with_experts(ExpertFiles::Stacked) } else { map }
+        if self.mixture.is_some() {
+            map.with_experts(ExpertFiles::Stacked)
+        } else {
+            map.without_targets(&["gate_up_proj"])
+        }
     }
 
     fn defining_layers(&self, settings: &Settings) -> Vec<(&'static str, usize)> {
@@ -247,19 +234,22 @@ impl Blocks for Qwen35 {
             ..settings.attention()
         };
         let block = |&is_linear: &bool| {
+            let mixer = if is_linear {
+                Mixer::Linear(DeltaNet::new(
+                    width,
+                    settings.activation,
+                    form.eps,
+                    self.linear,
+                    layers,
+                )?)
+            } else {
+                Mixer::Full(Attention::new(attention, layers)?)
+            };
             Ok(Block {
-                mixer: match is_linear {
-                    true => Mixer::Linear(DeltaNet::new(
-                        width,
-                        settings.activation,
-                        form.eps,
-                        self.linear,
-                        layers,
-                    )?),
-                    false => Mixer::Full(Attention::new(attention, layers)?),
-                },
+                mixer,
                 mlp: settings.feed_forward(self.mixture, false, MlpNames::USUAL, layers)?,
-                norms: [layers.rms_norm_of(width, form)?, layers.rms_norm_of(width, form)?],
+                input_layernorm: layers.rms_norm_of(width, form)?,
+                post_attention_layernorm: layers.rms_norm_of(width, form)?,
             })
         };
         Ok(Box::new(RotaryBody {
@@ -278,8 +268,8 @@ enum Mixer {
 struct Block {
     mixer: Mixer,
     mlp: FeedForward,
-    /// Before each of those.
-    norms: [RmsNorm; 2],
+    input_layernorm: RmsNorm,
+    post_attention_layernorm: RmsNorm,
 }
 
 impl Module for Block {
@@ -289,18 +279,23 @@ impl Module for Block {
             Mixer::Full(layer) => visitor.field("self_attn", layer),
         }
         self.mlp.visit_as_field(visitor);
-        visitor.field("input_layernorm", &self.norms[0]);
-        visitor.field("post_attention_layernorm", &self.norms[1]);
+        visitor.field("input_layernorm", &self.input_layernorm);
+        visitor.field("post_attention_layernorm", &self.post_attention_layernorm);
     }
 }
 
 impl RotaryBlock for Block {
     fn forward(&self, x: &Tensor, tokens: &Tokens, angles: &Angles, pass: &mut Pass<'_>) -> Tensor {
-        let normed = self.norms[0].forward(x);
+        let normed = self.input_layernorm.forward(x);
         let mixed = match &self.mixer {
             Mixer::Linear(layer) => layer.forward(&normed, tokens, pass),
             Mixer::Full(layer) => layer.forward(&normed, tokens, angles, pass),
         };
-        self.mlp.forward((&(x + mixed), &self.norms[1]), tokens, pass, |x, branch| x + branch)
+        self.mlp.forward(
+            (&(x + mixed), &self.post_attention_layernorm),
+            tokens,
+            pass,
+            |x, branch| x + branch,
+        )
     }
 }

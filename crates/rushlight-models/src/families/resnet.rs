@@ -7,15 +7,13 @@ use rushlight::{ConvOptions, PoolOptions, Result, Tensor};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::ImageNetwork;
-use crate::ModelKind;
-use crate::config::checks::{self, refuse_settings};
+use crate::checks::{self, refuse_settings};
 use crate::errors::invalid;
-use crate::files::SmallFile;
 use crate::layers::paths::Paths;
 use crate::layers::{Layers, Recompute};
+use crate::small_file::SmallFile;
 use crate::vision::CHANNELS;
-use crate::{Architecture, Network, Sizes, WeightMap};
+use crate::{Architecture, ImageNetwork, ModelKind, Network, Sizes, WeightMap};
 
 /// How many times narrower a bottleneck is than its block.
 const REDUCTION: usize = 4;

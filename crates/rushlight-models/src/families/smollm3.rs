@@ -5,13 +5,14 @@ use std::sync::Arc;
 use rushlight::Result;
 use serde::Deserialize;
 
-use super::decoder::{Defaults, Stored};
-use super::llama::{self, Llama};
+use super::decoder::{Defaults, Ends, Settings, Stored};
+use super::llama::{self, GgufForm, Llama};
 use crate::Architecture;
-use crate::config::checks::check_sizes;
+use crate::checks::check_sizes;
 use crate::errors::invalid;
-use crate::files::SmallFile;
+use crate::export::{GgufLayout, Ropes};
 use crate::layers::StoredRope;
+use crate::small_file::SmallFile;
 
 const DEFAULTS: Defaults = Defaults {
     class: "SmolLM3ForCausalLM",
@@ -24,6 +25,13 @@ const DEFAULTS: Defaults = Defaults {
     pad_token_id: Some(128_004),
     tie_word_embeddings: true,
     ..llama::DEFAULTS
+};
+const GGUF: GgufForm = GgufForm {
+    architecture: "smollm3",
+    ropes: Ropes::YARN,
+    takes_biases: false,
+    finish: check_layers_without_angles,
+    ..llama::GGUF
 };
 
 #[derive(Deserialize)]
@@ -53,5 +61,17 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     let mut decoder = Llama::plain(settings, windows, rope)?;
     decoder.blocks.take_biases(&stored);
     decoder.blocks.variations.layers_without_angles = without_angles;
-    decoder.finished()
+    decoder.exported_as(GGUF).finished()
+}
+
+fn check_layers_without_angles(
+    blocks: &Llama,
+    settings: &Settings,
+    _: Ends,
+    _: &mut GgufLayout,
+) -> Result<(), String> {
+    if blocks.variations.layers_without_angles != Vec::from_iter((3..settings.layers).step_by(4)) {
+        return Err("no_rope_layers other than each fourth".into());
+    }
+    Ok(())
 }

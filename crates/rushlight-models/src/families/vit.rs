@@ -7,15 +7,13 @@ use rushlight::{AttentionOptions, ConvOptions, DType, Parameter, Result, Tensor}
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::ImageNetwork;
-use crate::ModelKind;
-use crate::config::checks::{self, refuse_settings};
-use crate::files::SmallFile;
-use crate::layers::attention::attend;
+use crate::checks::{self, refuse_settings};
+use crate::layers::attending::attend;
 use crate::layers::paths::Paths;
 use crate::layers::{Layers, Recompute};
+use crate::small_file::SmallFile;
 use crate::vision::CHANNELS;
-use crate::{Architecture, Network, Sizes, WeightMap};
+use crate::{Architecture, ImageNetwork, ModelKind, Network, Sizes, WeightMap};
 
 const PATCHES: &str = "vit.embeddings.patch_embeddings.projection";
 const POSITIONS: &str = "vit.embeddings.position_embeddings";

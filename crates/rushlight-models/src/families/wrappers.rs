@@ -7,8 +7,8 @@ use serde_json::{Map, Value};
 
 use super::Family;
 use crate::errors::invalid;
-use crate::files::{SmallFile, pretty};
 use crate::layers::Layers;
+use crate::small_file::{SmallFile, pretty};
 use crate::{Architecture, GgufLayout, ModelKind, Nesting, Network, Sizes, WeightMap};
 
 pub(crate) const TEXT_CONFIG: &str = "text_config";
@@ -21,7 +21,7 @@ pub(super) struct Wrapper {
     nesting: Nesting,
 }
 
-pub(super) const WRAPPERS: [Wrapper; 8] = [
+pub(super) const WRAPPERS: &[Wrapper] = &[
     wrapper("gemma3", "Gemma3ForConditionalGeneration", "gemma3_text", Nesting::Beside),
     wrapper("gemma4", "Gemma4ForConditionalGeneration", "gemma4_text", Nesting::Within),
     wrapper(
@@ -54,10 +54,11 @@ const fn wrapper(
 impl Wrapper {
     /// Some configs give the text model's type in the place of their own.
     pub fn of(model_type: &str, config: &Map<String, Value>) -> Option<&'static Self> {
-        let class = config.get("architectures").filter(|_| config.contains_key(TEXT_CONFIG));
-        WRAPPERS.iter().find(|it| {
-            it.model_type == model_type || class.is_some_and(|class| class[0] == it.class)
-        })
+        let names_class = |class: &str| {
+            config.contains_key(TEXT_CONFIG)
+                && config.get("architectures").is_some_and(|classes| classes[0] == class)
+        };
+        WRAPPERS.iter().find(|it| it.model_type == model_type || names_class(it.class))
     }
 
     /// The architecture, and its text model's config.

@@ -2,7 +2,7 @@
 
 pub(crate) mod adapter;
 pub(crate) mod expert_names;
-mod weight_map;
+pub(crate) mod weight_map;
 pub(crate) mod weights;
 
 pub use self::expert_names::ExpertFiles;

@@ -2,7 +2,6 @@
 
 use rushlight::Tensor;
 
-use super::adapter;
 use super::expert_names::{self, ExpertFiles, STACKS};
 
 /// How an architecture's parameters are kept in Hugging Face files.
@@ -34,6 +33,8 @@ pub struct WeightMap {
     pub unused: &'static [&'static str],
     /// The layers that LoRA adapts by default, and that can be held in four bits.
     pub lora_targets: &'static [&'static str],
+    /// Those of them that this model has no layer for. [`without_targets`](Self::without_targets) adds some.
+    pub absent_targets: Vec<&'static str>,
     /// The modules of [tables that are only looked up](crate::layers::Layers::lookup_table).
     pub lookups: &'static [&'static str],
     /// The starts of the names, less the prefix, of entries that no parameter holds and that a saved
@@ -56,6 +57,8 @@ pub enum Nesting {
     Beside,
 }
 
+/// What `peft` puts before each parameter's name.
+pub(crate) const ADAPTER_PREFIX: &str = "base_model.model.";
 const NESTED: &str = "language_model.";
 const HEAD: &str = "lm_head";
 
@@ -65,6 +68,18 @@ impl WeightMap {
     pub fn with_experts(self, files: ExpertFiles) -> Self {
         let transposed = if files == ExpertFiles::InputsFirst { &STACKS } else { self.transposed };
         Self { experts: Some(files), transposed, ..self }
+    }
+
+    /// The map of a model that lacks these of its family's [`lora_targets`](Self::lora_targets).
+    #[must_use]
+    pub fn without_targets(mut self, targets: &[&'static str]) -> Self {
+        self.absent_targets.extend(targets);
+        self
+    }
+
+    /// The targets that the model has layers for.
+    pub(crate) fn targets(&self) -> impl Iterator<Item = &'static str> {
+        self.lora_targets.iter().copied().filter(|target| !self.absent_targets.contains(target))
     }
 
     pub(crate) fn is_in_head(&self, name: &str) -> bool {
@@ -77,7 +92,7 @@ impl WeightMap {
 
     /// Whether `name` is the weight of a linear layer in a block.
     pub(crate) fn is_block_matrix(&self, name: &str) -> bool {
-        let is_target = |layer| self.lora_targets.iter().any(|target| ends_in(layer, target));
+        let is_target = |layer| self.targets().any(|target| ends_in(layer, target));
         name.strip_suffix(".weight").is_some_and(is_target) && !self.is_in_head(name)
     }
 
@@ -151,7 +166,7 @@ impl WeightMap {
 
     /// The spelling that the forms of a name have in common.
     pub(crate) fn key(&self, name: &str) -> String {
-        let name = self.own_name(name.strip_prefix(adapter::PREFIX).unwrap_or(name));
+        let name = self.own_name(name.strip_prefix(ADAPTER_PREFIX).unwrap_or(name));
         let name = name.strip_prefix(self.prefix).unwrap_or(&name);
         // The first BERT files have TensorFlow's names, and `peft` nests a layer that it adapts.
         (name.replace("LayerNorm.gamma", "LayerNorm.weight"))
@@ -167,7 +182,7 @@ impl WeightMap {
 }
 
 /// Whether `names` are the last whole names of `path`, as a target of LoRA must be.
-pub(super) fn ends_in(path: &str, names: &str) -> bool {
+pub(crate) fn ends_in(path: &str, names: &str) -> bool {
     path.strip_suffix(names).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'))
 }
 

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 
 use rushlight::{Error, ErrorKind, Result};
 
-use super::scheduler::Request;
+use super::request::Request;
 use super::{Generated, Stop};
 use crate::ModelConfig;
 

@@ -6,7 +6,7 @@ use super::pages::PAGE_SIZE;
 use super::pass::Lists;
 use super::states::{States, StatesView};
 use crate::Architecture;
-use crate::layers::attention::attend_in_ranges;
+use crate::layers::attending::attend_in_ranges;
 
 pub(super) struct Cache {
     /// `[slots, width]` for each of the [widths](crate::Architecture::cache_widths).

@@ -8,8 +8,8 @@ use super::cache::Cache;
 use super::limits::Limits;
 use super::pages::PAGE_SIZE;
 use super::pass::{PassSizes, Piece, pack, unpack};
+use super::request::Request;
 use super::sampler::Sampler;
-use super::scheduler::Request;
 use super::states::States;
 use crate::{CausalLm, GenerateSettings};
 

@@ -4,7 +4,7 @@ use rushlight::Device;
 
 use super::pages::PAGE_SIZE;
 use super::pass::{PassSizes, Piece};
-use super::scheduler::Request;
+use super::request::Request;
 
 /// A pass of prompts has a row for so many of its tokens.
 const TOKENS_PER_PROMPT: usize = 8;

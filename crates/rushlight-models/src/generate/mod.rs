@@ -7,6 +7,7 @@ mod limits;
 mod pages;
 mod pass;
 mod reading;
+mod request;
 mod sampler;
 mod scheduler;
 mod states;
@@ -20,7 +21,8 @@ pub(crate) use self::cache::{CacheView, CachedKeys};
 use self::engine::Engine;
 use self::pass::Next;
 pub use self::reading::KvCache;
-use self::scheduler::{Request, Scheduler};
+use self::request::Request;
+use self::scheduler::Scheduler;
 use crate::CausalLm;
 use crate::random::random;
 

@@ -18,7 +18,7 @@ use url::Url;
 use super::environment::variable;
 use super::proxy;
 use super::token::Token;
-use crate::files::is_plain_file_name;
+use crate::file_names::is_plain_file_name;
 
 const MOST_REDIRECTS: u32 = 20;
 /// A page has a thousand files.

@@ -10,7 +10,7 @@ use serde_norway::Value;
 
 use super::{Download, HubRepo, is_repository_id};
 use crate::errors::{cannot_read, invalid};
-use crate::files::is_plain_file_name;
+use crate::file_names::is_plain_file_name;
 
 /// The second file's settings take the place of the first's.
 const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];

@@ -9,8 +9,7 @@ use rushlight::{Error, ErrorKind, Result};
 
 use super::client::{Client, Listing};
 use super::{Download, OnDownload, environment};
-use crate::files::CONFIG;
-use crate::formats::adapter;
+use crate::file_names::{ADAPTER_CONFIG, CONFIG, names_in_folder};
 
 pub(crate) struct HubRepo {
     pub(super) id: String,
@@ -23,87 +22,94 @@ pub(crate) struct HubRepo {
     on_download: OnDownload,
 }
 
+/// Where a repository is in the cache.
+struct Place {
+    cached: CacheRepo,
+    folder: PathBuf,
+    locks: PathBuf,
+}
+
+impl Place {
+    fn of(id: &str, kind: RepoType) -> Result<Self> {
+        let cache = environment::cache()?;
+        let repo = Repo::new(id.to_owned(), kind);
+        let name = repo.folder_name();
+        Ok(Self {
+            folder: cache.join(&name),
+            locks: cache.join(".locks").join(&name),
+            cached: Cache::new(cache).repo(repo),
+        })
+    }
+
+    fn snapshot(&self, revision: &str) -> PathBuf {
+        self.folder.join("snapshots").join(revision)
+    }
+
+    /// The list of a data set's files. Without the hub, only this tells which files a split lacks.
+    fn file_list(&self, revision: &str) -> PathBuf {
+        self.folder.join(".rushlight").join(format!("files-v1-{revision}.json"))
+    }
+}
+
 impl HubRepo {
     pub fn open(id: &str, on_download: OnDownload) -> Result<Self> {
-        let cache = environment::cache()?;
-        let name = Repo::model(id.to_owned()).folder_name();
-        let (folder, locks) = (cache.join(&name), cache.join(".locks").join(&name));
-        let cached = Cache::new(cache).model(id.to_owned());
-        let cached_config = cached.get(CONFIG).or_else(|| cached.get(adapter::CONFIG));
-        let offline = environment::offline_switch();
-        let online = match offline {
-            Some(switch) => Err(format!("{switch} is set; unset it to download the model")),
-            None => connect(id, cached_config.is_some()),
-        };
-        let snapshot = match &online {
-            Ok((_, listing)) => folder.join("snapshots").join(&listing.sha),
-            Err(reason) => {
-                let config = cached_config.ok_or_else(|| {
-                    let message = format!("{id} is not a folder or a cached model, and {reason}");
-                    Error::new(ErrorKind::Io, message)
-                })?;
-                if offline.is_none() {
-                    log::warn!("using the cached copy of {id}, since {reason}");
-                }
+        let place = Place::of(id, RepoType::Model)?;
+        let cached_config = place.cached.get(CONFIG).or_else(|| place.cached.get(ADAPTER_CONFIG));
+        let online = unless_offline("the model", || connect(id, cached_config.is_some()));
+        let snapshot = match (&online, cached_config) {
+            (Ok((_, listing)), _) => place.snapshot(&listing.sha),
+            (Err(reason), Some(config)) => {
+                warn_of_cached_copy(id, reason);
                 config.with_file_name("")
             }
+            (Err(reason), None) => {
+                let message = format!("{id} is not a folder or a cached model, and {reason}");
+                return Err(Error::new(ErrorKind::Io, message));
+            }
         };
-        let (id, blobs, online) = (id.to_owned(), folder.join("blobs"), online.ok());
-        Ok(Self { id, cached, blobs, locks, snapshot, online, on_download })
+        Ok(Self::new(id, place, snapshot, online.ok(), on_download))
     }
 
     /// With the paths of all its files.
     pub fn open_data_set(id: &str) -> Result<(Self, Vec<String>)> {
-        let (cache, repo) = (environment::cache()?, Repo::new(id.to_owned(), RepoType::Dataset));
-        let (folder, locks) =
-            (cache.join(repo.folder_name()), cache.join(".locks").join(repo.folder_name()));
-        let cached_revision =
-            fs::read_to_string(folder.join("refs/main")).ok().map(|it| it.trim().to_owned());
-        // Without the hub, only this tells which files a split lacks.
-        let listed =
-            |revision: &str| folder.join(".rushlight").join(format!("files-v1-{revision}.json"));
-        let connect = || {
+        let place = Place::of(id, RepoType::Dataset)?;
+        let cached_revision = fs::read_to_string(place.folder.join("refs/main")).ok();
+        let listed = unless_offline("the data", || {
             let client = Client::new(id, true)?;
             let listing = client.list(cached_revision.is_none())?;
-            client.tree(&listing.sha).map(|files| ((client, listing), files))
-        };
-        let offline = environment::offline_switch();
-        let online = offline.map_or_else(connect, |switch| {
-            Err(format!("{switch} is set; unset it to download the data"))
+            let files = client.tree(&listing.sha)?;
+            Ok((client, listing, files))
         });
-        let (revision, online, files) = match (online, cached_revision.clone()) {
-            (Ok((online, files)), _) => {
-                let path = listed(&online.1.sha);
+        let (snapshot, online, files) = match (listed, cached_revision.as_deref().map(str::trim)) {
+            (Ok((client, listing, files)), _) => {
+                let path = place.file_list(&listing.sha);
                 // A cache that is shared may be read-only.
                 fs::create_dir_all(path.with_file_name(""))
                     .and_then(|()| fs::write(path, serde_json::json!(files).to_string()))
                     .ok();
-                (online.1.sha.clone(), Some(online), files)
+                (place.snapshot(&listing.sha), Some((client, listing)), files)
             }
             (Err(reason), Some(revision)) => {
-                if offline.is_none() {
-                    log::warn!("using the cached copy of hf:{id}, since {reason}");
-                }
-                let files = fs::read(listed(&revision))
-                    .ok()
-                    .and_then(|it| serde_json::from_slice(&it).ok());
-                let files = files.unwrap_or_else(|| {
-                    log::warn!("another program has cached hf:{id}, and without the hub its files are taken for all");
-                    files_under(&folder.join("snapshots").join(&revision))
-                });
-                (revision, None, files)
+                warn_of_cached_copy(&format!("hf:{id}"), &reason);
+                (place.snapshot(revision), None, cached_files(id, &place, revision))
             }
             (Err(reason), None) => {
-                return Err(Error::new(
-                    ErrorKind::Io,
-                    format!("hf:{id} is not a cached data set, and {reason}"),
-                ));
+                let message = format!("hf:{id} is not a cached data set, and {reason}");
+                return Err(Error::new(ErrorKind::Io, message));
             }
         };
-        let (blobs, snapshot) = (folder.join("blobs"), folder.join("snapshots").join(revision));
-        let (id, cached, on_download) =
-            (id.to_owned(), Cache::new(cache).repo(repo), Arc::new(|_: Download<'_>| {}));
-        Ok((Self { id, cached, blobs, locks, snapshot, online, on_download }, files))
+        Ok((Self::new(id, place, snapshot, online, Arc::new(|_: Download<'_>| {})), files))
+    }
+
+    fn new(
+        id: &str,
+        Place { cached, folder, locks }: Place,
+        snapshot: PathBuf,
+        online: Option<(Client, Listing)>,
+        on_download: OnDownload,
+    ) -> Self {
+        let blobs = folder.join("blobs");
+        Self { id: id.to_owned(), cached, blobs, locks, snapshot, online, on_download }
     }
 
     pub fn is_offline(&self) -> bool {
@@ -120,7 +126,7 @@ impl HubRepo {
     /// The names of the files in one of the repository's folders.
     pub fn names_in(&self, folder: &str) -> Result<Vec<String>> {
         let Some((_, listing)) = &self.online else {
-            return crate::files::file_names(&self.snapshot.join(folder));
+            return names_in_folder(&self.snapshot.join(folder));
         };
         let names = listing.siblings.iter().filter_map(|it| it.rfilename.strip_prefix(folder));
         Ok(names.map(str::to_owned).collect())
@@ -136,7 +142,9 @@ impl HubRepo {
         on_download: &mut dyn FnMut(Download<'_>),
     ) -> Result<PathBuf> {
         let path = self.snapshot.join(file);
-        if let Some((client, listing)) = self.online.as_ref().filter(|_| !path.exists()) {
+        if let Some((client, listing)) = &self.online
+            && !path.exists()
+        {
             self.download(client, &listing.sha, file, on_download).map_err(|problem| {
                 Error::new(
                     ErrorKind::Io,
@@ -146,6 +154,33 @@ impl HubRepo {
         }
         Ok(path)
     }
+}
+
+/// Runs `ask` unless a variable forbids the network. `what` is wanted of the hub.
+fn unless_offline<T>(what: &str, ask: impl FnOnce() -> Result<T, String>) -> Result<T, String> {
+    match environment::offline_switch() {
+        Some(switch) => Err(format!("{switch} is set; unset it to download {what}")),
+        None => ask(),
+    }
+}
+
+/// Whoever has switched the network off expects the cached copy.
+fn warn_of_cached_copy(name: &str, reason: &str) {
+    if environment::offline_switch().is_none() {
+        log::warn!("using the cached copy of {name}, since {reason}");
+    }
+}
+
+fn cached_files(id: &str, place: &Place, revision: &str) -> Vec<String> {
+    if let Ok(bytes) = fs::read(place.file_list(revision))
+        && let Ok(files) = serde_json::from_slice(&bytes)
+    {
+        return files;
+    }
+    log::warn!(
+        "another program has cached hf:{id}, and without the hub its files are taken for all"
+    );
+    files_under(&place.snapshot(revision))
 }
 
 fn files_under(folder: &Path) -> Vec<String> {

@@ -4,7 +4,7 @@ use rushlight::nn::{Activation, Linear, Module};
 use rushlight::{DType, DeltaRule, Parameter, Result, Tensor};
 use serde::Serialize;
 
-use super::attention::in_heads;
+use super::attending::in_heads;
 use super::{Layers, RmsNorm, ShortConv};
 use crate::{Pass, Tokens};
 

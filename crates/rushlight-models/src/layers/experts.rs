@@ -4,7 +4,7 @@ use rushlight::nn::{Activation, GroupedLinear, Module};
 use rushlight::{DType, Groups, Parameter, Result, Tensor};
 use serde::Serialize;
 
-use super::Layers;
+use super::{Balance, Layers};
 use crate::{Pass, Tokens};
 
 /// The shape and the options of [`Experts`].
@@ -51,14 +51,6 @@ pub struct Routing {
     pub weights: Tensor,
 }
 
-/// The sums over all layers and tokens from which the balancing loss follows.
-pub(crate) struct Balance {
-    /// For each expert, how often it was chosen and how likely it was.
-    chosen: Tensor,
-    likely: Tensor,
-    settings: ExpertSettings,
-}
-
 impl Experts {
     /// Experts for states of this `width`.
     pub fn new(
@@ -87,14 +79,19 @@ impl Experts {
             (logits.detach().topk(chosen, 1, true).1, Tensor::arange(count, logits.device()));
         let each = choices.chunk(chosen, 1).into_iter().map(|choice| choice.eq(&experts));
         let is_chosen = each.reduce(|any, one| any | one).expect("a token takes at least one");
-        if balancing.is_some() {
+        if let Some(weight) = balancing {
             let total = |of_tokens: Tensor| tokens.without_filler(&of_tokens).sum_dim(0, false);
-            let (mut chosen, mut likely) =
-                (total(is_chosen.to(DType::F32)), total(logits.softmax(1)));
+            let mut balance = Balance {
+                chosen: total(is_chosen.to(DType::F32)),
+                likely: total(logits.softmax(1)),
+                choices_of_token: chosen,
+                weight,
+            };
             if let Some(earlier) = pass.balance.take() {
-                (chosen, likely) = (earlier.chosen + chosen, earlier.likely + likely);
+                balance.chosen = earlier.chosen + balance.chosen;
+                balance.likely = earlier.likely + balance.likely;
             }
-            pass.balance = Some(Balance { chosen, likely, settings: self.settings });
+            pass.balance = Some(balance);
         }
         let weights = if renormalizes {
             is_chosen.select(&logits, f64::NEG_INFINITY).softmax(1)
@@ -144,15 +141,5 @@ impl Experts {
         let [gate, up] = [0, 1].map(|part| parts[part].squeeze(2).to(DType::F32));
         let gate = gate.clamp(f64::NEG_INFINITY, limit);
         (up.clamp(-limit, limit) + 1.0) * &gate * (&gate * alpha).sigmoid()
-    }
-}
-
-impl Balance {
-    /// The loss of the Switch Transformer, with its weight. It is least if all experts get as many tokens.
-    pub fn loss(&self) -> Tensor {
-        let ExpertSettings { count, chosen, balancing, .. } = self.settings;
-        let tokens = (self.chosen.sum() / chosen as f64).maximum(1.0);
-        (&self.chosen * &self.likely).sum() / tokens.square()
-            * (count as f64 * balancing.unwrap_or(0.0))
     }
 }

@@ -1,6 +1,8 @@
 //! The layers that architectures share, and what makes them for a network that is about to be filled.
 
-pub(crate) mod attention;
+pub(crate) mod attending;
+mod attention;
+mod balance;
 mod delta_net;
 mod experts;
 mod feed_forward;
@@ -18,8 +20,8 @@ use rushlight::nn::{Dropout, Embedding, GroupedLinear, LayerNorm, Linear};
 use rushlight::{DType, Device, FourBit, Parameter, Result, Tensor, on_host};
 
 pub use self::attention::{Attention, AttentionSettings};
+pub(crate) use self::balance::Balance;
 pub use self::delta_net::{DeltaNet, DeltaNetSettings};
-pub(crate) use self::experts::Balance;
 pub use self::experts::{ExpertSettings, Experts, Routing};
 pub(crate) use self::feed_forward::{FeedForward, Mixture, MixtureSettings};
 pub use self::gated_mlp::{GatedMlp, MlpNames};

@@ -3,8 +3,8 @@
 use rushlight::Result;
 
 use crate::ModelFiles;
-use crate::files::{SmallFile, TEMPLATE_FOLDER};
-use crate::model::SavedFiles;
+use crate::file_names::TEMPLATE_FOLDER;
+use crate::small_file::{SavedFiles, SmallFile};
 
 const NAMES: [&str; 13] = [
     "audio_tokenizer_config.json",

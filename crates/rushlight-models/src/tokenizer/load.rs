@@ -1,6 +1,7 @@
 //! Builds a tokenizer from `tokenizer.json`, or from a vocabulary, and applies its settings.
 
 use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
 use rushlight::Result;
 use serde::Deserialize;
@@ -8,12 +9,12 @@ use serde_json::{Map, Value};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::vocabularies::{byte_pair_tokenizer, word_piece_tokenizer};
-use super::{PROCESSOR_TEMPLATE, PairFrame, SETTINGS, Tokenizer, carried, classes, merges};
+use super::{PROCESSOR_TEMPLATE, PairFrame, Tokenizer, carried, classes, merges};
 use crate::ModelFiles;
-use crate::chat::{self, ChatTemplate};
+use crate::chat::ChatTemplate;
 use crate::errors::invalid;
 use crate::families::TEXT_CONFIG;
-use crate::files::CONFIG;
+use crate::file_names::{CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE};
 
 const ROLES: [&str; 7] =
     ["unk_token", "pad_token", "bos_token", "eos_token", "cls_token", "sep_token", "mask_token"];
@@ -70,7 +71,7 @@ impl Tokenizer {
     pub fn load(files: &ModelFiles) -> Result<Self> {
         let mut read = Vec::new();
         let mut settings = Settings::default();
-        if let Some(file) = files.read_optional(SETTINGS)? {
+        if let Some(file) = files.read_optional(TOKENIZER_CONFIG)? {
             settings = file.json()?;
             read.push(file);
         }
@@ -172,10 +173,8 @@ impl Tokenizer {
             Some(id("eos_token").map_err(disagree)?)
         };
 
-        let templates = [
-            files.read_optional(chat::TEMPLATE_FILE)?,
-            files.read_optional(chat::TOOL_TEMPLATE_FILE)?,
-        ];
+        let templates =
+            [files.read_optional(TEMPLATE_FILE)?, files.read_optional(TOOL_TEMPLATE_FILE)?];
         // A multimodal model may have its template only among its processor's files.
         if settings.chat_template.is_null()
             && templates[0].is_none()
@@ -195,7 +194,19 @@ impl Tokenizer {
         );
         read.extend(templates.into_iter().flatten());
         let (model_type, carried) = (model_type.to_owned(), carried::read(files, &read)?);
-        Ok(Self { inner, chat, eos, unknown, pad, ends, pair, model_type, files: read, carried })
+        Ok(Self {
+            inner,
+            chat,
+            known_dialect: OnceLock::new(),
+            eos,
+            unknown,
+            pad,
+            ends,
+            pair,
+            model_type,
+            files: read,
+            carried,
+        })
     }
 }
 

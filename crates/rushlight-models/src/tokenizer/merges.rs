@@ -6,7 +6,7 @@ use rushlight::Result;
 use serde::Deserialize;
 
 use crate::errors::damaged;
-use crate::files::SmallFile;
+use crate::small_file::SmallFile;
 
 #[derive(Deserialize)]
 struct TokenizerJson {

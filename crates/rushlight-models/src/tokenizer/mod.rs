@@ -11,23 +11,26 @@ mod stream;
 mod vocabularies;
 mod words;
 
+use std::sync::OnceLock;
+
 use rushlight::{Error, ErrorKind, Result};
 use serde_json::{Value, json};
 
 pub use self::pairs::EncodedPair;
 use self::pairs::PairFrame;
 pub use self::stream::TextStream;
-use crate::chat::ChatTemplate;
-use crate::files::{SmallFile, pretty};
-use crate::model::SavedFiles;
+use crate::chat::{ChatTemplate, Dialect};
+use crate::file_names::TOKENIZER_CONFIG;
+use crate::small_file::{SavedFiles, SmallFile, pretty};
 
-const SETTINGS: &str = "tokenizer_config.json";
 const PROCESSOR_TEMPLATE: &str = "chat_template.json";
 
 /// A model's tokenizer, which gives the ids that `transformers` gives.
 pub struct Tokenizer {
     pub(crate) inner: tokenizers::Tokenizer,
     pub(crate) chat: ChatTemplate,
+    /// It follows from the template and the special tokens, and is found when first needed.
+    pub(crate) known_dialect: OnceLock<Result<Dialect>>,
     eos: Option<u32>,
     unknown: Option<u32>,
     pad: Option<u32>,
@@ -104,9 +107,10 @@ impl Tokenizer {
         let mut files = self.saved_files();
         let token = own.or(self.padding()).and_then(|id| self.inner.id_to_token(id));
         if let Some(token) = token.filter(|_| self.pad.is_none()) {
-            let file = self.edited(SETTINGS, |settings| settings["pad_token"] = token.into())?;
-            files.retain(|(name, _)| name != SETTINGS);
-            files.push((SETTINGS.into(), file.bytes));
+            let file =
+                self.edited(TOKENIZER_CONFIG, |settings| settings["pad_token"] = token.into())?;
+            files.retain(|(name, _)| name != TOKENIZER_CONFIG);
+            files.push((TOKENIZER_CONFIG.into(), file.bytes));
         }
         Ok(files)
     }

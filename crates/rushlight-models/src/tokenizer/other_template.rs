@@ -7,11 +7,11 @@ use serde_json::{Map, Value};
 
 use super::{PROCESSOR_TEMPLATE, Tokenizer};
 use crate::ModelFiles;
-use crate::chat::{Sources, TEMPLATE_FILE, TOOL_TEMPLATE_FILE};
+use crate::chat::Sources;
 use crate::errors::{cannot_read, invalid};
-use crate::files::{SmallFile, pretty};
+use crate::file_names::{TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE};
+use crate::small_file::{SmallFile, pretty};
 
-const SETTINGS: &str = "tokenizer_config.json";
 const SETTING: &str = "chat_template";
 
 impl Tokenizer {
@@ -25,7 +25,7 @@ impl Tokenizer {
         });
         self.carried.retain(|(name, _)| !name.contains(SETTING));
         // Some tools prefer the setting to the file.
-        if let Some(file) = self.files.iter_mut().find(|file| file.name == SETTINGS) {
+        if let Some(file) = self.files.iter_mut().find(|file| file.name == TOKENIZER_CONFIG) {
             let mut settings: Map<String, Value> = file.json()?;
             settings.shift_remove(SETTING);
             file.bytes = pretty(&settings.into());
@@ -40,6 +40,7 @@ impl Tokenizer {
             self.files.extend(text.map(file));
         }
         self.chat.replace(from, sources);
+        self.known_dialect.take();
         self.dialect().map(drop)
     }
 }

@@ -12,7 +12,7 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 
 use super::merges;
 use crate::errors::damaged;
-use crate::files::SmallFile;
+use crate::small_file::SmallFile;
 
 /// BERT's tokenizer, from `vocab.txt`.
 pub(super) fn word_piece_tokenizer(

@@ -8,8 +8,9 @@ use tokenizers::{
     OffsetReferential, OffsetType, PreTokenizedString, PreTokenizer, PreTokenizerWrapper,
 };
 
-use super::{SETTINGS, Tokenizer, failed};
+use super::{Tokenizer, failed};
 use crate::Row;
+use crate::file_names::TOKENIZER_CONFIG;
 
 impl Tokenizer {
     /// The bytes of each word of `text`. White space parts words, and each mark of punctuation and
@@ -70,7 +71,7 @@ impl Tokenizer {
             return Ok(());
         };
         self.inner.with_pre_tokenizer(Some(step.add_prefix_space(true)));
-        self.edit_saved(SETTINGS, |it| it["add_prefix_space"] = true.into())?;
+        self.edit_saved(TOKENIZER_CONFIG, |it| it["add_prefix_space"] = true.into())?;
         if self.files.iter().any(|file| file.name == "tokenizer.json") {
             self.edit_saved("tokenizer.json", |it| {
                 it["pre_tokenizer"]["add_prefix_space"] = true.into()

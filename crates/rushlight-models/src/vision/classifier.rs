@@ -1,18 +1,11 @@
 //! A model that gives an image one of a list of labels.
 
-use rushlight::nn::Module;
 use rushlight::{Device, Result, Tensor};
 
 use super::CHANNELS;
 use crate::architecture::Network;
 use crate::model::wraps_model;
 use crate::{Model, ModelConfig, ModelFiles, ModelKind};
-
-/// The network of an [`ImageClassifier`].
-pub trait ImageNetwork: Module + Send + Sync {
-    /// The logits `[images, labels]`.
-    fn logits(&self, images: &Tensor) -> Tensor;
-}
 
 /// ResNet or ViT, with a classification head.
 ///

@@ -6,7 +6,7 @@ mod orientation;
 mod preprocessor;
 mod resample;
 
-pub use classifier::{ImageClassifier, ImageNetwork};
+pub use classifier::ImageClassifier;
 pub use preprocessor::ImagePreprocessor;
 
 /// Red, green and blue.

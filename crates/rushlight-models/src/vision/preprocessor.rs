@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 
 use super::resample::{Filter, resample};
 use super::{CHANNELS, decode};
-use crate::config::checks::{lacking, refuse_settings};
+use crate::checks::{lacking, refuse_settings};
 use crate::errors::invalid;
-use crate::files::{SmallFile, pretty};
+use crate::small_file::{SmallFile, pretty};
 use crate::{ModelConfig, ModelFiles, ModelKind};
 
 const FILE: &str = "preprocessor_config.json";

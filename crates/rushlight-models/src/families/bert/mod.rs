@@ -14,12 +14,11 @@ use serde_json::Value;
 pub(super) use self::names::Family;
 use self::network::Bert;
 use self::relative::BUCKETS;
-use crate::ModelKind;
-use crate::config::checks::{self, refuse_settings};
+use crate::checks::{self, refuse_settings};
 use crate::errors::invalid;
-use crate::files::SmallFile;
 use crate::layers::Layers;
-use crate::{Architecture, Network, Sizes, WeightMap};
+use crate::small_file::SmallFile;
+use crate::{Architecture, ModelKind, Network, Sizes, WeightMap};
 
 /// Fields have the names and defaults of BERT's `config.json`.
 #[derive(Clone, Deserialize, Serialize)]
@@ -209,7 +208,8 @@ impl Architecture for BertConfig {
             vocabulary: self.settings.vocab_size,
             context: self.settings.max_position_embeddings.saturating_sub(unused),
             width: self.settings.hidden_size,
-            ..Sizes::default()
+            layers: self.settings.num_hidden_layers,
+            image: None,
         }
     }
 

@@ -6,7 +6,7 @@ use rushlight::{AttentionOptions, DType, Result, Tensor};
 use super::relative::{BUCKETS, RelativeAttention};
 use super::{BertConfig, Family};
 use crate::heads::{Head, HiddenLayer, LabelHead, Pooling};
-use crate::layers::attention::attend;
+use crate::layers::attending::attend;
 use crate::layers::paths::Paths;
 use crate::layers::{Layers, embed};
 use crate::{Architecture, Backbone, ModelKind, Pass, Tokens};

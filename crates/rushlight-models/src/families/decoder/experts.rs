@@ -3,9 +3,9 @@
 use rushlight::Result;
 use serde::Deserialize;
 
-use crate::config::checks::{check_count, check_factors, check_sizes};
-use crate::files::SmallFile;
+use crate::checks::{check_count, check_factors, check_sizes};
 use crate::layers::{ExpertSettings, MixtureSettings};
+use crate::small_file::SmallFile;
 
 /// Each choice is an operand of the kernel that adds up a token's results.
 const MOST_CHOSEN: usize = 64;

@@ -33,10 +33,6 @@ impl Settings {
         if self.activation != activation {
             return Err(format!("the activation {} in this family", self.hidden_act));
         }
-        let splits_width = ["qwen2", "phi3", "lfm2"].contains(&architecture);
-        if splits_width && self.num_attention_heads * self.head_dim != self.hidden_size {
-            return Err(format!("the head_dim {} in this family", self.head_dim));
-        }
         let mut layout = GgufLayout { architecture, ..GgufLayout::default() };
         layout.set("feed_forward_length", self.intermediate_size);
         layout.set("attention.head_count", self.num_attention_heads);
@@ -45,5 +41,13 @@ impl Settings {
         layout.set("attention.value_length", self.head_dim);
         layout.set("attention.layer_norm_rms_epsilon", self.rms_norm_eps);
         Ok(layout)
+    }
+
+    /// For an architecture of llama.cpp that works the size of a head out from the width.
+    pub fn check_heads_split_width(&self) -> Result<(), String> {
+        if self.num_attention_heads * self.head_dim != self.hidden_size {
+            return Err(format!("the head_dim {} in this family", self.head_dim));
+        }
+        Ok(())
     }
 }

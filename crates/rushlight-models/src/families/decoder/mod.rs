@@ -20,7 +20,7 @@ use crate::{
     Architecture, Backbone, GgufLayout, ModelKind, Network, Pass, Sizes, Tokens, WeightMap,
 };
 
-pub(super) const LORA_TARGETS: [&str; 7] =
+const LORA_TARGETS: [&str; 7] =
     ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"];
 
 /// The settings of a family's blocks.
@@ -92,9 +92,12 @@ pub(super) struct Decoder<B> {
     pub blocks: B,
     #[serde(flatten)]
     pub ends: Ends,
-    /// How the names of its other classes in `transformers` start, and whether one of them classifies texts.
+    /// How the names of its other classes in `transformers` start.
     #[serde(skip)]
-    pub other_classes: (&'static str, bool),
+    pub class_stem: &'static str,
+    /// Whether one of those classifies texts.
+    #[serde(skip)]
+    pub classifies_texts: bool,
     /// As in [`Architecture`].
     #[serde(skip)]
     pub rereads_past: Option<usize>,
@@ -104,12 +107,12 @@ pub(super) struct Decoder<B> {
 
 impl<B: Blocks> Decoder<B> {
     pub fn new(settings: Settings, blocks: B) -> Self {
-        let other_classes = (settings.class.trim_end_matches("ForCausalLM"), true);
         Self {
+            class_stem: settings.class.trim_end_matches("ForCausalLM"),
+            classifies_texts: true,
             settings,
             blocks,
             ends: Ends::default(),
-            other_classes,
             rereads_past: None,
             accounts_for: &[],
         }
@@ -139,8 +142,8 @@ impl<B: Blocks> Architecture for Decoder<B> {
     }
 
     fn class_as(&self, kind: ModelKind) -> Option<String> {
-        let (stem, classifies) = self.other_classes;
-        (classifies || !kind.has_labels()).then(|| format!("{stem}{}", kind.class_ending()))
+        let exists = self.classifies_texts || !kind.has_labels();
+        exists.then(|| format!("{}{}", self.class_stem, kind.class_ending()))
     }
 
     fn accounts_for(&self) -> &'static [&'static str] {

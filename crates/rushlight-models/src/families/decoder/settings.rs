@@ -4,12 +4,12 @@ use rushlight::Result;
 use rushlight::nn::Activation;
 use serde::{Deserialize, Deserializer, Serialize};
 
-use crate::config::checks::{self, lacking, refuse_settings};
+use crate::checks::{self, lacking, refuse_settings};
 use crate::errors::invalid;
-use crate::files::SmallFile;
 use crate::layers::{
     AttentionSettings, FeedForward, GatedMlp, Layers, Mixture, MixtureSettings, MlpNames,
 };
+use crate::small_file::SmallFile;
 
 /// What a family's config means where it is silent.
 #[derive(Clone, Copy)]

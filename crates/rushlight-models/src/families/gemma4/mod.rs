@@ -14,10 +14,11 @@ use serde_json::Value;
 
 use super::decoder::{Blocks, Body, Decoder, Defaults, Ends, Settings, StoredExperts, check_heads};
 use super::gemma3;
-use crate::config::checks::{check_sizes, lacking, refuse_settings};
+use crate::checks::{check_sizes, lacking, refuse_settings};
 use crate::errors::invalid;
-use crate::files::SmallFile;
+use crate::export::Ropes;
 use crate::layers::{ExpertSettings, Layers, RopeSettings, StoredRope};
+use crate::small_file::SmallFile;
 use crate::{Architecture, ExpertFiles, GgufLayout, WeightMap};
 
 const DEFAULTS: Defaults = Defaults {
@@ -33,6 +34,8 @@ const UNIFIED_DEFAULTS: Defaults = Defaults {
     sliding_window: Some(1024),
     ..DEFAULTS
 };
+const LORA_TARGETS: [&str; 8] =
+    ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj", "gate_up_proj"];
 
 #[derive(Deserialize)]
 struct Own {
@@ -94,7 +97,7 @@ impl Own {
         file: &SmallFile,
         defaults: Defaults,
         per_layer_input: Option<[usize; 2]>,
-        stem: &'static str,
+        class_stem: &'static str,
     ) -> Result<Arc<dyn Architecture>> {
         let (stored, settings, ends) = gemma3::common_settings(file, defaults)?;
         refuse_settings(
@@ -136,10 +139,14 @@ impl Own {
         let (local, context) =
             (StoredRope::of_layers(file, "sliding_attention")?, settings.max_position_embeddings);
         let widening = if self.use_double_wide_mlp == Some(true) { 2 } else { 1 };
-        let experts = (self.enable_moe_block == Some(true)).then(|| {
+        let mut experts = None;
+        if self.enable_moe_block == Some(true) {
             let stored: StoredExperts = file.json()?;
-            stored.checked(file, [0, 0], stored.moe_intermediate_size.unwrap_or(0))
-        });
+            let checked =
+                stored.checked(file, [0, 0], stored.moe_intermediate_size.unwrap_or(0))?;
+            // `transformers` has no balancing loss for it.
+            experts = Some(ExpertSettings { balancing: None, ..checked });
+        }
         let blocks = Gemma4 {
             windows,
             heads,
@@ -151,11 +158,16 @@ impl Own {
             first_sharing,
             sharing_inner: widening * settings.intermediate_size,
             per_layer_input,
-            // `transformers` has no balancing loss for it.
-            experts: experts.transpose()?.map(|it| ExpertSettings { balancing: None, ..it }),
+            experts,
         };
-        let (other_classes, accounts_for) = ((stem, false), &["per_layer_config"]);
-        Decoder { ends, other_classes, accounts_for, ..Decoder::new(settings, blocks) }.finished()
+        Decoder {
+            ends,
+            class_stem,
+            classifies_texts: false,
+            accounts_for: &["per_layer_config"],
+            ..Decoder::new(settings, blocks)
+        }
+        .finished()
     }
 
     fn heads(
@@ -184,10 +196,11 @@ impl Own {
             };
             if self.per_layer_config.is_none() && window.is_none() {
                 heads.size = self.global_head_dim.unwrap_or(512);
-                heads.of_keys = self
-                    .num_global_key_value_heads
-                    .filter(|_| !heads.have_own_values)
-                    .unwrap_or(usual.of_keys);
+                if !heads.have_own_values
+                    && let Some(count) = self.num_global_key_value_heads
+                {
+                    heads.of_keys = count;
+                }
             }
             let all = self.per_layer_config.iter().flatten();
             for (key, value) in all.filter(|it| it.0.parse() == Ok(layer)).flat_map(|it| it.1) {
@@ -237,7 +250,9 @@ impl Blocks for Gemma4 {
     }
 
     fn gguf(&self, settings: &Settings, ends: Ends) -> Result<GgufLayout, String> {
-        let mut layout = gemma3::common_gguf("gemma4", settings, ends, &self.ropes)?;
+        let known = Ropes { by_pair: true, ..Ropes::default() };
+        let mut layout = gemma3::common_gguf("gemma4", settings, ends, &self.ropes, known)?;
+        layout.joins_gates = true;
         let [ids, own_width] = self.per_layer_input.unwrap_or([settings.vocab_size, 0]);
         if ids != settings.vocab_size {
             return Err("another vocab_size_per_layer_input than its vocab_size".into());
@@ -273,7 +288,9 @@ impl Blocks for Gemma4 {
         ] {
             layout.set(key, count);
         }
-        self.experts.iter().try_for_each(|experts| experts.add_to(&mut layout))?;
+        if let Some(experts) = &self.experts {
+            experts.add_to(&mut layout)?;
+        }
         Ok(layout)
     }
 
@@ -283,22 +300,15 @@ impl Blocks for Gemma4 {
             let unread = ["k_proj", "v_proj", "k_norm", "v_norm"];
             map.carried.extend(unread.map(|name| format!("layers.{layer}.self_attn.{name}.")));
         }
-        let all = &[
-            "v_proj",
-            "q_proj",
-            "k_proj",
-            "o_proj",
-            "gate_proj",
-            "up_proj",
-            "down_proj",
-            "gate_up_proj",
-        ];
+        map.lora_targets = &LORA_TARGETS;
         if !(0..self.first_sharing).any(|layer| self.heads_of(layer).have_own_values) {
-            map.lora_targets = &all[1..if self.experts.is_some() { 8 } else { 7 }];
-        } else if self.experts.is_some() {
-            map.lora_targets = all;
+            map = map.without_targets(&["v_proj"]);
         }
-        map.experts = self.experts.and(Some(ExpertFiles::Stacked));
+        map = if self.experts.is_some() {
+            map.with_experts(ExpertFiles::Stacked)
+        } else {
+            map.without_targets(&["gate_up_proj"])
+        };
         WeightMap { outgrows_f16: true, lookups: &["model.embed_tokens_per_layer"], ..map }
     }
 

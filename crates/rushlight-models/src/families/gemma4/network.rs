@@ -7,7 +7,8 @@ use rushlight::{AttentionOptions, DType, Parameter, Result, Tensor};
 
 use super::Gemma4;
 use crate::families::decoder::{Body, Settings};
-use crate::layers::attention::in_heads;
+use crate::families::gemma3::Block;
+use crate::layers::attending::in_heads;
 use crate::layers::{
     Angles, ExpertSettings, Experts, GatedMlp, Layers, MlpNames, RmsNorm, Rope, embed,
 };
@@ -16,7 +17,7 @@ use crate::{Keys, Pass, Tokens};
 /// A power of two, which changes no digit in f32 or bf16.
 const SHRINKING: f64 = 1.0 / 64.0;
 
-/// The three fields after the first are all there or all absent, and so are a block's last three.
+/// The three fields after the first are all there or all absent.
 #[derive(Module)]
 pub(super) struct Gemma4Body {
     layers: Vec<Layer>,
@@ -30,21 +31,23 @@ pub(super) struct Gemma4Body {
     ropes: [Rope; 2],
 }
 
-#[derive(Module)]
-struct Block {
-    input_layernorm: RmsNorm,
-    self_attn: Attention,
-    post_attention_layernorm: RmsNorm,
-    pre_feedforward_layernorm: RmsNorm,
-    mlp: GatedMlp,
-    post_feedforward_layernorm: RmsNorm,
+/// Gemma 3's block with what this generation adds, whose fields files list among the block's own.
+struct Layer {
+    block: Block<Attention>,
     /// It is never trained.
     layer_scalar: Parameter,
+    own_input: Option<OwnInput>,
+    sparse: Option<Sparse>,
+}
+
+/// What takes in a layer's part of the second embedding.
+#[derive(Module)]
+struct OwnInput {
+    per_layer_input_gate: Linear,
+    per_layer_projection: Linear,
+    post_per_layer_input_norm: RmsNorm,
     #[module(skip)]
     activation: Activation,
-    per_layer_input_gate: Option<Linear>,
-    per_layer_projection: Option<Linear>,
-    post_per_layer_input_norm: Option<RmsNorm>,
 }
 
 /// The experts beside a block's feed-forward layer, and the norms around both.
@@ -65,13 +68,16 @@ struct Router {
     eps: f64,
 }
 
-/// A block with its experts, whose fields files list among the block's own.
-struct Layer(Block, Option<Sparse>);
-
 impl Module for Layer {
     fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        self.0.visit(visitor);
-        self.1.iter().for_each(|sparse| sparse.visit(visitor));
+        self.block.visit(visitor);
+        visitor.field("layer_scalar", &self.layer_scalar);
+        if let Some(own_input) = &self.own_input {
+            own_input.visit(visitor);
+        }
+        if let Some(sparse) = &self.sparse {
+            sparse.visit(visitor);
+        }
     }
 }
 
@@ -101,8 +107,6 @@ impl Gemma4Body {
             let (heads, makes_keys) = (config.heads_of(layer), layer < config.first_sharing);
             let queries = settings.num_attention_heads * heads.size;
             let keys = || layers.linear(width, heads.of_keys * heads.size, bias);
-            let layer_scalar = Parameter::new(&Tensor::ones([1], DType::F32, layers.device))?;
-            layer_scalar.set_trainable(false);
             let sizes = [width, config.inner_of(layer, settings)];
             Result::Ok(Block {
                 input_layernorm: norm(width)?,
@@ -123,19 +127,18 @@ impl Gemma4Body {
                 pre_feedforward_layernorm: norm(width)?,
                 mlp: GatedMlp::new(sizes, false, settings.activation, MlpNames::USUAL, layers)?,
                 post_feedforward_layernorm: norm(width)?,
-                layer_scalar,
-                activation: settings.activation,
-                per_layer_input_gate: own_width
-                    .map(|own| layers.linear(width, own, false))
-                    .transpose()?,
-                per_layer_projection: own_width
-                    .map(|own| layers.linear(own, width, false))
-                    .transpose()?,
-                post_per_layer_input_norm: own_width.map(|_| norm(width)).transpose()?,
             })
         };
+        let own_input = |own: usize| {
+            Result::Ok(OwnInput {
+                per_layer_input_gate: layers.linear(width, own, false)?,
+                per_layer_projection: layers.linear(own, width, false)?,
+                post_per_layer_input_norm: norm(width)?,
+                activation: settings.activation,
+            })
+        };
+        let ones = |count| Parameter::new(&Tensor::ones([count], DType::F32, layers.device));
         let sparse = |experts: ExpertSettings| {
-            let ones = |count| Parameter::new(&Tensor::ones([count], DType::F32, layers.device));
             let proj = layers.linear(width, experts.count, false)?;
             Result::Ok(Sparse {
                 router: Router {
@@ -150,7 +153,16 @@ impl Gemma4Body {
                 pre_feedforward_layernorm_2: norm(width)?,
             })
         };
-        let layer = |number| Ok(Layer(block(number)?, config.experts.map(sparse).transpose()?));
+        let layer = |number| {
+            let layer_scalar = ones(1)?;
+            layer_scalar.set_trainable(false);
+            Ok(Layer {
+                block: block(number)?,
+                layer_scalar,
+                own_input: own_width.map(own_input).transpose()?,
+                sparse: config.experts.map(sparse).transpose()?,
+            })
+        };
         let table = |[ids, own]: [usize; 2]| layers.lookup_table(ids, settings.layers * own);
         let projection = |own| layers.linear(width, settings.layers * own, false);
         Ok(Self {
@@ -184,29 +196,28 @@ impl Body for Gemma4Body {
         let (makers, sharers) = self.layers.split_at(self.first_sharing);
 
         let mut latest: [Option<Keys>; 2] = [None, None];
-        for (layer, whole @ Layer(block @ Block { self_attn: attention, .. }, _)) in
-            makers.iter().enumerate()
-        {
-            let (kind, input) = (attention.kind(), input_of(layer));
+        for (number, layer) in makers.iter().enumerate() {
+            let attention = &layer.block.self_attn;
+            let (kind, input) = (attention.kind(), input_of(number));
             x = pass.block(|pass| {
-                let normed = block.input_layernorm.forward(&x);
+                let normed = layer.block.input_layernorm.forward(&x);
                 let query = attention.query(&normed, &angles[kind]);
                 let keys = latest[kind]
                     .insert(pass.keep_keys(tokens, attention.keys(&normed, &angles[kind])));
                 let mixed =
                     pass.attend(tokens, &query, keys, attention.options(), attention.window);
-                whole.finish(&x, &mixed, input.as_ref(), tokens, pass)
+                layer.finish(&x, &mixed, input.as_ref(), tokens, pass)
             });
         }
         // No later layer makes keys, so from here on only the scored tokens matter.
         let (mut x, angles) = (tokens.scored(&x), angles.map(|all| all.of_scored(tokens)));
-        for (layer, whole @ Layer(block @ Block { self_attn: attention, .. }, _)) in
-            (makers.len()..).zip(sharers)
-        {
-            let (kind, input) = (attention.kind(), input_of(layer).map(|all| tokens.scored(&all)));
+        for (number, layer) in (makers.len()..).zip(sharers) {
+            let attention = &layer.block.self_attn;
+            let (kind, input) = (attention.kind(), input_of(number).map(|all| tokens.scored(&all)));
             let keys = latest[kind].as_ref().expect("the config was checked");
             x = pass.block(|pass| {
-                let query = attention.query(&block.input_layernorm.forward(&x), &angles[kind]);
+                let query =
+                    attention.query(&layer.block.input_layernorm.forward(&x), &angles[kind]);
                 let mixed = pass.attend_from_scored(
                     tokens,
                     &query,
@@ -214,7 +225,7 @@ impl Body for Gemma4Body {
                     attention.options(),
                     attention.window,
                 );
-                whole.finish(&x, &mixed, input.as_ref(), tokens, pass)
+                layer.finish(&x, &mixed, input.as_ref(), tokens, pass)
             });
         }
         self.norm.forward(&x)
@@ -235,17 +246,16 @@ impl Attention {
     fn keys(&self, x: &Tensor, angles: &Angles) -> [Tensor; 2] {
         let (layer, norm) = self.k_proj.as_ref().zip(self.k_norm.as_ref()).expect("it makes keys");
         let key = in_heads(&layer.forward(x), self.head_size);
-        let value =
-            self.v_proj.as_ref().map_or(key.clone(), |it| in_heads(&it.forward(x), self.head_size));
+        let value = match &self.v_proj {
+            Some(own) => in_heads(&own.forward(x), self.head_size),
+            None => key.clone(),
+        };
         [angles.turn(&norm.forward(&key)), value.rms_norm(None, self.eps)]
     }
 
     fn options(&self) -> AttentionOptions {
-        AttentionOptions::new().scale(1.0).dropout(if self.mode.is_training() {
-            self.dropout
-        } else {
-            0.0
-        })
+        let dropout = if self.mode.is_training() { self.dropout } else { 0.0 };
+        AttentionOptions::new().scale(1.0).dropout(dropout)
     }
 }
 
@@ -268,40 +278,35 @@ impl Layer {
         &self,
         x: &Tensor,
         mixed: &Tensor,
-        own_input: Option<&Tensor>,
+        input: Option<&Tensor>,
         tokens: &Tokens,
         pass: &mut Pass<'_>,
     ) -> Tensor {
-        let Layer(block, sparse) = self;
-        let x =
-            x + block.post_attention_layernorm.forward_wide(&block.self_attn.o_proj.forward(mixed));
-        let fed = |x: &Tensor| block.mlp.forward(&block.pre_feedforward_layernorm.forward(x));
-        let join =
-            |x: &Tensor, fed: Tensor| x + block.post_feedforward_layernorm.forward_wide(&fed);
-        let mut x = match sparse {
-            None => pass.by_tiles(&x, block.mlp.inner(), |x| join(x, fed(x))),
+        let block = &self.block;
+        let x = block.add_mixed(x, &block.self_attn.o_proj.forward(mixed));
+        let mut x = match &self.sparse {
+            None => block.feed_forward(&x, pass),
             Some(sparse) => {
                 let routed = sparse.forward(&x, tokens, pass);
                 pass.by_tiles_of([&x, &routed], block.mlp.inner(), |[x, routed]| {
-                    join(x, sparse.post_feedforward_layernorm_1.forward_wide(&fed(x)) + routed)
+                    let dense = sparse.post_feedforward_layernorm_1.forward_wide(&block.fed(x));
+                    block.add_fed(x, &(dense + routed))
                 })
             }
         };
-        if let Some(branch) = block.of_own_input(&x, own_input) {
-            x = x + branch;
+        if let (Some(own_input), Some(input)) = (&self.own_input, input) {
+            x = &x + own_input.forward(&x, input);
         }
-        x * block.layer_scalar.tensor().to(DType::F32)
+        x * self.layer_scalar.tensor().to(DType::F32)
     }
 }
 
-impl Block {
-    fn of_own_input(&self, x: &Tensor, input: Option<&Tensor>) -> Option<Tensor> {
-        let gate = self.per_layer_input_gate.as_ref()?;
+impl OwnInput {
+    fn forward(&self, x: &Tensor, input: &Tensor) -> Tensor {
         // No norm comes before this layer, and the states may be beyond the range of f16.
-        let shrunk = gate.forward(&(x * SHRINKING)).to(DType::F32);
-        let gated = self.activation.forward(&(shrunk / SHRINKING)) * input?;
-        let branch =
-            self.per_layer_projection.as_ref()?.forward(&(gated * SHRINKING)).to(DType::F32);
-        Some(self.post_per_layer_input_norm.as_ref()?.forward(&(branch / SHRINKING)))
+        let shrunk = self.per_layer_input_gate.forward(&(x * SHRINKING)).to(DType::F32);
+        let gated = self.activation.forward(&(shrunk / SHRINKING)) * input;
+        let branch = self.per_layer_projection.forward(&(gated * SHRINKING)).to(DType::F32);
+        self.post_per_layer_input_norm.forward(&(branch / SHRINKING))
     }
 }

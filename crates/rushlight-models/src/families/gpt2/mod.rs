@@ -10,9 +10,9 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use self::network::Gpt2;
-use crate::config::checks;
-use crate::files::SmallFile;
+use crate::checks;
 use crate::layers::Layers;
+use crate::small_file::SmallFile;
 use crate::{Architecture, GgufLayout, Network, Sizes, WeightMap};
 
 /// Fields have the names and defaults of `config.json`.

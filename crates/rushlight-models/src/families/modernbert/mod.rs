@@ -10,11 +10,11 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::network::ModernBert;
-use crate::config::checks::{self, lacking, refuse_settings};
+use crate::checks::{self, lacking, refuse_settings};
 use crate::errors::invalid;
-use crate::files::SmallFile;
 use crate::heads::Pooling;
 use crate::layers::Layers;
+use crate::small_file::SmallFile;
 use crate::{Architecture, ModelKind, Network, Sizes, WeightMap};
 
 #[derive(Clone, Copy, Deserialize, PartialEq, Serialize)]

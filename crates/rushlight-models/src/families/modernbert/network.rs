@@ -6,7 +6,7 @@ use rushlight::{AttentionOptions, Result, Tensor};
 
 use super::{LayerType, ModernBertConfig};
 use crate::heads::{Head, HiddenLayer, LabelHead};
-use crate::layers::attention::in_entries;
+use crate::layers::attending::in_entries;
 use crate::layers::paths::Paths;
 use crate::layers::{Angles, Layers, Norm, Rope, embed};
 use crate::{Backbone, Pass, Tokens};

@@ -1,21 +1,12 @@
 //! What an adapter does to a language model's two tables: the embedding and the head.
 
 use rushlight::Result;
-use serde::Deserialize;
 
-use super::{AdapterConfig, WEIGHTS};
-use crate::ModelFiles;
-use crate::WeightMap;
+use super::config::{AdapterConfig, TokenIndices};
 use crate::errors::{invalid, unsupported};
+use crate::file_names::ADAPTER_WEIGHTS;
 use crate::formats::weights::Shard;
-
-/// `trainable_token_indices`: the rows that an adapter replaces.
-#[derive(Deserialize)]
-#[serde(untagged, expecting = "trainable_token_indices must list token ids")]
-pub(super) enum TokenIndices {
-    OfEmbedding(Vec<u32>),
-    ByModule(std::collections::BTreeMap<String, Vec<u32>>),
-}
+use crate::{ModelFiles, WeightMap};
 
 /// Each pair holds the embedding's entry and then the head's.
 #[derive(Default)]
@@ -33,12 +24,12 @@ pub(crate) struct TableChanges {
 impl TableChanges {
     /// Follows `peft`, in which a tied table is one weight but two modules.
     pub fn read(files: &ModelFiles, map: &WeightMap, base_is_tied: bool) -> Result<Self> {
-        let Some(adapter) = files.adapter().filter(|_| files.contains(WEIGHTS)) else {
+        let Some(adapter) = files.adapter().filter(|_| files.contains(ADAPTER_WEIGHTS)) else {
             return Ok(Self::default());
         };
         let mut rows = listed_rows(adapter, map)?;
         let Some(tables) = map.tables else { return Ok(Self::default()) };
-        let shard = Shard::of(files, WEIGHTS)?;
+        let shard = Shard::of(files, ADAPTER_WEIGHTS)?;
         if let Some(name) = shard.tensors.keys().find(|it| it.contains(".quant_state.")) {
             let problem = format_args!(
                 "the adapter holds a weight in four bits ({name}); save it with save_embedding_layers=False"

@@ -7,7 +7,7 @@ use rushlight::{BlockScales, FourBit, Result};
 use safetensors::Dtype;
 use serde::Deserialize;
 
-use super::read::Stored;
+use super::stored::Stored;
 use crate::WeightMap;
 use crate::config::DTYPE_NAMES;
 use crate::errors::{invalid, unsupported};

@@ -3,7 +3,8 @@
 use rushlight::{DType, Device, Result};
 use safetensors::Dtype;
 
-use super::read::{Stored, Weights};
+use super::read::Weights;
+use super::stored::Stored;
 use super::{Raw, Shard};
 use crate::ModelFiles;
 use crate::errors::unsupported;

@@ -7,16 +7,18 @@ use rushlight::{BlockScales, FourBit, Result};
 use safetensors::Dtype;
 
 use super::Shard;
-use super::read::{Form, Stored, Weights};
+use super::read::Weights;
+use super::stored::{Form, Stored};
 use crate::errors::invalid;
 use crate::formats::expert_names::{is_stack, parts_of, stack_that_starts_with};
 use crate::layers::ExpertSettings;
 
 impl Weights {
     pub(super) fn gather_experts(&mut self) -> Result<()> {
-        for key in
-            Vec::from_iter(self.tensors.keys().filter(|_| self.map.experts.is_some()).cloned())
-        {
+        if self.map.experts.is_none() {
+            return Ok(());
+        }
+        for key in Vec::from_iter(self.tensors.keys().cloned()) {
             if let Some(stack) = stack_that_starts_with(&key) {
                 self.has_experts_apart = true;
                 let stored = join(&mut self.tensors, &stack)?;
@@ -49,15 +51,12 @@ impl Weights {
     pub(super) fn take_as_own_factor(&self, stored: &mut Stored, shard: &Shard) {
         let Some((start, factor)) = stored.name.rsplit_once("lora_") else { return };
         let module = start.trim_end_matches("base_layer.");
-        let Some(down) = self
-            .get(&format!("{module}down_proj.weight"))
-            .filter(|_| module.ends_with(".experts."))
-        else {
+        if !module.ends_with(".experts.") {
             return;
-        };
-        let &[count, outputs, inputs] =
-            &self.map.stored_shape(&format!("{module}down_proj.weight"), &down.info.shape)[..]
-        else {
+        }
+        let down = format!("{module}down_proj.weight");
+        let Some(Stored { info, .. }) = self.get(&down) else { return };
+        let [count, outputs, inputs] = self.map.stored_shape(&down, &info.shape)[..] else {
             return;
         };
         // Nothing else says which stack the pair is for. The two never have the same shape.
@@ -84,17 +83,9 @@ impl Weights {
 
 /// Takes the matrices of `stack` out of `tensors`. Its first is among them.
 fn join(tensors: &mut BTreeMap<String, Stored>, stack: &str) -> Result<Stored> {
-    let each = parts_of(stack, 1).len();
-    let first = tensors[&parts_of(stack, 1)[0]].clone();
-    let start = stack.rsplit_once("experts.").map_or("", |it| it.0);
-    let has = |expert: &usize| {
-        tensors.contains_key(&format!(
-            "{start}experts.{expert}.{}",
-            first.name.rsplit_once(".0.").map_or("", |it| it.1)
-        ))
-    };
-    // Up to the last that is there, so that one that is missing is named.
-    let count = (0..ExpertSettings::MOST).rfind(has).unwrap_or(0) + 1;
+    let of_first = parts_of(stack, 1);
+    let first = tensors[&of_first[0]].clone();
+    let count = last_expert(tensors, &of_first[0]) + 1;
     let take = |key: String| {
         let fits = |it: &Stored| {
             (&it.info.shape, it.dtype(), it.is_packed())
@@ -110,8 +101,19 @@ fn join(tensors: &mut BTreeMap<String, Stored>, stack: &str) -> Result<Stored> {
     };
     let parts = parts_of(stack, count).into_iter().map(take).collect::<Result<_>>()?;
     let mut stored = Stored { form: Form::Joined(parts), ..first };
-    stored.info.shape = vec![count, each * stored.info.shape[0], stored.info.shape[1]];
+    let rows = stored.info.shape[0].saturating_mul(of_first.len());
+    stored.info.shape = vec![count, rows, stored.info.shape[1]];
     Ok(stored)
+}
+
+/// The highest number of an expert that has the matrix whose key in expert 0 is `first`. It looks past
+/// gaps, so that an expert that is missing is named.
+fn last_expert(tensors: &BTreeMap<String, Stored>, first: &str) -> usize {
+    let (module, matrix) = first.rsplit_once("experts.0").expect("it is a matrix of expert 0");
+    let start = format!("{module}experts.");
+    let within = tensors.range(start.clone()..).map_while(|(key, _)| key.strip_prefix(&start));
+    let numbers = within.filter_map(|rest| rest.strip_suffix(matrix)?.parse::<usize>().ok());
+    numbers.filter(|&number| number < ExpertSettings::MOST).max().unwrap_or(0)
 }
 
 /// Takes the two entries of the stack `name` in MXFP4 out of `tensors`.
@@ -130,7 +132,7 @@ fn with_exponents(tensors: &mut BTreeMap<String, Stored>, name: &str) -> Result<
         return Err(invalid(&codes.shard.path, problem));
     };
     codes.info.shape.pop();
-    codes.info.shape[2] *= FourBit::MXFP4_BLOCK;
+    codes.info.shape[2] = codes.info.shape[2].saturating_mul(FourBit::MXFP4_BLOCK);
     Ok(Stored { form: Form::Mxfp4(Arc::new(exponents)), ..codes })
 }
 

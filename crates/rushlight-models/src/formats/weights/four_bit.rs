@@ -4,9 +4,10 @@ use rushlight::{DType, FourBit, Parameter, Result};
 
 use super::checksums::Checksum;
 use super::experts::stacked;
-use super::read::{Form, Stored, Weights};
-use super::streamed::of_weight;
+use super::read::Weights;
+use super::stored::{Form, Stored};
 use crate::config::Packing;
+use crate::errors::of_weight;
 
 impl Weights {
     /// Whether the matrix `name` goes into four bits, if its parameter may hold those. What an

@@ -8,7 +8,7 @@ use half::{bf16, f16};
 use rushlight::Result;
 use safetensors::Dtype;
 
-use super::read::Stored;
+use super::stored::Stored;
 use crate::errors::{invalid, unsupported};
 
 /// What follows a weight's name in that of its scales. Despite the first, both multiply it.

@@ -6,8 +6,8 @@ use rushlight::nn::Module;
 use rushlight::{DType, Device, FourBit, Result, Tensor};
 
 use super::read::Weights;
-use super::streamed::of_weight;
 use crate::config::Packing;
+use crate::errors::of_weight;
 use crate::formats::adapter;
 use crate::layers::token_table::Rows;
 use crate::{Model, ModelConfig, ModelFiles};
@@ -64,6 +64,6 @@ impl Merged {
     pub fn finish(self, files: &ModelFiles) -> Result<()> {
         let parameters = self.outline.named_parameters()?;
         let names = BTreeSet::from_iter(parameters.iter().map(|(name, _)| name));
-        adapter::check_base(files, &self.weights.finish(names, DType::F32)?)
+        adapter::check_base(files, &self.weights.finish(names, DType::F32)?.base)
     }
 }

@@ -11,6 +11,7 @@ mod overlay;
 mod read;
 mod rounding;
 mod shard;
+mod stored;
 mod streamed;
 mod unrounded;
 mod write;
@@ -20,15 +21,11 @@ pub(crate) use merged::Merged;
 pub(crate) use overlay::adapter_outputs;
 pub(crate) use read::{Origin, Weights, has_one_that_ends_in};
 pub(crate) use rounding::round_unbiased;
-pub(crate) use shard::Shard;
-pub(crate) use write::{Entry, Raw, write};
-
 use rushlight::nn::{Buffer, Tree};
 use rushlight::{DType, Device, Tensor};
 use safetensors::Dtype;
-
-pub(crate) const WEIGHTS: &str = "model.safetensors";
-pub(crate) const INDEX: &str = "model.safetensors.index.json";
+pub(crate) use shard::Shard;
+pub(crate) use write::{Entry, Raw, write};
 
 const DTYPES: [(DType, Dtype); 3] =
     [(DType::F32, Dtype::F32), (DType::BF16, Dtype::BF16), (DType::F16, Dtype::F16)];

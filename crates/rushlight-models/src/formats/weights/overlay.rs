@@ -4,14 +4,16 @@ use std::collections::BTreeSet;
 
 use rushlight::{DType, Device, Result, Tensor, autocast};
 
-use super::read::{Stored, Weights, only_a_pickle};
+use super::read::{Weights, only_a_pickle};
+use super::stored::Stored;
 use super::{Shard, round_unbiased};
-use crate::WeightMap;
 use crate::errors::{invalid, unsupported};
-use crate::formats::adapter::{self, TableChanges};
+use crate::file_names::{ADAPTER_CONFIG, ADAPTER_WEIGHTS};
+use crate::formats::adapter::TableChanges;
 use crate::formats::expert_names::is_of_one_expert;
+use crate::formats::weight_map::ADAPTER_PREFIX;
 use crate::layers::token_table::{ROWS, Rows, pace};
-use crate::{ModelConfig, ModelFiles};
+use crate::{ModelConfig, ModelFiles, WeightMap};
 
 const PICKLE: &str = "adapter_model.bin";
 
@@ -21,14 +23,14 @@ impl Weights {
         files: &ModelFiles,
         config: &ModelConfig,
     ) -> Result<()> {
-        if !files.contains(adapter::WEIGHTS) && files.contains(PICKLE) {
+        if !files.contains(ADAPTER_WEIGHTS) && files.contains(PICKLE) {
             return Err(only_a_pickle(files, "peft"));
         }
         self.changes = TableChanges::read(files, &self.map, self.base_is_tied)?;
         if self.changes.unties != config.is_untied_by_adapter {
             return Err(invalid(&self.model, "the config was not read from this adapter's folder"));
         }
-        let mut tensors = self.headers([Shard::of(files, adapter::WEIGHTS)?], true)?;
+        let mut tensors = self.headers([Shard::of(files, ADAPTER_WEIGHTS)?], true)?;
         if let Some(Stored { name, shard, .. }) =
             tensors.values().find(|it| self.map.experts.is_some() && is_of_one_expert(&it.name))
         {
@@ -104,7 +106,7 @@ impl Weights {
                 let problem = format_args!(
                     "trainable_token_indices must hold distinct ids below {size}, but has {id}"
                 );
-                return Err(invalid(&self.model.join(adapter::CONFIG), problem));
+                return Err(invalid(&self.model.join(ADAPTER_CONFIG), problem));
             }
             let name = format!("{table}.{ROWS}");
             self.check_shapes([(name.clone(), vec![ids.len(), config.hidden_size()])])?;
@@ -154,10 +156,10 @@ impl Weights {
 
 /// The number of labels in the head that an adapter holds, which `peft` writes down nowhere else.
 pub(crate) fn adapter_outputs(files: &ModelFiles, map: &WeightMap) -> Result<Option<usize>> {
-    if files.adapter().is_none() || map.output.is_empty() || !files.contains(adapter::WEIGHTS) {
+    if files.adapter().is_none() || map.output.is_empty() || !files.contains(ADAPTER_WEIGHTS) {
         return Ok(None);
     }
-    let shard = Shard::of(files, adapter::WEIGHTS)?;
-    let info = shard.tensors.get(&format!("{}{}.weight", adapter::PREFIX, map.output));
+    let shard = Shard::of(files, ADAPTER_WEIGHTS)?;
+    let info = shard.tensors.get(&format!("{}{}.weight", ADAPTER_PREFIX, map.output));
     Ok(info.and_then(|info| info.shape.first().copied()))
 }

@@ -7,21 +7,19 @@ use std::sync::Arc;
 use rushlight::nn::Tree;
 use rushlight::{DType, Device, Parameter, Result, Tensor};
 use safetensors::Dtype;
-use safetensors::tensor::TensorInfo;
 use serde::Deserialize;
 
-use super::bitsandbytes::{self, Parts};
 use super::carried::Carried;
 use super::checksums::{Checksum, Checksums};
-use super::fp8::{self, Scales};
+use super::stored::{Form, Stored};
 use super::unrounded::Unrounded;
-use super::{DTYPES, INDEX, Shard, WEIGHTS, saved_buffers};
-use crate::WeightMap;
+use super::{Shard, bitsandbytes, fp8, saved_buffers};
 use crate::config::Packing;
 use crate::errors::{invalid, unsupported};
-use crate::files::is_plain_file_name;
-use crate::formats::adapter::{self, AdapterConfig, TableChanges};
-use crate::{ModelConfig, ModelFiles};
+use crate::file_names::{INDEX, WEIGHTS, is_plain_file_name};
+use crate::formats::adapter::{AdapterConfig, BaseModel, TableChanges};
+use crate::formats::weight_map::ADAPTER_PREFIX;
+use crate::{ModelConfig, ModelFiles, WeightMap};
 
 const PICKLES: [&str; 2] = ["pytorch_model.bin", "pytorch_model.bin.index.json"];
 
@@ -42,86 +40,12 @@ pub(crate) struct Weights {
     pub(super) has_experts_apart: bool,
 }
 
-#[derive(Clone)]
-pub(super) struct Stored {
-    pub name: String,
-    pub shard: Arc<Shard>,
-    pub info: TensorInfo,
-    pub is_from_adapter: bool,
-    /// If it is stored in four bits.
-    pub parts: Option<Arc<Parts>>,
-    /// If it is stored in eight. It is then read as f32.
-    pub scales: Option<Arc<Scales>>,
-    pub form: Form,
-}
-
-/// How an entry with a matrix for each expert differs from its parameter.
-#[derive(Clone)]
-pub(super) enum Form {
-    Plain,
-    /// It is these entries, end to end. Its other fields are those of the first, but for the shape.
-    Joined(Arc<[Stored]>),
-    /// It is the codes for these exponents.
-    Mxfp4(Arc<Stored>),
-    /// Its first dimension comes last.
-    ExpertsLast,
-}
-
-impl Stored {
-    pub fn is_packed(&self) -> bool {
-        self.parts.is_some() || matches!(self.form, Form::Mxfp4(_))
-    }
-
-    fn length(&self) -> usize {
-        let (start, end) = self.info.data_offsets;
-        match &self.form {
-            Form::Joined(parts) => parts.iter().map(Stored::length).sum(),
-            _ if self.scales.is_some() => (end - start) * DType::F32.size(),
-            _ => end - start,
-        }
-    }
-
-    pub fn bytes(&self) -> Result<Vec<u8>> {
-        let mut bytes = self.shard.room_for(self.length())?;
-        self.read_at(0, &mut bytes).map(|()| bytes)
-    }
-
-    /// Fills `piece` with whole elements, from an `offset` into its [`bytes`](Self::bytes).
-    pub fn read_at(&self, mut offset: usize, mut piece: &mut [u8]) -> Result<()> {
-        if let Form::Joined(parts) = &self.form {
-            let each = parts[0].length();
-            while !piece.is_empty() {
-                let (own, rest) = piece.split_at_mut(piece.len().min(each - offset % each));
-                parts[offset / each].read_at(offset % each, own)?;
-                (offset, piece) = (offset + own.len(), rest);
-            }
-            return Ok(());
-        }
-        let start = self.info.data_offsets.0;
-        let Some(scales) = &self.scales else { return self.shard.read_at(start + offset, piece) };
-        let (first, mut codes) =
-            (offset / DType::F32.size(), vec![0; piece.len() / DType::F32.size()]);
-        self.shard.read_at(start + first, &mut codes).map(|()| scales.widen(first, &codes, piece))
-    }
-
-    /// The type that it is read in, if that is one of the floats.
-    pub fn dtype(&self) -> Option<DType> {
-        if self.scales.is_some() {
-            return Some(DType::F32);
-        }
-        DTYPES.iter().find(|(_, stored)| *stored == self.info.dtype).map(|&(dtype, _)| dtype)
-    }
-}
-
 /// What the files that filled a model were like.
 pub(crate) struct Origin {
     /// The type that the first parameter was stored in.
     pub dtype: DType,
     pub checksum: u32,
-    /// The model's name, for an adapter to find it by.
-    pub base: String,
-    /// For an adapter to recognize it by. It leaves out a classifier's head.
-    pub base_checksum: u32,
+    pub base: BaseModel,
     pub carried: Carried,
     /// Whether each expert had matrices of its own.
     pub has_experts_apart: bool,
@@ -180,7 +104,7 @@ impl Weights {
         let mut tensors = BTreeMap::new();
         for shard in shards.into_iter().map(Arc::new) {
             for (name, info) in &shard.tensors {
-                let name = name.strip_prefix(adapter::PREFIX).unwrap_or(name).to_owned();
+                let name = name.strip_prefix(ADAPTER_PREFIX).unwrap_or(name).to_owned();
                 let (info, parts, scales, form) = (info.clone(), None, None, Form::Plain);
                 let mut stored = Stored {
                     name,
@@ -329,8 +253,7 @@ impl Weights {
         Ok(Origin {
             dtype,
             checksum: self.checksums.of_loaded(),
-            base: self.base,
-            base_checksum: self.checksums.of_frozen(),
+            base: BaseModel { name: self.base, checksum: self.checksums.of_frozen() },
             carried: self.carried,
             has_experts_apart: self.has_experts_apart,
             unrounded: BTreeMap::new(),

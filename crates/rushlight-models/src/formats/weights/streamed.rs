@@ -6,12 +6,13 @@ use std::path::Path;
 
 use half::{bf16, f16};
 use rayon::prelude::*;
-use rushlight::{DType, ErrorKind, FourBit, Parameter, Result};
+use rushlight::{DType, FourBit, Parameter, Result};
 
 use super::checksums::Checksum;
-use super::read::{Form, Stored, Weights};
+use super::read::Weights;
+use super::stored::{Form, Stored};
 use super::unrounded::Unrounded;
-use crate::errors::invalid;
+use crate::errors::of_weight;
 
 struct Source<'a> {
     name: &'a str,
@@ -105,14 +106,6 @@ impl Source<'_> {
             })?;
         }
         Ok((checksum, None))
-    }
-}
-
-/// Names the weight whose values could not be rounded.
-pub(super) fn of_weight(model: &Path, name: &str, error: rushlight::Error) -> rushlight::Error {
-    match error.kind() {
-        ErrorKind::Invalid => invalid(model, format_args!("{name}: {error}")),
-        _ => error,
     }
 }
 

@@ -6,9 +6,8 @@ use std::path::Path;
 use rushlight::{DType, Device, Parameter, Result, Tensor};
 
 use super::checksums::Checksum;
-use super::read::Stored;
-use super::streamed::of_weight;
-use crate::errors::invalid;
+use super::stored::Stored;
+use crate::errors::{invalid, of_weight};
 
 #[derive(Clone)]
 pub(crate) struct Unrounded {

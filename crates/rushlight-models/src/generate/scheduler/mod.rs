@@ -9,33 +9,12 @@ use std::collections::VecDeque;
 use super::limits::Limits;
 use super::pages::{PAGE_SIZE, Pages};
 use super::pass::{Next, Piece};
+use super::request::Request;
 
 /// Reading prompts takes a pass of its own, so they wait until one in so many rows is free.
 const ROWS_PER_NEWCOMER: usize = 8;
 /// The new tokens that a sequence is expected to get before it has shown more.
 const FIRST_CLAIM: usize = 64;
-
-/// A prompt to continue.
-#[derive(Clone, Copy)]
-pub(super) struct Request<'a> {
-    pub number: usize,
-    /// Not empty.
-    pub prompt: &'a [u32],
-    /// At least 1.
-    pub most_tokens: usize,
-}
-
-impl Request<'_> {
-    /// The most tokens that are read. The last new one never is.
-    pub fn positions(&self) -> usize {
-        self.prompt.len() + self.most_tokens - 1
-    }
-
-    /// The pages for the prompt and so many new tokens.
-    pub fn pages_for(&self, tokens: usize) -> usize {
-        (self.prompt.len() + tokens).min(self.positions()).div_ceil(PAGE_SIZE)
-    }
-}
 
 struct Sequence<'a> {
     request: Request<'a>,

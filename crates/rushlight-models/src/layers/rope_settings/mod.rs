@@ -8,9 +8,9 @@ use rushlight::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::config::checks::lacking;
+use crate::checks::lacking;
 use crate::errors::invalid;
-use crate::files::SmallFile;
+use crate::small_file::SmallFile;
 
 #[derive(Clone, Serialize)]
 pub(crate) struct RopeSettings {

@@ -4,7 +4,7 @@ use rushlight::Result;
 use rushlight::nn::Activation;
 
 use crate::errors::{invalid, unsupported};
-use crate::files::SmallFile;
+use crate::small_file::SmallFile;
 
 /// Far above any real model, and low enough that a product of two sizes cannot overflow.
 const LARGEST_SIZE: usize = 1 << 24;
