@@ -64,6 +64,11 @@ impl Error {
     }
 }
 
+/// An error of the kind [`ErrorKind::Invalid`].
+pub(crate) fn invalid(message: impl Into<String>) -> Error {
+    Error::new(ErrorKind::Invalid, message)
+}
+
 impl fmt::Display for Error {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.message)
@@ -72,6 +77,7 @@ impl fmt::Display for Error {
 
 impl std::error::Error for Error {}
 
+/// A size, shown in the unit that suits it.
 pub(crate) struct Bytes(pub usize);
 
 impl fmt::Display for Bytes {

@@ -136,7 +136,10 @@ impl<const N: usize, const M: usize> Kernel<N, M> {
             _ => None,
         };
         let is_empty = inputs.into_iter().chain(&described).any(|tensor| tensor.numel() == 0);
-        let Some(code) = source.filter(|_| !is_empty) else { return described };
+        let code = match source {
+            Some(code) if !is_empty => code,
+            _ => return described,
+        };
 
         let first = &described[0];
         let enough = [first.numel().div_ceil(self.threads.iter().product()), 1, 1];

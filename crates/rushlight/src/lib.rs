@@ -34,9 +34,9 @@ pub mod comm;
 pub mod data;
 mod device;
 mod dtype;
-mod eight_bit;
 mod engine;
 mod error;
+mod files;
 mod four_bit;
 mod kernel;
 pub mod nn;
@@ -45,6 +45,7 @@ pub mod profile;
 mod scope;
 mod sharding;
 mod stream;
+mod sync;
 mod tensor;
 #[cfg(feature = "testing")]
 #[doc(hidden)]

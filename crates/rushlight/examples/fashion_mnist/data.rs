@@ -20,9 +20,10 @@ impl FashionMnist {
     pub fn load(part: &str) -> Result<FashionMnist, String> {
         let pixels = read(&format!("{part}-images-idx3-ubyte.gz"), 16)?;
         let labels = read(&format!("{part}-labels-idx1-ubyte.gz"), 8)?;
-        let fits = pixels.len() == labels.len() * SIDE * SIDE;
-        fits.then_some(FashionMnist { pixels, labels })
-            .ok_or("images and labels differ in number".into())
+        if pixels.len() != labels.len() * SIDE * SIDE {
+            return Err("images and labels differ in number".into());
+        }
+        Ok(FashionMnist { pixels, labels })
     }
 }
 

@@ -39,7 +39,10 @@ impl<F: Fn(&Tensor) -> Tensor> Arrivals<F> {
     pub fn add(&mut self, parameter: &Parameter, used: &Tensor, gradient: &Tensor) {
         let gradient = gradient.to(parameter.dtype());
         if parameter.sharding().is_none() {
-            let total = self.gradients.get(parameter).map_or(gradient.clone(), |it| it + &gradient);
+            let total = match self.gradients.get(parameter) {
+                Some(earlier) => earlier + gradient,
+                None => gradient,
+            };
             return self.gradients.insert(parameter, total);
         }
         match self.unscattered.iter_mut().find(|(other, _)| other.id() == parameter.id()) {
@@ -56,8 +59,11 @@ impl<F: Fn(&Tensor) -> Tensor> Arrivals<F> {
         for (parameter, own) in self.unscattered.extract_if(.., |(it, _)| !is_coming(it.id())) {
             let placement = parameter.placement().expect("it is sharded");
             let sum = placement.sharding.scatter_sum(&(self.finish)(&own), placement.number);
-            let (sum, earlier) = (sum.to(own.dtype()), self.gradients.own_part(&parameter));
-            self.gradients.insert_own_part(&parameter, earlier.map_or(sum.clone(), |it| it + &sum));
+            let mut sum = sum.to(own.dtype());
+            if let Some(earlier) = self.gradients.own_part(&parameter) {
+                sum = earlier + sum;
+            }
+            self.gradients.insert_own_part(&parameter, sum);
             self.gradients.lack_sums = true;
         }
     }
@@ -67,7 +73,9 @@ impl<F: Fn(&Tensor) -> Tensor> Arrivals<F> {
         self.scatter();
         let whole = self.gradients.iter().filter(|(parameter, _)| parameter.sharding().is_none());
         let finished = Vec::from_iter(whole.map(|(it, own)| (it.clone(), (self.finish)(own))));
-        finished.into_iter().for_each(|(parameter, it)| self.gradients.insert(&parameter, it));
+        for (parameter, gradient) in finished {
+            self.gradients.insert(&parameter, gradient);
+        }
         self.gradients
     }
 }

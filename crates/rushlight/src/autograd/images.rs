@@ -2,7 +2,7 @@
 
 use rushlight_ir::convolution::{Pooling, Role, Window, tap_type};
 
-use super::rules::sum_to;
+use super::sum::sum_to;
 use crate::{DType, Tensor};
 
 /// A convolution is linear in each of its three tensors, so a pass's gradients are the other passes.

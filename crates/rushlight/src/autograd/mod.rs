@@ -3,7 +3,9 @@
 mod arrivals;
 mod attention;
 mod custom;
+mod delta;
 mod gradients;
+mod groups;
 mod images;
 mod recompute;
 mod rules;
@@ -19,7 +21,7 @@ pub use self::gradients::Gradients;
 use self::recompute::Copies;
 pub(crate) use self::recompute::Region;
 pub use self::recompute::{recompute, recompute_around_attention};
-use self::sum::GradientSum;
+use self::sum::{GradientSum, sum_to};
 use crate::engine::node::{Kind, Recipe, Tracking};
 use crate::scope::Scope;
 use crate::{DType, Tensor};
@@ -218,8 +220,10 @@ impl Tensor {
                 Kind::Detach | Kind::Version => unreachable!("these are never tracked"),
             };
             for (arg, result) in args.iter().zip(results) {
-                if let Some(result) = result.filter(|_| arg.requires_grad()) {
-                    let result = rules::sum_to(&result, arg.shape()).to(arg.dtype());
+                if let Some(result) = result
+                    && arg.requires_grad()
+                {
+                    let result = sum_to(&result, arg.shape()).to(arg.dtype());
                     sums.entry(arg.0.serial).or_default().add(result);
                 }
             }

@@ -5,10 +5,9 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_SQRT_PI};
 use rushlight_ir::graph::{Composite, GELU_CUBIC, GELU_SCALE, Op};
 use rushlight_ir::layout::Shape;
 use rushlight_ir::ops::{BinaryOp, ReduceOp, UnaryOp};
-use smallvec::smallvec;
 
-use super::{attention, images};
-use crate::tensor::{delta, groups};
+use super::sum::sum_to;
+use super::{attention, delta, groups, images};
 use crate::{DType, Tensor};
 
 type Results = Vec<Option<Tensor>>;
@@ -71,16 +70,6 @@ pub(super) fn gradients(op: &Op, args: &[Tensor], y: &Tensor, g: &Tensor) -> Opt
         Op::Input(_) | Op::Scalar(_) | Op::Const(_) | Op::Iota => return None,
         Op::Random | Op::CheckIndex(_) | Op::ArgSort { .. } | Op::Custom(_) => return None,
     })
-}
-
-/// Sums `gradient` over the dimensions that broadcasting added to `shape`.
-pub(super) fn sum_to(gradient: &Tensor, shape: &[usize]) -> Tensor {
-    let mut padded: Shape = smallvec![1; gradient.rank() - shape.len()];
-    padded.extend_from_slice(shape);
-    if padded[..] == *gradient.shape() {
-        return gradient.reshape(shape);
-    }
-    gradient.reduce(ReduceOp::Sum, padded).reshape(shape)
 }
 
 /// The gradients of two arguments, each recorded only if it is needed.

@@ -1,5 +1,9 @@
 //! Adding up the gradients that reach one tensor.
 
+use rushlight_ir::layout::Shape;
+use rushlight_ir::ops::ReduceOp;
+use smallvec::smallvec;
+
 use crate::Tensor;
 
 #[derive(Default)]
@@ -49,4 +53,14 @@ impl GradientSum {
         }
         self.whole
     }
+}
+
+/// Sums `gradient` over the dimensions that broadcasting added to `shape`.
+pub(super) fn sum_to(gradient: &Tensor, shape: &[usize]) -> Tensor {
+    let mut padded: Shape = smallvec![1; gradient.rank() - shape.len()];
+    padded.extend_from_slice(shape);
+    if padded[..] == *gradient.shape() {
+        return gradient.reshape(shape);
+    }
+    gradient.reduce(ReduceOp::Sum, padded).reshape(shape)
 }

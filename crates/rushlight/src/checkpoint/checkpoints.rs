@@ -8,9 +8,11 @@ use serde_json::Value;
 
 use super::company::Company;
 use super::folder::Folder;
-use super::manifest::{self, Manifest, Random, Run};
-use super::shares::{self, Shares};
-use crate::nn::{PendingState, StateDict, Stateful, Tree, check_name, invalid, io_error};
+use super::manifest::{self, Manifest, Random, Run, Shares};
+use super::shares;
+use crate::error::invalid;
+use crate::files::io_error;
+use crate::nn::{PendingState, StateDict, Stateful, Tree, check_name};
 use crate::optim::Schedule;
 use crate::{Device, Error, ErrorKind, Result, Sharding};
 
@@ -82,8 +84,13 @@ impl Checkpoints {
     /// The number of a new folder for the shares of `step`, which rank 0 makes if `check` lets it.
     fn shares_for(&self, step: usize, check: impl FnOnce() -> Result<()> + Send) -> Result<usize> {
         let (folder, is_first) = (&self.folder, self.company.is_first());
-        let create =
-            || is_first.then(|| check().and_then(|()| folder.create_shares(step))).transpose();
+        let create = || {
+            if !is_first {
+                return Ok(None);
+            }
+            check()?;
+            folder.create_shares(step).map(Some)
+        };
         let number = self.company.of_first(self.company.each(create)?)?;
         Ok(number.expect("rank 0 has made it"))
     }
@@ -188,10 +195,11 @@ impl Checkpoints {
             manifest::write(&folder.file(step), manifest, &state)?;
             folder.prune(keep)
         };
-        let start = || thread::Builder::new().name("checkpoint writer".to_owned()).spawn(write);
-        let writer = self.company.is_first().then(start).transpose();
-        self.writer =
-            writer.map_err(|error| io_error("start to write in", self.folder.path(), &error))?;
+        if self.company.is_first() {
+            let writer = thread::Builder::new().name("checkpoint writer".to_owned()).spawn(write);
+            let failed = |error| io_error("start to write in", self.folder.path(), &error);
+            self.writer = Some(writer.map_err(failed)?);
+        }
         self.latest = Some(step);
         Ok(())
     }

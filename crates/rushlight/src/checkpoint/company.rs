@@ -4,6 +4,7 @@ use std::path::Path;
 use std::thread;
 use std::time::{Duration, Instant};
 
+use crate::error::invalid;
 use crate::{Device, Error, ErrorKind, Result, Sharding};
 
 /// The longest pause between two meetings, or two looks at a folder.
@@ -70,7 +71,7 @@ impl Company {
             let cause = self.text_of(worst, &own, ranks)?;
             match states[worst] {
                 _ if worst == ranks.rank() => outcome,
-                DAMAGED => Err(Error::new(ErrorKind::Invalid, cause)),
+                DAMAGED => Err(invalid(cause)),
                 _ => Err(Error::new(ErrorKind::Communication, format!("rank {worst}: {cause}"))),
             }
         })
@@ -93,7 +94,8 @@ impl Company {
             }
             Ok(folder.is_dir())
         };
-        let (sees, Some(ranks)) = (self.each(look)?, &self.ranks) else { return Ok(()) };
+        let sees = self.each(look)?;
+        let Some(ranks) = &self.ranks else { return Ok(()) };
         let all = ranks.exchange(&[sees.into()], &self.device)?.concat();
         let Some(rank) = all.iter().position(|&sees| sees == 0) else { return Ok(()) };
         let message = format!(

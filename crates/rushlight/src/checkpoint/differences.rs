@@ -6,7 +6,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use crate::Result;
-use crate::nn::invalid;
+use crate::error::invalid;
 
 /// What [`Checkpoints::resume_with`](super::Checkpoints::resume_with) refuses, and what it warns of.
 /// Objects are compared field by field, and each field that differs is named.

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::manifest::Opened;
 use crate::Result;
-use crate::nn::{PARTIAL_SUFFIX, io_error, sync_folder_of};
+use crate::files::{PARTIAL_SUFFIX, io_error, sync_folder_of};
 
 #[derive(Clone, Debug)]
 pub(super) struct Folder(PathBuf);
@@ -116,16 +116,19 @@ impl Folder {
 
     /// Renames a damaged checkpoint, so that it never counts as one that is kept.
     pub fn set_aside(&self, step: usize) -> Result<()> {
-        let shares =
-            self.names()?.into_iter().filter(|it| shares_of(it).is_some_and(|it| it.0 == step));
-        [self.file(step)].into_iter().chain(shares.map(|name| self.0.join(name))).try_for_each(
-            |path| {
-                let aside = path.with_added_extension("damaged");
-                // A file would replace one that was set aside earlier, but a folder does not.
-                let _ = fs::remove_dir_all(&aside);
-                fs::rename(&path, aside).map_err(|error| io_error("rename", &path, &error))
-            },
-        )
+        let mut paths = vec![self.file(step)];
+        for name in self.names()? {
+            if shares_of(&name).is_some_and(|(of_step, _)| of_step == step) {
+                paths.push(self.0.join(name));
+            }
+        }
+        for path in paths {
+            let aside = path.with_added_extension("damaged");
+            // A file would replace one that was set aside earlier, but a folder does not.
+            let _ = fs::remove_dir_all(&aside);
+            fs::rename(&path, aside).map_err(|error| io_error("rename", &path, &error))?;
+        }
+        Ok(())
     }
 
     fn names(&self) -> Result<Vec<String>> {

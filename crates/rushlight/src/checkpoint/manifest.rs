@@ -8,8 +8,8 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::shares::Shares;
-use crate::nn::{self, StateDict, StateFile, invalid};
+use crate::error::invalid;
+use crate::nn::{self, StateDict, StateFile};
 use crate::{Error, ErrorKind, Result};
 
 const FORMAT: u64 = 2;
@@ -24,7 +24,7 @@ pub(super) struct Manifest {
     pub position: Value,
     pub random: Random,
     pub run: Run,
-    /// The choices among kernels that each back end made by timing them, by its name.
+    /// Always empty, since no choice among kernels changes a bit. Format 1 requires the field.
     pub tuning: BTreeMap<String, Value>,
     pub checksums: BTreeMap<String, u32>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -36,6 +36,16 @@ pub(super) struct Random {
     pub seed: u64,
     pub stream: u64,
     pub counter: u64,
+}
+
+/// What a checkpoint says of its shares.
+#[derive(Clone, Serialize, Deserialize)]
+pub(super) struct Shares {
+    /// Tells the folders of one step apart.
+    pub number: usize,
+    /// That of each rank's manifest.
+    pub checksums: Vec<u32>,
+    pub shapes: BTreeMap<String, Vec<usize>>,
 }
 
 /// What is compared between the run that saved and the run that resumes.
@@ -86,12 +96,13 @@ impl Opened {
     }
 
     pub fn checked(&mut self, name: &str) -> Result<nn::Value> {
-        let value = self.file.numel(name).map(|_| self.file.value(name)).transpose()?;
-        let value =
-            value.filter(|it| self.manifest.checksums.get(name) == it.checksum().ok().as_ref());
-        value.ok_or_else(|| {
-            damaged(&self.file.path, &format!("`{name}` does not match its checksum"))
-        })
+        if self.file.numel(name).is_some() {
+            let value = self.file.value(name)?;
+            if self.manifest.checksums.get(name) == Some(&value.checksum()?) {
+                return Ok(value);
+            }
+        }
+        Err(damaged(&self.file.path, &format!("`{name}` does not match its checksum")))
     }
 }
 

@@ -8,7 +8,8 @@ use serde_json::Value;
 use super::checkpoints::{ATTACHED, joined};
 use super::manifest::Manifest;
 use super::{Checkpoints, Differences, Saved, shares};
-use crate::nn::{Load, Slot, StateDict, Stateful, Tree, invalid};
+use crate::error::invalid;
+use crate::nn::{Load, Slot, StateDict, Stateful, Tree};
 use crate::{Error, ErrorKind, RandomState, Result, Sharding};
 
 /// Where a run was when its checkpoint was saved.
@@ -136,9 +137,11 @@ impl Checkpoints {
             load.conversion().map(|(saved, now)| format!("dtype was {saved} and is now {now}")),
         );
 
-        for (damaged_step, error) in damaged.iter().filter(|_| self.company.is_first()) {
-            log::warn!("{error}; resuming from step {step} instead");
-            self.folder.set_aside(*damaged_step)?;
+        if self.company.is_first() {
+            for (damaged_step, error) in damaged {
+                log::warn!("{error}; resuming from step {step} instead");
+                self.folder.set_aside(*damaged_step)?;
+            }
         }
         load.apply()?;
         self.company.device.set_random_state(RandomState::new(
@@ -159,16 +162,15 @@ struct Divided(HashMap<String, Sharding>);
 
 impl Divided {
     fn of(tree: &Tree<'_>) -> Divided {
-        let entries = tree.entries().into_iter();
-        let sharded = entries.filter_map(|(path, it)| Some((path, Slot::of(it)?.sharding()?)));
-        Divided(
-            sharded
-                .flat_map(|(path, ranks)| {
-                    let in_part = path.split_once('.').map(|(_, rest)| format!("{ATTACHED}{rest}"));
-                    in_part.into_iter().chain([path]).map(move |name| (name, ranks.clone()))
-                })
-                .collect(),
-        )
+        let mut divided = HashMap::new();
+        for (path, entry) in tree.entries() {
+            let Some(ranks) = Slot::of(entry).and_then(Slot::sharding) else { continue };
+            if let Some((_, in_part)) = path.split_once('.') {
+                divided.insert(format!("{ATTACHED}{in_part}"), ranks.clone());
+            }
+            divided.insert(path, ranks);
+        }
+        Divided(divided)
     }
 
     /// An attached value is divided like the entry whose path within its part ends the value's name.

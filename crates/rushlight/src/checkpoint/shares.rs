@@ -9,23 +9,12 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
-use serde::{Deserialize, Serialize};
-
 use super::folder::shares_folder;
-use super::manifest::{Manifest, Opened, damaged};
-use crate::engine::lock;
-use crate::nn::{Bytes, StateDict, Value, io_error};
+use super::manifest::{Manifest, Opened, Shares, damaged};
+use crate::files::io_error;
+use crate::nn::{Bytes, StateDict, Value};
+use crate::sync::lock;
 use crate::{DType, Result, Sharding};
-
-/// What a checkpoint says of its shares.
-#[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Shares {
-    /// Tells the folders of one step apart.
-    pub number: usize,
-    /// That of each rank's manifest.
-    pub checksums: Vec<u32>,
-    pub shapes: BTreeMap<String, Vec<usize>>,
-}
 
 pub(super) fn file_of(folder: &Path, rank: usize) -> PathBuf {
     folder.join(format!("rank-{rank}.safetensors"))
@@ -67,10 +56,13 @@ fn open_all(path: &Path, manifest: &Manifest) -> Result<Vec<Opened>> {
     let folder = path.with_file_name(shares_folder(manifest.step, *number));
     let open = |(rank, &checksum): (usize, &u32)| {
         let file = file_of(&folder, rank);
-        let exists = file.try_exists().map_err(|error| io_error("read", &file, &error))?;
-        let opened = exists.then(|| Opened::open(&file)).transpose()?;
-        let cause = || format!("its share {} is missing, or is another's", file.display());
-        opened.filter(|it| it.checksum == checksum).ok_or_else(|| damaged(path, &cause()))
+        if file.try_exists().map_err(|error| io_error("read", &file, &error))? {
+            let opened = Opened::open(&file)?;
+            if opened.checksum == checksum {
+                return Ok(opened);
+            }
+        }
+        Err(damaged(path, &format!("its share {} is missing, or is another's", file.display())))
     };
     let shares: Vec<Opened> = checksums.iter().enumerate().map(open).collect::<Result<_>>()?;
     for (name, shape) in shapes {
@@ -115,12 +107,16 @@ pub(super) fn read<'a>(
         }
         state.values.insert(name, value);
     }
-    for (name, shape) in manifest.shares.take().into_iter().flat_map(|it| it.shapes) {
-        let value = take(&shares, &name, shape)?;
-        state.values.insert(name, value);
+    if let Some(Shares { shapes, .. }) = manifest.shares.take() {
+        for (name, shape) in shapes {
+            let value = take(&shares, &name, shape)?;
+            state.values.insert(name, value);
+        }
     }
     let shares = lock(&shares);
-    if let Some(own) = own.filter(|own| own.ranks() == shares.len()) {
+    if let Some(own) = own
+        && own.ranks() == shares.len()
+    {
         let Manifest { position, random, .. } = shares[own.rank()].manifest.clone();
         (manifest.position, manifest.random) = (position, random);
     }

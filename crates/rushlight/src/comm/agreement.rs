@@ -3,7 +3,7 @@
 use super::link::Link;
 use super::{Operation, Pattern};
 use crate::Result;
-use crate::nn::invalid;
+use crate::error::invalid;
 
 /// The most of a description that is sent to explain a difference.
 const MOST_BYTES: usize = 1 << 20;

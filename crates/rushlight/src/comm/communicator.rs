@@ -8,8 +8,8 @@ use std::time::{Duration, Instant};
 use super::ledger::{CREATION, Callback, END, Job, Ledger, Shared, TICK};
 use super::link::Link;
 use super::{Handle, State, Transport, failure, worker};
-use crate::engine::lock;
 use crate::sharding::Line;
+use crate::sync::lock;
 use crate::{Device, Error, ErrorKind, Result, Sharding, Stream};
 
 /// Submitting waits while this many operations have not started.

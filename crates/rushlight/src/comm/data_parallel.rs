@@ -2,7 +2,8 @@
 
 use super::Communicator;
 use super::buckets::{Bucket, arrange};
-use crate::nn::{Stateful, invalid};
+use crate::error::invalid;
+use crate::nn::Stateful;
 use crate::optim::{Optimizer, StepReport, UpdateRule};
 use crate::{DType, Device, Gradients, Parameter, Result, Sharding, Tensor, no_grad, sharded};
 
@@ -86,10 +87,9 @@ impl DataParallel {
         no_grad(|| {
             let totals = self.buckets.iter().map(|it| it.sum(&own, &self.ranks, &self.device));
             let (totals, mut sums) = (Vec::from_iter(totals), Gradients::new());
-            self.buckets
-                .iter()
-                .zip(&totals)
-                .for_each(|(bucket, sum)| bucket.unpack(sum, &mut sums));
+            for (bucket, total) in self.buckets.iter().zip(&totals) {
+                bucket.unpack(total, &mut sums);
+            }
             for parameter in &self.sharded {
                 let zeros = || Tensor::zeros(parameter.shape(), DType::F32, &self.device);
                 sums.insert(parameter, own.get(parameter).cloned().unwrap_or_else(zeros));
@@ -124,7 +124,9 @@ impl DataParallel {
             (Vec::from_iter(means), sums.loss().expect("it was summed") * &weight, count)
         })?;
         let mut gradients = Gradients::new();
-        parameters.iter().zip(means).for_each(|(it, mean)| gradients.insert_own_part(it, mean));
+        for (parameter, mean) in parameters.iter().zip(means) {
+            gradients.insert_own_part(parameter, mean);
+        }
         gradients.set_loss(loss);
         Ok((gradients, count))
     }
@@ -141,7 +143,10 @@ impl DataParallel {
 
     /// A step whose failure leaves this rank behind the others, who must not wait for it.
     fn step<T: crate::StepOutput>(&self, record: impl FnOnce() -> T) -> Result<T> {
-        let abort = |error: &crate::Error| self.comm.iter().for_each(|it| it.abort(error.clone()));
-        self.device.step(record).inspect_err(abort)
+        let result = self.device.step(record);
+        if let (Err(error), Some(comm)) = (&result, &self.comm) {
+            comm.abort(error.clone());
+        }
+        result
     }
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Condvar, Mutex};
 use std::time::Duration;
 
 use super::{Buffers, Operation, Transport, failure};
-use crate::engine::lock;
+use crate::sync::lock;
 use crate::{Device, Error, Result};
 
 /// The call that a fault strikes.

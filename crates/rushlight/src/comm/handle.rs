@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 
 use super::ledger::Shared;
 use crate::Result;
-use crate::engine::lock;
+use crate::sync::lock;
 
 /// An operation that has been submitted. It goes on if the handle is dropped.
 #[must_use = "an operation's failure is reported by its handle, or by the communicator's next call"]
@@ -39,8 +39,9 @@ impl<T> Handle<T> {
         if !ledger.is_done(self.ticket) {
             ledger.usable()?;
         }
-        let own = ledger.in_flight.iter_mut().filter(|it| it.ticket == self.ticket);
-        own.for_each(|operation| operation.is_handed_on = operation.has_output);
+        for operation in ledger.in_flight.iter_mut().filter(|it| it.ticket == self.ticket) {
+            operation.is_handed_on = operation.has_output;
+        }
         drop(ledger);
         Ok(self.take())
     }

@@ -28,7 +28,7 @@ impl Carrier for Arc<Shared> {
     }
 
     fn queue(&self) -> Option<&Queue> {
-        self.stream.queue().filter(|_| self.transport.uses_device_memory())
+        if self.transport.uses_device_memory() { self.stream.queue() } else { None }
     }
 
     fn exchange(&self, op: Collective, input: Vec<u8>) -> Result<Vec<u8>> {

@@ -14,7 +14,8 @@ use rushlight_ir::streams::Marker;
 
 use super::link::Link;
 use super::{Transport, failure, name_ranks};
-use crate::engine::{Reports, lock};
+use crate::engine::Reports;
+use crate::sync::lock;
 use crate::{Error, Result, Stream};
 
 /// How often deadlines and the transport are checked.
@@ -232,7 +233,11 @@ impl Shared {
         let (rank, size, mut awaited) =
             (self.transport.rank(), self.transport.size(), self.transport.awaited());
         if awaited.is_empty() {
-            awaited.extend(peer.or((size == 2).then(|| 1 - rank)));
+            match peer {
+                Some(peer) => awaited.push(peer),
+                None if size == 2 => awaited.push(1 - rank),
+                None => {}
+            }
         }
         let culprit = if awaited.is_empty() { "another rank".into() } else { name_ranks(&awaited) };
         if waited < limit {

@@ -30,7 +30,7 @@ impl Link<'_> {
             self.queue(operation, input, output.as_ref())?;
             return Ok(output);
         }
-        let input = input.map(bytes_of).transpose()?.unwrap_or_default();
+        let input = input.map(Tensor::shared_bytes).transpose()?.unwrap_or_default();
         let room = shape.map_or(0, |shape| shape.iter().product::<usize>() * dtype.size());
         let output = self.on_bytes(operation, &input, room)?;
         Ok(shape.map(|shape| Tensor::from_bytes(output, shape, dtype, device)))
@@ -108,11 +108,6 @@ impl Link<'_> {
         ledger.working = Some((self.name.clone(), operation.peer()));
         ledger.usable()
     }
-}
-
-/// The bytes of an evaluated tensor.
-pub(super) fn bytes_of(tensor: &Tensor) -> Result<Arc<Vec<u8>>> {
-    tensor.host_bytes().map_or_else(|| tensor.to_bytes().map(Arc::new), Ok)
 }
 
 fn widened(bytes: &[u8], from: DType) -> Vec<u8> {

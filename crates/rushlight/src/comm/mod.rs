@@ -42,14 +42,14 @@ mod worker;
 pub use self::communicator::{Communicator, Options};
 pub use self::data_parallel::DataParallel;
 pub use self::handle::Handle;
-pub use self::launch::{Exchange, Launch};
+pub use self::launch::{Exchange, Launch, mpi};
 pub use self::ledger::State;
 pub use self::module_state::Gathered;
 pub use self::pipeline::Pipeline;
 pub use self::transport::{Buffers, DeviceBuffers, Operation, Pattern, ReduceOp, Transport};
 #[cfg(feature = "cuda")]
 pub use self::transports::nccl;
-pub use self::transports::{mpi, threads};
+pub use self::transports::threads;
 use crate::{Error, ErrorKind};
 
 fn failure(message: impl Into<String>) -> Error {

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, HashSet};
 
-use super::link::bytes_of;
 use super::{Communicator, failure};
 use crate::nn::{Buffer, Counter, Entry, Flag, Slot, Stateful, Tree};
 use crate::{DType, Device, Result, Tensor};
@@ -49,7 +48,7 @@ fn load(slot: Slot<'_>, value: &Tensor) -> Result<()> {
 }
 
 fn on_host(value: &Tensor, device: &Device) -> Result<Tensor> {
-    Ok(Tensor::from_bytes(bytes_of(value)?.to_vec(), value.shape(), value.dtype(), device))
+    Ok(Tensor::from_bytes(value.shared_bytes()?.to_vec(), value.shape(), value.dtype(), device))
 }
 
 /// Writes all variables in one step on `device`.
@@ -150,7 +149,7 @@ impl Communicator {
     pub fn gather_state(&self, part: &dyn Stateful) -> Result<Option<Gathered>> {
         let (slots, device) = (slots_of(part)?, self.device());
         let own = serde_json::json!(Vec::from_iter(slots.iter().map(listing))).to_string();
-        let host = (self.rank() == 0).then(Device::cpu).transpose()?;
+        let host = if self.rank() == 0 { Some(Device::cpu()?) } else { None };
         let mut gathered = Gathered { leaves: BTreeMap::new() };
         let mut seen = HashSet::new();
         for rank in 0..self.size() {
@@ -203,7 +202,9 @@ impl Communicator {
                 None => Tensor::zeros(shape, DTYPES[*dtype], device),
             };
             let value = self.broadcast(&value, 0)?.wait()?;
-            own.get(path).map_or(Ok(()), |&slot| load(slot, &value))?;
+            if let Some(&slot) = own.get(path) {
+                load(slot, &value)?;
+            }
         }
         Ok(())
     }

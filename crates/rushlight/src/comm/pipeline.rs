@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use super::link::{Link, bytes_of};
+use super::link::Link;
 use super::module_state::{describe, load_together, slots_of, value_of};
 use super::operations::operation_on;
 use super::{Communicator, Handle, Operation, Pattern};
@@ -153,12 +153,11 @@ impl Pipeline {
 
     /// A slot on the device, unless the transport takes the host's memory.
     fn take_slot(&mut self) -> Option<Tensor> {
+        if !self.comm.shared().transport.uses_device_memory() {
+            return None;
+        }
         let new = || Tensor::zeros([self.slot_bytes], DType::U8, self.comm.device());
-        self.comm
-            .shared()
-            .transport
-            .uses_device_memory()
-            .then(|| self.spare.pop().unwrap_or_else(new))
+        Some(self.spare.pop().unwrap_or_else(new))
     }
 
     /// Waits for sends until at most `most` are unfinished.
@@ -186,13 +185,14 @@ impl Pipeline {
                 let mut packed = Vec::with_capacity(parcel.bytes);
                 for (tensor, &offset) in contents.iter().zip(&parcel.offsets) {
                     packed.resize(offset, 0);
-                    packed.extend_from_slice(&bytes_of(tensor)?);
+                    packed.extend_from_slice(&tensor.shared_bytes()?);
                 }
                 (Tensor::from_bytes(packed, [parcel.bytes], DType::U8, self.comm.device()), None)
             };
-            let operation = match parcel.offsets.is_empty() {
-                true => operation_on(Pattern::Send(to), &input),
-                false => Operation::of_bytes(Pattern::Send(to), parcel.bytes),
+            let operation = if parcel.offsets.is_empty() {
+                operation_on(Pattern::Send(to), &input)
+            } else {
+                Operation::of_bytes(Pattern::Send(to), parcel.bytes)
             };
             let sent = self.submit(move |it| it.on_tensor(operation, Some(&input), None).map(drop));
             self.sending.push_back((sent?, slot));
@@ -222,10 +222,11 @@ impl Pipeline {
         layouts: &[Layout],
         from: usize,
     ) -> Result<Handle<Option<Tensor>>> {
-        let (shape, dtype, slot) = match (layouts[parcel.tensors.start], parcel.offsets.is_empty())
-        {
-            ((shape, dtype), true) => (shape.to_vec(), dtype, None),
-            (_, false) => (vec![parcel.bytes], DType::U8, self.take_slot()),
+        let (shape, dtype, slot) = if parcel.offsets.is_empty() {
+            let (shape, dtype) = layouts[parcel.tensors.start];
+            (shape.to_vec(), dtype, None)
+        } else {
+            (vec![parcel.bytes], DType::U8, self.take_slot())
         };
         let (pattern, count) = (Pattern::Receive(from), shape.iter().product());
         let operation = Operation { pattern, dtype, count };

@@ -4,7 +4,7 @@ use std::sync::Mutex;
 use std::sync::mpsc::{self, Sender};
 use std::thread;
 
-use crate::engine::lock;
+use crate::sync::lock;
 use crate::{Error, ErrorKind, Result};
 
 /// A worker that a transport never lets go of counts for good.

@@ -1,6 +1,6 @@
 //! Joining samples into a batch.
 
-use crate::nn::invalid;
+use crate::error::invalid;
 use crate::{Device, Element, Result, StepOutput, Tensor};
 
 /// A sample that can be joined with others into a batch.

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::Dataset;
 use super::order::{Order, Position};
 use super::workers::{Batch, Workers, make_batch};
-use crate::nn::invalid;
+use crate::error::invalid;
 use crate::{Device, Result};
 
 /// The version of what [`DataLoader::tell`] returns, and of the order that it stands for.

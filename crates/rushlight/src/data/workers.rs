@@ -50,7 +50,7 @@ impl<D: Dataset> Workers<D> {
     ) -> Result<Workers<D>> {
         // Only CUDA copies beside a step. Elsewhere a worker would just wait for the device.
         let overlaps = device.info().backend() == "cuda";
-        let stream = overlaps.then(|| Stream::new("batches", device)).transpose()?;
+        let stream = if overlaps { Some(Stream::new("batches", device)?) } else { None };
         let (queues, threads, is_stopping) = Default::default();
         let mut workers = Workers { queues, threads, turn: 0, is_stopping };
         for number in 0..count {

@@ -6,9 +6,10 @@ pub mod cuda {
     use rushlight_ir::{Backend, Error, Result};
 
     fn absent() -> Error {
-        Error::Unavailable(match cfg!(target_family = "wasm") {
-            true => "CUDA is not available in a browser; use webgpu".into(),
-            false => "this program was built without Rushlight's `cuda` feature".into(),
+        Error::Unavailable(if cfg!(target_family = "wasm") {
+            "CUDA is not available in a browser; use webgpu".into()
+        } else {
+            "this program was built without Rushlight's `cuda` feature".into()
         })
     }
 

@@ -5,7 +5,8 @@ use rushlight_ir::Backend;
 use super::executor::block_on;
 use super::info::DeviceInfo;
 use super::{cuda, wgpu};
-use crate::{Device, Error, ErrorKind, Result};
+use crate::error::invalid;
+use crate::{Device, Error, Result};
 
 /// What the id of a wgpu device may start with.
 const WGPU_PREFIXES: [&str; 6] = ["wgpu", "vulkan", "metal", "dx12", "gl", "webgpu"];
@@ -18,7 +19,8 @@ impl Device {
 
     /// The NVIDIA GPU with this number, through CUDA.
     pub fn cuda(ordinal: usize) -> Result<Device> {
-        Ok(Device::from_backend(open_cuda(ordinal)?, Vec::new()))
+        let named = |error| Error::from_backend(&format!("cuda:{ordinal}"), error);
+        Ok(Device::from_backend(cuda::open(ordinal).map_err(named)?, Vec::new()))
     }
 
     /// The first of these that opens: CUDA, a discrete GPU, an integrated GPU, the CPU. It is never
@@ -50,13 +52,10 @@ impl Device {
             _ if id == "cpu" => Device::cpu(),
             ("cuda", Ok(ordinal)) => Device::cuda(ordinal),
             (_, Ok(number)) if WGPU_PREFIXES.contains(&prefix) => wgpu::open(prefix, number).await,
-            _ => Err(Error::new(
-                ErrorKind::Invalid,
-                format!(
-                    "unknown device {id:?}: use auto, cpu, or one of cuda, {} with an optional :N",
-                    WGPU_PREFIXES.join(", ")
-                ),
-            )),
+            _ => Err(invalid(format!(
+                "unknown device {id:?}: use auto, cpu, or one of cuda, {} with an optional :N",
+                WGPU_PREFIXES.join(", ")
+            ))),
         }
     }
 
@@ -98,8 +97,4 @@ async fn open_best() -> Result<Device> {
 
 fn open_cpu() -> Result<Box<dyn Backend>> {
     rushlight_cpu::open().map_err(|error| Error::from_backend("cpu", error))
-}
-
-fn open_cuda(ordinal: usize) -> Result<Box<dyn Backend>> {
-    cuda::open(ordinal).map_err(|error| Error::from_backend(&format!("cuda:{ordinal}"), error))
 }

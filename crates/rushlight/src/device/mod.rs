@@ -32,8 +32,9 @@ pub use self::repeated::RepeatedStep;
 pub use self::step::StepOutput;
 #[cfg(feature = "wgpu")]
 pub use self::wgpu::WgpuHandles;
-use crate::engine::{Engine, lock};
+use crate::engine::Engine;
 use crate::sharding::Line;
+use crate::sync::lock;
 use crate::variable;
 
 /// A processor with its memory, its compiled plans and its random state.

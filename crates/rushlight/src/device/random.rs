@@ -2,7 +2,7 @@
 
 use rushlight_ir::{Literal, random};
 
-use crate::engine::lock;
+use crate::sync::lock;
 use crate::{Device, Tensor};
 
 /// All that decides a device's next random numbers, which are the same on every back end.

@@ -50,21 +50,20 @@ impl RepeatedStep {
             None => device.step(|| given.detach())?,
         };
         let kind = (given.shape().to_vec(), given.dtype(), device.clone());
-        let kept = self.0.take().filter(|(recorded, _)| *recorded == kind);
-        let (buffers, mut recording) = match kept
-            .and_then(|(_, it)| Some((it.buffers(device)?, it)))
+        let (buffers, mut recording) = if let Some((recorded_kind, kept)) = self.0.take()
+            && recorded_kind == kind
+            && let Some(buffers) = kept.buffers(device)
         {
-            Some(found) => found,
-            None => {
-                let recording = device.pretend(
-                    || record(&given).detach(),
-                    |roots| device.engine().record(&given, roots[0], &PendingWrite::drain(device)),
-                )?;
-                match recording.buffers(device) {
-                    Some(buffers) => (buffers, recording),
-                    None => return device.step(|| record(&given)),
-                }
-            }
+            (buffers, kept)
+        } else {
+            let recording = device.pretend(
+                || record(&given).detach(),
+                |roots| device.engine().record(&given, roots[0], &PendingWrite::drain(device)),
+            )?;
+            let Some(buffers) = recording.buffers(device) else {
+                return device.step(|| record(&given));
+            };
+            (buffers, recording)
         };
         if !recording.may_overwrite() {
             return device.step(|| record(&given));

@@ -28,15 +28,16 @@ impl Ahead {
             let (arena, host) = ahead.scratch;
             ahead.scratch = (arena.max(plan.arenas.iter().sum()), host.max(plan.host_bytes));
             let graph = Arc::new(graph);
-            let progress = if backend.prepares_concurrently() {
-                let (backend, graph) = (backend.clone(), graph.clone());
-                let builder = thread::Builder::new().name("rushlight-compile".into());
-                // Without a thread, the step compiles when it comes.
-                builder.spawn(move || backend.prepare(&graph, plan)).ok().map(Progress::Preparing)
-            } else {
-                Some(Progress::Planned(Box::new(plan)))
-            };
-            ahead.waiting.extend(progress.map(|progress| (graph, progress)));
+            if !backend.prepares_concurrently() {
+                ahead.waiting.push((graph, Progress::Planned(Box::new(plan))));
+                continue;
+            }
+            let (backend, own_graph) = (backend.clone(), graph.clone());
+            let builder = thread::Builder::new().name("rushlight-compile".into());
+            // Without a thread, the step compiles when it comes.
+            if let Ok(thread) = builder.spawn(move || backend.prepare(&own_graph, plan)) {
+                ahead.waiting.push((graph, Progress::Preparing(thread)));
+            }
         }
         ahead
     }

@@ -13,7 +13,7 @@ use rushlight_ir::plan::SCALAR_SLOT_BYTES;
 use smallvec::SmallVec;
 
 use super::node::{Data, Kind, Tracking};
-use super::peers::Party;
+use super::party::Party;
 use crate::Tensor;
 use crate::variable::PendingWrite;
 
@@ -143,9 +143,7 @@ impl Walk {
             (Some(Data::Stored(_)), _) => Form::Stored,
             (Some(Data::Reserved(_)), _) => Form::Reserved,
             (_, Some(Kind::Op(Op::Const(_) | Op::Broadcast))) => Form::NotWorthStoring,
-            (_, Some(Kind::Op(Op::Attention(_) | Op::AttentionGrad(_)))) => Form::NotWorthStoring,
-            (_, Some(Kind::Op(Op::Custom(_)))) => Form::NotWorthStoring,
-            (_, Some(Kind::Op(Op::Pool(Pooling::Max, _)))) => Form::NotWorthStoring,
+            (_, Some(Kind::Op(op))) if has_parts(op) => Form::NotWorthStoring,
             (_, Some(Kind::Op(_) | Kind::Collective(_))) => Form::Computed,
             (_, Some(_)) => Form::Alias,
             (_, None) => Form::NotWorthStoring,
@@ -316,6 +314,19 @@ impl Emitter<'_> {
         self.capture.inputs.push(binding);
         self.capture.inputs.len() - 1
     }
+}
+
+/// Whether the results of `op` are read as its parts. One buffer in its place could not hold them.
+fn has_parts(op: &Op) -> bool {
+    matches!(
+        op,
+        Op::Attention(_)
+            | Op::AttentionGrad(_)
+            | Op::DeltaRuleGrad(_)
+            | Op::DeltaSteps(_)
+            | Op::Custom(_)
+            | Op::Pool(Pooling::Max, _)
+    )
 }
 
 fn slot(literal: Literal) -> [u8; SCALAR_SLOT_BYTES] {

@@ -29,8 +29,10 @@ impl Engine {
         queue: impl FnOnce(usize, [u64; 2]) -> Result<()>,
     ) -> Result<(u64, Arc<dyn Marker>)> {
         self.health.take_reports();
-        let read = Vec::from_iter(input.map(|input| self.stored(input)).transpose()?);
-        let read: Vec<_> = read.into_iter().map(|stored| stored.buffer).collect();
+        let read = match input {
+            Some(input) => vec![self.stored(input)?.buffer],
+            None => Vec::new(),
+        };
         let home = output.map(|output| self.memory_of(output)).transpose()?;
         let written = Vec::from_iter(home.as_ref().map(|home| home.buffer.clone()));
         if self.recorder.is_some() {

@@ -4,7 +4,7 @@
 use std::ops::RangeInclusive;
 use std::sync::{Arc, Mutex};
 
-use super::lock;
+use crate::sync::lock;
 use crate::{Error, Result};
 
 /// Transfers between ranks that were given up after their results had been handed on, by run. They

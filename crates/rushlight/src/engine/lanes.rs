@@ -6,9 +6,10 @@ use std::sync::{Arc, Mutex};
 use rushlight_ir::backend::Buffer;
 use rushlight_ir::streams::{Launch, Marker, Queue, Streams};
 
+use super::Engine;
 use super::memory::Scratch;
 use super::node::Stored;
-use super::{Engine, lock};
+use crate::sync::lock;
 use crate::{Result, Tensor};
 
 /// A further stream.

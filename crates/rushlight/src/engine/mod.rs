@@ -8,13 +8,14 @@ mod health;
 mod lanes;
 mod memory;
 pub(crate) mod node;
+mod party;
 mod peers;
 mod plan_cache;
 mod profiling;
 pub(crate) mod recent;
 mod recording;
 
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::Arc;
 
 use rushlight_ir::backend::{Bindings, Buffer, Download, IndexFault};
 use rushlight_ir::graph::Economy;
@@ -30,18 +31,13 @@ pub(crate) use self::health::Reports;
 pub(crate) use self::lanes::Lane;
 use self::memory::{Hosted, Scratch};
 use self::node::{Data, Stored};
-use self::peers::Party;
+use self::party::Party;
+use self::peers::RunPeers;
 use self::plan_cache::PlanCache;
 pub(crate) use self::recording::Recording;
 use crate::profile::{HostWork, Recorder};
 use crate::variable::PendingWrite;
 use crate::{Error, ErrorKind, Result, Tensor};
-
-/// Locks are taken in this order: engine, variable, the list of assigned variables, node.
-/// A caller's panic never leaves one's contents half changed, so poisoning means nothing here.
-pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
 
 pub(crate) struct Engine {
     pub plans: PlanCache,
@@ -80,7 +76,7 @@ impl Engine {
 
     /// Evaluates `roots` and carries out `writes`. On an error before the launch, it abandons them.
     pub fn flush(&mut self, roots: &[&Tensor], writes: &[PendingWrite]) -> Result<()> {
-        let began = self.clock().filter(|_| !roots.is_empty() || !writes.is_empty());
+        let began = if roots.is_empty() && writes.is_empty() { None } else { self.clock() };
         let result = self.try_flush(roots, writes);
         self.note(HostWork::Submit, began);
         if result.is_err() {
@@ -169,18 +165,18 @@ impl Engine {
         scalars: &[[u8; SCALAR_SLOT_BYTES]],
         party: Option<&Party>,
     ) -> Result<(Result<()>, u64)> {
-        party.map_or(Ok(()), |party| self.compare_plans(party))?;
+        if let Some(party) = party {
+            self.compare_plans(party)?;
+        }
         let (arenas, host) = self.scratch_for_plan()?;
         let run = self.health.next_run();
-        let of_run = party.and_then(|party| party.peers(run));
+        let of_run = party.and_then(|party| RunPeers::of(party, run));
         let peers = of_run.as_ref().map(|peers| peers as _);
         let bindings =
             Bindings { inputs, outputs, arenas: &arenas, host: host.as_ref(), scalars, peers };
         let result = self.launch(&bindings).map_err(|error| {
-            of_run
-                .as_ref()
-                .and_then(|peers| peers.failure.take())
-                .unwrap_or_else(|| self.error(error))
+            let of_ranks = of_run.as_ref().and_then(|peers| peers.failure.take());
+            of_ranks.unwrap_or_else(|| self.error(error))
         });
         match &result {
             Err(error) if error.kind() == ErrorKind::OutOfMemory => return Err(error.clone()),

@@ -9,9 +9,10 @@ use rushlight_ir::graph::{Op, Source};
 use rushlight_ir::layout::Shape;
 use smallvec::SmallVec;
 
-use super::{lock, recent};
+use super::recent;
 use crate::autograd::{CustomRule, Region};
 use crate::sharding::Meeting;
+use crate::sync::lock;
 use crate::variable::WeakParameter;
 use crate::{DType, Device, Tensor};
 
@@ -42,7 +43,10 @@ pub(crate) struct State {
 impl State {
     /// The recipe, unless it has been followed already.
     pub fn pending_recipe(&self) -> Option<&Recipe> {
-        self.recipe.as_ref().filter(|_| matches!(self.data, None | Some(Data::Reserved(_))))
+        match self.data {
+            None | Some(Data::Reserved(_)) => self.recipe.as_ref(),
+            Some(_) => None,
+        }
     }
 }
 

@@ -1,7 +1,6 @@
 //! Running a plan that has collectives.
 
 use std::cell::Cell;
-use std::collections::BTreeSet;
 use std::hash::BuildHasher;
 use std::sync::Arc;
 
@@ -10,46 +9,13 @@ use rushlight_ir::library::{Collective, Pattern, Peers};
 use rushlight_ir::streams::{Marker, Queue};
 use rustc_hash::FxBuildHasher;
 
+use super::Engine;
 use super::capture::Walk;
-use super::{Engine, lock};
-use crate::nn::invalid;
-use crate::sharding::{Carrier, Line, Meeting};
+use super::party::Party;
+use crate::error::invalid;
+use crate::sharding::{Carrier, Meeting};
+use crate::sync::lock;
 use crate::{DType, Error, Result, Tensor};
-
-/// The ranks of a graph's collectives, and what its plan does not tell of those.
-#[derive(Clone)]
-pub(super) struct Party {
-    line: Arc<Line>,
-    ranks: usize,
-    has_other_lines: bool,
-    /// The numbers of the sharded variables that they are for.
-    variables: BTreeSet<u64>,
-    /// Whether the graph is itself the comparison of the ranks' plans.
-    is_comparison: bool,
-}
-
-impl Party {
-    pub fn of(meeting: &Meeting) -> Party {
-        let (has_other_lines, variables, is_comparison) = Default::default();
-        Party {
-            line: meeting.line.clone(),
-            ranks: meeting.op.ranks,
-            has_other_lines,
-            variables,
-            is_comparison,
-        }
-    }
-
-    pub fn add(&mut self, meeting: &Meeting) {
-        self.has_other_lines |= !Arc::ptr_eq(&self.line, &meeting.line);
-        self.variables.extend(meeting.variable);
-    }
-
-    /// For the run with this number.
-    pub fn peers(&self, run: u64) -> Option<RunPeers<'_>> {
-        Some(RunPeers { carrier: self.line.carrier()?, run, failure: Cell::new(None) })
-    }
-}
 
 impl Engine {
     /// Refuses ranks whose selected plans differ in their collectives, which could mix up their data.
@@ -57,9 +23,10 @@ impl Engine {
         if party.has_other_lines {
             return Err(invalid("a step cannot have collectives of two communicators"));
         }
-        let Some(carrier) = party.line.carrier().filter(|_| !party.is_comparison) else {
+        if party.is_comparison {
             return Ok(());
-        };
+        }
+        let Some(carrier) = party.line.carrier() else { return Ok(()) };
         let (number, _, program) = self.plans.selected_entry();
         let sequence = Vec::from_iter(program.plan().collectives());
         let signature = FxBuildHasher.hash_one((sequence, &party.variables));
@@ -74,7 +41,9 @@ impl Engine {
         let op = Collective { pattern: Pattern::AllGather, ranks, count: 1, dtype: dtype.ir() };
         let all = Meeting { op, line, variable: None }.record(&own, &[ranks]);
         let mut capture = Walk::new(&[&all], &[]).capture(&[]);
-        capture.party.iter_mut().for_each(|party| party.is_comparison = true);
+        if let Some(party) = &mut capture.party {
+            party.is_comparison = true;
+        }
         self.run(capture, &[])?;
         let (download, mark) = (self.download(&all)?, self.health.mark());
         let (bytes, fault) = download.wait().map_err(|error| self.error(error))?;
@@ -99,7 +68,12 @@ pub(super) struct RunPeers<'a> {
     pub failure: Cell<Option<Error>>,
 }
 
-impl RunPeers<'_> {
+impl<'a> RunPeers<'a> {
+    /// Those of the run with this number. Planned ranks have none.
+    pub fn of(party: &'a Party, run: u64) -> Option<RunPeers<'a>> {
+        Some(RunPeers { carrier: party.line.carrier()?, run, failure: Cell::new(None) })
+    }
+
     fn keep(&self, error: Error) -> ir::Error {
         let words = error.to_string();
         self.failure.set(Some(error));

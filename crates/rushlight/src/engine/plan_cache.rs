@@ -100,11 +100,6 @@ impl PlanCache {
         (entry.number, &entry.graph, entry.program.as_ref())
     }
 
-    #[cfg(feature = "testing")]
-    pub fn selected_graph(&self) -> &Graph {
-        &self.entries.last().expect("a program has been selected").graph
-    }
-
     fn warn_of_repeated_misses(&mut self, graph: &Graph) {
         let Some(line) = last_line(graph) else { return };
         let misses = self.misses_by_line.entry(line).or_default();

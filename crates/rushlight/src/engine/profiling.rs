@@ -14,7 +14,7 @@ impl Engine {
 
     /// The time, for [`Engine::note`], if a profiler wants it.
     pub fn clock(&mut self) -> Option<u64> {
-        self.recorder().and_then(|_| host_nanos())
+        if self.recorder().is_some() { host_nanos() } else { None }
     }
 
     /// Notes that this thread has been at `work` since `began`.

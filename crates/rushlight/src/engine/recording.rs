@@ -11,7 +11,7 @@ use rushlight_ir::plan::SCALAR_SLOT_BYTES;
 use super::Engine;
 use super::capture::{Binding, Capture};
 use super::node::Stored;
-use super::peers::Party;
+use super::party::Party;
 use crate::variable::PendingWrite;
 use crate::{DType, Device, Result, Tensor, Variable};
 
@@ -45,7 +45,9 @@ impl Recording {
             Source::Constant(buffer) => Some(Some(buffer.clone())),
             Source::Variable(buffer) => buffer.upgrade().map(Some),
         };
-        (self.moves == device.shared().moves.load(Relaxed)).then_some(())?;
+        if self.moves != device.shared().moves.load(Relaxed) {
+            return None;
+        }
         self.inputs.iter().map(buffer).collect()
     }
 

@@ -1,20 +1,18 @@
 //! Rounds values to NF4 with nested scales. The host does it, so that no device changes a bit.
 
-use std::sync::Arc;
-
 use half::{bf16, f16};
 
 use super::{BlockScales, FourBit};
-use crate::nn::invalid;
+use crate::error::invalid;
 use crate::{DType, Result, Tensor};
 
 pub(crate) const BLOCK: usize = 64;
-pub(super) const GROUP: usize = 256;
+pub(crate) const GROUP: usize = 256;
 /// Fewer blocks are not worth a thread.
 const BLOCKS_FOR_A_THREAD: usize = 4096;
 
 /// Quantiles of the normal distribution, from the QLoRA paper.
-pub(super) const NF4: [f32; 16] = [
+pub(crate) const NF4: [f32; 16] = [
     -1.0,
     -0.696_192_8,
     -0.525_073_05,
@@ -42,7 +40,7 @@ impl FourBit {
     #[track_caller]
     pub fn round(values: &Tensor) -> Result<FourBit> {
         values.check_float("rounding to four bits");
-        let bytes = values.host_bytes().map_or_else(|| values.to_bytes().map(Arc::new), Ok)?;
+        let bytes = values.shared_bytes()?;
         let (count, dtype) = (values.numel(), values.dtype());
         let mut codes = vec![0; count.div_ceil(BLOCK) * BLOCK / 2];
         let mut scales = vec![0.0; count.div_ceil(BLOCK)];

@@ -1,7 +1,8 @@
 //! Convolution layers, with PyTorch's names and initialization. A clone shares its parameters.
 
-use super::linear::uniform;
-use super::{Mode, Module, invalid};
+use super::init::fan_in_parameter;
+use super::{Mode, Module};
+use crate::error::invalid;
 use crate::{ConvOptions, Device, Parameter, PerAxis, Result, Tensor};
 
 /// The shape of a weight. `kernel` has a size for each axis.
@@ -48,7 +49,7 @@ macro_rules! layer {
             ) -> Result<$name> {
                 let layer = $name::without_bias(inputs, outputs, kernel, options, device)?;
                 let fan_in = layer.weight.shape()[1..].iter().product();
-                Ok($name { bias: Some(uniform(&[outputs], fan_in, device)?), ..layer })
+                Ok($name { bias: Some(fan_in_parameter(&[outputs], fan_in, device)?), ..layer })
             }
 
             /// A layer with no bias, as one before a batch norm needs none.
@@ -61,7 +62,7 @@ macro_rules! layer {
             ) -> Result<$name> {
                 let kernel = &crate::tensor::window::sealed::Sizes::sizes(kernel)[..$axes];
                 let shape = weight_shape([inputs, outputs], kernel, options.groups, $transposed)?;
-                let weight = uniform(&shape, shape[1..].iter().product(), device)?;
+                let weight = fan_in_parameter(&shape, shape[1..].iter().product(), device)?;
                 $name::from_parameters(weight, None, options)
             }
 

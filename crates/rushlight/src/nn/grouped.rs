@@ -1,19 +1,14 @@
 //! The fully connected layers of a mixture of experts.
 
-use super::{Linear, Module, Visitor, invalid};
+use super::{Linear, Module};
 use crate::autograd::Region;
+use crate::error::invalid;
 use crate::{Groups, Parameter, Result, Tensor};
 
 /// A [`Linear`] without a bias for each of several [`Groups`]. [`Lora`](super::Lora) gives each a pair
 /// of factors of its own, and the weight may be [packed](Parameter::pack).
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Module)]
 pub struct GroupedLinear(Linear);
-
-impl Module for GroupedLinear {
-    fn visit<'a>(&'a self, visitor: &mut Visitor<'a>) {
-        self.0.visit(visitor);
-    }
-}
 
 impl GroupedLinear {
     /// A layer over a given weight `[groups, outputs, inputs]`.

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicI64, Ordering};
 
-use super::invalid;
+use crate::error::invalid;
 use crate::variable::Placement;
 use crate::{Device, Result, Sharding, Tensor, Variable};
 

@@ -1,6 +1,6 @@
 //! First values for parameters, drawn from the device's seeded sequence.
 //!
-//! Each function gives an `f32` tensor, for [`Parameter::new`](crate::Parameter::new) or for
+//! Each function gives an `f32` tensor, for [`Parameter::new`] or for
 //! [`load`](crate::Variable::load) into a layer's own parameter. A weight is
 //! `[outputs, inputs, kernel..]`, as in PyTorch.
 //!
@@ -17,7 +17,7 @@
 use std::f64::consts::FRAC_1_SQRT_2;
 use std::ops::Range;
 
-use crate::{DType, Device, Result, Tensor};
+use crate::{DType, Device, Parameter, Result, Tensor};
 
 /// The gain for a layer that ReLU follows.
 pub const RELU_GAIN: f64 = std::f64::consts::SQRT_2;
@@ -119,6 +119,16 @@ pub fn orthogonal(shape: impl AsRef<[usize]>, gain: f64, device: &Device) -> Res
     let values = vectors.into_iter().map(|element| (element * gain) as f32).collect();
     let matrix = Tensor::from_vec(values, [count, length], device);
     Ok(if rows > cols { matrix.t() } else { matrix }.reshape(shape))
+}
+
+/// A layer's parameter as PyTorch draws it: uniform within `±1/√fan_in`.
+pub(super) fn fan_in_parameter(
+    shape: &[usize],
+    fan_in: usize,
+    device: &Device,
+) -> Result<Parameter> {
+    let bound = if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() };
+    Parameter::new(&(Tensor::rand(shape, device) * (2.0 * bound) - bound))
 }
 
 #[track_caller]

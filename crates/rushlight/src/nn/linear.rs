@@ -2,9 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
-use super::lora::Adapter;
-use super::{Mode, Module, Visitor, invalid};
+use super::adapter::Adapter;
+use super::init::fan_in_parameter;
+use super::{Mode, Module, Visitor};
 use crate::autograd::Region;
+use crate::error::invalid;
 use crate::{Device, Parameter, Result, Tensor};
 
 /// `x · weightᵀ + bias` over the last dimension. A clone shares its parameters.
@@ -33,12 +35,12 @@ impl Linear {
     /// A layer whose weight and bias are uniform within `±1/√inputs`.
     pub fn new(inputs: usize, outputs: usize, device: &Device) -> Result<Linear> {
         let layer = Linear::without_bias(inputs, outputs, device)?;
-        Ok(Linear { bias: Some(uniform(&[outputs], inputs, device)?), ..layer })
+        Ok(Linear { bias: Some(fan_in_parameter(&[outputs], inputs, device)?), ..layer })
     }
 
     /// A layer with no bias, whose weight is uniform within `±1/√inputs`.
     pub fn without_bias(inputs: usize, outputs: usize, device: &Device) -> Result<Linear> {
-        Linear::from_parameters(uniform(&[outputs, inputs], inputs, device)?, None)
+        Linear::from_parameters(fan_in_parameter(&[outputs, inputs], inputs, device)?, None)
     }
 
     /// A layer over a given weight `[outputs, inputs]` and bias `[outputs]`. Passing a clone of
@@ -89,9 +91,4 @@ impl Linear {
     pub fn bias(&self) -> Option<&Parameter> {
         self.bias.as_ref()
     }
-}
-
-pub(super) fn uniform(shape: &[usize], fan_in: usize, device: &Device) -> Result<Parameter> {
-    let bound = if fan_in == 0 { 0.0 } else { (fan_in as f64).sqrt().recip() };
-    Parameter::new(&(Tensor::rand(shape, device) * (2.0 * bound) - bound))
 }

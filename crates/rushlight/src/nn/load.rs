@@ -5,7 +5,8 @@ use std::fmt;
 use std::path::Path;
 
 use super::state_dict::{Slot, Value};
-use super::{Module, PendingState, StateDict, Tree, invalid};
+use super::{Module, PendingState, StateDict, Tree};
+use crate::error::invalid;
 use crate::{DType, Result};
 
 /// Something with state to save and load: every [`Module`], optimizer and weight average.
@@ -154,9 +155,11 @@ impl<'a> Load<'a> {
         for (slot, value) in self.writes {
             match slot {
                 Slot::Variable(variable) => {
-                    let tensor = match variable.sharding().filter(|_| value.share.is_some()) {
-                        Some(ranks) => value.as_share_among(&ranks, &variable.device())?,
-                        None => value.tensor(&variable.device())?,
+                    let tensor = match variable.sharding() {
+                        Some(ranks) if value.share.is_some() => {
+                            value.as_share_among(&ranks, &variable.device())?
+                        }
+                        _ => value.tensor(&variable.device())?,
                     };
                     variable.load(&tensor.to(variable.dtype()))?;
                 }

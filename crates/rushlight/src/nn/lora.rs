@@ -2,9 +2,10 @@
 
 use std::collections::HashMap;
 
-use super::linear::uniform;
-use super::{Linear, Module, Visitor, invalid};
-use crate::{DType, Groups, Parameter, Result, Tensor, autocast, sharded};
+use super::adapter::{Adapter, in_f32};
+use super::{Linear, Module, Visitor};
+use crate::error::invalid;
+use crate::{Result, Tensor, sharded};
 
 /// Low-rank adaptation: a model's weights are frozen, and each chosen [`Linear`] learns a change
 /// `alpha / rank · B · A` to its weight.
@@ -102,7 +103,9 @@ impl Lora {
         layers.retain(|(path, _)| {
             self.targets.is_empty() || self.targets.iter().any(|target| ends_in(path, target))
         });
-        let adapters = layers.iter().map(|(_, layer)| Adapter::new(self, layer.weight()));
+        let adapters = layers
+            .iter()
+            .map(|(_, layer)| Adapter::new(layer.weight(), self.rank, self.alpha, self.dropout));
         // They are too small to be worth a gather.
         let adapters = sharded(None, || adapters.collect::<Result<Vec<_>>>())?;
         model.named_parameters()?.iter().for_each(|(_, frozen)| frozen.set_trainable(false));
@@ -116,7 +119,8 @@ impl Lora {
     /// What the adapters of `model` add to each weight that has one, in f32. Each is computed only when read.
     pub fn changes(model: &(impl Module + ?Sized)) -> Result<Vec<(String, Tensor)>> {
         let change = |(path, layer): &(String, &Linear)| {
-            Some((format!("{path}.weight"), layer.adapter.get()?.change()))
+            let name = if path.is_empty() { "weight".into() } else { format!("{path}.weight") };
+            Some((name, layer.adapter.get()?.change()))
         };
         Ok(linear_layers(model)?.iter().filter_map(change).collect())
     }
@@ -145,15 +149,20 @@ impl Lora {
 
     fn check_ranges(&self) -> Result<()> {
         let Lora { rank, alpha, dropout, .. } = *self;
-        Err(invalid(if !(1..=LARGEST_RANK).contains(&rank) {
-            format!("LoRA's rank must be from 1 to {LARGEST_RANK}, not {rank}")
-        } else if !(alpha.is_finite() && alpha > 0.0) {
-            format!("LoRA's alpha must be above 0, not {alpha}")
-        } else if !(0.0..1.0).contains(&dropout) {
-            format!("LoRA's dropout must be at least 0 and below 1, not {dropout}")
-        } else {
-            return Ok(());
-        }))
+        if !(1..=LARGEST_RANK).contains(&rank) {
+            return Err(invalid(format!(
+                "LoRA's rank must be from 1 to {LARGEST_RANK}, not {rank}"
+            )));
+        }
+        if !(alpha.is_finite() && alpha > 0.0) {
+            return Err(invalid(format!("LoRA's alpha must be above 0, not {alpha}")));
+        }
+        if !(0.0..1.0).contains(&dropout) {
+            return Err(invalid(format!(
+                "LoRA's dropout must be at least 0 and below 1, not {dropout}"
+            )));
+        }
+        Ok(())
     }
 }
 
@@ -195,74 +204,4 @@ fn last_names<'a>(layers: &'a [(String, &Linear)]) -> Vec<&'a str> {
     names.sort_unstable();
     names.dedup();
     names
-}
-
-fn in_f32(parameter: &Parameter) -> Tensor {
-    parameter.tensor().detach().to(DType::F32)
-}
-
-#[derive(Debug, Module)]
-pub(super) struct Adapter {
-    #[module(rename = "lora_A")]
-    down: Factor,
-    #[module(rename = "lora_B")]
-    up: Factor,
-    scale: f64,
-    dropout: f64,
-}
-
-#[derive(Debug, Module)]
-struct Factor {
-    weight: Parameter,
-}
-
-impl Adapter {
-    fn new(lora: &Lora, weight: &Parameter) -> Result<Adapter> {
-        let (shape, device) = (weight.shape(), weight.device());
-        let [groups @ .., outputs, inputs] = &shape[..] else { unreachable!("it is a layer's") };
-        let zeros = Tensor::zeros([groups, &[*outputs, lora.rank]].concat(), DType::F32, &device);
-        Ok(Adapter {
-            down: Factor {
-                weight: uniform(&[groups, &[lora.rank, *inputs]].concat(), *inputs, &device)?,
-            },
-            up: Factor { weight: Parameter::new(&zeros)? },
-            scale: lora.alpha / lora.rank as f64,
-            dropout: lora.dropout,
-        })
-    }
-
-    #[track_caller]
-    pub fn forward(&self, x: &Tensor, is_training: bool) -> Tensor {
-        let [x, down, up] = self.operands(x, is_training);
-        x.linear(&down, None).linear(&up, None)
-    }
-
-    #[track_caller]
-    pub fn forward_in_groups(&self, x: &Tensor, groups: &Groups, is_training: bool) -> Tensor {
-        let [x, mut down, mut up] = self.operands(x, is_training);
-        // Tensor cores take rows of whole runs of eight.
-        if let missing @ 1.. = down.size(1).next_multiple_of(8) - down.size(1) {
-            let padded = |factor: &Tensor, axis| {
-                let zeros = Tensor::zeros(factor.shape_with(axis, missing), x.dtype(), x.device());
-                Tensor::cat(&[factor, &zeros], axis)
-            };
-            (down, up) = (padded(&down, 1), padded(&up, 2));
-        }
-        x.grouped_linear(&down, groups).grouped_linear(&up, groups)
-    }
-
-    /// The input and the two factors, in one type.
-    #[track_caller]
-    fn operands(&self, x: &Tensor, is_training: bool) -> [Tensor; 3] {
-        let x = if is_training && self.dropout > 0.0 { x.dropout(self.dropout) } else { x.clone() };
-        // Scaling rides on the rounding of a factor, and leaves nothing between the two products.
-        let down = (self.down.weight.tensor() * self.scale).to(x.dtype());
-        let up = self.up.weight.tensor().autocast().to(x.dtype());
-        [x, down, up]
-    }
-
-    fn change(&self) -> Tensor {
-        let (up, down) = (in_f32(&self.up.weight), in_f32(&self.down.weight));
-        autocast(DType::F32, || (up * self.scale).matmul(&down))
-    }
 }

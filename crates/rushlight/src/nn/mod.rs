@@ -1,5 +1,6 @@
 //! Models as trees of modules, their state, and the common layers.
 
+mod adapter;
 mod batch_norm;
 mod convolution;
 mod grouped;
@@ -27,14 +28,14 @@ pub use batch_norm::BatchNorm;
 pub use convolution::{Conv1d, Conv2d, ConvTranspose1d, ConvTranspose2d};
 pub use grouped::GroupedLinear;
 pub use handles::{Buffer, Counter, Flag};
-pub use layers::{Dropout, Embedding, LayerNorm};
+pub use layers::{Dropout, Embedding};
 pub use linear::Linear;
 pub use load::{Mismatch, Stateful};
 pub use lora::Lora;
 pub use mode::{EvalGuard, Mode};
 pub use module::Module;
 pub use multihead::MultiheadAttention;
-pub use norms::{GroupNorm, RmsNorm};
+pub use norms::{GroupNorm, LayerNorm, RmsNorm};
 pub use recurrent::{Gru, Lstm, RnnOptions};
 pub use registry::Registry;
 pub use rushlight_derive::Module;
@@ -46,11 +47,6 @@ pub use visitor::{Entry, Field, Visitor};
 
 pub(crate) use load::Load;
 pub(crate) use outline::Outline;
-#[cfg(not(target_family = "wasm"))]
 pub(crate) use state_dict::{Bytes, Slot, Value};
-pub(crate) use state_file::{PARTIAL_SUFFIX, StateFile, io_error, sync_folder_of, write_whole};
+pub(crate) use state_file::StateFile;
 pub(crate) use tree::check_name;
-
-pub(crate) fn invalid(message: impl Into<String>) -> crate::Error {
-    crate::Error::new(crate::ErrorKind::Invalid, message.into())
-}

@@ -1,11 +1,10 @@
 //! Training and evaluation modes.
 
-use std::collections::HashSet;
+use super::Flag;
 
-use super::{Entry, Flag, Module, Visitor};
-
-/// A field through which a module learns of [`Module::train`] and [`Module::eval`].
-/// It starts in training mode and is not saved. A clone is the same mode.
+/// A field through which a module learns of [`train`](super::Module::train) and
+/// [`eval`](super::Module::eval). It starts in training mode and is not saved. A clone is the same
+/// mode.
 #[derive(Clone, Debug, Default)]
 pub struct Mode {
     evaluating: Flag,
@@ -25,24 +24,6 @@ impl Mode {
     pub(super) fn set_training(&self, training: bool) {
         self.evaluating.set(!training);
     }
-}
-
-/// Every mode in the tree. Names and cycles do not matter here, so this cannot fail.
-pub(super) fn modes_of<M: Module + ?Sized>(root: &M) -> Vec<&Mode> {
-    let mut seen = HashSet::from([root.identity()]);
-    let mut stack = vec![Visitor::over(root)];
-    let mut modes = Vec::new();
-    while let Some(listed) = stack.pop() {
-        modes.extend(listed.modes);
-        for (_, entry) in listed.entries {
-            if let Entry::Module(child) = entry
-                && seen.insert(child.identity())
-            {
-                stack.push(Visitor::over(child));
-            }
-        }
-    }
-    modes
 }
 
 /// Gives each module its own earlier mode back when dropped, also during a panic.

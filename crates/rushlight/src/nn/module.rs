@@ -1,11 +1,12 @@
 //! The trait of models and their parts.
 
+use std::collections::HashSet;
 use std::rc::Rc;
 use std::sync::Arc;
 
 use super::handles::move_variable;
-use super::mode::modes_of;
-use super::{EvalGuard, Field, Tree, Visitor, invalid};
+use super::{Entry, EvalGuard, Field, Mode, Tree, Visitor};
+use crate::error::invalid;
 use crate::{DType, Device, Parameter, Result};
 
 /// A model or a part of one: a tree of parameters, buffers, counters, flags and other modules.
@@ -72,7 +73,7 @@ pub trait Module {
         modes_of(self).iter().for_each(|mode| mode.set_training(false));
     }
 
-    /// The module's own [`Mode`](super::Mode), or without one, whether any part is training.
+    /// The module's own [`Mode`], or without one, whether any part is training.
     /// A tree with no mode anywhere counts as training.
     fn is_training(&self) -> bool {
         if let Some(own) = Visitor::over(self).modes.first() {
@@ -95,12 +96,12 @@ pub trait Module {
     }
 
     /// Undoes [`Module::freeze`] for the parameters that `pattern` selects. One that is held in four
-    /// bits is an error.
+    /// bits or FP8 is an error.
     fn unfreeze(&self, pattern: &str) -> Result<()> {
         let selected = self.tree()?.select(pattern)?;
         if selected.iter().any(|parameter| parameter.is_packed()) {
             return Err(invalid(format!(
-                "`{pattern}` selects a parameter in four bits, which cannot be trained"
+                "`{pattern}` selects a parameter in four bits or FP8, which cannot be trained"
             )));
         }
         selected.iter().for_each(|parameter| parameter.set_trainable(true));
@@ -122,6 +123,24 @@ pub trait Module {
             .filter(|variable| variable.dtype().is_float() && variable.dtype() != dtype)
             .try_for_each(|variable| variable.replace(&variable.tensor().detach().to(dtype)))
     }
+}
+
+/// Every mode in the tree. Names and cycles do not matter here, so this cannot fail.
+pub(super) fn modes_of<M: Module + ?Sized>(root: &M) -> Vec<&Mode> {
+    let mut seen = HashSet::from([root.identity()]);
+    let mut stack = vec![Visitor::over(root)];
+    let mut modes = Vec::new();
+    while let Some(listed) = stack.pop() {
+        modes.extend(listed.modes);
+        for (_, entry) in listed.entries {
+            if let Entry::Module(child) = entry
+                && seen.insert(child.identity())
+            {
+                stack.push(Visitor::over(child));
+            }
+        }
+    }
+    modes
 }
 
 /// An address alone would confuse a struct with its first field.

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use super::{Linear, Mode, Module, init, invalid, linear};
+use super::{Linear, Mode, Module, init};
+use crate::error::invalid;
 use crate::{AttentionOptions, DType, Device, Parameter, Result, Tensor};
 
 /// Self-attention or cross-attention between projections in and out, with the parameter names and
@@ -52,10 +53,13 @@ impl MultiheadAttention {
         }
         let is_packed = width == memory_width;
         let weight = |exists: bool, shape: [usize; 2]| {
-            exists.then(|| Parameter::new(&init::xavier_uniform(shape, 1.0, device))).transpose()
+            if !exists {
+                return Ok(None);
+            }
+            Parameter::new(&init::xavier_uniform(shape, 1.0, device)).map(Some)
         };
         let bias = |size| Parameter::new(&Tensor::zeros([size], DType::F32, device));
-        let out_weight = linear::uniform(&[width, width], width, device)?;
+        let out_weight = init::fan_in_parameter(&[width, width], width, device)?;
         Ok(MultiheadAttention {
             in_proj_weight: weight(is_packed, [3 * width, width])?,
             q_proj_weight: weight(!is_packed, [width, width])?,

@@ -1,7 +1,51 @@
-//! RMS norm and group norm.
+//! Layer norm, RMS norm and group norm.
 
-use super::{Mode, Module, invalid};
+use super::{Mode, Module};
+use crate::error::invalid;
 use crate::{DType, Device, Parameter, Result, Tensor};
+
+/// Normalizes the last dimension to mean 0 and variance 1, then scales and shifts it.
+#[derive(Clone, Debug, Module)]
+pub struct LayerNorm {
+    weight: Parameter,
+    bias: Parameter,
+    eps: f64,
+    mode: Mode,
+}
+
+impl LayerNorm {
+    /// A layer with a weight of ones, a bias of zeros and an epsilon of 1e-5.
+    pub fn new(width: usize, device: &Device) -> Result<LayerNorm> {
+        Ok(LayerNorm {
+            weight: Parameter::new(&Tensor::ones([width], DType::F32, device))?,
+            bias: Parameter::new(&Tensor::zeros([width], DType::F32, device))?,
+            eps: 1e-5,
+            mode: Mode::new(),
+        })
+    }
+
+    /// Sets the number that is added to the variance.
+    #[must_use]
+    pub fn eps(self, eps: f64) -> LayerNorm {
+        LayerNorm { eps, ..self }
+    }
+
+    /// Normalizes `[.., width]`.
+    #[track_caller]
+    pub fn forward(&self, x: &Tensor) -> Tensor {
+        x.layer_norm(Some(&self.weight.tensor()), Some(&self.bias.tensor()), self.eps)
+    }
+
+    /// The scale, `[width]`.
+    pub fn weight(&self) -> &Parameter {
+        &self.weight
+    }
+
+    /// The shift, `[width]`.
+    pub fn bias(&self) -> &Parameter {
+        &self.bias
+    }
+}
 
 /// Divides the last dimension by its root mean square, then scales it.
 #[derive(Clone, Debug, Module)]

@@ -2,8 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::invalid;
 use crate::Result;
+use crate::error::invalid;
 
 /// Names in depth-first order. Paths are built on demand, which keeps deep trees linear.
 #[derive(Clone, Default)]

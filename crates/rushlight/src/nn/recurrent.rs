@@ -2,7 +2,8 @@
 //!
 //! A sequence is unrolled when it is recorded, so each length needs a plan. Pad to a few lengths.
 
-use super::{Mode, Module, Visitor, invalid, linear};
+use super::{Mode, Module, Visitor, init};
+use crate::error::invalid;
 use crate::{DType, Device, Parameter, Result, Tensor};
 
 /// The settings of an [`Lstm`] or a [`Gru`].
@@ -165,7 +166,7 @@ impl Stack {
             )));
         }
         let (rows, directions) = (gates * hidden, options.directions());
-        let drawn = |shape: &[usize]| linear::uniform(shape, hidden, device);
+        let drawn = |shape: &[usize]| init::fan_in_parameter(shape, hidden, device);
         let cell = |number: usize| {
             let width = if number < directions { inputs } else { directions * hidden };
             Ok([drawn(&[rows, width])?, drawn(&[rows, hidden])?, drawn(&[rows])?, drawn(&[rows])?])

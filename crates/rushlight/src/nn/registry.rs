@@ -4,10 +4,11 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::fmt;
 
-use super::mode::modes_of;
+use super::module::modes_of;
 use super::tree::check_name;
-use super::{Field, Mode, Module, Visitor, invalid};
+use super::{Field, Mode, Module, Visitor};
 use crate::Result;
+use crate::error::invalid;
 
 /// A module that is filled at run time, for a tree whose shape comes from a config.
 /// It gives the tree that a derived struct with the same fields would.

@@ -1,16 +1,10 @@
 //! A model as it once was.
 
-use std::cell::RefCell;
 use std::collections::HashMap;
-use std::sync::Arc;
 
 use super::Module;
-use crate::variable::VariableId;
-use crate::{Parameter, Result, Tensor, sharded};
-
-thread_local! {
-    static RECALLED: RefCell<Option<Snapshot>> = const { RefCell::new(None) };
-}
+use crate::variable::{Substitutes, substituting};
+use crate::{Parameter, Result, sharded};
 
 /// Frozen copies of a model's trainable parameters. Its frozen ones are not copied, so with
 /// [LoRA](super::Lora) this takes only the adapters' memory.
@@ -28,7 +22,7 @@ thread_local! {
 /// # Ok::<(), rushlight::Error>(())
 /// ```
 #[derive(Clone, Debug)]
-pub struct Snapshot(Arc<HashMap<VariableId, Parameter>>);
+pub struct Snapshot(Substitutes);
 
 impl Snapshot {
     /// Copies the values that `model` has now.
@@ -48,20 +42,6 @@ impl Snapshot {
 
     /// Runs `record` with the copies in the place of their parameters, on this thread alone.
     pub fn recall<T>(&self, record: impl FnOnce() -> T) -> T {
-        struct Restore(Option<Snapshot>);
-        impl Drop for Restore {
-            fn drop(&mut self) {
-                RECALLED.set(self.0.take());
-            }
-        }
-        let _restore = Restore(RECALLED.replace(Some(self.clone())));
-        record()
-    }
-
-    /// The value that stands in for `parameter` now, if any does.
-    #[track_caller]
-    pub(crate) fn recalled(parameter: &Parameter) -> Option<Tensor> {
-        let copy = RECALLED.with_borrow(|it| it.as_ref()?.0.get(&parameter.id()).cloned())?;
-        Some(copy.tensor())
+        substituting(&self.0, record)
     }
 }

@@ -7,8 +7,10 @@ use std::ops::Range;
 use std::path::Path;
 use std::sync::{Arc, Mutex};
 
-use super::{Counter, Entry, Flag, Tree, invalid, io_error};
-use crate::engine::lock;
+use super::{Counter, Entry, Flag, Tree};
+use crate::error::invalid;
+use crate::files::io_error;
+use crate::sync::lock;
 use crate::{DType, Device, Readback, Result, Sharding, Tensor, Variable};
 
 /// A copy of some state on the host, by name: the contents of a safetensors file. Clones share
@@ -248,8 +250,10 @@ impl PendingState {
     pub(crate) fn read(tree: &Tree<'_>, gathers: bool) -> Result<PendingState> {
         let mut values = Vec::new();
         for (node, entry) in tree.distinct() {
-            let slot = Slot::of(entry).filter(|slot| gathers || slot.sharding().is_none());
-            let Some(slot) = slot else { continue };
+            let Some(slot) = Slot::of(entry) else { continue };
+            if !gathers && slot.sharding().is_some() {
+                continue;
+            }
             let (dtype, shape) = slot.layout();
             let bytes = match slot {
                 Slot::Variable(variable) => Source::Device(variable.tensor().read()?),

@@ -2,19 +2,18 @@
 
 use std::cmp::Reverse;
 use std::collections::HashMap;
-use std::fs::{self, File};
-use std::io::{self, BufWriter, Read, Seek, SeekFrom, Write};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 
 use safetensors::Dtype as FileDType;
 use safetensors::tensor::{Metadata, TensorInfo};
 
+use super::StateDict;
 use super::state_dict::Value;
-use super::{StateDict, invalid};
-use crate::{DType, Error, ErrorKind, Result};
-
-/// Ends the name of a file while it is being written.
-pub(crate) const PARTIAL_SUFFIX: &str = ".partial";
+use crate::error::invalid;
+use crate::files::{io_error, write_whole};
+use crate::{DType, Result};
 
 /// The format's own limit.
 const MAX_HEADER_BYTES: u64 = 100_000_000;
@@ -31,7 +30,8 @@ const DTYPES: [(DType, FileDType); 8] = [
 ];
 
 impl StateDict {
-    /// Reads a safetensors file. A damaged one is an error of kind [`ErrorKind::Invalid`].
+    /// Reads a safetensors file. A damaged one is an error of kind
+    /// [`Invalid`](crate::ErrorKind::Invalid).
     pub fn read(path: impl AsRef<Path>) -> Result<StateDict> {
         StateFile::open(path.as_ref())?.read()
     }
@@ -73,9 +73,9 @@ fn header(values: &[(&String, &Value)], notes: HashMap<String, String>) -> io::R
     let mut infos = Vec::new();
     let mut end = 0;
     for &(name, value) in values {
-        let pair = DTYPES.iter().find(|(dtype, _)| *dtype == value.dtype);
-        let Some(&(_, dtype)) = pair.filter(|_| name != "__metadata__") else {
-            return Err(io::Error::other(format!("safetensors cannot hold `{name}`")));
+        let dtype = match DTYPES.iter().find(|(dtype, _)| *dtype == value.dtype) {
+            Some(&(_, dtype)) if name != "__metadata__" => dtype,
+            _ => return Err(io::Error::other(format!("safetensors cannot hold `{name}`"))),
         };
         let data_offsets = (end, end + value.shape.iter().product::<usize>() * value.dtype.size());
         end = data_offsets.1;
@@ -91,44 +91,6 @@ fn header(values: &[(&String, &Value)], notes: HashMap<String, String>) -> io::R
         return Err(io::Error::other("its header would exceed the 100 MB that safetensors allows"));
     }
     Ok(header)
-}
-
-/// Writes under a temporary name, syncs and renames. A failure leaves no trace.
-pub(crate) fn write_whole(
-    path: &Path,
-    write: impl FnOnce(&mut dyn Write) -> io::Result<()>,
-) -> io::Result<()> {
-    let mut partial = path.as_os_str().to_owned();
-    partial.push(PARTIAL_SUFFIX);
-    let mut file = BufWriter::new(File::create(&partial)?);
-    let written = write(&mut file)
-        .and_then(|()| file.into_inner()?.sync_all())
-        .and_then(|()| fs::rename(&partial, path));
-    if written.is_err() {
-        // The first error is the one to report.
-        let _ = fs::remove_file(&partial);
-    }
-    written.and_then(|()| sync_folder_of(path))
-}
-
-/// Makes the name `path` survive a power cut, on systems that can sync a folder.
-pub(crate) fn sync_folder_of(path: &Path) -> io::Result<()> {
-    if !cfg!(unix) {
-        return Ok(());
-    }
-    let folder = path.parent().filter(|folder| *folder != Path::new("")).unwrap_or(Path::new("."));
-    match File::open(folder)?.sync_all() {
-        Err(error)
-            if matches!(error.kind(), io::ErrorKind::InvalidInput | io::ErrorKind::Unsupported) =>
-        {
-            Ok(())
-        }
-        result => result,
-    }
-}
-
-pub(crate) fn io_error(action: &str, path: &Path, error: &io::Error) -> Error {
-    Error::new(ErrorKind::Io, format!("cannot {action} {}: {error}", path.display()))
 }
 
 /// An open file whose header agrees with its size.

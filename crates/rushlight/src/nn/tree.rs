@@ -5,7 +5,8 @@ use std::fmt;
 
 use super::module::Identity;
 use super::outline::Node;
-use super::{Buffer, Counter, Entry, Flag, Module, Outline, Visitor, invalid};
+use super::{Buffer, Counter, Entry, Flag, Module, Outline, Visitor};
+use crate::error::invalid;
 use crate::{Parameter, Result, Variable, VariableId};
 
 /// All that a module holds, by dotted path, in depth-first order. Printing it gives a summary.
@@ -36,7 +37,8 @@ impl Key {
             }
             // Distinct values of no size can have one address.
             Entry::Module(module) => {
-                Some(module.identity()).filter(|identity| identity.size > 0).map(Key::Module)
+                let identity = module.identity();
+                (identity.size > 0).then_some(Key::Module(identity))
             }
         }
     }

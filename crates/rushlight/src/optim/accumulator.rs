@@ -135,7 +135,8 @@ impl Sum {
     }
 
     fn plus(&self, last: Option<&Tensor>) -> Option<Tensor> {
-        match (self.is_filled.then(|| self.value()).flatten(), last) {
+        let sum = if self.is_filled { self.value() } else { None };
+        match (sum, last) {
             (Some(sum), Some(last)) => Some(sum + last),
             (sum, last) => sum.or_else(|| last.cloned()),
         }

@@ -107,8 +107,10 @@ impl<const DECOUPLED: bool> UpdateRule for AdamRule<DECOUPLED> {
         grad: &Tensor,
         state: &mut [Tensor],
     ) -> Tensor {
-        let grad =
-            c.penalty.as_ref().map_or_else(|| grad.clone(), |penalty| grad + value * penalty);
+        let grad = match &c.penalty {
+            Some(penalty) => grad + value * penalty,
+            None => grad.clone(),
+        };
         state[0] = state[0].lerp(&grad, &c.first_weight);
         state[1] = state[1].lerp(&grad.square(), &c.second_weight);
         value.adam_update(&state[0], &state[1], &c.decay, &c.step_size, &c.correction, &c.eps)

@@ -99,9 +99,10 @@ impl UpdateRule for MuonRule {
         *mean = mean.lerp(grad, 1.0 - self.momentum);
         let direction = if self.nesterov { grad.lerp(mean, self.momentum) } else { mean.clone() };
         let (rows, columns) = (value.size(0) as f64, value.size(1) as f64);
-        let scale = match self.match_rms_adamw {
-            true => 0.2 * rows.max(columns).sqrt(),
-            false => (rows / columns).max(1.0).sqrt(),
+        let scale = if self.match_rms_adamw {
+            0.2 * rows.max(columns).sqrt()
+        } else {
+            (rows / columns).max(1.0).sqrt()
         };
         value * c.decay - orthogonalize(&direction) * (c.lr * scale)
     }

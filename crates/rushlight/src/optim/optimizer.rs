@@ -8,7 +8,8 @@ use smallvec::smallvec;
 
 use super::member::{Member, Overrides, State, step_count};
 use super::{Group, StepSettings, UpdateRule, non_negative};
-use crate::nn::{Buffer, Counter, Entry, Module, Outline, Stateful, Tree, invalid};
+use crate::error::invalid;
+use crate::nn::{Buffer, Counter, Entry, Module, Outline, Stateful, Tree};
 use crate::{
     DType, Device, Gradients, Parameter, Result, Sharding, StepOutput, Tensor, Variable, autocast,
     no_grad,
@@ -157,9 +158,12 @@ impl<R: UpdateRule> Optimizer<R> {
         for Member { overrides, .. } in
             self.members.iter_mut().filter(|member| selected[member.node])
         {
-            overrides.lr = group.lr_scale.map(|_| position).or(overrides.lr);
-            overrides.weight_decay =
-                group.weight_decay.map(|_| position).or(overrides.weight_decay);
+            if group.lr_scale.is_some() {
+                overrides.lr = Some(position);
+            }
+            if group.weight_decay.is_some() {
+                overrides.weight_decay = Some(position);
+            }
         }
         self.groups.push(group);
         Ok(self)
@@ -190,12 +194,11 @@ impl<R: UpdateRule> Optimizer<R> {
     }
 
     fn record_step(&self, gradients: &Gradients, device: &Device) -> StepReport {
-        let grads: Vec<Option<Tensor>> = (self.members.iter())
-            .map(|Member { parameter, .. }| {
-                gradients.get(parameter).filter(|_| parameter.is_trainable())
-            })
-            .map(|grad| grad.map(|grad| grad.to(DType::F32)))
-            .collect();
+        let grad_of = |Member { parameter, .. }: &Member| match gradients.get(parameter) {
+            Some(grad) if parameter.is_trainable() => Some(grad.to(DType::F32)),
+            _ => None,
+        };
+        let grads: Vec<Option<Tensor>> = self.members.iter().map(grad_of).collect();
         let present = self.members.iter().zip(&grads);
         let grad_norm = joint_norm(
             present.filter_map(|(it, grad)| Some((&it.parameter, grad.as_ref()?))),
@@ -227,14 +230,20 @@ impl<R: UpdateRule> Optimizer<R> {
                 shared.entry(group).or_insert_with(|| self.coefficients(member, step.clone()))
             };
 
-            let sharding = member.parameter.sharding().or_else(|| state.sharding());
-            let sharding = sharding.filter(|_| self.rule.is_elementwise());
+            let sharding = if self.rule.is_elementwise() {
+                member.parameter.sharding().or_else(|| state.sharding())
+            } else {
+                None
+            };
             let value = Variable::tensor(&member.parameter);
-            let own =
-                |whole: Tensor| sharding.as_ref().map_or(whole.clone(), |it| it.share_of(&whole));
+            let own = |whole: Tensor| match &sharding {
+                Some(ranks) => ranks.share_of(&whole),
+                None => whole,
+            };
             // Assigning to a sharded variable takes the share back, so only the others are gathered.
-            let whole = |own: Tensor| {
-                sharding.as_ref().map_or(own.clone(), |it| it.gather(&own, value.shape(), None))
+            let whole = |own: Tensor| match &sharding {
+                Some(ranks) => ranks.gather(&own, value.shape(), None),
+                None => own,
             };
             let mut new = Vec::from_iter(state.tensors.iter().map(|(_, it)| own(it.tensor())));
             let grad = own(grad) * &clip_scale;
@@ -272,11 +281,18 @@ fn joint_norm<'a>(
     let sum = |all: Tensor| all.reduce(ReduceOp::Sum, smallvec![1; all.rank()]).reshape([1]);
     let (mut squares, mut of_shares, mut among) = (Vec::new(), Vec::new(), None);
     for (parameter, grad) in grads {
-        let (own, sharding) = (sum(parameter.own_part(grad).square()), parameter.sharding());
-        if sharding.is_some() { &mut of_shares } else { &mut squares }.push(own);
-        among = sharding.or(among);
+        let own = sum(parameter.own_part(grad).square());
+        match parameter.sharding() {
+            Some(ranks) => {
+                of_shares.push(own);
+                among = Some(ranks);
+            }
+            None => squares.push(own),
+        }
     }
-    squares.extend(among.map(|ranks| ranks.sum(&sum(Tensor::cat(&of_shares, 0)))));
+    if let Some(ranks) = among {
+        squares.push(ranks.sum(&sum(Tensor::cat(&of_shares, 0))));
+    }
     if squares.is_empty() {
         return Tensor::zeros([], DType::F32, device);
     }

@@ -61,9 +61,10 @@ impl Schedule {
         if step < self.warmup {
             return self.peak * (step as f64 / self.warmup as f64);
         }
-        let progress = match step < self.total {
-            true => (step - self.warmup) as f64 / (self.total - self.warmup) as f64,
-            false => 1.0,
+        let progress = if step < self.total {
+            (step - self.warmup) as f64 / (self.total - self.warmup) as f64
+        } else {
+            1.0
         };
         let share = match self.decay {
             Decay::Constant => 1.0,

@@ -8,31 +8,11 @@ use rushlight_ir::kernel::Kernel;
 use rushlight_ir::plan::{Action, Matmul, Step};
 
 use super::modules::{Attribution, only_moves};
+use super::phase::Phase;
 use super::{Run, work};
 
 /// How many ops the name of a fused kernel lists.
 const NAMED_OPS: usize = 4;
-
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Phase {
-    Forward,
-    Backward,
-    /// What a step records after its backward pass.
-    Update,
-    /// Between the host and the device.
-    Copy,
-}
-
-impl Phase {
-    pub fn name(self) -> &'static str {
-        match self {
-            Phase::Forward => "forward",
-            Phase::Backward => "backward",
-            Phase::Update => "update",
-            Phase::Copy => "copy",
-        }
-    }
-}
 
 pub(super) struct Label {
     pub name: String,
@@ -161,6 +141,7 @@ fn op_name(op: &Op) -> String {
         Op::DeltaRule(_) | Op::DeltaRuleGrad(_) | Op::DeltaSteps(_) => "delta_rule",
         Op::Convolution(..) => "convolution",
         Op::Pool(..) => "pool",
+        // The only kernel of a collective brings its input into the type that is sent.
         Op::Collective(_) => "cast",
         Op::Composite(Composite::BatchNorm) => "batch_norm",
         Op::Attention(_) | Op::AttentionGrad(_) | Op::PagedAttention(_) => "attention",

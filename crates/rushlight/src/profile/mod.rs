@@ -4,7 +4,9 @@
 mod labels;
 mod memory;
 mod modules;
+mod phase;
 mod recorder;
+mod run;
 mod table;
 mod timer;
 mod trace;
@@ -13,10 +15,13 @@ mod work;
 use std::sync::Arc;
 use std::time::Duration;
 
-use self::labels::{Label, Phase};
+use self::labels::Label;
 use self::memory::Peak;
-pub(crate) use self::recorder::{HostWork, Recorder, Run};
+use self::phase::Phase;
+pub(crate) use self::recorder::{HostWork, Recorder};
+pub(crate) use self::run::Run;
 pub use self::timer::{Sample, Section, Timer};
+use crate::error::invalid;
 use crate::nn::Module;
 use crate::{Device, Error, ErrorKind, Result};
 
@@ -56,9 +61,10 @@ impl Profiler {
         }
         if engine.recorder.is_some() {
             let message = format!("{device} has a profiler already; finish that one first");
-            return Err(Error::new(ErrorKind::Invalid, message));
+            return Err(invalid(message));
         }
-        engine.recorder = Some(Recorder::new(&engine)?);
+        let recorder = Recorder::new(&*engine.backend).map_err(|error| engine.error(error))?;
+        engine.recorder = Some(recorder);
         Ok(Profiler { device: Some(device.clone()) })
     }
 

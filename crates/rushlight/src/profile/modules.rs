@@ -5,7 +5,7 @@ use rushlight_ir::Graph;
 use rushlight_ir::graph::{Node, Op};
 use rustc_hash::FxHashMap;
 
-use super::labels::Phase;
+use super::phase::Phase;
 
 pub(super) struct Attribution<'a> {
     graph: &'a Graph,
@@ -32,11 +32,14 @@ impl<'a> Attribution<'a> {
             let read = node.args.iter().find_map(|&arg| viewed[arg]);
             viewed.push(match node.op {
                 Op::Input(input) => paths[input].map(parent),
-                ref op => read.filter(|_| only_moves(op)),
+                ref op if only_moves(op) => read,
+                _ => None,
             });
             if found.phase(id) == Phase::Forward && !node.args.is_empty() {
                 found.forward.insert(node.source.serial, node);
-                found.anchors.extend(read.map(|module| (found.time(node), module)));
+                if let Some(module) = read {
+                    found.anchors.push((found.time(node), module));
+                }
             }
         }
         found
@@ -59,7 +62,7 @@ impl<'a> Attribution<'a> {
     /// The node whose gradient this one belongs to, if that is in the same graph.
     pub fn differentiated(&self, id: usize) -> Option<&'a Node> {
         let source = self.graph.nodes[id].source;
-        self.forward.get(&source.serial).copied().filter(|_| source.backward)
+        if source.backward { self.forward.get(&source.serial).copied() } else { None }
     }
 
     /// A node's module, and whether the node reads a parameter of it.

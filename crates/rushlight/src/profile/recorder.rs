@@ -3,16 +3,16 @@
 use std::sync::Arc;
 use std::thread::{self, ThreadId};
 
-use rushlight_ir::backend::{Buffer, Program};
+use rushlight_ir::backend::Buffer;
 use rushlight_ir::streams::{Marker, Span, host_nanos};
-use rushlight_ir::{self as ir, Graph};
+use rushlight_ir::{self as ir, Backend};
 use rustc_hash::FxHashMap;
 
 use super::labels::{Label, label_steps};
 use super::memory::Peak;
-use super::{Counts, Lifetime, Profile, Slice};
-use crate::engine::{Engine, Lane};
-use crate::{DeviceInfo, Parameter, Result};
+use super::{Counts, Lifetime, Profile, Run, Slice};
+use crate::engine::Lane;
+use crate::{DeviceInfo, Parameter};
 
 /// A few hundred steps of a large model, and a trace that Perfetto still opens at once.
 const MOST_EVENTS: usize = 200_000;
@@ -29,17 +29,6 @@ pub(crate) enum HostWork {
     Compile,
     /// Handing a copy to the device.
     Copy,
-}
-
-/// A run that has been submitted.
-pub(crate) struct Run<'a> {
-    /// What tells its graph from others.
-    pub key: u64,
-    pub graph: &'a Graph,
-    pub program: &'a dyn Program,
-    pub inputs: &'a [Buffer],
-    /// The bytes of the device's other buffers.
-    pub outside_arenas: usize,
 }
 
 #[derive(PartialEq)]
@@ -71,21 +60,18 @@ pub(crate) struct Recorder {
 }
 
 impl Recorder {
-    pub(super) fn new(engine: &Engine) -> Result<Recorder> {
-        let (parameters, labels, host, submissions, launches, counts, peak) = Default::default();
-        let lanes = vec![(LaneKey::Thread(thread::current().id()), "host".into())];
-        let (host_epoch, epoch) = (host_nanos(), engine.marker(true)?);
+    pub(super) fn new(backend: &dyn Backend) -> ir::Result<Recorder> {
         Ok(Recorder {
-            host_epoch,
-            epoch,
-            parameters,
-            labels,
-            lanes,
-            host,
-            submissions,
-            launches,
-            counts,
-            peak,
+            host_epoch: host_nanos(),
+            epoch: backend.mark(true)?,
+            parameters: Vec::new(),
+            labels: FxHashMap::default(),
+            lanes: vec![(LaneKey::Thread(thread::current().id()), "host".into())],
+            host: Vec::new(),
+            submissions: Vec::new(),
+            launches: 0,
+            counts: Counts::default(),
+            peak: None,
         })
     }
 

@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 use std::time::Duration;
 
-use super::labels::{Label, Phase};
+use super::labels::Label;
 use super::modules::without_numbers;
+use super::phase::Phase;
 use super::{Counts, HostWork, Profile, Slice};
 use crate::error::Bytes;
 

@@ -74,8 +74,10 @@ impl Timer {
             return Ok(());
         }
         self.collect();
-        let outer = self.open.last().map(|(outer, _)| &outer.path);
-        let path = outer.map_or_else(|| name.to_owned(), |outer| format!("{outer}/{name}"));
+        let path = match self.open.last() {
+            Some((outer, _)) => format!("{}/{name}", outer.path),
+            None => name.to_owned(),
+        };
         let has_room = self.pending.len() + self.open.len() < RING;
         let start = self.mark(has_room)?;
         self.sections.entry(path.clone()).or_default().dropped += u64::from(!has_room);
@@ -94,7 +96,9 @@ impl Timer {
         }
         let (bracket, start) = self.open.pop().expect("Timer::stop needs a started section");
         let end = self.mark(start.is_some())?;
-        self.pending.extend(start.zip(end).map(|span| (bracket, span.into())));
+        if let (Some(start), Some(end)) = (start, end) {
+            self.pending.push_back((bracket, [start, end]));
+        }
         Ok(())
     }
 
@@ -106,7 +110,9 @@ impl Timer {
 
     /// A dropped sample submits the same work, so that plans do not depend on the device's pace.
     fn mark(&self, is_kept: bool) -> Result<Option<Arc<dyn Marker>>> {
-        self.stream.after_lazy_work(|engine| is_kept.then(|| engine.marker(true)).transpose())
+        self.stream.after_lazy_work(
+            |engine| if is_kept { engine.marker(true).map(Some) } else { Ok(None) },
+        )
     }
 
     fn collect(&mut self) {

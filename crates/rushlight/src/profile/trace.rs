@@ -4,7 +4,8 @@ use std::io::{self, BufWriter, Write};
 
 use serde_json::{Value, json};
 
-use super::labels::{Label, Phase};
+use super::labels::Label;
+use super::phase::Phase;
 use super::{HostWork, Profile, Slice};
 
 /// Of the names in `cat`, `args` and `otherData`.

@@ -6,8 +6,9 @@ use rushlight_ir::library::Collective;
 use rushlight_ir::streams::{Marker, Queue};
 use rustc_hash::FxHashSet;
 
+use crate::engine::Engine;
 use crate::engine::node::{Kind, Recipe};
-use crate::engine::{Engine, lock};
+use crate::sync::lock;
 use crate::{DType, Device, Result, Tensor};
 
 /// A communicator, as plans and checkpoints see it.

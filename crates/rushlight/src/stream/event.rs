@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use rushlight_ir::streams::Marker;
 
+use crate::error::invalid;
 use crate::{Device, Error, ErrorKind, Result, Stream};
 
 /// A point in a [`Stream`] that the host or another stream can wait for. It is cheap and keeps no
@@ -152,5 +153,5 @@ pub(crate) fn elapsed(start: &dyn Marker, end: &dyn Marker, device: &Device) -> 
 }
 
 fn no_time(cause: String) -> Error {
-    Error::new(ErrorKind::Invalid, format!("cannot measure between two events: {cause}"))
+    invalid(format!("cannot measure between two events: {cause}"))
 }

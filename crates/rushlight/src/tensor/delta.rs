@@ -1,7 +1,7 @@
 //! The gated delta rule: as one op where a device has kernels for it, and else in plain ones.
 
 use rushlight_ir::graph::Op;
-use rushlight_ir::library::{self, DeltaRuleGrad, DeltaSteps};
+use rushlight_ir::library::{self, DeltaSteps};
 
 use crate::autograd::Region;
 use crate::{DType, Tensor, autocast, custom_gradient};
@@ -137,31 +137,6 @@ impl DeltaRule {
             ],
         )
     }
-}
-
-/// The gradients of the op's `args`, whose output has the gradient `g`.
-pub(crate) fn gradients(
-    op: library::DeltaRule,
-    args: &[Tensor],
-    g: &Tensor,
-) -> Vec<Option<Tensor>> {
-    let library::DeltaRule { tokens, key_heads, heads, key_size, .. } = op;
-    let all = Vec::from_iter(args.iter().chain([g]));
-    let results = Tensor::record_only(
-        Op::DeltaRuleGrad(Box::new(DeltaRuleGrad(op))),
-        &all,
-        g.own_shape(),
-        g.dtype(),
-    );
-    let of_argument = |(part, arg): (usize, &Tensor)| match part {
-        0 | 1 if heads > key_heads => {
-            let each =
-                results.part(part, &[tokens, key_heads, heads / key_heads, key_size], g.dtype());
-            each.to(DType::F32).sum_dim(2, false)
-        }
-        _ => results.part(part, arg.shape(), arg.dtype()),
-    };
-    args[..5].iter().enumerate().map(of_argument).map(Some).collect()
 }
 
 /// The rule as matrix products within chunks of tokens, and one more from each chunk to the next. Its

@@ -70,9 +70,8 @@ fn float_cells(values: &[f32], precision: Option<usize>) -> Vec<String> {
     let largest = sizes.reduce(f32::max).unwrap_or(1.0);
     let is_extreme = !(1e-2..1e7).contains(&largest);
     let digits = precision.unwrap_or(if is_whole && !is_extreme { 1 } else { DIGITS });
-    let cell = |value: &f32| match is_extreme {
-        true => format!("{value:.digits$e}"),
-        false => format!("{value:.digits$}"),
+    let cell = |value: &f32| {
+        if is_extreme { format!("{value:.digits$e}") } else { format!("{value:.digits$}") }
     };
     values.iter().map(cell).collect()
 }

@@ -4,7 +4,7 @@ use rushlight_ir::Literal;
 use rushlight_ir::graph::{self, Composite, Op};
 use smallvec::smallvec;
 
-use super::activations::Formula;
+use super::formula::Formula;
 use crate::{DType, Dim, Tensor};
 
 /// The label that cross-entropy leaves out, as in PyTorch.

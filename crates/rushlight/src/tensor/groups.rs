@@ -1,7 +1,7 @@
 //! Tokens that are sorted by the experts that they chose, and the products on them.
 
 use rushlight_ir::graph::Op;
-use rushlight_ir::library::{FourBits, GroupedOuter, GroupedProduct};
+use rushlight_ir::library::{FourBits, GroupedProduct};
 
 use crate::{DType, Tensor, custom_gradient};
 
@@ -144,7 +144,7 @@ impl Groups {
             four_bits,
             further_inputs: 0,
         };
-        product(op, &self.ends, x, parts)
+        Tensor::grouped_product(op, &self.ends, x, parts)
     }
 }
 
@@ -156,68 +156,17 @@ impl Tensor {
         let x = self.autocast();
         groups.multiply(&x, weight.shape(), None, &[weight.autocast().to(x.dtype())])
     }
-}
 
-#[track_caller]
-fn product(op: GroupedProduct, ends: &Tensor, x: &Tensor, weight: &[Tensor]) -> Tensor {
-    let args = Vec::from_iter([ends, x].into_iter().chain(weight));
-    Tensor::record(
-        Op::GroupedProduct(Box::new(op)),
-        &args,
-        [op.rows, op.outputs][..].into(),
-        x.dtype(),
-    )
-}
-
-#[track_caller]
-fn outer(ends: &Tensor, left: &Tensor, right: &Tensor) -> Tensor {
-    let (groups, height, width, dtype) = (ends.numel(), left.size(1), right.size(1), left.dtype());
-    let op = GroupedOuter { rows: left.size(0), groups, height, width, dtype: dtype.ir() };
-    Tensor::record(
-        Op::GroupedOuter(Box::new(op)),
-        &[ends, left, right],
-        [groups, height, width][..].into(),
-        dtype,
-    )
-}
-
-/// The gradients of the `args` of a product, whose result has the gradient `g`.
-pub(crate) fn product_gradients(
-    op: GroupedProduct,
-    args: &[Tensor],
-    g: &Tensor,
-) -> Vec<Option<Tensor>> {
-    let (ends, x) = (&args[0], &args[1]);
-    let back =
-        GroupedProduct { inputs: op.outputs, outputs: op.inputs, is_turned: !op.is_turned, ..op };
-    let by_weight = || if op.is_turned { outer(ends, x, g) } else { outer(ends, g, x) };
-    vec![
-        None,
-        x.requires_grad().then(|| product(back, ends, g, &args[2..])),
-        args[2].requires_grad().then(by_weight),
-    ]
-}
-
-/// The same for outer products.
-pub(crate) fn outer_gradients(
-    op: GroupedOuter,
-    args: &[Tensor],
-    g: &Tensor,
-) -> Vec<Option<Tensor>> {
-    let GroupedOuter { rows, groups, dtype, .. } = op;
-    let of_factor = |own: &Tensor, other: &Tensor, is_turned| {
-        let (inputs, outputs) = (other.size(1), own.size(1));
-        let op = GroupedProduct {
-            rows,
-            groups,
-            inputs,
-            outputs,
-            dtype,
-            is_turned,
-            four_bits: None,
-            further_inputs: 0,
-        };
-        own.requires_grad().then(|| product(op, &args[0], other, std::slice::from_ref(g)))
-    };
-    vec![None, of_factor(&args[1], &args[2], false), of_factor(&args[2], &args[1], true)]
+    /// Records `op` on groups that stop at `ends`. The weight is one tensor, or its parts in four bits.
+    #[track_caller]
+    pub(crate) fn grouped_product(
+        op: GroupedProduct,
+        ends: &Tensor,
+        x: &Tensor,
+        weight: &[Tensor],
+    ) -> Tensor {
+        let args = Vec::from_iter([ends, x].into_iter().chain(weight));
+        let shape = [op.rows, op.outputs][..].into();
+        Tensor::record(Op::GroupedProduct(Box::new(op)), &args, shape, x.dtype())
+    }
 }

@@ -93,7 +93,10 @@ fn leading(shape: &[usize]) -> &[usize] {
 
 fn product_shape(a: &[usize], b: &[usize]) -> Option<Shape> {
     let inner = b.get(b.len().saturating_sub(2))?;
-    let mut shape = broadcast_shapes(leading(a), leading(b)).filter(|_| a.last() == Some(inner))?;
+    if a.last() != Some(inner) {
+        return None;
+    }
+    let mut shape = broadcast_shapes(leading(a), leading(b))?;
     if let [.., rows, _] = a {
         shape.push(*rows);
     }

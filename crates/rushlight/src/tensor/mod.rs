@@ -4,13 +4,14 @@ mod activations;
 mod attention;
 mod convolution;
 mod create;
-pub(crate) mod delta;
+mod delta;
 mod display;
 mod division;
 mod einsum;
 mod elementwise;
+mod formula;
 mod functions;
-pub(crate) mod groups;
+mod groups;
 mod index;
 mod losses;
 mod matmul;
@@ -137,9 +138,16 @@ impl Tensor {
         tensor
     }
 
+    /// Records `op`, and never flushes.
     #[track_caller]
     pub(crate) fn record_only(op: Op, args: &[&Tensor], shape: Shape, dtype: DType) -> Tensor {
         Tensor::with_state(shape, dtype, args[0].device(), State::of_op(op, args, dtype))
+    }
+
+    /// One result of an op that has several. The engine's `has_parts` must list that op.
+    #[track_caller]
+    pub(crate) fn part(&self, position: usize, shape: &[usize], dtype: DType) -> Tensor {
+        Tensor::record(Op::Part(position), &[self], shape.into(), dtype)
     }
 
     #[track_caller]

@@ -3,7 +3,8 @@
 use std::fs;
 use std::path::Path;
 
-use crate::nn::{invalid, io_error, write_whole};
+use crate::error::invalid;
+use crate::files::{io_error, write_whole};
 use crate::{DType, Device, Result, Tensor};
 
 const MAGIC: &[u8] = b"\x93NUMPY";

@@ -86,21 +86,30 @@ impl Tensor {
         }
     }
 
+    /// [`Tensor::to_bytes`], without the trip to the device for bytes that have not left the host.
+    pub(crate) fn shared_bytes(&self) -> Result<Arc<Vec<u8>>> {
+        match self.host_bytes() {
+            Some(bytes) => Ok(bytes),
+            None => self.to_bytes().map(Arc::new),
+        }
+    }
+
     /// The tensor that this one merely renames, so that reading a parameter copies nothing on the device.
     pub(crate) fn behind_aliases(&self) -> Tensor {
         let mut tensor = self.clone();
         loop {
             let state = tensor.0.state();
-            let renames = |recipe: &&Recipe| {
-                !matches!(recipe.kind, Kind::Op(_) | Kind::Collective(_) | Kind::Version)
+            let behind = match (&state.data, &state.recipe) {
+                (None, Some(Recipe { kind, args }))
+                    if !matches!(kind, Kind::Op(_) | Kind::Collective(_) | Kind::Version) =>
+                {
+                    args[0].clone()
+                }
+                _ => {
+                    drop(state);
+                    return tensor;
+                }
             };
-            let (None, Some(Recipe { args, .. })) =
-                (&state.data, state.recipe.as_ref().filter(renames))
-            else {
-                drop(state);
-                return tensor;
-            };
-            let behind = args[0].clone();
             drop(state);
             tensor = behind;
         }

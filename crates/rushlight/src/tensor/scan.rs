@@ -51,9 +51,10 @@ impl Tensor {
     /// This tensor in the type that it is accumulated in, and the type of the result.
     #[track_caller]
     fn accumulated(&self) -> (Tensor, DType) {
-        match self.dtype().is_float() {
-            true => (self.to(DType::F32), self.dtype()),
-            false => (self.to(DType::I64), DType::I64),
+        if self.dtype().is_float() {
+            (self.to(DType::F32), self.dtype())
+        } else {
+            (self.to(DType::I64), DType::I64)
         }
     }
 

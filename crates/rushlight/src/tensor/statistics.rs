@@ -1,6 +1,6 @@
 //! Reductions that are formulas over the primitive ones.
 
-use super::activations::Formula;
+use super::formula::Formula;
 use crate::{DType, Dims, Tensor};
 
 impl Tensor {

@@ -9,7 +9,7 @@ use rushlight_ir::streams::{Marker, nanos_between};
 use rushlight_ir::{Backend, Error, Graph, Plan, Result, oracle};
 
 use crate::Device;
-use crate::engine::lock;
+use crate::sync::lock;
 
 /// An oracle whose events stay pending until its [`Clock`] ends them. Its counter ticks every
 /// `period` nanoseconds; with `None`, it has no timestamps.

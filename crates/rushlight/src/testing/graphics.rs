@@ -53,9 +53,10 @@ pub fn wgpu_with_tensor_cores() -> Option<Device> {
     let wanted = crate::wgpu::Features::EXPERIMENTAL_COOPERATIVE_MATRIX;
     let mut info = device.engine().backend.info().clone();
     info.kind = if info.kind == "software" { "integrated" } else { info.kind };
-    let found = match handles.device().features().contains(wanted) {
-        true => Ok(handles.into_device(info, &[]).expect("it was opened before")),
-        false => Err("the adapter has no cooperative matrices"),
+    let found = if handles.device().features().contains(wanted) {
+        Ok(handles.into_device(info, &[]).expect("it was opened before"))
+    } else {
+        Err("the adapter has no cooperative matrices")
     };
     unless_missing("wgpu-matrices", &SKIPPED, found)
 }

@@ -2,24 +2,27 @@
 
 mod packed;
 mod parameter;
+mod pending;
 mod shares;
 
 use std::fmt;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::{Arc, Mutex, MutexGuard};
 
 use rushlight_ir::backend::Buffer;
 use rushlight_ir::graph::Op;
 
 use self::packed::Packed;
 pub use self::parameter::Parameter;
-pub(crate) use self::parameter::WeakParameter;
+pub(crate) use self::parameter::{Substitutes, WeakParameter, substituting};
+pub(crate) use self::pending::PendingWrite;
 pub(crate) use self::shares::Placement;
 use self::shares::Whole;
+use crate::engine::Engine;
 use crate::engine::node::{Data, Kind, Stored, Tracking};
-use crate::engine::{Engine, lock};
 use crate::scope::Scope;
 use crate::sharding::Meeting;
+use crate::sync::lock;
 use crate::{DType, Device, Result, Tensor};
 
 /// What a core's own cache holds between reading it and sending it on.
@@ -154,7 +157,7 @@ impl Variable {
     /// If that flush fails to compile or to allocate, the variable keeps its earlier value.
     ///
     /// # Panics
-    /// If `value` has another shape, type or device, or if the variable is held in four bits.
+    /// If `value` has another shape, type or device, or if the variable is packed.
     #[track_caller]
     pub fn assign(&self, value: &Tensor) {
         self.check_fits(value);
@@ -212,23 +215,11 @@ impl Variable {
         value.device().flush()
     }
 
-    /// [`load`](Self::load) from little-endian bytes that come in pieces, so that the host never holds
-    /// the whole. `read` fills each piece in turn, with a whole number of elements. Other threads may
-    /// load other variables meanwhile. After an error, the values are undefined.
-    pub fn load_from(&self, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
-        let (own, size) = (self.own_range(), self.dtype().size());
-        let skip = |elements: usize, read: &mut dyn FnMut(&mut [u8]) -> Result<()>| {
-            let (bytes, mut piece) = (elements * size, vec![0; PIECE_BYTES.min(elements * size)]);
-            (0..bytes)
-                .step_by(PIECE_BYTES)
-                .try_for_each(|at| read(&mut piece[..PIECE_BYTES.min(bytes - at)]))
-        };
-        skip(own.start, &mut read)?;
-        self.load_own_from(&mut read)?;
-        skip(self.shape().iter().product::<usize>() - own.end, &mut read)
-    }
-
-    /// The same from only the bytes of its [own range](Self::own_range).
+    /// [`load`](Self::load) from the little-endian bytes of its [own range](Self::own_range). They come
+    /// in pieces, so that the host never holds the whole.
+    ///
+    /// `read` fills each piece in turn, with a whole number of elements. Other threads may load other
+    /// variables meanwhile. After an error, the values are undefined.
     pub fn load_own_from(&self, mut read: impl FnMut(&mut [u8]) -> Result<()>) -> Result<()> {
         let (device, dtype) = (self.device(), self.dtype());
         if !self.state().is_unseen() {
@@ -257,7 +248,7 @@ impl Variable {
     /// device, a sharded one is whole.
     pub fn replace(&self, value: &Tensor) -> Result<()> {
         let old_device = self.device();
-        let placement = self.placement().filter(|_| old_device == *value.device());
+        let placement = if old_device == *value.device() { self.placement() } else { None };
         let state = State::placed(value, self.0.prefers_host, placement)?;
         let _no_flush_meanwhile = old_device.engine();
         *self.state() = state;
@@ -329,12 +320,16 @@ impl Variable {
             return Meeting::again_in(version, dtype);
         }
         let lacks_copy = |state: &State| state.narrow_copy.is_none();
-        let mut engine = lacks_copy(&self.state()).then(|| version.device().engine());
+        // The engine's lock comes before a variable's, and only a new copy needs it.
+        let needs_engine = lacks_copy(&self.state());
+        let mut engine = if needs_engine { Some(version.device().engine()) } else { None };
         let mut state = self.state();
         if !Arc::ptr_eq(&state.current().0, &version.0) {
             return None;
         }
-        if let Some(engine) = engine.as_mut().filter(|_| lacks_copy(&state)) {
+        if let Some(engine) = &mut engine
+            && lacks_copy(&state)
+        {
             let copy =
                 State::new(engine, &untracked(Op::Cast, &[&state.stored], dtype), false).ok()?;
             let copy = Variable::with_state(copy, false);
@@ -357,47 +352,5 @@ fn untracked(op: Op, args: &[&Tensor], dtype: DType) -> Tensor {
 impl fmt::Debug for Variable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "Variable({:?})", self.tensor())
-    }
-}
-
-/// An assignment that a flush is carrying out.
-pub(crate) struct PendingWrite {
-    pub variable: Variable,
-    pub buffer: Buffer,
-    pub old: Tensor,
-    pub new: Tensor,
-}
-
-impl PendingWrite {
-    /// Takes the assignments that have been recorded on `device`, each variable once.
-    pub fn drain(device: &Device) -> Vec<PendingWrite> {
-        let assigned = std::mem::take(&mut *lock(&device.shared().assigned));
-        let mut seen = rustc_hash::FxHashSet::default();
-        let variables = assigned.iter().filter_map(Weak::upgrade).filter(|v| seen.insert(v.id));
-        let writes = variables.map(Variable).filter_map(|variable| {
-            let mut state = variable.state();
-            state.is_listed = false;
-            let new = state.assigned.clone().filter(|new| new.device() == device)?;
-            let (buffer, old) = (state.buffer.clone(), state.stored.clone());
-            drop(state);
-            Some(PendingWrite { variable, buffer, old, new })
-        });
-        writes.collect()
-    }
-
-    pub fn commit(&self, run: u64) {
-        self.new.0.set_stored(Stored { buffer: self.buffer.clone(), run, is_variable: true });
-        let mut state = self.variable.state();
-        state.stored = self.new.clone();
-        self.forget(&mut state);
-    }
-
-    pub fn abandon(&self) {
-        self.forget(&mut self.variable.state());
-    }
-
-    fn forget(&self, state: &mut State) {
-        // Another thread may have assigned again since the flush began.
-        state.assigned.take_if(|assigned| Arc::ptr_eq(&assigned.0, &self.new.0));
     }
 }

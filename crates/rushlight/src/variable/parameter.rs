@@ -1,14 +1,16 @@
 //! The variables that gradients are taken for.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::ops::Deref;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 
-use super::{Packed, Placement, Shared, Variable};
-use crate::eight_bit::EightBit;
+use super::packed::{EightBit, Nibbles, Packed};
+use super::{Placement, Shared, Variable, VariableId};
 use crate::engine::node::{Kind, Tracking};
-use crate::four_bit::{NF4_BLOCK, Nibbles};
-use crate::nn::{Snapshot, invalid};
+use crate::error::invalid;
+use crate::four_bit::NF4_BLOCK;
 use crate::scope::Scope;
 use crate::{DType, Device, FourBit, Groups, Result, Sharding, Tensor, on_host};
 
@@ -99,7 +101,7 @@ impl Parameter {
         if values.shape() != shape || shape.len() != 2 || !values.dtype().is_float() {
             return Err(invalid(format!("a parameter of {shape:?} cannot take {values:?} in FP8")));
         }
-        let bytes = values.host_bytes().map_or_else(|| values.to_bytes().map(Arc::new), Ok)?;
+        let bytes = values.shared_bytes()?;
         let old = self.0.state().packed.clone();
         if let Some(Packed::Eight(own)) = old.as_deref() {
             return own.load(&bytes, values.dtype());
@@ -130,7 +132,10 @@ impl Parameter {
     /// `x · selfᵀ` straight from four bits, where that is faster and no gradient is wanted.
     #[track_caller]
     pub(crate) fn packed_product(&self, x: &Tensor) -> Option<Tensor> {
-        self.packed_for(x).filter(|_| !Scope::current().tracks_gradients)?.nibbles()?.product(x)
+        if Scope::current().tracks_gradients {
+            return None;
+        }
+        self.packed_for(x)?.nibbles()?.product(x)
     }
 
     /// The same with a matrix for each group.
@@ -143,7 +148,7 @@ impl Parameter {
     fn packed_for(&self, x: &Tensor) -> Option<Arc<Packed>> {
         let rounds_alike = self.dtype() == x.dtype()
             || (self.dtype() == DType::F32 && Scope::current().autocast == x.dtype());
-        self.0.state().packed.clone().filter(|_| rounds_alike)
+        if rounds_alike { self.0.state().packed.clone() } else { None }
     }
 
     /// The current value. While the parameter is trainable, gradients flow back to it from here.
@@ -153,8 +158,9 @@ impl Parameter {
         if self.is_packed() {
             return self.0.tensor();
         }
-        if let Some(earlier) = Snapshot::recalled(self) {
-            return earlier;
+        let substitute = SUBSTITUTES.with_borrow(|all| all.as_ref()?.get(&self.id()).cloned());
+        if let Some(substitute) = substitute {
+            return substitute.tensor();
         }
         let tracked = self.is_trainable() && Scope::current().tracks_gradients;
         let tracking = if tracked { Tracking::Tracked } else { Tracking::Untracked };
@@ -186,6 +192,25 @@ impl Deref for Parameter {
     fn deref(&self) -> &Variable {
         &self.0
     }
+}
+
+/// The parameters to read in the place of those with these ids.
+pub(crate) type Substitutes = Arc<HashMap<VariableId, Parameter>>;
+
+thread_local! {
+    static SUBSTITUTES: RefCell<Option<Substitutes>> = const { RefCell::new(None) };
+}
+
+/// Runs `record` with `substitutes` in force on this thread.
+pub(crate) fn substituting<T>(substitutes: &Substitutes, record: impl FnOnce() -> T) -> T {
+    struct Restore(Option<Substitutes>);
+    impl Drop for Restore {
+        fn drop(&mut self) {
+            SUBSTITUTES.set(self.0.take());
+        }
+    }
+    let _restore = Restore(SUBSTITUTES.replace(Some(substitutes.clone())));
+    record()
 }
 
 /// Weak, because a parameter's next value is computed from its uses.

@@ -33,8 +33,12 @@ impl State {
         prefers_host: bool,
         placement: Option<Placement>,
     ) -> Result<State> {
-        let whole = placement.clone().filter(|_| value.rank() >= 2 && value.numel() > 0);
-        let whole = whole.map(|placement| Whole { placement, shape: value.shape().to_vec() });
+        let whole = match placement.clone() {
+            Some(placement) if value.rank() >= 2 && value.numel() > 0 => {
+                Some(Whole { placement, shape: value.shape().to_vec() })
+            }
+            _ => None,
+        };
         let own = own_part(whole.as_ref(), value);
         let mut state = State::new(&mut value.device().engine(), &own, prefers_host)?;
         (state.placement, state.whole) = (placement, whole);
@@ -44,7 +48,10 @@ impl State {
 
 #[track_caller]
 fn own_part(whole: Option<&Whole>, value: &Tensor) -> Tensor {
-    whole.map_or_else(|| value.clone(), |whole| whole.placement.sharding.share_of(value))
+    match whole {
+        Some(whole) => whole.placement.sharding.share_of(value),
+        None => value.clone(),
+    }
 }
 
 impl Variable {
@@ -60,8 +67,10 @@ impl Variable {
     /// The ranks that it is [sharded](crate::sharded) among, if it is.
     pub fn sharding(&self) -> Option<Sharding> {
         let state = self.state();
-        let is_sharded = state.whole.is_some() || state.packed.is_some();
-        state.placement.as_ref().filter(|_| is_sharded).map(|it| it.sharding.clone())
+        if state.whole.is_none() && state.packed.is_none() {
+            return None;
+        }
+        Some(state.placement.as_ref()?.sharding.clone())
     }
 
     /// The elements, in row-major order, that this rank holds: all, unless it is sharded.

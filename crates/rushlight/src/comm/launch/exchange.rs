@@ -2,14 +2,12 @@
 
 use std::fmt;
 
+use super::rendezvous::{MOST_BYTES, Rendezvous};
 use super::socket::Waiting;
-use super::{Meeting, port, store};
+use super::{port, store};
 use crate::comm::{Buffers, Operation, Pattern, Transport, failure, threads};
-use crate::engine::lock;
+use crate::sync::lock;
 use crate::{Device, Error, Result};
-
-/// The longest message.
-pub(super) const MOST_BYTES: usize = 1024;
 
 /// One rank's means of getting a short message from rank 0 before any transport is up, as NCCL
 /// needs for its id. It has no deadline: a [`Transport`] that uses it cancels it when aborted.
@@ -24,7 +22,7 @@ pub struct Exchange {
 }
 
 pub(super) enum Way {
-    Network(Meeting),
+    Network(Rendezvous),
     /// A transport on the host's memory, which is closed afterwards.
     Carrier(Box<dyn Transport>),
 }
@@ -61,7 +59,7 @@ impl Exchange {
     #[track_caller]
     pub fn share(&self, message: &[u8], device: &Device) -> Result<Vec<u8>> {
         assert!(message.len() <= MOST_BYTES, "a start-up message has at most {MOST_BYTES} bytes");
-        let (place, mut output) = ((self.rank, self.size), message.to_vec());
+        let mut output = message.to_vec();
         match &self.way {
             Way::Carrier(carrier) => {
                 carrier.connect(device)?;
@@ -69,10 +67,10 @@ impl Exchange {
                 carrier.run(operation, Buffers::Host { input: message, output: &mut output })?;
                 carrier.close()?;
             }
-            Way::Network(meeting) => {
-                let share = if meeting.is_store { store::share } else { port::share };
-                share(meeting, place, &mut output, &self.waiting).map_err(|error| {
-                    let Meeting { host, port, .. } = meeting;
+            Way::Network(rendezvous) => {
+                let share = if rendezvous.is_store { store::share } else { port::share };
+                share(rendezvous, &mut output, &self.waiting).map_err(|error| {
+                    let Rendezvous { host, port, .. } = rendezvous;
                     failure(format!("the exchange at {host}:{port}: {error}"))
                 })?;
                 lock(&self.waiting.awaited).clear();

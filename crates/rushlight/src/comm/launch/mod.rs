@@ -2,14 +2,16 @@
 
 mod exchange;
 mod port;
+mod rendezvous;
 mod slurm;
 mod socket;
 mod store;
 
 pub use self::exchange::Exchange;
 use self::exchange::Way;
-use super::{Transport, mpi};
-use crate::nn::invalid;
+use self::rendezvous::Rendezvous;
+use super::Transport;
+use crate::error::invalid;
 use crate::{Device, Error, ErrorKind, Result};
 
 const MOST_RANKS: usize = 1 << 16;
@@ -38,18 +40,7 @@ pub struct Launch {
     local_rank: usize,
     local_size: usize,
     /// Absent where only MPI can carry the start-up exchange.
-    meeting: Option<Meeting>,
-}
-
-/// Where rank 0 can be reached.
-#[derive(Clone, Debug)]
-struct Meeting {
-    host: String,
-    port: u16,
-    /// Whether the launcher serves a store there. If not, rank 0 opens the port.
-    is_store: bool,
-    /// What tells this job from others.
-    token: String,
+    rendezvous: Option<Rendezvous>,
 }
 
 impl Launch {
@@ -83,12 +74,15 @@ impl Launch {
         }
         let local_rank = number(names[2])?.or(number("SLURM_LOCALID")?).unwrap_or(rank);
 
-        let nodes = text("SLURM_STEP_NODELIST").filter(|_| launcher == "srun");
-        let host = text("MASTER_ADDR").or_else(|| nodes.as_deref().map(first_host));
+        let mut host = text("MASTER_ADDR");
+        if host.is_none() && launcher == "srun" {
+            host = text("SLURM_STEP_NODELIST").map(|nodes| slurm::first_host(&nodes));
+        }
         let job_port = number("SLURM_JOB_ID")?.map(|job| 20_000 + job % 10_000);
         let port = number("MASTER_PORT")?.or(job_port).unwrap_or(29_500);
-        let port = u16::try_from(port).ok().filter(|&port| port > 0);
-        let port = port.ok_or_else(|| invalid("MASTER_PORT must be between 1 and 65535"))?;
+        let Ok(port @ 1..) = u16::try_from(port) else {
+            return Err(invalid("MASTER_PORT must be between 1 and 65535"));
+        };
         // Each machine's torchrun may have been started by an srun of its own.
         let ids: &[&str] = match launcher {
             "torchrun" => &["SLURM_JOB_ID", "TORCHELASTIC_RUN_ID"],
@@ -97,14 +91,14 @@ impl Launch {
         let ids = Vec::from_iter(ids.iter().map(|name| text(name).unwrap_or_default()));
         let token = text("RUSHLIGHT_JOB_TOKEN").unwrap_or_else(|| ids.join("/"));
         let is_store = text("TORCHELASTIC_USE_AGENT_STORE").is_some_and(|it| it == "True");
-        let meeting = host.map(|host| Meeting { host, port, is_store, token });
+        let rendezvous = host.map(|host| Rendezvous { host, port, is_store, token, rank, size });
         // Slurm writes a list such as `4(x2),3`.
         let counted = |name: &&str| {
             let text = variable(name)?;
             text.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
         };
         let local_size = LOCAL_SIZES.iter().find_map(counted).unwrap_or(local_rank + 1);
-        Ok(Some(Launch { launcher, rank, size, local_rank, local_size, meeting }))
+        Ok(Some(Launch { launcher, rank, size, local_rank, local_size, rendezvous }))
     }
 
     /// `torchrun`, `mpirun` or `srun`.
@@ -151,8 +145,8 @@ impl Launch {
     /// The way for the ranks to find each other: torchrun's store, a port that rank 0 opens at
     /// `MASTER_ADDR` or on Slurm's first node, or else MPI.
     pub fn exchange(&self) -> Result<Exchange> {
-        let way = match &self.meeting {
-            Some(meeting) => Way::Network(meeting.clone()),
+        let way = match &self.rendezvous {
+            Some(rendezvous) => Way::Network(rendezvous.clone()),
             None if self.launcher == "torchrun" => return Err(invalid("MASTER_ADDR is not set")),
             None => Way::Carrier(mpi(self)?),
         };
@@ -160,23 +154,22 @@ impl Launch {
     }
 }
 
-/// The first host of a list such as `gpu[03-05,09],big1`.
-fn first_host(list: &str) -> String {
-    let (mut host, mut rest) = (String::new(), list);
-    while let Some((start, range)) = rest.split_once('[').filter(|(start, _)| !start.contains(','))
-    {
-        let (numbers, after) = range.split_once(']').unwrap_or((range, ""));
-        host.extend([start].into_iter().chain(numbers.split([',', '-']).next()));
-        rest = after;
-    }
-    host + rest.split(',').next().unwrap_or("")
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn the_first_host_of_a_list_keeps_its_zeros() {
-        let lists = ["a", "a1,b[2-3]", "gpu[03-05,09],big1", "r[1,2]n[007-9]x,b"];
-        assert_eq!(lists.map(super::first_host), ["a", "a1", "gpu03", "r1n007x"]);
-    }
+/// This rank's end of the MPI job that `launch` describes, on the host's memory. It is an error in a
+/// build without the `mpi` feature.
+///
+/// A process can have only one. MPI cannot cancel an operation, so two seconds after its
+/// communicator fails, the process exits with status 1.
+pub fn mpi(launch: &Launch) -> Result<Box<dyn Transport>> {
+    #[cfg(feature = "mpi")]
+    return Ok(Box::new(super::transports::Mpi::new(launch.rank(), launch.size())));
+    #[cfg(not(feature = "mpi"))]
+    Err(Error::new(
+        ErrorKind::Unavailable,
+        format!(
+            "{} started {} ranks, but this build has no MPI. Build it with `--features mpi`, or on \
+             NVIDIA GPUs set MASTER_ADDR and MASTER_PORT",
+            launch.launcher(),
+            launch.size()
+        ),
+    ))
 }

@@ -6,9 +6,9 @@
 use std::io::{self, Read, Write};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, ToSocketAddrs};
 
-use super::Meeting;
+use super::rendezvous::Rendezvous;
 use super::socket::{Waiting, is_transient};
-use crate::engine::lock;
+use crate::sync::lock;
 
 /// It ends with the protocol's version.
 const MAGIC: &[u8; 8] = b"RUSHLT\0\x01";
@@ -20,21 +20,21 @@ const REFUSED: u8 = b'N';
 const MOST_CALLERS: usize = 256;
 
 pub(super) fn share(
-    meeting: &Meeting,
-    (rank, size): (usize, usize),
+    rendezvous: &Rendezvous,
+
     message: &mut [u8],
     waiting: &Waiting,
 ) -> io::Result<()> {
-    if meeting.token.len() > TOKEN_BYTES {
+    if rendezvous.token.len() > TOKEN_BYTES {
         return Err(io::Error::other(format!("the job's token has over {TOKEN_BYTES} bytes")));
     }
-    if rank == 0 {
-        return serve(meeting, size, message, waiting);
+    if rendezvous.rank == 0 {
+        return serve(rendezvous, message, waiting);
     }
     *lock(&waiting.awaited) = vec![0];
     loop {
-        let (mut stream, mut verdict) = (waiting.connect(meeting)?, [0]);
-        let greeted = stream.write_all(&greeting(meeting, rank, size));
+        let (mut stream, mut verdict) = (waiting.connect(rendezvous)?, [0]);
+        let greeted = stream.write_all(&greeting(rendezvous, rendezvous.rank));
         // A crowded rank 0 may have dropped the connection.
         if greeted.and_then(|()| waiting.read(&stream, &mut verdict)).is_err() {
             waiting.pause()?;
@@ -49,27 +49,31 @@ pub(super) fn share(
     }
 }
 
-fn greeting(meeting: &Meeting, rank: usize, size: usize) -> Vec<u8> {
-    let mut greeting = [MAGIC, meeting.token.as_bytes()].concat();
+fn greeting(rendezvous: &Rendezvous, rank: usize) -> Vec<u8> {
+    let mut greeting = [MAGIC, rendezvous.token.as_bytes()].concat();
     greeting.resize(MAGIC.len() + TOKEN_BYTES, 0);
-    greeting.extend([rank, size].into_iter().flat_map(|number| (number as u32).to_le_bytes()));
+    greeting.extend(
+        [rank, rendezvous.size].into_iter().flat_map(|number| (number as u32).to_le_bytes()),
+    );
     greeting
 }
 
-fn serve(meeting: &Meeting, size: usize, message: &[u8], waiting: &Waiting) -> io::Result<()> {
-    let listener = TcpListener::bind(&own_addresses(meeting)?[..]).map_err(|error| {
+fn serve(rendezvous: &Rendezvous, message: &[u8], waiting: &Waiting) -> io::Result<()> {
+    let listener = TcpListener::bind(&own_addresses(rendezvous)?[..]).map_err(|error| {
         io::Error::other(format!(
             "rank 0 cannot listen there ({error}); check MASTER_ADDR and MASTER_PORT"
         ))
     })?;
     listener.set_nonblocking(true)?;
-    let (mut missing, mut callers): (Vec<usize>, Vec<(TcpStream, Vec<u8>)>) =
-        ((1..size).collect(), Vec::new());
+    let mut missing: Vec<usize> = (1..rendezvous.size).collect();
+    let mut callers: Vec<(TcpStream, Vec<u8>)> = Vec::new();
     while !missing.is_empty() {
         lock(&waiting.awaited).clone_from(&missing);
         waiting.pause()?;
         for stream in listener.incoming().map_while(Result::ok).take(MOST_CALLERS) {
-            callers.extend(stream.set_nonblocking(true).ok().map(|()| (stream, Vec::new())));
+            if stream.set_nonblocking(true).is_ok() {
+                callers.push((stream, Vec::new()));
+            }
         }
         callers.retain_mut(|(stream, heard)| {
             let wanted = (GREETING_BYTES - heard.len()) as u64;
@@ -79,7 +83,7 @@ fn serve(meeting: &Meeting, size: usize, message: &[u8], waiting: &Waiting) -> i
             }
             let rank = u32::from_le_bytes(heard[GREETING_BYTES - 8..].as_chunks().0[0]) as usize;
             // Every byte is compared, so that the time tells nothing about the token.
-            let expected = greeting(meeting, rank, size);
+            let expected = greeting(rendezvous, rank);
             let difference = heard.iter().zip(expected).fold(0, |all, (a, b)| all | (a ^ b));
             if difference != 0 || !missing.contains(&rank) {
                 drop(stream.write_all(&[REFUSED]));
@@ -95,11 +99,14 @@ fn serve(meeting: &Meeting, size: usize, message: &[u8], waiting: &Waiting) -> i
 
 /// Only the address that the others were told. Debian maps a machine's own name to 127.0.1.1, which
 /// says nothing of where they will call, so that one stands for all of the machine's addresses.
-fn own_addresses(meeting: &Meeting) -> io::Result<Vec<SocketAddr>> {
-    let is_name = meeting.host.parse::<IpAddr>().is_err();
-    let widen = |address: SocketAddr| match address.ip() == Ipv4Addr::new(127, 0, 1, 1) && is_name {
-        true => SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port())),
-        false => address,
+fn own_addresses(rendezvous: &Rendezvous) -> io::Result<Vec<SocketAddr>> {
+    let is_name = rendezvous.host.parse::<IpAddr>().is_err();
+    let widen = |address: SocketAddr| {
+        if is_name && address.ip() == Ipv4Addr::new(127, 0, 1, 1) {
+            SocketAddr::from((Ipv4Addr::UNSPECIFIED, address.port()))
+        } else {
+            address
+        }
     };
-    Ok((&*meeting.host, meeting.port).to_socket_addrs()?.map(widen).collect())
+    Ok((&*rendezvous.host, rendezvous.port).to_socket_addrs()?.map(widen).collect())
 }

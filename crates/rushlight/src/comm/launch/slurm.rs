@@ -1,4 +1,4 @@
-//! Telling one of `srun`'s tasks from a lone command that has only inherited their variables.
+//! Reading Slurm's variables. A lone command may inherit those of one of `srun`'s tasks.
 
 use std::fs;
 
@@ -58,9 +58,29 @@ impl Process {
     }
 }
 
+/// The first host of a list such as `gpu[03-05,09],big1`.
+pub(super) fn first_host(list: &str) -> String {
+    let (mut host, mut rest) = (String::new(), list);
+    while let Some((start, range)) = rest.split_once('[')
+        && !start.contains(',')
+    {
+        let (numbers, after) = range.split_once(']').unwrap_or((range, ""));
+        host += start;
+        host += numbers.split([',', '-']).next().unwrap_or("");
+        rest = after;
+    }
+    host + rest.split(',').next().unwrap_or("")
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn the_first_host_of_a_list_keeps_its_zeros() {
+        let lists = ["a", "a1,b[2-3]", "gpu[03-05,09],big1", "r[1,2]n[007-9]x,b"];
+        assert_eq!(lists.map(first_host), ["a", "a1", "gpu03", "r1n007x"]);
+    }
 
     #[test]
     fn the_task_that_slurm_started_tells_a_typed_command_from_a_rank() {

@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use super::Meeting;
+use super::rendezvous::Rendezvous;
 
 const PAUSE: Duration = Duration::from_millis(10);
 /// The longest that one call blocks.
@@ -35,8 +35,8 @@ impl Waiting {
     }
 
     /// Tries until someone listens.
-    pub fn connect(&self, meeting: &Meeting) -> io::Result<TcpStream> {
-        let addresses: Vec<_> = (&*meeting.host, meeting.port).to_socket_addrs()?.collect();
+    pub fn connect(&self, rendezvous: &Rendezvous) -> io::Result<TcpStream> {
+        let addresses: Vec<_> = (&*rendezvous.host, rendezvous.port).to_socket_addrs()?.collect();
         loop {
             for address in &addresses {
                 // Trying a local port over and over can connect a socket to itself.

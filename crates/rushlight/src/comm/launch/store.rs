@@ -7,10 +7,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Write};
 use std::net::TcpStream;
 
-use super::Meeting;
-use super::exchange::MOST_BYTES;
+use super::rendezvous::{MOST_BYTES, Rendezvous};
 use super::socket::Waiting;
-use crate::engine::lock;
+use crate::sync::lock;
 
 /// The first byte of each query of PyTorch's `TCPStore`.
 const VALIDATE: u8 = 0;
@@ -22,15 +21,18 @@ const PRESENT: u8 = 0;
 const NAME_BYTES: usize = 16;
 
 pub(super) fn share(
-    meeting: &Meeting,
-    (rank, size): (usize, usize),
+    rendezvous: &Rendezvous,
+
     message: &mut [u8],
     waiting: &Waiting,
 ) -> io::Result<()> {
-    let store = Store { stream: waiting.connect(meeting)?, token: &meeting.token, waiting };
+    let store = Store { stream: waiting.connect(rendezvous)?, token: &rendezvous.token, waiting };
     (&store.stream).write_all(&[&[VALIDATE][..], &VALIDATION_NUMBER.to_ne_bytes()].concat())?;
     let name = format!("{:016x}", RandomState::new().hash_one(std::process::id()));
-    if rank == 0 { answer(&store, &name, size, message) } else { ask(&store, &name, rank, message) }
+    match rendezvous.rank {
+        0 => answer(&store, &name, rendezvous.size, message),
+        rank => ask(&store, &name, rank, message),
+    }
 }
 
 fn answer(store: &Store<'_>, name: &str, size: usize, message: &[u8]) -> io::Result<()> {

@@ -14,7 +14,7 @@ use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Equivalenc
 
 use super::on_host;
 use crate::comm::{Buffers, Operation, Pattern, ReduceOp, Transport, failure};
-use crate::engine::lock;
+use crate::sync::lock;
 use crate::{DType, Device, Error, Result};
 
 /// The time that a program gets to report a failure and end by itself.
@@ -26,7 +26,7 @@ const MOST_ELEMENTS: usize = 1 << 30;
 const DATA_TAG: i32 = 0;
 const ROLL_CALL_TAG: i32 = 1;
 
-pub(super) struct Mpi {
+pub(in crate::comm) struct Mpi {
     rank: usize,
     size: usize,
     universe: Mutex<Option<Universe>>,
@@ -70,9 +70,9 @@ impl Mpi {
             while !missing.is_empty() {
                 missing.retain(|&peer| {
                     let found = process(peer).immediate_matched_probe_with_tag(ROLL_CALL_TAG);
-                    found
-                        .map(|(message, _)| message.matched_receive_into(&mut [0_u8; 0][..]))
-                        .is_none()
+                    let Some((message, _)) = found else { return true };
+                    message.matched_receive_into(&mut [0_u8; 0][..]);
+                    false
                 });
                 lock(&self.awaited).clone_from(&missing);
                 self.pause(began);

@@ -5,8 +5,8 @@ use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use super::on_host;
 use crate::comm::{Buffers, Operation, Pattern, ReduceOp, Transport, failure};
-use crate::engine::lock;
-use crate::nn::invalid;
+use crate::error::invalid;
+use crate::sync::lock;
 use crate::{DType, Device, Error, Result};
 
 /// A transport for each of `size` ranks in this process, in the order of rank. Their devices may be
@@ -59,7 +59,9 @@ impl Threads {
                 let letters = peers.iter().filter_map(|&it| board.letters[rank][it].pop_front());
                 return Ok(letters.collect());
             }
-            board.failure.clone().map_or(Ok(()), Err)?;
+            if let Some(error) = &board.failure {
+                return Err(error.clone());
+            }
             if let Some(gone) = board.awaited[rank].iter().find(|&&peer| board.has_left[peer]) {
                 return Err(failure(format!("rank {gone} has left")));
             }
@@ -87,7 +89,10 @@ impl Transport for Threads {
 
     fn run(&self, operation: Operation, buffers: Buffers<'_>) -> Result<()> {
         let ((input, output), rank) = (on_host(buffers)?, self.rank);
-        let peers = operation.peer().map_or_else(|| (0..self.size).collect(), |peer| vec![peer]);
+        let peers = match operation.peer() {
+            Some(peer) => vec![peer],
+            None => (0..self.size).collect(),
+        };
         let own = Arc::new((operation.describe(rank), input.to_vec()));
         let letters = self.swap(&own, &peers)?;
         if let Some((peer, other)) = peers.iter().zip(&letters).find(|(_, it)| it.0 != own.0) {

@@ -238,10 +238,4 @@ impl Tensor {
         let turned = [&a * &cos - &b * &sin, &b * &cos + &a * &sin];
         Tensor::cat(&turned.map(|half| half.to(self.dtype())), last)
     }
-
-    /// One result of an op that has several.
-    #[track_caller]
-    pub(crate) fn part(&self, position: usize, shape: &[usize], dtype: DType) -> Tensor {
-        Tensor::record(Op::Part(position), &[self], shape.into(), dtype)
-    }
 }

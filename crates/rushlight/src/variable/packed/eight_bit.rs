@@ -3,7 +3,7 @@
 use half::{bf16, f16};
 use rushlight_ir::graph::{Composite, Op};
 
-use crate::nn::invalid;
+use crate::error::invalid;
 use crate::variable::Placement;
 use crate::{DType, Device, Result, Tensor, Variable};
 

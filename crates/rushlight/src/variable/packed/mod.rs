@@ -1,9 +1,11 @@
 //! The forms in which a frozen parameter is held in fewer bits.
 
-use super::Variable;
-use crate::Tensor;
-use crate::eight_bit::EightBit;
-use crate::four_bit::Nibbles;
+mod eight_bit;
+mod nibbles;
+
+pub(super) use self::eight_bit::EightBit;
+pub(super) use self::nibbles::Nibbles;
+use crate::{Tensor, Variable};
 
 pub(crate) enum Packed {
     Four(Nibbles),
