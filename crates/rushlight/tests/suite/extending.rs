@@ -34,9 +34,8 @@ impl Block {
 }
 
 fn gradients_through(blocks: &[Block], x: &Tensor, recomputes: bool) -> Vec<Tensor> {
-    let next = |x: Tensor, block: &Block| match recomputes {
-        true => recompute(|| block.forward(&x)),
-        false => block.forward(&x),
+    let next = |x: Tensor, block: &Block| {
+        if recomputes { recompute(|| block.forward(&x)) } else { block.forward(&x) }
     };
     let gradients = blocks.iter().fold(x.clone(), next).square().mean().backward();
     gradients.iter().map(|(_, gradient)| gradient.clone()).collect()

@@ -108,7 +108,10 @@ fn update(weight: &Parameter) {
 fn a_step_that_fails_before_its_launch_can_be_tried_again() {
     let expected = parameter(&[1.], [1, 1], &oracle());
     (0..2).for_each(|_| update(&expected));
-    for stage in [Stage::Compile, Stage::Prepare] {
+    for (stage, kind, words) in [
+        (Stage::Compile, ErrorKind::Unsupported, "compiling failed"),
+        (Stage::Prepare, ErrorKind::OutOfMemory, "out of memory"),
+    ] {
         let (device, failure) = unreliable();
         let weight = parameter(&[1.], [1, 1], &device);
         device.step(|| update(&weight)).unwrap();
@@ -117,7 +120,7 @@ fn a_step_that_fails_before_its_launch_can_be_tried_again() {
         let before = held.to_vec::<f32>().unwrap();
 
         failure.at(stage);
-        assert!(device.step(|| update(&weight)).is_err());
+        assert_fails(device.step(|| update(&weight)), kind, words);
         assert_exact(&weight.tensor(), &before);
         device.step(|| update(&weight)).unwrap();
         assert_close(&weight.tensor(), &expected.tensor().to_vec().unwrap());
@@ -135,7 +138,8 @@ fn a_step_that_panics_is_taken_back() {
         update(&weight);
         no_grad(|| weight.tensor().reshape([5]))
     };
-    assert!(catch_unwind(AssertUnwindSafe(|| device.step(step))).is_err());
+    let panic = catch_unwind(AssertUnwindSafe(|| device.step(step))).unwrap_err();
+    assert_eq!(panic.downcast_ref::<String>().unwrap(), "cannot reshape [1, 1] to [5]");
     assert_eq!(device.random_state(), random_state);
     assert!(weight.tensor().requires_grad());
     assert_exact(&weight.tensor(), &[2.]);

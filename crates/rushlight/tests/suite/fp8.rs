@@ -42,7 +42,12 @@ fn relative_errors(actual: &[Tensor; 3], expected: &[Tensor; 3]) -> [f32; 3] {
 }
 
 fn gpus_with_fp8() -> impl Iterator<Item = Device> {
-    devices().into_iter().filter(|device| device.info().compute_capability() >= Some((8, 9)))
+    let mut gpus = devices();
+    gpus.retain(|device| device.info().compute_capability() >= Some((8, 9)));
+    if gpus.is_empty() {
+        println!("skipped: this needs a GPU with FP8");
+    }
+    gpus.into_iter()
 }
 
 #[test]

@@ -80,7 +80,10 @@ pub fn check_against_one_rank(comm: &Communicator) -> Result<()> {
                 let saved = comm.gather_state(&optimizer)?.map(|it| it.state_dict()).transpose()?;
                 optimizer = parallel.shard(|| adam(&model))?;
                 let blank = comm.gather_state(&optimizer)?;
-                blank.iter().zip(&saved).try_for_each(|(it, saved)| it.load_state_dict(saved))?;
+                assert_eq!([blank.is_some(), saved.is_some()], [comm.rank() == 0; 2]);
+                if let (Some(blank), Some(saved)) = (&blank, &saved) {
+                    blank.load_state_dict(saved)?;
+                }
                 comm.scatter_state(blank.as_ref(), &optimizer)?;
             }
         }
@@ -189,7 +192,9 @@ fn sharding_leaves_a_frozen_matrix_frozen_on_every_rank() {
         let model = network(0, comm.device())?;
         let mut parallel = DataParallel::new(comm, &model)?;
         model[1].weight().set_trainable(false);
-        parallel.shard(|| adam(&model))?;
+        let state = parallel.shard(|| adam(&model))?.store_shares(&std::env::temp_dir())?;
+        let has_state = |layer| state.names().any(|name| name == format!("{layer}.weight.exp_avg"));
+        assert_eq!([0, 1, 2, 3].map(has_state), [true, false, true, true]);
         Ok(Vec::from_iter(model.iter().map(|layer| layer.weight().is_trainable())))
     });
     assert_eq!(trainable, [[true, false, true, true]; 2]);

@@ -165,6 +165,7 @@ fn dropping_a_busy_communicator_releases_it_and_ends_its_handles() {
 
 #[test]
 fn workers_return_to_their_pool() {
+    // These are more than the pool has workers.
     for _ in 0..300 {
         ready_group(1);
     }
@@ -183,7 +184,9 @@ pub fn check_replacing_nccl(launch: &Launch, device: &Device) -> Result<()> {
     }
     thread::sleep(SHORT * if comm.rank() == 0 { 1 } else { 20 });
     comm.abort(cause("given up"));
-    lost.into_iter().for_each(|lost| assert_error(lost.item::<f32>(), &["given up"]));
+    if let Some(lost) = lost {
+        assert_error(lost.item::<f32>(), &["given up"]);
+    }
     drop(comm);
 
     let comm = Communicator::new(launch.transport(device)?, device, options.checked(true))?;

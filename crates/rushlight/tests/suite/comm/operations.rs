@@ -38,9 +38,11 @@ pub fn check_every_operation(comm: &Communicator) -> Result<()> {
 
     if rank > 0 {
         comm.send(&own, 0)?.wait()?;
-    }
-    for peer in comm.peers().filter(|_| rank == 0) {
-        assert_eq!(comm.receive([2], DType::F32, peer)?.wait()?.to_vec::<f32>()?, of_rank(peer));
+    } else {
+        for peer in comm.peers() {
+            let received = comm.receive([2], DType::F32, peer)?.wait()?;
+            assert_eq!(received.to_vec::<f32>()?, of_rank(peer));
+        }
     }
     assert_eq!(comm.broadcast_text(&"é".repeat(rank + 1), 0)?, "é");
     comm.barrier()?.wait()

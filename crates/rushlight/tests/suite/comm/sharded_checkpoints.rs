@@ -11,10 +11,10 @@ use rushlight::prelude::*;
 
 use super::sharded_weights::Network;
 use super::{cpus, on_devices, on_ranks, options};
-use crate::support::assert_error;
+use crate::support::{assert_error, file_names};
 
 fn open(folder: &Path, comm: &Communicator) -> Result<(Network, Checkpoints)> {
-    let (ranks, device) = (Some(comm.sharding()).filter(|it| it.ranks() > 1), comm.device());
+    let (ranks, device) = ((comm.size() > 1).then_some(comm.sharding()), comm.device());
     let alone = Checkpoints::new(folder, device)?;
     let checkpoints = match ranks {
         Some(ranks) => alone.among(ranks)?,
@@ -64,12 +64,10 @@ fn resume(folder: &Path, size: usize, step: usize) -> Vec<u64> {
     })
 }
 
-fn names(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).unwrap();
-    let mut names =
-        Vec::from_iter(entries.map(|it| it.unwrap().file_name().into_string().unwrap()));
-    names.sort();
-    names
+fn flip_last_bit(file: &Path) {
+    let mut bytes = fs::read(file).unwrap();
+    *bytes.last_mut().unwrap() ^= 1;
+    fs::write(file, bytes).unwrap();
 }
 
 #[test]
@@ -90,32 +88,27 @@ fn shares_count_only_once_all_are_whole_and_go_with_their_checkpoint() {
     let folder = temporary.path();
     save(folder, 3, &[1, 2, 3]);
     let kept = ["2.safetensors", "2.shares-0", "3.safetensors", "3.shares-0"];
-    assert_eq!(names(folder), kept.map(|name| format!("step-0000000{name}")));
+    assert_eq!(file_names(folder), kept.map(|name| format!("step-0000000{name}")));
     // As a kill leaves it before rank 0 has seen all shares.
     fs::remove_file(folder.join("step-00000003.safetensors")).unwrap();
     resume(folder, 2, 2);
     // The shares that count stay until those of the same step's next save do.
     save(folder, 2, &[2]);
-    assert_eq!(names(folder), ["step-00000002.safetensors", "step-00000002.shares-1"]);
+    assert_eq!(file_names(folder), ["step-00000002.safetensors", "step-00000002.shares-1"]);
     resume(folder, 3, 2);
 }
 
 #[test]
 fn all_ranks_pass_over_a_checkpoint_with_a_share_that_one_finds_damaged() {
-    let flip = |file: &Path| {
-        let mut bytes = fs::read(file).unwrap();
-        *bytes.last_mut().unwrap() ^= 1;
-        fs::write(file, bytes).unwrap();
-    };
     let remove = |file: &Path| fs::remove_file(file).unwrap();
     let swap = |file: &Path| _ = fs::copy(file.with_file_name("rank-0.safetensors"), file).unwrap();
-    for damage in [&flip as &dyn Fn(&Path), &remove, &swap] {
+    for damage in [&flip_last_bit as &dyn Fn(&Path), &remove, &swap] {
         let folder = tempfile::tempdir().unwrap();
         save(folder.path(), 2, &[1, 2]);
         damage(&folder.path().join("step-00000002.shares-0/rank-1.safetensors"));
         resume(folder.path(), 2, 1);
         assert_eq!(
-            names(folder.path())[2..],
+            file_names(folder.path())[2..],
             ["step-00000002.safetensors.damaged", "step-00000002.shares-0.damaged"]
         );
     }
@@ -148,10 +141,7 @@ fn a_checkpoint_that_was_renamed_keeps_its_shares() {
 fn every_rank_names_the_share_that_one_finds_damaged() {
     let folder = tempfile::tempdir().unwrap();
     save(folder.path(), 2, &[1]);
-    let file = folder.path().join("step-00000001.shares-0/rank-1.safetensors");
-    let mut bytes = fs::read(&file).unwrap();
-    *bytes.last_mut().unwrap() ^= 1;
-    fs::write(file, bytes).unwrap();
+    flip_last_bit(&folder.path().join("step-00000001.shares-0/rank-1.safetensors"));
     on_ranks(2, |comm| {
         let (model, mut checkpoints) = open(folder.path(), comm)?;
         let resumed = checkpoints.resume(&[("model", &model)]);

@@ -154,9 +154,12 @@ fn adapters_on_shares_of_four_bits_take_the_steps_of_one_rank() {
 fn a_weight_is_gathered_in_the_type_of_its_product_and_may_wait_on_the_host() {
     on_devices(&[testing::cramped(), testing::cramped()], options(), |comm| {
         let device = comm.device();
+        // Only on a small device is so small a weight worth the trip.
+        device.size_plans_for(Some(1 << 24));
         let [whole, shares] = [None, Some(comm.sharding())].map(|ranks| {
             device.seed(0);
             let layer = on_host(true, || sharded(ranks, || Linear::new(301, 203, device))).unwrap();
+            assert!(device.stats().host_bytes() >= 4 * 30_552);
             let x = Tensor::randn([4, 301], device);
             device.step(|| autocast(DType::BF16, || layer.forward(&x))).unwrap()
         });
@@ -254,9 +257,9 @@ fn a_rank_that_never_takes_the_step_is_an_error_within_the_timeout() {
         comm.wait_until_ready().unwrap();
         let loss = (comm.rank() == 0).then(|| model.summed_loss(0, 0..1).item::<f32>());
         met.wait();
-        loss.into_iter().for_each(|loss| {
-            assert_error(loss, &["all-gather", "timed out", "waiting for rank 1"])
-        });
+        if let Some(loss) = loss {
+            assert_error(loss, &["all-gather", "timed out", "waiting for rank 1"]);
+        }
     });
 }
 

@@ -73,7 +73,8 @@ fn the_loss_of_a_shared_device_reaches_both_sides() {
     let read = kept.read().and_then(|read| block_on(read.ready())?.to_vec::<f32>());
     let error = read.unwrap_err();
     assert!(error.kind() == ErrorKind::Device && error.to_string().contains("lost"), "{error}");
-    assert!(!device.is_usable() && device.synchronize().is_err());
+    assert!(!device.is_usable());
+    assert_eq!(device.synchronize().unwrap_err().kind(), ErrorKind::Device);
     gpu.poll(wgpu::PollType::wait_indefinitely()).ok();
     assert_eq!(told.try_recv(), Ok(wgpu::DeviceLostReason::Destroyed));
 }

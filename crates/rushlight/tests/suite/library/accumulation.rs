@@ -26,7 +26,7 @@ fn accumulate(
 #[test]
 fn uneven_and_wholly_ignored_micro_batches_sum_like_one_batch() {
     on_every_device(|device| {
-        let model = [parameter(&[0.0, 0.0], &[1, 2], device)?];
+        let model = [parameter(&[0.0, 0.0], [1, 2], device)];
         let mut accumulator = Accumulator::new(&model)?;
         let cases: [(&[&[i64]], f32); 4] = [
             (&[&[0], &[1, 1, 1]], 0.25),
@@ -46,7 +46,7 @@ fn uneven_and_wholly_ignored_micro_batches_sum_like_one_batch() {
 #[test]
 fn any_number_of_micro_batches_reuses_the_plans_of_two() {
     on_every_device(|device| {
-        let model = [parameter(&[0.0, 0.0], &[1, 2], device)?];
+        let model = [parameter(&[0.0, 0.0], [1, 2], device)];
         let mut accumulator = Accumulator::new(&model)?;
         accumulate(&mut accumulator, &model[0], &[&[0], &[1]])?;
         let misses = device.stats().plan_misses();
@@ -72,7 +72,7 @@ fn finishing_alone_records_and_allocates_nothing() -> Result<()> {
 #[test]
 fn nothing_of_an_earlier_step_reaches_the_next() {
     on_every_device(|device| {
-        let model = [[parameter(&[0.0], &[1], device)?], [parameter(&[0.0], &[1], device)?]];
+        let model = [[parameter(&[0.0], [1], device)], [parameter(&[0.0], [1], device)]];
         let mut accumulator = Accumulator::new(&model)?;
         accumulator.add(uniform_gradients(&model, f32::NAN));
         accumulator.clear();

@@ -11,7 +11,7 @@ fn assert_statistics(layer: &BatchNorm, mean: f32, variance: f32, batches: i64) 
 #[test]
 fn training_tracks_the_unbiased_variance_and_evaluation_uses_it() {
     on_every_device(|device| {
-        let (layer, batch) = (BatchNorm::new(1, device)?, tensor(&[2.0, 6.0], &[2, 1], device));
+        let (layer, batch) = (BatchNorm::new(1, device)?, floats(&[2.0, 6.0], [2, 1], device));
         assert_values(&layer.forward(&batch), &[-0.999999, 0.999999]);
         assert_statistics(&layer, 0.4, 1.7, 1);
         layer.eval();
@@ -24,7 +24,7 @@ fn training_tracks_the_unbiased_variance_and_evaluation_uses_it() {
 #[test]
 fn the_weight_and_the_bias_get_their_gradients() {
     on_every_device(|device| {
-        let (layer, batch) = (BatchNorm::new(1, device)?, tensor(&[2.0, 6.0], &[2, 1], device));
+        let (layer, batch) = (BatchNorm::new(1, device)?, floats(&[2.0, 6.0], [2, 1], device));
         let gradients = (layer.forward(&batch) * &batch).sum().backward();
         assert_values(gradients.get(layer.weight()).unwrap(), &[3.999995]);
         assert_values(gradients.get(layer.bias()).unwrap(), &[8.0]);
@@ -36,7 +36,7 @@ fn the_weight_and_the_bias_get_their_gradients() {
 fn a_batch_that_is_not_finite_leaves_the_statistics() {
     on_every_device(|device| {
         let layer = BatchNorm::new(1, device)?;
-        layer.forward(&tensor(&[f32::INFINITY, 6.0], &[2, 1], device));
+        layer.forward(&floats(&[f32::INFINITY, 6.0], [2, 1], device));
         assert_statistics(&layer, 0.0, 1.0, 1);
         Ok(())
     });
@@ -55,7 +55,7 @@ fn an_average_copies_the_statistics_and_the_count() {
         let (layer, copy) = (BatchNorm::new(1, device)?, BatchNorm::new(1, device)?);
         let mut average = WeightAverage::new(&layer, 0.999)?;
         device.step(|| {
-            layer.forward(&tensor(&[2.0, 6.0], &[2, 1], device));
+            layer.forward(&floats(&[2.0, 6.0], [2, 1], device));
             average.update();
         })?;
         copy.load_state_dict(&average.state_dict()?)?;

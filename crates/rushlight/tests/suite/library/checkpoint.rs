@@ -62,13 +62,6 @@ pub(super) fn saved_run(device: &Device) -> Result<(tempfile::TempDir, PathBuf)>
     Ok((folder, newest))
 }
 
-pub(super) fn files(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
-    let mut names: Vec<String> = entries.map(|name| name.into_string().unwrap()).collect();
-    names.sort();
-    names
-}
-
 fn check_continues_from_step_two(folder: &Path, device: &Device) -> Result<Resumed> {
     let mut run = Run::new(folder, device)?;
     let resumed = run.resume()?.unwrap();
@@ -207,7 +200,7 @@ fn a_damaged_checkpoint_does_not_push_out_whole_ones() -> Result<()> {
     run.save(3)?;
     run.checkpoints.wait()?;
     assert_eq!(
-        files(folder.path()),
+        file_names(folder.path()),
         ["step-00000003.safetensors", "step-00000009.safetensors.damaged"]
     );
 
@@ -248,7 +241,7 @@ fn saving_removes_old_checkpoints_and_stale_temporaries_and_nothing_else() -> Re
         "step-00000003.safetensors",
         "step-1.safetensors",
     ];
-    assert_eq!(files(folder.path()), kept);
+    assert_eq!(file_names(folder.path()), kept);
     Ok(())
 }
 
@@ -269,6 +262,6 @@ fn a_position_that_could_not_be_read_back_is_not_saved() -> Result<()> {
     let mut checkpoints = Checkpoints::new(folder.path(), &testing::oracle())?;
     checkpoints.save(1, &[], (0..200).fold(json!(0), |inner, _| json!([inner])))?;
     assert_error(checkpoints.wait(), &["recursion limit"]);
-    assert!(files(folder.path()).is_empty());
+    assert!(file_names(folder.path()).is_empty());
     Ok(())
 }

@@ -1,3 +1,5 @@
+use rushlight::nn::Lora;
+
 use super::*;
 
 #[test]
@@ -11,7 +13,7 @@ fn layers_start_as_in_pytorch() {
         let table = Embedding::new(100, 100, device)?.weight().tensor();
         assert_within(0.05, &[table.mean().item()?, table.square().mean().item()?], &[0.0, 1.0]);
         let norm = LayerNorm::new(2, device)?.eps(3.0);
-        assert_values(&norm.forward(&tensor(&[1.0, 3.0], &[1, 2], device)), &[-0.5, 0.5]);
+        assert_values(&norm.forward(&floats(&[1.0, 3.0], [1, 2], device)), &[-0.5, 0.5]);
         Ok(())
     });
 }
@@ -19,10 +21,10 @@ fn layers_start_as_in_pytorch() {
 #[test]
 fn a_linear_layer_takes_its_weight_output_first() {
     on_every_device(|device| {
-        let weight = parameter(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[3, 2], device)?;
-        let bias = parameter(&[10.0, 20.0, 30.0], &[3], device)?;
+        let weight = parameter(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [3, 2], device);
+        let bias = parameter(&[10.0, 20.0, 30.0], [3], device);
         let layer = Linear::from_parameters(weight.clone(), Some(bias.clone()))?;
-        assert_values(&layer.forward(&tensor(&[1.0, 2.0], &[1, 2], device)), &[15.0, 31.0, 47.0]);
+        assert_values(&layer.forward(&floats(&[1.0, 2.0], [1, 2], device)), &[15.0, 31.0, 47.0]);
         assert_error(Linear::from_parameters(bias, None), &["not [3]"]);
         assert_error(Linear::from_parameters(weight.clone(), Some(weight)), &["[3, 2] and [3, 2]"]);
         Ok(())
@@ -48,7 +50,7 @@ fn dropout_acts_only_in_training() {
 fn a_tied_weight_gets_the_gradient_of_both_uses_and_one_update() {
     on_every_device(|device| {
         let table = Embedding::new(2, 2, device)?;
-        table.weight().load(&tensor(&[1.0, 2.0, 3.0, 4.0], &[2, 2], device))?;
+        table.weight().load(&floats(&[1.0, 2.0, 3.0, 4.0], [2, 2], device))?;
         let head = Linear::from_parameters(table.weight().clone(), None)?;
         let mut optimizer = Sgd::new(&[&table as &dyn Module, &head])?.lr(1.0);
         let ids = Tensor::from_vec(vec![0_i64], [1], device);
@@ -58,4 +60,13 @@ fn a_tied_weight_gets_the_gradient_of_both_uses_and_one_update() {
         assert_values(&table.weight().tensor(), &[-4.0, -6.0, 2.0, 2.0]);
         Ok(())
     });
+}
+
+#[test]
+fn an_adapters_change_has_the_name_of_its_weight() -> Result<()> {
+    let layer = Linear::new(2, 2, &testing::oracle())?;
+    Lora::new(1).apply(&layer)?;
+    assert_eq!(names(Lora::changes(&layer)?), ["weight"]);
+    assert_eq!(names(Lora::changes(&[&layer])?), ["0.weight"]);
+    Ok(())
 }

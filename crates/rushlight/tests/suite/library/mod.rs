@@ -18,7 +18,7 @@ use rushlight::nn::{Buffer, Counter, Flag};
 use rushlight::prelude::*;
 use rushlight::{Result, testing};
 
-use crate::support::assert_error;
+use crate::support::{assert_error, file_names, floats, parameter};
 
 /// A module with an entry of every kind.
 #[derive(Module)]
@@ -46,14 +46,6 @@ fn on_every_device(test: impl Fn(&Device) -> Result<()>) {
     for device in testing::devices() {
         test(&device).unwrap_or_else(|error| panic!("on {device}: {error}"));
     }
-}
-
-fn tensor(values: &[f32], shape: &[usize], device: &Device) -> Tensor {
-    Tensor::from_vec(values.to_vec(), shape, device)
-}
-
-fn parameter(values: &[f32], shape: &[usize], device: &Device) -> Result<Parameter> {
-    Parameter::new(&tensor(values, shape, device))
 }
 
 /// Gradients that hold `value` in every element of every parameter.

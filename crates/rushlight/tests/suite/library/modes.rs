@@ -34,7 +34,8 @@ fn a_child_takes_the_mode_of_its_registry() -> Result<()> {
     registry.train();
     let late = Dropout::new(0.5);
     late.eval();
-    assert!(registry.insert("early", late.clone()).is_err() && !late.is_training());
+    assert_error(registry.insert("early", late.clone()), &["is used twice"]);
+    assert!(!late.is_training());
     registry.insert("late", late.clone())?;
     assert!(late.is_training());
     Ok(())
@@ -43,7 +44,7 @@ fn a_child_takes_the_mode_of_its_registry() -> Result<()> {
 #[test]
 fn no_grad_records_no_gradient_and_leaves_the_mode_alone() -> Result<()> {
     let device = testing::oracle();
-    let (layer, input) = (Linear::new(1, 1, &device)?, tensor(&[1.0], &[1, 1], &device));
+    let (layer, input) = (Linear::new(1, 1, &device)?, floats(&[1.0], [1, 1], &device));
     assert!(no_grad(|| layer.is_training() && !layer.forward(&input).requires_grad()));
     let _guard = layer.scoped_eval();
     assert!(layer.forward(&input).requires_grad());

@@ -6,10 +6,9 @@ use super::*;
 #[test]
 fn adamw_updates_a_parameter_made_from_a_transposed_view() {
     on_every_device(|device| {
-        let model =
-            [Parameter::new(&tensor(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], &[2, 3], device).t())?];
+        let model = [Parameter::new(&floats(&[1.0, 2.0, 3.0, 4.0, 5.0, 6.0], [2, 3], device).t())?];
         let mut gradients = Gradients::new();
-        gradients.insert(&model[0], tensor(&[1.0, -1.0, 1.0, 1.0, -1.0, -1.0], &[3, 2], device));
+        gradients.insert(&model[0], floats(&[1.0, -1.0, 1.0, 1.0, -1.0, -1.0], [3, 2], device));
         AdamW::new(&model)?.lr(0.1).weight_decay(0.0).step(gradients);
         assert_values(&model[0].tensor(), &[0.9, 4.1, 1.9, 4.9, 3.1, 6.1]);
         Ok(())
@@ -19,7 +18,7 @@ fn adamw_updates_a_parameter_made_from_a_transposed_view() {
 #[test]
 fn a_new_learning_rate_takes_effect_in_the_same_plan() {
     on_every_device(|device| {
-        let model = [parameter(&[1.0], &[1], device)?];
+        let model = [parameter(&[1.0], [1], device)];
         let mut optimizer = AdamW::new(&model)?;
         // Reading the state computes its first values, which has plans of its own.
         optimizer.state_dict()?;
@@ -40,10 +39,10 @@ fn a_new_learning_rate_takes_effect_in_the_same_plan() {
 fn bias_correction_stays_accurate_for_betas_near_one_and_at_zero() {
     on_every_device(|device| {
         for (first, second) in [(0.99999, 0.9999999), (0.0, 0.0), (0.91, 0.97)] {
-            let model = [parameter(&[0.0], &[1], device)?];
+            let model = [parameter(&[0.0], [1], device)];
             let mut optimizer = Adam::new(&model)?.lr(1.0).betas(first, second);
             for _ in 0..5 {
-                model[0].load(&tensor(&[0.0], &[1], device))?;
+                model[0].load(&floats(&[0.0], [1], device))?;
                 optimizer.step(uniform_gradients(&model, 1.0));
                 assert_within(3e-6, &model[0].tensor().to_vec()?, &[-1.0]);
             }
@@ -101,8 +100,8 @@ fn check_bad_steps<R: UpdateRule>(
     let mut optimizer = build(&model)?;
     let mut step = |gradient: f32, loss: f32| -> Result<_> {
         let mut gradients = uniform_gradients(&model[0], 1.0);
-        gradients.insert(model[0].bias().unwrap(), tensor(&[1.0, gradient], &[2], device));
-        gradients.set_loss(tensor(&[loss], &[], device));
+        gradients.insert(model[0].bias().unwrap(), floats(&[1.0, gradient], [2], device));
+        gradients.set_loss(floats(&[loss], [], device));
         let applied = device.step(|| optimizer.step(gradients).applied().clone())?;
         Ok((applied.item::<bool>()?, model.state_dict()?, optimizer.state_dict()?))
     };
@@ -130,7 +129,7 @@ fn a_loss_or_gradient_that_is_not_finite_changes_nothing() {
 #[test]
 fn a_users_rule_gets_clipped_gradients_and_named_state() {
     on_every_device(|device| {
-        let model = [parameter(&[1.0; 4], &[4], device)?];
+        let model = [parameter(&[1.0; 4], [4], device)];
         let mut optimizer = Optimizer::with_rule(&model, SignOfSum)?.lr(0.25).clip(1.0);
         assert_values(optimizer.step(uniform_gradients(&model, 3.0)).grad_norm(), &[6.0]);
         assert_values(&model[0].tensor(), &[0.75; 4]);
@@ -149,7 +148,7 @@ fn launches_to_update<R: UpdateRule>(
     let model = model.collect::<Result<Vec<_>>>()?;
     let mut gradients = Gradients::new();
     for layer in &model {
-        let input = tensor(&[1.0; 1024], &[32, 32], &device);
+        let input = floats(&[1.0; 1024], [32, 32], &device);
         device.step(|| autocast(DType::BF16, || layer.forward(&input)))?;
         gradients.insert(layer.weight(), input);
     }
@@ -174,11 +173,11 @@ fn a_parameter_costs_one_kernel_for_its_norm_and_one_for_its_state_and_bf16_copy
 #[test]
 fn an_update_reaches_the_copy_that_autocast_reads() {
     on_every_device(|device| {
-        let layer = Linear::from_parameters(parameter(&[1.0], &[1, 1], device)?, None)?;
+        let layer = Linear::from_parameters(parameter(&[1.0], [1, 1], device), None)?;
         let mut optimizer = AdamW::new(&layer)?.lr(0.25).weight_decay(0.0);
         for (scale, expected) in [(1.0, 1.0), (f32::NAN, 0.75), (1.0, 0.75), (1.0, 0.5)] {
             let output = device.step(|| {
-                let input = tensor(&[1.0], &[1, 1], device);
+                let input = floats(&[1.0], [1, 1], device);
                 let output = autocast(DType::BF16, || layer.forward(&input)).sum();
                 optimizer.step((&output * scale).backward());
                 output
@@ -192,7 +191,7 @@ fn an_update_reaches_the_copy_that_autocast_reads() {
 #[test]
 fn a_step_that_fails_before_its_launch_can_be_taken_again() -> Result<()> {
     let (device, failure) = testing::unreliable();
-    let model = [parameter(&[1.0], &[1], &device)?];
+    let model = [parameter(&[1.0], [1], &device)];
     let mut optimizer = AdamW::new(&model)?.lr(0.1);
     for (gradient, expected) in [(1.0, 0.9), (2.0, 0.803482), (-1.0, 0.761473)] {
         let mut step = || device.step(|| optimizer.step(uniform_gradients(&model, gradient)));
@@ -207,7 +206,7 @@ fn a_step_that_fails_before_its_launch_can_be_taken_again() -> Result<()> {
 #[test]
 fn a_reloaded_optimizer_continues_where_it_stopped() {
     on_every_device(|device| {
-        let model = [parameter(&[1.0], &[1], device)?];
+        let model = [parameter(&[1.0], [1], device)];
         let mut optimizer = AdamW::new(&model)?.lr(0.1);
         for (gradient, expected) in [(1.0, 0.9), (2.0, 0.803482)] {
             optimizer.step(uniform_gradients(&model, gradient));
@@ -239,8 +238,7 @@ fn a_bf16_parameter_has_f32_state() {
 fn frozen_parameters_have_no_state_until_a_refresh_takes_them_in() {
     on_every_device(|device| {
         let first_device = testing::oracle();
-        let model =
-            [parameter(&[1.0], &[1], &first_device)?, parameter(&[1.0], &[1], &first_device)?];
+        let model = [parameter(&[1.0], [1], &first_device), parameter(&[1.0], [1], &first_device)];
         model.freeze("1")?;
         let mut optimizer = AdamW::new(&model)?.lr(0.1);
         optimizer.step(uniform_gradients(&model, 1.0));
@@ -286,7 +284,7 @@ fn the_average_of_bf16_weights_is_kept_in_f32_and_copies_buffers() {
         bias.assign(&Tensor::ones([3], DType::BF16, device));
         let mut average = WeightAverage::new(&model, 0.999)?;
         bias.assign(&Tensor::full([3], 2.0, DType::BF16, device));
-        model.mean.assign(&tensor(&[0.4, 1.7, 0.0], &[3], device));
+        model.mean.assign(&floats(&[0.4, 1.7, 0.0], [3], device));
         model.batches.increment();
         model.warm.set(true);
         for _ in 0..100 {

@@ -8,7 +8,6 @@ use rushlight::checkpoint::{Checkpoints, Value, json};
 use rushlight::nn::StateDict;
 use rushlight::optim::WeightAverage;
 
-use super::checkpoint::files;
 use super::*;
 
 const FOLDER_VARIABLE: &str = "RUSHLIGHT_TEST_CHILD_FOLDER";
@@ -92,7 +91,7 @@ fn a_run_that_stops_at_and_inside_an_epoch_ends_like_an_unbroken_one() {
     }
     on_every_device(|device| {
         let folder = folder_for(broken.path(), device);
-        assert_eq!(files(&folder), ["step-00000005.safetensors", "step-00000007.safetensors"]);
+        assert_eq!(file_names(&folder), ["step-00000005.safetensors", "step-00000007.safetensors"]);
         let expected = train(&folder_for(unbroken.path(), device), device, STEPS)?;
         assert_eq!(train(&folder, device, STEPS)?, expected);
         Ok(())
@@ -119,7 +118,10 @@ fn a_write_that_runs_out_of_room_is_reported_and_leaves_the_last_checkpoints() -
         .args(["-c", r#"trap '' XFSZ; ulimit -f 1; exec "$0" "$@""#])
         .arg(env::current_exe().unwrap());
     run_as_child(&mut shell, folder.path());
-    assert_eq!(files(folder.path()), ["step-00000001.safetensors", "step-00000002.safetensors"]);
+    assert_eq!(
+        file_names(folder.path()),
+        ["step-00000001.safetensors", "step-00000002.safetensors"]
+    );
     assert_eq!(Run::new(folder.path(), &device)?.resume()?.unwrap().step(), 2);
     Ok(())
 }

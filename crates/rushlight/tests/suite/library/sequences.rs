@@ -86,7 +86,7 @@ fn attention_to_itself_is_attention_to_an_equal_sequence() {
     let mask = Tensor::ones([4, 4], DType::Bool, &device).tril(0);
     let apart = layer.forward(&x, &x.detach(), &x.detach(), &AttentionOptions::new().mask(&mask));
     assert_close(&packed, &apart.to_vec().unwrap());
-    assert!(MultiheadAttention::new(6, 4, &device).is_err());
+    assert_error(MultiheadAttention::new(6, 4, &device), &["does not make 4 equal heads"]);
 }
 
 #[test]

@@ -38,9 +38,9 @@ fn strict_loading_lists_every_misfit_and_lenient_loading_takes_the_rest() -> Res
     let model = Tracked::new(&device)?;
     let before = model.state_dict()?;
     let mut state = before.clone().rename(|name| Some(name.replace("warm", "cache")))?;
-    state.insert("layer.bias", &tensor(&[1.0, 2.0, 3.0], &[3], &device).to(DType::BF16))?;
+    state.insert("layer.bias", &floats(&[1.0, 2.0, 3.0], [3], &device).to(DType::BF16))?;
     state.insert("layer.weight", &Tensor::zeros([2, 3], DType::F32, &device))?;
-    state.insert("batches", &tensor(&[1.0], &[], &device))?;
+    state.insert("batches", &floats(&[1.0], [], &device))?;
     let misfits = [
         "`layer.weight` has shape [2, 3] where [3, 2] is needed",
         "`batches` is f32 where i64 is needed",
@@ -60,17 +60,17 @@ fn strict_loading_lists_every_misfit_and_lenient_loading_takes_the_rest() -> Res
 #[test]
 fn a_tied_weight_is_stored_once_and_loads_under_any_of_its_paths() -> Result<()> {
     let device = testing::oracle();
-    let weight = parameter(&[0.0], &[1], &device)?;
+    let weight = parameter(&[0.0], [1], &device);
     let model = [weight.clone(), weight.clone()];
     assert!(model.state_dict()?.names().eq(["0"]));
 
     let mut state = StateDict::new();
-    state.insert("1", &tensor(&[5.0], &[1], &device))?;
+    state.insert("1", &floats(&[5.0], [1], &device))?;
     model.load_state_dict(&state)?;
-    state.insert("0", &tensor(&[6.0], &[1], &device))?;
+    state.insert("0", &floats(&[6.0], [1], &device))?;
     assert_error(model.load_state_dict(&state), &["`0` and `1` are tied"]);
     assert_values(&weight.tensor(), &[5.0]);
-    state.insert("1", &tensor(&[6.0], &[1], &device))?;
+    state.insert("1", &floats(&[6.0], [1], &device))?;
     model.load_state_dict(&state)?;
     assert_values(&weight.tensor(), &[6.0]);
     Ok(())
@@ -92,12 +92,12 @@ fn loading_reaches_the_copy_that_autocast_reads() {
 #[test]
 fn replacing_a_buffer_checks_shape_dtype_and_device() -> Result<()> {
     let device = testing::oracle();
-    let buffer = Buffer::new(&tensor(&[1.0], &[1], &device))?;
-    assert_error(buffer.replace(&tensor(&[2.0], &[1, 1], &device)), &["[1]", "[1, 1]"]);
+    let buffer = Buffer::new(&floats(&[1.0], [1], &device))?;
+    assert_error(buffer.replace(&floats(&[2.0], [1, 1], &device)), &["[1]", "[1, 1]"]);
     assert_error(buffer.replace(&Tensor::arange(1, &device)), &["f32", "i64"]);
-    assert_error(buffer.replace(&tensor(&[2.0], &[1], &testing::oracle())), &["another device"]);
+    assert_error(buffer.replace(&floats(&[2.0], [1], &testing::oracle())), &["another device"]);
     assert_values(&buffer.tensor(), &[1.0]);
-    buffer.replace(&tensor(&[2.0], &[1], &device))?;
+    buffer.replace(&floats(&[2.0], [1], &device))?;
     assert_values(&buffer.tensor(), &[2.0]);
     Ok(())
 }

@@ -41,13 +41,13 @@ impl Module for Unchecked {
 #[test]
 fn the_derive_lists_structs_enums_and_containers_depth_first() -> Result<()> {
     let device = testing::oracle();
-    let scalar = || parameter(&[1.0], &[], &device);
+    let scalar = || parameter(&[1.0], [], &device);
     let network = Network {
         parts: vec![
             Part::Norm(LayerNorm::new(2, &device)?),
-            Part::Gated { gate: scalar()?, r#in: Some(Linear::without_bias(2, 2, &device)?) },
+            Part::Gated { gate: scalar(), r#in: Some(Linear::without_bias(2, 2, &device)?) },
             Part::Nothing,
-            Part::Pair(scalar()?, 0.5, Relu),
+            Part::Pair(scalar(), 0.5, Relu),
         ],
         head: Linear::without_bias(2, 5, &device)?,
         boxed: Box::new(Embedding::new(3, 2, &device)?),
@@ -224,7 +224,7 @@ fn freezing_selects_by_path_pattern_and_alias() -> Result<()> {
     assert_error(frozen_by("*.gamma"), &["no parameter matches `*.gamma`", "`0.0.weight`"]);
 
     model.freeze("*.weight")?;
-    let gradients = layers[0].forward(&tensor(&[1.0], &[1, 1], &device)).sum().backward();
+    let gradients = layers[0].forward(&floats(&[1.0], [1, 1], &device)).sum().backward();
     assert!(gradients.get(layers[0].weight()).is_none());
     assert!(gradients.get(layers[0].bias().unwrap()).is_some());
     Ok(())

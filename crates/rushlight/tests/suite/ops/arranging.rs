@@ -58,7 +58,7 @@ fn known_arrangements() {
     assert_integers(&Tensor::cat(&[x.zeros_like(), x.ones_like()], 0), &[0, 0, 0, 1, 1, 1]);
     assert_integers(&Tensor::eye(2, I64, &device), &[1, 0, 0, 1]);
     assert_exact(&Tensor::linspace(0.1, 0.7, 2, &device), &[0.1, 0.7]);
-    assert!(x.one_hot(3).to_bytes().is_err());
+    assert_error(x.one_hot(3).to_bytes(), &["3 is out of range"]);
 }
 
 #[test]
@@ -99,7 +99,8 @@ fn of_equal_indices_the_last_is_scattered_and_all_are_added() {
     });
     let device = oracle();
     let outside = integers(&[2], [1], &device);
-    assert!(Tensor::zeros([2], F32, &device).scatter(0, &outside, 1).to_bytes().is_err());
+    let scattered = Tensor::zeros([2], F32, &device).scatter(0, &outside, 1);
+    assert_error(scattered.to_bytes(), &["2 is out of range"]);
 }
 
 #[test]

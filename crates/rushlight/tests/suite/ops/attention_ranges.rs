@@ -161,7 +161,7 @@ fn check_on_cuda<const N: usize>(
     };
     for device in devices().into_iter().filter(|device| device.info().backend() == "cuda") {
         let usual = if device.info().preferred_dtype() == BF16 { BF16 } else { F16 };
-        for (sizes, dtype) in sizes.into_iter().zip([usual, F16]) {
+        for (sizes, dtype) in sizes.into_iter().zip([usual, F16].into_iter().cycle()) {
             let (actual, cpu) = (results(sizes, dtype, &device), Device::cpu().unwrap());
             assert!(actual == results(sizes, dtype, &device), "{sizes:?} varies from run to run");
             for (number, both) in actual.iter().zip(&results(sizes, dtype, &cpu)).enumerate() {

@@ -12,9 +12,12 @@ fn rows_are_put_where_their_indices_say() {
     let devices = devices();
     for (width, dtype) in [(3, F32), (64, BF16), (5, F16), (1, I32), (7, U8), (2, I64)] {
         check(&devices, &format!("{dtype} rows of {width}"), |inputs| {
-            let [base, rows] = [9, 4].map(|count| match dtype.is_float() {
-                true => inputs.float(&[count, width], dtype),
-                false => inputs.integer(&[count, width], dtype, 0..200),
+            let [base, rows] = [9, 4].map(|count| {
+                if dtype.is_float() {
+                    inputs.float(&[count, width], dtype)
+                } else {
+                    inputs.integer(&[count, width], dtype, 0..200)
+                }
             });
             let put = base.put_rows(&integers(&[8, -1, 0, 3], [4], &inputs.device), &rows);
             if dtype.is_float() { put.square() } else { put }

@@ -124,3 +124,27 @@ fn pieces_go_on_from_their_states() {
         assert_close(&Tensor::cat(&[start, rest], 0), &whole.to_vec().unwrap());
     });
 }
+
+#[test]
+fn results_that_are_read_one_by_one_are_those_of_one_step() {
+    on_every_device(|device| {
+        let shapes = [&[8, 1, 4][..], &[8, 1, 4], &[8, 1, 3], &[8, 1], &[8, 1]];
+        let all = device.step(|| shapes.map(|shape| Tensor::rand(shape, device) * -0.5)).unwrap();
+        let results = || {
+            let inputs = all.each_ref().map(Tensor::requiring_grad);
+            let [queries, keys, values, log_decays, log_strengths] = inputs.clone();
+            let rule = DeltaRule { queries, keys, values, log_decays, log_strengths };
+            let [ends, slots] = [8, 0].map(|number| integers(&[number], [1], device));
+            let states = Tensor::ones([1, 12], F32, device);
+            let loss = rule.scan(&starts_at(&[], 8, device)).square().sum();
+            no_grad(|| {
+                let continued = rule.continued(&states, &ends, &slots);
+                Vec::from_iter(continued.into_iter().chain(loss.grad(inputs.each_ref())))
+            })
+        };
+        let together = device.step(results).unwrap();
+        for (alone, expected) in results().iter().zip(&together) {
+            assert_close(alone, &expected.to_vec().unwrap());
+        }
+    });
+}

@@ -199,9 +199,12 @@ fn casts_between_all_types() {
         [0, 1, -1, 255, 256, 257, 2049, 16_777_217, 1 << 31, (1 << 32) + 5, i64::MAX, i64::MIN];
     let all = [F32, BF16, F16, I64, I32, U32, U8, Bool];
     for from in all {
-        let source = |device: &Device| match from.is_float() {
-            true => floats(&[&EXTREMES[..], &fractions].concat(), [24], device).to(from),
-            false => integers(&whole, [12], device).to(from),
+        let source = |device: &Device| {
+            if from.is_float() {
+                floats(&[&EXTREMES[..], &fractions].concat(), [24], device).to(from)
+            } else {
+                integers(&whole, [12], device).to(from)
+            }
         };
         let results = |device: &Device| {
             let source = device.step(|| source(device)).unwrap();

@@ -125,6 +125,6 @@ fn a_choice_out_of_range_fails_the_read() {
         let groups = Groups::new(&integers(&[1, 3], [2, 1], device), 3);
         let rows = Tensor::ones([2, 4], F32, device)
             .grouped_linear(&Tensor::ones([3, 2, 4], F32, device), &groups);
-        assert_error(rows.to_vec::<f32>(), &["3"]);
+        assert_error(rows.to_vec::<f32>(), &["3 is out of range"]);
     });
 }

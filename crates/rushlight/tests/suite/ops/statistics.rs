@@ -130,7 +130,8 @@ fn draws_are_the_same_on_every_device_and_have_their_distributions() {
 fn weights_that_give_no_distribution_fail_the_read() {
     on_every_device(|device| {
         for weights in [[0., 0.], [1., -1.], [1., f32::NAN], [1., f32::INFINITY]] {
-            assert!(floats(&weights, [2], device).multinomial(1, true).to_bytes().is_err());
+            let drawn = floats(&weights, [2], device).multinomial(1, true);
+            assert_error(drawn.to_bytes(), &["-1 is out of range"]);
         }
     });
 }

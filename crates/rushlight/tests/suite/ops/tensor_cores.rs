@@ -62,7 +62,10 @@ fn what_lies_past_a_factor_stays_out_of_its_sums() {
 /// Only a GPU takes its largest tile, and only for a product that is too large for the oracle.
 #[test]
 fn a_large_product_of_small_integers_is_exact() {
-    let Some(device) = wgpu_with_tensor_cores().filter(|_| !is_emulated()) else { return };
+    let Some(device) = wgpu_with_tensor_cores() else { return };
+    if is_emulated() {
+        return;
+    }
     let side = 2056;
     let values = Vec::from_iter((0..side * 200).map(|at| (at * at / 7 % 5) as f32 - 2.0));
     let flat = device.step(|| floats(&values, [side * 200], &device).to(F16)).unwrap();

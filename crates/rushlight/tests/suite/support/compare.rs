@@ -66,9 +66,12 @@ impl Values {
         };
         // Near zero, f16 has steps of a fixed size.
         let floor = if self.dtype == DType::F16 { floor + 2f32.powi(-24) } else { floor };
-        let floats_agree = |a: f32, e: f32| match e.is_finite() {
-            true => (a - e).abs() <= floor + share * e.abs(),
-            false => a == e || (a.is_nan() && e.is_nan()),
+        let floats_agree = |a: f32, e: f32| {
+            if e.is_finite() {
+                (a - e).abs() <= floor + share * e.abs()
+            } else {
+                a == e || (a.is_nan() && e.is_nan())
+            }
         };
         let difference = first_difference(&self.floats, &expected.floats, floats_agree)
             .or_else(|| first_difference(&self.integers, &expected.integers, |a, e| a == e))?;

@@ -4,6 +4,9 @@ mod check;
 mod compare;
 mod rng;
 
+use std::fs;
+use std::path::Path;
+
 use rushlight::prelude::*;
 use rushlight::{Result, testing};
 
@@ -77,4 +80,12 @@ pub fn assert_error<T>(result: Result<T>, pieces: &[&str]) {
         pieces.iter().all(|piece| message.contains(piece)),
         "{message:?} lacks one of {pieces:?}"
     );
+}
+
+/// The names in `folder`, sorted.
+pub fn file_names(folder: &Path) -> Vec<String> {
+    let entries = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().file_name());
+    let mut names: Vec<String> = entries.map(|name| name.into_string().unwrap()).collect();
+    names.sort();
+    names
 }
