@@ -103,7 +103,9 @@ fn banned_notes(dtype: DType) -> Vec<Note> {
         CUDNN_NUMERICAL_NOTE_WINOGRAD,
     ];
     // Tensor cores take f32 as TF32.
-    banned.extend((dtype == DType::F32).then_some(CUDNN_NUMERICAL_NOTE_TENSOR_CORE));
+    if dtype == DType::F32 {
+        banned.push(CUDNN_NUMERICAL_NOTE_TENSOR_CORE);
+    }
     banned
 }
 
@@ -223,7 +225,7 @@ impl ConvolutionPlan {
         workspace: Address,
         stream: &Stream,
     ) -> Result<()> {
-        // SAFETY: the caller's promise.
+        // SAFETY: the ids are in the order of the tensors, and the caller vouches for the memory.
         unsafe { self.0.execute(&IDS, &tensors, workspace, stream) }
     }
 }

@@ -92,9 +92,11 @@ impl Cudnn {
 
     fn with_handle<T>(&self, work: impl FnOnce(Opaque) -> Result<T>) -> Result<T> {
         let idle = lock(&self.idle_handles).pop();
-        // SAFETY: `out` is a valid place for the handle.
-        let create = || Raw::new(|out| self.check(unsafe { (self.api.cudnnCreate)(out) }));
-        let handle = idle.map_or_else(create, Ok)?;
+        let handle = match idle {
+            Some(handle) => handle,
+            // SAFETY: `out` is a valid place for the handle.
+            None => Raw::new(|out| self.check(unsafe { (self.api.cudnnCreate)(out) }))?,
+        };
         let result = work(handle.0);
         lock(&self.idle_handles).push(handle);
         result

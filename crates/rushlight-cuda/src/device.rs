@@ -1,6 +1,6 @@
 //! An opened GPU.
 
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Instant;
 
 use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
@@ -11,105 +11,17 @@ use rushlight_ir::plan::{Action, FusedMatmul, Matmul};
 use rushlight_ir::streams::{Marker, Streams};
 use rushlight_ir::{Backend, DType, Error, Graph, Plan, Result, Target};
 
-use crate::attention::Attentions;
-use crate::convolution::Convolutions;
-use crate::driver::{Card, Context};
-use crate::kernels::Gpu;
-use crate::matmul::{Cublas, CublasLibrary, FIRST_WITH_FP8, LibraryMatmul, Tuner};
-use crate::memory::{self, Allocation, Queue};
-use crate::modules::Modules;
-use crate::nvrtc::Nvrtc;
-use crate::ordering::{Access, Point, in_order};
+use crate::matmul::{FIRST_WITH_FP8, LibraryMatmul};
+use crate::memory::{self, Allocation, Queue, in_order};
+use crate::ordering::{Access, Point};
 use crate::program::CudaProgram;
-use crate::provider::{Site, choose};
-use crate::threads::{join, lock};
+use crate::provider::choose;
+use crate::shared::Shared;
 use crate::transfer::Transfers;
-use crate::{kernels, launch, libraries};
+use crate::{kernels, launch};
 
 /// What kernels, graphs and the pool's rounding add to the driver's count while a run goes on.
 const GROWTH_BYTES: usize = 400_000_000;
-/// A context has a stack for each thread that the GPU can hold, and a part that does not grow.
-const CONTEXT_BYTES: usize = 130_000_000;
-const CONTEXT_BYTES_PER_MULTIPROCESSOR: usize = 3_500_000;
-
-/// What all devices on one GPU share. It lasts as long as the process, because destroying a
-/// library's handle waits for the whole GPU, which would break another thread's graph capture.
-pub(crate) struct Shared {
-    pub context: Context,
-    /// The memory that the context took as it opened.
-    context_bytes: usize,
-    pub modules: Modules,
-    pub cublas: Cublas,
-    pub tuner: Tuner,
-    pub attention: Attentions,
-    pub convolution: Convolutions,
-}
-
-impl Shared {
-    fn of(card: &'static Card) -> Result<&'static Shared> {
-        static OPENED: Mutex<Vec<&Shared>> = Mutex::new(Vec::new());
-        let mut opened = lock(&OPENED);
-        if let Some(shared) = opened.iter().find(|open| open.context.card.device == card.device) {
-            return Ok(shared);
-        }
-        let (context, libraries) = join(|| Context::retain(card), || load_libraries(card));
-        let (context, (nvrtc, cublas)) = (context?, libraries?);
-        context.bind()?;
-        // The driver tells only what all programs hold together.
-        let taken = card.memory_bytes.saturating_sub(memory::free_bytes().unwrap_or(0));
-        let usual = CONTEXT_BYTES + CONTEXT_BYTES_PER_MULTIPROCESSOR * card.gpu.multiprocessors;
-        let shared = Box::leak(Box::new(Shared {
-            context,
-            context_bytes: taken.min(usual),
-            modules: Modules::new(context, nvrtc),
-            cublas: Cublas::new(cublas, card)?,
-            tuner: Tuner::new(context),
-            attention: Attentions::new(context, nvrtc.version.0),
-            convolution: Convolutions::new(context, nvrtc.version.0),
-        }));
-        opened.push(shared);
-        Ok(shared)
-    }
-}
-
-impl Site for Shared {
-    fn gpu(&self) -> Gpu {
-        self.context.card.gpu
-    }
-
-    fn memory_bytes(&self) -> usize {
-        self.context.card.memory_bytes
-    }
-
-    fn cudnn_declines_attention(
-        &self,
-        problem: &AttentionProblem,
-        with_gradient: bool,
-    ) -> Option<String> {
-        self.attention.decline(problem, with_gradient)
-    }
-
-    fn cudnn_declines_convolution(&self, problem: &ConvolutionProblem) -> Option<String> {
-        self.convolution.plan(problem).err().map(|error| error.to_string())
-    }
-}
-
-fn load_libraries(card: &Card) -> Result<(&'static Nvrtc, CublasLibrary)> {
-    let majors = libraries::usable_majors(card);
-    let mut failures = Vec::new();
-    for &major in majors {
-        match Nvrtc::load(major).and_then(|nvrtc| Ok((nvrtc, CublasLibrary::load(major)?))) {
-            Ok(libraries) => return Ok(libraries),
-            Err(error) => failures.push(error.to_string()),
-        }
-    }
-    Err(Error::Unavailable(format!(
-        "{} needs NVIDIA's CUDA libraries: {}. {}",
-        card.info.name,
-        failures.join("; "),
-        libraries::advice(majors[0])
-    )))
-}
 
 pub(crate) struct Device {
     pub shared: &'static Shared,
@@ -139,7 +51,8 @@ impl Device {
 
     /// The queue, with its context bound to the calling thread.
     pub fn queue(&self) -> Result<&Arc<Queue>> {
-        self.shared.context.bind().map(|()| &self.transfers.queue)
+        self.shared.context.bind()?;
+        Ok(&self.transfers.queue)
     }
 
     pub fn program(&self, plan: Plan) -> Result<CudaProgram> {
@@ -205,7 +118,8 @@ impl Backend for Device {
     }
 
     fn free_bytes(&self) -> Option<usize> {
-        self.shared.context.bind().ok().and_then(|()| memory::free_bytes())
+        self.shared.context.bind().ok()?;
+        memory::free_bytes()
     }
 
     fn room_bytes(&self) -> Option<usize> {

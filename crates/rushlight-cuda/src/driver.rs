@@ -59,7 +59,8 @@ impl<T> Copy for Raw<T> {}
 
 // SAFETY: we never dereference the pointer, and the libraries take it from any thread.
 unsafe impl<T> Send for Raw<T> {}
-// SAFETY: as above; the owners of handles that forbid concurrent use keep them behind a lock.
+// SAFETY: sharing only copies the pointer. The owners of handles that forbid concurrent use keep
+// them behind a lock.
 unsafe impl<T> Sync for Raw<T> {}
 
 impl<T> Raw<T> {

@@ -17,7 +17,7 @@ pub(crate) fn queue(
         event.record(stream).map(|()| event)
     };
     let has = |lane| turns.iter().any(|turn| turn.lane == lane);
-    let made = |lane| has(lane).then(|| Stream::new(main.context)).transpose();
+    let made = |lane| if has(lane) { Stream::new(main.context).map(Some) } else { Ok(None) };
     let (from_host, to_host) = (made(Lane::FromHost)?, made(Lane::ToHost)?);
     let other = |lane| match lane {
         Lane::Main => None,
@@ -30,13 +30,15 @@ pub(crate) fn queue(
     others.iter().try_for_each(|other| other.wait_for(&end_of(main)?))?;
 
     let mut is_awaited = vec![false; turns.len()];
-    turns.iter().flat_map(|turn| &turn.after).for_each(|&step| is_awaited[step] = true);
+    for &step in turns.iter().flat_map(|turn| &turn.after) {
+        is_awaited[step] = true;
+    }
     let mut ends: Vec<Option<Event>> = Vec::with_capacity(turns.len());
     let queued = turns.iter().enumerate().try_for_each(|(step, turn)| {
         let stream = other(turn.lane).unwrap_or(main);
         turn.after.iter().flat_map(|&step| &ends[step]).try_for_each(|end| stream.wait_for(end))?;
         launch(step, stream)?;
-        ends.push(is_awaited[step].then(|| end_of(stream)).transpose()?);
+        ends.push(if is_awaited[step] { Some(end_of(stream)?) } else { None });
         Ok(())
     });
     // Work that fails halfway still uses its buffers, whose release waits only for `main`.

@@ -10,19 +10,18 @@ use rushlight_ir::{Error, Plan, Result};
 
 use crate::attention::AttentionPlan;
 use crate::convolution::ConvolutionPlan;
-use crate::device::Shared;
 use crate::driver::{Address, Stream};
 use crate::kernels::{self, FewRows, Source};
 use crate::matmul::{self, Bench, LibraryMatmul};
 use crate::modules::Function;
-use crate::provider::{self, OwnKernels, Provider, Run, Site};
+use crate::own_kernels::OwnKernels;
+use crate::provider::{self, Provider, Site};
+use crate::run::{Resolve, Run};
+use crate::shared::Shared;
 use crate::threads::join;
 
 /// The first CUDA whose graphs keep the overlap of chained kernels.
 pub(crate) const FIRST_TO_CHAIN: (u32, u32) = (12, 3);
-
-/// The address of a place in the current run.
-pub(crate) type Resolve<'a> = &'a dyn Fn(Place) -> Address;
 
 /// What was prepared for a step.
 pub(crate) enum Launch {

@@ -9,7 +9,7 @@ use rushlight_ir::plan::BUFFER_ALIGNMENT;
 use rushlight_ir::{Error, Result};
 
 use crate::driver::{Address, Context, Event, Pinned, Raw, Stream, call, check, status};
-use crate::ordering::{Point, Uses};
+use crate::ordering::{Access, Point, Uses};
 use crate::threads::lock;
 
 type Pool = Raw<sys::CUmemPoolHandle_st>;
@@ -35,7 +35,7 @@ pub(crate) struct Queue {
 impl Queue {
     pub fn new(context: Context) -> Result<Arc<Queue>> {
         let main = Arc::new(Stream::new(context)?);
-        let pool = context.card.has_memory_pools.then(|| create_pool(context)).transpose()?;
+        let pool = if context.card.has_memory_pools { Some(create_pool(context)?) } else { None };
         let (others, selected, live, peak, unpooled) = Default::default();
         let limit = context.card.memory_bytes.into();
         Ok(Arc::new(Queue { main, others, selected, pool, live, peak, limit, unpooled }))
@@ -85,7 +85,8 @@ impl Queue {
 
     /// What the pool has of the driver and no buffer takes.
     pub fn idle_bytes(&self) -> usize {
-        let (Some(Raw(pool)), mut bytes) = (self.pool, 0u64) else { return 0 };
+        let Some(Raw(pool)) = self.pool else { return 0 };
+        let mut bytes = 0u64;
         let reserved = sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RESERVED_MEM_CURRENT;
         // SAFETY: the pool is live, and the attribute is a `u64`. A failure leaves 0.
         unsafe { status!(cuMemPoolGetAttribute(pool, reserved, (&raw mut bytes).cast())) };
@@ -114,7 +115,7 @@ impl Queue {
         let event = Event::spinning(self.context())?;
         let (all, limit) = (self.context().card.memory_bytes, self.limit.load(Relaxed));
         // One small buffer in a large freed block would keep the pool from giving any of it back.
-        let pool = self.pool.filter(|_| bytes < LARGE_BYTES || limit == all);
+        let pool = if bytes < LARGE_BYTES || limit == all { self.pool } else { None };
         if pool.is_none()
             && limit < all
             && bytes.saturating_add(self.usage().live + self.idle_bytes()) > limit
@@ -126,7 +127,9 @@ impl Queue {
             _ if bytes > all => return Err(out_of_memory(bytes)),
             _ => self.reserve(bytes, pool, &stream)?,
         };
-        self.unpooled.fetch_add(if pool.is_none() { bytes } else { 0 }, Relaxed);
+        if pool.is_none() {
+            self.unpooled.fetch_add(bytes, Relaxed);
+        }
         let origin = if pool.is_some() { Origin::Pool } else { Origin::Driver };
         self.peak.fetch_max(self.live.fetch_add(bytes, Relaxed) + bytes, Relaxed);
         let recorded = event.record(&stream);
@@ -159,8 +162,9 @@ impl Queue {
     fn trim(&self, stream: &Stream) -> Result<()> {
         self.join_streams()?;
         stream.synchronize()?;
+        let Some(Raw(pool)) = self.pool else { return Ok(()) };
         // SAFETY: the pool is live.
-        self.pool.map_or(Ok(()), |Raw(pool)| unsafe { call!(cuMemPoolTrimTo(pool, 0)) })
+        unsafe { call!(cuMemPoolTrimTo(pool, 0)) }
     }
 }
 
@@ -211,7 +215,7 @@ enum Origin {
 pub(crate) struct Allocation {
     pub address: Address,
     bytes: usize,
-    pub uses: Mutex<Uses>,
+    uses: Mutex<Uses>,
     origin: Origin,
     queue: Arc<Queue>,
 }
@@ -255,4 +259,37 @@ impl Drop for Allocation {
             self.queue.context().release(|| self.free());
         }
     }
+}
+
+/// Has `stream` wait for the uses on other streams that conflict with these.
+pub(crate) fn await_others(stream: &Arc<Stream>, uses: &[(&Allocation, Access)]) -> Result<()> {
+    let mut awaited: Vec<Arc<Point>> = Vec::new();
+    for (allocation, access) in uses {
+        let earlier = lock(&allocation.uses);
+        for point in earlier.conflicts(*access).iter().filter(|point| !point.is_on(stream)) {
+            if !awaited.iter().any(|other| Arc::ptr_eq(other, point)) {
+                stream.wait_for(&point.event)?;
+                awaited.push(point.clone());
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Lets `queue_work` queue work on `stream` that makes these `uses`, and returns its end.
+pub(crate) fn in_order(
+    stream: &Arc<Stream>,
+    uses: &[(&Allocation, Access)],
+    queue_work: impl FnOnce() -> Result<()>,
+) -> Result<Arc<Point>> {
+    await_others(stream, uses)?;
+    // Work that fails halfway has still used the buffers.
+    let queued = queue_work();
+    let end = Point::record(stream, false);
+    if let Ok(end) = &end {
+        for (allocation, access) in uses {
+            lock(&allocation.uses).add(*access, end);
+        }
+    }
+    queued.and(end)
 }

@@ -178,7 +178,9 @@ impl Modules {
                 Some(cubin) => cubin,
                 None => {
                     let cubin = self.nvrtc.compile_as(&source.code, architecture, ptx)?;
-                    self.disk.iter().for_each(|disk| disk.write(key, &cubin));
+                    if let Some(disk) = &self.disk {
+                        disk.write(key, &cubin);
+                    }
                     wrote.store(true, Ordering::Relaxed);
                     cubin
                 }
@@ -187,8 +189,10 @@ impl Modules {
             lock(&self.loaded).put(key, module.clone());
             Ok((key, module))
         });
-        if wrote.into_inner() {
-            self.disk.iter().for_each(DiskCache::prune);
+        if wrote.into_inner()
+            && let Some(disk) = &self.disk
+        {
+            disk.prune();
         }
         modules.extend(built.into_iter().collect::<Result<Vec<_>>>()?);
         let function = |(key, source): (&u128, &Source)| Function {

@@ -7,8 +7,6 @@ use rushlight_ir::Result;
 use rushlight_ir::streams::Marker;
 
 use crate::driver::{Event, Stream};
-use crate::memory::Allocation;
-use crate::threads::lock;
 
 /// The end of the work that a stream had been given at some moment.
 pub(crate) struct Point {
@@ -67,6 +65,14 @@ impl Uses {
         if self.reads.is_empty() { std::slice::from_ref(&self.write) } else { &self.reads }
     }
 
+    /// The points that a new use must come after.
+    pub fn conflicts(&self, access: Access) -> &[Arc<Point>] {
+        match access {
+            Access::Read => std::slice::from_ref(&self.write),
+            Access::Write => self.last(),
+        }
+    }
+
     pub fn add(&mut self, access: Access, end: &Arc<Point>) {
         match access {
             Access::Write => {
@@ -86,39 +92,4 @@ impl Uses {
 pub(crate) enum Access {
     Read,
     Write,
-}
-
-/// Has `stream` wait for the uses on other streams that conflict with these.
-pub(crate) fn await_others(stream: &Arc<Stream>, uses: &[(&Allocation, Access)]) -> Result<()> {
-    let mut awaited: Vec<Arc<Point>> = Vec::new();
-    for (allocation, access) in uses {
-        let earlier = lock(&allocation.uses);
-        let conflicts = match access {
-            Access::Read => std::slice::from_ref(&earlier.write),
-            Access::Write => earlier.last(),
-        };
-        for point in conflicts.iter().filter(|point| !point.is_on(stream)) {
-            if !awaited.iter().any(|other| Arc::ptr_eq(other, point)) {
-                stream.wait_for(&point.event)?;
-                awaited.push(point.clone());
-            }
-        }
-    }
-    Ok(())
-}
-
-/// Lets `queue_work` queue work on `stream` that makes these `uses`, and returns its end.
-pub(crate) fn in_order(
-    stream: &Arc<Stream>,
-    uses: &[(&Allocation, Access)],
-    queue_work: impl FnOnce() -> Result<()>,
-) -> Result<Arc<Point>> {
-    await_others(stream, uses)?;
-    // Work that fails halfway has still used the buffers.
-    let queued = queue_work();
-    let end = Point::record(stream, false);
-    if let Ok(end) = &end {
-        uses.iter().for_each(|(allocation, access)| lock(&allocation.uses).add(*access, end));
-    }
-    queued.and(end)
 }

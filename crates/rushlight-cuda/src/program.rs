@@ -10,13 +10,13 @@ use rushlight_ir::streams::{Marker, Span};
 use rushlight_ir::{Error, Plan, Result};
 
 use crate::collectives::Collectives;
-use crate::device::Shared;
 use crate::driver::{Address, Event, Stream};
 use crate::lanes;
 use crate::launch::{self, Launch};
-use crate::memory::Allocation;
-use crate::ordering::{Access, Point, in_order};
+use crate::memory::{Allocation, in_order};
+use crate::ordering::{Access, Point};
 use crate::replay::Replays;
+use crate::shared::Shared;
 use crate::transfer::Transfers;
 
 /// The largest buffer that is staged: copying it takes about as long as launching a kernel.
@@ -80,7 +80,7 @@ impl CudaProgram {
     ) -> Result<CudaProgram> {
         let inputs = plan.inputs.iter().map(|input| (input.bytes, !input.is_variable));
         let outputs = plan.outputs.iter().map(|&bytes| (bytes, true));
-        let on_host = Some(&plan.host_bytes).filter(|&&bytes| bytes > 0);
+        let on_host = (plan.host_bytes > 0).then_some(&plan.host_bytes);
         let arenas = plan.arenas.iter().chain(on_host).map(|&bytes| (bytes, false));
         let mut end = (plan.scalars.max(1) * SCALAR_SLOT_BYTES).next_multiple_of(BUFFER_ALIGNMENT);
         let slot = |(bytes, moves): (usize, bool)| {
@@ -93,7 +93,8 @@ impl CudaProgram {
         };
         let slots = inputs.chain(outputs).chain(arenas).map(slot).collect();
         let own = transfers.queue.allocate(end)?;
-        let turns_among_ranks = plan.collectives().next().map(|_| plan.turns());
+        let turns_among_ranks =
+            if plan.collectives().next().is_some() { Some(plan.turns()) } else { None };
         Ok(CudaProgram {
             plan,
             launches,
@@ -110,8 +111,12 @@ impl CudaProgram {
 
     /// Lets other streams read the inputs that are not among `writes` during a run.
     pub fn writes_only(&mut self, writes: &[Write]) {
-        self.slots[..self.plan.inputs.len()].iter_mut().for_each(|slot| slot.access = Access::Read);
-        writes.iter().for_each(|write| self.slots[write.input].access = Access::Write);
+        for slot in &mut self.slots[..self.plan.inputs.len()] {
+            slot.access = Access::Read;
+        }
+        for write in writes {
+            self.slots[write.input].access = Access::Write;
+        }
     }
 
     /// Each slot's buffer, and what a run does with it.
@@ -132,7 +137,7 @@ impl CudaProgram {
 
     /// Between runs, an arena holds nothing.
     fn tune(&mut self, arenas: &[Buffer]) -> Result<()> {
-        let Some((arena, &bytes)) = arenas.first().zip(self.plan.arenas.first()) else {
+        let (Some(arena), Some(&bytes)) = (arenas.first(), self.plan.arenas.first()) else {
             return Ok(());
         };
         if std::mem::replace(&mut self.is_tuned, true) {
@@ -194,7 +199,7 @@ impl CudaProgram {
                 let collectives = Collectives::new(bindings.peers()?, &self.transfers);
                 let launch = |step: usize, lane: &Stream| match plan.steps[step].action.collective()
                 {
-                    // SAFETY: as for the other steps.
+                    // SAFETY: both places lie within the plan's buffers, which outlast the run.
                     Some((op, places)) => unsafe { collectives.queue(op, places.map(resolve)) },
                     None => launch(step, lane),
                 };
@@ -202,7 +207,8 @@ impl CudaProgram {
                     let Some(spans) = spans else { return launch(step, lane) };
                     let start = timed_point(lane, stream)?;
                     launch(step, lane)?;
-                    timed_point(lane, stream).map(|end| spans.push([start, end]))
+                    spans.push([start, timed_point(lane, stream)?]);
+                    Ok(())
                 })
             }
             (None, Some(spans)) => {

@@ -1,22 +1,14 @@
 //! The one place that decides what runs a library op, on a real GPU and in plans without one.
 
-use std::sync::Arc;
-
-use rushlight_ir::Result;
 use rushlight_ir::convolution::ConvolutionProblem;
-use rushlight_ir::custom::CustomKernel;
-use rushlight_ir::library::{
-    AttentionProblem, Call, IndexAdd, Library, PagedAttention, PutRows, Role, Sort,
-};
+use rushlight_ir::library::{AttentionProblem, Library};
 
 use crate::attention::{Family, OwnAttention, cudnn_scratch_bytes, suits_cudnn};
-use crate::driver::{Address, Stream};
-use crate::kernels::attention::{hopper, mma, paged};
+use crate::kernels::Gpu;
+use crate::kernels::attention::{hopper, mma};
 use crate::kernels::delta::Chunked;
 use crate::kernels::grouped::Grouped;
-use crate::kernels::{self, Gpu, Source};
-use crate::launch::Resolve;
-use crate::modules::Function;
+use crate::own_kernels::OwnKernels;
 
 /// cuDNN's gradient may take one part in this many of the GPU's memory as scratch.
 const CUDNN_SCRATCH_SHARE: usize = 16;
@@ -41,29 +33,6 @@ pub(crate) enum Provider {
     CudnnConvolution(ConvolutionProblem),
     /// The communicator that a run is given.
     Peers,
-}
-
-/// Kernels of our own for one library op.
-pub(crate) trait OwnKernels: Send {
-    fn sources(&self, call: &Call, gpu: &Gpu) -> Vec<Source>;
-
-    fn workspace_bytes(&self, _: &Gpu) -> usize {
-        0
-    }
-
-    /// # Safety
-    /// `functions` must be those of [`OwnKernels::sources`] for `call`, whose memory and workspace
-    /// must be allocated until they have run.
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()>;
-}
-
-/// Where and on what a step runs.
-pub(crate) struct Run<'a> {
-    pub resolve: Resolve<'a>,
-    pub workspace: Address,
-    /// The record of the first index out of range.
-    pub fault: Address,
-    pub stream: &'a Stream,
 }
 
 /// The provider of `op`, or why it has none and must be expanded.
@@ -118,102 +87,15 @@ fn attention_passes(
     let by_cudnn = (with_gradient || !drops)
         && suits_cudnn(problem, &gpu)
         && site.cudnn_declines_attention(problem, with_gradient).is_none();
-    let provider = |by_cudnn, is_gradient| match by_cudnn {
-        true => Provider::CudnnAttention(*problem),
-        false => Provider::Own(Box::new(OwnAttention::new(family, *problem, is_gradient, &gpu))),
+    let provider = |by_cudnn: bool, is_gradient| {
+        if by_cudnn {
+            Provider::CudnnAttention(*problem)
+        } else {
+            Provider::Own(Box::new(OwnAttention::new(family, *problem, is_gradient, &gpu)))
+        }
     };
     Ok(Passes {
         forward: provider(by_cudnn, false),
         gradient: provider(by_cudnn && with_gradient, true),
     })
-}
-
-impl Run<'_> {
-    pub fn address(&self, call: &Call, role: Role) -> Address {
-        (self.resolve)(call.place(role))
-    }
-
-    /// # Safety
-    /// `arguments` must be the parameters of each function, with memory that outlasts its launch.
-    unsafe fn launch_each(&self, functions: &[Function], arguments: &[Address]) -> Result<()> {
-        // SAFETY: the caller's promise.
-        functions.iter().try_for_each(|one| unsafe { one.launch(arguments, self.stream) })
-    }
-}
-
-impl OwnKernels for IndexAdd {
-    fn sources(&self, call: &Call, _: &Gpu) -> Vec<Source> {
-        kernels::index_add(self, call)
-    }
-
-    fn workspace_bytes(&self, _: &Gpu) -> usize {
-        kernels::index_add_workspace(self)
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        let [target, indices, values] =
-            [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call, role));
-        // SAFETY: these are the kernels' parameters, and the caller vouches for the memory.
-        unsafe { run.launch_each(functions, &[target, indices, values, run.workspace]) }
-    }
-}
-
-impl OwnKernels for PutRows {
-    fn sources(&self, call: &Call, _: &Gpu) -> Vec<Source> {
-        vec![kernels::put_rows(self, call)]
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        let mut arguments = Vec::from_iter(call.places().map(run.resolve));
-        arguments.extend([self.rows as u64, self.count as u64, run.fault]);
-        // SAFETY: these are the kernel's parameters, and the caller vouches for the memory.
-        unsafe { run.launch_each(functions, &arguments) }
-    }
-}
-
-impl OwnKernels for PagedAttention {
-    fn sources(&self, _: &Call, gpu: &Gpu) -> Vec<Source> {
-        paged::paged(self, gpu)
-    }
-
-    fn workspace_bytes(&self, gpu: &Gpu) -> usize {
-        paged::paged_workspace(self, gpu)
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        use Role::*;
-        let roles = [Queries, Cache, Pages, Lengths, Window, Scale, Cap, Sinks, Output];
-        let mut fields = Vec::from(roles.map(|role| call.optional(role).map_or(0, run.resolve)));
-        fields.extend([run.workspace, run.fault, self.pages as u64, self.width as u64]);
-        // SAFETY: these are the kernels' arguments, and the caller vouches for the memory.
-        functions.iter().try_for_each(|one| unsafe { one.launch_on_struct(&fields, run.stream) })
-    }
-}
-
-impl OwnKernels for Sort {
-    fn sources(&self, _: &Call, _: &Gpu) -> Vec<Source> {
-        kernels::sort(self)
-    }
-
-    fn workspace_bytes(&self, _: &Gpu) -> usize {
-        kernels::sort_workspace(self)
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        let [keys, positions] = [Role::Keys, Role::Indices].map(|role| run.address(call, role));
-        // SAFETY: these are the kernels' parameters, and the caller vouches for the memory.
-        unsafe { run.launch_each(functions, &[keys, positions, run.workspace]) }
-    }
-}
-
-impl OwnKernels for Arc<CustomKernel> {
-    fn sources(&self, _: &Call, _: &Gpu) -> Vec<Source> {
-        vec![kernels::custom(self)]
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        let arrays = Vec::from_iter(call.places().map(run.resolve));
-        // SAFETY: the kernel takes its arrays in this order, and the caller vouches for the memory.
-        unsafe { run.launch_each(functions, &arrays) }
-    }
 }

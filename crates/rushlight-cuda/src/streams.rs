@@ -9,8 +9,8 @@ use rushlight_ir::streams::{Launch, Marker, Piece, Queue, Streams};
 
 use crate::device::Device;
 use crate::driver::Stream;
-use crate::memory::Allocation;
-use crate::ordering::{Access, Point, in_order};
+use crate::memory::{Allocation, in_order};
+use crate::ordering::{Access, Point};
 
 impl Streams for Device {
     fn create(&self) -> Result<Queue> {

@@ -7,8 +7,8 @@ use rushlight_ir::streams::Marker;
 use rushlight_ir::{Error, Result};
 
 use crate::driver::{Address, Event, Pinned, Stream};
-use crate::memory::{Allocation, Queue};
-use crate::ordering::{Access, Point, await_others, in_order};
+use crate::memory::{Allocation, Queue, await_others, in_order};
+use crate::ordering::{Access, Point};
 use crate::threads::lock;
 
 const CHUNK_BYTES: usize = 1 << 20;
@@ -99,26 +99,27 @@ impl Transfers {
         }
         await_others(stream, &[(from, Access::Read), (&self.fault, Access::Write)])?;
         let fits = bytes <= queue.spare_bytes().max(CHUNK_BYTES);
-        match fits.then(|| queue.allocate(bytes + FAULT_BYTES)) {
-            Some(Ok(copy)) => {
-                let uses =
-                    [(from, Access::Read), (&self.fault, Access::Read), (&copy, Access::Write)];
-                // SAFETY: the copy is new and holds both parts; the caller vouches for `from`.
-                let taken = in_order(stream, &uses, || unsafe {
-                    stream.copy(from.address, copy.address, bytes)?;
-                    stream.copy(self.fault.address, copy.address + bytes as u64, FAULT_BYTES)
-                })?;
-                Ok(Box::new(Snapshot { copy, bytes, taken, transfers: self.clone() }))
-            }
-            None | Some(Err(Error::OutOfMemory { .. })) => {
-                stream.synchronize()?;
-                // SAFETY: both ranges are allocated, and the idle queue does not change them.
-                unsafe {
-                    let fault = decode_fault(&self.read(self.fault.address, FAULT_BYTES)?);
-                    Ok(Box::new((self.read(from.address, bytes)?, fault)))
+        if fits {
+            match queue.allocate(bytes + FAULT_BYTES) {
+                Ok(copy) => {
+                    let uses =
+                        [(from, Access::Read), (&self.fault, Access::Read), (&copy, Access::Write)];
+                    // SAFETY: the copy is new and holds both parts; the caller vouches for `from`.
+                    let taken = in_order(stream, &uses, || unsafe {
+                        stream.copy(from.address, copy.address, bytes)?;
+                        stream.copy(self.fault.address, copy.address + bytes as u64, FAULT_BYTES)
+                    })?;
+                    return Ok(Box::new(Snapshot { copy, bytes, taken, transfers: self.clone() }));
                 }
+                Err(Error::OutOfMemory { .. }) => {}
+                Err(error) => return Err(error),
             }
-            Some(Err(error)) => Err(error),
+        }
+        stream.synchronize()?;
+        // SAFETY: both ranges are allocated, and the idle queue does not change them.
+        unsafe {
+            let fault = decode_fault(&self.read(self.fault.address, FAULT_BYTES)?);
+            Ok(Box::new((self.read(from.address, bytes)?, fault)))
         }
     }
 

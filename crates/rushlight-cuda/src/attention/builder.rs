@@ -13,10 +13,11 @@ use cudarc::cudnn::sys::{
 use rushlight_ir::Result;
 use rushlight_ir::library::Role;
 
+use super::layout::Dims;
 use crate::cudnn::{Attribute, Cudnn, Descriptor, ExecutionPlan, attribute, link};
 
-/// Sizes or strides by batch entry, head, row and column.
-pub(super) type Dims = [usize; 4];
+/// What divides every address. cuDNN does not check, and would read from the multiple below.
+pub(super) const ALIGNMENT: u64 = 16;
 
 /// Where the data of a tensor that is not virtual comes from.
 #[derive(Clone, Copy, PartialEq)]
@@ -99,12 +100,16 @@ impl Builder {
     }
 
     fn operation(&mut self, kind: Kind, attributes: &[Attribute]) -> Result<()> {
-        self.describe(kind, attributes).map(|operation| self.operations.push(operation))
+        let operation = self.describe(kind, attributes)?;
+        self.operations.push(operation);
+        Ok(())
     }
 
     pub fn tensor(&mut self, spec: Spec) -> Result<Tensor> {
         let id = self.descriptors.len() as i64 + 1;
-        self.bindings.extend(spec.binding.map(|binding| (id, binding)));
+        if let Some(binding) = spec.binding {
+            self.bindings.push((id, binding));
+        }
         let [dims, strides] = [spec.dims, spec.strides].map(|sizes| sizes.map(|size| size as i64));
         let by_value = matches!(spec.binding, Some(Binding::Constant(_)));
         let raw = self.describe(
@@ -114,11 +119,7 @@ impl Builder {
                 attribute(CUDNN_ATTR_TENSOR_DIMENSIONS, CUDNN_TYPE_INT64, &dims),
                 attribute(CUDNN_ATTR_TENSOR_STRIDES, CUDNN_TYPE_INT64, &strides),
                 attribute(CUDNN_ATTR_TENSOR_UNIQUE_ID, CUDNN_TYPE_INT64, &[id]),
-                attribute(
-                    CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT,
-                    CUDNN_TYPE_INT64,
-                    &[super::vendor::ALIGNMENT],
-                ),
+                attribute(CUDNN_ATTR_TENSOR_BYTE_ALIGNMENT, CUDNN_TYPE_INT64, &[ALIGNMENT]),
                 attribute(
                     CUDNN_ATTR_TENSOR_IS_VIRTUAL,
                     CUDNN_TYPE_BOOLEAN,
@@ -217,7 +218,9 @@ impl Builder {
             CUDNN_ATTR_OPERATION_MATMUL_GEMM_K_OVERRIDE_DESC,
         ];
         for (name, extent) in names.into_iter().zip(&extents) {
-            links.extend(extent.as_ref().map(|extent| link(name, &extent.raw)));
+            if let Some(extent) = extent {
+                links.push(link(name, &extent.raw));
+            }
         }
         self.operation(CUDNN_BACKEND_OPERATION_MATMUL_DESCRIPTOR, &links)?;
         Ok(result)

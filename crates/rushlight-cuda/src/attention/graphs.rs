@@ -12,8 +12,8 @@ use rushlight_ir::library::{AttentionProblem, Role};
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
 use rushlight_ir::{DType, Result};
 
-use super::builder::{Binding, Builder, Dims, Spec, Tensor};
-use super::vendor::{Signature, vector_sizes};
+use super::builder::{Binding, Builder, Spec, Tensor};
+use super::layout::{Dims, Signature, vector_sizes};
 
 /// The side of cuDNN's largest tiles.
 pub(super) const TILE: usize = 128;
@@ -32,7 +32,9 @@ impl Scratch {
     fn reserve(&mut self, words: usize, value: Option<u32>) -> Binding {
         let offset = self.bytes;
         self.bytes += (words * size_of::<u32>()).next_multiple_of(BUFFER_ALIGNMENT);
-        self.fills.extend(value.map(|value| (offset, words, value)));
+        if let Some(value) = value {
+            self.fills.push((offset, words, value));
+        }
         Binding::Scratch(offset)
     }
 }
@@ -162,7 +164,8 @@ impl Pass<'_> {
     }
 
     fn times(&mut self, value: Tensor, factor: Option<Tensor>) -> Result<Tensor> {
-        factor.map_or(Ok(value), |factor| self.graph.map(CUDNN_POINTWISE_MUL, &[value, factor]))
+        let Some(factor) = factor else { return Ok(value) };
+        self.graph.map(CUDNN_POINTWISE_MUL, &[value, factor])
     }
 
     /// The scaled scores, with the padding hidden where lengths are given.
@@ -170,7 +173,7 @@ impl Pass<'_> {
         let (graph, extents) = (&mut *self.graph, [self.query_length, self.key_length, None]);
         let product = graph.matmul([q, k_transposed], extents, Spec::float(self.square))?;
         let scores = graph.map(CUDNN_POINTWISE_MUL, &[product, self.scale])?;
-        let Some((queries, keys)) = self.query_length.zip(self.key_length) else {
+        let (Some(queries), Some(keys)) = (self.query_length, self.key_length) else {
             return Ok(scores);
         };
         let [row, column] = graph.coordinates(scores, CUDNN_DATA_INT32)?;

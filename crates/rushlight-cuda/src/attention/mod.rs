@@ -2,6 +2,7 @@
 
 mod builder;
 mod graphs;
+mod layout;
 mod own;
 mod vendor;
 

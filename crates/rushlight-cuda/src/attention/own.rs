@@ -6,12 +6,13 @@ use cudarc::driver::sys::CUtensorMap;
 use rushlight_ir::Result;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
 
-use super::vendor::{strides, vector_sizes};
+use super::layout::{strides, vector_sizes};
 use crate::driver::Address;
 use crate::kernels::attention::{Workspace, hopper, mma};
 use crate::kernels::{Gpu, Source};
 use crate::modules::Function;
-use crate::provider::{OwnKernels, Run};
+use crate::own_kernels::OwnKernels;
+use crate::run::Run;
 use crate::tensor_map::tensor_map;
 
 /// The instructions that the kernels multiply with.
@@ -117,7 +118,7 @@ struct Arguments {
 impl Arguments {
     /// All but what lies in the workspace.
     fn of(problem: &AttentionProblem, call: &Call, run: &Run<'_>) -> Arguments {
-        let address = |role| call.optional(role).map_or(0, run.resolve);
+        let address = |role| run.address_or_zero(call, role);
         let heads = |role| {
             if call.optional(role).is_none() {
                 return Heads::default();

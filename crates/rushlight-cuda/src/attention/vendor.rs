@@ -5,80 +5,22 @@ use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use lru::LruCache;
-use rushlight_ir::library::{AttentionProblem, Call, Heads, Library, Role};
+use rushlight_ir::library::{AttentionProblem, Call};
 use rushlight_ir::{Error, Result};
 
-use super::builder::{Binding, Builder, Dims};
+use super::builder::{ALIGNMENT, Binding, Builder};
 use super::graphs::{self, Scratch, TILE};
+use super::layout::Signature;
 use crate::cudnn::{Cudnn, ExecutionPlan};
 use crate::driver::{Address, Context, call};
 use crate::kernels::Gpu;
-use crate::provider::Run;
+use crate::run::Run;
 use crate::threads::{join, lock};
 
-/// What divides every address. cuDNN does not check, and would read from the multiple below.
-pub(super) const ALIGNMENT: u64 = 16;
 const KEPT_PLANS: NonZeroUsize = NonZeroUsize::new(128).unwrap();
 /// Where the graphs have been checked against a reference. Their patterns differ elsewhere.
 const CHECKED_COMPUTE_CAPABILITY: (u32, u32) = (9, 0);
 const OLDEST_CHECKED_VERSION: (usize, usize) = (9, 14);
-
-const FORWARD_VECTORS: &[Role] = &[Role::Queries, Role::Keys, Role::Values, Role::Output];
-const GRADIENT_VECTORS: &[Role] =
-    &[Role::OutputGrad, Role::QueriesGrad, Role::KeysGrad, Role::ValuesGrad];
-
-/// All that a plan depends on, so equal layers share one.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub(super) struct Signature {
-    pub problem: AttentionProblem,
-    pub is_backward: bool,
-    strides: Vec<(Role, Dims)>,
-}
-
-impl Signature {
-    fn new(
-        problem: AttentionProblem,
-        is_backward: bool,
-        strides: impl Fn(Role, Dims) -> Dims,
-    ) -> Signature {
-        let roles = FORWARD_VECTORS.iter().chain(if is_backward { GRADIENT_VECTORS } else { &[] });
-        let strides = roles.map(|&role| (role, strides(role, vector_sizes(&problem, role))));
-        Signature { problem, is_backward, strides: strides.collect() }
-    }
-
-    fn of(problem: AttentionProblem, call: &Call) -> Signature {
-        let is_backward = matches!(call.op, Library::AttentionGrad(_));
-        Signature::new(problem, is_backward, |role, sizes| strides(call.heads(role), sizes))
-    }
-
-    /// A pass whose vectors are each stored densely, with positions before heads.
-    fn dense(problem: AttentionProblem, is_backward: bool) -> Signature {
-        Signature::new(problem, is_backward, |_, [_, heads, positions, size]| {
-            [positions * heads * size, size, heads * size, 1]
-        })
-    }
-
-    pub fn strides(&self, role: Role) -> Dims {
-        self.strides.iter().find(|(own, _)| *own == role).expect("the pass has these vectors").1
-    }
-}
-
-pub(super) fn vector_sizes(problem: &AttentionProblem, role: Role) -> Dims {
-    let AttentionProblem { batch, heads, kv_heads, queries, keys, head_size, .. } = *problem;
-    match role {
-        Role::Keys | Role::Values | Role::KeysGrad | Role::ValuesGrad => {
-            [batch, kv_heads, keys, head_size]
-        }
-        _ => [batch, heads, queries, head_size],
-    }
-}
-
-/// A plan may give a dimension of size 1 any stride, but cuDNN reads the layout from all of them.
-pub(super) fn strides(of: Heads, [batch, heads, positions, size]: Dims) -> Dims {
-    let head_stride = if heads == 1 { size } else { of.head_stride };
-    let whole = (heads * head_stride).max(positions * of.position_stride);
-    [if batch == 1 { whole } else { of.batch_stride }, head_stride, of.position_stride, 1]
-}
 
 fn is_insisted_on() -> bool {
     std::env::var("RUSHLIGHT_CUDNN").as_deref() == Ok("1")

@@ -11,6 +11,11 @@ pub(super) fn counter_type(largest: usize) -> &'static str {
     if largest < 1 << 31 { "u32" } else { "u64" }
 }
 
+/// The size of that [`counter_type`].
+pub(super) fn counter_bytes(largest: usize) -> usize {
+    if counter_type(largest) == "u32" { 4 } else { 8 }
+}
+
 /// [`rushlight_ir::layout::position`] of the C expression `index`, in 32 bits if it fits.
 pub(super) fn position(axes: &[Axis], index: &str) -> String {
     let suffix = if u32::try_from(reach(axes)).is_ok() { "u" } else { "ull" };
@@ -44,6 +49,7 @@ pub(super) fn access_bytes(operand: &Operand, lanes: usize, gather_stride: usize
         return None;
     }
     let outer = access.cols.iter().rev().skip(1).chain(&access.rows);
+    // The lowest bit that any of the steps has is the largest power of two that divides them all.
     let steps = outer.fold(lanes | gather_stride, |steps, axis| steps | axis.stride);
     let bytes = (dtype.size() << steps.trailing_zeros()).min(*alignment).min(WIDEST_ACCESS);
     (bytes >= dtype.size().max(4)).then_some(bytes)

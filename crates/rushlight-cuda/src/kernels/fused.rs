@@ -19,7 +19,10 @@ const MOST_POINTERS: usize = 511;
 /// The source of `kernel`. Its parameters are a pointer per operand and then the fault record:
 /// two `u64`, the limit plus one (0 if there is no fault) and the index.
 pub(crate) fn fused(kernel: &Kernel, gpu: &Gpu) -> Source {
-    assemble(kernel, &Geometry::choose(kernel, gpu), gpu)
+    let geometry = Geometry::choose(kernel, gpu);
+    let name = name(kernel, &geometry);
+    let signature = entry_signature(&name);
+    with_signature(kernel, &geometry, gpu, name, &signature)
 }
 
 pub(crate) fn most_twins(kernel: &Kernel) -> usize {
@@ -46,12 +49,6 @@ pub(crate) fn twins(kernel: &Kernel, count: usize, gpu: &Gpu) -> Source {
 
 fn entry_signature(name: &str) -> String {
     format!("extern \"C\" __global__ void __launch_bounds__(THREADS, RESIDENT_BLOCKS) {name}")
-}
-
-pub(super) fn assemble(kernel: &Kernel, geometry: &Geometry, gpu: &Gpu) -> Source {
-    let name = name(kernel, geometry);
-    let signature = entry_signature(&name);
-    with_signature(kernel, geometry, gpu, name, &signature)
 }
 
 fn with_signature(

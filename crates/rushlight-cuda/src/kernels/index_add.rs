@@ -3,7 +3,7 @@
 use rushlight_ir::library::{Call, IndexAdd, Role};
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
 
-use super::addressing::{WIDEST_ACCESS, counter_type};
+use super::addressing::{WIDEST_ACCESS, counter_bytes, counter_type};
 use super::{MACHINE, Source, constants};
 
 const DIGIT_BITS: usize = 8;
@@ -23,7 +23,7 @@ struct Workspace {
 
 impl Workspace {
     fn of(step: &IndexAdd) -> Workspace {
-        let counter = if counter_type(step.count) == "u32" { 4 } else { 8 };
+        let counter = counter_bytes(step.count);
         let carried_bytes =
             |spacing: usize| step.count.div_ceil(spacing) * step.width * size_of::<f32>();
         let mut end = 0;

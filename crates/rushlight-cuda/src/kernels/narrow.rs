@@ -27,7 +27,7 @@ pub(crate) fn narrow(narrowing: &Narrowing) -> Vec<Source> {
         ("bool STRAIGHT", copies[0].is_some().into()),
         ("bool TURNED", copies[1].is_some().into()),
     ]);
-    let source = |(name, blocks): (&str, usize)| Source {
+    let source = |name: &str, blocks: usize| Source {
         name: name.into(),
         code: [MACHINE, &sizes, include_str!("narrow.cu")].join("\n"),
         grid: [blocks as u32, 1, 1],
@@ -35,7 +35,10 @@ pub(crate) fn narrow(narrowing: &Narrowing) -> Vec<Source> {
         shared_bytes: 0,
     };
     let tiles = lines.div_ceil(TILE) * length.div_ceil(TILE);
-    let search =
-        (narrow_workspace_bytes(narrowing) > 0).then_some(("find_largest", Narrowing::PARTS));
-    search.into_iter().chain([("narrow", tiles)]).map(source).collect()
+    let mut sources = Vec::new();
+    if narrow_workspace_bytes(narrowing) > 0 {
+        sources.push(source("find_largest", Narrowing::PARTS));
+    }
+    sources.push(source("narrow", tiles));
+    sources
 }

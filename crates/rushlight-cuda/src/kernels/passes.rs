@@ -114,7 +114,9 @@ fn may_overtake_a_load(kernel: &Kernel, store: &Store) -> bool {
     is_needed[store.value] = true;
     for value in (0..=store.value).rev() {
         if is_needed[value] {
-            kernel.body[value].1.args().for_each(|arg| is_needed[arg] = true);
+            for arg in kernel.body[value].1.args() {
+                is_needed[arg] = true;
+            }
         }
     }
     streamed_loads(kernel)
@@ -278,7 +280,7 @@ impl Writer<'_> {
             let vectors = if all <= fitting { all } else { fitting / team * team };
             let bytes = (vectors * vector_bytes).next_multiple_of(WIDEST_ACCESS);
             let readers = passes.iter().filter(|pass| pass.values.contains(&value)).count();
-            // The rest of the row is then likely to stay in the cache.
+            // A part pays from a third of the row on, when the rest is likely to stay in the cache.
             if readers < 2 || 3 * vectors < all {
                 continue;
             }

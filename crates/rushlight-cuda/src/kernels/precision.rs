@@ -22,6 +22,7 @@ enum Need {
 pub(super) fn approximable(kernel: &Kernel) -> Vec<bool> {
     let mut needs = vec![Need::Coarse; kernel.body.len()];
     for store in &kernel.stores {
+        // A largest magnitude is kept in an f32, but is that of the values in bf16.
         if kernel.operands[store.operand].dtype != DType::BF16 && store.kind != StoreKind::Largest {
             needs[store.value] = Need::Single;
         }

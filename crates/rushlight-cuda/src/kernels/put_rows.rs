@@ -11,6 +11,7 @@ const THREADS: usize = 256;
 pub(crate) fn put_rows(put: &PutRows, call: &Call) -> Source {
     let row_bytes = put.width * put.dtype.size();
     let offsets = call.place(Role::Target).offset | call.place(Role::Values).offset;
+    // The lowest bit that any of these has is the widest access that divides them all.
     let bytes = 1 << (row_bytes | offsets | WIDEST_ACCESS).trailing_zeros();
     let unit = if bytes < 4 { format!("u{}", 8 * bytes) } else { format!("Words<{bytes}>") };
     let constants = constants(&[("u32 THREADS", THREADS), ("u64 UNITS", row_bytes / bytes)]);

@@ -4,7 +4,7 @@ use rushlight_ir::DType;
 use rushlight_ir::library::Sort;
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
 
-use super::addressing::counter_type;
+use super::addressing::{counter_bytes, counter_type};
 use super::{MACHINE, Source, constants};
 
 const THREADS: usize = 256;
@@ -13,8 +13,7 @@ const WAYS: usize = 8;
 
 /// Two lists of positions, which the rounds alternate between.
 pub(crate) fn sort_workspace(step: &Sort) -> usize {
-    let counter = if counter_type(step.cols) == "u32" { 4 } else { 8 };
-    2 * (step.rows * step.cols * counter).next_multiple_of(BUFFER_ALIGNMENT)
+    2 * (step.rows * step.cols * counter_bytes(step.cols)).next_multiple_of(BUFFER_ALIGNMENT)
 }
 
 /// The kernels to launch in order, each with the parameters `(keys, positions, workspace)`.
@@ -45,7 +44,8 @@ pub(crate) fn sort(step: &Sort) -> Vec<Source> {
             shared_bytes: 0,
         }
     };
-    let runs =
-        std::iter::successors(Some(1), |run| Some(run * WAYS).filter(|&run| run < step.cols));
+    let runs = std::iter::successors(Some(1), |&run: &usize| {
+        (run * WAYS < step.cols).then_some(run * WAYS)
+    });
     runs.enumerate().map(launch).collect()
 }

@@ -197,11 +197,12 @@ impl<'a> Values<'a> {
         let applies = matches!(op, BinaryOp::Eq | BinaryOp::Ne)
             && lane_stride(access, self.lanes) == Some(1)
             && self.levels[other] <= Level::Vector;
-        applies.then(|| {
-            let lane =
-                format!("lane_of({}, {})", self.read(other), index(*offset, access, Level::Vector));
-            scalar::binary(op, &lane, "l", false)
-        })
+        if !applies {
+            return None;
+        }
+        let lane =
+            format!("lane_of({}, {})", self.read(other), index(*offset, access, Level::Vector));
+        Some(scalar::binary(op, &lane, "l", false))
     }
 }
 

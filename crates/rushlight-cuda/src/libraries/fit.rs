@@ -40,7 +40,7 @@ impl Build {
         let number = |name: &str| unsafe {
             library.get::<unsafe extern "C" fn() -> usize>(name).map(|get| get() as u32)
         };
-        // SAFETY: as above, and each is given as many places as it fills.
+        // SAFETY: each has this signature in NVIDIA's header, and is given as many places as it fills.
         let fill = |name: &str, count: usize| unsafe {
             let mut values: Vec<c_int> = vec![0; count];
             library.get::<unsafe extern "C" fn(*mut c_int) -> u32>(name)?(values.as_mut_ptr());

@@ -7,8 +7,8 @@ use rushlight_ir::Result;
 use rushlight_ir::plan::{FusedMatmul, Matmul, Matrix};
 
 use crate::driver::{Address, Stream};
-use crate::launch::Resolve;
 use crate::modules::Function;
+use crate::run::Resolve;
 use crate::tensor_map::{LINE, tensor_map};
 
 /// # Safety

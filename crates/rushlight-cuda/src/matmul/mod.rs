@@ -12,11 +12,13 @@ use rushlight_ir::{Error, Result, graph};
 
 use crate::driver::{Address, Stream};
 use crate::kernels::Source;
-use crate::launch::Resolve;
+use crate::run::Resolve;
 
 use cublas::Call;
 pub(crate) use cublas::{Cublas, CublasLibrary};
 pub(crate) use fused::queue_fused;
+#[cfg(test)]
+pub(crate) use tune::sources as tuning_kernels;
 pub(crate) use tune::{Bench, Tuner};
 
 /// The compute capability from which tensor cores take 8-bit floats.

@@ -71,7 +71,9 @@ impl Tuner {
             None => {
                 let repeats = (TIMED_WORK / work).clamp(1, MOST_REPEATS);
                 let best = trial.fastest(call, &candidates, repeats, bench)?;
-                self.disk.iter().for_each(|disk| disk.write(key, &best.identity()));
+                if let Some(disk) = &self.disk {
+                    disk.write(key, &best.identity());
+                }
                 best
             }
         };
@@ -104,8 +106,12 @@ impl Trial {
             end = (offset + (last + 1) * dtype.size()).next_multiple_of(BUFFER_ALIGNMENT);
             spans.push((start..end, dtype));
         };
-        matmul.bias.iter_mut().for_each(|bias| lay_out(bias, n - 1, output_dtype));
-        matmul.scales.iter_mut().flatten().for_each(|scale| lay_out(scale, 0, DType::F32));
+        if let Some(bias) = &mut matmul.bias {
+            lay_out(bias, n - 1, output_dtype);
+        }
+        for scale in matmul.scales.iter_mut().flatten() {
+            lay_out(scale, 0, DType::F32);
+        }
         let factors = [(&mut matmul.a, m, k, input_dtype), (&mut matmul.b, k, n, input_dtype)];
         let results = matmul.addend.iter_mut().chain([&mut matmul.output]);
         for (matrix, rows, cols, dtype) in
@@ -142,7 +148,7 @@ impl Trial {
                 _ => (0x80ff_ffff, 0x3f00_0000),
             };
             let arguments = [at(span.start), span.len() as u64 / 4, random_bits, pattern];
-            // SAFETY: as above, and these are the kernel's parameters.
+            // SAFETY: these are the kernel's parameters, and the span lies on the bench.
             unsafe { kernels[0].launch(&arguments, stream)? };
         }
         let digest_of = |choice| self.digest_after(|| launch(choice, stream), &kernels[1], bench);
@@ -157,9 +163,11 @@ impl Trial {
             }
         }
         let [start, end] = [Event::timed(stream.context)?, Event::timed(stream.context)?];
-        for _ in 0..if rivals.len() > 1 { ROUNDS } else { 0 } {
+        let rounds = if rivals.len() > 1 { ROUNDS } else { 0 };
+        for _ in 0..rounds {
             for (_, graph, milliseconds) in &mut rivals {
-                // SAFETY: as above. The first run keeps the GPU busy while the second is queued.
+                // The first run keeps the GPU busy while the second is queued.
+                // SAFETY: the graph touches only the trial, which lies on the bench.
                 unsafe {
                     graph.launch(stream)?;
                     start.record(stream)?;

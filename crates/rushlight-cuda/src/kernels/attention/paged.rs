@@ -25,6 +25,7 @@ struct Geometry {
 
 impl Geometry {
     fn of(op: &PagedAttention, gpu: &Gpu) -> Geometry {
+        // The largest power of two that divides the head and fits one load.
         let lanes = 1 << (op.head_size | (WIDEST_ACCESS / op.dtype.size())).trailing_zeros();
         let team = (op.head_size / lanes).next_power_of_two().clamp(4, WARP);
         let (slots, sharing) = (op.head_size.div_ceil(lanes * team), op.heads / op.kv_heads);
@@ -78,6 +79,8 @@ pub(crate) fn paged(op: &PagedAttention, gpu: &Gpu) -> Vec<Source> {
     };
     let (heads, of_teams) = (op.rows * op.heads, THREADS / team * group * record_bytes(op));
     let mut launches = vec![launch("attend", heads / group * splits, of_teams)];
-    launches.extend((splits > 1).then(|| launch("join_parts", heads, 0)));
+    if splits > 1 {
+        launches.push(launch("join_parts", heads, 0));
+    }
     launches
 }

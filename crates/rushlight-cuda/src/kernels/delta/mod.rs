@@ -1,12 +1,10 @@
 //! The kernels of the gated delta rule. `chunks.cuh` has the method.
 
-use rushlight_ir::library::{Call, DeltaRule, DeltaSteps, Role};
+use rushlight_ir::DType;
+use rushlight_ir::library::{DeltaRule, DeltaSteps};
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
-use rushlight_ir::{DType, Result};
 
 use super::{Gpu, MACHINE, SCALAR, Source, constants, with_squares};
-use crate::modules::Function;
-use crate::provider::{OwnKernels, Run};
 
 const CHUNK: usize = DeltaRule::CHUNK;
 /// The size of `Gates`.
@@ -38,7 +36,7 @@ fn tile_bytes(width: usize) -> usize {
 
 impl Chunked {
     /// The sizes of the parts of the workspace, in the order of `Arguments`.
-    fn workspace_parts(&self) -> [usize; 5] {
+    pub fn workspace_parts(&self) -> [usize; 5] {
         let DeltaRule { tokens, heads, key_size, value_size, .. } = self.rule;
         let records = tokens.div_ceil(CHUNK) * heads;
         let [states, vectors] = [records * key_size, tokens * heads]
@@ -46,10 +44,9 @@ impl Chunked {
         [records * (4 * CHUNK * CHUNK + GATES_BYTES), states, states, vectors, vectors]
             .map(|bytes| bytes.next_multiple_of(BUFFER_ALIGNMENT))
     }
-}
 
-impl OwnKernels for Chunked {
-    fn sources(&self, _: &Call, gpu: &Gpu) -> Vec<Source> {
+    /// The kernels to launch in order. The one parameter of each is the `Arguments` of `chunks.cuh`.
+    pub fn kernels(&self, gpu: &Gpu) -> Vec<Source> {
         let DeltaRule { tokens, heads, key_size, value_size, .. } = self.rule;
         let common = 2 * tile_bytes(key_size) + GATES_BYTES;
         // A long row is as slow as one block is, and more warps would wait for its shared memory.
@@ -81,61 +78,21 @@ impl OwnKernels for Chunked {
         }
         sources
     }
-
-    fn workspace_bytes(&self, _: &Gpu) -> usize {
-        self.workspace_parts().iter().sum()
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        use Role::*;
-        let roles = [
-            Queries,
-            Keys,
-            Values,
-            Decays,
-            Strengths,
-            Starts,
-            OutputGrad,
-            Output,
-            QueriesGrad,
-            KeysGrad,
-            ValuesGrad,
-            DecaysGrad,
-            StrengthsGrad,
-        ];
-        let mut fields = Vec::from(roles.map(|role| call.optional(role).map_or(0, run.resolve)));
-        let mut next = run.workspace;
-        for bytes in self.workspace_parts() {
-            fields.push(next);
-            next += bytes as u64;
-        }
-        // SAFETY: these are the kernels' arguments, and the caller vouches for the memory.
-        functions.iter().try_for_each(|one| unsafe { one.launch_on_struct(&fields, run.stream) })
-    }
 }
 
-impl OwnKernels for DeltaSteps {
-    fn sources(&self, _: &Call, _: &Gpu) -> Vec<Source> {
-        let DeltaRule { heads, key_size, value_size, .. } = self.rule;
-        let threads = value_size.next_multiple_of(32).min(128);
-        let own = constants(&[
-            ("u32 PIECES", self.pieces),
-            ("u32 BATCH", (2048 / key_size).clamp(1, 16)),
-        ]);
-        let name = format!("delta_steps_{key_size}x{value_size}");
-        let entry = include_str!("steps.cu").replace("$name", &name);
-        vec![Source {
-            name,
-            code: [MACHINE, SCALAR, &sizes(&self.rule, threads), &own, &entry].join("\n"),
-            grid: [self.pieces * heads, value_size.div_ceil(threads), 1].map(|size| size as u32),
-            block: [threads as u32, 1, 1],
-            shared_bytes: 0,
-        }]
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        let fields = Vec::from_iter(call.places().map(run.resolve));
-        // SAFETY: the kernel takes the operands in their order, and the caller vouches for the memory.
-        unsafe { functions[0].launch_on_struct(&fields, run.stream) }
+/// Its one parameter has the operands in their order.
+pub(crate) fn steps(op: &DeltaSteps) -> Source {
+    let DeltaRule { heads, key_size, value_size, .. } = op.rule;
+    let threads = value_size.next_multiple_of(32).min(128);
+    let own =
+        constants(&[("u32 PIECES", op.pieces), ("u32 BATCH", (2048 / key_size).clamp(1, 16))]);
+    let name = format!("delta_steps_{key_size}x{value_size}");
+    let entry = include_str!("steps.cu").replace("$name", &name);
+    Source {
+        name,
+        code: [MACHINE, SCALAR, &sizes(&op.rule, threads), &own, &entry].join("\n"),
+        grid: [op.pieces * heads, value_size.div_ceil(threads), 1].map(|size| size as u32),
+        block: [threads as u32, 1, 1],
+        shared_bytes: 0,
     }
 }

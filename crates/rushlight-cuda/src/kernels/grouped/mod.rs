@@ -1,15 +1,10 @@
 //! The kernels of grouped products: `hopper.cu` for large ones there, `mma.cu` for others in 16 bits, and
 //! `plain.cu` for the rest.
 
-use std::ffi::c_void;
-
-use rushlight_ir::library::{Call, GroupedOuter, GroupedProduct, Role};
-use rushlight_ir::{DType, Result};
+use rushlight_ir::DType;
+use rushlight_ir::library::{GroupedOuter, GroupedProduct};
 
 use super::{Gpu, HOPPER, MACHINE, SCALAR, Source, constants, with_squares};
-use crate::modules::Function;
-use crate::provider::{OwnKernels, Run};
-use crate::tensor_map::{LINE, tensor_map};
 
 /// The terms in a stage of `mma.cu`.
 const DEPTH: usize = 64;
@@ -27,7 +22,7 @@ enum Method {
 
 /// Either op. An outer product has the form of a turned one whose terms are the rows.
 pub(crate) struct Grouped {
-    op: GroupedProduct,
+    pub op: GroupedProduct,
     /// Of each group's result, if it is an outer product.
     height: Option<usize>,
     method: Method,
@@ -68,7 +63,8 @@ impl Grouped {
         Grouped { op, height, method: if suits { Method::Mma } else { Method::Plain } }
     }
 
-    fn tile(&self) -> [usize; 2] {
+    /// The rows and columns of the result that a block works on at once.
+    pub fn tile(&self) -> [usize; 2] {
         let op = &self.op;
         match self.method {
             Method::Plain => [64, 64],
@@ -98,10 +94,13 @@ impl Grouped {
         let stages = ((gpu.max_shared_bytes / 2 - 2048) / stage).clamp(2, most);
         (stages, stages * stage)
     }
-}
 
-impl OwnKernels for Grouped {
-    fn sources(&self, _: &Call, gpu: &Gpu) -> Vec<Source> {
+    /// Whether the kernel takes the `Maps` of `hopper.cu` before the `Arguments` of `work.cuh`.
+    pub fn takes_maps(&self) -> bool {
+        self.method == Method::Hopper
+    }
+
+    pub fn source(&self, gpu: &Gpu) -> Source {
         let GroupedProduct { rows, groups, inputs, outputs, dtype, four_bits, .. } = self.op;
         let ([tile_rows, tile_cols], (stages, staged_bytes)) = (self.tile(), self.stages(gpu));
         let tiles_down = match self.height {
@@ -149,50 +148,12 @@ impl OwnKernels for Grouped {
         };
         let name = format!("grouped_{word}_{}x{outputs}", self.height.unwrap_or(inputs));
         let entry = entry.replace("$name", &name);
-        vec![Source {
+        Source {
             name,
             code: [MACHINE, SCALAR, &headers, include_str!("work.cuh"), &entry].join("\n"),
             grid: [blocks as u32, 1, 1],
             block: [threads as u32, 1, 1],
             shared_bytes: shared_bytes as u32,
-        }]
-    }
-
-    unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        use Role::*;
-        let roles = [
-            Ends,
-            Input,
-            Weight,
-            FurtherInput,
-            FurtherWeight,
-            Output,
-            Meanings,
-            Scale,
-            ScaleCodes,
-            ScaleMeanings,
-        ];
-        let fields = roles.map(|role| call.optional(role).map_or(0, run.resolve));
-        if self.method != Method::Hopper {
-            // SAFETY: these are the kernel's arguments, and the caller vouches for the memory.
-            return unsafe { functions[0].launch_on_struct(&fields, run.stream) };
         }
-        let op = &self.op;
-        let maps_of = |input, weight, terms| {
-            let [groups, lines, length] = op.weight_shape(terms);
-            let outer = [(lines, length), (groups, lines * length), (1, groups * lines * length)];
-            Result::Ok([
-                tensor_map(run.address(call, input), terms, &[(op.rows, terms)], self.tile()[0])?,
-                tensor_map(run.address(call, weight), length, &outer, LINE)?,
-            ])
-        };
-        let first = maps_of(Input, Weight, op.inputs)?;
-        let maps = match op.further_inputs {
-            0 => [first, first],
-            terms => [first, maps_of(FurtherInput, FurtherWeight, terms)?],
-        };
-        let arguments = [maps.as_ptr().cast::<c_void>(), fields.as_ptr().cast()];
-        // SAFETY: as above.
-        unsafe { functions[0].launch_with(arguments.into_iter(), run.stream) }
     }
 }

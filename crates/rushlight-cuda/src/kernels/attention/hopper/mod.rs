@@ -114,9 +114,14 @@ pub(crate) fn sources(problem: &AttentionProblem, is_gradient: bool, gpu: &Gpu) 
         _ => &[Pass::Dq, Pass::Dk, Pass::Dv],
     };
     let parts = workspace(problem, is_gradient, gpu).parts;
-    let mut sources = Vec::from_iter(problem.ranged.then(|| schedule(problem, is_gradient)));
+    let mut sources = Vec::new();
+    if problem.ranged {
+        sources.push(schedule(problem, is_gradient));
+    }
     sources.extend(passes.iter().map(|&pass| sweep(pass, problem, parts, gpu)));
-    sources.extend((parts > 1).then(|| sum_of_parts(problem)));
+    if parts > 1 {
+        sources.push(sum_of_parts(problem));
+    }
     sources
 }
 

@@ -85,7 +85,9 @@ pub(crate) fn sources(
     }
     let by_key = Pass::by_key(problem.head_size);
     sources.push(sweep(by_key, problem, problem.kv_heads * parts, call, gpu));
-    sources.extend((parts > 1).then(|| sum_of_parts(problem)));
+    if parts > 1 {
+        sources.push(sum_of_parts(problem));
+    }
     sources
 }
 
