@@ -74,9 +74,9 @@ fn they_are_chained_where_that_can_be_and_read_early_only_what_nothing_writes() 
     for (gpu, driver, is_chained) in
         [(H100, (13, 0), true), (H100, (12, 2), false), (ada, (13, 0), false)]
     {
-        assert!(
-            sources(BF16, 2, gpu, driver).iter().all(|source| source.is_chained() == is_chained)
-        );
+        // The attention has a second kernel, which joins its parts.
+        let chained = Vec::from_iter(sources(BF16, 2, gpu, driver).iter().map(Source::is_chained));
+        assert_eq!(chained, [is_chained; 4], "{gpu:?} under CUDA {driver:?}");
     }
     let reads_early =
         |target| sources(BF16, target, H100, (13, 0))[0].code.contains("IS_SETTLED = 1");

@@ -37,6 +37,7 @@ fn every_template_compiles_for_old_and_new_gpus() {
         let mut sources: Vec<_> =
             actions.iter().flat_map(|action| generated(action, &Offline(gpu)).unwrap()).collect();
         sources.extend([F32, BF16, F16].map(super::matmul::plain_kernel));
+        sources.extend(crate::matmul::tuning_kernels());
         parallel_map(&sources, |source| match nvrtc.compile(&source.code, compute_capability) {
             Ok(cubin) => assert!(cubin.starts_with(b"\x7fELF"), "{}", source.name),
             Err(error) => panic!("{}: {error}", source.name),

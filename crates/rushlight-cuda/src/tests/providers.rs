@@ -34,14 +34,17 @@ fn passes(problem: AttentionProblem) -> [Action; 2] {
     })
 }
 
-fn sources(problem: AttentionProblem, gpu: Gpu) -> Vec<Source> {
-    passes(problem).iter().flat_map(|pass| generated(pass, &Offline(gpu)).unwrap()).collect()
+/// Fails if cuDNN takes a pass, which would leave a test less to look at than it means to.
+fn own_sources(problem: AttentionProblem, gpu: Gpu) -> Vec<Source> {
+    let sources = passes(problem).map(|pass| generated(&pass, &Offline(gpu)).unwrap());
+    assert!(sources.iter().all(|pass| !pass.is_empty()), "{problem} on {gpu:?}");
+    sources.concat()
 }
 
 /// cuDNN's passes have no kernels of ours.
 fn names(problem: AttentionProblem, gpu: Gpu) -> String {
-    Vec::from_iter(sources(problem, gpu).iter().map(|it| it.name.replace("attention_", "")))
-        .join(" ")
+    let sources = passes(problem).map(|pass| generated(&pass, &Offline(gpu)).unwrap()).concat();
+    Vec::from_iter(sources.iter().map(|it| it.name.replace("attention_", ""))).join(" ")
 }
 
 #[test]
@@ -95,7 +98,7 @@ fn what_no_kernel_can_do_is_declined_with_a_reason() {
 fn every_head_size_fits_every_gpus_shared_memory() {
     for gpu in older_gpus().into_iter().chain([H100]) {
         for head_size in (8..=256).step_by(8).chain([384, 512]) {
-            for source in sources(AttentionProblem { head_size, dtype: F16, ..RANGED }, gpu) {
+            for source in own_sources(AttentionProblem { head_size, dtype: F16, ..RANGED }, gpu) {
                 let bytes = source.shared_bytes as usize;
                 assert!(bytes <= gpu.max_shared_bytes, "{} of {head_size} on {gpu:?}", source.name);
             }
@@ -107,8 +110,9 @@ fn every_head_size_fits_every_gpus_shared_memory() {
 fn a_new_length_needs_no_new_kernel_and_no_memory_for_scores() {
     let of_length = |length| AttentionProblem { queries: length, keys: length, ..RANGED };
     for gpu in [H100, older_gpus()[3]] {
-        let code =
-            |length| Vec::from_iter(sources(of_length(length), gpu).into_iter().map(|it| it.code));
+        let code = |length| {
+            Vec::from_iter(own_sources(of_length(length), gpu).into_iter().map(|it| it.code))
+        };
         assert!(code(1000) == code(70_001));
         let [forward, gradient] = passes(of_length(1 << 16))
             .map(|pass| workspace_bytes(&pass, &Offline(gpu), None).unwrap());
@@ -140,7 +144,7 @@ fn the_kernels_compile_for_the_oldest_and_the_newest_gpus() {
         (AttentionProblem { head_size: 512, ..every_option }, H100),
         (AttentionProblem { head_size: 200, ..RANGED }, H100),
     ] {
-        parallel_map(&sources(problem, gpu), |source| {
+        parallel_map(&own_sources(problem, gpu), |source| {
             match nvrtc.compile(&source.code, gpu.compute_capability) {
                 Ok(cubin) => assert!(cubin.starts_with(b"\x7fELF"), "{}", source.name),
                 Err(error) => panic!("{}: {error}", source.name),
