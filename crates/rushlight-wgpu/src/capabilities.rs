@@ -4,7 +4,8 @@ use rushlight_ir::backend::Limits;
 use rushlight_ir::plan::BUFFER_ALIGNMENT;
 use rushlight_ir::{Error, Result};
 
-use crate::shaders::THREADS;
+/// The size of most workgroups: the most that WebGPU promises.
+pub(crate) const THREADS: usize = 256;
 
 /// The least that WebGPU promises, and that the shaders count on.
 const STORAGE_BUFFERS: usize = 8;

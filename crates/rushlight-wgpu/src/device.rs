@@ -17,6 +17,7 @@ use crate::pipelines::Pipelines;
 use crate::program::WgpuProgram;
 use crate::queue::{Queue, lock};
 use crate::shaders::{self, Dispatch};
+use crate::shared::Shared;
 use crate::timestamps::Timestamps;
 use crate::transfer::{self, FAULT_BYTES, Readback};
 use crate::trials;
@@ -60,26 +61,17 @@ pub fn open(
 ) -> Result<Box<dyn Backend>> {
     let (capabilities, pipelines) = (Capabilities::of(&device, info.kind)?, Pipelines::of(&device));
     // A software adapter gains nothing by them, and takes minutes to compile their shaders.
-    let claimed = adapter
-        .and_then(Matrices::of)
-        .filter(|_| device.features().contains(Matrices::FEATURES) && !capabilities.is_software);
+    let may_use_matrices =
+        device.features().contains(Matrices::FEATURES) && !capabilities.is_software;
+    let claimed = if may_use_matrices { adapter.and_then(Matrices::of) } else { None };
     let memory = Memory::new(Queue::new(device, queue), capabilities.page_bytes, info.memory_bytes);
     if memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
         check_compute_shaders(&memory.queue, &capabilities, &pipelines)?;
     }
     let fault = memory.buffer(FAULT_BYTES, STORAGE, FAULT_BYTES)?;
     let timestamps = Timestamps::of(&memory);
-    let for_f16 = Mutex::default();
-    Ok(Box::new(Device {
-        info,
-        capabilities,
-        claimed,
-        for_f16,
-        memory,
-        pipelines,
-        timestamps,
-        fault,
-    }))
+    let shared = Shared { capabilities, memory, pipelines, timestamps, fault };
+    Ok(Box::new(Device { info, shared, claimed, for_f16: Mutex::default() }))
 }
 
 /// An OpenGL context can report the limits of compute shaders in a version that has none.
@@ -98,29 +90,24 @@ fn check_compute_shaders(
     })
 }
 
-pub(crate) struct Device {
+struct Device {
     info: DeviceInfo,
-    pub capabilities: Capabilities,
+    shared: Shared,
     /// The matrices that the adapter lists.
     claimed: Option<Matrices>,
     /// The capabilities after the trials, which wait for the first graph with f16.
     for_f16: Mutex<Option<Capabilities>>,
-    pub memory: Arc<Memory>,
-    pub pipelines: Arc<Pipelines>,
-    pub timestamps: Option<Arc<Timestamps>>,
-    /// The record of `fault.wgsl`.
-    pub fault: wgpu::Buffer,
 }
 
 impl Device {
     fn capabilities_for(&self, graph: &Graph) -> Result<Capabilities> {
         if graph.nodes.iter().all(|node| node.dtype != DType::F16) {
-            return Ok(self.capabilities);
+            return Ok(self.shared.capabilities);
         }
         let mut known = lock(&self.for_f16);
         match *known {
             Some(capabilities) => Ok(capabilities),
-            None => Ok(*known.insert(trials::for_f16(self, self.capabilities, self.claimed)?)),
+            None => Ok(*known.insert(trials::for_f16(&self.shared, self.claimed)?)),
         }
     }
 
@@ -169,7 +156,7 @@ impl Backend for Device {
     }
 
     fn memory(&self) -> MemoryUse {
-        self.memory.usage()
+        self.shared.memory.usage()
     }
 
     fn room_bytes(&self) -> Option<usize> {
@@ -182,23 +169,24 @@ impl Backend for Device {
     }
 
     fn is_usable(&self) -> bool {
-        self.memory.queue.check().is_ok()
+        self.shared.memory.queue.check().is_ok()
     }
 
     fn allocate(&self, bytes: usize) -> Result<Buffer> {
-        Ok(Arc::new(self.memory.allocate(bytes)?))
+        Ok(Arc::new(self.shared.memory.allocate(bytes)?))
     }
 
     fn upload(&self, buffer: &Buffer, offset: usize, data: &[u8]) -> Result<()> {
-        transfer::upload(&self.memory, self.memory.find(buffer, offset + data.len())?, offset, data)
+        let memory = &self.shared.memory;
+        transfer::upload(memory, memory.find(buffer, offset + data.len())?, offset, data)
     }
 
     fn download(&self, buffer: &Buffer, bytes: usize) -> Result<Box<dyn Download>> {
-        let mut sources =
-            transfer::by_pages(&self.memory, self.memory.find(buffer, bytes)?, 0..bytes);
-        sources.push((&self.fault, 0..FAULT_BYTES));
-        let readback = Box::new(Readback::start(&self.memory, &sources)?);
-        if self.memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
+        let Shared { memory, fault, .. } = &self.shared;
+        let mut sources = transfer::by_pages(memory, memory.find(buffer, bytes)?, 0..bytes);
+        sources.push((fault, 0..FAULT_BYTES));
+        let readback = Box::new(Readback::start(memory, &sources)?);
+        if memory.queue.device.adapter_info().backend == wgpu::Backend::Gl {
             // Polling takes OpenGL's one context, and wgpu panics if another thread holds it for long.
             return Ok(Box::new(readback.wait()?));
         }
@@ -206,8 +194,8 @@ impl Backend for Device {
     }
 
     fn clear_fault(&self) -> Result<()> {
-        let queue = &self.memory.queue;
-        queue.guard(|| queue.queue.write_buffer(&self.fault, 0, &[0; FAULT_BYTES]))
+        let queue = &self.shared.memory.queue;
+        queue.guard(|| queue.queue.write_buffer(&self.shared.fault, 0, &[0; FAULT_BYTES]))
     }
 
     /// An operand takes a binding for each page that one workgroup reaches. Where that makes too
@@ -216,12 +204,12 @@ impl Backend for Device {
         let capabilities = self.capabilities_for(graph)?;
         let mut target = Planner {
             device: &capabilities,
-            limits: self.capabilities.limits(),
+            limits: self.shared.capabilities.limits(),
             memory_bytes: self.info.memory_bytes.unwrap_or(ASSUMED_MEMORY_BYTES),
         };
         loop {
             let plan = rushlight_ir::compile(graph, &target)?;
-            plan.arenas.iter().try_for_each(|&bytes| self.memory.check_capacity(bytes))?;
+            plan.arenas.iter().try_for_each(|&bytes| self.shared.memory.check_capacity(bytes))?;
             match Device::dispatches(&plan, &capabilities) {
                 Err(_) if target.limits.kernel_operands > FEWEST_OPERANDS => {
                     target.limits.kernel_operands /= 2;
@@ -233,17 +221,17 @@ impl Backend for Device {
 
     fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
         let steps = Device::dispatches(&plan, &self.capabilities_for(graph)?)?;
-        Ok(Box::new(WgpuProgram::new(plan, &steps, self)?))
+        Ok(Box::new(WgpuProgram::new(plan, &steps, &self.shared)?))
     }
 
     fn mark(&self, timed: bool) -> Result<Arc<dyn Marker>> {
-        match self.timestamps.as_ref().filter(|_| timed) {
-            Some(timestamps) => timestamps.clock()?.mark(),
-            None => Point::untimed(&self.memory),
+        match &self.shared.timestamps {
+            Some(timestamps) if timed => timestamps.clock()?.mark(),
+            _ => Point::untimed(&self.shared.memory),
         }
     }
 
     fn has_timestamps(&self) -> bool {
-        self.timestamps.is_some()
+        self.shared.timestamps.is_some()
     }
 }

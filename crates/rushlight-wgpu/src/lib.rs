@@ -12,6 +12,7 @@ mod polling;
 mod program;
 mod queue;
 mod shaders;
+mod shared;
 mod timestamps;
 mod transfer;
 #[cfg(feature = "testing")]

@@ -1,58 +1,14 @@
 //! Points in the device's one queue, which wgpu reports through callbacks.
 
 use std::any::Any;
-use std::collections::BTreeSet;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::task::Wake;
+use std::sync::{Arc, OnceLock};
 
 use rushlight_ir::streams::{Marker, nanos_between};
 use rushlight_ir::{Error, Result};
 
 use crate::memory::Memory;
 use crate::polling::{self, CAN_WAIT};
-use crate::queue::{Queue, Waiters, lock, lost};
-
-/// The callbacks that have not run. Threads that poll side by side may run them out of order, so
-/// a point counts as reached only once all before it are.
-#[derive(Default)]
-pub(crate) struct Callbacks {
-    issued: u64,
-    outstanding: BTreeSet<u64>,
-}
-
-impl Callbacks {
-    pub fn issued(&self) -> u64 {
-        self.issued
-    }
-
-    pub fn have_run_up_to(&self, number: u64) -> bool {
-        self.outstanding.first().is_none_or(|&first| first > number)
-    }
-}
-
-/// What a callback holds until it has run.
-pub(crate) struct Ticket {
-    pub number: u64,
-    callbacks: Arc<Mutex<Callbacks>>,
-    waiters: Arc<Waiters>,
-}
-
-impl Ticket {
-    pub fn new(queue: &Queue) -> Ticket {
-        let mut callbacks = lock(&queue.callbacks);
-        callbacks.issued += 1;
-        let number = callbacks.issued;
-        callbacks.outstanding.insert(number);
-        Ticket { number, callbacks: queue.callbacks.clone(), waiters: queue.waiters.clone() }
-    }
-}
-
-impl Drop for Ticket {
-    fn drop(&mut self) {
-        lock(&self.callbacks).outstanding.remove(&self.number);
-        self.waiters.wake_by_ref();
-    }
-}
+use crate::queue::{Ticket, lock, lost};
 
 /// The timestamps of one submission, once they have been read back.
 pub(crate) type Ticks = Arc<OnceLock<Vec<u64>>>;

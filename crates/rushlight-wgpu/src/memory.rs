@@ -50,8 +50,10 @@ impl Memory {
 
     /// Fails if `bytes` could not be had even on an empty device.
     pub fn check_capacity(&self, bytes: usize) -> Result<()> {
-        let fits = bytes as u64 <= self.capacity && bytes <= isize::MAX as usize;
-        fits.then_some(()).ok_or(Error::OutOfMemory { requested: bytes, free: None })
+        if bytes as u64 > self.capacity || bytes > isize::MAX as usize {
+            return Err(Error::OutOfMemory { requested: bytes, free: None });
+        }
+        Ok(())
     }
 
     pub fn allocate(self: &Arc<Self>, bytes: usize) -> Result<Allocation> {

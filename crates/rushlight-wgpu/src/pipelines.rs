@@ -31,12 +31,13 @@ impl Pipelines {
         let mut in_use = lock(&IN_USE);
         in_use.retain(|pipelines| pipelines.strong_count() > 0);
         let known = in_use.iter().filter_map(Weak::upgrade).find(|known| known.device == *device);
-        known.unwrap_or_else(|| {
-            let by_source = Mutex::new(LruCache::new(CACHED_PIPELINES));
-            let pipelines = Arc::new(Pipelines { device: device.clone(), by_source });
-            in_use.push(Arc::downgrade(&pipelines));
-            pipelines
-        })
+        if let Some(known) = known {
+            return known;
+        }
+        let by_source = Mutex::new(LruCache::new(CACHED_PIPELINES));
+        let pipelines = Arc::new(Pipelines { device: device.clone(), by_source });
+        in_use.push(Arc::downgrade(&pipelines));
+        pipelines
     }
 
     /// The pipeline of each dispatch. Those that are new compile side by side.
@@ -46,7 +47,9 @@ impl Pipelines {
         for &dispatch in dispatches {
             found.entry(&dispatch.source).or_insert_with(|| {
                 let cached = lock(&self.by_source).get(&dispatch.source).cloned();
-                missing.extend(cached.is_none().then_some(dispatch));
+                if cached.is_none() {
+                    missing.push(dispatch);
+                }
                 cached
             });
         }

@@ -11,10 +11,10 @@ use rushlight_ir::plan::{BUFFER_ALIGNMENT, Place, Region, SCALAR_SLOT_BYTES};
 use rushlight_ir::streams::{HostMarker, Span};
 use rushlight_ir::{Error, Plan, Result};
 
-use crate::device::Device;
 use crate::memory::{Allocation, Memory};
 use crate::pipelines::Pipeline;
 use crate::shaders::{Arg, Binding, Dispatch, QUAD_BYTES};
+use crate::shared::Shared;
 use crate::timestamps::{Clock, MOST_PASSES, Timestamps};
 use crate::transfer;
 
@@ -58,14 +58,16 @@ struct Launch {
 
 impl WgpuProgram {
     /// `steps` holds the dispatches of each step of `plan`.
-    pub fn new(plan: Plan, steps: &[Vec<Dispatch>], device: &Device) -> Result<WgpuProgram> {
+    pub fn new(plan: Plan, steps: &[Vec<Dispatch>], device: &Shared) -> Result<WgpuProgram> {
         let memory = device.memory.clone();
         let dispatches: Vec<&Dispatch> = steps.iter().flatten().collect();
         let mut submissions: Vec<Submission> = Vec::new();
         let mut pipelines = device.pipelines.get(&memory.queue, &dispatches)?.into_iter();
         let mut collectives = Vec::new();
         for (step, own) in zip(&plan.steps, steps) {
-            collectives.extend(step.action.collective().map(|it| (submissions.len(), it)));
+            if let Some(collective) = step.action.collective() {
+                collectives.push((submissions.len(), collective));
+            }
             for (dispatch, pipeline) in zip(own, &mut pipelines) {
                 let is_open =
                     collectives.last().is_none_or(|&(before, _)| before < submissions.len());
@@ -74,7 +76,9 @@ impl WgpuProgram {
                         && last.work.saturating_add(dispatch.work)
                             <= device.capabilities.submission_work
                 });
-                submissions.extend((!(is_open && has_room)).then(Submission::default));
+                if !(is_open && has_room) {
+                    submissions.push(Submission::default());
+                }
                 submissions.last_mut().expect("there is one now").push(dispatch, pipeline);
             }
         }
@@ -85,13 +89,17 @@ impl WgpuProgram {
         }
         let mut bindings = dispatches.iter().flat_map(|dispatch| &dispatch.bindings);
         let binds_scalars = bindings.any(|binding| binding.region == Region::Scalars);
-        let scalars = binds_scalars.then(|| memory.allocate(plan.scalars * SCALAR_SLOT_BYTES));
+        let scalars = if binds_scalars {
+            Some(memory.allocate(plan.scalars * SCALAR_SLOT_BYTES)?)
+        } else {
+            None
+        };
         let names = |step: &Vec<Dispatch>| step.iter().map(|launch| launch.name.clone()).collect();
         Ok(WgpuProgram {
             plan,
             submissions,
             collectives,
-            scalars: scalars.transpose()?,
+            scalars,
             names: steps.iter().map(names).collect(),
             timestamps: device.timestamps.clone(),
             memory,

@@ -3,7 +3,7 @@
 //! Every call to wgpu runs inside error scopes. That turns its errors into ours without touching
 //! the device's callbacks, which may be an application's.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::pin::Pin;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,7 +11,6 @@ use std::task::{Context, Poll, Wake, Waker};
 
 use rushlight_ir::{Error, Result};
 
-use crate::markers::Callbacks;
 use crate::polling;
 
 /// The most runs and uploads that may be unfinished when another is queued.
@@ -60,6 +59,48 @@ impl Wake for Waiters {
     }
 }
 
+/// The callbacks that have not run. Threads that poll side by side may run them out of order, so
+/// a point counts as reached only once all before it are.
+#[derive(Default)]
+pub(crate) struct Callbacks {
+    issued: u64,
+    outstanding: BTreeSet<u64>,
+}
+
+impl Callbacks {
+    pub fn issued(&self) -> u64 {
+        self.issued
+    }
+
+    pub fn have_run_up_to(&self, number: u64) -> bool {
+        self.outstanding.first().is_none_or(|&first| first > number)
+    }
+}
+
+/// What a callback holds until it has run.
+pub(crate) struct Ticket {
+    pub number: u64,
+    callbacks: Arc<Mutex<Callbacks>>,
+    waiters: Arc<Waiters>,
+}
+
+impl Ticket {
+    pub fn new(queue: &Queue) -> Ticket {
+        let mut callbacks = lock(&queue.callbacks);
+        callbacks.issued += 1;
+        let number = callbacks.issued;
+        callbacks.outstanding.insert(number);
+        Ticket { number, callbacks: queue.callbacks.clone(), waiters: queue.waiters.clone() }
+    }
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        lock(&self.callbacks).outstanding.remove(&self.number);
+        self.waiters.wake_by_ref();
+    }
+}
+
 impl Queue {
     pub fn new(device: wgpu::Device, queue: wgpu::Queue) -> Queue {
         let (waiters, callbacks, scopes, queued, finished) = Default::default();
@@ -103,7 +144,10 @@ impl Queue {
             }
         }
         self.check()?;
-        first_error.map_or(Ok(result), |error| Err(translate(error)))
+        match first_error {
+            Some(error) => Err(translate(error)),
+            None => Ok(result),
+        }
     }
 
     /// How many scopes so far had no outcome at once.

@@ -8,9 +8,9 @@ use rushlight_ir::streams::{Marker, Span};
 use rushlight_ir::{Error, Result};
 use wgpu::BufferUsages;
 
-use crate::markers::{Point, Ticket, Ticks};
+use crate::markers::{Point, Ticks};
 use crate::memory::Memory;
-use crate::queue::lock;
+use crate::queue::{Ticket, lock};
 
 /// The most timed passes in a submission.
 pub(crate) const MOST_PASSES: usize = 128;
@@ -91,7 +91,10 @@ impl Clock {
         let (queue, bytes) = (&self.memory.queue, 2 * passes * TIMESTAMP_BYTES);
         let free = lock(&self.ring).pop_front();
         let usage = BufferUsages::MAP_READ | BufferUsages::COPY_DST;
-        let slot = free.map_or_else(|| self.memory.buffer(SLOT_BYTES, usage, SLOT_BYTES), Ok);
+        let slot = match free {
+            Some(slot) => Ok(slot),
+            None => self.memory.buffer(SLOT_BYTES, usage, SLOT_BYTES),
+        };
         // Part of a run may have been submitted, so this must not pass for a harmless lack of memory.
         let slot =
             slot.map_err(|error| Error::Failed(format!("no buffer for timestamps: {error}")))?;
@@ -111,8 +114,10 @@ impl Clock {
         let spans = (0..passes).map(|pass| [2 * pass, 2 * pass + 1].map(point)).collect();
         let (ring, mapped) = (self.ring.clone(), slot.clone());
         // A buffer that fails to map is dropped, and a new one takes its place when it is needed.
-        let on_mapped = move |result: std::result::Result<(), _>| {
-            if let Some(read) = result.ok().and_then(|()| read_ticks(&mapped, bytes)) {
+        let on_mapped = move |result: std::result::Result<(), wgpu::BufferAsyncError>| {
+            if result.is_ok()
+                && let Some(read) = read_ticks(&mapped, bytes)
+            {
                 ticks.get_or_init(|| read);
                 mapped.unmap();
                 lock(&ring).push_back(mapped);

@@ -2,15 +2,17 @@
 //!
 //! WGSL leaves the rounding of f16 to the driver, and cooperative matrices are experimental in wgpu.
 
-use rushlight_ir::backend::{Bindings, Program};
+use std::sync::Arc;
+
+use rushlight_ir::backend::{Bindings, Buffer, Program};
 use rushlight_ir::graph::Source;
 use rushlight_ir::plan::{Action, Matmul, Matrix, Place, Region, Step};
-use rushlight_ir::{Backend, DType, Error, Plan, Result};
+use rushlight_ir::{DType, Error, Plan, Result};
 
 use crate::capabilities::{Capabilities, Matrices};
-use crate::device::Device;
 use crate::program::WgpuProgram;
 use crate::shaders::{self, Dispatch};
+use crate::shared::Shared;
 use crate::transfer;
 
 /// The side of the trial's matrices, which fill more than one tile.
@@ -18,12 +20,9 @@ const SIDE: usize = 72;
 /// The bits of -2, -1, 0, 1 and 2 in f16.
 const HALVES: [u16; 5] = [0xc000, 0xbc00, 0, 0x3c00, 0x4000];
 
-/// `plain` with each of these that passes its trial.
-pub(crate) fn for_f16(
-    device: &Device,
-    plain: Capabilities,
-    claimed: Option<Matrices>,
-) -> Result<Capabilities> {
+/// The device's capabilities, with each of these that passes its trial.
+pub(crate) fn for_f16(device: &Shared, claimed: Option<Matrices>) -> Result<Capabilities> {
+    let plain = device.capabilities;
     // A browser cannot wait for a result, and OpenGL has one context for all threads.
     let api = device.memory.queue.device.adapter_info().backend;
     if matches!(api, wgpu::Backend::BrowserWebGpu | wgpu::Backend::Gl) {
@@ -33,7 +32,7 @@ pub(crate) fn for_f16(
     let with_matrices = Capabilities { converts_f16, matrices: claimed, ..plain };
     let multiplies = claimed.is_some()
         && passes("cooperative matrices", multiplies_exactly(device, &with_matrices))?;
-    Ok(Capabilities { matrices: claimed.filter(|_| multiplies), ..with_matrices })
+    Ok(if multiplies { with_matrices } else { Capabilities { matrices: None, ..with_matrices } })
 }
 
 /// A shader that does not compile fails its trial.
@@ -50,14 +49,14 @@ fn passes(what: &str, outcome: Result<bool>) -> Result<bool> {
     outcome
 }
 
-fn converts_exactly(device: &Device, capabilities: &Capabilities) -> Result<bool> {
+fn converts_exactly(device: &Shared, capabilities: &Capabilities) -> Result<bool> {
     let dispatches = shaders::conversion_trial(place(0), capabilities)?;
     let stand_in = Action::Fill { to: place(0), bytes: 4, byte: 0 };
     Ok(run(device, step(stand_in), dispatches, &[0; 4])? == [0; 4])
 }
 
 /// Squares a matrix of small integers, with both factors read by rows and then both by columns.
-fn multiplies_exactly(device: &Device, capabilities: &Capabilities) -> Result<bool> {
+fn multiplies_exactly(device: &Shared, capabilities: &Capabilities) -> Result<bool> {
     let pick = |row: usize, col: usize| (row * row + 3 * col + row * col / 7) % HALVES.len();
     let cells = || (0..SIDE).flat_map(|row| (0..SIDE).map(move |col| (row, col)));
     let mut memory = Vec::from_iter(cells().flat_map(|(r, c)| HALVES[pick(r, c)].to_le_bytes()));
@@ -101,10 +100,11 @@ fn step(action: Action) -> Step {
 }
 
 /// What `memory` holds once `dispatches` have run on it.
-fn run(device: &Device, step: Step, dispatches: Vec<Dispatch>, memory: &[u8]) -> Result<Vec<u8>> {
+fn run(device: &Shared, step: Step, dispatches: Vec<Dispatch>, memory: &[u8]) -> Result<Vec<u8>> {
     let plan = Plan { steps: vec![step], arenas: vec![memory.len()], ..Plan::default() };
-    let arenas = [device.allocate(memory.len())?];
-    device.upload(&arenas[0], 0, memory)?;
+    let arena = Arc::new(device.memory.allocate(memory.len())?);
+    transfer::upload(&device.memory, &arena, 0, memory)?;
+    let arenas: [Buffer; 1] = [arena.clone()];
     let bindings = Bindings {
         inputs: &[],
         outputs: &[],
@@ -114,5 +114,5 @@ fn run(device: &Device, step: Step, dispatches: Vec<Dispatch>, memory: &[u8]) ->
         peers: None,
     };
     WgpuProgram::new(plan, &[dispatches], device)?.run(&bindings)?;
-    transfer::read(&device.memory, device.memory.find(&arenas[0], 0)?, 0, memory.len())
+    transfer::read(&device.memory, &arena, 0, memory.len())
 }

@@ -57,11 +57,11 @@ impl Kind {
 /// Describes `adapter` as the device `id`.
 pub fn describe(id: String, adapter: &AdapterInfo) -> DeviceInfo {
     // Browsers hide the name, since it would help to track their users.
-    let name = Some(adapter.name.trim()).filter(|name| !name.is_empty());
+    let name = adapter.name.trim();
     DeviceInfo {
         id,
         other_ids: Vec::new(),
-        name: name.unwrap_or("unnamed adapter").to_owned(),
+        name: if name.is_empty() { "unnamed adapter" } else { name }.to_owned(),
         backend: "wgpu",
         vendor: vendor(adapter).map(String::from),
         kind: Kind::of(adapter).name(),

@@ -52,7 +52,9 @@ pub async fn list() -> Result<Vec<DeviceInfo>> {
 pub async fn find(api: Option<Api>, number: usize) -> Result<Found> {
     let platform = Platform::CURRENT;
     let apis = api.as_ref().map_or(platform.default_apis(), std::slice::from_ref);
-    api.map_or(Ok(()), |api| platform.check(api))?;
+    if let Some(api) = api {
+        platform.check(api)?;
+    }
     let mut survey = Survey::of(apis).await;
     if api.is_none() && apis != platform.apis() && survey.catalog.choose(api, number).is_err() {
         survey = Survey::of(platform.apis()).await;

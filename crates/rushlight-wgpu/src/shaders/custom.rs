@@ -3,9 +3,8 @@
 use rushlight_ir::custom::CustomKernel;
 use rushlight_ir::plan::Place;
 
-use super::job::{Args, Job, WORK_OF_ACCESS};
+use super::job::{Args, Job, Operand, WORK_OF_ACCESS};
 use super::library::USERS_CODE;
-use super::sort::dense;
 
 pub(super) fn job(kernel: &CustomKernel, places: &[Place]) -> Job {
     let [x, y, z] = kernel.threads;
@@ -21,7 +20,7 @@ fn main(@builtin(workgroup_id) group: vec3u, @builtin(local_invocation_id) threa
     }
     let mut operands = Vec::new();
     for (position, (array, &place)) in kernel.arrays().zip(places).enumerate() {
-        let operand = dense(&array.name, place, array.dtype, array.numel());
+        let operand = Operand::dense(&array.name, place, array.dtype, array.numel());
         operands.push(if position < kernel.inputs.len() { operand } else { operand.written() });
     }
     // All that is known of its work is that it probably touches each element.

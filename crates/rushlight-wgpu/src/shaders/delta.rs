@@ -4,7 +4,6 @@ use rushlight_ir::DType;
 use rushlight_ir::library::{Call, DeltaRule, DeltaSteps, Role};
 
 use super::job::{Args, Job, Operand, WORK_OF_ACCESS, axis};
-use super::sort::dense;
 use super::template::Template;
 
 const THREADS: usize = 64;
@@ -20,8 +19,9 @@ pub(super) fn steps(op: &DeltaSteps, call: &Call) -> Job {
         ("key_heads", key_heads),
         ("value_size", value_size),
     ]);
-    let of_tokens =
-        |name, role, dtype, width: usize| dense(name, call.place(role), dtype, tokens * width);
+    let of_tokens = |name, role, dtype, width: usize| {
+        Operand::dense(name, call.place(role), dtype, tokens * width)
+    };
     let of_piece = heads * op.state_size();
     let operands = vec![
         of_tokens("queries", Role::Queries, dtype, key_heads * key_size),
@@ -29,9 +29,9 @@ pub(super) fn steps(op: &DeltaSteps, call: &Call) -> Job {
         of_tokens("values", Role::Values, dtype, heads * value_size),
         of_tokens("decays", Role::Decays, DType::F32, heads),
         of_tokens("strengths", Role::Strengths, DType::F32, heads),
-        dense("ends", call.place(Role::Ends), DType::I32, pieces),
-        dense("slots", call.place(Role::Indices), DType::I32, pieces),
-        dense("cache", call.place(Role::Cache), DType::F32, slots * of_piece),
+        Operand::dense("ends", call.place(Role::Ends), DType::I32, pieces),
+        Operand::dense("slots", call.place(Role::Indices), DType::I32, pieces),
+        Operand::dense("cache", call.place(Role::Cache), DType::F32, slots * of_piece),
         of_tokens("output", Role::Output, dtype, heads * value_size).written(),
         Operand::new("states", call.place(Role::Target), DType::F32)
             .walking(2, 1, &[axis(pieces, of_piece)])

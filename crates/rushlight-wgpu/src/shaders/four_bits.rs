@@ -4,7 +4,6 @@ use rushlight_ir::DType;
 use rushlight_ir::library::{Call, FourBits, Role};
 
 use super::job::{Arg, Args, Operand, axis};
-use super::sort::dense;
 use super::template::Template;
 
 /// The code of `four_bits.wgsl`, and its operands. The `codes` are words. The weight has `lines` of
@@ -22,7 +21,7 @@ pub(super) fn reading(
             .walking(dimension, per_group, &[axis(lines, len)])
             .spanning(&[axis(len, 1)])
     };
-    let table = |name, role, len| dense(name, call.place(role), DType::F32, len);
+    let table = |name, role, len| Operand::dense(name, call.place(role), DType::F32, len);
     let mut operands = vec![
         by_lines("codes", Role::Weight, DType::I32, length / 8),
         table("meanings", Role::Meanings, 16),

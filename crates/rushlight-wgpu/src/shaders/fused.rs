@@ -8,10 +8,10 @@ use rushlight_ir::ops::{BinaryOp, ReduceOp};
 use rushlight_ir::plan::{Place, Region};
 use rushlight_ir::{Class, DType, Literal};
 
-use super::job::{Job, Operand, THREADS, WORK_OF_ACCESS, axis, is_aligned};
+use super::job::{Job, Operand, WORK_OF_ACCESS, axis, is_aligned};
 use super::template::Template;
 use super::values::{Values, binary, class_name, constant, operand_name, type_name};
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, THREADS};
 
 /// The columns that a workgroup of a flat kernel takes.
 const RUN: usize = 4 * THREADS;
@@ -225,10 +225,14 @@ impl<'a> Writer<'a> {
             return String::new();
         }
         let mut is_needed = vec![false; self.varies.len()];
-        uses.iter().for_each(|&value| is_needed[value] = true);
+        for &value in uses {
+            is_needed[value] = true;
+        }
         for (value, (_, instr)) in self.kernel.body.iter().enumerate().rev() {
             if is_needed[value] && self.varies[value] {
-                instr.args().for_each(|arg| is_needed[arg] = true);
+                for arg in instr.args() {
+                    is_needed[arg] = true;
+                }
             }
         }
         let needed = (0..is_needed.len()).filter(|&value| is_needed[value] && self.varies[value]);

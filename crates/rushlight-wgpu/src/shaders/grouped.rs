@@ -5,7 +5,6 @@ use rushlight_ir::library::{Call, GroupedOuter, GroupedProduct, LibraryOp, Role}
 
 use super::four_bits;
 use super::job::{Arg, Args, Job, Operand, axis};
-use super::sort::dense;
 use super::template::Template;
 
 const SOURCE: &str = include_str!("wgsl/grouped.wgsl");
@@ -38,7 +37,7 @@ pub(super) fn product(op: &GroupedProduct, call: &Call) -> Job {
             .spanning(&[axis(width, 1)])
     };
     let mut operands = vec![
-        dense("ends", call.place(Role::Ends), DType::I32, groups),
+        Operand::dense("ends", call.place(Role::Ends), DType::I32, groups),
         by_rows("output", Role::Output, outputs).in_quads(&[outputs]).written(),
     ];
     let stretches = [
@@ -76,13 +75,14 @@ pub(super) fn outer(op: &GroupedOuter, call: &Call) -> Job {
     let GroupedOuter { rows, groups, height, width, dtype } = *op;
     let mut args = Args::default();
     args.sizes([("height", height), ("width", width)]);
-    let whole =
-        |name, role, width| dense(name, call.place(role), dtype, rows * width).in_quads(&[width]);
+    let whole = |name, role, width| {
+        Operand::dense(name, call.place(role), dtype, rows * width).in_quads(&[width])
+    };
     let output = Operand::new("output", call.place(Role::Output), dtype)
         .walking(2, 1, &[axis(groups, height * width)])
         .spanning(&[axis(height * width, 1)]);
     let operands = vec![
-        dense("ends", call.place(Role::Ends), DType::I32, groups),
+        Operand::dense("ends", call.place(Role::Ends), DType::I32, groups),
         whole("input_0", Role::Input, height),
         whole("input_1", Role::FurtherInput, width),
         output.in_quads(&[width]).written(),

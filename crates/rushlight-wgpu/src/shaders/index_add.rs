@@ -4,10 +4,10 @@ use rushlight_ir::DType;
 use rushlight_ir::library::{Call, IndexAdd, Role, Sort};
 use rushlight_ir::plan::Place;
 
-use super::job::{Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
-use super::sort::{self, dense};
+use super::job::{Args, Job, Operand, WORK_OF_ACCESS, axis};
+use super::sort;
 use super::template::Template;
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, THREADS};
 
 /// The workspace holds that of the sort, and then the sum that each chunk starts with.
 pub(super) fn workspace_bytes(add: &IndexAdd) -> usize {
@@ -36,13 +36,13 @@ pub(super) fn jobs(
     let mut jobs = sort::jobs(&by_index, indices, None, workspace);
 
     let read = [
-        dense("indices", indices, DType::I64, count),
+        Operand::dense("indices", indices, DType::I64, count),
         sort::list("order", workspace, count, jobs.len()),
-        dense("values", values, DType::F32, count * width),
+        Operand::dense("values", values, DType::F32, count * width),
     ];
     let behind_sort =
         Place { offset: workspace.offset + sort::workspace_bytes(count), ..workspace };
-    let starts = dense("starts", behind_sort, DType::F32, chunks(add) * width);
+    let starts = Operand::dense("starts", behind_sort, DType::F32, chunks(add) * width);
     let band = (device.page_bytes / size_of::<f32>() / width).clamp(1, rows);
     let totals = Operand::new("totals", target, DType::F32)
         .walking(1, band, &[axis(rows, width)])

@@ -6,9 +6,6 @@ use rushlight_ir::DType;
 use rushlight_ir::layout::{Axis, reach};
 use rushlight_ir::plan::Place;
 
-/// The size of most workgroups: the most that WebGPU promises.
-pub(crate) const THREADS: usize = 256;
-
 /// Some of a job's workgroups.
 pub(super) type Grid = [Range<usize>; 3];
 
@@ -115,6 +112,11 @@ impl Operand {
             spread: 0,
             walks: Vec::new(),
         }
+    }
+
+    /// `len` elements in a row, any of which every workgroup may read.
+    pub fn dense(name: &str, place: Place, dtype: DType, len: usize) -> Operand {
+        Operand::new(name, place, dtype).spanning(&[axis(len, 1)])
     }
 
     pub fn written(self) -> Operand {

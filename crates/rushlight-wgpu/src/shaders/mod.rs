@@ -4,7 +4,6 @@ mod attention;
 mod cooperative;
 mod custom;
 mod delta;
-mod few_rows;
 mod four_bits;
 mod fused;
 mod grouped;
@@ -26,11 +25,11 @@ use rushlight_ir::plan::{Action, Place, Region, Step};
 use rushlight_ir::{DType, Result};
 
 pub(crate) use self::attention::decline as decline_attention;
-pub(crate) use self::job::{Arg, THREADS};
+pub(crate) use self::job::Arg;
 use self::job::{Args, Job, Operand};
 pub(crate) use self::library::{USERS_CODE, link};
 pub(crate) use self::windows::QUAD_BYTES;
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, THREADS};
 
 /// One launch of a shader.
 pub(crate) struct Dispatch {
@@ -123,7 +122,7 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
                 sort::jobs(sort, keys, Some(positions), workspace())
             }
             Library::PagedAttention(op) => paged::jobs(op, call, workspace(), device)?,
-            Library::PackedProduct(op) => vec![few_rows::of_packed(op, call, device)],
+            Library::PackedProduct(op) => vec![matmul::of_packed(op, call, device)],
             Library::GroupedProduct(op) => vec![grouped::product(op, call)],
             Library::GroupedOuter(op) => vec![grouped::outer(op, call)],
             Library::DeltaSteps(op) => vec![delta::steps(op, call)],

@@ -5,7 +5,6 @@ use rushlight_ir::plan::Place;
 use rushlight_ir::{DType, Error, Result};
 
 use super::job::{Arg, Args, Job, Operand, WORK_OF_ACCESS, axis};
-use super::sort::dense;
 use super::template::Template;
 use super::windows::QUAD_BYTES;
 use crate::capabilities::Capabilities;
@@ -156,7 +155,9 @@ impl Parts {
             by_queries(parts, self.floats_of_query()),
             by_queries(output.written(), head_size),
         ];
-        operands.extend(call.optional(Role::Sinks).map(|at| dense("sinks", at, DType::F32, heads)));
+        if let Some(sinks) = call.optional(Role::Sinks) {
+            operands.push(Operand::dense("sinks", sinks, DType::F32, heads));
+        }
         let template = Template::default().set("THREADS", TILE).set("SINKS", has_sinks);
         Job {
             name: "the sum of a paged attention's parts".into(),

@@ -3,10 +3,10 @@
 use rushlight_ir::DType;
 use rushlight_ir::library::{Call, PutRows, Role};
 
-use super::job::{Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
+use super::job::{Args, Job, Operand, WORK_OF_ACCESS, axis};
 use super::moves::cell_type;
 use super::template::Template;
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, THREADS};
 
 pub(super) fn job(put: &PutRows, call: &Call, device: &Capabilities) -> Job {
     let PutRows { rows, count, .. } = *put;

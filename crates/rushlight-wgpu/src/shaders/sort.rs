@@ -4,8 +4,9 @@ use rushlight_ir::DType;
 use rushlight_ir::library::Sort;
 use rushlight_ir::plan::{BUFFER_ALIGNMENT, Place};
 
-use super::job::{Arg, Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
+use super::job::{Arg, Args, Job, Operand, WORK_OF_ACCESS};
 use super::template::Template;
+use crate::capabilities::THREADS;
 
 /// How many sorted runs a round merges into one.
 const WAYS: usize = 16;
@@ -15,14 +16,10 @@ pub(super) fn workspace_bytes(keys: usize) -> usize {
     2 * (keys * size_of::<u32>()).next_multiple_of(BUFFER_ALIGNMENT)
 }
 
-pub(super) fn dense(name: &str, place: Place, dtype: DType, len: usize) -> Operand {
-    Operand::new(name, place, dtype).spanning(&[axis(len, 1)])
-}
-
 /// The list that `round` reads, and that the round before it wrote.
 pub(super) fn list(name: &str, workspace: Place, keys: usize, round: usize) -> Operand {
     let offset = workspace.offset + round % 2 * workspace_bytes(keys) / 2;
-    dense(name, Place { offset, ..workspace }, DType::I32, keys)
+    Operand::dense(name, Place { offset, ..workspace }, DType::I32, keys)
 }
 
 /// Without `positions`, the order stays in the [`list`] of the round after the last.
@@ -35,13 +32,13 @@ pub(super) fn jobs(
     let Sort { rows, cols, kept, .. } = *sort;
     let elements = rows * cols;
     let job = |(round, run): (usize, usize)| {
-        let result = positions.filter(|_| run.saturating_mul(WAYS) >= cols);
+        let result = if run.saturating_mul(WAYS) >= cols { positions } else { None };
         let mut args = Args::default();
         args.sizes([("elements", elements), ("cols", cols), ("kept", kept)]);
         args.sizes([("run", run), ("runs", cols.div_ceil(run))]);
         args.add("inversion", Arg::Bits(if sort.descending { !0 } else { 0 }));
         let sorted = match result {
-            Some(positions) => dense("sorted", positions, DType::I64, rows * kept),
+            Some(positions) => Operand::dense("sorted", positions, DType::I64, rows * kept),
             None => list("sorted", workspace, elements, round + 1),
         };
         let rounds = WAYS * (run.ilog2() as usize + 3);
@@ -56,7 +53,7 @@ pub(super) fn jobs(
                 .expand(include_str!("wgsl/sort.wgsl")),
             args,
             operands: vec![
-                dense("keys", keys, sort.dtype, elements),
+                Operand::dense("keys", keys, sort.dtype, elements),
                 list("order", workspace, elements, round),
                 sorted.written(),
             ],

@@ -22,8 +22,12 @@ pub(crate) fn decline(problem: &AttentionProblem) -> Option<String> {
     if problem.head_size > LARGEST_HEAD {
         return Some(format!("fused attention needs a head size of at most {LARGEST_HEAD}"));
     }
-    (problem.queries.saturating_mul(problem.keys) < FEWEST_SCORES)
-        .then(|| format!("fused attention does not pay below {FEWEST_SCORES} scores in a head"))
+    if problem.queries.saturating_mul(problem.keys) < FEWEST_SCORES {
+        return Some(format!(
+            "fused attention does not pay below {FEWEST_SCORES} scores in a head"
+        ));
+    }
+    None
 }
 
 /// The two terms of each query.

@@ -4,8 +4,7 @@ use rushlight_ir::DType;
 use rushlight_ir::plan::Matmul;
 
 use super::{Tile, along_depth};
-use crate::capabilities::{Capabilities, Matrices};
-use crate::shaders::THREADS;
+use crate::capabilities::{Capabilities, Matrices, THREADS};
 use crate::shaders::cooperative::{OCTET, SPEED, Workgroup, has_octets};
 use crate::shaders::template::Template;
 
@@ -25,7 +24,10 @@ impl CooperativeTile {
     pub fn choose(product: &Matmul, device: &Capabilities) -> Option<CooperativeTile> {
         let Matmul { batch, m, n, a, b, input_dtype, .. } = *product;
         let is_aligned = [a, b].iter().all(|it| has_octets(it.place, &[it.pitch, it.batch_stride]));
-        let matrices = device.matrices.filter(|_| input_dtype == DType::F16 && is_aligned)?;
+        if input_dtype != DType::F16 || !is_aligned {
+            return None;
+        }
+        let matrices = device.matrices?;
         let large = CooperativeTile { matrices, size: [128, 128], teams: [2, 4] };
         let small = CooperativeTile { matrices, size: [64, 64], teams: [2, 2] };
         // Matrices of 8 x 8 would take too many instructions, and few tiles leave the device idle.

@@ -1,6 +1,7 @@
 //! Matrix products: the choice of a tile, and of how many slices the depth is cut into.
 
 mod cooperative;
+mod few_rows;
 mod plain;
 
 use rushlight_ir::DType;
@@ -8,11 +9,11 @@ use rushlight_ir::layout::{Axis, reach};
 use rushlight_ir::plan::{Matmul, Matrix, Place};
 
 use self::cooperative::CooperativeTile;
+pub(super) use self::few_rows::of_packed;
 use self::plain::PlainTile;
-use super::few_rows;
-use super::job::{Args, Job, Operand, THREADS, WORK_OF_ACCESS, axis};
+use super::job::{Args, Job, Operand, WORK_OF_ACCESS, axis};
 use super::template::Template;
-use crate::capabilities::Capabilities;
+use crate::capabilities::{Capabilities, THREADS};
 
 /// Below this many multiply-adds, or elements of a result, a tile would be mostly empty.
 const FEW_PRODUCTS: u64 = 1 << 15;
@@ -116,7 +117,7 @@ fn results(product: &Matmul) -> impl Iterator<Item = (&'static str, Matrix)> {
     all.into_iter().filter_map(|(name, matrix)| Some((name, matrix?)))
 }
 
-pub(super) fn operand(name: &str, matrix: Matrix, dtype: DType, args: &mut Args) -> Operand {
+fn operand(name: &str, matrix: Matrix, dtype: DType, args: &mut Args) -> Operand {
     args.sizes_of(name, [("pitch", matrix.pitch), ("batch_stride", matrix.batch_stride)]);
     let operand = Operand::new(name, matrix.place, dtype);
     if name == "output" { operand.written() } else { operand }
@@ -127,12 +128,12 @@ fn template(product: &Matmul) -> Template {
 }
 
 /// The function that stores a quad of sums, with their bias and addend.
-pub(super) fn finishing(product: &Matmul) -> String {
+fn finishing(product: &Matmul) -> String {
     template(product).expand(include_str!("../wgsl/matmul_finish.wgsl"))
 }
 
 /// The operands of [`finishing`], where a workgroup has `rows` by `cols` sums of one slice.
-pub(super) fn tiled_results(
+fn tiled_results(
     product: &Matmul,
     [rows, cols]: [usize; 2],
     slices: usize,

@@ -3,11 +3,11 @@
 use rushlight_ir::library::{Call, PackedProduct, Role};
 use rushlight_ir::plan::{Matmul, Matrix};
 
-use super::four_bits;
-use super::job::{Args, Job, Operand, WORK_OF_ACCESS, axis};
-use super::matmul::{finishing, operand, tiled_results};
-use super::template::Template;
+use super::{finishing, operand, tiled_results};
 use crate::capabilities::Capabilities;
+use crate::shaders::four_bits;
+use crate::shaders::job::{Args, Job, Operand, WORK_OF_ACCESS, axis};
+use crate::shaders::template::Template;
 
 const THREADS: usize = 64;
 /// The sums of so many rows fill the workgroup memory that WebGPU promises.
@@ -32,11 +32,11 @@ pub(super) fn of_floats(product: &Matmul, device: &Capabilities) -> Job {
         .walking(0, teams.lines(), &[axis(n, b.pitch)])
         .walking(2, 1, &[axis(batch, b.batch_stride)])
         .spanning(&[axis(k, 1)]);
-    let fetch = Template::default().expand(include_str!("wgsl/few_rows_floats.wgsl"));
+    let fetch = Template::default().expand(include_str!("../wgsl/few_rows_floats.wgsl"));
     teams.job("a matmul of few rows", fetch, args, vec![weight])
 }
 
-pub(super) fn of_packed(op: &PackedProduct, call: &Call, device: &Capabilities) -> Job {
+pub(in crate::shaders) fn of_packed(op: &PackedProduct, call: &Call, device: &Capabilities) -> Job {
     let product = as_matmul(op, call);
     let (teams, mut args) = (Teams::of(&product, device), Args::default());
     let (decoding, weight) = four_bits::reading(
@@ -46,7 +46,8 @@ pub(super) fn of_packed(op: &PackedProduct, call: &Call, device: &Capabilities) 
         [0, teams.lines()],
         &mut args,
     );
-    let fetch = decoding + &Template::default().expand(include_str!("wgsl/few_rows_packed.wgsl"));
+    let fetch =
+        decoding + &Template::default().expand(include_str!("../wgsl/few_rows_packed.wgsl"));
     teams.job("a product in four bits", fetch, args, weight)
 }
 
@@ -116,7 +117,7 @@ impl Teams<'_> {
             .set("THREADS", THREADS)
             .set("ROWS", rows)
             .set("LANES", lanes)
-            .expand(include_str!("wgsl/few_rows.wgsl"));
+            .expand(include_str!("../wgsl/few_rows.wgsl"));
         Job {
             name: name.into(),
             code: fetch + &finishing(product) + &main,
