@@ -20,7 +20,8 @@ pub(crate) fn level(value: f32, least: f32, most: f32) -> f32 {
 }
 
 pub(crate) fn ratio(above: f32, below: f32) -> f32 {
-    Some(above / below).filter(|it| it.is_finite()).unwrap_or(0.0)
+    let quotient = above / below;
+    if quotient.is_finite() { quotient } else { 0.0 }
 }
 
 /// The one of largest size, with its sign.

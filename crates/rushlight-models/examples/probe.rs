@@ -160,8 +160,8 @@ impl Job {
         }
         let mut chats = Vec::new();
         for chat in &self.chats {
-            let (whole, prompt) =
-                (tokenizer.encode_chat(chat)?, tokenizer.encode_chat_prompt(chat)?);
+            let whole = tokenizer.encode_chat(chat)?;
+            let prompt = tokenizer.encode_chat_prompt(chat)?;
             let reply =
                 model.as_ref().map(|model| model.generate(&prompt, &settings)).transpose()?;
             let reply = reply.map(|reply| reply.tokens);

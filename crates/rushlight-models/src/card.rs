@@ -80,17 +80,23 @@ impl Display for ModelCard {
             ModelKind::Embedder => "sentence-similarity",
         };
         write!(out, "---\npipeline_tag: {pipeline}\ntags:\n- rushlight\n")?;
-        self.base.iter().try_for_each(|base| writeln!(out, "base_model: {base:?}"))?;
+        if let Some(base) = &self.base {
+            writeln!(out, "base_model: {base:?}")?;
+        }
         if !self.data_sets.is_empty() {
             writeln!(out, "datasets: {:?}", self.data_sets)?;
         }
         write!(out, "---\n\n# Model card\n\nThis is a `{}` model", plain(&self.model_type))?;
-        self.base.iter().try_for_each(|base| write!(out, " that is based on `{base}`"))?;
+        if let Some(base) = &self.base {
+            write!(out, " that is based on `{base}`")?;
+        }
         match &self.task {
             Some(task) => write!(out, ". Rushlight trained it for the task `{task}`.")?,
             None => write!(out, ". Rushlight saved it.")?,
         }
-        self.outcome.iter().try_for_each(|outcome| write!(out, " {outcome}"))?;
+        if let Some(outcome) = &self.outcome {
+            write!(out, " {outcome}")?;
+        }
         writeln!(out)?;
         table(
             out,

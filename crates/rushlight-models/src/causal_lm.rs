@@ -38,7 +38,7 @@ impl CausalLm {
     #[track_caller]
     pub fn tempered_log_probs(&self, tokens: &Tokens, temperature: f64) -> Tensor {
         self.through_head(tokens, |mut head, states| {
-            head.temperature = Some(temperature).filter(|&it| it != 1.0);
+            head.temperature = (temperature != 1.0).then_some(temperature);
             head.token_log_probs(states, &tokens.targets())
         })
     }
@@ -72,12 +72,14 @@ impl CausalLm {
     /// If the config asks for a balancing loss and a gradient is tracked, that is added once for each target.
     #[track_caller]
     pub fn summed_loss(&self, tokens: &Tokens) -> Tensor {
-        let ((states, balance), targets) =
-            (self.states_and_balance(tokens, None), tokens.targets());
+        let (states, balance) = self.states_and_balance(tokens, None);
+        let targets = tokens.targets();
         let loss = self.compute(|| self.head().summed_loss(&states, &targets));
-        match balance.filter(|_| loss.requires_grad()) {
-            Some(balance) => loss + balance.loss() * targets.ne(IGNORED_LABEL).to(DType::F32).sum(),
-            None => loss,
+        match balance {
+            Some(balance) if loss.requires_grad() => {
+                loss + balance.loss() * targets.ne(IGNORED_LABEL).to(DType::F32).sum()
+            }
+            _ => loss,
         }
     }
 

@@ -170,9 +170,13 @@ impl ModelFiles {
 
     /// A name for the model without its adapter that holds in any working directory.
     pub(crate) fn lasting_name(&self) -> String {
-        let (name, hub) = (self.base.shown_name(), &self.base.hub);
-        let absolute = std::path::absolute(name).ok().filter(|_| hub.is_none());
-        absolute.as_deref().unwrap_or(name).to_string_lossy().into_owned()
+        let name = self.base.shown_name();
+        if self.base.hub.is_none()
+            && let Ok(absolute) = std::path::absolute(name)
+        {
+            return absolute.to_string_lossy().into_owned();
+        }
+        name.to_string_lossy().into_owned()
     }
 
     /// That of the model, or of an adapter's base.
@@ -185,13 +189,19 @@ impl ModelFiles {
     }
 
     fn source_of(&self, file: &str) -> Option<&Source> {
-        let adapter = self.adapter.as_ref().map(|(source, _)| source).filter(|_| file != CONFIG);
-        let top = file.split_once('/').map_or(file, |(folder, _)| folder);
-        let is_superseded = SUPERSEDED.iter().any(|(own, others)| {
-            others.contains(&top) && adapter.is_some_and(|adapter| adapter.contains(own))
-        });
-        let base = (!is_superseded).then_some(&self.base);
-        adapter.into_iter().chain(base).find(|source| source.contains(file))
+        if let Some((adapter, _)) = &self.adapter
+            && file != CONFIG
+        {
+            if adapter.contains(file) {
+                return Some(adapter);
+            }
+            let top = file.split_once('/').map_or(file, |(folder, _)| folder);
+            if SUPERSEDED.iter().any(|(own, others)| others.contains(&top) && adapter.contains(own))
+            {
+                return None;
+            }
+        }
+        self.base.contains(file).then_some(&self.base)
     }
 
     /// Whether the model has `file`. Downloads nothing.

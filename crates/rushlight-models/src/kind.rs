@@ -40,7 +40,7 @@ impl ModelKind {
         self.names().2
     }
 
-    /// Whether its head has a logit for each of [`ModelConfig::label_names`].
+    /// Whether its head has a logit for each of the [labels](crate::ModelConfig::label_names).
     pub fn has_labels(self) -> bool {
         !matches!(self, Self::CausalLm | Self::Embedder)
     }

@@ -97,7 +97,9 @@ impl Model {
         let mut weights = Weights::open(files, config)?;
         weights.check_defining_shapes(config)?;
         let mut model = Self::build(config, device)?;
-        if let Some(stored) = files.adapter().filter(|_| config.lora.is_some()) {
+        if let Some(stored) = files.adapter()
+            && config.lora.is_some()
+        {
             let layers = weights.adapted_layers()?;
             model.config.lora = Some(model.continued_lora(stored, layers)?);
         }
@@ -117,7 +119,9 @@ impl Model {
 
         let base = model.named_parameters()?;
         model.adapt(model.config.lora.as_ref())?;
-        if let Some(stored) = files.adapter().filter(|_| config.lora.is_none()) {
+        if let Some(stored) = files.adapter()
+            && config.lora.is_none()
+        {
             model.adapt_packed_layers(stored, &weights)?;
         }
         let mut stored = if files.adapter().is_some() { model.named_parameters()? } else { base };
@@ -204,8 +208,8 @@ impl Model {
     /// be drawn, merged or searched for untrained rows.
     #[doc(hidden)]
     pub fn largest_starting_weight(&self, is_drawn: bool) -> Result<usize> {
-        let (map, mut weights) =
-            (self.config().architecture.weight_map(), self.named_parameters()?);
+        let map = self.config().architecture.weight_map();
+        let mut weights = self.named_parameters()?;
         weights.retain(|(name, it)| !it.is_packed() && (is_drawn || !map.is_lookup(name)));
         let bytes = |it: &Parameter| it.shape().iter().product::<usize>() * it.dtype().size();
         Ok(weights.iter().map(|(_, it)| bytes(it)).max().unwrap_or(0))

@@ -76,8 +76,9 @@ impl Model {
         for entry in &mut entries {
             entry.name = self.saved_name(&entry.name);
             // A carried entry may look like a stack, and keeps its form.
-            if let (true, &[count, _, _]) =
-                (are_apart && !map.is_carried(&entry.name), &entry.shape[..])
+            if are_apart
+                && !map.is_carried(&entry.name)
+                && let [count, _, _] = entry.shape[..]
             {
                 entry.parts = parts_of(&format!("{}.weight", entry.name), count);
             }
@@ -108,8 +109,9 @@ impl Model {
         if self.config().lora.is_some() {
             return write_folder(folder, self.adapter_files(input)?, None);
         }
-        let carried = Some(self.carried()).filter(|all| !all.is_empty());
-        write_folder(folder, self.model_files(input)?, carried.map(|all| (weights::CARRIED, all)))
+        let carried = self.carried();
+        let weights = (!carried.is_empty()).then_some((weights::CARRIED, carried));
+        write_folder(folder, self.model_files(input)?, weights)
     }
 
     fn model_files(&self, input: InputFiles<'_>) -> Result<SavedFiles> {
@@ -140,9 +142,10 @@ impl Model {
     /// An embedder is saved as the bare network, whose names have no prefix.
     fn saved_name(&self, name: &str) -> String {
         let prefix = self.config().architecture.weight_map().prefix;
-        let bare =
-            name.strip_prefix(prefix).filter(|_| self.config().kind() == ModelKind::Embedder);
-        bare.unwrap_or(name).to_owned()
+        match name.strip_prefix(prefix) {
+            Some(bare) if self.config().kind() == ModelKind::Embedder => bare.to_owned(),
+            _ => name.to_owned(),
+        }
     }
 
     /// The weight that takes the most memory to compute as the model is saved, if any is computed.
@@ -164,7 +167,7 @@ impl Model {
             let is_merged =
                 layer.is_some_and(|it| parameters.contains_key(&format!("{it}.lora_A.weight")));
             // Others are read as they lie, and not by way of f32.
-            let own = parameters.get(&name).filter(|_| !is_merged);
+            let own = if is_merged { None } else { parameters.get(&name) };
             let value = own.map_or(value, |parameter| parameter.tensor().detach());
             let is_computed = own.is_none_or(|it| it.is_packed() || it.dtype() != dtype)
                 || map.is_transposed(&name)
@@ -187,8 +190,9 @@ impl Model {
         change: Option<Tensor>,
     ) -> Option<Box<dyn FnOnce() -> Result<Tensor>>> {
         let unrounded = self.origin.as_ref()?.unrounded.get(name)?.clone();
-        let (name, dtype, device) =
-            (name.to_owned(), self.config().weights_dtype, self.device().clone());
+        let name = name.to_owned();
+        let dtype = self.config().weights_dtype;
+        let device = self.device().clone();
         Some(Box::new(move || {
             let stored = unrounded.read(&device)?.to(dtype);
             Ok(match change {
@@ -222,9 +226,9 @@ impl Model {
         };
         let mut tensors = Vec::from_iter(trained.iter().map(as_saved));
         for (path, table) in map.tables.into_iter().flatten().zip(self.tables()) {
-            let path = map.newer_name(path);
-            tensors
-                .extend(table.trained_rows().map(|rows| (format!("{path}.{ROWS}"), rows.values)));
+            if let Some(rows) = table.trained_rows() {
+                tensors.push((format!("{}.{ROWS}", map.newer_name(path)), rows.values));
+            }
         }
         let entry = |(name, value)| Entry::exact((format!("{}{name}", ADAPTER_PREFIX), value));
         let entries = tensors.into_iter().map(entry).map(Raw::from).collect();
@@ -233,8 +237,8 @@ impl Model {
 
     /// The trained parameters, under the names that `peft` has for them.
     fn trained_as_saved(&self) -> Result<Vec<(String, Parameter)>> {
-        let (map, mut trained) =
-            (self.config().architecture.weight_map(), self.trainable()?.named_parameters()?);
+        let map = self.config().architecture.weight_map();
+        let mut trained = self.trainable()?.named_parameters()?;
         trained.iter_mut().for_each(|(name, _)| *name = self.saved_name(&map.newer_name(name)));
         Ok(trained)
     }
@@ -268,7 +272,9 @@ fn write_folder(folder: &Path, files: SavedFiles, weights: Option<(&str, Vec<Raw
     let staging = tempfile::Builder::new().prefix(".saving-").tempdir_in(parent).map_err(failed)?;
     for (name, bytes) in files {
         let path = staging.path().join(name);
-        path.parent().map_or(Ok(()), fs::create_dir_all).map_err(failed)?;
+        if let Some(inner) = path.parent() {
+            fs::create_dir_all(inner).map_err(failed)?;
+        }
         let mut file = File::create(path).map_err(failed)?;
         file.write_all(&bytes).and_then(|()| file.sync_all()).map_err(failed)?;
     }

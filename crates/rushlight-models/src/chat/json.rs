@@ -114,7 +114,8 @@ impl Writer<'_, '_, '_> {
     }
 
     fn new_line(&mut self, depth: usize) -> Result<(), Error> {
-        self.indent.map_or(Ok(()), |indent| self.write(&format!("\n{:1$}", "", indent * depth)))
+        let Some(indent) = self.indent else { return Ok(()) };
+        self.write(&format!("\n{:1$}", "", indent * depth))
     }
 
     fn string(&mut self, text: &str) -> Result<(), Error> {

@@ -142,9 +142,11 @@ impl Chat {
             if message.is_result() || (had_calls && message.is_blank()) {
                 continue;
             }
-            let goes_on = follows_call && message.role == ASSISTANT;
-            if let Some(earlier) = self.messages.pop_if(|_| goes_on) {
-                message.content = format!("{}\n\n{}", earlier.content, message.content);
+            if follows_call
+                && message.role == ASSISTANT
+                && let Some(earlier) = self.messages.pop()
+            {
+                message.content = earlier.content + "\n\n" + &message.content;
             }
             follows_call = had_calls;
             self.messages.push(message);

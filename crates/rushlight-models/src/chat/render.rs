@@ -93,9 +93,10 @@ impl<'a> Renderer<'a> {
         if self.spelling.arguments_as_text {
             arguments = python_json(&arguments).into();
         }
-        let id = match self.spelling.short_ids {
-            true => Some(ids.of_call(call.id.as_deref())),
-            false => call.id.clone(),
+        let id = if self.spelling.short_ids {
+            Some(ids.of_call(call.id.as_deref()))
+        } else {
+            call.id.clone()
         };
         let function = value(&json!({"name": call.name, "arguments": arguments}));
         let id = id.map(|id| ("id", id.into()));

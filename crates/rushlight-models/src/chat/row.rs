@@ -62,8 +62,11 @@ impl Row {
 
     fn encode_start(&self, tokenizer: &Tokenizer, bytes: usize) -> Result<ChatTokens> {
         let text = &self.text[..self.text.floor_char_boundary(bytes)];
-        let apart = self.answers.last().filter(|_| self.is_last_apart);
-        let (joint, apart) = text.split_at(apart.map_or(text.len(), |it| it.start.min(text.len())));
+        let joint_bytes = match self.answers.last() {
+            Some(last) if self.is_last_apart => last.start.min(text.len()),
+            _ => text.len(),
+        };
+        let (joint, apart) = text.split_at(joint_bytes);
         let encoding = tokenizer.inner.encode(joint, false).map_err(failed)?;
         let is_scored = |&(start, end): &(usize, usize)| {
             let next = self.answers.partition_point(|answer| answer.end <= start);

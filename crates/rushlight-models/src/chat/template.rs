@@ -79,8 +79,11 @@ impl ChatTemplate {
                 None if is_default => &fallback,
                 None => setting.as_str().or(named("default")).ok_or("none is named default")?,
             };
-            let for_tools = tool_file.map(text).transpose()?;
-            let for_tools = for_tools.or(named("tool_use").filter(|_| file.is_none()));
+            let for_tools = match tool_file {
+                Some(file) => Some(text(file)?),
+                None if file.is_none() => named("tool_use"),
+                None => None,
+            };
             Ok(Sources { default: default.to_owned(), for_tools: for_tools.map(str::to_owned) })
         };
         let mut template = Self {
@@ -108,7 +111,7 @@ impl ChatTemplate {
 
     /// Unless the model has none.
     pub fn own_sources(&self) -> Option<Sources> {
-        self.sources.clone().ok().filter(|_| !self.is_default)
+        if self.is_default { None } else { self.sources.clone().ok() }
     }
 
     pub(super) fn is_default(&self) -> bool {
@@ -132,8 +135,12 @@ impl ChatTemplate {
 
     /// The default template's file, for a model that has learned it.
     pub fn added_file(&self) -> Option<(&'static str, Vec<u8>)> {
-        let sources = self.sources.as_ref().ok().filter(|_| self.is_default && self.is_learned)?;
-        Some((TEMPLATE_FILE, sources.default.clone().into_bytes()))
+        match &self.sources {
+            Ok(sources) if self.is_default && self.is_learned => {
+                Some((TEMPLATE_FILE, sources.default.clone().into_bytes()))
+            }
+            _ => None,
+        }
     }
 
     /// The error's kind is `Invalid` if the template refuses these `variables`, and `Unsupported`
@@ -159,8 +166,10 @@ impl ChatTemplate {
         for (environment, fuel) in environments.iter().zip(FUEL) {
             let (environment, context) = (Arc::clone(environment), context.clone());
             let rendered = guard::run(fuel, move || {
-                let for_tools = environment.get_template("tool_use").ok().filter(|_| has_tools);
-                let template = for_tools.map_or_else(|| environment.get_template("default"), Ok);
+                let template = match environment.get_template("tool_use") {
+                    Ok(for_tools) if has_tools => Ok(for_tools),
+                    _ => environment.get_template("default"),
+                };
                 let rendered = template.and_then(|template| template.render(context));
                 rendered.map_err(|error| (error.kind(), describe(&error)))
             });

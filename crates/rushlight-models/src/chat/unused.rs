@@ -111,9 +111,10 @@ impl Writer<'_> {
                 format!("{MARK}{}x", parts.len() - 1)
             };
             let is_checked = !message.is_scored && !message.content.trim().is_empty();
-            let mut message = match is_checked {
-                true => message.marked(&mark(content_field(message))),
-                false => message.clone(),
+            let mut message = if is_checked {
+                message.marked(&mark(content_field(message)))
+            } else {
+                message.clone()
             };
             for call in &mut message.calls {
                 call.name += &mark(CALLS);

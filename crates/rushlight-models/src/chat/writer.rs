@@ -77,7 +77,9 @@ impl<'a> Writer<'a> {
         let (tokens, is_cut): (ChatTokens, _) = row.encode(self.tokenizer, most)?;
         let fits = !tokens.ids.is_empty();
         rows.is_cut |= is_cut;
-        rows.rows.extend(fits.then_some(tokens));
+        if fits {
+            rows.rows.push(tokens);
+        }
         Ok(fits)
     }
 

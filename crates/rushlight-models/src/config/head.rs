@@ -86,7 +86,10 @@ impl ModelConfig {
         };
         // A decoder's head of tokens is left out, like any other that is not supported.
         let is_lacking = self.is_decoder() && stored == Some(ModelKind::TokenClassifier);
-        if let Some(kind) = stored.filter(|kind| kind.has_labels() && !is_lacking) {
+        if let Some(kind) = stored
+            && kind.has_labels()
+            && !is_lacking
+        {
             self = self.with_kind(kind)?;
             self.labels = Labels::parse(file)?;
         }
@@ -135,8 +138,13 @@ impl ModelConfig {
     /// The tokens to which a text is cut by default: the context, or for an embedder the length that
     /// its files name, if that is less.
     pub fn usual_length(&self) -> usize {
-        let settings = self.embedding().ok().filter(|_| self.kind() == ModelKind::Embedder);
-        settings.and_then(|it| it.longest).unwrap_or(usize::MAX).min(self.context_length())
+        let context = self.context_length();
+        if self.kind() == ModelKind::Embedder
+            && let Ok(Embedding { longest: Some(longest), .. }) = self.embedding()
+        {
+            return context.min(longest);
+        }
+        context
     }
 
     /// The id that `transformers` passes over at the end of a row.

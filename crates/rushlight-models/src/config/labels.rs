@@ -105,7 +105,9 @@ impl Labels {
         config.insert("id2label".into(), names.collect());
         config.insert("label2id".into(), numbered().map(|(id, name)| (name, id)).collect());
         config.insert("problem_type".into(), json!(self.problem));
-        config.extend(self.reads_pairs.map(|it| ("reads_pairs".to_owned(), it.into())));
+        if let Some(reads_pairs) = self.reads_pairs {
+            config.insert("reads_pairs".into(), reads_pairs.into());
+        }
         config.retain(|key, _| key != "num_labels" && key != "_num_labels");
     }
 }

@@ -28,9 +28,9 @@ impl ModelConfig {
         }
         if map.nesting.is_some() {
             config.insert("tie_word_embeddings".into(), map.is_tied.into());
-            config[TEXT_CONFIG]
-                .as_object_mut()
-                .map(|text| text.shift_remove("quantization_config"));
+            if let Some(text) = config[TEXT_CONFIG].as_object_mut() {
+                text.shift_remove("quantization_config");
+            }
             for key in ["dtype", "torch_dtype"] {
                 if let Some(own) = config[TEXT_CONFIG].get_mut(key) {
                     *own = dtype.clone();

@@ -33,8 +33,8 @@ pub(super) fn arranged(
     layout: &GgufLayout,
 ) -> Tensor {
     let mut value = value.reshape(&shape[..]);
-    if let Some(size) =
-        layout.interleaved_heads.filter(|_| name.contains(".attn_q.") || name.contains(".attn_k."))
+    if let Some(size) = layout.interleaved_heads
+        && (name.contains(".attn_q.") || name.contains(".attn_k."))
     {
         let halves = value.reshape([shape[0] / size, 2, size / 2, value.numel() / shape[0]]);
         value = halves.transpose(1, 2).reshape(&shape[..]);
@@ -45,10 +45,12 @@ pub(super) fn arranged(
     if layout.norms_add_one && name.ends_with("norm.weight") && !name.contains("ssm_") {
         value = value.to(DType::F32) + 1.0;
     }
-    match layout.query_factor.filter(|_| name.contains(".attn_q_norm.")) {
-        Some(factor) => value.to(DType::F32) * f64::from(factor),
-        None => value,
+    if let Some(factor) = layout.query_factor
+        && name.contains(".attn_q_norm.")
+    {
+        value = value.to(DType::F32) * f64::from(factor);
     }
+    value
 }
 
 /// llama.cpp repeats the heads of the keys as a whole, so the heads that share one do not lie side by side.

@@ -48,8 +48,8 @@ pub(super) fn common_settings(
     let name =
         stored.hidden_act.insert(common.hidden_activation.unwrap_or("gelu_pytorch_tanh".into()));
     activation(file, "hidden_activation", name)?;
-    let (settings, final_logit_softcapping) =
-        (stored.checked(file, defaults)?, common.final_logit_softcapping);
+    let settings = stored.checked(file, defaults)?;
+    let final_logit_softcapping = common.final_logit_softcapping;
     check_factors(file, &[("final_logit_softcapping", final_logit_softcapping)])?;
     let embedding_multiplier = Some((settings.hidden_size as f64).sqrt());
     Ok((

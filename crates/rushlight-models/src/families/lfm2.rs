@@ -82,10 +82,8 @@ impl Own {
     /// The width within the feed-forward layers.
     fn inner(&self, file: &SmallFile, intermediate_size: Option<usize>) -> Result<usize> {
         let stated = self.block_ff_dim.or(intermediate_size).unwrap_or(DEFAULTS.intermediate_size);
-        let (multiplier, step) = (
-            self.block_ffn_dim_multiplier.unwrap_or(Some(1.0)),
-            self.block_multiple_of.unwrap_or(256),
-        );
+        let multiplier = self.block_ffn_dim_multiplier.unwrap_or(Some(1.0));
+        let step = self.block_multiple_of.unwrap_or(256);
         check_sizes(file, &[("block_ff_dim", stated), ("block_multiple_of", step)])?;
         check_factors(file, &[("block_ffn_dim_multiplier", multiplier)])?;
         let adjusted = 2 * stated / 3;

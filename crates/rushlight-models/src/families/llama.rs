@@ -225,8 +225,8 @@ impl Blocks for Llama {
     }
 
     fn defining_layers(&self, settings: &Settings) -> Vec<(&'static str, usize)> {
-        let (queries, inner) =
-            (settings.num_attention_heads * settings.head_dim, settings.intermediate_size);
+        let queries = settings.num_attention_heads * settings.head_dim;
+        let inner = settings.intermediate_size;
         if self.variations.is_joined {
             vec![
                 ("self_attn.qkv_proj", queries + settings.cache_width()),
@@ -306,7 +306,7 @@ impl RotaryBlock for Block {
             self.self_attn.forward(&self.input_layernorm.forward(x), tokens, angles, pass),
         );
         let join = |x: &Tensor, branch| self.join(x, branch);
-        self.mlp.forward((&x, &self.post_attention_layernorm), tokens, pass, join)
+        self.mlp.forward(&x, &self.post_attention_layernorm, tokens, pass, join)
     }
 }
 

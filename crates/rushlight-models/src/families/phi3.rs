@@ -50,8 +50,8 @@ pub(super) fn parse(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
     let dropout = own.resid_pdrop.unwrap_or(0.0);
     check_fractions(file, &[("resid_pdrop", dropout)])?;
 
-    let (mut rope, original) =
-        (StoredRope::of_all_layers(file)?, own.original_max_position_embeddings.unwrap_or(4096));
+    let mut rope = StoredRope::of_all_layers(file)?;
+    let original = own.original_max_position_embeddings.unwrap_or(4096);
     // The first two are its earlier names.
     let is_long = ["su", "yarn", "longrope"].iter().any(|name| rope.kind() == *name);
     if is_long {

@@ -60,18 +60,19 @@ pub(super) fn parse_within_vl(file: &SmallFile) -> Result<Arc<dyn Architecture>>
 }
 
 pub(super) fn parse_with_experts(file: &SmallFile) -> Result<Arc<dyn Architecture>> {
-    let (stored, own, experts): (Stored, Routed, StoredExperts) =
-        (file.json()?, file.json()?, file.json()?);
+    let stored: Stored = file.json()?;
+    let own: Routed = file.json()?;
+    let experts: StoredExperts = file.json()?;
     let settings = stored.checked(file, WITH_EXPERTS)?;
     // A window is in all layers or in none.
     let window =
         if stored.use_sliding_window == Some(true) { settings.sliding_window } else { None };
-    let (step, listed) =
-        (own.decoder_sparse_step.unwrap_or(1), own.mlp_only_layers.unwrap_or_default());
+    let step = own.decoder_sparse_step.unwrap_or(1);
+    let listed = own.mlp_only_layers.unwrap_or_default();
     check_sizes(file, &[("decoder_sparse_step", step), ("sliding_window", window.unwrap_or(1))])?;
     let is_dense = |layer: &usize| listed.contains(layer) || !(layer + 1).is_multiple_of(step);
-    let (dense_layers, windows) =
-        (Vec::from_iter((0..settings.layers).filter(is_dense)), vec![window; settings.layers]);
+    let dense_layers = Vec::from_iter((0..settings.layers).filter(is_dense));
+    let windows = vec![window; settings.layers];
     let experts = experts.checked(file, [128, 8], experts.moe_intermediate_size.unwrap_or(768))?;
     let mixture = ExpertSettings { renormalizes: own.norm_topk_prob == Some(true), ..experts }
         .named(["mlp", "gate"]);

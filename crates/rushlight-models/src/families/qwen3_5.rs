@@ -96,8 +96,8 @@ impl Own {
         mixture: Option<MixtureSettings>,
     ) -> Result<Decoder<Qwen35>> {
         let stored: Stored = file.json()?;
-        let (settings, interval) =
-            (stored.checked(file, defaults)?, self.full_attention_interval.unwrap_or(4));
+        let settings = stored.checked(file, defaults)?;
+        let interval = self.full_attention_interval.unwrap_or(4);
         let linear = DeltaNetSettings {
             key_heads: self.linear_num_key_heads.unwrap_or(16),
             key_size: self.linear_key_head_dim.unwrap_or(128),
@@ -224,8 +224,8 @@ impl Blocks for Qwen35 {
     }
 
     fn build(&self, settings: &Settings, layers: &Layers<'_>) -> Result<Box<dyn Body>> {
-        let (width, form) =
-            (settings.hidden_size, RmsForm { eps: settings.rms_norm_eps, adds_one: true });
+        let width = settings.hidden_size;
+        let form = RmsForm { eps: settings.rms_norm_eps, adds_one: true };
         let attention = AttentionSettings {
             qkv_bias: self.attention_bias,
             output_bias: self.attention_bias,
@@ -291,11 +291,7 @@ impl RotaryBlock for Block {
             Mixer::Linear(layer) => layer.forward(&normed, tokens, pass),
             Mixer::Full(layer) => layer.forward(&normed, tokens, angles, pass),
         };
-        self.mlp.forward(
-            (&(x + mixed), &self.post_attention_layernorm),
-            tokens,
-            pass,
-            |x, branch| x + branch,
-        )
+        let join = |x: &Tensor, branch| x + branch;
+        self.mlp.forward(&(x + mixed), &self.post_attention_layernorm, tokens, pass, join)
     }
 }

@@ -112,7 +112,9 @@ impl WeightMap {
     /// The same for its `shape`.
     pub(crate) fn stored_shape(&self, name: &str, shape: &[usize]) -> Vec<usize> {
         let mut shape = shape.to_vec();
-        if let (true, [.., rows, cols]) = (self.is_transposed(name), &mut shape[..]) {
+        if self.is_transposed(name)
+            && let [.., rows, cols] = &mut shape[..]
+        {
             std::mem::swap(rows, cols);
         }
         shape
@@ -143,7 +145,10 @@ impl WeightMap {
     /// What a saved model calls the parameter `name`.
     pub(crate) fn stored_name(&self, name: &str) -> String {
         let name = self.nested(name, self.nesting);
-        self.experts.map_or(name.clone(), |files| files.stored_name(name))
+        match self.experts {
+            Some(files) => files.stored_name(name),
+            None => name,
+        }
     }
 
     /// What `transformers` 5 calls the parameter `name` in memory, and so `peft` in its files.

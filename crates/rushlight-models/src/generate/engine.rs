@@ -45,8 +45,8 @@ impl<'a> Engine<'a> {
         settings: &'a GenerateSettings,
         requests: &[Request<'_>],
     ) -> Result<Self> {
-        let (sampler, dtype) =
-            (Sampler::new(settings, model.config())?, model.generating_dtype(settings));
+        let sampler = Sampler::new(settings, model.config())?;
+        let dtype = model.generating_dtype(settings);
         let (device, architecture) = (model.device(), &*model.config().architecture);
         // The sampler counts through all logits with 32 bits.
         let batch = settings.batch.min(i32::MAX as usize / model.config().vocabulary_size());

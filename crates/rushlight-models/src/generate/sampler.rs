@@ -24,7 +24,8 @@ pub(super) struct Sampler {
 impl Sampler {
     pub fn new(settings: &GenerateSettings, config: &ModelConfig) -> Result<Self> {
         let (temperature, own) = (settings.temperature, &config.generation);
-        if let Some(setting) = own.lacking.or(own.lacking_in_draws.filter(|_| temperature > 0.0)) {
+        let lacking_in_draws = if temperature > 0.0 { own.lacking_in_draws } else { None };
+        if let Some(setting) = own.lacking.or(lacking_in_draws) {
             let message = format!(
                 "the model's generation config sets {setting}, which is not supported; remove it"
             );

@@ -93,8 +93,9 @@ impl HubRepo {
         partial: &Path,
         report: &mut dyn FnMut(u64),
     ) -> io::Result<Result<(), String>> {
-        let present = Some(length(partial)).filter(|&bytes| bytes < remote.size);
-        let (mut body, mut done) = match client.read(remote, present.unwrap_or(0)) {
+        let present = length(partial);
+        let offset = if present < remote.size { present } else { 0 };
+        let (mut body, mut done) = match client.read(remote, offset) {
             Ok(started) => started,
             Err(problem) => return Ok(Err(problem)),
         };
@@ -134,8 +135,9 @@ fn has_checksum(path: &Path, etag: &str) -> io::Result<bool> {
     if etag.len() != 2 * SHA256.output_len() {
         return Ok(true);
     }
-    let (mut file, mut chunk, mut digest) =
-        (File::open(path)?, vec![0; CHUNK_BYTES], Context::new(&SHA256));
+    let mut file = File::open(path)?;
+    let mut chunk = vec![0; CHUNK_BYTES];
+    let mut digest = Context::new(&SHA256);
     while let count @ 1.. = file.read(&mut chunk)? {
         digest.update(&chunk[..count]);
     }

@@ -113,8 +113,8 @@ impl Client {
     }
 
     fn head(&self, revision: &str, file: &str, pauses: &[u64]) -> Result<RemoteFile, Failure> {
-        let (kind, escaped) =
-            (if self.is_data_set { "datasets/" } else { "" }, file.replace('%', "%25"));
+        let kind = if self.is_data_set { "datasets/" } else { "" };
+        let escaped = file.replace('%', "%25");
         let url = self.url(&format!("{kind}{}/resolve/{revision}/{escaped}", self.repository));
         // A redirect to the hub's map carries the answer itself, and the map has other ETags.
         let mut linked_etag = None;
@@ -125,7 +125,8 @@ impl Client {
         let etag = linked_etag.as_deref().or(response.header("x-linked-etag"));
         let etag = etag.or(response.header("etag")).unwrap_or_default();
         let etag = etag.trim_start_matches("W/").trim_matches('"');
-        let length = response.header("content-length").filter(|_| response.status() == 200);
+        let length =
+            if response.status() == 200 { response.header("content-length") } else { None };
         match response.header("x-linked-size").or(length).and_then(|size| size.parse().ok()) {
             Some(size) if is_plain_file_name(etag) => {
                 Ok(RemoteFile { name: file.into(), url, etag: etag.into(), size })
@@ -295,9 +296,13 @@ fn named_pause(response: &Response) -> Option<u64> {
         let mut parts = response.header("ratelimit")?.split([';', ',']);
         parts.find_map(|part| part.trim().strip_prefix(key))?.parse().ok()
     };
-    let reset = limit("t=").filter(|_| limit("r=") == Some(0));
-    let rounded_up = reset.map(|seconds| seconds.saturating_add(1));
-    rounded_up.or_else(|| response.header("retry-after")?.parse().ok())
+    if limit("r=") == Some(0)
+        && let Some(seconds) = limit("t=")
+    {
+        // Part of another second may be left.
+        return Some(seconds.saturating_add(1));
+    }
+    response.header("retry-after")?.parse().ok()
 }
 
 pub(super) fn broken(cause: io::Error) -> String {

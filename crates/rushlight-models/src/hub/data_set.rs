@@ -140,10 +140,10 @@ impl HubDataSet {
         }
         let folder =
             subset.data_dir.as_deref().map(|it| it.trim_start_matches("./").trim_matches('/'));
-        let start = folder
-            .filter(|it| !["", "."].contains(it))
-            .map(|it| format!("{it}/"))
-            .unwrap_or_default();
+        let start = match folder {
+            None | Some("" | ".") => String::new(),
+            Some(folder) => format!("{folder}/"),
+        };
         let files = self.files.iter().filter_map(|file| file.strip_prefix(&start));
         let files = Vec::from_iter(files.filter(|file| may_be_data(file)));
         let mut splits = match &subset.data_files {
@@ -162,7 +162,9 @@ impl HubDataSet {
                     ),
                 ));
             }
-            if let Some(missing) = missing_shard(files).filter(|_| self.repo.is_offline()) {
+            if self.repo.is_offline()
+                && let Some(missing) = missing_shard(files)
+            {
                 return Err(invalid(
                     &self.id,
                     format_args!(
@@ -305,53 +307,49 @@ fn add(splits: &mut Splits, split: &str, file: &str) {
 fn shard(file: &str) -> Option<(&str, usize)> {
     let (numbered, rest) = file.rsplit_once("-of-")?;
     let (start, number) = numbered.rsplit_once('-')?;
-    number.parse::<usize>().ok().filter(|_| number.len() == 5)?;
+    if number.len() != 5 || number.parse::<usize>().is_err() {
+        return None;
+    }
     Some((start, rest.get(..5)?.parse().ok()?))
 }
 
 /// The count of a series of which `files` have fewer.
 fn missing_shard(files: &[String]) -> Option<usize> {
     let mut found = BTreeMap::new();
-    files
-        .iter()
-        .filter_map(|file| shard(file))
-        .for_each(|series| *found.entry(series).or_insert(0) += 1);
+    for series in files.iter().filter_map(|file| shard(file)) {
+        *found.entry(series).or_insert(0) += 1;
+    }
     found.into_iter().find(|((_, count), found)| found < count).map(|((_, count), _)| count)
 }
 
 /// The splits of a subset that lists no files: by numbered shards, or else by the names of folders, or else of files.
 fn by_names(files: &[&str]) -> Splits {
-    let named = |names: &str| {
-        let words =
-            Vec::from_iter(names.split(|it: char| "-._ /".contains(it) || it.is_ascii_digit()));
-        Vec::from_iter(
-            SPLITS
-                .iter()
-                .filter(|split| split.iter().any(|word| words.contains(word)))
-                .map(|split| split[0].to_owned()),
-        )
+    let of_shard = |file: &str| match file.strip_prefix("data/").and_then(shard) {
+        Some((split, _)) if file.matches('/').count() == 1 => vec![split.to_owned()],
+        _ => Vec::new(),
     };
-    type Rule<'a> = &'a dyn Fn(&str) -> Vec<String>;
-    let rules: [Rule<'_>; 4] = [
-        &|file| {
-            Vec::from_iter(
-                file.strip_prefix("data/")
-                    .filter(|it| !it.contains('/'))
-                    .and_then(shard)
-                    .map(|it| it.0.to_owned()),
-            )
-        },
-        &|file| named(file.rsplit_once('/').map_or("", |it| it.0)),
-        &|file| named(file.rsplit('/').next().unwrap_or(file)),
-        &|_| vec!["train".to_owned()],
+    let rules: [fn(&str) -> Vec<String>; 4] = [
+        of_shard,
+        |file| splits_named_in(file.rsplit_once('/').map_or("", |(folders, _)| folders)),
+        |file| splits_named_in(file.rsplit('/').next().unwrap_or(file)),
+        |_| vec!["train".to_owned()],
     ];
     let mut splits = Vec::new();
     for rule in rules {
-        if splits.is_empty() {
-            files
-                .iter()
-                .for_each(|file| rule(file).iter().for_each(|split| add(&mut splits, split, file)));
+        for file in files {
+            for split in rule(file) {
+                add(&mut splits, &split, file);
+            }
+        }
+        if !splits.is_empty() {
+            break;
         }
     }
     splits
+}
+
+fn splits_named_in(names: &str) -> Vec<String> {
+    let words = Vec::from_iter(names.split(|it: char| "-._ /".contains(it) || it.is_ascii_digit()));
+    let named = SPLITS.iter().filter(|split| split.iter().any(|word| words.contains(word)));
+    named.map(|split| split[0].to_owned()).collect()
 }

@@ -113,8 +113,8 @@ impl Attention {
         if self.settings.is_gated {
             let parts =
                 query.reshape([query.size(0), self.settings.heads, 2 * head_size]).chunk(2, 2);
-            (query, gate) =
-                (parts[0].clone(), Some(parts[1].to(DType::F32).sigmoid().flatten(1, 2)));
+            query = parts[0].clone();
+            gate = Some(parts[1].to(DType::F32).sigmoid().flatten(1, 2));
         }
         if let Some((beta, span)) = self.settings.query_growth {
             let spans = tokens.positions().floor_divide(span).to(DType::F32);
@@ -134,7 +134,10 @@ impl Attention {
         if let Some(sinks) = &self.sinks {
             options = options.sinks(&sinks.tensor());
         }
-        let mixed = pass.attend_causally(tokens, parts, options, window);
-        self.output.forward(&gate.map_or(mixed.clone(), |gate| mixed * gate))
+        let mut mixed = pass.attend_causally(tokens, parts, options, window);
+        if let Some(gate) = gate {
+            mixed = mixed * gate;
+        }
+        self.output.forward(&mixed)
     }
 }

@@ -71,8 +71,8 @@ impl DeltaNet {
         settings: DeltaNetSettings,
         layers: &Layers<'_>,
     ) -> Result<Self> {
-        let (DeltaNetSettings { heads, value_size, taps, .. }, channels) =
-            (settings, settings.channels());
+        let DeltaNetSettings { heads, value_size, taps, .. } = settings;
+        let channels = settings.channels();
         let rates =
             (Tensor::arange(heads, layers.device).to(DType::F32) + 0.5) * (16.0 / heads as f64);
         Ok(Self {

@@ -75,8 +75,8 @@ impl Experts {
     pub fn route(&self, logits: &Tensor, tokens: &Tokens, pass: &mut Pass<'_>) -> Routing {
         let ExpertSettings { count, chosen, renormalizes, balancing, .. } = self.settings;
         let logits = logits.to(DType::F32);
-        let (choices, experts) =
-            (logits.detach().topk(chosen, 1, true).1, Tensor::arange(count, logits.device()));
+        let choices = logits.detach().topk(chosen, 1, true).1;
+        let experts = Tensor::arange(count, logits.device());
         let each = choices.chunk(chosen, 1).into_iter().map(|choice| choice.eq(&experts));
         let is_chosen = each.reduce(|any, one| any | one).expect("a token takes at least one");
         if let Some(weight) = balancing {

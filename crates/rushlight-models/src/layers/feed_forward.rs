@@ -83,7 +83,8 @@ impl FeedForward {
     /// What `join` makes of the states `x` and of this layer's result on their `norm`.
     pub fn forward(
         &self,
-        (x, norm): (&Tensor, &RmsNorm),
+        x: &Tensor,
+        norm: &RmsNorm,
         tokens: &Tokens,
         pass: &mut Pass<'_>,
         join: impl Fn(&Tensor, Tensor) -> Tensor,

@@ -67,16 +67,15 @@ impl Layers<'_> {
         outputs: usize,
     ) -> Result<GroupedLinear> {
         let (shape, block) = ([count, outputs, inputs], FourBit::MXFP4_BLOCK);
-        let weight =
-            on_host(self.placement.offloads_linear(count * inputs, outputs), || {
-                match self.has_mxfp4 {
-                    true => {
-                        Parameter::packed_zeros_in_blocks(&shape, block, self.dtype, self.device)
-                    }
-                    false => self.matrix(&shape),
-                }
-            });
-        GroupedLinear::from_parameter(weight?)
+        let weight = || {
+            if self.has_mxfp4 {
+                Parameter::packed_zeros_in_blocks(&shape, block, self.dtype, self.device)
+            } else {
+                self.matrix(&shape)
+            }
+        };
+        let is_on_host = self.placement.offloads_linear(count * inputs, outputs);
+        GroupedLinear::from_parameter(on_host(is_on_host, weight)?)
     }
 
     fn matrix(&self, shape: &[usize]) -> Result<Parameter> {

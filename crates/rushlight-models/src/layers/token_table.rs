@@ -210,8 +210,10 @@ mod tests {
         let device = dry_run();
         let config = ModelConfig::preset("smollm2-135m")?.lora(Lora::new(8)).weights_dtype(dtype);
         let model = CausalLm::new(&config, &device)?;
-        for table in model.tables().filter(|_| rows > 0) {
-            table.train(table.rows((0..rows).collect()))?;
+        if rows > 0 {
+            for table in model.tables() {
+                table.train(table.rows((0..rows).collect()))?;
+            }
         }
         let mut optimizer = AdamW::new(&model)?.clip(1.0);
         let ids = device.step(|| Tensor::zeros([32, 1024], DType::I64, &device))?;

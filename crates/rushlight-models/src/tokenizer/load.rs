@@ -145,20 +145,22 @@ impl Tokenizer {
                 || format!("the {role} {text:?} is not in the vocabulary; {advice}").into();
             inner.token_to_id(text).ok_or_else(missing)
         };
-        let if_on = |is_on, role| (is_on == Some(true)).then(|| id(role)).into_iter().collect();
-        let ends: [tokenizers::Result<Vec<u32>>; 2] = match (is_whole, is_encoder) {
-            (true, _) => own_ends(&inner).map_err(disagree)?.map(Ok),
-            (_, true) => [if_on(Some(true), "cls_token"), if_on(Some(true), "sep_token")],
-            _ => [
-                if_on(settings.add_bos_token, "bos_token"),
-                if_on(settings.add_eos_token, "eos_token"),
-            ],
-        };
-        let [before, after] = ends;
-        let ends = [before.map_err(disagree)?, after.map_err(disagree)?];
-        let mut pair = match is_whole {
-            true => PairFrame::of(&inner).map_err(disagree)?,
-            false => PairFrame::usual(&ends, model_type),
+        let (ends, mut pair) = if is_whole {
+            (own_ends(&inner).map_err(disagree)?, PairFrame::of(&inner).map_err(disagree)?)
+        } else {
+            let end = |role, is_on: bool| {
+                if is_on { id(role).map(|id| vec![id]).map_err(disagree) } else { Ok(Vec::new()) }
+            };
+            let ends = if is_encoder {
+                [end("cls_token", true)?, end("sep_token", true)?]
+            } else {
+                [
+                    end("bos_token", settings.add_bos_token == Some(true))?,
+                    end("eos_token", settings.add_eos_token == Some(true))?,
+                ]
+            };
+            let pair = PairFrame::usual(&ends, model_type);
+            (ends, pair)
         };
         let inputs = settings.model_input_names.as_ref();
         if model_type != "bert"
@@ -231,7 +233,7 @@ fn special_tokens(
     let mut special = BTreeMap::new();
     for (role, usual) in ROLES.into_iter().zip(usual_tokens(model_type)) {
         let is_unset = !settings.others.contains_key(role) || role == "eos_token";
-        let usual = Some(usual).filter(|text| is_unset && tokenizer.token_to_id(text).is_some());
+        let usual = (is_unset && tokenizer.token_to_id(usual).is_some()).then_some(usual);
         let Some(text) = settings.token(role).or(usual).filter(|text| !text.is_empty()) else {
             continue;
         };

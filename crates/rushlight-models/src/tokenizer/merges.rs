@@ -32,7 +32,8 @@ pub(super) fn check_in_tokenizer_json(file: &SmallFile) -> Result<()> {
     let Ok(TokenizerJson { model }) = file.json() else { return Ok(()) };
     let pairs = model.merges.iter().filter_map(|merge| match merge {
         Merge::Pair(left, right) => Some((left.as_str(), right.as_str())),
-        Merge::Line(line) => line.split_once(' ').filter(|_| !line.starts_with("#version")),
+        Merge::Line(line) if line.starts_with("#version") => None,
+        Merge::Line(line) => line.split_once(' '),
     });
     let prefix_bytes = model.continuing_subword_prefix.as_ref().map_or(0, String::len);
     check(file, pairs, prefix_bytes, |token| model.vocab.contains_key(token))

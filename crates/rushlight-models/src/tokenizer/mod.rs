@@ -59,8 +59,8 @@ impl Tokenizer {
     /// always stay.
     pub fn encode_truncated(&self, text: &str, most: usize) -> Result<(Vec<u32>, bool)> {
         let [before, after] = &self.ends;
-        let (ids, room) =
-            (self.encode_bare(text)?, most.saturating_sub(before.len() + after.len()));
+        let ids = self.encode_bare(text)?;
+        let room = most.saturating_sub(before.len() + after.len());
         Ok(([before, &ids[..room.min(ids.len())], after].concat(), ids.len() > room))
     }
 
@@ -106,7 +106,9 @@ impl Tokenizer {
     pub(crate) fn saved_files_with_padding(&self, own: Option<u32>) -> Result<SavedFiles> {
         let mut files = self.saved_files();
         let token = own.or(self.padding()).and_then(|id| self.inner.id_to_token(id));
-        if let Some(token) = token.filter(|_| self.pad.is_none()) {
+        if let Some(token) = token
+            && self.pad.is_none()
+        {
             let file =
                 self.edited(TOKENIZER_CONFIG, |settings| settings["pad_token"] = token.into())?;
             files.retain(|(name, _)| name != TOKENIZER_CONFIG);

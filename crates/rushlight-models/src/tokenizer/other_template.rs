@@ -59,7 +59,8 @@ fn sources(from: &Path) -> Result<Sources> {
     let default = match file.json::<Map<String, Value>>() {
         Ok(settings) => settings.get(SETTING).and_then(Value::as_str).map(str::to_owned),
         Err(_) => {
-            Some(file.text()?.to_owned()).filter(|text| text.contains("{%") || text.contains("{{"))
+            let text = file.text()?;
+            (text.contains("{%") || text.contains("{{")).then(|| text.to_owned())
         }
     };
     let problem = "it is neither a Jinja template nor JSON with a \"chat_template\"";

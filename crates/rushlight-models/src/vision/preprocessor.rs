@@ -175,7 +175,7 @@ impl Settings {
         });
         let is_finite = scaling.as_flattened().iter().all(|value| value.is_finite());
         let problem = "image_std must not be 0, and image_mean and rescale_factor must be finite";
-        is_finite.then_some(scaling).ok_or_else(|| invalid(&file.path, problem))
+        if is_finite { Ok(scaling) } else { Err(invalid(&file.path, problem)) }
     }
 }
 

@@ -192,9 +192,9 @@ fn add_parts(
             "tool_result" => {
                 let mut result = Message::new(TOOL, "");
                 set_result(&mut result, body().unwrap_or("".into()), ignored)?;
-                result
-                    .others
-                    .extend(part.remove("tool_use_id").map(|id| ("tool_call_id".into(), id)));
+                if let Some(id) = part.remove("tool_use_id") {
+                    result.others.insert("tool_call_id".into(), id);
+                }
                 earlier.push(result);
             }
             _ => {

@@ -49,9 +49,12 @@ pub(super) fn is_learned(turn: &mut Object) -> Read<bool> {
 }
 
 fn weight(value: &Value) -> Option<f64> {
+    let mut value = value.clone();
+    while let Value::String(text) = &value {
+        value = text.to_lowercase().parse().ok()?;
+    }
     match value {
-        Value::Bool(is_on) => Some(u8::from(*is_on).into()),
-        Value::String(text) => weight(&text.to_lowercase().parse().ok()?),
+        Value::Bool(is_on) => Some(u8::from(is_on).into()),
         other => other.as_f64(),
     }
 }

@@ -8,6 +8,7 @@ use rushlight_gguf::Value;
 use tokenizers::AddedToken;
 
 use self::splitting::{Kind, Merge};
+use crate::chat::Dialect;
 use crate::{ModelConfig, Tokenizer};
 
 /// The first three stop tokens have these keys. A template's `eos_token` is the first.
@@ -57,10 +58,10 @@ impl Vocabulary {
             })
             .unzip();
         let mut ids = HashMap::new();
-        if let Some((_, text)) =
-            (0..).zip(&texts).find(|(id, text)| ids.insert(text.as_str(), *id).is_some())
-        {
-            return Err(format!("has the token {text:?} twice"));
+        for (id, text) in (0..).zip(&texts) {
+            if ids.insert(text.as_str(), id).is_some() {
+                return Err(format!("has the token {text:?} twice"));
+            }
         }
 
         let sample =
@@ -106,11 +107,9 @@ impl Vocabulary {
         });
         if let Some(sources) = tokenizer.chat.own_sources() {
             keys.push(("tokenizer.chat_template", sources.default.as_str().into()));
-            keys.extend(
-                sources
-                    .for_tools
-                    .map(|text| ("tokenizer.chat_template.tool_use", Value::Text(text))),
-            );
+            if let Some(text) = sources.for_tools {
+                keys.push(("tokenizer.chat_template.tool_use", Value::Text(text)));
+            }
         }
         let text = |id: u32| texts[id as usize].clone();
         Ok(Self {
@@ -135,8 +134,12 @@ fn token_type(text: &str, added: Option<&AddedToken>, kind: Kind) -> TokenType {
 
 /// The tokenizer's own, then the one that ends an answer in its template, and then the model's.
 fn stop_tokens(tokenizer: &Tokenizer, config: &ModelConfig) -> Vec<u32> {
-    let dialect = tokenizer.dialect().ok().filter(|_| tokenizer.has_chat_template());
-    let of_answers = dialect.and_then(|it| tokenizer.inner.token_to_id(it.end.as_deref()?));
+    let of_answers = match tokenizer.dialect() {
+        Ok(Dialect { end: Some(end), .. }) if tokenizer.has_chat_template() => {
+            tokenizer.inner.token_to_id(end)
+        }
+        _ => None,
+    };
     let mut stops = Vec::new();
     for id in
         tokenizer.eos_token().into_iter().chain(of_answers).chain(config.generation.stop.clone())

@@ -60,7 +60,8 @@ fn rules() -> [(&'static str, String, bool); 6] {
 fn steps(step: Json) -> Vec<Json> {
     match step.get("normalizers").or(step.get("pretokenizers")).and_then(Json::as_array) {
         Some(all) => all.iter().cloned().flat_map(steps).collect(),
-        None => Vec::from_iter((!step.is_null()).then_some(step)),
+        None if step.is_null() => Vec::new(),
+        None => vec![step],
     }
 }
 
@@ -146,7 +147,9 @@ impl Kind {
                     ("tokenizer.ggml.pre", rule.into()),
                     ("tokenizer.ggml.add_space_prefix", adds_space.into()),
                 ];
-                keys.extend(strips.then(|| ("general.name", STRIPPING.0.into())));
+                if strips {
+                    keys.push(("general.name", STRIPPING.0.into()));
+                }
                 return Ok(keys);
             }
         }
@@ -233,8 +236,8 @@ fn rule(model: &BPE, steps: &[Json]) -> Result<&'static str, String> {
 
 /// llama.cpp joins any two pieces that make a token, as SentencePiece does.
 fn check_all_pairs_merge(tokenizer: &Tokenizer, merges: &[Merge]) -> Result<(), String> {
-    let (pieces, added) =
-        (tokenizer.get_vocab(false), tokenizer.get_added_vocabulary().get_vocab());
+    let pieces = tokenizer.get_vocab(false);
+    let added = tokenizer.get_added_vocabulary().get_vocab();
     let listed =
         HashSet::<_>::from_iter(merges.iter().map(|[left, right]| (left.as_str(), right.as_str())));
     let pairs = pieces.keys().filter(|token| !added.contains_key(*token) && !is_byte(token));

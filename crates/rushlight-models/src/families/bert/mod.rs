@@ -189,7 +189,7 @@ impl BertConfig {
 
     /// The id after which RoBERTa's positions start.
     pub(super) fn position_padding(&self) -> Option<usize> {
-        self.settings.pad_token_id.filter(|_| self.family.follows_roberta())
+        if self.family.follows_roberta() { self.settings.pad_token_id } else { None }
     }
 }
 

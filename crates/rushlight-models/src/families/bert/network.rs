@@ -135,9 +135,11 @@ impl Embeddings {
         if let Some(segments) = &self.segments {
             let table = segments.weight().tensor();
             let of_type = |kind| table.narrow(0, kind, 1).to(DType::F32);
-            x = x + match tokens.second_texts().filter(|_| table.size(0) > 1) {
-                Some(is_second) => is_second.unsqueeze(1).select(of_type(1), of_type(0)),
-                None => of_type(0),
+            x = x + match tokens.second_texts() {
+                Some(is_second) if table.size(0) > 1 => {
+                    is_second.unsqueeze(1).select(of_type(1), of_type(0))
+                }
+                _ => of_type(0),
             };
         }
         let x = x + embed(&self.positions, &positions, id(self.position_padding));
@@ -214,8 +216,10 @@ impl Block {
 fn head(config: &BertConfig, layers: &Layers<'_>, paths: &mut Paths) -> Result<LabelHead> {
     let (family, settings) = (config.family, &config.settings);
     let (width, is_on_texts) = (settings.hidden_size, config.kind == ModelKind::TextClassifier);
-    let own_rate =
-        settings.classifier_dropout.filter(|_| is_on_texts || family != Family::DistilBert);
+    let rate = match settings.classifier_dropout {
+        Some(own) if is_on_texts || family != Family::DistilBert => own,
+        _ => settings.hidden_dropout_prob,
+    };
     let mut hidden = None;
     if is_on_texts {
         hidden = Some(HiddenLayer {
@@ -233,7 +237,6 @@ fn head(config: &BertConfig, layers: &Layers<'_>, paths: &mut Paths) -> Result<L
         pooling: Pooling::First,
         hidden,
         output: paths.name(config.weight_map().output, layers.linear(width, layers.labels, true)?),
-        dropout: paths
-            .name("dropout", layers.dropout(own_rate.unwrap_or(settings.hidden_dropout_prob))),
+        dropout: paths.name("dropout", layers.dropout(rate)),
     })
 }

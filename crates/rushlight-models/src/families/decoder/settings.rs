@@ -180,11 +180,15 @@ impl Stored {
         usually_slides: impl Fn(usize) -> bool,
     ) -> Result<Vec<Option<usize>>> {
         let slide = self.layers_of_type(file, settings, "sliding_attention", usually_slides)?;
-        let windows = slide.into_iter().map(|slides| settings.sliding_window.filter(|_| slides));
-        let checked = |window: Option<usize>| {
-            checks::check_sizes(file, &[("sliding_window", window.unwrap_or(1))]).map(|()| window)
-        };
-        windows.map(checked).collect()
+        if let Some(window) = settings.sliding_window
+            && slide.contains(&true)
+        {
+            checks::check_sizes(file, &[("sliding_window", window)])?;
+        }
+        Ok(slide
+            .into_iter()
+            .map(|slides| if slides { settings.sliding_window } else { None })
+            .collect())
     }
 }
 

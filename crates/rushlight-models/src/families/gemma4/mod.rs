@@ -136,8 +136,8 @@ impl Own {
                 .or("partial_rotary_factor", 0.25)
                 .or("rope_theta", 1e6);
         }
-        let (local, context) =
-            (StoredRope::of_layers(file, "sliding_attention")?, settings.max_position_embeddings);
+        let local = StoredRope::of_layers(file, "sliding_attention")?;
+        let context = settings.max_position_embeddings;
         let widening = if self.use_double_wide_mlp == Some(true) { 2 } else { 1 };
         let mut experts = None;
         if self.enable_moe_block == Some(true) {

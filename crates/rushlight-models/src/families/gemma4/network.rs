@@ -99,10 +99,11 @@ struct Attention {
 
 impl Gemma4Body {
     pub fn new(config: &Gemma4, settings: &Settings, layers: &Layers<'_>) -> Result<Self> {
-        let (width, eps, bias) =
-            (settings.hidden_size, settings.rms_norm_eps, config.attention_bias);
-        let (norm, own_width) =
-            (|width| layers.rms_norm(width, eps), config.per_layer_input.map(|[_, width]| width));
+        let width = settings.hidden_size;
+        let eps = settings.rms_norm_eps;
+        let bias = config.attention_bias;
+        let norm = |width| layers.rms_norm(width, eps);
+        let own_width = config.per_layer_input.map(|[_, width]| width);
         let block = |layer: usize| {
             let (heads, makes_keys) = (config.heads_of(layer), layer < config.first_sharing);
             let queries = settings.num_attention_heads * heads.size;

@@ -119,8 +119,8 @@ impl Settings {
     }
 
     fn check(&self, file: &SmallFile) -> Result<()> {
-        let (width, heads) =
-            (("hidden_size", self.hidden_size), ("num_attention_heads", self.num_attention_heads));
+        let width = ("hidden_size", self.hidden_size);
+        let heads = ("num_attention_heads", self.num_attention_heads);
         checks::check_layers(file, ("num_hidden_layers", self.num_hidden_layers))?;
         checks::check_sizes(
             file,

@@ -84,8 +84,8 @@ impl ModernBert {
 impl Backbone for ModernBert {
     fn states(&self, tokens: &Tokens, pass: &mut Pass<'_>) -> Tensor {
         let angles = self.ropes.each_ref().map(|rope| rope.angles(tokens));
-        let ([starts, ends], places) =
-            (tokens.row_bounds(), Tensor::arange(tokens.count(), tokens.device()));
+        let [starts, ends] = tokens.row_bounds();
+        let places = Tensor::arange(tokens.count(), tokens.device());
         let near = [starts.maximum(&places - self.reach), ends.minimum(&places + (self.reach + 1))];
         let ranges = [[starts, ends], near]
             .map(|[starts, ends]| AttentionOptions::new().ranges(&starts, &ends));
@@ -114,8 +114,8 @@ impl Block {
         layers: &Layers<'_>,
         paths: &mut Paths,
     ) -> Result<Self> {
-        let (settings, at) =
-            (&config.settings, |name: &str| format!("model.layers.{number}.{name}"));
+        let settings = &config.settings;
+        let at = |name: &str| format!("model.layers.{number}.{name}");
         let (width, inner) = (settings.hidden_size, settings.intermediate_size);
         let first_norm = (number > 0).then(|| config.norm(layers)).transpose()?;
         Ok(Self {

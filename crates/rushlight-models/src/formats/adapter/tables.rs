@@ -24,9 +24,10 @@ pub(crate) struct TableChanges {
 impl TableChanges {
     /// Follows `peft`, in which a tied table is one weight but two modules.
     pub fn read(files: &ModelFiles, map: &WeightMap, base_is_tied: bool) -> Result<Self> {
-        let Some(adapter) = files.adapter().filter(|_| files.contains(ADAPTER_WEIGHTS)) else {
+        let Some(adapter) = files.adapter() else { return Ok(Self::default()) };
+        if !files.contains(ADAPTER_WEIGHTS) {
             return Ok(Self::default());
-        };
+        }
         let mut rows = listed_rows(adapter, map)?;
         let Some(tables) = map.tables else { return Ok(Self::default()) };
         let shard = Shard::of(files, ADAPTER_WEIGHTS)?;

@@ -33,10 +33,12 @@ impl Checksum {
 
     pub fn update(&mut self, bytes: &[u8]) {
         self.stored.update(bytes);
-        self.narrow = self.narrow.take().and_then(|mut narrow| {
-            narrow.update(&as_bf16(bytes)?);
-            Some(narrow)
-        });
+        if let Some(narrow) = &mut self.narrow {
+            match as_bf16(bytes) {
+                Some(halves) => narrow.update(&halves),
+                None => self.narrow = None,
+            }
+        }
     }
 
     /// What other ranks need of that of a share of so many `bytes`.
@@ -50,19 +52,22 @@ impl Checksum {
         let hasher = |number, bytes| {
             Some(Hasher::new_with_initial_len(u32::try_from(number).ok()?, bytes as u64))
         };
-        hasher(stored, bytes).inspect(|next| self.stored.combine(next));
-        self.narrow = self.narrow.take().zip(hasher(narrow, bytes / 2)).map(|(mut own, next)| {
-            own.combine(&next);
-            own
-        });
+        if let Some(next) = hasher(stored, bytes) {
+            self.stored.combine(&next);
+        }
+        match (&mut self.narrow, hasher(narrow, bytes / 2)) {
+            (Some(own), Some(next)) => own.combine(&next),
+            _ => self.narrow = None,
+        }
     }
 }
 
 impl Checksums {
     pub fn add(&mut self, own: Checksum, frozen_key: Option<String>) {
         self.loaded.combine(&own.stored);
-        self.frozen
-            .extend(frozen_key.map(|key| (key, own.narrow.unwrap_or(own.stored).finalize())));
+        if let Some(key) = frozen_key {
+            self.frozen.insert(key, own.narrow.unwrap_or(own.stored).finalize());
+        }
     }
 
     pub fn of_loaded(&self) -> u32 {

@@ -59,7 +59,8 @@ fn read(stored: &Stored, shape: &[usize], seen: &mut dyn FnMut(&[u8])) -> Result
         ),
         Form::Mxfp4(exponents) => {
             let (codes, exponents) = (stored.bytes()?, exponents.bytes()?);
-            [&codes, &exponents].into_iter().for_each(|bytes| seen(bytes));
+            seen(&codes);
+            seen(&exponents);
             FourBit::from_mxfp4(shape, codes, exponents)
                 .map_err(|error| of_weight(&stored.shard.path, &stored.name, error))
         }

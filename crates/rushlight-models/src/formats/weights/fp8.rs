@@ -78,11 +78,11 @@ impl Scales {
         };
         let even = [rows / grid[0].max(1), columns / grid[1].max(1)];
         let is_even = [even[0] * grid[0], even[1] * grid[1]] == [rows, columns];
-        let block = stated
-            .into_iter()
-            .chain(is_even.then_some(even))
-            .find(gives_grid)
-            .ok_or_else(misfit)?;
+        let block = match stated {
+            Some(block) if gives_grid(&block) => block,
+            _ if is_even && gives_grid(&even) => even,
+            _ => return Err(misfit()),
+        };
 
         let bytes = scales.bytes()?;
         let values = match scales.info.dtype {
@@ -109,8 +109,8 @@ impl Scales {
 
     /// Writes the f32 values of `codes`, which start at the weight's element `first`.
     pub fn widen(&self, mut first: usize, mut codes: &[u8], into: &mut [u8]) {
-        let (across, mut into) =
-            (self.columns.div_ceil(self.block[1]), into.as_chunks_mut().0.iter_mut());
+        let across = self.columns.div_ceil(self.block[1]);
+        let mut into = into.as_chunks_mut().0.iter_mut();
         while !codes.is_empty() {
             let (row, column) = (first / self.columns, first % self.columns);
             let scale = self.values[row / self.block[0] * across + column / self.block[1]];

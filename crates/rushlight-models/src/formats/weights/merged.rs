@@ -56,8 +56,11 @@ impl Merged {
         if is_changed {
             value = weights.add_factors(name, value.to(DType::F32))?;
         }
-        let value = weights.map.turned(name, value);
-        Ok((rows.map_or(value.clone(), |rows| rows.placed_in(&value)), is_changed))
+        value = weights.map.turned(name, value);
+        if let Some(rows) = rows {
+            value = rows.placed_in(&value);
+        }
+        Ok((value, is_changed))
     }
 
     /// Once all are taken, makes the checks that end a load.

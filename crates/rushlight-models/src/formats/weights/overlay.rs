@@ -31,8 +31,9 @@ impl Weights {
             return Err(invalid(&self.model, "the config was not read from this adapter's folder"));
         }
         let mut tensors = self.headers([Shard::of(files, ADAPTER_WEIGHTS)?], true)?;
-        if let Some(Stored { name, shard, .. }) =
-            tensors.values().find(|it| self.map.experts.is_some() && is_of_one_expert(&it.name))
+        if self.map.experts.is_some()
+            && let Some(Stored { name, shard, .. }) =
+                tensors.values().find(|it| is_of_one_expert(&it.name))
         {
             let problem = format_args!(
                 "{name} adapts one expert by itself, as under transformers 4; merge the adapter with peft"
@@ -45,7 +46,7 @@ impl Weights {
             let repeats = |part| key.contains(part) && names.contains(&key.replace(part, "."));
             !repeats(".original_module.") && !repeats(".modules_to_save.")
         });
-        let Some(tables) = self.map.tables.filter(|_| self.base_is_tied) else {
+        let Some(tables) = self.tied_tables() else {
             self.tensors.extend(tensors);
             return Ok(());
         };
@@ -130,8 +131,10 @@ impl Weights {
 
     /// The matrix `name`, as it is stored, with the adapter's change to it added in.
     pub(super) fn add_factors(&mut self, name: &str, weight: Tensor) -> Result<Tensor> {
-        let factors = self.factors_of(name).filter(|_| weight.rank() >= 2);
-        let Some((factors, is_input_first)) = factors else { return Ok(weight) };
+        if weight.rank() < 2 {
+            return Ok(weight);
+        }
+        let Some((factors, is_input_first)) = self.factors_of(name) else { return Ok(weight) };
         let turned = |matrix: Tensor| if is_input_first { matrix.t() } else { matrix };
         let wide = turned(weight.to(DType::F32));
         let change = self.take_product(factors, &wide)?;

@@ -88,8 +88,8 @@ impl Weights {
 
     /// Finds a config that does not fit the weights, before a model of its size is built.
     pub fn check_defining_shapes(&self, config: &ModelConfig) -> Result<()> {
-        let (of_files, mut shapes) =
-            (config.architecture.weight_map(), config.architecture.defining_shapes());
+        let of_files = config.architecture.weight_map();
+        let mut shapes = config.architecture.defining_shapes();
         for (name, shape) in &mut shapes {
             *shape = self.map.stored_shape(name, &of_files.stored_shape(name, shape));
         }
@@ -105,15 +105,14 @@ impl Weights {
         for shard in shards.into_iter().map(Arc::new) {
             for (name, info) in &shard.tensors {
                 let name = name.strip_prefix(ADAPTER_PREFIX).unwrap_or(name).to_owned();
-                let (info, parts, scales, form) = (info.clone(), None, None, Form::Plain);
                 let mut stored = Stored {
                     name,
                     shard: Arc::clone(&shard),
-                    info,
+                    info: info.clone(),
                     is_from_adapter,
-                    parts,
-                    scales,
-                    form,
+                    parts: None,
+                    scales: None,
+                    form: Form::Plain,
                 };
                 if is_from_adapter {
                     self.take_as_own_factor(&mut stored, &shard);
@@ -131,9 +130,14 @@ impl Weights {
         Ok(tensors)
     }
 
+    /// The modules of the embedding and the head, if the base ties them.
+    pub(super) fn tied_tables(&self) -> Option<[&'static str; 2]> {
+        if self.base_is_tied { self.map.tables } else { None }
+    }
+
     /// Files keep a tied parameter under either of its names, or under both.
     pub(super) fn merge_tied(&mut self) -> Result<()> {
-        let Some(tables) = self.map.tables.filter(|_| self.base_is_tied) else { return Ok(()) };
+        let Some(tables) = self.tied_tables() else { return Ok(()) };
         let [name, alias] = tables.map(|table| format!("{table}.weight"));
         let Some(copy) = self.tensors.remove(&self.map.key(&alias)) else { return Ok(()) };
         match self.get(&name).filter(|first| first.is_from_adapter == copy.is_from_adapter) {
@@ -219,7 +223,9 @@ impl Weights {
         let (mut first_dtype, mut unrounded) = (None, BTreeMap::new());
         for (name, parameter) in parameters {
             if let Some((dtype, checksum, stored)) = streamed.remove(&**name) {
-                unrounded.extend(stored.map(|stored| (name.clone(), stored)));
+                if let Some(stored) = stored {
+                    unrounded.insert(name.clone(), stored);
+                }
                 first_dtype.get_or_insert(dtype);
                 self.settle(name, checksum);
                 continue;

@@ -146,8 +146,8 @@ impl Shard {
     /// Fills `bytes` from an `offset` into the data. Several threads may do so at once.
     pub fn read_at(&self, offset: usize, bytes: &mut [u8]) -> Result<()> {
         if self.pieces.first().is_some_and(|first| offset >= first.span.start) {
-            let (later, end) =
-                (self.pieces.partition_point(|it| it.span.end <= offset), offset + bytes.len());
+            let later = self.pieces.partition_point(|it| it.span.end <= offset);
+            let end = offset + bytes.len();
             let mut pieces = self.pieces[later..].iter().take_while(|it| it.span.start < end);
             return pieces.try_for_each(|Piece { span, share, offset: within }| {
                 let (from, to) = (span.start.max(offset), span.end.min(end));

@@ -66,8 +66,8 @@ impl Stored {
         }
         let start = self.info.data_offsets.0;
         let Some(scales) = &self.scales else { return self.shard.read_at(start + offset, piece) };
-        let (first, mut codes) =
-            (offset / DType::F32.size(), vec![0; piece.len() / DType::F32.size()]);
+        let first = offset / DType::F32.size();
+        let mut codes = vec![0; piece.len() / DType::F32.size()];
         self.shard.read_at(start + first, &mut codes).map(|()| scales.widen(first, &codes, piece))
     }
 

@@ -67,8 +67,8 @@ fn no_sequence_ever_reads_the_pages_of_another() {
             shares_prompts: true,
         };
         let longest = requests.iter().map(|it| it.pages_for(it.most_tokens)).max().unwrap();
-        let (mut scheduler, mut ledger) =
-            (Scheduler::new(requests.clone(), limits), Ledger::default());
+        let mut scheduler = Scheduler::new(requests.clone(), limits);
+        let mut ledger = Ledger::default();
         let (mut drawn, mut stopped, mut under_way) = ([0; 12], [false; 12], Vec::new());
         let token = |number: usize, count: usize| (1000 * number + count) as u32;
         loop {
@@ -96,9 +96,10 @@ fn no_sequence_ever_reads_the_pages_of_another() {
             }
             for (number, count) in arrived {
                 stopped[number] |= below(150) == 0;
-                match stopped[number] {
-                    true => scheduler.stop(number),
-                    false => scheduler.note(number, token(number, count)),
+                if stopped[number] {
+                    scheduler.stop(number);
+                } else {
+                    scheduler.note(number, token(number, count));
                 }
             }
         }

@@ -55,7 +55,7 @@ impl RopeSettings {
                 // llama.cpp gives the angles an amplitude of its own, which the key multiplies.
                 let growth = |weight: f64| 1.0 + 0.1 * weight * factor.max(1.0).ln();
                 let divisor =
-                    nonzero(yarn.mscale_all_dim).filter(|_| known.own_blend).unwrap_or(0.0);
+                    if known.own_blend { nonzero(yarn.mscale_all_dim).unwrap_or(0.0) } else { 0.0 };
                 layout.set(KIND, "yarn");
                 layout.set(ORIGINAL, yarn.original as usize);
                 layout.set("rope.scaling.factor", factor);
