@@ -46,8 +46,11 @@ pub fn save_tiny_llama(folder: &Path, settings: Value) {
     save_random(source.path(), config, settings, folder);
 }
 
+/// How many [`tiny_families`] there are.
+pub const FAMILIES: usize = 13;
+
 /// Settings for [`save_tiny_llama`] that give each later family with all its features on.
-pub fn tiny_families() -> [Value; 13] {
+pub fn tiny_families() -> [Value; FAMILIES] {
     let kinds = ["sliding_attention", "full_attention"];
     [
         json!({

@@ -29,7 +29,10 @@ fn tuned(tiny: &Tiny) -> CausalLm {
 
 fn open(folder: &Path, lora: Option<Lora>) -> Result<CausalLm> {
     let files = ModelFiles::folder(folder)?;
-    let config = lora.into_iter().fold(ModelConfig::load(&files)?, ModelConfig::lora);
+    let mut config = ModelConfig::load(&files)?;
+    if let Some(lora) = lora {
+        config = config.lora(lora);
+    }
     CausalLm::load(&config, &files, &cpu())
 }
 
@@ -146,8 +149,8 @@ fn an_adapter_that_cannot_be_used_says_why() {
 
 #[test]
 fn saving_a_merged_model_copies_no_table_on_the_device() {
-    let (tiny, device) =
-        (Tiny::llama(json!({"vocab_size": 1 << 17, "tie_word_embeddings": false})), dry_run());
+    let tiny = Tiny::llama(json!({"vocab_size": 1 << 17, "tie_word_embeddings": false}));
+    let device = dry_run();
     device.size_plans_for(Some(1 << 30));
     let mut savings = Savings::default();
     savings.offloads_embedding = true;

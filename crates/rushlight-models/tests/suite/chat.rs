@@ -118,7 +118,7 @@ fn no_template_is_deep_enough_to_overflow_the_stack() {
         assert_eq!(through(&tiny, &format!("{deep}{{{{ {work} }}}}"), &turns).unwrap(), expected);
     }
     let printed = through(&tiny, &format!("{deep}{{{{ n.x }}}}"), &turns);
-    assert!(printed.is_err() || printed.is_ok_and(|text| text.starts_with("[[[")));
+    assert!(printed.unwrap().starts_with("[[["));
 }
 
 #[test]

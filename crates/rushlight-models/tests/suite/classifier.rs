@@ -38,6 +38,13 @@ fn a_row_gets_the_same_logits_alone_and_in_a_batch() {
 }
 
 #[test]
+fn each_encoder_counts_its_blocks() {
+    for family in ["bert", "distilbert", "mpnet", "modernbert"] {
+        assert_eq!(encoder(family).config().blocks(), 2, "{family}");
+    }
+}
+
+#[test]
 fn a_batchs_gradient_is_the_sum_of_its_rows_on_every_device() {
     ["bert", "mpnet", "modernbert"].into_iter().for_each(assert_gradients_add_up);
 }

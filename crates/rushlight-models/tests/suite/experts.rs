@@ -8,10 +8,11 @@ use rushlight::prelude::*;
 use rushlight::testing::{dry_run, last_plan};
 use rushlight_models::testing::{edit_json, tiny_families};
 use rushlight_models::{CausalLm, ModelConfig, ModelFiles, Room, Row, Tokens};
+use safetensors::Dtype;
 use serde_json::{Value, json};
 
 use crate::families::{family, packed};
-use crate::{Tiny, cpu, largest_difference, logits};
+use crate::{Tiny, cpu, folders, largest_difference, logits};
 
 const EXPERTS: &str = "model.layers.1.mlp.experts";
 
@@ -98,10 +99,8 @@ fn mxfp4_stays_in_four_bits_and_is_saved_dense() {
     let mut settings = tiny_families()[10].clone();
     (settings["hidden_size"], settings["intermediate_size"]) = (32.into(), 64.into());
     let (tiny, device) = (Tiny::llama(settings), cpu());
-    let (codes, exponents) = (
-        Vec::from_iter((0..6 * 32 * 32).map(|at| (at * 37 % 251) as u8)),
-        [121, 122, 123].repeat(128),
-    );
+    let codes = Vec::from_iter((0..6 * 32 * 32).map(|at| (at * 37 % 251) as u8));
+    let exponents = [121, 122, 123].repeat(128);
     let values = FourBit::from_mxfp4(&[6, 32, 64], codes.clone(), exponents.clone()).unwrap();
     let name = format!("{EXPERTS}.down_proj");
     let bias = (format!("{name}_bias"), Tensor::zeros([6, 32], DType::F32, &device));
@@ -125,6 +124,18 @@ fn mxfp4_stays_in_four_bits_and_is_saved_dense() {
 }
 
 #[test]
+fn an_empty_stack_in_mxfp4_may_claim_any_width_and_is_refused() {
+    let tiny = Tiny::llama(tiny_families()[10].clone());
+    let (mut stored, name) = (folders::read(&tiny), format!("{EXPERTS}.down_proj"));
+    stored.remove(&name);
+    let shape = [0, 0, usize::MAX / 2];
+    stored.insert(format!("{name}_blocks"), (Dtype::U8, [&shape[..], &[16]].concat(), Vec::new()));
+    stored.insert(format!("{name}_scales"), (Dtype::U8, shape.into(), Vec::new()));
+    folders::write(&tiny, folders::WEIGHTS, &stored);
+    tiny.assert_refused("down_proj.weight has the shape [0, ");
+}
+
+#[test]
 fn an_adapter_on_either_stack_or_both_has_the_form_of_peft_and_trains_on() {
     let tiny = qwen3_moe();
     for (targets, factor, shape) in [
@@ -133,10 +144,8 @@ fn an_adapter_on_either_stack_or_both_has_the_form_of_peft_and_trains_on() {
         (&["down_proj", "q_proj"], "lora_A", [15, 6]),
     ] {
         let config = tiny.config().lora(Lora::new(3).dropout(0.1).targets(targets.iter().copied()));
-        let (model, folder) = (
-            CausalLm::load(&config, &tiny.files(), &cpu()).unwrap(),
-            tiny.beside(&targets.concat()),
-        );
+        let model = CausalLm::load(&config, &tiny.files(), &cpu()).unwrap();
+        let folder = tiny.beside(&targets.concat());
         model
             .trainable()
             .unwrap()
@@ -172,10 +181,8 @@ fn an_adapter_on_either_stack_or_both_has_the_form_of_peft_and_trains_on() {
 #[test]
 fn an_adapter_whose_first_stack_has_a_rank_of_its_own_is_only_merged() {
     let (tiny, lora) = (qwen3_moe(), Lora::new(4).alpha(6.0).targets(["gate_up_proj"]));
-    let (model, folder) = (
-        CausalLm::load(&tiny.config().lora(lora), &tiny.files(), &cpu()).unwrap(),
-        tiny.beside("adapter"),
-    );
+    let model = CausalLm::load(&tiny.config().lora(lora), &tiny.files(), &cpu()).unwrap();
+    let folder = tiny.beside("adapter");
     model.trainable().unwrap().named_parameters().unwrap().iter().for_each(|(_, it)| it.draw(0.2));
     model.save_adapter(&tiny.tokenizer(), &folder).unwrap();
     let [ranks, alphas] = [4, 6].map(|own| json!({r".*\.gate_up_proj": own}));
@@ -223,8 +230,8 @@ fn one_plan_serves_every_routing_and_keeps_no_decoded_expert() {
     let json = r#"{"model_type": "qwen3_5_moe_text", "num_hidden_layers": 4, "vocab_size": 1024}"#;
     fs::write(folder.path().join("config.json"), json).unwrap();
     let config = ModelConfig::load(&ModelFiles::folder(folder.path()).unwrap()).unwrap();
-    let (config, device) =
-        (config.lora(Lora::new(8)).four_bits(true).weights_dtype(DType::BF16), dry_run());
+    let config = config.lora(Lora::new(8)).four_bits(true).weights_dtype(DType::BF16);
+    let device = dry_run();
     let model = CausalLm::new(&config.recompute(true), &device).unwrap();
     let mut optimizer = AdamW::new(&model).unwrap();
     let mut step = |lengths: [u32; 2]| {

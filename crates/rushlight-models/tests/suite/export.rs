@@ -11,6 +11,7 @@ use rushlight_models::testing::{edit_json, tiny_families, wrap};
 use rushlight_models::{CausalLm, ExportSettings, ModelFiles, Quant, export};
 use serde_json::{Value, json};
 
+use crate::families::with_each;
 use crate::{Tiny, assert_fails, cpu, largest_difference, logits, open};
 
 const CHAT_ML: &str = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}\
@@ -140,7 +141,7 @@ fn each_family_has_the_names_and_settings_of_llama_cpp() {
         ("qwen35moe.ssm.inner_size", json!(16), "blk.0.ssm_a"),
         ("gemma4.expert_count", json!(5), "blk.0.ffn_down_exps.scale"),
     ];
-    for (mut settings, (key, expected, tensor)) in tiny_families().into_iter().zip(expected) {
+    for (mut settings, (key, expected, tensor)) in with_each(expected) {
         (settings["no_rope_layer_interval"], settings["conv_bias"]) = (4.into(), false.into());
         let file = gguf(&Tiny::llama(settings), None).unwrap();
         assert!(file.keys[key] == expected && file.tensors.contains_key(tensor), "{key}, {tensor}");

@@ -4,7 +4,7 @@ use std::ops::ControlFlow;
 
 use rushlight::nn::{Lora, Module};
 use rushlight::{DType, Device, Tensor};
-use rushlight_models::testing::{edit_json, tiny_families};
+use rushlight_models::testing::{FAMILIES, edit_json, tiny_families};
 use rushlight_models::{
     CausalLm, GenerateSettings, ModelConfig, ModelFiles, ModelKind, Room, Row, Tokens,
 };
@@ -17,6 +17,11 @@ fn families() -> impl Iterator<Item = (String, Tiny)> {
     tiny_families()
         .into_iter()
         .map(|settings| (settings["model_type"].to_string(), family(settings)))
+}
+
+/// The settings of each with what is `expected` of it. A list that misses a family does not compile.
+pub fn with_each<T>(expected: [T; FAMILIES]) -> impl Iterator<Item = (Value, T)> {
+    tiny_families().into_iter().zip(expected)
 }
 
 pub fn family(settings: Value) -> Tiny {
@@ -62,7 +67,7 @@ pub fn packed(device: &Device) -> (Vec<Row>, Tokens) {
 #[test]
 fn each_gives_the_logits_of_transformers() {
     // Three of the last token's, from `transformers` 5.27.1 on the same folders.
-    let expected: [[f32; 3]; 13] = [
+    let expected: [[f32; 3]; FAMILIES] = [
         [1.21565, -1.03956, -1.15725],
         [0.38390, -0.42104, -0.71686],
         [-0.42608, 0.25689, 0.66868],
@@ -77,7 +82,9 @@ fn each_gives_the_logits_of_transformers() {
         [0.49471, 1.10180, -3.15704],
         [0.58423, -0.70872, -0.27774],
     ];
-    for ((name, tiny), expected) in families().zip(expected) {
+    for (settings, expected) in with_each(expected) {
+        let name = settings["model_type"].to_string();
+        let tiny = family(settings);
         let found = all_logits(&tiny.load(), &text(15, 1)).pop().unwrap();
         assert!(largest_difference(&found[..3], &expected) < 2e-5, "{name}: {:?}", &found[..3]);
     }
@@ -168,9 +175,9 @@ fn the_cache_gives_the_logits_of_a_full_pass_across_pages() {
 
 #[test]
 fn adapters_reach_the_blocks_matrices_in_four_bits_and_open_again() {
-    for ((name, tiny), adapted) in
-        families().zip([14, 24, 13, 8, 14, 14, 14, 12, 12, 12, 12, 17, 18])
-    {
+    for (settings, adapted) in with_each([14, 24, 13, 8, 14, 14, 14, 12, 12, 12, 12, 17, 18]) {
+        let name = settings["model_type"].to_string();
+        let tiny = family(settings);
         let config = tiny.config().lora(Lora::new(2)).four_bits(true);
         let model = CausalLm::load(&config, &tiny.files(), &cpu()).unwrap();
         let (all, before) = (model.named_parameters().unwrap(), logits(&model));

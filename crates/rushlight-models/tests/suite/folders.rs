@@ -8,7 +8,7 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::{Value, json};
 
-use crate::{Tiny, logits};
+use crate::{Tiny, assert_fails, logits};
 
 pub const WEIGHTS: &str = "model.safetensors";
 const EMBEDDING: &str = "transformer.wte.weight";
@@ -39,7 +39,8 @@ fn saving_gives_back_the_files_that_were_loaded() {
         assert!(fs::read(copy.join(file)).unwrap() == fs::read(tiny.path(file)).unwrap(), "{file}");
     }
 
-    assert!(model.save(&tiny.tokenizer(), &copy).is_err(), "a model is never replaced");
+    // A model is never replaced.
+    assert_fails(model.save(&tiny.tokenizer(), &copy), &format!("cannot write {}", copy.display()));
     assert_eq!(fs::read_dir(tiny.0.path()).unwrap().count(), 2, "a failed save leaves nothing");
 }
 

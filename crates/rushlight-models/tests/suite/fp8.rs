@@ -22,8 +22,8 @@ const CODES: [(u8, f32); 5] =
 fn stored(quantization: Value, scales: &str, grid: &[usize]) -> Tiny {
     let tiny = Tiny::llama(json!({}));
     edit_json(&tiny.path("config.json"), json!({"quantization_config": quantization}));
-    let (path, codes) =
-        (tiny.path("model.safetensors"), Vec::from_iter((0..128).map(|at| CODES[at % 5].0)));
+    let path = tiny.path("model.safetensors");
+    let codes = Vec::from_iter((0..128).map(|at| CODES[at % 5].0));
     let values =
         Vec::from_iter((1..=grid.iter().product()).flat_map(|it: usize| (it as f32).to_le_bytes()));
     let file = fs::read(&path).unwrap();
@@ -73,8 +73,8 @@ fn each_value_gets_the_scale_of_its_block_its_row_or_the_whole() {
         let tiny = stored(quantization, name, grid);
         let scale =
             |at: usize| at / 16 / block[0] * 16usize.div_ceil(block[1]) + at % 16 / block[1] + 1;
-        let (model, expected) =
-            (tiny.load(), Vec::from_iter((0..128).map(|at| CODES[at % 5].1 * scale(at) as f32)));
+        let model = tiny.load();
+        let expected = Vec::from_iter((0..128).map(|at| CODES[at % 5].1 * scale(at) as f32));
         assert_eq!(weight(&model), expected);
         model.save(&tiny.tokenizer(), tiny.beside("saved")).unwrap();
         assert!(!fs::read_to_string(tiny.beside("saved/config.json")).unwrap().contains("quant"));

@@ -172,8 +172,8 @@ fn greedy(max_tokens: usize) -> GenerateSettings {
 #[test]
 fn a_cache_that_grows_keeps_what_it_holds() {
     let tiny = Tiny::llama(json!({"eos_token_id": null, "max_position_embeddings": 4096}));
-    let (model, prompt) =
-        (tiny.load(), Vec::from_iter((0..1530).map(|at| random(3, at) as u32 % 200)));
+    let model = tiny.load();
+    let prompt = Vec::from_iter((0..1530).map(|at| random(3, at) as u32 % 200));
     let tokens = model.generate(&prompt, &greedy(560)).unwrap().tokens;
     assert_eq!(tokens.len(), 560);
     assert_greedy(&model, &prompt, &tokens);
@@ -194,6 +194,7 @@ fn long_and_equal_prompts_get_their_own_answers_in_pieces_and_shared_pages() {
         let count = if changes["rope_scaling"].is_null() { 3 } else { 1 };
         let expected = generate_all(&model, &prompts, &greedy(count));
         for (prompt, (tokens, _)) in prompts.iter().zip(&expected) {
+            assert_eq!(tokens.len(), count);
             assert_greedy(&model, prompt, tokens);
         }
         for device in
@@ -228,7 +229,9 @@ fn little_memory_takes_fewer_rows_at_once_and_changes_no_token() {
     let run = |room: Option<u64>| {
         let model = tiny.load();
         let (device, weights) = (model.device(), model.device().stats().live_bytes());
-        room.into_iter().for_each(|room| device.limit_buffers(weights + room));
+        if let Some(room) = room {
+            device.limit_buffers(weights + room);
+        }
         (generate_all(&model, &prompts(60), &greedy(40)), device.stats().peak_bytes() - weights)
     };
     let (expected, taken) = run(None);

@@ -33,7 +33,7 @@ fn a_tied_table_gets_the_gradients_of_both_its_uses() {
 }
 
 #[test]
-fn the_cache_and_chosen_places_agree_with_a_full_pass() {
+fn the_cache_agrees_with_a_full_pass_under_a_window() {
     let tiny = Tiny::llama(json!({
         "model_type": "qwen3", "use_sliding_window": true, "sliding_window": 2,
         "max_window_layers": 1, "attention_bias": true,

@@ -20,8 +20,8 @@ fn pair(device: &Device) -> Result<Pair> {
 fn adapters_start_as_nothing_learn_alone_and_merge() -> Result<()> {
     let device = Device::cpu()?;
     let (layer, x) = (Linear::new(3, 4, &device)?, Tensor::rand([5, 3], &device));
-    let (before, weight) =
-        (layer.forward(&x).to_vec::<f32>()?, layer.weight().tensor().to_bytes()?);
+    let before = layer.forward(&x).to_vec::<f32>()?;
+    let weight = layer.weight().tensor().to_bytes()?;
     Lora::new(2).dropout(0.5).apply(&layer)?;
     assert_eq!(layer.forward(&x).to_vec::<f32>()?, before);
 

@@ -43,6 +43,7 @@ fn fresh_weights_have_gpt2s_spreads() {
 #[test]
 fn settings_that_change_the_result_are_honoured() {
     let stock = logits(&Tiny::new(json!({})).load());
+    assert_eq!(logits(&Tiny::new(json!({})).load()), stock, "each model draws the same weights");
     for setting in [
         json!({"activation_function": "relu"}),
         json!({"activation_function": "gelu"}),

@@ -119,8 +119,8 @@ fn planned_packed(
     loss: impl Fn(&CausalLm, &Tokens) -> Tensor,
 ) -> PlanReport {
     let device = dry_run();
-    let (model, tokens) =
-        (CausalLm::new(config, &device).unwrap(), Tokens::pack(&[], room, &device));
+    let model = CausalLm::new(config, &device).unwrap();
+    let tokens = Tokens::pack(&[], room, &device);
     let mut sums = Accumulator::new(&model).unwrap();
     device.step(|| sums.add(autocast(DType::BF16, || loss(&model, &tokens)).backward())).unwrap();
     last_plan(&device)

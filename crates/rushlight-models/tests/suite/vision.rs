@@ -27,7 +27,7 @@ fn images(device: &Device) -> Tensor {
 
 #[test]
 fn a_trained_model_learns_and_is_the_same_when_saved_and_loaded() -> Result<()> {
-    for save_tiny in [save_tiny_resnet, save_tiny_vit] {
+    for (save_tiny, batch_norms) in [(save_tiny_resnet as fn(&Path), 8), (save_tiny_vit, 0)] {
         let root = tempdir().unwrap();
         let (first, second) = (root.path().join("first"), root.path().join("second"));
         save_tiny(&first);
@@ -50,7 +50,8 @@ fn a_trained_model_learns_and_is_the_same_when_saved_and_loaded() -> Result<()> 
             model.inference(DType::F32, || model.forward(&images(model.device()))).to_vec::<f32>()
         };
         assert_eq!(logits(&loaded)?, logits(&model)?);
-        assert!(loaded.tree()?.counters().iter().all(|(_, batches)| batches.get() == 20));
+        let counts = Vec::from_iter(loaded.tree()?.counters().iter().map(|(_, it)| it.get()));
+        assert_eq!(counts, vec![20; batch_norms]);
         let state = |model: &dyn Module| {
             model.tree().map(|tree| tree.buffers().len() + tree.counters().len())
         };

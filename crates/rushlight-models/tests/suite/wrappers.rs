@@ -64,8 +64,8 @@ fn an_adapter_names_only_the_text_models_layers_and_may_have_idle_factors_elsewh
     for (_, factor) in model.trainable().unwrap().named_parameters().unwrap() {
         factor.assign(&(Tensor::randn(factor.shape(), model.device()) * 0.1));
     }
-    let (adapter, layer) =
-        (tiny.beside("adapter"), "model.language_model.layers.0.self_attn.q_proj");
+    let adapter = tiny.beside("adapter");
+    let layer = "model.language_model.layers.0.self_attn.q_proj";
     model.save_adapter(&tiny.tokenizer(), &adapter).unwrap();
     assert_eq!(json_of(&adapter.join("adapter_config.json"))["target_modules"][0], layer);
     let factors = adapter.join("adapter_model.safetensors");
@@ -83,8 +83,8 @@ fn an_adapter_names_only_the_text_models_layers_and_may_have_idle_factors_elsewh
 
 #[test]
 fn gemma_4_keeps_the_stored_keys_of_layers_that_share_others() {
-    let (tiny, name) =
-        (Tiny::llama(tiny_families()[1].clone()), "model.layers.3.self_attn.k_proj.weight");
+    let tiny = Tiny::llama(tiny_families()[1].clone());
+    let name = "model.layers.3.self_attn.k_proj.weight";
     add(&tiny.path("model.safetensors"), name, 0.25);
     tiny.load().save(&tiny.tokenizer(), tiny.beside("saved")).unwrap();
     assert_eq!(
