@@ -3,11 +3,7 @@
 //! Images are `[batch, height, width, channels]`. A *stop* is a place where the window rests, and
 //! a *tap* is one of the pixels that it reads there.
 
-use std::fmt;
-
 use crate::DType;
-use crate::graph::Node;
-use crate::library::{self, Form, LibraryOp, Operand, product};
 
 /// How a window moves along one axis. Only the padding may be 0.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -115,11 +111,18 @@ pub struct ConvolutionProblem {
 }
 
 impl ConvolutionProblem {
-    pub(crate) fn of(result: Role, window: Window, node: &Node, args: [&Node; 2]) -> Self {
-        let [input, weight, _] = result.arrange(node, args).map(|node| &node.shape);
+    /// The pass whose result has `shape`, and whose arguments have the shapes `args`.
+    pub(crate) fn of(
+        result: Role,
+        window: Window,
+        dtype: DType,
+        shape: &[usize],
+        args: [&[usize]; 2],
+    ) -> Self {
+        let [input, weight, _] = result.arrange(shape, args);
         ConvolutionProblem {
             result,
-            dtype: node.dtype,
+            dtype,
             batch: input[0],
             image: [input[1], input[2]],
             channels: input[3],
@@ -152,47 +155,5 @@ impl ConvolutionProblem {
             [filters, window[0].size, window[1].size, channels / groups],
             [batch, self.stops()[0], self.stops()[1], filters],
         ]
-    }
-}
-
-impl LibraryOp for ConvolutionProblem {
-    fn operands(&self) -> Vec<Operand> {
-        let operand = |role: Role| {
-            Operand::read(role.into(), &self.shapes()[role as usize], self.dtype, Form::Aligned)
-        };
-        let [first, second] = self.result.others().map(operand);
-        vec![first, second, operand(self.result).written()]
-    }
-
-    fn flops(&self) -> u64 {
-        product(&[2, self.all_stops(), self.filters, self.filter_len()])
-    }
-}
-
-impl From<Role> for library::Role {
-    fn from(role: Role) -> library::Role {
-        match role {
-            Role::Input => library::Role::Input,
-            Role::Weight => library::Role::Weight,
-            Role::Output => library::Role::Output,
-        }
-    }
-}
-
-impl fmt::Display for ConvolutionProblem {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let ConvolutionProblem { dtype, batch, image, channels, filters, groups, .. } = *self;
-        let pass = ["'s input gradient", "'s weight gradient", ""][self.result as usize];
-        let [down, across] = self.window;
-        write!(f, "convolution{pass} {batch} of {dtype} {}x{}x{channels}", image[0], image[1])?;
-        write!(f, ", {filters} filters of {}x{}", down.size, across.size)?;
-        let steps = [
-            ("stride", [down.stride, across.stride]),
-            ("dilation", [down.dilation, across.dilation]),
-        ];
-        for (name, [down, across]) in steps.into_iter().filter(|(_, step)| *step != [1, 1]) {
-            write!(f, ", {name} {down}x{across}")?;
-        }
-        if groups > 1 { write!(f, ", {groups} groups") } else { Ok(()) }
     }
 }

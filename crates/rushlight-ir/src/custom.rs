@@ -1,10 +1,7 @@
 //! A kernel that a user wrote.
 
-use std::fmt;
-
 use crate::DType;
 use crate::layout::Shape;
-use crate::library::{Form, LibraryOp, Operand, Role};
 
 /// A kernel in the language of the device that it was recorded for, with all that a launch needs.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -54,25 +51,5 @@ impl CustomKernel {
             constants.extend(sizes.map(|(dim, &size)| (format!("{name}_size{dim}"), size)));
         }
         constants
-    }
-}
-
-impl LibraryOp for CustomKernel {
-    fn operands(&self) -> Vec<Operand> {
-        let operand = |(number, array): (usize, &Array)| {
-            let own = Operand::read(Role::Array(number), &array.shape, array.dtype, Form::Aligned);
-            if number < self.inputs.len() { own } else { own.written() }
-        };
-        self.arrays().enumerate().map(operand).collect()
-    }
-
-    fn has_parts(&self) -> bool {
-        true
-    }
-}
-
-impl fmt::Display for CustomKernel {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "custom {}", self.name)
     }
 }

@@ -70,7 +70,10 @@ impl Backend for Dry {
     }
 
     fn plan(&self, graph: &Graph) -> Result<Plan> {
-        self.target.map_or_else(|| Ok(Plan::default()), |target| crate::compile(graph, target))
+        match self.target {
+            Some(target) => crate::compile(graph, target),
+            None => Ok(Plan::default()),
+        }
     }
 
     fn prepare(&self, _: &Graph, plan: Plan) -> Result<Box<dyn Program>> {

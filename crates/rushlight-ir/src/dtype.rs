@@ -26,6 +26,18 @@ pub enum Class {
     Bool,
 }
 
+impl Class {
+    /// The type that holds every value of this class exactly.
+    pub const fn full_type(self) -> DType {
+        match self {
+            Class::F32 => DType::F32,
+            Class::I32 => DType::I32,
+            Class::I64 => DType::I64,
+            Class::Bool => DType::Bool,
+        }
+    }
+}
+
 impl DType {
     /// Bytes per element.
     #[inline]

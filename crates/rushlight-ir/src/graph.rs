@@ -10,10 +10,9 @@ use smallvec::SmallVec;
 use crate::convolution::{Pooling, Role, Window};
 use crate::custom::CustomKernel;
 use crate::layout::Shape;
-pub use crate::library::AttentionOptions;
 use crate::library::{
-    Collective, DeltaRule, DeltaRuleGrad, DeltaSteps, GroupedOuter, GroupedProduct, PackedProduct,
-    PagedAttention,
+    AttentionOptions, Collective, DeltaRule, DeltaRuleGrad, DeltaSteps, GroupedOuter,
+    GroupedProduct, PackedProduct, PagedAttention,
 };
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
 use crate::{DType, Literal};
@@ -36,6 +35,21 @@ pub struct Graph {
     pub writes: Vec<Write>,
     /// How its plan is to save memory.
     pub economy: Economy,
+}
+
+impl Graph {
+    /// The nodes that outlive the step: its outputs, and then the variables' new values.
+    pub(crate) fn results(&self) -> impl Iterator<Item = NodeId> {
+        self.outputs.iter().copied().chain(self.writes.iter().map(|write| write.value))
+    }
+
+    /// Replaces each of [`Graph::results`], in their order.
+    pub(crate) fn rename_results(&mut self, mut rename: impl FnMut(NodeId) -> NodeId) {
+        let written = self.writes.iter_mut().map(|write| &mut write.value);
+        for result in self.outputs.iter_mut().chain(written) {
+            *result = rename(*result);
+        }
+    }
 }
 
 /// How plans save a device's memory.
@@ -81,6 +95,11 @@ impl Node {
     /// The number of elements.
     pub fn numel(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// The size of its elements together.
+    pub(crate) fn bytes(&self) -> usize {
+        self.numel() * self.dtype.size()
     }
 }
 

@@ -195,6 +195,22 @@ impl Kernel {
         passes
     }
 
+    /// The access of each operand and of each [`Instr::Index`]: all that a new grid changes.
+    pub fn accesses_mut(&mut self) -> impl Iterator<Item = &mut Access> {
+        let of_indices = self.body.iter_mut().filter_map(|(_, instr)| match instr {
+            Instr::Index { access, .. } => Some(access),
+            _ => None,
+        });
+        self.operands.iter_mut().map(|operand| &mut operand.access).chain(of_indices)
+    }
+
+    /// Whether an [`Instr::Gather`] reads `operand`.
+    pub(crate) fn gathers_from(&self, operand: usize) -> bool {
+        let gathers =
+            |instr: &Instr| matches!(*instr, Instr::Gather { operand: it, .. } if it == operand);
+        self.body.iter().any(|(_, instr)| gathers(instr))
+    }
+
     /// Whether the kernel has an [`Instr::Reduce`].
     pub fn reduces_rows(&self) -> bool {
         self.body.iter().any(|(_, instr)| matches!(instr, Instr::Reduce(..)))

@@ -17,6 +17,7 @@ pub mod ops;
 #[cfg(feature = "testing")]
 pub mod oracle;
 mod passes;
+mod place;
 pub mod plan;
 mod print;
 pub mod random;

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use crate::DType;
 use crate::graph::{Input, NodeId, Source};
 use crate::kernel::Kernel;
-use crate::library::Call;
+use crate::library::{Call, Collective, Library, Role};
+pub use crate::place::{Place, Region};
 
 /// The bytes from one scalar slot to the next: enough for any library's alignment rule.
 pub const SCALAR_SLOT_BYTES: usize = 16;
@@ -19,7 +20,7 @@ pub const POISON: u8 = 0xff;
 /// A compiled step. No step has a size of zero, but an input or output may.
 #[derive(Clone, Debug, Default)]
 pub struct Plan {
-    /// Running these one after another is always right, whatever streams they name.
+    /// Running these one after another is always right. [`Plan::turns`] says which may overlap.
     pub steps: Vec<Step>,
     /// The buffers that a run is given. Only variables are ever written.
     pub inputs: Vec<Input>,
@@ -44,6 +45,11 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Its collectives, in order.
+    pub fn collectives(&self) -> impl Iterator<Item = Collective> {
+        self.steps.iter().filter_map(|step| Some(step.action.collective()?.0))
+    }
+
     /// Whether some matmul allows 8-bit factors, and none has got them.
     pub fn leaves_fp8_unused(&self) -> bool {
         let matmuls = self.steps.iter().filter_map(|step| match &step.action {
@@ -95,27 +101,6 @@ pub struct Workspace {
     pub bytes: usize,
 }
 
-/// One of the buffers of a run.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[allow(missing_docs)]
-pub enum Region {
-    Input(usize),
-    Output(usize),
-    Arena(usize),
-    /// Scratch memory on the host, which only copies touch.
-    Host,
-    /// The run's scalar slots, each at the start of [`SCALAR_SLOT_BYTES`] bytes.
-    Scalars,
-}
-
-/// An address: `offset` bytes into a region.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[allow(missing_docs)]
-pub struct Place {
-    pub region: Region,
-    pub offset: usize,
-}
-
 /// What a step does.
 #[derive(Clone, Debug)]
 #[allow(missing_docs)]
@@ -125,13 +110,14 @@ pub enum Action {
         kernel: Arc<Kernel>,
         places: Vec<Place>,
     },
-    /// One kernel on each of several lists of operands, in any order or side by side.
+    /// One kernel on each of several lists of operands, in any order or side by side. Each such
+    /// use of the kernel is a *twin* of the others.
     Twins {
         kernel: Arc<Kernel>,
         places: Vec<Vec<Place>>,
     },
     Matmul(Matmul),
-    /// Products of few rows, of which none depends on another, in one launch.
+    /// Products of few rows, of which none depends on another, side by side in one launch.
     Abreast(Vec<Action>),
     FusedMatmul(Box<FusedMatmul>),
     Narrow(Narrowing),
@@ -175,6 +161,13 @@ impl Action {
             Action::Copy { from, to, .. } => vec![from, to],
             Action::Fill { to, .. } => vec![to],
         }
+    }
+
+    /// If it is a collective, that with the places of its input and its output.
+    pub fn collective(&self) -> Option<(Collective, [Place; 2])> {
+        let Action::Library(call) = self else { return None };
+        let Library::Collective(op) = call.op else { return None };
+        Some((op, [Role::Input, Role::Output].map(|role| call.place(role))))
     }
 
     /// Whether this only fills dead memory with [`POISON`].

@@ -4,7 +4,6 @@ use std::fmt;
 
 use super::{Form, HeadOrder, LibraryOp, Operand, Role, product};
 use crate::DType;
-use crate::graph::Node;
 
 /// The settings of attention that select a kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -101,17 +100,18 @@ pub struct AttentionProblem {
 }
 
 impl AttentionProblem {
-    pub(crate) fn of(q: &Node, k: &Node, options: AttentionOptions) -> AttentionProblem {
+    /// The one whose queries and keys have the shapes `q` and `k`.
+    pub(crate) fn of(q: &[usize], k: &[usize], dtype: DType, options: AttentionOptions) -> Self {
         let AttentionOptions { causal, masked: _, ranged, capped, has_sinks, dropout_bits } =
             options;
         AttentionProblem {
-            batch: q.shape[0],
-            heads: q.shape[1],
-            kv_heads: k.shape[1],
-            queries: q.shape[2],
-            keys: k.shape[2],
-            head_size: q.shape[3],
-            dtype: q.dtype,
+            batch: q[0],
+            heads: q[1],
+            kv_heads: k[1],
+            queries: q[2],
+            keys: k[2],
+            head_size: q[3],
+            dtype,
             causal,
             ranged,
             capped,

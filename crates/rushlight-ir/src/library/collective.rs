@@ -3,10 +3,9 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{Form, Library, LibraryOp, Operand, Role};
-use crate::plan::{Action, Place};
+use super::{Form, LibraryOp, Operand, Role};
 use crate::streams::{Marker, Queue};
-use crate::{DType, Plan, Result};
+use crate::{DType, Result};
 
 /// Who gives and who gets, in units of [`Collective::count`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -78,22 +77,6 @@ impl fmt::Display for Collective {
             Pattern::ReduceScatter => write!(f, "reduce-scatter [{dtype} {ranks} of {count}]"),
             Pattern::AllReduce => write!(f, "all-reduce [{dtype} {count}]"),
         }
-    }
-}
-
-impl Action {
-    /// If it is a collective, that with the places of its input and its output.
-    pub fn collective(&self) -> Option<(Collective, [Place; 2])> {
-        let Action::Library(call) = self else { return None };
-        let Library::Collective(op) = call.op else { return None };
-        Some((op, [Role::Input, Role::Output].map(|role| call.place(role))))
-    }
-}
-
-impl Plan {
-    /// Its collectives, in order.
-    pub fn collectives(&self) -> impl Iterator<Item = Collective> {
-        self.steps.iter().filter_map(|step| Some(step.action.collective()?.0))
     }
 }
 

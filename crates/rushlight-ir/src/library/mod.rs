@@ -6,6 +6,8 @@
 
 mod attention;
 mod collective;
+mod convolution;
+mod custom;
 mod delta;
 mod grouped;
 mod indexing;
@@ -26,7 +28,7 @@ pub use self::packed::{FourBits, PackedProduct};
 pub use self::paged::PagedAttention;
 use crate::convolution::ConvolutionProblem;
 use crate::custom::CustomKernel;
-use crate::plan::Place;
+use crate::place::Place;
 
 /// What a library op says about itself. It prints as one line without addresses.
 pub trait LibraryOp: fmt::Display {

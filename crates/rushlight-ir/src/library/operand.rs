@@ -2,7 +2,7 @@
 
 use crate::DType;
 use crate::layout::{Axis, Layout, Shape};
-use crate::plan::Place;
+use crate::place::Place;
 
 /// What an operand is to its op. No op has two of one role.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

@@ -40,8 +40,12 @@ impl PagedAttention {
     pub fn arguments(&self) -> Vec<Role> {
         use Role::*;
         let mut roles = vec![Queries, Cache, Pages, Lengths, Window, Scale];
-        roles.extend(self.capped.then_some(Cap));
-        roles.extend(self.has_sinks.then_some(Sinks));
+        if self.capped {
+            roles.push(Cap);
+        }
+        if self.has_sinks {
+            roles.push(Sinks);
+        }
         roles
     }
 

@@ -1,5 +1,7 @@
 //! The oracle's values: dense arrays of `f64`, or of `i64` for integers and booleans.
 
+use std::iter::zip;
+
 use half::{bf16, f16};
 
 use crate::DType;
@@ -146,4 +148,8 @@ pub(super) fn broadcast_positions(from: &[usize], to: &[usize]) -> Vec<usize> {
         steps.push(if size == 1 { 0 } else { stride });
     }
     positions(to, &steps)
+}
+
+pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
+    zip(a, b).map(|(a, b)| a * b).sum()
 }

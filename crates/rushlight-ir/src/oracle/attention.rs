@@ -3,10 +3,9 @@
 use std::iter::zip;
 use std::ops::Range;
 
-use super::array::Array;
+use super::array::{Array, dot};
 use super::formulas::log_sum_exp;
-use crate::graph::AttentionOptions;
-use crate::library::Role;
+use crate::library::{AttentionOptions, Role};
 use crate::random;
 
 pub(super) fn forward(options: AttentionOptions, args: &[&Array]) -> Vec<Array> {
@@ -154,10 +153,6 @@ fn vector(array: &Array, [entry, head, position]: [usize; 3]) -> Vector {
 
 fn positions_first(like: &Array, values: Vec<f64>) -> Array {
     Array::new(&[like.shape[0], like.shape[2], like.shape[1], like.shape[3]], values)
-}
-
-fn dot(a: &[f64], b: &[f64]) -> f64 {
-    zip(a, b).map(|(a, b)| a * b).sum()
 }
 
 fn add(sums: &mut [f64], factor: f64, values: &[f64]) {

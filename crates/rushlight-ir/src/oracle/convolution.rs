@@ -66,6 +66,8 @@ pub(super) fn pool(kind: Pooling, window: &Window, shape: &[usize], args: &[&Arr
             }
         }
     }
-    let greatest_taps = (kind == Pooling::Max).then(|| Array::new(shape, greatest_taps));
-    [Array::new(shape, results)].into_iter().chain(greatest_taps).collect()
+    match kind {
+        Pooling::Max => vec![Array::new(shape, results), Array::new(shape, greatest_taps)],
+        Pooling::Sum | Pooling::Spread => vec![Array::new(shape, results)],
+    }
 }

@@ -2,7 +2,7 @@
 
 use std::iter::zip;
 
-use super::array::Array;
+use super::array::{Array, dot};
 use super::checked;
 use crate::DType;
 use crate::backend::IndexFault;
@@ -69,8 +69,4 @@ pub(super) fn multiply(op: &PackedProduct, args: &[&Array]) -> Array {
     let weight = decode(op.four_bits(), &args[1..], op.outputs * op.inputs, op.dtype);
     let of_row = |row| weight.floats().chunks(op.inputs).map(move |weights| dot(row, weights));
     Array::new(&[op.rows, op.outputs], args[0].floats().chunks(op.inputs).flat_map(of_row))
-}
-
-pub(super) fn dot(a: &[f64], b: &[f64]) -> f64 {
-    zip(a, b).map(|(a, b)| a * b).sum()
 }

@@ -2,8 +2,7 @@
 
 use std::iter::zip;
 
-use super::array::Array;
-use super::decoding::dot;
+use super::array::{Array, dot};
 use crate::library::{DeltaRule, DeltaSteps};
 
 /// One token's arguments for one head.

@@ -92,7 +92,9 @@ impl Backend for Oracle {
 
     fn prepare(&self, graph: &Graph, plan: Plan) -> Result<Box<dyn Program>> {
         let largest = graph.nodes.iter().map(|node| node.numel() * size_of::<f64>()).max();
-        if let Some(requested) = largest.filter(|&bytes| bytes > MEMORY_BYTES) {
+        if let Some(requested) = largest
+            && requested > MEMORY_BYTES
+        {
             return Err(Error::OutOfMemory { requested, free: None });
         }
         if graph.nodes.iter().any(|node| matches!(node.op, Op::Collective(_))) {
@@ -129,10 +131,10 @@ impl Program for Evaluator {
 impl Evaluator {
     /// The results of each node. One that nothing will read again is dropped on the way.
     fn evaluate(&self, bindings: &Bindings<'_>) -> Vec<Vec<Array>> {
-        let Graph { nodes, outputs, writes, .. } = &self.graph;
+        let nodes = &self.graph.nodes;
         let mut uses = vec![0usize; nodes.len()];
-        let args = nodes.iter().flat_map(|node| &node.args);
-        for &used in args.chain(outputs).chain(writes.iter().map(|write| &write.value)) {
+        let args = nodes.iter().flat_map(|node| node.args.iter().copied());
+        for used in args.chain(self.graph.results()) {
             uses[used] += 1;
         }
         let mut fault = lock(&self.fault);
@@ -178,8 +180,11 @@ impl Evaluator {
 
 /// `index` if it is below `limit`. Otherwise 0, and the fault is kept unless there is an earlier one.
 fn checked(index: i64, limit: usize, fault: &mut Option<IndexFault>) -> usize {
-    usize::try_from(index).ok().filter(|&index| index < limit).unwrap_or_else(|| {
-        fault.get_or_insert(IndexFault { index, limit });
-        0
-    })
+    match usize::try_from(index) {
+        Ok(index) if index < limit => index,
+        _ => {
+            fault.get_or_insert(IndexFault { index, limit });
+            0
+        }
+    }
 }

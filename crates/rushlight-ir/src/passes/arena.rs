@@ -1,4 +1,13 @@
-//! Packs temporaries and workspaces into one arena, sharing memory where lifetimes do not overlap.
+//! Memory planning: packs temporaries and workspaces into one arena, sharing memory where lifetimes
+//! do not overlap. Here each takes 1024 bytes:
+//!
+//! ```text
+//! a = x w          a at offset 0
+//! b = a v          b at offset 1024
+//! c = b u      →   c at offset 0, since a is dead
+//! d = exp(c)       d at offset 0, written over c
+//! y = d t
+//! ```
 
 use std::cmp::Reverse;
 
@@ -104,15 +113,11 @@ fn overwrite_dying_operands(blocks: &mut [Block], step: usize, kernel: &Kernel, 
     };
     let is_alone =
         |operand: usize| places.iter().filter(|p| p.region == places[operand].region).count() == 1;
-    let is_gathered = |operand: usize| {
-        kernel
-            .body
-            .iter()
-            .any(|(_, instr)| matches!(*instr, Instr::Gather { operand: o, .. } if o == operand))
-    };
     for store in kernel.stores.iter().filter(|store| store.kind == StoreKind::Element) {
-        let new = block_of(store.operand).filter(|&new| blocks[new].first == step);
-        let Some(new) = new.filter(|_| is_alone(store.operand)) else { continue };
+        let Some(new) = block_of(store.operand) else { continue };
+        if blocks[new].first != step || !is_alone(store.operand) {
+            continue;
+        }
         let stored = &kernel.operands[store.operand];
         let old = kernel.body.iter().find_map(|(_, instr)| {
             let Instr::Load(operand) = *instr else { return None };
@@ -122,7 +127,8 @@ fn overwrite_dying_operands(blocks: &mut [Block], step: usize, kernel: &Kernel, 
                 && loaded.dtype.size() == stored.dtype.size()
                 && places[operand].offset == places[store.operand].offset
                 && blocks[old].bytes == blocks[new].bytes;
-            let is_free = blocks[old].last == step && is_alone(operand) && !is_gathered(operand);
+            let is_free =
+                blocks[old].last == step && is_alone(operand) && !kernel.gathers_from(operand);
             (coincides && is_free && blocks[new].last > step).then_some(old)
         });
         if let Some(old) = old {
@@ -168,7 +174,8 @@ fn pack(blocks: &mut [Block], page_bytes: Option<usize>) -> usize {
                 break;
             }
             block.offset = block.offset.max(end(other));
-            if let Some(page) = page_bytes.filter(|page| block.offset % page + block.bytes > *page)
+            if let Some(page) = page_bytes
+                && block.offset % page + block.bytes > page
             {
                 block.offset = block.offset.next_multiple_of(page);
             }

@@ -1,8 +1,14 @@
-//! Keeps images channels last from one convolution to the next.
+//! Layout propagation: keeps images channels last from one convolution to the next.
 //!
 //! A convolution or a pooling is recorded between two permutations, since users put channels
 //! first. The one behind it *floats*: it moves down past every op that can work in either order,
 //! until it meets the one before the next convolution and the two cancel.
+//!
+//! ```text
+//! a = convolution(x)                      a = convolution(x)
+//! b = relu(channels_first(a))         →   b = relu(a)
+//! c = convolution(channels_last(b))       c = convolution(b)
+//! ```
 
 use smallvec::{SmallVec, smallvec};
 
@@ -30,8 +36,7 @@ pub(super) fn float_permutations(graph: &mut Graph, recorded: &Graph) {
         });
     }
     graph.nodes = new.nodes;
-    graph.outputs.iter_mut().for_each(|output| *output = renamed[*output]);
-    graph.writes.iter_mut().for_each(|write| write.value = renamed[write.value]);
+    graph.rename_results(|id| renamed[id]);
 }
 
 fn gives_image(graph: &Graph, id: NodeId) -> bool {

@@ -1,12 +1,21 @@
-//! Runs the steps around a huge product over a few rows at a time, so that it never exists whole.
+//! Loop tiling across steps: runs those around a huge product over a few rows at a time, so that it
+//! never exists whole.
 //!
-//! A language model's head is the usual case: the logits, the loss with its gradient, and the two
-//! products that take that gradient back.
+//! A language model's head is the usual case, known as chunked cross-entropy: the logits, the loss
+//! with its gradient, and the two products that take that gradient back.
+//!
+//! ```text
+//!                                for each chunk r of the rows:
+//! logits = x wᵀ                      logits = x[r] wᵀ
+//! loss, g = kernel(logits)   →       loss[r], g = kernel(logits)
+//! dx = g w                           dx[r] = g w
+//! dw = gᵀ x                          dw += gᵀ x[r]
+//! ```
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::Entry;
+use super::emit::Entry;
 use super::footprint::Footprint;
 use crate::DType;
 use crate::kernel::{Instr, Kernel, StoreKind};
@@ -79,24 +88,29 @@ fn report(
     let written =
         steps.iter().map(|(step, _)| Footprint::of(&step.action).arena_bytes(temporaries, true));
     let bytes = written.max()?;
-    (!product.source.backward && bytes / WORTH_REPORTING > largest && n / WORTH_REPORTING >= k).then(|| {
-        format!(
-            "the {m}x{n} product of {}, or what is made of it, exists whole and takes {:.1} GB; \
-             compute it in parts of its rows, each under `recompute`",
-            product.source,
-            bytes as f64 / 1e9
-        )
-    })
+    if product.source.backward || bytes / WORTH_REPORTING <= largest || n / WORTH_REPORTING < k {
+        return None;
+    }
+    Some(format!(
+        "the {m}x{n} product of {}, or what is made of it, exists whole and takes {:.1} GB; \
+         compute it in parts of its rows, each under `recompute`",
+        product.source,
+        bytes as f64 / 1e9
+    ))
 }
 
 #[derive(Clone, Copy, PartialEq)]
 enum Role {
     /// Runs once for each chunk, cut along this dimension. A kernel's rows count as `M`.
     Cut(Dimension),
+    /// Runs once, before all the chunks.
     Before,
+    /// Runs once, after them.
     After,
 }
 
+/// A huge product, and the steps up to the last one that needs its result or something of that
+/// size.
 struct Chain {
     rows: usize,
     chunk_rows: usize,
@@ -122,7 +136,9 @@ impl Chain {
         };
         let (rows, bytes) = (product.m, temporaries[temporary]);
         let row_bytes = product.output.pitch * product.output_dtype.size();
-        (bytes > largest && bytes == rows * row_bytes && product.addend.is_none()).then_some(())?;
+        if bytes <= largest || bytes != rows * row_bytes || product.addend.is_some() {
+            return None;
+        }
         let mut chain =
             Chain { rows, chunk_rows: 0, row_bytes, regions: vec![region], roles: Vec::new() };
         let mut chunk_bytes = largest;
@@ -146,8 +162,14 @@ impl Chain {
         let chunks = bytes.div_ceil(chunk_bytes.max(1)).next_power_of_two().min(MOST_CHUNKS);
         let even = rows.div_ceil(chunks);
         chain.chunk_rows = even.next_multiple_of(if even > 1024 { 256 } else { FEWEST_ROWS });
-        (chain.chunk_rows < rows && rows % chain.chunk_rows != 1).then_some(())?;
-        chain.order_the_rest(entries).then_some(chain)
+        // No axis of a kernel may have size 1, which a last chunk of one row would give it.
+        if chain.chunk_rows >= rows
+            || rows % chain.chunk_rows == 1
+            || !chain.order_the_rest(entries)
+        {
+            return None;
+        }
+        Some(chain)
     }
 
     /// Whether it leads from the forward pass into the backward pass.
@@ -199,7 +221,13 @@ impl Chain {
             && output_dtype == DType::F32
             && lies_in_rows(a, input_dtype, true)
             && lies_in_rows(b, input_dtype, false);
-        by_rows.then_some(Dimension::M).or(by_terms.then_some(Dimension::K))
+        if by_rows {
+            Some(Dimension::M)
+        } else if by_terms {
+            Some(Dimension::K)
+        } else {
+            None
+        }
     }
 
     fn goes_row_by_row(&self, kernel: &Kernel, places: &[Place]) -> bool {

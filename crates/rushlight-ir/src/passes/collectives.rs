@@ -49,17 +49,14 @@ pub(super) fn arrange(graph: &mut Graph) {
     let old = std::mem::take(&mut graph.nodes);
     let gathers = gathers_behind(&old);
     let unit = unit(&old, &gathers);
-    let results = graph.outputs.iter_mut().chain(graph.writes.iter_mut().map(|it| &mut it.value));
-    let results = Vec::from_iter(results);
     // Results count as used at the end.
     let uses = old.iter().enumerate().filter(|&(id, _)| gathers[id].is_none());
     let uses = uses.flat_map(|(id, node)| node.args.iter().map(move |&arg| (id, arg)));
-    let uses = uses.chain(results.iter().map(|result| (old.len(), **result)));
+    let uses = uses.chain(graph.results().map(|result| (old.len(), result)));
     let (visits, of_uses) =
         visits(&old, uses.filter_map(|(user, arg)| Some((user, gathers[arg]?))), unit);
 
-    let (new, whole, views) = Default::default();
-    let mut rewriter = Rewriter { old: &old, new, previous: None, whole, views };
+    let mut rewriter = Rewriter { old: &old, ..Rewriter::default() };
     let (mut renamed, mut of_uses) = (vec![NodeId::MAX; old.len()], of_uses.into_iter());
     let mut arg_for = |rewriter: &mut Rewriter, renamed: &[NodeId], arg: NodeId, user: NodeId| {
         if gathers[arg].is_none() {
@@ -72,14 +69,13 @@ pub(super) fn arrange(graph: &mut Graph) {
         while let Some((visit, _)) = due.next_if(|&(_, position)| position == id) {
             rewriter.gather(visit);
         }
-        if let Some(mut node) = old.get(id).filter(|_| gathers[id].is_none()).cloned() {
+        if id < old.len() && gathers[id].is_none() {
+            let mut node = old[id].clone();
             node.args.iter_mut().for_each(|arg| *arg = arg_for(&mut rewriter, &renamed, *arg, id));
             renamed[id] = rewriter.push(node);
         }
     }
-    for result in results {
-        *result = arg_for(&mut rewriter, &renamed, *result, old.len());
-    }
+    graph.rename_results(|result| arg_for(&mut rewriter, &renamed, result, old.len()));
     graph.nodes = rewriter.new;
 }
 
@@ -105,16 +101,13 @@ fn weight(nodes: &[Node], gather: NodeId) -> Option<Weight> {
     }
 }
 
-fn bytes(node: &Node) -> usize {
-    node.numel() * node.dtype.size()
-}
-
+/// The bytes that distances count in: see [`COMMON`].
 fn unit(nodes: &[Node], gathers: &[Option<NodeId>]) -> usize {
-    let sizes = gathers.iter().flatten().map(|&it| (weight(nodes, it), bytes(&nodes[it])));
+    let sizes = gathers.iter().flatten().map(|&it| (weight(nodes, it), nodes[it].bytes()));
     let mut counts: BTreeMap<usize, usize> = BTreeMap::new();
-    FxHashMap::from_iter(sizes)
-        .into_values()
-        .for_each(|size| *counts.entry(size).or_default() += 1);
+    for size in FxHashMap::from_iter(sizes).into_values() {
+        *counts.entry(size).or_default() += 1;
+    }
     let common = counts.iter().rfind(|&(_, &count)| count >= COMMON);
     common.or(counts.last_key_value()).map_or(0, |(&size, _)| size)
 }
@@ -134,7 +127,7 @@ fn visits(
             Some(&(visit, count, _)) if visits.len() - count <= 1 => visit,
             Some(&(visit, _, then)) if arrived - then <= STAY * unit => visit,
             _ => {
-                let bytes = bytes(&nodes[gather]);
+                let bytes = nodes[gather].bytes();
                 visits.push(Visit { gather, first_use: user, bytes });
                 arrived = arrived.saturating_add(bytes);
                 visits.len() - 1
@@ -161,6 +154,7 @@ fn departures(visits: &[Visit], unit: usize) -> impl Iterator<Item = NodeId> {
     })
 }
 
+#[derive(Default)]
 struct Rewriter<'a> {
     old: &'a [Node],
     new: Vec<Node>,

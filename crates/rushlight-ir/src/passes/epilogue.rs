@@ -1,22 +1,35 @@
-//! Joins a matmul with the kernel that next reads its result, where the target can run the two as one.
+//! Epilogue fusion: joins a matmul with the kernel that next reads its result, where the target can
+//! run the two as one. The product is still stored if a later step reads it too.
+//!
+//! ```text
+//! p = x w       →   y = gelu(x w)
+//! y = gelu(p)
+//! ```
 //!
 //! A gated activation reads both halves of a merged product. There the first half stays a plain
-//! matmul, and the second is joined with the kernel.
+//! matmul, and the second is joined with the kernel:
+//!
+//! ```text
+//! [a b] = x [wa wb]   →   a = x wa
+//! y = silu(a) * b         y = silu(a) * (x wb)
+//! ```
 
 use std::sync::Arc;
 
-use super::Entry;
+use super::emit::Entry;
 use super::footprint::Footprint;
 use crate::Target;
 use crate::kernel::{Access, Instr, Kernel, Store, StoreKind};
 use crate::layout::{Axes, Axis, Layout};
 use crate::plan::{Action, FusedMatmul, Matmul, Place, Region, Step};
+use crate::slice::Dimension;
 
 /// How many steps a matmul may be put off to meet its kernel.
 const DISTANCE: usize = 8;
 
 /// `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes.
 pub(super) fn attach(entries: &mut Vec<Entry>, temporaries: &mut [usize], target: &dyn Target) {
+    // For each temporary, the position of a step for each time that the step names it.
     let mut users: Vec<Vec<usize>> = vec![Vec::new(); temporaries.len()];
     for (position, (step, _)) in entries.iter_mut().enumerate() {
         for place in step.places_mut() {
@@ -80,10 +93,15 @@ fn joined(entries: &[Entry], first: usize, users: &[Vec<usize>]) -> Option<Joine
     if writer != first || passed.len() > DISTANCE || passed.iter().any(conflicts) {
         return None;
     }
+    // A kernel that names the result twice may be a gate, which reads its two halves.
     let (rest, mut matmul, later) = match later {
         [again, later @ ..] if *again == second && whole.n.is_multiple_of(2) => {
-            let [rest, last] = halves(whole);
-            (Some(rest), last, later)
+            let half = whole.n / 2;
+            (
+                Some(whole.slice(Dimension::N, 0..half)),
+                whole.slice(Dimension::N, half..whole.n),
+                later,
+            )
         }
         _ => (None, whole.clone(), later),
     };
@@ -106,6 +124,7 @@ fn joined(entries: &[Entry], first: usize, users: &[Vec<usize>]) -> Option<Joine
     let operand = kernel.operands[product].clone();
     let value = kernel.body.iter().position(|(_, instr)| *instr == Instr::Load(product))?;
     if !later.is_empty() {
+        // Later steps read the product too, so the kernel stores it for them.
         kernel.stores.push(Store { kind: StoreKind::Element, operand: places.len(), value });
         kernel.operands.push(operand);
         places.push(output.place);
@@ -115,31 +134,17 @@ fn joined(entries: &[Entry], first: usize, users: &[Vec<usize>]) -> Option<Joine
     Some(Joined { second, fused, rest })
 }
 
-/// The products that give the left and the right half of the columns.
-fn halves(whole: &Matmul) -> [Matmul; 2] {
-    let left = Matmul { n: whole.n / 2, ..whole.clone() };
-    let mut right = left.clone();
-    right.b.place.offset += whole.b.position([0, 0, left.n]) * whole.input_dtype.size();
-    for place in right.bias.iter_mut().chain([&mut right.output.place]) {
-        place.offset += left.n * whole.output_dtype.size();
-    }
-    [left, right]
-}
-
 /// `kernel` over a grid of this shape, unless it has another or reduces rows.
 fn in_rows_of(kernel: &Kernel, rows: usize, cols: usize) -> Option<Kernel> {
-    (kernel.rows * kernel.cols == rows * cols && !kernel.reduces_rows()).then_some(())?;
+    if kernel.rows * kernel.cols != rows * cols || kernel.reduces_rows() {
+        return None;
+    }
     let mut shaped = Kernel { rows, cols, ..kernel.clone() };
     if kernel.rows_per_block.is_some() {
         shaped.rows_per_block = Some(FusedMatmul::BLOCK_ROWS);
         return (kernel.rows == rows).then_some(shaped);
     }
-    let indices = shaped.body.iter_mut().filter_map(|(_, instr)| match instr {
-        Instr::Index { access, .. } => Some(access),
-        _ => None,
-    });
-    let accesses = shaped.operands.iter_mut().map(|operand| &mut operand.access).chain(indices);
-    for access in accesses.filter(|access| !access.cols.is_empty()) {
+    for access in shaped.accesses_mut().filter(|access| !access.cols.is_empty()) {
         let axes: Axes = std::mem::take(&mut access.cols);
         *access = Access::of(&Layout { offset: 0, axes }, cols)?;
     }

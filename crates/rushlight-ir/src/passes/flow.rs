@@ -1,7 +1,8 @@
 //! The form that the middle passes work on: flat values that read each other through layouts.
 //!
 //! Views and shapes are gone. A value is `len` elements, and each of its reads says which element
-//! of an earlier value goes with each of them.
+//! of an earlier value goes with each of them. A *map* is a value that is computed element by
+//! element. A value's *home* is where it must end up, such as in an output or in a variable.
 
 use smallvec::SmallVec;
 

@@ -55,9 +55,9 @@ impl Footprint {
                 own = Footprint::read_by(narrowing);
                 if let Some(Scaling { largest, scale }) = *scaling {
                     own.add(scale, DType::F32.size(), true);
-                    largest
-                        .into_iter()
-                        .for_each(|it| own.add(it, Narrowing::PARTS * DType::F32.size(), false));
+                    if let Some(largest) = largest {
+                        own.add(largest, Narrowing::PARTS * DType::F32.size(), false);
+                    }
                 }
                 copies.iter().flatten().for_each(|&copy| own.add(copy, lines * length, true));
             }
@@ -78,7 +78,9 @@ impl Footprint {
 
     pub fn with_workspace(step: &Step) -> Footprint {
         let mut own = Footprint::of(&step.action);
-        step.workspace.iter().for_each(|it| own.add(it.place, it.bytes, true));
+        if let Some(workspace) = step.workspace {
+            own.add(workspace.place, workspace.bytes, true);
+        }
         own
     }
 
@@ -163,8 +165,12 @@ impl Footprint {
         add(matmul.a, m, k, input_dtype, false);
         add(matmul.b, k, n, input_dtype, false);
         add(matmul.output, m, n, output_dtype, true);
-        matmul.addend.into_iter().for_each(|addend| add(addend, m, n, output_dtype, false));
-        matmul.bias.into_iter().for_each(|bias| self.add(bias, n * output_dtype.size(), false));
+        if let Some(addend) = matmul.addend {
+            add(addend, m, n, output_dtype, false);
+        }
+        if let Some(bias) = matmul.bias {
+            self.add(bias, n * output_dtype.size(), false);
+        }
         matmul.scales.iter().flatten().for_each(|&scale| self.add(scale, DType::F32.size(), false));
     }
 }

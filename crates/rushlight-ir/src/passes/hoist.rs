@@ -1,5 +1,5 @@
-//! Moves what was recorded after the backward pass into it, so that gradients set out for the other
-//! ranks, or join their sums, as soon as they exist.
+//! Overlaps communication with the backward pass: moves what was recorded after that pass into it,
+//! so that gradients set out for the other ranks, or join their sums, as soon as they exist.
 //!
 //! ```text
 //! a = gradient           a = gradient
@@ -22,13 +22,20 @@ pub(super) fn into_backward(mut graph: Graph) -> Graph {
         return graph;
     }
     let Some(end) = graph.nodes.iter().rposition(|node| node.source.backward) else { return graph };
+    // For each node, the node up to `end` that it is to follow. The sort keeps the order of ties.
     let mut follows: Vec<NodeId> = (0..=end).collect();
     for (id, node) in graph.nodes.iter().enumerate().skip(end + 1) {
-        let awaited = |&arg: &NodeId| match reductions.binary_search(&arg) {
-            Ok(number) => reductions.get(number + 1).copied().filter(|&it| it < id).unwrap_or(arg),
-            Err(_) => arg,
+        let goes_behind = |&arg: &NodeId| {
+            if let Ok(number) = reductions.binary_search(&arg)
+                && let Some(&next) = reductions.get(number + 1)
+                && next < id
+            {
+                next
+            } else {
+                arg
+            }
         };
-        follows.push(node.args.iter().map(|arg| follows[awaited(arg)]).max().unwrap_or(0));
+        follows.push(node.args.iter().map(|arg| follows[goes_behind(arg)]).max().unwrap_or(0));
     }
     let mut nodes: Vec<_> = graph.nodes.drain(..).enumerate().collect();
     nodes.sort_by_key(|&(id, _)| follows[id]);
@@ -38,7 +45,6 @@ pub(super) fn into_backward(mut graph: Graph) -> Graph {
         renamed[id] = graph.nodes.len();
         graph.nodes.push(node);
     }
-    let results = graph.outputs.iter_mut().chain(graph.writes.iter_mut().map(|w| &mut w.value));
-    results.for_each(|id| *id = renamed[*id]);
+    graph.rename_results(|id| renamed[id]);
     graph
 }

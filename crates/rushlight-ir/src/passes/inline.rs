@@ -1,4 +1,20 @@
-//! Rewrites maps so that they can be computed inside the kernels that read them.
+//! Producer inlining: rewrites maps so that they can be computed inside the kernels that read them.
+//!
+//! Each reader of a cheap map gets a copy of its own. Here both load a bf16 `x`, and no f32 is
+//! stored:
+//!
+//! ```text
+//! w = cast(x, f32)
+//! a = f(w)           →   a = f(cast(x, f32))
+//! b = g(w)               b = g(cast(x, f32))
+//! ```
+//!
+//! A map with one reader is computed in the order in which that reads it:
+//!
+//! ```text
+//! a = exp(x)                 →   a = exp(x read transposed)
+//! b = f(a read transposed)       b = f(a)
+//! ```
 
 use smallvec::SmallVec;
 
@@ -54,10 +70,10 @@ impl Inliner {
 
     /// Recurses no deeper than [`LARGEST_TREE`].
     fn inline(&mut self, read: &mut Read) {
-        let Some(mut copy) = self.tree(read).and(self.flow.values[read.value].viewed(&read.layout))
-        else {
+        if self.tree(read).is_none() {
             return;
-        };
+        }
+        let Some(mut copy) = self.flow.values[read.value].viewed(&read.layout) else { return };
         copy.reads.iter_mut().for_each(|read| self.inline(read));
         *read = Read::whole(self.push(copy), read.layout.len());
     }
@@ -103,7 +119,7 @@ pub(super) fn push_views_into_maps(flow: &mut Flow) {
                 && uses[read.value] == 1
                 && !flow.is_whole(read)
                 && !repeats(&read.layout);
-            if let Some(viewed) = is_pushed.then(|| map.viewed(&read.layout)).flatten() {
+            if is_pushed && let Some(viewed) = map.viewed(&read.layout) {
                 let id = read.value;
                 flow.values[reader].reads[position] = Read::whole(id, viewed.len);
                 flow.values[id] = viewed;

@@ -1,4 +1,11 @@
-//! Lets collectives, and copies to and from the host, run beside the steps that compute.
+//! Stream assignment: lets collectives, and copies to and from the host, run beside the steps that
+//! compute. A *lane* is a queue of steps. Back ends ask for this of a finished plan.
+//!
+//! ```text
+//! 0: w = copy(host)       from host: 0
+//! 1: a = f(x)         →   main: 1, and then 2 once 0 has ended
+//! 2: b = g(a, w)
+//! ```
 //!
 //! Each lane runs its steps in the plan's order. A step waits for another lane only where the two
 //! touch the same memory, so every way of running them gives the bits of running them in turn.
@@ -43,18 +50,18 @@ impl Plan {
     pub fn turns(&self) -> Vec<Turn> {
         let mut lanes: [Vec<(usize, Footprint)>; Lane::COUNT] = Default::default();
         // For each lane, how many steps of each other it has waited for.
-        let mut awaited = [[0; Lane::COUNT]; Lane::COUNT];
+        let mut waited_for = [[0; Lane::COUNT]; Lane::COUNT];
         let turn = |(position, step): (usize, &Step)| {
             let (lane, own) = (self.lane_of(&step.action), Footprint::with_workspace(step));
             let mut after = SmallVec::new();
             for other in (0..Lane::COUNT).filter(|&other| other != lane as usize) {
-                let (earlier, awaited) = (&lanes[other], &mut awaited[lane as usize][other]);
+                let (earlier, waited_for) = (&lanes[other], &mut waited_for[lane as usize][other]);
                 let must_wait = |&number: &usize| {
                     earlier.len() - number > LONGEST_LEAD || earlier[number].1.conflicts(&own)
                 };
-                if let Some(number) = (*awaited..earlier.len()).rev().find(must_wait) {
+                if let Some(number) = (*waited_for..earlier.len()).rev().find(must_wait) {
                     after.push(earlier[number].0);
-                    *awaited = number + 1;
+                    *waited_for = number + 1;
                 }
             }
             lanes[lane as usize].push((position, own));
@@ -104,8 +111,8 @@ mod tests {
             let mut ended: Vec<u128> = Vec::new();
             for (own, turn) in turns.iter().enumerate() {
                 let before = (0..own).rfind(|&other| turns[other].lane == turn.lane);
-                let awaited = turn.after.iter().copied().chain(before);
-                ended.push(awaited.fold(0, |all, other| all | ended[other] | 1 << other));
+                let predecessors = turn.after.iter().copied().chain(before);
+                ended.push(predecessors.fold(0, |all, other| all | ended[other] | 1 << other));
                 for other in (0..own).filter(|other| ended[own] >> other & 1 == 0) {
                     let [one, another] = [own, other].map(|it| Footprint::of(&steps[it].action));
                     assert!(!one.conflicts(&another), "seed {seed}: {own} beside {other}");

@@ -1,4 +1,12 @@
 //! Has the backward pass read a ReLU's mask off the ReLU's result, where that is kept anyway.
+//!
+//! ```text
+//! m = x <= 0                  m = x <= 0             m is no longer kept
+//! y = select(m, 0, x)         y = select(m, 0, x)
+//! ...                     →   ...
+//! dw = yᵀ dz                  dw = yᵀ dz
+//! dx = select(m, 0, dy)       dx = select(y <= 0, 0, dy)
+//! ```
 
 use rustc_hash::FxHashMap;
 
@@ -9,10 +17,15 @@ pub(super) fn read_off_results(old: Flow) -> Flow {
     let mut is_kept = vec![false; old.values.len()];
     let late_reads = old.values.iter().filter(|it| it.source.backward).flat_map(|it| &it.reads);
     late_reads.for_each(|read| is_kept[read.value] = !old.values[read.value].source.backward);
-    let results: FxHashMap<ValueId, ValueId> = (0..old.values.len())
-        .filter(|&result| is_kept[result])
-        .filter_map(|result| Some((mask_of(&old, result).filter(|&mask| is_kept[mask])?, result)))
-        .collect();
+    // The result of each kept mask, where that is kept too.
+    let mut results: FxHashMap<ValueId, ValueId> = FxHashMap::default();
+    for result in (0..old.values.len()).filter(|&id| is_kept[id]) {
+        if let Some(mask) = mask_of(&old, result)
+            && is_kept[mask]
+        {
+            results.insert(mask, result);
+        }
+    }
     if results.is_empty() {
         return old;
     }
@@ -21,13 +34,15 @@ pub(super) fn read_off_results(old: Flow) -> Flow {
     for (id, value) in old.values.iter().enumerate() {
         let mut value = value.clone();
         for read in &mut value.reads {
-            let result = results.get(&read.value).filter(|&&it| value.source.backward && it < id);
-            read.value = result.map_or(renamed[read.value], |&result| {
-                let mask = &new.values[renamed[read.value]];
-                let mut copy = Value { home: Home::Free, source: value.source, ..mask.clone() };
-                copy.reads[0] = Read::whole(renamed[result], copy.len);
-                new.push(copy)
-            });
+            read.value = match results.get(&read.value) {
+                Some(&result) if value.source.backward && result < id => {
+                    let mask = &new.values[renamed[read.value]];
+                    let mut copy = Value { home: Home::Free, source: value.source, ..mask.clone() };
+                    copy.reads[0] = Read::whole(renamed[result], copy.len);
+                    new.push(copy)
+                }
+                _ => renamed[read.value],
+            };
         }
         renamed.push(new.push(value));
     }

@@ -1,4 +1,12 @@
-//! The compiler's passes, in the order in which they run.
+//! The compiler's passes. [`compile`] runs them in order, on three forms of a step:
+//!
+//! | Form | What it is | The passes that take it |
+//! |---|---|---|
+//! | [`Graph`] | Nodes with shapes, as they were recorded | `expand` to `lower` |
+//! | [`flow::Flow`] | Flat values that read each other through layouts | `rebuild` to `emit` |
+//! | [`emit::Entry`] | Launches with addresses | `chunk` to `arena` |
+//!
+//! In the last form, `Region::Arena(i)` stands for the temporary `i` until `arena` has placed it.
 
 mod arena;
 mod channels_last;
@@ -27,23 +35,8 @@ mod storage;
 mod twins;
 mod verify;
 
-use crate::graph::NodeId;
-use crate::plan::Step;
+pub use self::offload::smallest_offloaded;
 use crate::{Graph, Plan, Result, Target};
-
-/// A step with its origins.
-type Entry = (Step, Vec<NodeId>);
-
-/// Whether a product of `terms` terms is slight beside one of `other`, as an adapter's is beside its
-/// layer's. The larger one then has the time to read the slight one's result, and adds it.
-fn is_slight_sum(terms: usize, other: usize) -> bool {
-    4 * terms <= other
-}
-
-/// The least that is worth keeping on the host, for plans that are sized for `memory_bytes`.
-pub fn smallest_offloaded(memory_bytes: usize) -> usize {
-    memory_bytes / (1 << 14)
-}
 
 /// Compiles `graph` for `target`.
 pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
@@ -71,9 +64,8 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     }
     let order = schedule::schedule(&mut flow, &groups);
     let storage = storage::Storage::assign(&flow, &groups, &limits);
-    let (steps, origins, state_copies) = emit::steps(&flow, &groups, &order, &storage);
+    let (mut entries, state_copies) = emit::steps(&flow, &groups, &order, &storage);
     let mut temporaries = storage.into_temporaries();
-    let mut entries = steps.into_iter().zip(origins).collect();
     let mut kept_whole =
         chunk::split_huge_products(&mut entries, &mut temporaries, largest_product);
     if graph.economy.memory_bytes.is_some() {
@@ -89,11 +81,10 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
     let (mut steps, origins) = entries.into_iter().unzip();
     let (arena, temporaries) = arena::place(&mut steps, temporaries, target)?;
 
-    let output_bytes = |&id: &usize| graph.nodes[id].numel() * graph.nodes[id].dtype.size();
     let plan = Plan {
         steps,
         inputs: graph.inputs.clone(),
-        outputs: graph.outputs.iter().map(output_bytes).collect(),
+        outputs: graph.outputs.iter().map(|&id| graph.nodes[id].bytes()).collect(),
         arenas: if arena == 0 { Vec::new() } else { vec![arena] },
         host_bytes,
         scalars: graph.scalars,

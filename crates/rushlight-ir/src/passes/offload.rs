@@ -1,4 +1,5 @@
-//! Lets data wait in host memory: variables that live there, and activations between the passes.
+//! Offloading with prefetching: lets data wait in host memory, both variables that live there and
+//! activations between the passes.
 //!
 //! ```text
 //! a = f(x)                       a = f(x)
@@ -10,12 +11,12 @@
 //! g(a)                           g(b)
 //! ```
 //!
-//! A copy may run beside the steps between it and its data's nearest use, so that distance is both
-//! its cover and the memory that it holds.
+//! A copy may run beside the steps between it and its data's nearest use, and those steps are its
+//! *cover*. A longer cover hides the copy better, and holds the device's memory for longer.
 
 use std::collections::BTreeMap;
 
-use super::Entry;
+use super::emit::Entry;
 use super::footprint::Footprint;
 use crate::Graph;
 use crate::kernel::Instr;
@@ -32,6 +33,11 @@ const LEAST_COVER: usize = 16;
 const STAY_STEPS: usize = 128;
 const STAY_SHARE: usize = 16;
 
+/// The least that is worth keeping on the host, for plans that are sized for `memory_bytes`.
+pub fn smallest_offloaded(memory_bytes: usize) -> usize {
+    memory_bytes / (1 << 14)
+}
+
 /// A step that touches a region.
 #[derive(Clone, Copy)]
 struct Use {
@@ -44,10 +50,12 @@ struct Visit {
     /// What the steps call the data now, and what they are to call it.
     region: Region,
     on_device: Region,
-    home: Place,
+    on_host: Place,
     bytes: usize,
     uses: Vec<Use>,
+    /// Whether the data is copied to the device before these uses.
     arrives: bool,
+    /// Whether it is copied to the host after them.
     leaves: bool,
 }
 
@@ -77,18 +85,18 @@ pub(super) fn insert_copies(
     let mut host_bytes = 0usize;
     for (temporary, mut early) in of_temporaries {
         let bytes = temporaries[temporary];
-        let is_large = bytes >= super::smallest_offloaded(memory_bytes);
-        let Some(turn) = turning_point(&early, entries, graph).filter(|_| is_large) else {
+        if bytes < smallest_offloaded(memory_bytes) {
             continue;
-        };
-        let (region, home) =
+        }
+        let Some(turn) = turning_point(&early, entries, graph) else { continue };
+        let (region, on_host) =
             (Region::Arena(temporary), Place { region: Region::Host, offset: host_bytes });
         host_bytes = host_bytes.saturating_add(bytes.next_multiple_of(BUFFER_ALIGNMENT));
         let late = early.split_off(turn);
         let visit = |on_device, uses, arrives: bool| Visit {
             region,
             on_device,
-            home,
+            on_host,
             bytes,
             uses,
             arrives,
@@ -135,9 +143,7 @@ fn uses(entries: &[Entry], graph: &Graph) -> (Uses, Uses) {
 fn only_gathers(action: &Action, region: Region) -> bool {
     let Action::Kernel { kernel, places } = action else { return false };
     let is_gathered = |operand: usize| {
-        let gathers =
-            |instr: &Instr| matches!(*instr, Instr::Gather { operand: it, .. } if it == operand);
-        kernel.body.iter().any(|(_, instr)| gathers(instr))
+        kernel.gathers_from(operand)
             && kernel.body.iter().all(|(_, instr)| *instr != Instr::Load(operand))
     };
     (0..places.len()).filter(|&operand| places[operand].region == region).all(is_gathered)
@@ -164,9 +170,9 @@ fn variables(
             Some((visit, _)) => visit,
             None => {
                 let (region, bytes) = (Region::Input(input), graph.inputs[input].bytes);
-                let (on_device, home) = (fresh(bytes, temporaries), Place { region, offset: 0 });
+                let (on_device, on_host) = (fresh(bytes, temporaries), Place { region, offset: 0 });
                 let (uses, arrives, leaves) = (Vec::new(), true, false);
-                visits.push(Visit { region, on_device, home, bytes, uses, arrives, leaves });
+                visits.push(Visit { region, on_device, on_host, bytes, uses, arrives, leaves });
                 arrived = arrived.saturating_add(bytes);
                 visits.len() - 1
             }
@@ -179,7 +185,8 @@ fn variables(
 }
 
 /// How many of a temporary's uses come before the backward pass, if it is what a recomputed block
-/// starts from, or an attention's result. Other activations are too many for the bus.
+/// starts from, or the result of a library op such as attention. Other activations are too many
+/// for the bus.
 fn turning_point(uses: &[Use], entries: &[Entry], graph: &Graph) -> Option<usize> {
     let turn = uses.iter().position(|it| entries[it.step].0.source.backward)?;
     let recomputes =
@@ -188,9 +195,9 @@ fn turning_point(uses: &[Use], entries: &[Entry], graph: &Graph) -> Option<usize
     if maker.collective().is_some() {
         return None;
     }
-    let is_attended = matches!(maker, Action::Library(_));
+    let is_from_library = matches!(maker, Action::Library(_));
     let waits = turn > 0 && uses[turn].step - uses[turn - 1].step > 2 * LEAST_COVER;
-    (waits && (is_attended || uses[turn..].iter().any(recomputes))).then_some(turn)
+    (waits && (is_from_library || uses[turn..].iter().any(recomputes))).then_some(turn)
 }
 
 /// For each of some visits in turn, the one that is as many copies earlier as may be in flight.
@@ -234,7 +241,7 @@ fn rewrite(entries: &mut Vec<Entry>, visits: &[Visit], small_bytes: usize) {
         let halfway = next_visit.map_or(entries.len(), |next| (visit.last() + next).div_ceil(2));
         let covered = follower.map_or(visit.last() + LEAST_COVER, Visit::last) + 1;
         let position = covered.min(halfway);
-        copy(position, device_place(visit), visit.home, visit, visit.last());
+        copy(position, device_place(visit), visit.on_host, visit, visit.last());
         departures.entry(visit.region).or_default().push(position);
     }
     let mut arriving = Vec::from_iter(visits.iter().filter(|visit| visit.arrives));
@@ -243,7 +250,7 @@ fn rewrite(entries: &mut Vec<Entry>, visits: &[Visit], small_bytes: usize) {
         let covered = leader.map_or(visit.first().saturating_sub(LEAST_COVER), Visit::first);
         let departed = departures.get(&visit.region).into_iter().flatten().copied();
         let position = departed.filter(|&it| it <= visit.first()).fold(covered, usize::max);
-        copy(position, visit.home, device_place(visit), visit, visit.first());
+        copy(position, visit.on_host, device_place(visit), visit, visit.first());
     }
     let steps = std::mem::take(entries).into_iter().map(Some).chain([None]);
     for (copies, step) in copies.into_iter().zip(steps) {

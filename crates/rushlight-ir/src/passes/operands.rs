@@ -1,4 +1,4 @@
-//! The layouts that a matmul can read and write.
+//! The layouts that a matmul can read and write, and the addends that are worth taking in.
 
 use crate::layout::{Axis, Layout};
 
@@ -22,4 +22,10 @@ impl MatrixStrides {
         };
         lines(false, axes[1], axes[2]).or_else(|| lines(true, axes[2], axes[1]))
     }
+}
+
+/// Whether a product of `terms` terms is slight beside one of `other`, as an adapter's is beside
+/// its layer's. The larger one then has the time to read the slight one's result, and adds it.
+pub(super) fn is_slight_sum(terms: usize, other: usize) -> bool {
+    4 * terms <= other
 }

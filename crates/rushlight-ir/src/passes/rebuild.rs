@@ -1,8 +1,16 @@
-//! Has the backward pass compute a forward map again, where that is cheaper than keeping it.
+//! Rematerialization: has the backward pass compute a forward map again, where that is cheaper than
+//! keeping it.
 //!
-//! A map is rebuilt only from values that a backward kernel close by loads anyway. For a reader in
-//! a kernel that saves both memory and time. A matmul needs the map written out again, so for one
-//! it is rebuilt only when memory is tight.
+//! ```text
+//! a = tanh(x)            a = tanh(x)          a is no longer kept
+//! ...                →   ...
+//! dx = f(dy, x, a)       b = tanh(x)
+//!                        dx = f(dy, x, b)
+//! ```
+//!
+//! A map is rebuilt only from values that a backward kernel close by loads anyway, as `f` does `x`.
+//! For a reader in a kernel that saves both memory and time. A matmul needs the map written out
+//! again, so for one it is rebuilt only when memory is tight.
 
 use rustc_hash::FxHashMap;
 
@@ -99,11 +107,14 @@ impl Study<'_> {
             }
             if id != root && self.is_kept(id) {
                 has_base = true;
-                is_loaded_close_by(id).then_some(())?;
+                if !is_loaded_close_by(id) {
+                    return None;
+                }
                 continue;
             }
-            let repeats = is_repeatable(value) && !value.source.backward;
-            (repeats && tree.len() < LARGEST_TREE).then_some(())?;
+            if !is_repeatable(value) || value.source.backward || tree.len() >= LARGEST_TREE {
+                return None;
+            }
             tree.push(id);
             stack.extend(value.reads.iter().map(|read| read.value));
         }
@@ -122,9 +133,9 @@ fn with_kept_parts_copied(old: &Flow) -> Flow {
     for (id, value) in old.values.iter().enumerate() {
         let mut value = value.clone();
         for read in &mut value.reads {
-            match copies.get(&read.value).filter(|_| value.source.backward) {
-                Some(copy) => *read = copy.clone(),
-                None => read.value = renamed[read.value],
+            match copies.get(&read.value) {
+                Some(copy) if value.source.backward => *read = copy.clone(),
+                _ => read.value = renamed[read.value],
             }
         }
         let mut late = (readers[id].iter())

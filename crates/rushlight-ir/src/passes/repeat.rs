@@ -27,13 +27,15 @@ pub(super) fn with_trees_repeated(
     for (id, reader) in old.values.iter().enumerate() {
         let mut value = reader.clone();
         for read in &mut value.reads {
-            read.value = match trees.get(&read.value).filter(|_| takes_copy(id, read.value)) {
-                Some(tree) => *copies.entry(read.value).or_insert_with(|| {
-                    copy_tree(old, tree, &renamed, &mut new, |member| {
-                        source_of_copy(reader, member)
+            read.value = match trees.get(&read.value) {
+                Some(tree) if takes_copy(id, read.value) => {
+                    *copies.entry(read.value).or_insert_with(|| {
+                        copy_tree(old, tree, &renamed, &mut new, |member| {
+                            source_of_copy(reader, member)
+                        })
                     })
-                }),
-                None => renamed[read.value],
+                }
+                _ => renamed[read.value],
             };
         }
         renamed.push(new.push(value));

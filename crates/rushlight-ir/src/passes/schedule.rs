@@ -1,4 +1,14 @@
-//! Orders the groups, and decides which variables can be overwritten in place.
+//! Scheduling: orders the groups, and decides which variables can be overwritten in place.
+//!
+//! Every read sees a variable's value from before the step, so its write waits for those reads:
+//!
+//! ```text
+//! w ← f(w)   →   y = g(w)
+//! y = g(w)       w ← f(w)      in place
+//! ```
+//!
+//! A write that cannot wait, as in a swap of two variables, goes to a temporary. A *state copy* at
+//! the end of the plan then takes it to its variable.
 
 use std::collections::BTreeSet;
 
@@ -14,24 +24,28 @@ const LARGE: usize = 1 << 22;
 /// value. A write that cannot wait becomes [`Home::CopiedToVariable`].
 pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
     let count = flow.values.len();
+    // For each group, the writes that must wait for it.
     let mut holds_up: Vec<Vec<ValueId>> = vec![Vec::new(); count];
-    let mut awaited_readers = vec![0usize; count];
+    // For each write, how many reads of the old value have yet to run.
+    let mut readers_left = vec![0usize; count];
     for (write, reader) in hazards(flow, groups) {
         holds_up[reader].push(write);
-        awaited_readers[write] += 1;
+        readers_left[write] += 1;
     }
-    let mut awaited_sources = vec![0usize; count];
+    // For each group, how many of its reads are of values that are not yet computed.
+    let mut sources_left = vec![0usize; count];
     for (id, value) in flow.values.iter().enumerate() {
         let group = groups.group_of[id];
         let sources = value.reads.iter().filter(|read| groups.group_of[read.value] != group);
-        awaited_sources[group] += sources.count();
+        sources_left[group] += sources.count();
     }
 
-    let due = due_dates(groups, awaited_sources.clone());
+    let due = due_dates(groups, sources_left.clone());
     // A group is ranked by its last member.
     let rank = |group: GroupId| groups.members[group].last().copied();
     let mut ready: BTreeSet<ValueId> =
-        (0..count).filter(|&group| awaited_sources[group] == 0).filter_map(rank).collect();
+        (0..count).filter(|&group| sources_left[group] == 0).filter_map(rank).collect();
+    // The groups that wait only because they overwrite what another has yet to read.
     let mut held: BTreeSet<ValueId> = BTreeSet::new();
     let mut order = Vec::new();
     loop {
@@ -47,7 +61,7 @@ pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
         ready.remove(&last);
         let group = groups.group_of[last];
         let members = &groups.members[group];
-        let mut waiting = members.iter().filter(|&&member| awaited_readers[member] > 0).peekable();
+        let mut waiting = members.iter().filter(|&&member| readers_left[member] > 0).peekable();
         if waiting.peek().is_some() && !is_forced {
             held.insert(last);
             continue;
@@ -55,14 +69,20 @@ pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
         waiting.for_each(|&write| copy_later(flow, write));
         order.push(group);
         for &write in &holds_up[group] {
-            awaited_readers[write] -= 1;
-            ready.extend(rank(groups.group_of[write]).and_then(|last| held.take(&last)));
+            readers_left[write] -= 1;
+            if let Some(last) = rank(groups.group_of[write])
+                && held.remove(&last)
+            {
+                ready.insert(last);
+            }
         }
         for &(reader, _) in members.iter().flat_map(|&member| &groups.readers[member]) {
             let reader = groups.group_of[reader];
             if reader != group {
-                awaited_sources[reader] -= 1;
-                ready.extend(rank(reader).filter(|_| awaited_sources[reader] == 0));
+                sources_left[reader] -= 1;
+                if sources_left[reader] == 0 {
+                    ready.extend(rank(reader));
+                }
             }
         }
     }
@@ -70,18 +90,19 @@ pub(super) fn schedule(flow: &mut Flow, groups: &Groups) -> Vec<GroupId> {
 
 /// For each group its last member, or that of an earlier group that needs it. While such a group
 /// waits, all later work that needs nothing would run, such as decoding every weight.
-fn due_dates(groups: &Groups, mut awaited_sources: Vec<usize>) -> Vec<ValueId> {
+fn due_dates(groups: &Groups, mut sources_left: Vec<usize>) -> Vec<ValueId> {
     let readers = |group: GroupId| {
         let reads = groups.members[group].iter().flat_map(|&member| &groups.readers[member]);
         reads.map(|&(reader, _)| groups.group_of[reader]).filter(move |&reader| reader != group)
     };
-    let mut order =
-        Vec::from_iter((0..awaited_sources.len()).filter(|&it| awaited_sources[it] == 0));
+    let mut order = Vec::from_iter((0..sources_left.len()).filter(|&it| sources_left[it] == 0));
     let mut next = 0;
     while let Some(&group) = order.get(next) {
         for reader in readers(group) {
-            awaited_sources[reader] -= 1;
-            order.extend(Some(reader).filter(|_| awaited_sources[reader] == 0));
+            sources_left[reader] -= 1;
+            if sources_left[reader] == 0 {
+                order.push(reader);
+            }
         }
         next += 1;
     }

@@ -1,7 +1,15 @@
-//! Spares a kernel that sums columns from storing a map for the one kernel that follows it.
+//! Rematerialization between two kernels: spares one that sums columns from storing a map for the
+//! one kernel that follows it.
 //!
 //! A batch norm's gradient goes over its data twice, first to sum and then to apply the sums. Where
 //! the second kernel can compute what both need from no more bytes than it would load, it does.
+//! Here it loads `g` in place of `d`, which is no longer stored:
+//!
+//! ```text
+//! kernel 1: d = f(g, x)             kernel 1: s = column_sum(f(g, x))
+//!           s = column_sum(d)   →
+//! kernel 2: dx = h(d, x, s)         kernel 2: dx = h(f(g, x), x, s)
+//! ```
 
 use rustc_hash::FxHashSet;
 
@@ -18,13 +26,18 @@ pub(super) fn repeat_maps(old: &Flow, groups: &Groups) -> Option<Flow> {
         (0..old.values.len()).filter_map(|id| Some((id, tree(old, groups, id)?))).collect();
     let is_later =
         |reader: ValueId, root: ValueId| groups.group_of[reader] != groups.group_of[root];
-    (!trees.is_empty())
-        .then(|| with_trees_repeated(old, &trees, is_later, |_, member| member.source))
+    if trees.is_empty() {
+        return None;
+    }
+    Some(with_trees_repeated(old, &trees, is_later, |_, member| member.source))
 }
 
 /// The members of its kernel that `root` is computed from, in order, if they are worth repeating.
 fn tree(flow: &Flow, groups: &Groups, root: ValueId) -> Option<Vec<ValueId>> {
-    groups.domain_of(root)?.rows_per_block?;
+    let sums_columns = groups.domain_of(root)?.rows_per_block.is_some();
+    if !sums_columns {
+        return None;
+    }
     let (own, later) = (groups.group_of[root], only_later_reader(flow, groups, root)?);
     let loaded: FxHashSet<&Read> =
         groups.members[later].iter().flat_map(|&member| &flow.values[member].reads).collect();

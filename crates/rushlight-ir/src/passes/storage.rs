@@ -1,4 +1,12 @@
-//! Gives each stored value a buffer and a layout in it.
+//! Buffer assignment: gives each stored value a buffer and a layout in it.
+//!
+//! A value lies in its [`Home`], or else in a temporary of its own. A temporary's rows are padded
+//! if a matmul touches them and their length is awkward, here to a multiple of 128 bytes:
+//!
+//! ```text
+//! logits: bf16 [rows, 50257]   →   temporary 0, with rows 50304 elements apart
+//! loss: an output                  output 0
+//! ```
 
 use smallvec::smallvec;
 
@@ -126,7 +134,9 @@ fn padded(flow: &Flow, groups: &Groups, id: ValueId, limits: &Limits) -> Option<
             }
             _ => reader.can_fuse(position) && groups.domain_of(reader_id)?.access(&seen).is_some(),
         };
-        suits.then_some(())?;
+        if !suits {
+            return None;
+        }
     }
     Some(layout)
 }

@@ -1,14 +1,24 @@
-//! Runs equal kernels in one launch, such as the updates of all parameters of one shape, and
-//! likewise products of few rows, such as a decoding step's queries, keys and values.
+//! Horizontal fusion of launches, which optimizers know as multi-tensor apply.
+//!
+//! Steps are *twins* if they run the same kernel and do not depend on each other, as the updates of
+//! all parameters of one shape do. They run in one launch:
+//!
+//! ```text
+//! update(w1, g1)       other work
+//! other work       →   update on (w1, g1) and (w2, g2)
+//! update(w2, g2)
+//! ```
 //!
 //! A kernel that has an equal somewhere in the plan is put off until a step needs its results or
-//! its operands' memory. Equal ones that wait together and do not depend on each other are twins.
+//! its operands' memory, so that its twins can catch up. Independent products of few rows, such as
+//! a decoding step's queries, keys and values, share a launch in the same way, and then run
+//! *abreast*.
 
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Entry;
+use super::emit::Entry;
 use super::footprint::Footprint;
 use crate::kernel::Kernel;
 use crate::plan::{Action, Region, Step};
@@ -102,6 +112,7 @@ fn form(step: &Step, urgent: &FxHashSet<usize>, target: &dyn Target) -> Option<F
     Some(Form::Kernel(Arc::new(kernel)))
 }
 
+/// The steps whose order is settled, and those that are put off.
 #[derive(Default)]
 struct Line {
     done: Vec<Entry>,
@@ -117,9 +128,14 @@ impl Line {
         let fits = |set: &Set| set.level >= level && set.members.len() < most && set.form == *form;
         let position = self.waiting.iter().position(fits).unwrap_or_else(|| {
             let position = self.waiting.partition_point(|set| set.level <= level);
-            let (form, (members, held_bytes, holds_large)) = (form.clone(), Default::default());
-            let footprint = Footprint::empty();
-            let set = Set { form, members, footprint, level, held_bytes, holds_large };
+            let set = Set {
+                form: form.clone(),
+                members: Vec::new(),
+                footprint: Footprint::empty(),
+                level,
+                held_bytes: 0,
+                holds_large: false,
+            };
             self.waiting.insert(position, set);
             position
         });

@@ -12,7 +12,11 @@ pub(super) fn flow(flow: &Flow) {
     }
     for (id, value) in flow.values.iter().enumerate() {
         assert!(value.len > 0 || value.parts() > 0, "{value:?} is empty");
-        for read in value.reads.iter().filter(|_| !matches!(value.work, Work::Part)) {
+        // A part reads an op that has no elements of its own.
+        if matches!(value.work, Work::Part) {
+            continue;
+        }
+        for read in &value.reads {
             assert!(read.value < id, "{value:?} reads a later value");
             assert!(read.layout == read.layout.coalesced(), "{value:?} has a layout to coalesce");
             let last = read.layout.offset + reach(&read.layout.axes);

@@ -179,6 +179,7 @@ impl Writer<'_> {
 }
 
 fn operand(dtype: DType, access: Access, place: Place) -> Operand {
+    // The lowest bit that is set is the largest power of two that divides the offset.
     Operand { dtype, access, alignment: 1 << (place.offset | WIDEST_ALIGNMENT).trailing_zeros() }
 }
 

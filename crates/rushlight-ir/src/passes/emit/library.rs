@@ -36,7 +36,10 @@ pub(super) fn matmul(flow: &Flow, id: ValueId, product: Product, storage: &Stora
 /// The copy that starts an op off from a variable, unless its result replaces that variable.
 pub(super) fn start(flow: &Flow, id: ValueId, op: &Library, storage: &Storage) -> Option<Action> {
     let value = &flow.values[id];
-    let updated = value.reads.first().filter(|_| op.updates_in_place())?;
+    if !op.updates_in_place() {
+        return None;
+    }
+    let updated = value.reads.first()?;
     let (from, to) = (storage.locate(updated).0, storage.locate_whole(id).0);
     (from != to).then_some(Action::Copy { from, to, bytes: value.len * value.dtype.size() })
 }

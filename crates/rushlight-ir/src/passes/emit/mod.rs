@@ -1,22 +1,34 @@
-//! Writes each group as a step of the plan.
+//! Code generation: writes each group as a step of the plan. Within a kernel, equal instructions
+//! are computed once, which is common subexpression elimination by value numbering.
+//!
+//! ```text
+//! a = exp(x)       v0 = load x
+//! b = exp(x)   →   v1 = exp v0
+//! y = a + b        v2 = add v1 v1
+//!                  store y = v2
+//! ```
 
 mod kernel;
 mod library;
 
-use super::flow::{Flow, Home, Work};
+use super::flow::{Flow, Home, ValueId, Work};
 use super::fuse::{GroupId, Groups};
 use super::storage::Storage;
 use crate::graph::NodeId;
 use crate::plan::{Action, Place, Region, Step};
 
-/// The steps, their origins, and how many at their end copy a new value to its variable.
+/// A step with its *origins*: the nodes of the recorded graph that it computes.
+pub(super) type Entry = (Step, Vec<NodeId>);
+
+/// The steps, and how many at their end copy a new value to its variable.
 pub(super) fn steps(
     flow: &Flow,
     groups: &Groups,
     order: &[GroupId],
     storage: &Storage,
-) -> (Vec<Step>, Vec<Vec<NodeId>>, usize) {
-    let (mut steps, mut origins) = (Vec::new(), Vec::new());
+) -> (Vec<Entry>, usize) {
+    let origin = |&id: &ValueId| flow.values[id].source.node as NodeId;
+    let mut entries = Vec::new();
     for &group in order {
         let members = &groups.members[group];
         let id = members[0];
@@ -28,25 +40,24 @@ pub(super) fn steps(
             Work::Matmul(product) => library::matmul(flow, id, product, storage),
             Work::Library(ref op) => {
                 if let Some(copy) = library::start(flow, id, op, storage) {
-                    steps.push(Step::new(copy, flow.values[id].source));
-                    origins.push(vec![flow.values[id].source.node as NodeId]);
+                    entries.push((Step::new(copy, flow.values[id].source), vec![origin(&id)]));
                 }
                 library::call(flow, id, op, storage)
             }
         };
-        steps.push(Step::new(action, flow.values[members[members.len() - 1]].source));
-        origins.push(members.iter().map(|&id| flow.values[id].source.node as NodeId).collect());
+        let step = Step::new(action, flow.values[members[members.len() - 1]].source);
+        entries.push((step, members.iter().map(origin).collect()));
     }
-    let computing = steps.len();
+    let computing = entries.len();
     for (id, value) in flow.values.iter().enumerate() {
         if let Home::CopiedToVariable(input) = value.home {
             let (from, to) =
                 (storage.locate_whole(id).0, Place { region: Region::Input(input), offset: 0 });
             let bytes = value.len * value.dtype.size();
-            steps.push(Step::new(Action::Copy { from, to, bytes }, value.source));
-            origins.push(vec![value.source.node as NodeId]);
+            let copy = Step::new(Action::Copy { from, to, bytes }, value.source);
+            entries.push((copy, vec![origin(&id)]));
         }
     }
-    let state_copies = steps.len() - computing;
-    (steps, origins, state_copies)
+    let state_copies = entries.len() - computing;
+    (entries, state_copies)
 }

@@ -1,8 +1,8 @@
 //! Attention through the whole matrix of scores, for the cases that a target has no kernel for.
 
 use super::builder::Builder;
-use crate::graph::{AttentionOptions, Node, NodeId, Op};
-use crate::library::{AttentionProblem, Role};
+use crate::graph::{Node, NodeId, Op};
+use crate::library::{AttentionOptions, AttentionProblem, Role};
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
 use crate::{DType, Target};
 
@@ -13,7 +13,7 @@ pub(super) fn why_expanded(
     target: &dyn Target,
 ) -> Option<String> {
     let [q, k] = [Role::Queries, Role::Keys].map(|role| &nodes[*options.argument(role, args)]);
-    let problem = AttentionProblem::of(q, k, options);
+    let problem = AttentionProblem::of(&q.shape, &k.shape, q.dtype, options);
     let head_bytes = problem.head_size * q.dtype.size();
     let cause = if options.masked {
         "it has a mask".to_owned()

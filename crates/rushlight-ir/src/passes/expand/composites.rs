@@ -100,9 +100,14 @@ fn norm(b: &mut Builder, centered: bool, args: &[NodeId]) -> NodeId {
     let padded = b.add(variance, args[1]);
     let deviation = b.unary(UnaryOp::Sqrt, padded);
     let inverse = reciprocal(b, deviation);
-    let normed = b.mul(x, inverse);
-    let scaled = args.get(2).map_or(normed, |&weight| b.mul(normed, weight));
-    args.get(3).map_or(scaled, |&bias| b.add(scaled, bias))
+    let mut normed = b.mul(x, inverse);
+    if let Some(&weight) = args.get(2) {
+        normed = b.mul(normed, weight);
+    }
+    if let Some(&bias) = args.get(3) {
+        normed = b.add(normed, bias);
+    }
+    normed
 }
 
 /// The label's logit is found by comparison, not gathered, so that the gradient can overwrite the logits.

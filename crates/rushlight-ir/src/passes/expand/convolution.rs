@@ -20,7 +20,8 @@ pub(super) fn expand(
     if node.numel() == 0 || arg_nodes.iter().any(|arg| arg.numel() == 0) {
         return Some(b.zeros(&node.shape, node.dtype));
     }
-    let problem = ConvolutionProblem::of(result, window, node, arg_nodes);
+    let arg_shapes = arg_nodes.map(|arg| &arg.shape[..]);
+    let problem = ConvolutionProblem::of(result, window, node.dtype, &node.shape, arg_shapes);
     let sliding = Sliding { window, image: problem.image, stops: problem.stops() };
     // Windows that tile the image unfold to no more than it, and those of one tap to itself.
     if !sliding.is_tiled() || problem.groups > 1 {

@@ -1,4 +1,11 @@
-//! Replaces composites, and the library ops that the target declines, with primitives.
+//! Decomposition: replaces composites, pooling and the library ops that the target declines with
+//! primitives. A formula computes in f32 and rounds once, as here for a bf16 `x`:
+//!
+//! ```text
+//!                      a = cast(x, f32)
+//! y = sigmoid(x)   →   b = 1 / (exp(-a) + 1)
+//!                      y = cast(b, bf16)
+//! ```
 
 mod attention;
 mod builder;
@@ -12,7 +19,7 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 pub(super) use self::builder::Builder;
-use crate::graph::{Node, NodeId, Op, Source, Write};
+use crate::graph::{Node, NodeId, Op, Source};
 use crate::{Graph, Target};
 
 /// The expanded graph, in which no result has two `Part` nodes, and the reasons for its fallbacks.
@@ -65,14 +72,14 @@ pub(super) fn expand(graph: &Graph, target: &dyn Target) -> (Graph, Vec<String>)
             _ => unchanged(&mut builder),
         });
     }
-    let write = |write: &Write| Write { value: renamed[write.value], ..*write };
-    let expanded = Graph {
+    let mut expanded = Graph {
         nodes,
         inputs: graph.inputs.clone(),
         scalars: graph.scalars,
-        outputs: graph.outputs.iter().map(|&id| renamed[id]).collect(),
-        writes: graph.writes.iter().map(write).collect(),
+        outputs: graph.outputs.clone(),
+        writes: graph.writes.clone(),
         economy: graph.economy,
     };
+    expanded.rename_results(|id| renamed[id]);
     (expanded, fallbacks)
 }

@@ -39,9 +39,10 @@ fn max(b: &mut Builder, sliding: Sliding, image: NodeId) -> Vec<NodeId> {
     // Without gaps in the window, a tap outside the image reads one of the window's other pixels.
     let may_repeat = !sliding.is_tiled() && sliding.window.iter().all(|slide| slide.dilation == 1);
     let unfold = |share| {
-        let values = match may_repeat {
-            true => pairs.gather(b, image, share),
-            false => sliding.unfold(b, image, (&pairs, share), f64::NEG_INFINITY),
+        let values = if may_repeat {
+            pairs.gather(b, image, share)
+        } else {
+            sliding.unfold(b, image, (&pairs, share), f64::NEG_INFINITY)
         };
         b.wide(values)
     };

@@ -2,14 +2,15 @@
 
 use rustc_hash::FxHashSet;
 
-use super::Lines;
+use super::lines::Lines;
 use crate::graph::{Composite, Op};
 use crate::kernel::{Access, Store};
-use crate::passes::Entry;
+use crate::passes::emit::Entry;
 use crate::passes::footprint::Footprint;
 use crate::plan::{Action, Fp8, Place, Region, Step};
 use crate::{DType, Graph};
 
+/// A matrix whose codes and scale are still in memory after a step has widened it.
 pub(super) struct Held {
     pub codes: Place,
     pub scale: Place,
@@ -41,6 +42,7 @@ impl Held {
             && (dense.place.offset | table.offset).is_multiple_of(Fp8::UNIT);
         suits.then(|| Held {
             codes: dense.place,
+            // The table holds each code's value times the scale, so its entry for 1 is the scale.
             scale: Place { offset: table.offset + Fp8::ONE * DType::F32.size(), ..table },
             memory: Footprint::of(&step.action).into_reads(),
             shape: [lines, length],
@@ -62,7 +64,8 @@ pub(super) fn drop_unread(entries: &mut Vec<Entry>, recorded: &Graph) {
         read.extend(Footprint::of(&step.action).regions().filter(|it| !it.1).map(|it| it.0));
     }
     entries.retain(|(step, origins)| {
-        let region = Held::of(step, origins, recorded).map(|held| held.widened.0.region);
-        region.is_none_or(|region| !matches!(region, Region::Arena(_)) || read.contains(&region))
+        let Some(held) = Held::of(step, origins, recorded) else { return true };
+        let region = held.widened.0.region;
+        !matches!(region, Region::Arena(_)) || read.contains(&region)
     });
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Lines;
+use super::lines::Lines;
 use crate::DType;
 use crate::kernel::{Access, Operand, Store, StoreKind};
 use crate::layout::Axes;
-use crate::passes::Entry;
+use crate::passes::emit::Entry;
 use crate::passes::footprint::Footprint;
 use crate::plan::{Action, Narrowing, Place, Region, Step};
 

@@ -1,17 +1,31 @@
-//! Gives large matmuls 8-bit factors, where they allow it and the target has such products.
+//! FP8 quantization with a scale for each matrix: gives large matmuls 8-bit factors, where they
+//! allow it and the target has such products. To *narrow* a matrix is to scale it and round it to 8
+//! bits.
 //!
-//! Those need the terms of each sum consecutive in both factors. A matrix that the backward pass
-//! reads the other way round is therefore stored twice, by the one step that narrows it. A weight that
-//! is held in 8 bits is read as it lies, and turned just before the backward pass needs it.
+//! Those products need the terms of each sum consecutive in both factors. A matrix that the
+//! backward pass reads the other way round is therefore stored twice, by the one step that narrows
+//! it:
+//!
+//! ```text
+//!                 x8, x8_turned = narrow(x)
+//!                 w8 = narrow(w)
+//! y = x wᵀ    →   y = x8 w8ᵀ
+//! ...             ...
+//!                 g8_turned = narrow(g)
+//! dw = gᵀ x       dw = g8_turned x8_turnedᵀ
+//! ```
+//!
+//! A weight that is held in 8 bits is read as it lies, and turned just before the backward pass
+//! needs it.
 
 mod held;
 mod largest;
+mod lines;
 
 use self::held::Held;
-use super::Entry;
+use self::lines::Lines;
+use super::emit::Entry;
 use super::footprint::Footprint;
-use crate::kernel::Access;
-use crate::layout::{Axis, Layout};
 use crate::plan::{Action, Fp8, Matmul, Matrix, Narrowing, Place, Region, Scaling, Step};
 use crate::{DType, Graph, Target};
 
@@ -25,7 +39,8 @@ pub(super) fn narrow_factors(
     let mut pass = Pass { entries: Vec::new(), temporaries, current: Vec::new(), held: Vec::new() };
     for (mut step, origins) in std::mem::take(entries) {
         if let Action::Matmul(matmul) = &step.action
-            && let Some(mut narrow) = pass.in_8_bits(matmul).filter(|it| target.takes_fp8(it))
+            && let Some(mut narrow) = pass.in_8_bits(matmul)
+            && target.takes_fp8(&narrow)
         {
             let [(a, a_scale), (b, b_scale)] =
                 factors(matmul).map(|factor| pass.narrowed(factor, (&step, &origins)));
@@ -52,31 +67,6 @@ pub(super) fn pays([batch, m, n, k]: [usize; 4]) -> bool {
     batch == 1
         && (m | n | k).is_multiple_of(Fp8::UNIT)
         && (m * n).saturating_mul(k) / (m * n + m * k + n * k) >= Fp8::LEAST_REUSE
-}
-
-/// A matrix as it lies in memory: `lines` runs of `length` elements, `pitch` apart.
-#[derive(Clone, Copy, PartialEq)]
-struct Lines {
-    place: Place,
-    lines: usize,
-    length: usize,
-    pitch: usize,
-}
-
-impl Lines {
-    fn of(&Narrowing { from, lines, length, pitch, .. }: &Narrowing) -> Lines {
-        Lines { place: from, lines, length, pitch }
-    }
-
-    /// Whether a kernel's operand goes over just these elements, in any order.
-    fn is_all_of(&self, place: Place, access: &Access) -> bool {
-        let mut axes = [&access.rows[..], &access.cols[..]].concat();
-        axes.sort_by_key(|axis| std::cmp::Reverse(axis.stride));
-        let own = [(self.lines, self.pitch), (self.length, 1)];
-        let own = own.into_iter().map(|(size, stride)| Axis { size, stride }).collect();
-        let [theirs, own] = [axes.into(), own].map(|axes| Layout { offset: 0, axes }.coalesced());
-        place == self.place && theirs == own
-    }
 }
 
 #[derive(Clone, Copy)]
@@ -155,9 +145,10 @@ impl Pass<'_> {
         };
         let Lines { place: from, lines, length, pitch } = matrix;
         let position = known.unwrap_or_else(|| {
-            let scaling = held
-                .is_none()
-                .then(|| Scaling { largest: None, scale: allocate(DType::F32.size()) });
+            let scaling = match held {
+                Some(_) => None,
+                None => Some(Scaling { largest: None, scale: allocate(DType::F32.size()) }),
+            };
             let narrowing =
                 Narrowing { from, lines, length, pitch, format, scaling, copies: [None; 2] };
             self.current.push((self.entries.len(), Footprint::read_by(&narrowing)));

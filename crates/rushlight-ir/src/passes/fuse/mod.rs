@@ -1,4 +1,11 @@
-//! Groups values into kernels.
+//! Kernel fusion: groups values into kernels. A value joins its reader (vertical fusion), and two
+//! readers of the same elements join each other (horizontal fusion).
+//!
+//! ```text
+//! a = x * x            one kernel, which loads x and stores y:
+//! s = row_sum(a)   →   y = x / row_sum(x * x)
+//! y = x / s
+//! ```
 //!
 //! Every merge saves a trip through memory. Where merges exclude each other, a value first joins
 //! its only reader, and then neighbours in the recording go before distant ones: that keeps a
@@ -22,7 +29,7 @@ const MOST_MEMBERS: usize = 512;
 const MOST_SCALARS: usize = 64;
 /// Readers of one value that were recorded further apart than this stay apart, since joining them
 /// would keep the results of one alive for long.
-const SIBLING_DISTANCE: usize = 512;
+const READER_DISTANCE: usize = 512;
 
 /// A group is named by one of its members.
 pub(super) type GroupId = ValueId;
@@ -107,14 +114,14 @@ fn candidates(flow: &Flow, groups: &Groups) -> Vec<[ValueId; 2]> {
                 };
                 ranked.push((gain, reader - id, [id, reader]));
             }
-            if value.len > 1 && read.layout.distinct() == read.layout.len() {
-                let sibling = latest_by_read.insert(read, reader);
-                if let Some(sibling) =
-                    sibling.filter(|sibling| reader - sibling <= SIBLING_DISTANCE)
-                {
-                    let gain = Gain::SharedLoad(Reverse(read.layout.len()));
-                    ranked.push((gain, reader - sibling, [sibling, reader]));
-                }
+            if value.len <= 1 || read.layout.distinct() < read.layout.len() {
+                continue;
+            }
+            if let Some(earlier) = latest_by_read.insert(read, reader)
+                && reader - earlier <= READER_DISTANCE
+            {
+                let gain = Gain::SharedLoad(Reverse(read.layout.len()));
+                ranked.push((gain, reader - earlier, [earlier, reader]));
             }
         }
     }
@@ -173,7 +180,9 @@ impl Groups {
             for (position, read) in value.reads.iter().enumerate() {
                 let source = &flow.values[read.value];
                 if both.contains(&self.group_of[read.value]) {
-                    (value.can_fuse(position) && domain.passes_on(flow, read)).then_some(())?;
+                    if !value.can_fuse(position) || !domain.passes_on(flow, read) {
+                        return None;
+                    }
                 } else if let Work::Scalar(slot) = source.work {
                     scalars.insert(slot);
                 } else {
@@ -185,7 +194,7 @@ impl Groups {
                 domain.access(layout)?;
             }
             match &value.home {
-                Home::Within(layout) => drop(domain.access(layout)?),
+                Home::Within(layout) if domain.access(layout).is_none() => return None,
                 // Only a store for each element can overwrite what the kernel loads.
                 Home::Variable(_) if value.span() != domain.len => return None,
                 _ => {}

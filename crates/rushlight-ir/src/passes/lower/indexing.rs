@@ -60,7 +60,10 @@ impl Lowering<'_> {
             && is_like_result(other)
             // A variable is better added to in place.
             && !matches!(nodes[other].op, Op::Input(_));
-        folds.then(|| self.index_add(other, &nodes[sum]))
+        if !folds {
+            return None;
+        }
+        Some(self.index_add(other, &nodes[sum]))
     }
 
     pub(super) fn concat(&mut self, axis: usize, node: &Node) -> View {
@@ -76,8 +79,10 @@ impl Lowering<'_> {
         for part in parts {
             let size = nodes[part].shape[axis];
             let layout = dense.sliced(axis, start, size);
-            let parts = self.place_parts_within(part, &layout);
-            reads.extend(parts.unwrap_or_else(|| vec![self.place_within(part, layout)]));
+            match self.place_parts_within(part, &layout) {
+                Some(inner_parts) => reads.extend(inner_parts),
+                None => reads.push(self.place_within(part, layout)),
+            }
             start += size;
         }
         self.value(Work::Concat, reads, node.numel(), node.dtype)
@@ -86,7 +91,7 @@ impl Lowering<'_> {
     /// If `node` is a concatenation of maps, has those written to their places in `layout`.
     fn place_parts_within(&mut self, node: NodeId, layout: &Layout) -> Option<Vec<Read>> {
         let inner = &self.flow.values[self.owned(node)?];
-        matches!(inner.work, Work::Concat).then_some(())?;
+        let Work::Concat = inner.work else { return None };
         let place_of = |read: &Read| match &self.flow.values[read.value] {
             Value { work: Work::Map(_), home: Home::Within(within), .. } => layout.after(within),
             _ => None,

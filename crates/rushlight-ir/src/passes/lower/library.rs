@@ -1,10 +1,10 @@
 //! Library ops, each by what it says about its operands.
 
 use super::{Lowering, View};
-use crate::graph::{AttentionOptions, Node, NodeId, Op};
+use crate::graph::{Node, NodeId, Op};
 use crate::layout::Layout;
 use crate::library::{
-    AttentionProblem, Collective, Form, GroupedProduct, Library, Role, Sort, Use,
+    AttentionOptions, AttentionProblem, Collective, Form, GroupedProduct, Library, Role, Sort, Use,
 };
 use crate::passes::flow::{Map, Read, ValueId, Work};
 
@@ -80,9 +80,12 @@ impl Lowering<'_> {
             && (own.inputs >= further.inputs || own.four_bits.is_some())
             && self.is_last_use(sum)
             && self.is_last_use(other);
+        if !folds {
+            return None;
+        }
         let op = GroupedProduct { further_inputs: further.inputs, ..**own };
         let args = [&first.args[..], &second.args[1..]].concat();
-        folds.then(|| self.library_on(Library::GroupedProduct(op), &args, node))
+        Some(self.library_on(Library::GroupedProduct(op), &args, node))
     }
 
     /// Whether `node` is all of a variable on the device, which an op may update where it lies.
@@ -108,8 +111,9 @@ impl Lowering<'_> {
         options: AttentionOptions,
         node: &Node,
     ) -> AttentionProblem {
-        let [q, k] = [Role::Queries, Role::Keys].map(|role| *options.argument(role, &node.args));
-        AttentionProblem::of(&self.graph.nodes[q], &self.graph.nodes[k], options)
+        let [q, k] = [Role::Queries, Role::Keys]
+            .map(|role| &self.graph.nodes[*options.argument(role, &node.args)]);
+        AttentionProblem::of(&q.shape, &k.shape, q.dtype, options)
     }
 
     pub(super) fn sort(&mut self, descending: bool, node: &Node) -> View {

@@ -9,8 +9,7 @@ use crate::graph::{Node, NodeId, Op};
 use crate::layout::{Axis, Layout};
 use crate::passes::chunk::FEWEST_ROWS;
 use crate::passes::flow::{Map, Product, Read, Value, ValueId, Work};
-use crate::passes::is_slight_sum;
-use crate::passes::operands::MatrixStrides;
+use crate::passes::operands::{MatrixStrides, is_slight_sum};
 use crate::plan::Fp8;
 
 /// A head has at least so many outputs for each input, which few feed-forward layers have.
@@ -88,8 +87,11 @@ impl Lowering<'_> {
             && product.k > FEWEST_ROWS
             && product.k > product.m.min(product.n)
             && (0..2).any(has_huge_rows_of_terms);
+        if !widens {
+            return None;
+        }
         let (factors, len) = (old.reads.clone(), old.len);
-        widens.then(|| self.value(Work::Matmul(product), factors, len, DType::F32))
+        Some(self.value(Work::Matmul(product), factors, len, DType::F32))
     }
 
     /// Folds `sum + other` into the matmul that `sum` is, if `other` is a bias, a variable, an
@@ -149,7 +151,10 @@ impl Lowering<'_> {
 
     /// Whether a value is a product that is slight beside `large`, or several of those side by side.
     fn is_slight_beside(&self, id: ValueId, large: Product) -> bool {
-        let is_slight = |id: ValueId| matches!(self.flow.values[id].work, Work::Matmul(own) if is_slight_sum(own.k, large.k));
+        let is_slight = |id: ValueId| match self.flow.values[id].work {
+            Work::Matmul(own) => is_slight_sum(own.k, large.k),
+            _ => false,
+        };
         match &self.flow.values[id] {
             Value { work: Work::Concat, reads, .. } => reads.iter().all(|it| is_slight(it.value)),
             _ => is_slight(id),

@@ -1,4 +1,14 @@
-//! Turns a graph of primitives into a flow, folding views into the layouts of reads.
+//! Lowering: turns a graph of primitives into a [`Flow`].
+//!
+//! A view becomes the layout of a read, so it costs nothing. A matmul takes in the transposes and
+//! the additions around it, and the parts of a concatenation are written straight into it.
+//!
+//! ```text
+//! t = transpose(w)
+//! p = matmul(x, t)       →   y = matmul(x, w read by columns, bias b)
+//! y = p + broadcast(b)
+//! z = exp(slice(y))          z = exp(y read from an offset)
+//! ```
 
 mod indexing;
 mod library;
@@ -47,8 +57,7 @@ pub(super) fn lower(graph: &Graph, limits: &Limits, largest_product: usize) -> F
 /// For each node, how many live nodes and results use it.
 fn uses(graph: &Graph) -> Vec<usize> {
     let mut uses = vec![0; graph.nodes.len()];
-    let roots = graph.outputs.iter().copied().chain(graph.writes.iter().map(|write| write.value));
-    roots.for_each(|root| uses[root] += 1);
+    graph.results().for_each(|root| uses[root] += 1);
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         if uses[id] > 0 && node.numel() > 0 {
             node.args.iter().for_each(|&arg| uses[arg] += 1);
@@ -66,7 +75,7 @@ struct Lowering<'a> {
     /// `None` for a node that is empty or unused.
     views: Vec<Option<View>>,
     inputs: FxHashMap<usize, View>,
-    /// The result of the latest.
+    /// The result of the latest collective.
     collective: Option<Read>,
     source: Source,
 }
@@ -119,8 +128,9 @@ impl Lowering<'_> {
             Op::Custom(kernel) => self.library(Library::Custom(kernel.clone()), node),
             Op::Matmul => self.matmul(node),
             Op::Convolution(result, window) => {
-                let args = [0, 1].map(|arg| &graph.nodes[node.args[arg]]);
-                let problem = ConvolutionProblem::of(*result, **window, node, args);
+                let args = [0, 1].map(|arg| &graph.nodes[node.args[arg]].shape[..]);
+                let problem =
+                    ConvolutionProblem::of(*result, **window, node.dtype, &node.shape, args);
                 self.library(Library::Convolution(problem), node)
             }
             Op::Attention(options) => {

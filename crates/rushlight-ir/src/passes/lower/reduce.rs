@@ -1,11 +1,11 @@
 //! Reductions become row reductions or column sums, in two stages where one would not fill a device.
 
 use super::{Lowering, View};
+use crate::DType;
 use crate::graph::Node;
 use crate::layout::{Layout, Shape};
 use crate::ops::ReduceOp;
 use crate::passes::flow::{Map, Read, Work};
-use crate::{Class, DType};
 
 /// Fewer rows than this, if they are long, are cut into pieces.
 const FEW_ROWS: usize = 64;
@@ -33,19 +33,21 @@ impl Lowering<'_> {
             (1, _) => return self.view(arg, &dense),
             _ => {}
         }
+        // A sum goes by columns if every reduced dimension comes before all that are kept.
         let first_kept = kept.iter().find(|&&axis| shape[axis] > 1);
         if op == ReduceOp::Sum && node.dtype.is_float() && first_kept > reduced.last() {
             return self.column_sums(self.read(arg), node.numel(), node.dtype);
         }
         let order: Shape = kept.into_iter().chain(reduced).collect();
         let read = self.view(arg, &dense.permuted(&order)).read;
-        match piece_length(count).filter(|_| node.numel() < FEW_ROWS) {
-            Some(piece) => {
-                let partial = self.row_reduction(op, read, piece, exact_type(node.dtype));
-                self.row_reduction(op, partial.read, count / piece, node.dtype)
-            }
-            None => self.row_reduction(op, read, count, node.dtype),
+        if node.numel() < FEW_ROWS
+            && let Some(piece) = piece_length(count)
+        {
+            // The pieces' results are not rounded to the node's type.
+            let partial = self.row_reduction(op, read, piece, node.dtype.class().full_type());
+            return self.row_reduction(op, partial.read, count / piece, node.dtype);
         }
+        self.row_reduction(op, read, count, node.dtype)
     }
 
     fn row_reduction(&mut self, op: ReduceOp, read: Read, cols: usize, dtype: DType) -> View {
@@ -86,14 +88,4 @@ fn piece_length(cols: usize) -> Option<usize> {
     let small = (2..=cols.isqrt()).filter(|divisor| cols.is_multiple_of(*divisor));
     let divisors = small.flat_map(|divisor| [divisor, cols / divisor]);
     divisors.min_by_key(|&piece| piece.max(PIECE) * 64 / piece.min(PIECE))
-}
-
-/// The type that holds a partial result of `dtype` without rounding.
-fn exact_type(dtype: DType) -> DType {
-    match dtype.class() {
-        Class::F32 => DType::F32,
-        Class::I32 => DType::I32,
-        Class::I64 => DType::I64,
-        Class::Bool => DType::Bool,
-    }
 }

@@ -6,7 +6,7 @@
 use super::Merger;
 use crate::graph::{NodeId, Op};
 use crate::ops::BinaryOp;
-use crate::passes::is_slight_sum;
+use crate::passes::operands::is_slight_sum;
 
 /// What is added to each of some sibling products.
 pub(super) struct Addends {

@@ -1,7 +1,16 @@
-//! Merges sibling products, such as those of q, k and v, into one forward and two backward.
+//! Horizontal fusion of matmuls. Products are *siblings* if they multiply one input by different
+//! weights, as those of q, k and v do. They merge into one product forward and two backward:
 //!
-//! `xw₁` and `xw₂` become parts of `x[w₁ w₂]`. The thin products of adapters merge among themselves,
-//! which pays even where the large weights are not worth copying.
+//! ```text
+//! q = x wq                   [q k] = x [wq wk]
+//! k = x wk
+//! dx = dq wqᵀ + dk wkᵀ   →   dx = [dq dk] [wq wk]ᵀ
+//! dwq = xᵀ dq                [dwq dwk] = xᵀ [dq dk]
+//! dwk = xᵀ dk
+//! ```
+//!
+//! The thin products of adapters merge among themselves, which pays even where the large weights
+//! are not worth copying.
 
 mod addends;
 mod tidy;
@@ -55,8 +64,7 @@ fn unit(product: &Node) -> usize {
 /// For each node, the live nodes that use it.
 fn users(graph: &Graph) -> Vec<SmallVec<[NodeId; 2]>> {
     let mut users = vec![SmallVec::new(); graph.nodes.len()];
-    let roots = graph.outputs.iter().copied().chain(graph.writes.iter().map(|write| write.value));
-    roots.for_each(|root| users[root].push(OUTSIDE));
+    graph.results().for_each(|root| users[root].push(OUTSIDE));
     for (id, node) in graph.nodes.iter().enumerate().rev() {
         if !users[id].is_empty() {
             node.args.iter().for_each(|&arg| users[arg].push(id));
@@ -95,15 +103,15 @@ impl Merger {
     /// Sets of neighbouring products by a weight that have one key and one type, in the weights' order.
     fn groups<K: Eq + Hash>(&self, key: impl Fn(&Merger, NodeId) -> Option<K>) -> Vec<Vec<NodeId>> {
         let mut groups: Vec<Vec<NodeId>> = Vec::new();
-        let mut latest = FxHashMap::default();
+        let mut latest: FxHashMap<_, usize> = FxHashMap::default();
         for id in (0..self.users.len()).filter(|&id| self.is_projection(id)) {
             let Some(key) = key(self, id) else { continue };
             let node = &self.nodes[id];
             let types = (node.dtype, self.nodes[node.args[0]].dtype, node.source.fp8);
             let key = (key, node.shape[0], types);
-            match latest.get(&key).filter(|&&group: &&usize| id - groups[group][0] <= DISTANCE) {
-                Some(&group) => groups[group].push(id),
-                None => {
+            match latest.get(&key) {
+                Some(&group) if id - groups[group][0] <= DISTANCE => groups[group].push(id),
+                _ => {
                     latest.insert(key, groups.len());
                     groups.push(vec![id]);
                 }

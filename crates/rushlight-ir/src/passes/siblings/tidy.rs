@@ -17,13 +17,16 @@ pub(super) fn share_factors(nodes: &mut [Node]) {
             Op::Cast => node.dtype.size() < nodes[node.args[0]].dtype.size(),
             _ => false,
         };
-        firsts.push(match arg.filter(|&arg| is_transpose(node) && is_transpose(&nodes[arg])) {
-            Some(transposed) => firsts[nodes[transposed].args[0]],
-            None if is_shared => {
+        firsts.push(match arg {
+            // Two transposes cancel.
+            Some(arg) if is_transpose(node) && is_transpose(&nodes[arg]) => {
+                firsts[nodes[arg].args[0]]
+            }
+            _ if is_shared => {
                 let kind = (node.op.clone(), arg, node.shape.clone(), node.dtype);
                 *first_of_kind.entry(kind).or_insert(id)
             }
-            None => id,
+            _ => id,
         });
         // Through a transpose, the backward pass would keep a second copy of a factor.
         if node.op == Op::Matmul || is_transpose(node) {
@@ -59,7 +62,6 @@ pub(super) fn replace_if_acyclic(graph: &mut Graph, nodes: Vec<Node>) {
             sorted.push(Node { args, ..nodes[id].clone() });
         }
     }
-    let roots = graph.outputs.iter_mut().chain(graph.writes.iter_mut().map(|w| &mut w.value));
-    roots.for_each(|root| *root = positions[*root].expect("every node has been placed"));
+    graph.rename_results(|id| positions[id].expect("every node has been placed"));
     graph.nodes = sorted;
 }
