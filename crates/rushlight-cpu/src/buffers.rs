@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use rushlight_ir::backend::{Buffer, MemoryUse};
 use rushlight_ir::{Error, Result};
 
+use crate::lock::lock;
 use crate::memory::{Address, Block};
-use crate::workers::lock;
 
 /// The system allocator unmaps large blocks, so a loop would fault their pages in on every turn.
 /// Freed blocks of at least this size are kept for the next request of the same size.
@@ -79,7 +79,8 @@ impl Drop for Lease {
 /// The address of `buffer`, for work that is about to use its first `bytes`.
 pub fn address_of(buffer: &Buffer, bytes: usize) -> Result<Address> {
     let block = buffer.downcast_ref::<Lease>().and_then(|lease| lease.block.as_ref());
-    let block = block.filter(|block| block.bytes() >= bytes);
-    let misfit = || Error::Failed(format!("this is not a CPU buffer of at least {bytes} bytes"));
-    block.map(Block::touch).ok_or_else(misfit)
+    match block {
+        Some(block) if block.bytes() >= bytes => Ok(block.touch()),
+        _ => Err(Error::Failed(format!("this is not a CPU buffer of at least {bytes} bytes"))),
+    }
 }

@@ -10,8 +10,8 @@ use rushlight_ir::library::Call;
 use rushlight_ir::{DType, Result};
 
 use crate::isa::Isa;
+use crate::launch::{Launch, Run};
 use crate::matmul::{PRODUCTS_PER_CYCLE, Product, View, scratch_floats};
-use crate::program::{Launch, Run};
 use crate::workers::{Job, Workers, carve, carved};
 
 /// The largest part of the unfolded image that exists at once. It stays in the L2 cache.
@@ -101,11 +101,11 @@ impl Pass {
 
     fn run(&self, run: &Run<'_>, number: usize, scratch: &mut [f32]) {
         let problem = &self.problem;
+        // Tasks are numbered over `[shares, groups]`.
         let (group, start) = (number % problem.groups, number / problem.groups * self.share);
         let share = start..self.whole().min(start + self.share);
         let view = |role: Role, pitch| {
-            let address = run.address(self.call.place(role.into()));
-            View { address, dtype: problem.dtype, transposed: false, pitch }
+            View::rows(run.address(self.call.place(role.into())), problem.dtype, pitch)
         };
         let ([unfolded, sums], scratch) = carve(scratch, self.scratch_parts());
         let task = Task {
@@ -161,6 +161,7 @@ impl Pass {
                 Product { m, n, k: stops.len(), a, b, c, add: stops.start > 0 }
                     .run_blocked(task.isa, task.scratch);
             }
+            // The sums are `[columns, filters]`, so one filter's lie `n` apart.
             let line = &mut task.unfolded[..m];
             for filter in 0..n {
                 let sums = task.sums[filter..].iter().step_by(n);
@@ -245,17 +246,20 @@ impl Pass {
     ) {
         let ConvolutionProblem { image: [height, width], groups, window: [down, across], .. } =
             self.problem;
+        // A column of the unfolded image is numbered over `[taps down, taps across, channels]`.
         let row_len = across.size * self.channels;
-        // At these stops of a line, a whole row of taps is one run.
-        let joined = match groups == 1 && across.dilation == 1 {
-            true => {
-                let ends = (width + across.padding + 1).saturating_sub(across.size);
-                across.padding.div_ceil(across.stride)..ends.div_ceil(across.stride)
-            }
-            false => 0..0,
+        // At these stops of a line, a whole row of taps is one run, since none is in the padding:
+        // `padding <= stop * stride`, and `stop * stride + size <= width + padding`.
+        let joined = if groups == 1 && across.dilation == 1 {
+            let ends = (width + across.padding + 1).saturating_sub(across.size);
+            across.padding.div_ceil(across.stride)..ends.div_ceil(across.stride)
+        } else {
+            0..0
         };
+        // A row of it is a stop. A *line* is the stops at one height of one image.
         for line in stops.start / self.stops[1]..stops.end.div_ceil(self.stops[1]) {
             let (entry, first_stop) = (line / self.stops[0], line * self.stops[1]);
+            // The line's stops that lie in the block, and the joined ones among them.
             let all =
                 stops.start.saturating_sub(first_stop)..self.stops[1].min(stops.end - first_stop);
             let start = joined.start.clamp(all.start, all.end);
@@ -264,11 +268,13 @@ impl Pass {
                 let y = down.pixel(line % self.stops[0], tap_row, height);
                 let first_pixel = y.map(|y| (entry * height + y) * width);
                 let mut visit_taps = |taps: Range<usize>, at: Range<usize>| {
+                    // The columns of these taps, less those outside the block.
                     let first = tap_row * row_len + taps.start * self.channels;
                     let run =
                         first.max(cols.start)..cols.end.min(first + taps.len() * self.channels);
                     for stop in if run.is_empty() { 0..0 } else { at } {
                         let pixel = first_pixel.zip(across.pixel(stop, taps.start, width));
+                        // The block is dense, from its first stop and its first column.
                         let to =
                             (first_stop + stop - stops.start) * cols.len() + run.start - cols.start;
                         visit(

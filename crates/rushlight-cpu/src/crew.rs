@@ -12,7 +12,7 @@ use std::{hint, ptr, thread};
 
 use rayon_core::{ThreadPool, ThreadPoolBuildError, ThreadPoolBuilder};
 
-use crate::workers::lock;
+use crate::lock::lock;
 
 /// How long a thread waits before it sleeps.
 const PATIENCE: Duration = Duration::from_micros(200);

@@ -5,8 +5,8 @@ use std::iter::zip;
 use rushlight_ir::Result;
 use rushlight_ir::library::{Call, DeltaRule, DeltaSteps, Role};
 
+use crate::launch::{Launch, Run};
 use crate::matmul::View;
-use crate::program::{Launch, Run};
 use crate::workers::{Job, Workers, carve, carved};
 
 pub fn prepare_steps(op: DeltaSteps, call: Call, workers: &Workers) -> Result<Launch> {
@@ -25,7 +25,7 @@ fn take_steps(op: &DeltaSteps, call: &Call, run: &Run<'_>, head: usize, scratch:
     let DeltaRule { tokens, key_heads, heads, key_size, value_size, dtype } = op.rule;
     let (isa, address, size) =
         (run.workers.isa, |role| run.address(call.place(role)), op.state_size());
-    let vectors = |role, pitch| View { address: address(role), dtype, transposed: false, pitch };
+    let vectors = |role, pitch| View::rows(address(role), dtype, pitch);
     let ([query, key, value, output], _) = carve(scratch, scratch_parts(&op.rule));
     // SAFETY: the plan's promise, and no other task has this head of the results.
     unsafe {
@@ -41,14 +41,16 @@ fn take_steps(op: &DeltaSteps, call: &Call, run: &Run<'_>, head: usize, scratch:
         };
         let mut start = 0;
         for (piece, (&end, &slot)) in zip(ends, slots).enumerate() {
-            let state: &mut [f32] =
-                address(Role::Target).plus((piece * heads + head) * size * 4).slice_mut(size);
+            // States are `[pieces or slots, heads, size]`. This one is updated where it ends up.
+            let state_offset = (piece * heads + head) * size * size_of::<f32>();
+            let state: &mut [f32] = address(Role::Target).plus(state_offset).slice_mut(size);
             match usize::try_from(slot) {
                 Ok(slot) => state.copy_from_slice(&cache[(slot * heads + head) * size..][..size]),
                 Err(_) => state.fill(0.0),
             }
             let end = (end as usize).clamp(start, tokens);
-            for token in std::mem::replace(&mut start, end)..end {
+            for token in start..end {
+                // Vectors are numbered over `[tokens, heads]`, and neighbouring heads share a key.
                 let (own, shared) =
                     (token * heads + head, token * key_heads + head / (heads / key_heads));
                 vectors(Role::Queries, key_size).read_into(isa, shared, query);
@@ -63,6 +65,7 @@ fn take_steps(op: &DeltaSteps, call: &Call, run: &Run<'_>, head: usize, scratch:
                 );
                 write(token, output);
             }
+            start = end;
         }
         output.fill(0.0);
         (start..tokens).for_each(|token| write(token, output));

@@ -2,7 +2,7 @@
 
 use std::sync::{Arc, Mutex};
 
-use rushlight_ir::backend::{Buffer, DeviceInfo, Download, IndexFault, Limits, MemoryUse, Program};
+use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Program};
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::library::AttentionProblem;
 use rushlight_ir::plan::Action;
@@ -11,9 +11,10 @@ use rushlight_ir::{Backend, Error, Graph, Plan, Result, Target};
 use crate::buffers::{Buffers, address_of};
 use crate::host;
 use crate::isa::Isa;
+use crate::lock::lock;
 use crate::memory::check_room;
-use crate::program::CpuProgram;
-use crate::workers::{Workers, lock};
+use crate::program::{CpuProgram, Shared};
+use crate::workers::Workers;
 
 pub struct Cpu {
     info: DeviceInfo,
@@ -25,13 +26,6 @@ pub struct Cpu {
 
 /// What the search for a plan, recorded steps and the threads' scratch add while a run goes on.
 const GROWTH_BYTES: usize = 150_000_000;
-
-/// What a device shares with its programs.
-pub struct Shared {
-    pub workers: Workers,
-    /// Its lock is held by all that uses the contents of a buffer, so no two of those overlap.
-    pub fault: Mutex<Option<IndexFault>>,
-}
 
 impl Cpu {
     pub fn new(isa: Isa, threads: usize) -> Result<Cpu> {

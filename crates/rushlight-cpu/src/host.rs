@@ -15,7 +15,7 @@ pub fn info() -> DeviceInfo {
     let wanted = RefreshKind::nothing().with_cpu(CpuRefreshKind::nothing());
     let system = System::new_with_specifics(wanted).ok();
     let cpu = system.as_ref().and_then(|system| system.cpus().first());
-    let known = |text: &str| Some(text.trim().to_owned()).filter(|text| !text.is_empty());
+    let known = |text: &str| (!text.trim().is_empty()).then(|| text.trim().to_owned());
     let name = cpu.and_then(|cpu| known(cpu.brand()));
     let vendor = cpu.and_then(|cpu| match cpu.vendor_id() {
         "AuthenticAMD" => known("AMD"),
@@ -44,12 +44,13 @@ pub fn threads() -> Result<usize> {
 }
 
 fn parse_threads(text: &str) -> Result<usize> {
-    text.trim().parse().ok().filter(|count| (1..=MOST_THREADS).contains(count)).ok_or_else(|| {
-        Error::Unavailable(format!(
+    match text.trim().parse() {
+        Ok(count @ 1..=MOST_THREADS) => Ok(count),
+        _ => Err(Error::Unavailable(format!(
             "RUSHLIGHT_THREADS is {text:?}; set it to a number from 1 to {MOST_THREADS}, \
              or unset it to use every core"
-        ))
-    })
+        ))),
+    }
 }
 
 /// Amounts of memory, in bytes.

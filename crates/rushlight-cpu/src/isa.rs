@@ -53,7 +53,7 @@ impl Isa {
             // SAFETY: an `Isa` of this family is made only after its features were detected.
             Family::Avx2 => unsafe { x86::avx2(body) },
             #[cfg(target_arch = "x86_64")]
-            // SAFETY: as above.
+            // SAFETY: an `Isa` of this family is made only after its features were detected.
             Family::Avx512 => unsafe { x86::avx512(body) },
         }
     }

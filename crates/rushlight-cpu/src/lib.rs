@@ -6,6 +6,8 @@
 //! processor has. Matmuls and attention run on the micro-kernels of the `gemm` crates. Work is
 //! shared among threads only in ways that keep the order of every sum, so no result depends on
 //! their number.
+//!
+//! Most `unsafe` blocks rest on *the plan's promise*, which the module `launch` states.
 
 mod attention;
 mod buffers;
@@ -17,6 +19,8 @@ mod device;
 mod host;
 mod isa;
 mod kernel;
+mod launch;
+mod lock;
 mod math;
 mod matmul;
 mod memory;

@@ -126,6 +126,7 @@ impl Math {
         let sine = self.mul_add(r * r * r, self.polynomial(r * r, odd), r);
         let cosine = self.polynomial(r * r, even);
         let quadrant = (rounded.to_bits() as u32).wrapping_add(quarters);
+        // The four quadrants give sine, cosine, -sine and -cosine.
         let value = if quadrant & 1 == 0 { sine } else { cosine };
         if quadrant & 2 == 0 { value } else { -value }
     }
@@ -139,5 +140,6 @@ fn at_most(x: f32, limit: f32) -> f32 {
 
 #[inline(always)]
 fn power_of_two(exponent: i32) -> f32 {
+    // The exponent has a bias of 127, and lies above the 23 bits of the fraction.
     f32::from_bits((exponent.wrapping_add(127) as u32) << 23)
 }

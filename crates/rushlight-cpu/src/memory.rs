@@ -31,7 +31,7 @@ pub struct Address(pub *mut u8);
 
 // SAFETY: an address is only a number until an unsafe call, whose caller rules out races.
 unsafe impl Send for Address {}
-// SAFETY: as above.
+// SAFETY: a shared address gives no more access than a copy of it.
 unsafe impl Sync for Address {}
 
 impl Address {
@@ -105,6 +105,7 @@ impl Block {
         if !self.touched.swap(true, Relaxed) {
             UNTOUCHED.fetch_sub(self.bytes(), Relaxed);
         }
+        // The negated address, modulo the alignment, is the distance to the next multiple.
         self.allocation.plus(self.allocation.0.addr().wrapping_neg() % BUFFER_ALIGNMENT)
     }
 
@@ -141,6 +142,7 @@ pub fn check_room(bytes: usize) -> Result<()> {
 #[cfg(target_os = "linux")]
 fn ask_for_huge_pages(start: Address, bytes: usize) {
     const HUGE_PAGE: usize = 2 << 20;
+    // Only the whole huge pages inside the allocation are advised.
     let skipped = start.0.addr().wrapping_neg() % HUGE_PAGE;
     let length = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if length > 0 {

@@ -5,7 +5,7 @@ use rushlight_ir::backend::IndexFault;
 use rushlight_ir::library::{Call, Collective, IndexAdd, Peers, PutRows, Role};
 use rushlight_ir::plan::Place;
 
-use crate::program::{Launch, Run};
+use crate::launch::{Launch, Run};
 use crate::workers::{Job, Workers};
 
 const BYTES_PER_CYCLE: usize = 4;
@@ -29,9 +29,9 @@ pub fn exchange(
     peers: &dyn Peers,
 ) -> Result<()> {
     let [given, taken] = op.sizes();
-    // SAFETY: the plan's promise.
+    // SAFETY: by the plan's promise the input has this size, and nothing writes it meanwhile.
     let output = peers.exchange(op, unsafe { run.address(from).slice(given) }.to_vec())?;
-    // SAFETY: the plan's promise.
+    // SAFETY: by the plan's promise the output has this size, and nothing else uses it.
     unsafe { run.address(to).slice_mut(taken) }.copy_from_slice(&output);
     Ok(())
 }
@@ -59,7 +59,7 @@ pub fn index_add(action: IndexAdd, call: Call, workers: &Workers) -> Launch {
     Launch::of_tasks(Job { tasks, cycles }, move |run, task, _| {
         let [target, indices, values] =
             [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call.place(role)));
-        // SAFETY: the plan's promise.
+        // SAFETY: by the plan's promise there are so many indices, which are only read.
         let indices: &[i64] = unsafe { indices.slice(action.count) };
         let rows = indices.iter().map(|&index| index as usize).enumerate();
         for (position, row) in rows.filter(|(_, row)| row % tasks == task) {
@@ -80,7 +80,7 @@ pub fn put_rows(put: PutRows, call: Call) -> Launch {
     Launch::new(move |run| {
         let [target, indices, values] =
             [Role::Target, Role::Indices, Role::Values].map(|role| run.address(call.place(role)));
-        // SAFETY: the plan's promise.
+        // SAFETY: by the plan's promise the target lies apart from the others, and one thread runs.
         let (target, indices, values): (&mut [u8], &[i32], &[u8]) = unsafe {
             let target = target.slice_mut(put.rows * row_bytes);
             (target, indices.slice(put.count), values.slice(put.count * row_bytes))

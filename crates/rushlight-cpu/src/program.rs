@@ -1,98 +1,26 @@
 //! A plan whose steps are ready to run, one after another.
 
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use rushlight_ir::backend::{Bindings, Buffer, IndexFault, Program};
 use rushlight_ir::library::{Call, Library};
-use rushlight_ir::plan::{Action, Place, Region};
+use rushlight_ir::plan::Action;
 use rushlight_ir::streams::{HostMarker, Span};
 use rushlight_ir::{Error, Plan, Result};
 
 use crate::buffers::address_of;
-use crate::device::Shared;
 use crate::kernel::Kernels;
+use crate::launch::{Launch, Run};
+use crate::lock::lock;
 use crate::memory::{Address, Block};
-use crate::workers::{Job, Workers, lock};
+use crate::workers::Workers;
 use crate::{attention, convolution, delta, matmul, moves, sort};
 
-/// A prepared step.
-///
-/// The unsafe code of all steps rests on *the plan's promise*: whatever a step addresses lies
-/// inside its region and is aligned to its element type, and what a step writes overlaps nothing
-/// else that it uses, except as [`rushlight_ir::plan`] and [`rushlight_ir::kernel`] allow.
-pub struct Launch {
-    body: Box<Body>,
-}
-
-type Body = dyn Fn(&Run<'_>) -> Option<IndexFault> + Send + Sync;
-
-impl Launch {
-    pub fn new(body: impl Fn(&Run<'_>) -> Option<IndexFault> + Send + Sync + 'static) -> Launch {
-        Launch { body: Box::new(body) }
-    }
-
-    /// A step that checks no indices and only runs the tasks of `job`.
-    pub fn of_tasks(
-        job: Job,
-        task: impl Fn(&Run<'_>, usize, &mut [f32]) + Send + Sync + 'static,
-    ) -> Launch {
-        Launch::new(move |run| {
-            run.workers.run(job, &|number, scratch| task(run, number, scratch));
-            None
-        })
-    }
-
-    fn of_library(call: Call, workers: &Workers) -> Result<Launch> {
-        match call.op {
-            Library::Attention(problem) => attention::prepare_forward(problem, call, workers),
-            Library::AttentionGrad(problem) => attention::prepare_backward(problem, call, workers),
-            Library::Convolution(problem) => convolution::prepare(problem, call, workers),
-            Library::IndexAdd(add) => Ok(moves::index_add(add, call, workers)),
-            Library::PutRows(put) => Ok(moves::put_rows(put, call)),
-            Library::PagedAttention(op) => attention::prepare_paged(op, call, workers),
-            Library::PackedProduct(op) => matmul::prepare_packed(op, call, workers),
-            Library::GroupedProduct(op) => matmul::prepare_grouped(op, call, workers),
-            Library::GroupedOuter(op) => matmul::prepare_outer(op, call, workers),
-            Library::DeltaSteps(op) => delta::prepare_steps(op, call, workers),
-            Library::DeltaRule(_) | Library::DeltaRuleGrad(_) => {
-                unreachable!("its fallback is recorded for the CPU")
-            }
-            Library::Sort(sort) => sort::prepare(sort, call, workers),
-            // The run itself takes it to the other ranks.
-            Library::Collective(_) => Ok(Launch::new(|_| None)),
-            Library::Custom(_) => unreachable!("a kernel's fallback is recorded for the CPU"),
-        }
-    }
-
-    /// Only tests plan twins for a CPU. In this order, two that depend on each other go wrong.
-    fn last_first(twins: Vec<Launch>) -> Launch {
-        Launch::new(move |run| {
-            twins.iter().rev().fold(None, |fault, twin| (twin.body)(run).or(fault))
-        })
-    }
-}
-
-/// The threads and the memory of one run, which nothing else uses while it lasts.
-pub struct Run<'a> {
-    pub workers: &'a Workers,
-    inputs: Vec<Address>,
-    outputs: Vec<Address>,
-    arenas: Vec<Address>,
-    host: Option<Address>,
-    scalars: Address,
-}
-
-impl Run<'_> {
-    pub fn address(&self, place: Place) -> Address {
-        let region = match place.region {
-            Region::Input(index) => self.inputs[index],
-            Region::Output(index) => self.outputs[index],
-            Region::Arena(index) => self.arenas[index],
-            Region::Host => self.host.expect("the plan's host memory is bound"),
-            Region::Scalars => self.scalars,
-        };
-        region.plus(place.offset)
-    }
+/// What a device shares with its programs.
+pub struct Shared {
+    pub workers: Workers,
+    /// Its lock is held by all that uses the contents of a buffer, so no two of those overlap.
+    pub fault: Mutex<Option<IndexFault>>,
 }
 
 pub struct CpuProgram {
@@ -111,13 +39,13 @@ impl CpuProgram {
             Action::Kernel { kernel, places } => kernels.prepare(kernel, places, workers),
             Action::Twins { kernel, places } => {
                 let twin = |places| kernels.prepare(kernel.clone(), places, workers);
-                places.into_iter().map(twin).collect::<Result<_>>().map(Launch::last_first)
+                places.into_iter().map(twin).collect::<Result<_>>().map(last_first)
             }
             Action::Matmul(action) => matmul::prepare(action, workers),
             Action::Abreast(_) => unreachable!("the CPU takes one product at a time"),
             Action::Narrow(_) => unreachable!("the CPU takes no 8-bit factors"),
             Action::FusedMatmul(_) => unreachable!("the CPU fuses nothing into a matmul"),
-            Action::Library(call) => Launch::of_library(*call, workers),
+            Action::Library(call) => prepare_library(*call, workers),
             Action::Copy { from, to, bytes } => Ok(moves::copy(from, to, bytes)),
             Action::Fill { to, bytes, byte } => Ok(moves::fill(to, bytes, byte)),
         });
@@ -125,6 +53,33 @@ impl CpuProgram {
         let scalars = Block::new(plan.scalars * rushlight_ir::plan::SCALAR_SLOT_BYTES)?;
         Ok(CpuProgram { plan, launches, scalars, shared: Arc::clone(shared) })
     }
+}
+
+fn prepare_library(call: Call, workers: &Workers) -> Result<Launch> {
+    match call.op {
+        Library::Attention(problem) => attention::prepare_forward(problem, call, workers),
+        Library::AttentionGrad(problem) => attention::prepare_backward(problem, call, workers),
+        Library::Convolution(problem) => convolution::prepare(problem, call, workers),
+        Library::IndexAdd(add) => Ok(moves::index_add(add, call, workers)),
+        Library::PutRows(put) => Ok(moves::put_rows(put, call)),
+        Library::PagedAttention(op) => attention::prepare_paged(op, call, workers),
+        Library::PackedProduct(op) => matmul::prepare_packed(op, call, workers),
+        Library::GroupedProduct(op) => matmul::prepare_grouped(op, call, workers),
+        Library::GroupedOuter(op) => matmul::prepare_outer(op, call, workers),
+        Library::DeltaSteps(op) => delta::prepare_steps(op, call, workers),
+        Library::DeltaRule(_) | Library::DeltaRuleGrad(_) => {
+            unreachable!("its fallback is recorded for the CPU")
+        }
+        Library::Sort(sort) => sort::prepare(sort, call, workers),
+        // The run itself takes it to the other ranks.
+        Library::Collective(_) => Ok(Launch::new(|_| None)),
+        Library::Custom(_) => unreachable!("a kernel's fallback is recorded for the CPU"),
+    }
+}
+
+/// Only tests plan twins for a CPU. In this order, two that depend on each other go wrong.
+fn last_first(twins: Vec<Launch>) -> Launch {
+    Launch::new(move |run| twins.iter().rev().fold(None, |fault, twin| twin.run(run).or(fault)))
 }
 
 impl Program for CpuProgram {
@@ -168,7 +123,7 @@ impl CpuProgram {
             around(&mut || match step.action.collective() {
                 Some((op, places)) => moves::exchange(op, places, &run, bindings.peers()?),
                 None => {
-                    *fault = fault.or((launch.body)(&run));
+                    *fault = fault.or(launch.run(&run));
                     Ok(())
                 }
             })?;

@@ -29,6 +29,7 @@ pub fn fold<T: Copy>(values: &[T], identity: T, combine: impl Fn(T, T) -> T) -> 
 fn merge<T: Copy, const N: usize>(lanes: [T; N], combine: impl Fn(T, T) -> T) -> T {
     // Left visible, the narrowing tree leads the vectorizer to use narrow vectors in the loop above.
     let mut lanes = std::hint::black_box(lanes);
+    // Each round combines the upper half of the lanes that are left into the lower half.
     for level in (0..N.ilog2()).rev() {
         for lane in 0..1 << level {
             lanes[lane] = combine(lanes[lane], lanes[lane + (1 << level)]);
@@ -37,30 +38,23 @@ fn merge<T: Copy, const N: usize>(lanes: [T; N], combine: impl Fn(T, T) -> T) ->
     lanes[0]
 }
 
-/// The sum of the products of `a` with each of `others`, which are as long.
+/// The sum of the products of `a` and `b`, which are equally long.
 #[inline(always)]
-pub fn dots<const N: usize>(math: Math, a: &[f32], others: [&[f32]; N]) -> [f32; N] {
+pub fn dot(math: Math, a: &[f32], b: &[f32]) -> f32 {
     const WIDTH: usize = 16;
-    let (chunks, rest) = a.as_chunks::<WIDTH>();
-    let mut lanes = [[0.0; WIDTH]; N];
-    assert!(others.iter().all(|other| other.len() == a.len()));
-    for (index, a) in chunks.iter().enumerate() {
-        for i in 0..N {
-            // SAFETY: `others[i]` has as many chunks as `a`.
-            let b = unsafe { others[i].as_chunks::<WIDTH>().0.get_unchecked(index) };
-            for lane in 0..WIDTH {
-                lanes[i][lane] = math.mul_add(a[lane], b[lane], lanes[i][lane]);
-            }
+    assert_eq!(a.len(), b.len());
+    let ((a_chunks, a_rest), (b_chunks, b_rest)) = (a.as_chunks::<WIDTH>(), b.as_chunks::<WIDTH>());
+    let mut lanes = [0.0; WIDTH];
+    for (a, b) in a_chunks.iter().zip(b_chunks) {
+        for lane in 0..WIDTH {
+            lanes[lane] = math.mul_add(a[lane], b[lane], lanes[lane]);
         }
     }
-    let mut sums = [0.0; N];
-    for i in 0..N {
-        sums[i] = merge(lanes[i], |a, b| a + b);
-        for (&a, &b) in rest.iter().zip(&others[i][chunks.len() * WIDTH..]) {
-            sums[i] = math.mul_add(a, b, sums[i]);
-        }
+    let mut sum = merge(lanes, |a, b| a + b);
+    for (&a, &b) in a_rest.iter().zip(b_rest) {
+        sum = math.mul_add(a, b, sum);
     }
-    sums
+    sum
 }
 
 /// The larger value, or NaN if either is.

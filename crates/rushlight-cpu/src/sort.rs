@@ -3,7 +3,7 @@
 use rushlight_ir::library::{Call, Role, Sort};
 use rushlight_ir::{DType, Result};
 
-use crate::program::Launch;
+use crate::launch::Launch;
 use crate::workers::{Job, Workers};
 
 const CYCLES_PER_KEY: usize = 40;
@@ -19,9 +19,11 @@ pub fn prepare(sort: Sort, call: Call, workers: &Workers) -> Result<Launch> {
     Ok(Launch::of_tasks(job, move |run, row, scratch| {
         let entries: &mut [Entry] = bytemuck::cast_slice_mut(&mut scratch[..floats]);
         let keys = run.address(call.place(Role::Keys)).plus(row * cols * dtype.size());
+        // Flipping all bits reverses the order of the keys, and leaves that of the positions.
         let inversion = if descending { !0 } else { 0 };
         for (position, entry) in entries.iter_mut().enumerate() {
-            // SAFETY: the plan's promise.
+            // SAFETY: by the plan's promise the row has `cols` keys of this type, which are only
+            // read.
             let key = unsafe {
                 match dtype {
                     DType::F32 => ordered(keys.slice(cols)[position]),

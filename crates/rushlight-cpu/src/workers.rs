@@ -1,12 +1,13 @@
 //! The threads of a device, each with scratch memory that it keeps.
 
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
-use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use rushlight_ir::{Error, Result};
 
 use crate::crew::Crew;
 use crate::isa::Isa;
+use crate::lock::lock;
 use crate::memory::Block;
 
 /// The least work that is worth handing to a thread. Unit tests share even small steps.
@@ -33,11 +34,12 @@ pub struct Workers {
 
 impl Workers {
     pub fn new(isa: Isa, threads: usize) -> Result<Workers> {
-        let crew = (threads > 1).then(|| Crew::new(threads - 1)).transpose().map_err(|error| {
+        let refused = |error| {
             Error::Unavailable(format!(
                 "cannot start {threads} threads ({error}); set RUSHLIGHT_THREADS to a smaller number"
             ))
-        })?;
+        };
+        let crew = if threads > 1 { Some(Crew::new(threads - 1).map_err(refused)?) } else { None };
         let scratch = (0..threads).map(|_| Block::new(0).map(Mutex::new)).collect::<Result<_>>()?;
         Ok(Workers { isa, crew, scratch })
     }
@@ -99,9 +101,4 @@ pub fn carve<const N: usize>(
 /// The scratch that [`carve`] takes.
 pub fn carved<const N: usize>(lengths: [usize; N]) -> usize {
     lengths.iter().map(|length| length.next_multiple_of(LINE)).sum()
-}
-
-/// Locks data that a panic cannot leave half changed.
-pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -8,10 +8,10 @@ use std::ops::Range;
 use rushlight_ir::Result;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
 
-use super::{Context, Head, KEYS, QUERIES, cycles, fill_unseen, product_scratch, whole_vectors};
+use super::{BlockRow, Context, Head, KEYS, QUERIES, cycles, fill_unseen, product_scratch};
+use crate::launch::Launch;
 use crate::matmul::{Product, View};
-use crate::program::Launch;
-use crate::reduce::dots;
+use crate::reduce::dot;
 use crate::workers::{Job, Workers, carve, carved};
 
 /// About how many queries a task has, where rows are packed.
@@ -31,8 +31,11 @@ pub fn prepare_backward(
     Ok(Launch::of_tasks(job, move |run, task, scratch| {
         let context = Context::new(run, problem, &call);
         let group = problem.heads / problem.kv_heads;
+        // Tasks are numbered over `[batch, key heads, stretches]`. `first` is the first query head
+        // that uses the task's key head.
         let (head, stretch) = (task / stretches, task % stretches);
         let first = Head { entry: head / problem.kv_heads, index: head % problem.kv_heads * group };
+        // Neighbouring tasks work out the same cut between them, so each key has one owner.
         let [(first_query, first_key), (end_query, end_key)] =
             [stretch, stretch + 1].map(|number| match number {
                 0 => (0, 0),
@@ -95,14 +98,14 @@ fn differentiate(
     // The softmax's gradient subtracts the weighted mean of a row's slopes, which equals this.
     let mut means = [0.0; QUERIES];
     for (row, mean) in means[..m].iter_mut().enumerate() {
-        // SAFETY: the plan's promise.
+        // SAFETY: by the plan's promise both have this row, and this step only reads them.
         let (a, b) = unsafe { (output.read(isa, row, left), d_output.read(isa, row, right)) };
         *mean = isa.run(
             #[inline(always)]
-            |math| dots(math, a, [b])[0],
+            |math| dot(math, a, b),
         );
     }
-    // SAFETY: the plan's promise.
+    // SAFETY: by the plan's promise there is one for each query, which this step only reads.
     let logs: &[f32] = unsafe { context.log_sum_exp(head, queries.start).slice(m) };
 
     dq.fill(0.0);
@@ -119,17 +122,14 @@ fn differentiate(
         for ((query, (&log, mean)), (weights, slopes)) in
             queries.clone().zip(logs.iter().zip(means)).zip(rows)
         {
-            let (seen, first_index) =
-                (context.seen(head, query, &keys), context.weight_index(head, query, keys.start));
+            let BlockRow { seen, padded, first_weight } = context.block_row(head, query, &keys);
             isa.run(
                 #[inline(always)]
                 move |math| {
-                    let part = whole_vectors(&seen);
-                    let first_index = first_index.wrapping_add(part.start as u64);
-                    let pairs = weights[part.clone()].iter_mut().zip(&mut slopes[part]);
+                    let pairs = weights[padded.clone()].iter_mut().zip(&mut slopes[padded]);
                     if let Some(cap) = cap {
                         for (key, (weight, slope)) in pairs.enumerate() {
-                            let index = first_index.wrapping_add(key as u64);
+                            let index = first_weight.wrapping_add(key as u64);
                             let kept = dropout.map_or(1.0, |dropout| dropout.factor(index));
                             let tanh = math.tanh(*weight * (scale / cap));
                             let probability = math.exp(cap * tanh - log);
@@ -139,7 +139,7 @@ fn differentiate(
                         }
                     } else if let Some(dropout) = dropout {
                         for (key, (weight, slope)) in pairs.enumerate() {
-                            let kept = dropout.factor(first_index.wrapping_add(key as u64));
+                            let kept = dropout.factor(first_weight.wrapping_add(key as u64));
                             let probability = math.exp(*weight * scale - log);
                             *weight = probability * kept;
                             *slope = probability * (*slope * kept - mean) * scale;
@@ -158,11 +158,12 @@ fn differentiate(
         let [weights, slopes] = [&mut *weights, &mut *slopes].map(|block| View::of(block, KEYS));
         for (a, b, sums) in [(weights, d_output, &mut **dv), (slopes, q, &mut **dk)] {
             let (a, c) = (a.transpose(), View::of(&mut sums[keys.start * size..], size));
-            // SAFETY: as above.
+            // SAFETY: the plan's promise for `b`. `a` is scratch, and `sums` has a row for each
+            // key.
             unsafe { Product { m: n, n: size, k: m, a, b, c, add: true }.run(isa, scratch) };
         }
         let c = View::of(dq, size);
-        // SAFETY: as above.
+        // SAFETY: the plan's promise for the keys; the other two are separate parts of scratch.
         unsafe { Product { m, n: size, k: n, a: slopes, b: k, c, add: true }.run(isa, scratch) };
     }
     // SAFETY: the plan's promise, and no other task has these queries of this head.

@@ -6,9 +6,9 @@ use rushlight_ir::Result;
 use rushlight_ir::library::{AttentionProblem, Call, Role};
 
 use super::softmax::{Softmax, rescale};
-use super::{Context, Head, KEYS, QUERIES, cycles, fill_unseen, product_scratch, whole_vectors};
+use super::{BlockRow, Context, Head, KEYS, QUERIES, cycles, fill_unseen, product_scratch};
+use crate::launch::Launch;
 use crate::matmul::{Product, View};
-use crate::program::Launch;
 use crate::workers::{Job, Workers, carve, carved};
 
 pub fn prepare_forward(problem: AttentionProblem, call: Call, workers: &Workers) -> Result<Launch> {
@@ -18,6 +18,7 @@ pub fn prepare_forward(problem: AttentionProblem, call: Call, workers: &Workers)
         .reserve(job, carved(scratch_parts(&problem)) + product_scratch(workers.isa, &problem))?;
     Ok(Launch::of_tasks(job, move |run, task, scratch| {
         let context = Context::new(run, problem, &call);
+        // Tasks are numbered over `[batch, heads, blocks of queries]`.
         let (head, first) = (task / blocks, task % blocks * QUERIES);
         let head = Head { entry: head / problem.heads, index: head % problem.heads };
         attend(&context, head, first..problem.queries.min(first + QUERIES), scratch);
@@ -47,24 +48,21 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
         };
         let rows = scores.chunks_exact_mut(KEYS).zip(outputs.chunks_exact_mut(size));
         for ((query, softmax), (row, output)) in queries.clone().zip(&mut softmaxes).zip(rows) {
-            let (seen, first_index) =
-                (context.seen(head, query, &keys), context.weight_index(head, query, keys.start));
+            let BlockRow { seen, padded, first_weight } = context.block_row(head, query, &keys);
             isa.run(
                 #[inline(always)]
                 move |math| {
-                    // Whole vectors are faster than a ragged end, so the row is padded with -∞.
-                    let part = whole_vectors(&seen);
-                    rescale(math, &mut row[part.clone()], scale, cap);
-                    fill_unseen(row, &part, &seen, f32::NEG_INFINITY);
-                    let padded = &mut row[part.clone()];
-                    let correction = softmax.absorb(math, padded);
+                    rescale(math, &mut row[padded.clone()], scale, cap);
+                    // The padding gets no weight.
+                    fill_unseen(row, &padded, &seen, f32::NEG_INFINITY);
+                    let weights = &mut row[padded];
+                    let correction = softmax.absorb(math, weights);
                     for value in output {
                         *value *= correction;
                     }
                     if let Some(dropout) = dropout {
-                        for (key, weight) in padded.iter_mut().enumerate() {
-                            *weight *=
-                                dropout.factor(first_index.wrapping_add((part.start + key) as u64));
+                        for (key, weight) in weights.iter_mut().enumerate() {
+                            *weight *= dropout.factor(first_weight.wrapping_add(key as u64));
                         }
                     }
                     fill_unseen(row, &(0..n), &seen, 0.0);
@@ -72,7 +70,7 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
             );
         }
         let (a, c) = (View::of(scores, KEYS), View::of(outputs, size));
-        // SAFETY: as above.
+        // SAFETY: the plan's promise for the values; the other two are separate parts of scratch.
         unsafe { Product { m, n: size, k: n, a, b: v, c, add: true }.run(isa, scratch) };
     }
     // SAFETY: the plan's promise, and no other task has these queries.
@@ -81,7 +79,7 @@ fn attend(context: &Context<'_>, head: Head, queries: Range<usize>, scratch: &mu
     for ((output, softmax), log) in outputs.chunks_exact_mut(size).zip(softmaxes).zip(logs) {
         *log = softmax.finish(isa, sink, output);
     }
-    // SAFETY: as above.
+    // SAFETY: the plan's promise, and no other task has these queries of the output.
     unsafe {
         context.of_queries(Role::Output, head).at(queries.start, 0).write(isa, outputs, size)
     };

@@ -11,9 +11,9 @@ use rushlight_ir::library::{AttentionProblem, Call, Role};
 use rushlight_ir::random::uniform;
 
 use crate::isa::Isa;
+use crate::launch::Run;
 use crate::matmul::{self, PRODUCTS_PER_CYCLE, View};
 use crate::memory::Address;
-use crate::program::Run;
 pub use backward::prepare_backward;
 pub use forward::prepare_forward;
 pub use paged::prepare_paged;
@@ -21,6 +21,8 @@ pub use paged::prepare_paged;
 /// The size of a block of scores. Few queries waste little above the diagonal of a causal mask.
 const QUERIES: usize = 48;
 const KEYS: usize = 256;
+/// Loops over a row of a block start and end at multiples of this, which divides [`KEYS`].
+const PADDING: usize = 32;
 
 /// What both directions need to know during a run.
 struct Context<'a> {
@@ -42,6 +44,17 @@ struct Head {
     index: usize,
 }
 
+/// One query's row in a block of scores. Keys are counted from the block's first.
+struct BlockRow {
+    /// The keys that the query sees.
+    seen: Range<usize>,
+    /// Those widened to whole vectors, which are faster than a ragged end.
+    padded: Range<usize>,
+    /// The index of the first of `padded` in `[batch, heads, queries, keys]`, by which dropout
+    /// draws.
+    first_weight: u64,
+}
+
 #[derive(Clone, Copy)]
 struct Dropout {
     key: u64,
@@ -59,7 +72,7 @@ impl Dropout {
 impl<'a> Context<'a> {
     fn new(run: &'a Run<'a>, problem: AttentionProblem, call: &'a Call) -> Context<'a> {
         let optional = |role| call.optional(role).map(|place| run.address(place));
-        // SAFETY: the plan's promise.
+        // SAFETY: by the plan's promise these operands have such lengths, and are only read.
         let (scale, cap, key, ranges) = unsafe {
             (
                 run.address(call.place(Role::Scale)).slice(1)[0],
@@ -74,7 +87,7 @@ impl<'a> Context<'a> {
 
     fn sink(&self, head: Head) -> Option<f32> {
         let sinks = self.run.address(self.call.optional(Role::Sinks)?);
-        // SAFETY: the plan's promise.
+        // SAFETY: by the plan's promise there is a sink for each head, which is only read.
         Some(unsafe { sinks.slice(self.problem.heads) }[head.index])
     }
 
@@ -83,10 +96,10 @@ impl<'a> Context<'a> {
         let (heads, dtype) = (self.call.heads(role), self.problem.dtype);
         let offset = head.entry * heads.batch_stride + head.index * heads.head_stride;
         let address = self.run.address(heads.place).plus(offset * dtype.size());
-        View { address, dtype, transposed: false, pitch: heads.position_stride }
+        View::rows(address, dtype, heads.position_stride)
     }
 
-    /// The matrix of the keys or values that a query head uses.
+    /// The matrix of the keys or values that a query head uses. Neighbouring heads share one.
     fn of_keys(&self, role: Role, head: Head) -> View {
         let index = head.index / (self.problem.heads / self.problem.kv_heads);
         self.of_queries(role, Head { index, ..head })
@@ -101,11 +114,6 @@ impl<'a> Context<'a> {
         self.run
             .address(self.call.place(Role::LogSumExp))
             .plus(self.row(head, query) * size_of::<f32>())
-    }
-
-    /// The index of a weight in `[batch, heads, queries, keys]`.
-    fn weight_index(&self, head: Head, query: usize, key: usize) -> u64 {
-        self.row(head, query) as u64 * self.problem.keys as u64 + key as u64
     }
 
     /// The keys that a query sees. Neither end of the range decreases from query to query.
@@ -128,11 +136,15 @@ impl<'a> Context<'a> {
         (first..end).step_by(KEYS).map(move |start| start..end.min(start + KEYS))
     }
 
-    /// Which of a block's `keys` a query sees, counted from the block's first.
-    fn seen(&self, head: Head, query: usize, keys: &Range<usize>) -> Range<usize> {
+    /// A query's row in the block of scores for `keys`.
+    fn block_row(&self, head: Head, query: usize, keys: &Range<usize>) -> BlockRow {
         let Range { start, end } = self.range(head, query);
         let (start, end) = (start.max(keys.start), end.min(keys.end));
-        if start < end { start - keys.start..end - keys.start } else { 0..0 }
+        let seen = if start < end { start - keys.start..end - keys.start } else { 0..0 };
+        let padded = seen.start / PADDING * PADDING..seen.end.next_multiple_of(PADDING);
+        let first_key = (keys.start + padded.start) as u64;
+        let first_weight = self.row(head, query) as u64 * self.problem.keys as u64 + first_key;
+        BlockRow { seen, padded, first_weight }
     }
 }
 
@@ -148,11 +160,6 @@ fn cycles(problem: &AttentionProblem, products: usize) -> usize {
 fn product_scratch(isa: Isa, problem: &AttentionProblem) -> usize {
     let longest = KEYS.max(problem.head_size);
     matmul::scratch_floats(isa, KEYS, longest, longest)
-}
-
-/// A part of a block's row, widened so that loops over it have no ragged end.
-fn whole_vectors(part: &Range<usize>) -> Range<usize> {
-    part.start / 32 * 32..part.end.next_multiple_of(32)
 }
 
 /// Sets the values of `row[within]` that lie outside `seen`.

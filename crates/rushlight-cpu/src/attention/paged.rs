@@ -12,8 +12,8 @@ use rushlight_ir::library::{Call, PagedAttention, Role};
 use super::KEYS;
 use super::softmax::{Softmax, rescale};
 use crate::isa::Isa;
+use crate::launch::{Launch, Run};
 use crate::matmul::{self, PRODUCTS_PER_CYCLE, Product, View};
-use crate::program::{Launch, Run};
 use crate::workers::{Job, Workers, carve, carved};
 
 /// Keys are split until there are this many tasks. It stands in for the number of threads, on which
@@ -35,6 +35,7 @@ struct Part {
 }
 
 pub fn prepare_paged(op: PagedAttention, call: Call, workers: &Workers) -> Result<Launch> {
+    // A *group* is one key head of one row, numbered over `[rows, key heads]`.
     let groups = op.rows * op.kv_heads;
     let most_parts = ENOUGH_TASKS.div_ceil(groups);
     let job_of = move |parts: usize, tokens: usize| Job {
@@ -82,14 +83,16 @@ fn seen_by<'a>(
     fault: &mut Option<IndexFault>,
 ) -> Seen<'a> {
     let address = |role| run.address(call.place(role));
-    // SAFETY: the plan's promise.
+    // SAFETY: by the plan's promise these operands have such lengths, and are only read.
     let (length, window, pages): (i32, i64, &[i32]) = unsafe {
         let pages = &address(Role::Pages).slice(op.rows * op.width)[row * op.width..][..op.width];
         (address(Role::Lengths).slice(op.rows)[row], address(Role::Window).slice(1)[0], pages)
     };
     let mut is_below = |index: i32, limit: usize| {
         let is_below = usize::try_from(index).is_ok_and(|index| index < limit);
-        *fault = fault.or((!is_below).then_some(IndexFault { index: index.into(), limit }));
+        if !is_below {
+            fault.get_or_insert(IndexFault { index: index.into(), limit });
+        }
         is_below
     };
     let end = if is_below(length, op.positions() + 1) { length as usize } else { 0 };
@@ -115,6 +118,7 @@ impl Seen<'_> {
         let Range { mut start, end } = self.positions;
         std::iter::from_fn(move || {
             let (first, most) = (start, end.min(start + KEYS));
+            // The run grows a page at a time, while the next page follows it in the cache.
             while start < most && place(start) == place(first) + (start - first) {
                 start = most.min((start + 1).next_multiple_of(page_size));
             }
@@ -139,12 +143,12 @@ impl Part {
 }
 
 fn view(op: &PagedAttention, call: &Call, run: &Run<'_>, role: Role, pitch: usize) -> View {
-    View { address: run.address(call.place(role)), dtype: op.dtype, transposed: false, pitch }
+    View::rows(run.address(call.place(role)), op.dtype, pitch)
 }
 
 /// An element of an operand of `f32` that the op may lack.
 fn float(call: &Call, run: &Run<'_>, role: Role, at: usize) -> Option<f32> {
-    // SAFETY: the plan's promise.
+    // SAFETY: callers ask for an element that the operand has, and the step only reads it.
     Some(unsafe { run.address(call.optional(role)?).slice::<f32>(at + 1)[at] })
 }
 
@@ -161,9 +165,11 @@ fn attend(
     let cap = float(call, run, Role::Cap, 0);
     let ([scores], scratch) = carve(scratch, scratch_parts(op));
     let (mut softmaxes, mut outputs) = (vec![Softmax::EMPTY; m], vec![0.0; m * size]);
+    // The queries are `[rows, heads]` vectors, so those of a group are `m` neighbours.
     let q = view(op, call, run, Role::Queries, size).at(group * m, 0);
     let cache = view(op, call, run, Role::Cache, op.token_size());
     for tokens in seen.runs(op.page_size) {
+        // A token has the keys of all its heads, and then their values in its second half.
         let k = cache.at(tokens.start, group % op.kv_heads * size);
         let (n, c) = (tokens.len(), View::of(scores, KEYS));
         // SAFETY: the plan's promise, and the pages were checked. The result is scratch of this size.
@@ -183,7 +189,7 @@ fn attend(
         }
         let (a, b, c) =
             (View::of(scores, KEYS), k.at(0, op.token_size() / 2), View::of(&mut outputs, size));
-        // SAFETY: as above.
+        // SAFETY: the values lie in the same checked tokens; the other two are this task's own.
         unsafe { Product { m, n: size, k: n, a, b, c, add: true }.run(isa, scratch) };
     }
     Part { softmaxes, outputs }

@@ -8,8 +8,9 @@ use rushlight_ir::backend::IndexFault;
 use super::code::{Code, Pass};
 use super::machine::{Fault, Machine};
 use super::total::{self, Total};
+use crate::lock::lock;
 use crate::memory::Address;
-use crate::workers::{Job, Workers, lock};
+use crate::workers::{Job, Workers};
 
 /// One run of a kernel.
 pub struct Execution<'a> {
@@ -20,8 +21,9 @@ pub struct Execution<'a> {
 }
 
 impl<'a> Execution<'a> {
-    /// `operands` must keep the plan's promise for the kernel of `code`.
-    pub fn new(code: &'a Code, workers: &'a Workers, operands: &'a [Address]) -> Self {
+    /// # Safety
+    /// `operands` keep the plan's promise for the kernel of `code` until it has run.
+    pub unsafe fn new(code: &'a Code, workers: &'a Workers, operands: &'a [Address]) -> Self {
         Execution { code, workers, operands, fault: Mutex::new(None) }
     }
 
@@ -63,6 +65,7 @@ impl<'a> Execution<'a> {
                     machine.run(final_ops);
                 }
             }
+            // Where there are column sums, a task's rows are one block of them.
             machine.store_column_sums(task / grid.segments(), cols);
         });
     }
@@ -131,7 +134,7 @@ impl<'a> Execution<'a> {
 
     fn for_each_task(&self, job: Job, body: impl Fn(usize, &mut Machine<'_>) + Sync) {
         self.workers.run(job, &|task, scratch| {
-            // SAFETY: the operands are the plan's, and the grid gives no tile to two tasks.
+            // SAFETY: the promise of `new`, and the grid gives no tile to two tasks.
             let mut machine =
                 unsafe { Machine::new(self.code, self.workers.isa, self.operands, scratch) };
             body(task, &mut machine);

@@ -61,6 +61,7 @@ impl Grid {
 
     /// The rows and the columns of a task.
     pub fn task(&self, task: usize) -> (Range<usize>, Range<usize>) {
+        // Tasks are numbered over `[blocks, segments]`.
         let row = task / self.segments() * self.task_rows;
         let col = task % self.segments() * self.task_cols;
         (row..self.rows.min(row + self.task_rows), col..self.cols.min(col + self.task_cols))

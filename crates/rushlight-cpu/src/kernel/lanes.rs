@@ -301,6 +301,7 @@ pub fn positions<T: Pod>(
 
 /// Copies `indices`, with 0 for those outside `0..limit`, and finds the first of those.
 pub fn check(isa: Isa, indices: &[i64], limit: usize, to: &mut [i64]) -> Option<usize> {
+    // As an unsigned number, a negative index is past every limit.
     let outside = move |index: i64| index as u64 >= limit as u64;
     let any = isa.run(
         #[inline(always)]

@@ -3,8 +3,8 @@
 use std::mem;
 use std::sync::Arc;
 
+use rushlight_ir::DType;
 use rushlight_ir::kernel::{Access, Instr, Kernel, Store, StoreKind, Value};
-use rushlight_ir::{Class, DType};
 
 use super::code::{Code, ColumnSum, Formula, Level, Op, Pass, Reg, Register};
 use super::grid::Grid;
@@ -15,7 +15,7 @@ struct Lowering<'a> {
     kernel: &'a Kernel,
     levels: Vec<Level>,
     /// The register that holds each value at this point of the code.
-    homes: Vec<Option<Reg>>,
+    held_in: Vec<Option<Reg>>,
     /// The pass being written.
     pass: Pass,
     code: Code,
@@ -31,9 +31,9 @@ pub fn lower(kernel: &Kernel) -> Arc<Code> {
         final_ops: Vec::new(),
         column_sums: Vec::new(),
     };
-    let homes = vec![None; kernel.body.len()];
+    let held_in = vec![None; kernel.body.len()];
     let mut lowering =
-        Lowering { kernel, levels: levels(kernel), homes, pass: Pass::default(), code };
+        Lowering { kernel, levels: levels(kernel), held_in, pass: Pass::default(), code };
     lowering.all_passes();
     registers::place(&mut lowering.code);
     Arc::new(lowering.code)
@@ -58,16 +58,6 @@ fn levels(kernel: &Kernel) -> Vec<Level> {
         });
     }
     levels
-}
-
-/// The type of the registers that compute in `class`.
-fn full_type(class: Class) -> DType {
-    match class {
-        Class::F32 => DType::F32,
-        Class::I32 => DType::I32,
-        Class::I64 => DType::I64,
-        Class::Bool => DType::Bool,
-    }
 }
 
 impl Lowering<'_> {
@@ -102,7 +92,7 @@ impl Lowering<'_> {
     fn one_pass(&mut self, mut needed: Vec<bool>, stores: &[Store]) {
         stores.iter().for_each(|store| needed[store.value] = true);
         for value in (0..needed.len()).rev() {
-            if needed[value] && self.homes[value].is_none() {
+            if needed[value] && self.held_in[value].is_none() {
                 self.kernel.body[value].1.args().for_each(|arg| needed[arg] = true);
             }
         }
@@ -110,18 +100,22 @@ impl Lowering<'_> {
         self.store(stores);
         self.code.passes.push(mem::take(&mut self.pass));
         if self.code.grid.tile_cols < self.kernel.cols {
-            let homes = self.homes.iter_mut().zip(&self.levels);
-            homes.filter(|(_, level)| **level == Level::Element).for_each(|(home, _)| *home = None);
+            // A row takes several tiles, so its elements are gone by the next pass.
+            for (held_in, &level) in self.held_in.iter_mut().zip(&self.levels) {
+                if level == Level::Element {
+                    *held_in = None;
+                }
+            }
         }
     }
 
-    /// Gives `value` a home unless it has one. Its arguments have theirs.
+    /// Computes `value` unless a register holds it. Its arguments are in theirs.
     fn compute(&mut self, value: Value) {
-        if self.homes[value].is_some() {
+        if self.held_in[value].is_some() {
             return;
         }
         let (class, ref instr) = self.kernel.body[value];
-        let (level, full) = (self.levels[value], full_type(class));
+        let (level, full) = (self.levels[value], class.full_type());
         let (dtype, formula) = match *instr {
             Instr::Const(literal) => (full, Formula::Const(literal)),
             Instr::Index { offset, ref access } => {
@@ -133,20 +127,20 @@ impl Lowering<'_> {
             }
             Instr::Gather { operand, index, stride, .. } => {
                 let (dtype, walk) = self.operand(operand, level);
-                let index = self.cast(self.home(index), DType::I64);
+                let index = self.cast(self.register_of(index), DType::I64);
                 let index = self.single_or_spread(index, level);
                 (dtype, Formula::Gather { operand, walk, index, stride })
             }
             Instr::CheckIndex { index, limit } => (
                 DType::I64,
-                Formula::Check { index: self.cast(self.home(index), DType::I64), limit },
+                Formula::Check { index: self.cast(self.register_of(index), DType::I64), limit },
             ),
-            Instr::Unary(op, a) => (full, Formula::Unary(op, self.home(a))),
+            Instr::Unary(op, a) => (full, Formula::Unary(op, self.register_of(a))),
             Instr::Binary(op, a, b) => {
                 (full, Formula::Binary(op, self.argument(a, level), self.argument(b, level)))
             }
             Instr::Select(condition, a, b) => {
-                let condition = self.spread(self.home(condition), level);
+                let condition = self.spread(self.register_of(condition), level);
                 (full, Formula::Select(condition, self.argument(a, level), self.argument(b, level)))
             }
             Instr::Random { key, index } => {
@@ -154,22 +148,22 @@ impl Lowering<'_> {
                 (full, Formula::Random { key, index })
             }
             Instr::Convert(a, dtype) => {
-                let in_class = self.cast(self.home(a), full);
+                let in_class = self.cast(self.register_of(a), full);
                 let rounded = self.cast(in_class, dtype);
-                self.homes[value] = Some(self.cast(rounded, full));
+                self.held_in[value] = Some(self.cast(rounded, full));
                 return;
             }
             Instr::Reduce(op, a) => {
-                let formula = Formula::Reduce(op, self.spread(self.home(a), Level::Element));
+                let formula = Formula::Reduce(op, self.spread(self.register_of(a), Level::Element));
                 let result = self.register(level, full);
                 self.pass.element_ops.push(Op::Set(result, formula));
                 self.pass.reductions.push((op, result));
-                self.homes[value] = Some(result);
+                self.held_in[value] = Some(result);
                 return;
             }
         };
         let result = self.set(level, dtype, formula);
-        self.homes[value] = Some(self.cast(result, full));
+        self.held_in[value] = Some(self.cast(result, full));
     }
 
     /// Writes the stores after all that they need, since they may overwrite borrowed elements.
@@ -179,7 +173,7 @@ impl Lowering<'_> {
             let level = if kind == StoreKind::Row { Level::Row } else { Level::Element };
             let (dtype, walk) = self.operand(operand, level);
             if kind == StoreKind::ColumnSum {
-                let value = self.spread(self.home(value), level);
+                let value = self.spread(self.register_of(value), level);
                 self.pass
                     .element_ops
                     .push(Op::Accumulate { sum: self.code.column_sums.len(), value });
@@ -189,7 +183,7 @@ impl Lowering<'_> {
                 self.code.column_sums.push(ColumnSum { operand, walk, dtype });
                 continue;
             }
-            let stored = self.cast(self.home(value), dtype);
+            let stored = self.cast(self.register_of(value), dtype);
             let value = self.spread(stored, level);
             self.keep_copy(value);
             writes.push((level, Op::Store { operand, walk, value }));
@@ -207,8 +201,8 @@ impl Lowering<'_> {
         }
     }
 
-    fn home(&self, value: Value) -> Reg {
-        self.homes[value].expect("arguments are computed before their uses")
+    fn register_of(&self, value: Value) -> Reg {
+        self.held_in[value].expect("arguments are computed before their uses")
     }
 
     fn operand(&self, operand: usize, level: Level) -> (DType, Walk) {
@@ -218,12 +212,13 @@ impl Lowering<'_> {
 
     fn walk(&self, access: &Access, level: Level) -> Walk {
         let parts = [(&access.rows[..], self.kernel.rows), (&access.cols[..], self.kernel.cols)];
+        // A value of the kernel has no coordinate, one of a row has one, and an element has both.
         Walk::new(&parts[..level as usize])
     }
 
     /// `value` as a single one, or else at `level`.
     fn argument(&mut self, value: Value, level: Level) -> Reg {
-        self.single_or_spread(self.home(value), level)
+        self.single_or_spread(self.register_of(value), level)
     }
 
     fn single_or_spread(&mut self, register: Reg, level: Level) -> Reg {

@@ -47,7 +47,8 @@ pub struct Machine<'a> {
 
 /// The floats that the registers and the column sums take.
 fn scratch_parts(code: &Code) -> [usize; 2] {
-    [code.register_bytes / 4, 2 * code.column_sums.len() * code.grid.accumulators()]
+    // Each running sum is an f64, and so takes two floats.
+    [code.register_bytes / size_of::<f32>(), 2 * code.column_sums.len() * code.grid.accumulators()]
 }
 
 pub fn scratch_floats(code: &Code) -> usize {
@@ -88,6 +89,7 @@ impl<'a> Machine<'a> {
 
     pub fn move_to_cols(&mut self, cols: Range<usize>, first_col_of_task: usize) {
         let rows = self.span(Level::Row);
+        // A tile is whole rows or a part of one, so its elements have consecutive indices.
         let start = rows.start * self.code.grid.cols + cols.start;
         self.spans[Level::Element as usize] = start..start + rows.len() * cols.len();
         self.sums_offset = cols.start - first_col_of_task;
@@ -130,10 +132,12 @@ impl<'a> Machine<'a> {
         let grid = &self.code.grid;
         let all_sums = self.sums.chunks_exact_mut(grid.accumulators());
         for (target, sums) in self.code.column_sums.iter().zip(all_sums) {
+            // Each row of a tile has had sums of its own, which now join those of the first.
             let (totals, other_rows) = sums.split_at_mut(grid.task_cols);
             for row in other_rows.chunks_exact(grid.task_cols) {
                 totals.iter_mut().zip(row).for_each(|(total, sum)| *total += sum);
             }
+            // The results are indexed as `[blocks, cols]`.
             let starts = (block * grid.cols + cols.start..).step_by(CHUNK);
             for (totals, start) in totals[..cols.len()].chunks(CHUNK).zip(starts) {
                 let [mut singles, mut stored] = [[0f32; CHUNK]; 2];
@@ -188,6 +192,7 @@ impl<'a> Machine<'a> {
             Formula::Check { index, limit } => {
                 let indices: &[i64] = cast_slice(self.read(index).1);
                 if let Some(lane) = lanes::check(isa, indices, limit, cast_slice_mut(to)) {
+                    // Faults are ordered by element, and that of a row counts at its first.
                     let scale = if register.level == Level::Row { self.code.grid.cols } else { 1 };
                     let fault =
                         Fault { element: (span.start + lane) * scale, index: indices[lane], limit };

@@ -19,8 +19,8 @@ use rushlight_ir::Result;
 use rushlight_ir::kernel::Kernel;
 use rushlight_ir::plan::Place;
 
+use crate::launch::{Launch, Run};
 use crate::memory::{Address, Block};
-use crate::program::{Launch, Run};
 use crate::workers::Workers;
 use code::Code;
 use execution::Execution;
@@ -40,7 +40,9 @@ impl Kernels {
         let Some(patch) = Patch::of(&kernel, &places) else {
             let code = self.lower(kernel, workers)?;
             return Ok(Launch::new(move |run| {
-                Execution::new(&code, run.workers, &addresses(run, &places)).run()
+                let operands = addresses(run, &places);
+                // SAFETY: these are the places that the plan gives this kernel.
+                unsafe { Execution::new(&code, run.workers, &operands) }.run()
             }));
         };
         let flags = Block::new(patch.flags.rows)?;
@@ -49,10 +51,14 @@ impl Kernels {
         Ok(Launch::new(move |run| {
             let mut operands = addresses(run, &places);
             operands.push(flags.touch());
-            Execution::new(&flag_code, run.workers, &operands).run();
+            // SAFETY: it loads only what the plan's kernel does, and the block has a byte for each
+            // row.
+            unsafe { Execution::new(&flag_code, run.workers, &operands) }.run();
             // SAFETY: only the kernel that has just ended writes the block.
             let flags = unsafe { flags.touch().slice(flags.bytes()) };
-            Execution::new(&code, run.workers, &operands).run_rows(flags);
+            // SAFETY: this is the plan's kernel on its own places, with the same elements in more
+            // rows.
+            unsafe { Execution::new(&code, run.workers, &operands) }.run_rows(flags);
             None
         }))
     }

@@ -1,4 +1,4 @@
-//! Finds the kernels that change only some runs of a tensor, such as one position of a KV cache.
+//! Finds the kernels that change only some runs of a tensor, as `slice_scatter` does in place.
 //!
 //! To the compiler, that is `x = select(condition, new, x)` over all of `x`. Here the condition is
 //! computed first, once for each run, and the runs where it is false are never touched.
@@ -31,8 +31,10 @@ impl Patch {
         if !in_place || checks || kernel.rows > 1 || kernel.reduces_rows() {
             return None;
         }
-        let update =
-            in_runs(kernel.clone()).filter(|update| !update.varies_by_column()[condition])?;
+        let update = in_runs(kernel.clone())?;
+        if update.varies_by_column()[condition] {
+            return None;
+        }
 
         let mut flags = Kernel { cols: 1, ..update.clone() };
         flags.body.truncate(condition + 1);
@@ -47,15 +49,11 @@ impl Patch {
 
 /// Cuts a kernel's only row into the shortest runs along which some access stands still.
 fn in_runs(mut kernel: Kernel) -> Option<Kernel> {
-    let indices = kernel.body.iter_mut().filter_map(|(_, instr)| match instr {
-        Instr::Index { access, .. } => Some(access),
-        _ => None,
-    });
-    let operands = kernel.operands.iter_mut().map(|operand| &mut operand.access);
-    let accesses: Vec<&mut Access> = indices.chain(operands).collect();
+    let all_cols = kernel.cols;
+    let accesses: Vec<&mut Access> = kernel.accesses_mut().collect();
     let innermost = accesses.iter().filter_map(|access| access.cols.last());
     let run = innermost.filter(|axis| axis.stride == 0).map(|axis| axis.size).min()?;
-    if run < SHORTEST_RUN || run == kernel.cols {
+    if run < SHORTEST_RUN || run == all_cols {
         return None;
     }
     for Access { rows, cols } in accesses {
@@ -63,9 +61,15 @@ fn in_runs(mut kernel: Kernel) -> Option<Kernel> {
         if !size.is_multiple_of(run) {
             return None;
         }
+        // The innermost axis splits into `[size / run, run]`, and only the last part stays a
+        // column.
         *rows = std::mem::take(cols);
-        rows.extend((size > run).then_some(Axis { size: size / run, stride: stride * run }));
-        cols.extend((stride != 0).then_some(Axis { size: run, stride }));
+        if size > run {
+            rows.push(Axis { size: size / run, stride: stride * run });
+        }
+        if stride != 0 {
+            cols.push(Axis { size: run, stride });
+        }
     }
-    Some(Kernel { rows: kernel.cols / run, cols: run, ..kernel })
+    Some(Kernel { rows: all_cols / run, cols: run, ..kernel })
 }

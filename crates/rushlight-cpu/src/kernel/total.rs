@@ -54,7 +54,8 @@ pub fn extend(
     parts: impl Iterator<Item = Total>,
 ) {
     if totals.is_empty() {
-        return totals.extend(parts);
+        totals.extend(parts);
+        return;
     }
     for ((total, &(op, _)), part) in totals.iter_mut().zip(reductions).zip(parts) {
         *total = total.combine(op, part);

@@ -21,6 +21,7 @@ impl Walk {
             let part = if part.is_empty() { &repeat } else { part };
             for &axis in part.iter().filter(|axis| axis.size != 1) {
                 match axes.last_mut() {
+                    // The outer axis steps just past the end of this one, so the two are one.
                     Some(outer) if outer.stride == axis.stride * axis.size => {
                         *outer = Axis { size: outer.size * axis.size, stride: axis.stride };
                     }
@@ -48,6 +49,8 @@ impl Walk {
     /// that a run covers, counted from the range's start, and the run's first position.
     #[inline(always)]
     pub fn runs(&self, indices: &Range<usize>, mut visit: impl FnMut(Range<usize>, usize)) {
+        // An index is `within` a line, which is one repeat of the inner axis. The next line starts
+        // one `step` on along the middle axis, so only the end of that axis costs divisions.
         let (mut line, mut within) = divide(indices.start, self.inner.size);
         let (mut start, mut step) = self.line_start(line);
         let mut done = 0;

@@ -63,6 +63,7 @@ pub unsafe fn multiply(
 /// Each row of a tile has two ends, which may lie in different cache lines.
 #[inline(always)]
 fn prefetch_end(c: View, end: usize) {
+    // An even `end` is the first column of row `end / 2`, and an odd one is its last.
     c.line_start(end / 2).plus(end % 2 * (COLS - 1) * size_of::<f32>()).prefetch(1);
 }
 

@@ -8,9 +8,9 @@ use rushlight_ir::library::{Call, FourBits, GroupedOuter, GroupedProduct, Librar
 use rushlight_ir::{DType, Result};
 
 use super::packed::scales_of;
-use super::vector::FEW_ROWS;
+use super::streaming::FEW_ROWS;
 use super::{PRODUCTS_PER_CYCLE, Product, View, scratch_floats};
-use crate::program::{Launch, Run};
+use crate::launch::{Launch, Run};
 use crate::workers::{Job, Workers, carve, carved};
 
 /// The columns of a task, which are whole blocks of a weight in four bits.
@@ -25,8 +25,9 @@ fn job(op: &impl LibraryOp, groups: usize, cols: usize) -> Job {
 
 /// A task's group, that group's rows, and the task's columns.
 fn share(call: &Call, run: &Run<'_>, task: usize, cols: usize) -> (usize, [Range<usize>; 2]) {
+    // Tasks are numbered over `[groups, parts of the columns]`.
     let (group, left) = (task / cols.div_ceil(COLS), task % cols.div_ceil(COLS) * COLS);
-    // SAFETY: the plan's promise.
+    // SAFETY: by the plan's promise there is an end for each group, which is only read.
     let ends: &[i32] = unsafe { run.address(call.place(Role::Ends)).slice(group + 1) };
     let start = if group == 0 { 0 } else { ends[group - 1] };
     (group, [start as usize..ends[group] as usize, left..cols.min(left + COLS)])
@@ -52,12 +53,7 @@ fn multiply(op: &GroupedProduct, call: &Call, run: &Run<'_>, task: usize, scratc
     }
     let (isa, n) = (run.workers.isa, cols.len());
     let ([sums, decoded, scales], scratch) = carve(scratch, scratch_parts(op));
-    let view = |role, pitch| View {
-        address: run.address(call.place(role)),
-        dtype: op.dtype,
-        transposed: false,
-        pitch,
-    };
+    let view = |role, pitch| View::rows(run.address(call.place(role)), op.dtype, pitch);
     let as_factor = |matrix: View| if op.is_turned { matrix } else { matrix.transpose() };
     let dense = |role, inputs| {
         let [_, lines, length] = op.weight_shape(inputs);
@@ -67,6 +63,7 @@ fn multiply(op: &GroupedProduct, call: &Call, run: &Run<'_>, task: usize, scratc
         None => dense(Role::Weight, op.inputs),
         Some(four_bits) => {
             let [_, lines, length] = op.weight_shape(op.inputs);
+            // The task's columns are a part of every line of a turned weight, and else whole lines.
             let (own, part) =
                 if op.is_turned { (0..lines, cols.clone()) } else { (cols.clone(), 0..length) };
             for (line, values) in zip(own, decoded.chunks_mut(part.len())) {
@@ -107,7 +104,7 @@ fn decode(
 ) {
     let (block, address) = (four_bits.block, |role| run.address(call.place(role)));
     let blocks = first / block..(first + values.len()) / block;
-    // SAFETY: the plan's promise.
+    // SAFETY: these blocks lie in the weight, whose operands the plan promises and only reads.
     let (codes, meanings, scales): (&[u8], &[f32], _) = unsafe {
         (
             address(Role::Weight).plus(first / 2).slice(values.len() / 2),
@@ -115,7 +112,7 @@ fn decode(
             scales_of(four_bits.group, address, blocks, buffer),
         )
     };
-    let rounded = |value: f32, dtype: &DType| match dtype {
+    let rounded = |value: f32, dtype: DType| match dtype {
         DType::BF16 => bf16::from_f32(value).to_f32(),
         DType::F16 => f16::from_f32(value).to_f32(),
         _ => value,
@@ -124,8 +121,9 @@ fn decode(
         zip(zip(values.chunks_mut(block), codes.chunks(block / 2)), scales)
     {
         let table: [f32; 16] = std::array::from_fn(|code| {
-            [four_bits.dtype, op.dtype].iter().fold(meanings[code] * scale, rounded)
+            rounded(rounded(meanings[code] * scale, four_bits.dtype), op.dtype)
         });
+        // The high four bits of the bytes are the block's first half, and the low ones its second.
         let (high, low) = values.split_at_mut(block / 2);
         for ((high, low), &byte) in zip(zip(high, low), codes) {
             (*high, *low) = (table[usize::from(byte >> 4)], table[usize::from(byte & 15)]);
@@ -139,12 +137,7 @@ pub fn prepare_outer(op: GroupedOuter, call: Call, workers: &Workers) -> Result<
     Ok(Launch::of_tasks(job, move |run, task, scratch| {
         let (group, [rows, cols]) = share(&call, run, task, op.width);
         let (isa, ([sums], scratch)) = (run.workers.isa, carve(scratch, [ROWS * COLS]));
-        let view = |role, pitch| View {
-            address: run.address(call.place(role)),
-            dtype: op.dtype,
-            transposed: false,
-            pitch,
-        };
+        let view = |role, pitch| View::rows(run.address(call.place(role)), op.dtype, pitch);
         for top in (0..op.height).step_by(ROWS) {
             let (m, n) = (ROWS.min(op.height - top), cols.len());
             sums[..m * n].fill(0.0);

@@ -81,6 +81,8 @@ impl MicroKernels {
             (0..m).for_each(|line| c.prefetch(line, n + 1));
             ahead.prefetch(bytes);
         }
+        // This is `n.div_ceil(lanes)` without a division. The table starts at one vector and one
+        // row.
         let vectors = (n + self.lanes - 1) >> self.lanes.trailing_zeros();
         let kernel = self.table[(vectors - 1) * self.rows + m - 1];
         let (row_stride, depth_stride) = a.strides();

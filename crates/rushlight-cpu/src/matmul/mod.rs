@@ -14,7 +14,7 @@ mod view;
 use rushlight_ir::plan::{Matmul, Matrix};
 use rushlight_ir::{DType, Result};
 
-use crate::program::{Launch, Run};
+use crate::launch::{Launch, Run};
 use crate::workers::{Job, LINE, Workers, carve, carved};
 pub use grouped::{prepare_grouped, prepare_outer};
 use micro::MicroKernels;
@@ -82,6 +82,7 @@ impl Tiled {
 
     fn run(&self, run: &Run<'_>, task: usize, scratch: &mut [f32]) {
         let (action, isa) = (&self.action, run.workers.isa);
+        // Tasks are numbered over `[batch, tiles down, tiles across]`.
         let (down, across) = (action.m.div_ceil(self.rows), action.n.div_ceil(self.cols));
         let (row, col) = (task / across % down * self.rows, task % across * self.cols);
         let (m, n) = (self.rows.min(action.m - row), self.cols.min(action.n - col));
@@ -93,6 +94,7 @@ impl Tiled {
         let like_output = |matrix| view(matrix, action.output_dtype).at(row, col);
         let output = like_output(action.output);
         let addend = action.addend.map(like_output);
+        // With a pitch of 0, every row of this matrix is the bias.
         let bias =
             action.bias.map(|place| Matrix { place, transposed: false, pitch: 0, batch_stride: 0 });
 
@@ -107,7 +109,9 @@ impl Tiled {
             let bias = bias.map(|bias| like_output(bias).read(isa, 0, &mut bias_buffer[..n]));
             for line in 0..m {
                 let sums: &mut [f32] = c.line_start(line).slice_mut(n);
-                if let Some(addend) = addend.filter(|addend| addend.address != c.address) {
+                if let Some(addend) = addend
+                    && addend.address != c.address
+                {
                     addend.read_into(isa, line, sums);
                 }
                 match (bias, addend) {
@@ -119,7 +123,7 @@ impl Tiled {
                 }
             }
             // The whole matmul picks the way, since the height of a tile depends on the threads.
-            if action.m <= vector::FEW_ROWS {
+            if action.m <= streaming::FEW_ROWS {
                 product.run(isa, scratch)
             } else {
                 product.run_blocked(isa, scratch)

@@ -59,6 +59,7 @@ impl Panels {
                 *line = unsafe { from.read(isa, first + i, buffer) };
             }
             if from.transposed {
+                // The lines are columns, and column `first` is number `first % width` of its panel.
                 let start = first / self.width * self.stride() + first % self.width;
                 interleave(isa, lines, &mut to[start..], self.pitch);
             } else {
@@ -82,6 +83,7 @@ impl Panels {
                 for (index, panel) in to.chunks_exact_mut(self.stride()).enumerate() {
                     for (to, row) in panel.as_chunks_mut::<PITCH>().0[first..].iter_mut().zip(rows)
                     {
+                        // Where `PITCH` is above the width, the surplus is copied but never used.
                         let rest = &row[index * self.width..];
                         match rest.first_chunk() {
                             Some(part) => *to = *part,
@@ -123,6 +125,8 @@ mod x86 {
     pub fn interleave(columns: &[&[f32]; 8], to: &mut [f32], pitch: usize) -> usize {
         let quads = columns.map(|column| column.as_chunks::<4>().0);
         for (index, _) in quads[0].iter().enumerate() {
+            // Columns `i` and `i + 4` share a register, so two 4 x 4 transposes run side by side:
+            // the unpacks interleave two columns, and the shuffles join those pairs into rows.
             let pair = |i: usize| _mm256_set_m128(cast(quads[i + 4][index]), cast(quads[i][index]));
             let (a, b, c, d) = (pair(0), pair(1), pair(2), pair(3));
             let (low_ab, high_ab) = (_mm256_unpacklo_ps(a, b), _mm256_unpackhi_ps(a, b));

@@ -8,8 +8,8 @@ use rushlight_ir::{DType, Result};
 
 use super::streaming::{Block, ByColumns, COLUMNS};
 use super::{PRODUCTS_PER_CYCLE, View};
+use crate::launch::{Launch, Run};
 use crate::memory::Address;
-use crate::program::{Launch, Run};
 use crate::simd::{self, Codes, Loop, Simd, Table, VECTORS_IN_BLOCK, WIDTH};
 use crate::workers::{Job, Workers, carve, carved};
 
@@ -43,13 +43,13 @@ fn scratch_parts(op: &PackedProduct) -> [usize; 5] {
 
 fn multiply(op: &PackedProduct, call: &Call, run: &Run<'_>, task: usize, scratch: &mut [f32]) {
     let (isa, address) = (run.workers.isa, |role| run.address(call.place(role)));
-    let view =
-        |role, pitch| View { address: address(role), dtype: op.dtype, transposed: false, pitch };
+    let view = |role, pitch| View::rows(address(role), op.dtype, pitch);
     let ([input, scales, tables, decoded, sums], _) = carve(scratch, scratch_parts(op));
     let (first, outputs) = (task * OUTPUTS, OUTPUTS.min(op.outputs - task * OUTPUTS));
+    // Each output has `inputs / BLOCK` consecutive blocks.
     let blocks = first * (op.inputs / BLOCK)..(first + outputs) * (op.inputs / BLOCK);
     let sums = &mut sums[..op.rows * outputs];
-    // SAFETY: the plan's promise.
+    // SAFETY: by the plan's promise these operands have such lengths, and are only read.
     let (input, weight) = unsafe {
         let weight = Weight {
             codes: &address(Role::Weight).slice(op.blocks())[blocks.clone()],
@@ -79,12 +79,13 @@ pub(super) unsafe fn scales_of(
     // SAFETY: the caller's promise.
     let scales: &[f32] = unsafe { address(Role::Scale).slice(count) };
     let Some(group) = group else { return &scales[blocks] };
-    // SAFETY: as above.
+    // SAFETY: the caller's promise, and nested scales have a code for each block and 257 meanings.
     let (codes, meanings): (&[u8], &[f32]) = unsafe {
         (address(Role::ScaleCodes).slice(blocks.end), address(Role::ScaleMeanings).slice(257))
     };
     let (groups, offset) = (blocks.start / group..blocks.end.div_ceil(group), meanings[256]);
     for (number, &factor) in zip(groups.clone(), &scales[groups]) {
+        // The first and the last group may reach past `blocks`.
         let own = blocks.start.max(number * group)..blocks.end.min((number + 1) * group);
         for (scale, &code) in buffer[own.start - blocks.start..].iter_mut().zip(&codes[own]) {
             *scale = meanings[usize::from(code)] * factor + offset;

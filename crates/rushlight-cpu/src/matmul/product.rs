@@ -4,6 +4,7 @@ use rushlight_ir::DType;
 
 use super::micro::MicroKernels;
 use super::pack::{GROUP, Panels};
+use super::streaming::FEW_ROWS;
 use super::vector;
 use super::view::View;
 use crate::isa::Isa;
@@ -53,7 +54,7 @@ impl Product {
     pub unsafe fn run(self, isa: Isa, scratch: &mut [f32]) {
         // SAFETY: the caller's promise.
         unsafe {
-            if self.m <= vector::FEW_ROWS {
+            if self.m <= FEW_ROWS {
                 vector::run(self, isa, scratch)
             } else {
                 self.run_blocked(isa, scratch)
@@ -92,12 +93,14 @@ impl Product {
         let Product { m, n, k, mut a, c, add, .. } = self;
         let cached = m * (k + n) <= CACHED_FLOATS;
         let strip_bytes = if cached { 0 } else { micro.rows * k * size_of::<f32>() };
+        // Each tile of a strip prefetches an equal share of the next strip.
         let share = (strip_bytes / n.div_ceil(micro.cols)).next_multiple_of(CACHE_LINE);
         for row in (0..m).step_by(micro.rows) {
             let next = a.address.plus(a_step * size_of::<f32>());
             for (index, col) in (0..n).step_by(micro.cols).enumerate() {
                 let (rows, cols) = (micro.rows.min(m - row), micro.cols.min(n - col));
                 let (tile, ahead) = (c.at(row, col), (next.plus(index * share), share));
+                // A panel has `k` floats for each of its columns, so this one starts at `col * k`.
                 // SAFETY: the tile lies in `c`, and the strip has as many rows.
                 unsafe { micro.multiply([rows, cols, k], a, &panels[col * k..], tile, add, ahead) };
             }

@@ -5,9 +5,11 @@
 use std::array::from_fn;
 use std::marker::PhantomData;
 
-use super::vector::FEW_ROWS;
 use super::view::View;
 use crate::simd::{Element, Loop, Simd, WIDTH};
+
+/// Up to this many rows, packing does not pay.
+pub const FEW_ROWS: usize = 16;
 
 /// How many rows, or columns, of the matrix are read side by side, to keep the memory busy. They
 /// lie far apart, which makes each a stream of its own to the processor's prefetcher.
@@ -145,6 +147,7 @@ impl<E: Element> Loop for ByColumns<'_, E> {
         let ByColumns(mut block) = self;
         assert!(block.b.transposed);
         let m = block.factors.len() / block.depth.div_ceil(WIDTH);
+        // One column from each of `COLUMNS` equal parts. `dot` drops those past the last.
         let gap = block.n.div_ceil(COLUMNS);
         for column in 0..gap {
             let columns = from_fn(|i| column + i * gap);
@@ -165,6 +168,7 @@ impl<E: Element> Loop for ByRows<'_, E> {
         let ByRows(mut block) = self;
         assert!(!block.b.transposed);
         block.sums.fill(0.0);
+        // One row from each of `ROWS` equal parts, and then the rest one by one.
         let gap = block.depth / ROWS;
         for row in 0..gap {
             block.add_rows::<S, ROWS>(simd, from_fn(|i| row + i * gap));

@@ -4,13 +4,10 @@ use half::{bf16, f16};
 use rushlight_ir::DType;
 
 use super::product::Product;
-use super::streaming::{Block, ByColumns, ByRows};
+use super::streaming::{Block, ByColumns, ByRows, FEW_ROWS};
 use crate::isa::Isa;
 use crate::simd::{self, Element, WIDTH};
 use crate::workers::{carve, carved};
-
-/// Up to this many rows, packing does not pay.
-pub const FEW_ROWS: usize = 16;
 
 /// The terms that are summed before they join the result.
 const DEPTH: usize = 4096;
@@ -44,6 +41,7 @@ unsafe fn run_on<E: Element>(product: Product, isa: Isa, scratch: &mut [f32]) {
     for first in (0..k).step_by(DEPTH) {
         let depth = DEPTH.min(k - first);
         let factors = &mut factors[..m * depth.next_multiple_of(WIDTH)];
+        // In a transposed `a`, each element of a row lies in a line of its own.
         let run_len = if a.transposed { 1 } else { depth };
         for (row, factors) in factors.chunks_exact_mut(depth.next_multiple_of(WIDTH)).enumerate() {
             factors[depth..].fill(0.0);

@@ -18,10 +18,14 @@ pub struct View {
 }
 
 impl View {
+    /// The matrix whose rows start at `address`, `pitch` elements apart.
+    pub fn rows(address: Address, dtype: DType, pitch: usize) -> View {
+        View { address, dtype, transposed: false, pitch }
+    }
+
     /// The rows of `values`, which the view may both read and write.
     pub fn of(values: &mut [f32], pitch: usize) -> View {
-        let address = Address(values.as_mut_ptr().cast());
-        View { address, dtype: DType::F32, transposed: false, pitch }
+        View::rows(Address(values.as_mut_ptr().cast()), DType::F32, pitch)
     }
 
     pub fn transpose(self) -> View {

@@ -82,6 +82,8 @@ impl Simd for Avx2 {
         // SAFETY: as in `splat`.
         unsafe {
             let bits: __m256i = cast(vector);
+            // Adding just under half of the last place that is kept, and 1 more if that place is
+            // odd, rounds to nearest even.
             let is_odd = _mm256_and_si256(_mm256_srli_epi32::<16>(bits), _mm256_set1_epi32(1));
             let raised =
                 _mm256_add_epi32(_mm256_add_epi32(bits, _mm256_set1_epi32(0x7fff)), is_odd);
@@ -104,8 +106,11 @@ impl Simd for Avx2 {
         const BY_BYTE: [u8; 16] = [0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15];
         // SAFETY: as in `splat`.
         unsafe {
+            // Within each run of four entries, word `i` gathers their bytes `i`.
             let first = _mm256_shuffle_epi8(cast(first), cast([BY_BYTE; 2]));
             let second = _mm256_shuffle_epi8(cast(second), cast([BY_BYTE; 2]));
+            // The four runs' words for one byte come together: bytes 0 and 1 in `low`, 2 and 3 in
+            // `high`.
             let order = _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7);
             let low = _mm256_permutevar8x32_epi32(_mm256_unpacklo_epi32(first, second), order);
             let high = _mm256_permutevar8x32_epi32(_mm256_unpackhi_epi32(first, second), order);
@@ -145,6 +150,7 @@ unsafe fn entries<const IS_BF16: bool>(table: &Table, codes: __m256i) -> [__m256
             let plane = _mm256_broadcastsi128_si256(cast(planes[byte]));
             bytes[byte] = _mm256_shuffle_epi8(plane, codes);
         }
+        // Two rounds of interleaving put the four bytes of each float side by side again.
         let [a, b, c, d] = bytes;
         let low = [_mm256_unpacklo_epi8(a, b), _mm256_unpackhi_epi8(a, b)];
         let high = [_mm256_unpacklo_epi8(c, d), _mm256_unpackhi_epi8(c, d)];

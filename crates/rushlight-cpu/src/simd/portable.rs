@@ -98,6 +98,8 @@ impl Simd for Portable {
 fn widen(value: f16) -> f32 {
     const SMALLEST: f32 = f16::MIN_POSITIVE_SUBNORMAL.to_f32_const();
     let (sign, size) = (u32::from(value.to_bits() & 0x8000), u32::from(value.to_bits() & 0x7fff));
+    // The fraction moves up by 13 bits, and the exponent's bias grows from 15 to 127. Infinity and
+    // NaN need twice that growth to fill the wider exponent. Below 0x400, an f16 is subnormal.
     let normal = (size << 13) + if size >= 0x7c00 { 0x7000_0000 } else { 0x3800_0000 };
     let subnormal = (size as i32 as f32 * SMALLEST).to_bits();
     f32::from_bits(sign << 16 | if size < 0x400 { subnormal } else { normal })
