@@ -25,21 +25,20 @@ mod answer;
 mod bench;
 mod data;
 mod errors;
-mod evaluate;
 mod events;
 mod feed;
 mod grading;
+mod inference;
 mod measures;
 mod memory;
 mod objective;
 pub mod objectives;
 mod order;
-mod predict;
 mod preview;
-mod questions;
 mod report;
 mod run_folder;
 mod sample;
+mod scorer;
 mod settings;
 mod speed;
 mod step;
@@ -52,8 +51,8 @@ pub use bench::{BenchReport, BenchSettings, bench_train};
 #[doc(hidden)]
 pub use bench::{SaveReport, TimerReport, bench_save, bench_timer};
 pub use data::{Columns, Reading, Record};
-pub use evaluate::{EvalSettings, evaluate};
 pub use events::{Event, Metrics};
+pub use inference::{EvalSettings, Prediction, evaluate, predict};
 pub use measures::{Confusion, Evaluation, LabelFigures, Measure};
 pub use memory::MemoryPlan;
 pub use objective::{
@@ -61,7 +60,6 @@ pub use objective::{
     WholeStep,
 };
 pub use objectives::Task;
-pub use predict::{Prediction, predict};
 pub use preview::{Example, Preview, Span, preview, preview_among, preview_on};
 pub use report::{
     AnsweredPrompt, GradedAnswer, MemoryFigures, SpeedFigures, Status, Summary, compare_runs,

@@ -6,7 +6,6 @@ use rushlight::Result;
 use rushlight_models::{CausalLm, Chat, GenerateSettings, Message};
 
 use crate::Trained;
-use crate::task::Preprocessor;
 
 const DEFAULT_PROMPT: &str = "The";
 
@@ -20,9 +19,7 @@ impl Trained {
         prompt: Option<&str>,
         settings: &GenerateSettings,
     ) -> Result<Option<String>> {
-        let (Some(model), Some(Preprocessor::Tokenizer(tokenizer))) =
-            (self.model::<CausalLm>(), &self.model.preprocessor)
-        else {
+        let Some((model, tokenizer)) = self.model::<CausalLm>().zip(self.model.tokenizer()) else {
             return Ok(None);
         };
         let mut ids = match (&self.model.first_prompt, prompt) {

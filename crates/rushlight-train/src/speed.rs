@@ -55,7 +55,8 @@ impl Stopwatch {
     pub fn time<T>(&mut self, step: usize, submit: impl FnOnce() -> Result<T>) -> Result<T> {
         self.timer.start(SECTION, step as u64)?;
         let submitted = submit()?;
-        self.timer.stop().map(|()| submitted)
+        self.timer.stop()?;
+        Ok(submitted)
     }
 
     /// The mean of the times that have arrived.
@@ -69,11 +70,11 @@ impl Stopwatch {
         self.work.all += work.all;
         self.work.real += work.real;
         self.writing += writing.unwrap_or_default();
-        let elapsed = self.start.elapsed();
+        let (elapsed, device_time) = (self.start.elapsed(), self.device_time());
         Speed {
             step_time: elapsed.div_f64(self.steps as f64),
             // The device's clock sees only the training.
-            device_time: self.device_time().filter(|_| writing.is_none()),
+            device_time: if writing.is_none() { device_time } else { None },
             writing_time: writing.map(|_| self.writing.div_f64(self.steps as f64)),
             items_per_second: self.work.real as f64 / elapsed.as_secs_f64(),
             filler: 1.0 - self.work.real as f64 / self.work.all.max(1) as f64,

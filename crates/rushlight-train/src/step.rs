@@ -8,8 +8,8 @@ use rushlight::optim::{Accumulator, AdamW, LossScale};
 use rushlight::{
     DType, Draft, Gradients, Readback, Result, Tensor, Variable, autocast, autocast_fp8, on_host,
 };
+use serde::{Deserialize, Serialize};
 
-use crate::memory::OptimizerOnHost;
 use crate::settings::Sharded;
 use crate::task::{Batch, Model, StepInput};
 use crate::{Loss, TrainSettings};
@@ -36,6 +36,16 @@ impl Stepping {
     pub fn in_precision<T>(self, record: impl FnOnce() -> T) -> T {
         if self.is_fp8 { autocast_fp8(record) } else { autocast(self.dtype, record) }
     }
+}
+
+/// What of the optimizer waits on the host.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, PartialOrd, Serialize)]
+pub(crate) enum OptimizerOnHost {
+    #[default]
+    Nothing,
+    Moments,
+    /// The sums of the gradients too.
+    All,
 }
 
 pub(crate) struct Stepper<'a> {
@@ -99,7 +109,7 @@ impl<'a> Stepper<'a> {
             output_sums,
             optimizer,
             accumulator: on_host(offloaded == OptimizerOnHost::All, || Accumulator::new(model))?,
-            scale: (dtype == DType::F16).then(|| LossScale::new(model.device())).transpose()?,
+            scale: if dtype == DType::F16 { Some(LossScale::new(model.device())?) } else { None },
             stepping,
             updates_apart: false,
             parallel,
@@ -180,7 +190,7 @@ impl<'a> Stepper<'a> {
         if batches.is_empty() {
             self.add_nothing()?;
         }
-        let last = batches.pop_if(|_| !self.updates_apart);
+        let last = if self.updates_apart { None } else { batches.pop() };
         for batch in batches {
             device.step(|| self.accumulator.add(gradients(batch)))?;
         }

@@ -249,7 +249,8 @@ impl<'a> Workload<'a> {
         let profiler = Profiler::start(self.job.model.device())?.modules(&self.job.model)?;
         self.timed(steps)?;
         let profile = profiler.finish()?;
-        trace_file::write(trace, &profile).map(|()| profile)
+        trace_file::write(trace, &profile)?;
+        Ok(profile)
     }
 
     /// Saves a checkpoint from an idle device, as the trainer does, and takes steps until it is whole.
@@ -265,7 +266,8 @@ impl<'a> Workload<'a> {
         thread::scope(|scope| {
             let written = scope.spawn(|| checkpoints.wait().map(|()| start.elapsed()));
             // A CPU ends each step as it is submitted, so none can be kept queued.
-            let mut queued = (!is_cpu(self.job.model.device())).then(|| self.step()).transpose()?;
+            let mut queued =
+                if is_cpu(self.job.model.device()) { None } else { Some(self.step()?) };
             let group = self.group;
             let mut take_group = || match &mut queued {
                 Some(queued) => self.advance(queued, group).map(drop),
@@ -278,7 +280,9 @@ impl<'a> Workload<'a> {
                 steps += group;
             }
             let hold_up = delay(steps).max(first_hold_up);
-            queued.map(Outcome::wait).transpose()?;
+            if let Some(queued) = queued {
+                Outcome::wait(queued)?;
+            }
             let write_time = written.join().expect("waiting does not panic")?;
             Ok(SaveReport { hold_up, first_hold_up, steps, write_time })
         })

@@ -15,7 +15,7 @@ use crate::settings::Sharded;
 use crate::step::Stepping;
 use crate::task::{
     Bounds, Model, Packer, Set, Share, StepInput, check_fp8, check_rows, check_shape,
-    check_trainable, for_training,
+    check_trainable, for_training, fp8_layers,
 };
 use crate::{Examples, Loss, Objective, PassRows, Reader, Start, Unit, trace_file};
 
@@ -47,7 +47,9 @@ pub(super) struct RandomJob {
 
 impl RandomJob {
     pub fn new(config: &ModelConfig, settings: &BenchSettings, device: &Device) -> Result<Self> {
-        settings.profile.as_deref().map_or(Ok(()), |trace| trace_file::check(trace, device))?;
+        if let Some(trace) = &settings.profile {
+            trace_file::check(trace, device)?;
+        }
         let mut config = config.clone().dropout(0.0);
         if matches!(config.kind(), ModelKind::TokenClassifier | ModelKind::Embedder) {
             config = config.with_kind(ModelKind::TextClassifier)?;
@@ -58,8 +60,7 @@ impl RandomJob {
         let rows = RandomRows::new(&config, settings, device)?;
         let dtype = settings.dtype.unwrap_or_else(|| device.info().fastest_dtype());
         check_fp8(settings.fp8, dtype, device)?;
-        let config =
-            config.four_bits(settings.four_bits).fp8_layers(crate::task::fp8_layers(settings.fp8));
+        let config = config.four_bits(settings.four_bits).fp8_layers(fp8_layers(settings.fp8));
         check_trainable(&config, settings.lora.as_ref())?;
         let config = &for_training(config, settings.lora.as_ref(), dtype);
         let stepping =

@@ -44,7 +44,7 @@ fn compare(workload: &mut Workload<'_>, rounds: usize) -> Result<TimerReport> {
         // A GPU at its power limit swings its clock, and a regular order could swing along.
         let first = random(0, round).is_multiple_of(2);
         for is_timed in [first, !first] {
-            workload.stopwatch = stopwatch.take_if(|_| is_timed);
+            workload.stopwatch = if is_timed { stopwatch.take() } else { None };
             pair[usize::from(is_timed)] = workload.timed(workload.group)?.0.as_secs_f64();
             stopwatch = stopwatch.or(workload.stopwatch.take());
         }

@@ -74,25 +74,19 @@ impl Answers {
                 Content::Words { words, tags: tags.collect::<Result<_>>()? }
             }
             Layout::Similar { anchor, positive, negatives } => {
+                let one_or_more = |column| match row.get(column) {
+                    Some(Value::Array(_)) => record::texts(row, column).map_err(malformed),
+                    _ => Ok(vec![text(column)?]),
+                };
                 let mut texts = vec![text(anchor)?];
-                match row.get(positive) {
-                    Some(Value::Array(_)) => {
-                        texts.extend(record::texts(row, positive).map_err(malformed)?)
-                    }
-                    _ => texts.push(text(positive)?),
-                }
+                texts.extend(one_or_more(positive)?);
                 if texts.len() != 2 {
                     return Err(malformed(format!(
                         "{positive:?} must hold one text; give each positive a row"
                     )));
                 }
                 for column in negatives.iter().filter(|column| record::is_filled(row, column)) {
-                    match row.get(column) {
-                        Some(Value::Array(_)) => {
-                            texts.extend(record::texts(row, column).map_err(malformed)?)
-                        }
-                        _ => texts.push(text(column)?),
-                    }
+                    texts.extend(one_or_more(column)?);
                 }
                 if texts.len() > limits::NEGATIVES + 2 {
                     return Err(malformed(format!(
@@ -146,7 +140,9 @@ impl Answers {
         let mut applying = Vec::new();
         for (name, applies) in named.into_iter().filter(|(name, _)| !name.trim().is_empty()) {
             let index = self.count(&name, column, file, row.number, applies.into())?;
-            applying.extend(applies.then_some(index));
+            if applies {
+                applying.push(index);
+            }
         }
         applying.sort_unstable();
         Ok(Some((0, applying)))

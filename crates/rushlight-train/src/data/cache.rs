@@ -25,9 +25,9 @@ pub(super) type Build<'a> = &'a mut dyn FnMut(&mut dyn Write) -> Result<()>;
 pub(super) fn store(key: u128, data_bytes: u64, build: Build<'_>) -> Result<Store> {
     let chosen = std::env::var_os("RUSHLIGHT_CACHE").filter(|value| !value.is_empty());
     let root = chosen.map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("rushlight")));
-    match root.filter(|_| data_bytes >= CACHED_FROM_BYTES) {
-        Some(root) => cached(&root.join("tokens"), key, build),
-        None => temporary(build),
+    match root {
+        Some(root) if data_bytes >= CACHED_FROM_BYTES => cached(&root.join("tokens"), key, build),
+        _ => temporary(build),
     }
 }
 
@@ -62,7 +62,8 @@ fn cached(folder: &Path, key: u128, build: Build<'_>) -> Result<Store> {
     // On a shared disk, the lock may not hold between machines.
     let create = |path: &Path| File::options().read(true).write(true).create_new(true).open(path);
     let open = || tempfile::Builder::new().suffix(".partial").make_in(folder, create);
-    let Some(mut file) = is_locked.then(open).and_then(io::Result::ok) else {
+    let file = if is_locked { open().ok() } else { None };
+    let Some(mut file) = file else {
         log::warn!(
             "cannot keep the tokens in {}; set RUSHLIGHT_CACHE to another folder",
             folder.display()

@@ -68,7 +68,8 @@ pub(super) fn enough_of<'a>(text: &'a str, most: usize, tokenizer: &Tokenizer) -
         }
         bytes *= 4;
     }
-    require_memory(text.len()).map(|()| text)
+    require_memory(text.len())?;
+    Ok(text)
 }
 
 /// Refuses to tokenize this many bytes at once where that could abort the process.

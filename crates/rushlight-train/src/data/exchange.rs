@@ -4,7 +4,7 @@ use rushlight::Result;
 use rushlight_models::{Chat, ChatTokens, Tokenizer, Unused};
 
 use super::columns::{Layout, Turns};
-use super::item::Encoded;
+use super::encoded::Encoded;
 use super::store::{SCORED, SECOND, STARTS};
 use super::table::Row;
 use super::version_1::FormerChat;
@@ -33,10 +33,12 @@ impl Exchange {
         tokenizer: &Tokenizer,
     ) -> Result<Self, String> {
         let today = Self::of_today(row, layout, reading, tokenizer);
-        match reading.is_version_1.then(|| FormerChat::of(row, layout)).flatten() {
-            Some(former) => Ok(Self::Former(former, today.ok().map(Box::new))),
-            None => today,
+        if reading.is_version_1
+            && let Some(former) = FormerChat::of(row, layout)
+        {
+            return Ok(Self::Former(former, today.ok().map(Box::new)));
         }
+        today
     }
 
     fn of_today(

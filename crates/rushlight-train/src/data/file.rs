@@ -14,8 +14,8 @@ use xxhash_rust::xxh3::Xxh3;
 use super::Reading;
 use super::encoding::{self, Check};
 use super::listing::Entry;
-use super::packing::{self, COMPRESSIONS};
-use super::table::Shape;
+use super::packing::{self, extension, is_compressed};
+use super::shape::Shape;
 use crate::errors::{cannot, invalid};
 
 const BLOCK_BYTES: usize = 64 << 10;
@@ -40,12 +40,6 @@ impl Format {
             _ => Self::Text,
         }
     }
-}
-
-/// The extension in lower case, looking past that of a compression.
-pub(crate) fn extension(path: &Path) -> String {
-    let last = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    if COMPRESSIONS.contains(&last.as_str()) { extension(&path.with_extension("")) } else { last }
 }
 
 /// A file that has been read through once.
@@ -100,7 +94,9 @@ impl DataFile {
             read.map_err(|error| file.unreadable(error))?;
             if is_text {
                 check.add(&block);
-                as_utf_8.iter_mut().for_each(|check| check.add(&block));
+                if let Some(as_utf_8) = &mut as_utf_8 {
+                    as_utf_8.add(&block);
+                }
             }
             if block.is_empty() {
                 break;
@@ -134,8 +130,7 @@ impl DataFile {
 
     /// Whether it is compressed, or in an archive.
     pub fn is_packed(&self) -> bool {
-        let last = self.path.extension().unwrap_or_default();
-        self.entry.is_in_archive() || COMPRESSIONS.iter().any(|it| last.eq_ignore_ascii_case(it))
+        self.entry.is_in_archive() || is_compressed(&self.path)
     }
 
     pub fn raw(&self) -> Result<File> {

@@ -24,7 +24,9 @@ pub(crate) fn files_under(folder: &Path) -> Result<Vec<PathBuf>> {
             return false;
         }
         let skip = entry.depth() > 0 && is_hidden(entry.path());
-        hidden.extend(skip.then(|| entry.path().to_owned()));
+        if skip {
+            hidden.push(entry.path().to_owned());
+        }
         !skip
     }) {
         match entry {

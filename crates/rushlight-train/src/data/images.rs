@@ -9,9 +9,9 @@ use rayon::prelude::*;
 use rushlight::Result;
 use rushlight_models::ImagePreprocessor;
 
-use super::file::extension;
 use super::folder::{first_and_count, warn_skipped};
 use super::labels::{Label, canonical};
+use super::packing::extension;
 use super::store::Summing;
 use super::{Entry, Listing, Reading};
 use crate::Event;
@@ -95,7 +95,10 @@ pub(crate) fn check(
     let (mut checksums, mut broken, mut done) = (Vec::new(), Vec::new(), 0);
     for part in images.chunks(CHECKED_AT_ONCE) {
         for checked in part.par_iter().map(check).collect::<Vec<_>>() {
-            checked.map_or_else(|error| broken.push(error.to_string()), |sum| checksums.push(sum));
+            match checked {
+                Ok(checksum) => checksums.push(checksum),
+                Err(error) => broken.push(error.to_string()),
+            }
         }
         done += part.len();
         on_event(Event::CheckingImages { done, total: images.len() });

@@ -1,13 +1,14 @@
 //! A row, or a piece of a document, and the tokens that it becomes.
 
 use rushlight::Result;
-use rushlight_models::{ChatRows, Tokenizer};
+use rushlight_models::Tokenizer;
 
-use super::Encoding;
 use super::documents::{self, Piece};
+use super::encoded::{Encoded, Encoding};
 use super::exchange::Exchange;
 use super::file::DataFile;
-use super::store::{LABEL, SCORED, SECOND, STARTS, Tally};
+use super::store::{LABEL, SCORED, SECOND, STARTS};
+use super::tally::Tally;
 use crate::errors::invalid;
 
 /// About as much of a long chat is tokenized, for each token that is kept.
@@ -58,18 +59,6 @@ pub(super) struct Item<'a> {
     pub content: Content,
 }
 
-#[derive(Default)]
-pub(super) struct Encoded {
-    pub tokens: Vec<u32>,
-    pub was_cut: bool,
-    /// Whether it is a preference between two answers with the same tokens.
-    pub is_alike: bool,
-    /// What else there is to say of an exchange.
-    pub about: ChatRows,
-    /// For a run of version 1, the tokens that that version gave the exchange.
-    pub former: Option<Vec<u32>>,
-}
-
 impl Item<'_> {
     pub fn count_if(&self, counts: bool, tally: &mut Tally) {
         if counts {
@@ -87,7 +76,9 @@ impl Item<'_> {
                     let has_end = !self.file.is_version_1
                         && piece.text.trim_end().ends_with(&tokenizer.decode(&[end])?);
                     tokens.extend(tokenizer.closing_ids());
-                    tokens.extend((!has_end).then_some(end));
+                    if !has_end {
+                        tokens.push(end);
+                    }
                 }
                 Ok(Encoded { tokens, ..Encoded::default() })
             }
@@ -139,9 +130,10 @@ fn encode_texts(
     };
     if tokens.is_empty() {
         // A decoder's tokenizer may put nothing around an empty text.
-        let end = tokenizer.eos_token().filter(|_| text.trim().is_empty());
-        tokens
-            .push(end.ok_or_else(|| invalid("the model's tokenizer finds no tokens in the text"))?);
+        match tokenizer.eos_token() {
+            Some(end) if text.trim().is_empty() => tokens.push(end),
+            _ => return Err(invalid("the model's tokenizer finds no tokens in the text")),
+        }
     }
     Ok(Encoded { tokens, was_cut, ..Encoded::default() })
 }

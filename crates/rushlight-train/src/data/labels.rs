@@ -7,9 +7,8 @@ use std::path::Path;
 use rushlight::Result;
 use unicode_normalization::UnicodeNormalization;
 
-use super::columns::{listed, suggestion};
 use super::{Reading, Task};
-use crate::errors::invalid;
+use crate::errors::{invalid, listed, suggestion};
 
 /// What pandas, databases and spreadsheets write where a value is missing.
 const PLACEHOLDERS: [&str; 12] = [
@@ -103,7 +102,9 @@ pub(crate) fn classes(
 ) -> Result<Vec<String>> {
     let named = labels.iter().find(|it| it.number.is_some() && number(&it.name).is_none());
     let bare = labels.iter().find(|it| it.number.is_none() && it.name.parse::<usize>().is_ok());
-    if let Some((named, bare)) = named.zip(bare).filter(|_| !reading.is_version_1) {
+    if !reading.is_version_1
+        && let Some((named, bare)) = named.zip(bare)
+    {
         return Err(invalid(format_args!(
             "{}: the label {} is a number, but {} has named classes such as {:?}; give all sources the same labels",
             bare.place, bare.name, named.place, named.name
@@ -111,10 +112,10 @@ pub(crate) fn classes(
     }
     let mut names = if reading.is_version_1 {
         labels.iter().map(|label| label.name.clone()).collect()
-    } else if reading.task == Some(Task::Classify) || task != Task::Classify {
-        merged(labels)
     } else {
-        check_are_classes(labels)?;
+        if task == Task::Classify && reading.task != Some(Task::Classify) {
+            check_are_classes(labels)?;
+        }
         merged(labels)
     };
     if names.is_empty() {
@@ -145,7 +146,9 @@ fn merged(labels: &[Label]) -> Vec<String> {
         let name = visible(&label.name);
         let key = if name.chars().count() == 1 { name } else { essence(&name) };
         let class: &Label = classes.entry(key).or_insert(label);
-        variants.extend((class.name != label.name).then_some((label, class)));
+        if class.name != label.name {
+            variants.push((label, class));
+        }
     }
     if let Some((Label { name, place, .. }, class)) = variants.first() {
         let more = match variants.len() - 1 {

@@ -7,7 +7,7 @@ use rushlight::Result;
 use tempfile::TempDir;
 
 use super::folder::files_under;
-use super::{packing, shown};
+use super::packing;
 use crate::errors::cannot;
 
 /// A file, or some of those in a folder or an archive, by sorted path.
@@ -84,6 +84,11 @@ impl Listing {
         self.sources.iter_mut().for_each(|source| source.retain(keeps));
         self.sources.retain(|source| !source.entries.is_empty());
     }
+}
+
+/// The sources as one name for messages.
+pub(crate) fn shown<'a>(names: impl IntoIterator<Item = &'a PathBuf>) -> PathBuf {
+    Vec::from_iter(names.into_iter().map(|name| name.as_os_str())).join(" + ".as_ref()).into()
 }
 
 fn members(path: &Path, within: &Path) -> Result<Vec<Entry>> {

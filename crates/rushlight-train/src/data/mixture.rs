@@ -6,13 +6,15 @@ use std::path::{Path, PathBuf};
 use rushlight::Result;
 
 use super::columns::{Layout, Purpose};
-use super::file::{DataFile, Format, extension, not_text};
+use super::file::{DataFile, Format, not_text};
 use super::folder::warn_skipped;
 use super::listing::Listing;
 use super::names::{is_by_product, is_description, is_prose, stem};
+use super::packing::extension;
+use super::shape::Shape;
 use super::sniff::Start;
 use super::source::{Part, Source};
-use super::table::{self, Shape, same_name};
+use super::table::{self, same_name};
 use super::{Reading, Task};
 
 const UNREAD_TABLES: [&str; 13] = [
@@ -221,7 +223,10 @@ impl Source {
             bytes(texts.iter().filter(is_content)) >= bytes(tables.iter().filter(is_content));
         if tables.is_empty() || (takes_documents && outweigh) {
             texts.into_iter().try_for_each(|file| self.add(file, reading))?;
-            tables.into_iter().for_each(|file| drop(self.add(file, reading)));
+            for file in tables {
+                // That version passed over a table without text.
+                self.add(file, reading).ok();
+            }
             return Ok(());
         }
         for file in tables.into_iter().chain(texts).filter(|file| is_content(&file)) {

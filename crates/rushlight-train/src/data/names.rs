@@ -2,8 +2,8 @@
 
 use std::path::Path;
 
-use super::file::{Format, extension};
-use super::packing::COMPRESSIONS;
+use super::file::Format;
+use super::packing::{extension, is_compressed};
 
 /// The stems of the files that describe a data set.
 const DESCRIPTIONS: [&str; 11] = [
@@ -114,7 +114,9 @@ fn words(name: &str) -> Vec<String> {
         if !c.is_alphabetic() || (c.is_uppercase() && spaced.ends_with(char::is_lowercase)) {
             spaced.push(' ');
         }
-        spaced.extend(c.is_alphabetic().then_some(c));
+        if c.is_alphabetic() {
+            spaced.push(c);
+        }
     }
     let spaced =
         spaced.to_lowercase().replace("hold out", "holdout").replace("held out", "heldout");
@@ -127,8 +129,7 @@ pub(super) fn stem(path: &Path) -> String {
 }
 
 fn spelled_stem(path: &Path) -> String {
-    let last = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
-    if COMPRESSIONS.contains(&last.as_str()) {
+    if is_compressed(path) {
         return spelled_stem(&path.with_extension(""));
     }
     path.file_stem().unwrap_or_default().to_string_lossy().into_owned()

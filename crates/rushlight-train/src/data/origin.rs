@@ -34,7 +34,10 @@ pub(crate) struct HubName<'a> {
 impl<'a> HubName<'a> {
     /// A file of that very name comes first.
     pub fn of(name: &'a Path) -> Option<Self> {
-        let rest = name.to_str()?.strip_prefix(PREFIX).filter(|_| !name.exists())?;
+        let rest = name.to_str()?.strip_prefix(PREFIX)?;
+        if name.exists() {
+            return None;
+        }
         let rest = rest.strip_prefix("//datasets/").unwrap_or(rest);
         let (rest, split) =
             rest.split_once(':').map_or((rest, None), |(rest, split)| (rest, Some(split)));
@@ -58,17 +61,19 @@ impl<'a> HubName<'a> {
         let splits = data_set.splits(self.subset.or(reading.subset.as_deref()))?;
         let first_of =
             |names: &[&str]| names.iter().find_map(|name| splits.iter().find(|it| it.0 == *name));
-        let only = || splits.first().filter(|_| splits.len() == 1);
-        let named =
-            self.split.or(reading.split.as_deref().filter(|_| !matches!(purpose, Use::Validation)));
+        let only = if let [only] = &splits[..] { Some(only) } else { None };
+        let named = match purpose {
+            Use::Validation => self.split,
+            _ => self.split.or(reading.split.as_deref()),
+        };
         let chosen = match (named, purpose) {
             (Some(split), _) => first_of(&[split]),
             (_, Use::Training { .. }) => {
                 let is_held_out = first_of(&VALIDATION).or(first_of(&TEST)).is_some();
-                first_of(&["train"]).or(only().filter(|_| !is_held_out))
+                first_of(&["train"]).or(if is_held_out { None } else { only })
             }
-            (_, Use::Validation) => first_of(&VALIDATION).or(first_of(&TEST)).or_else(only),
-            (_, Use::Test) => first_of(&TEST).or(first_of(&VALIDATION)).or_else(only),
+            (_, Use::Validation) => first_of(&VALIDATION).or(first_of(&TEST)).or(only),
+            (_, Use::Test) => first_of(&TEST).or(first_of(&VALIDATION)).or(only),
         };
         let Some(chosen) = chosen else {
             let names = Vec::from_iter(splits.iter().map(|(name, _)| name.as_str())).join(", ");
@@ -87,7 +92,7 @@ impl<'a> HubName<'a> {
             remark: &format!("reading the split {}{beside}", chosen.0),
         });
 
-        let mut list = |files: &[String]| {
+        let mut list = |files: &[String]| -> Result<Listing> {
             let mut fetch = |file: &String| {
                 data_set.fetch(file, &mut |download| on_event(Event::Downloading { download }))
             };
@@ -97,10 +102,11 @@ impl<'a> HubName<'a> {
                 ..Listing::joined(listings.collect::<Result<_>>()?)
             })
         };
-        let lists: [Result<Listing>; 2] =
-            [list(&chosen.1), list(validation.map_or(&[], |it| &it.1))];
-        let [training, validation] = lists;
-        Ok(Sets { training: training?, validation: validation?, test: Listing::joined(Vec::new()) })
+        Ok(Sets {
+            training: list(&chosen.1)?,
+            validation: list(validation.map_or(&[], |it| &it.1))?,
+            test: Listing::joined(Vec::new()),
+        })
     }
 }
 
@@ -116,9 +122,4 @@ pub(crate) fn check_sources<'a>(
         ));
     }
     Ok(())
-}
-
-/// The sources as one name for messages.
-pub(crate) fn shown<'a>(names: impl IntoIterator<Item = &'a PathBuf>) -> PathBuf {
-    Vec::from_iter(names.into_iter().map(|name| name.as_os_str())).join(" + ".as_ref()).into()
 }

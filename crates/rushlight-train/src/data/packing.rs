@@ -7,12 +7,25 @@ use std::path::{Component, Path};
 use tempfile::TempDir;
 use zip::ZipArchive;
 
-use super::file::extension;
 use super::limits;
 
-pub(super) const COMPRESSIONS: [&str; 6] = ["gz", "gzip", "zst", "zstd", "xz", "bz2"];
+const COMPRESSIONS: [&str; 6] = ["gz", "gzip", "zst", "zstd", "xz", "bz2"];
 /// Four times what `xz -9` asks for.
 const XZ_KIB: u32 = 256 << 10;
+
+/// Whether `path` ends in the extension of a compression.
+pub(super) fn is_compressed(path: &Path) -> bool {
+    let last = path.extension().unwrap_or_default();
+    COMPRESSIONS.iter().any(|it| last.eq_ignore_ascii_case(it))
+}
+
+/// The extension in lower case, looking past that of a compression.
+pub(super) fn extension(path: &Path) -> String {
+    if is_compressed(path) {
+        return extension(&path.with_extension(""));
+    }
+    path.extension().unwrap_or_default().to_string_lossy().to_lowercase()
+}
 
 /// The bytes of `file`, unpacked if they start like those of a compression.
 pub(super) fn unpacked(file: File) -> io::Result<Box<dyn Read>> {

@@ -1,7 +1,5 @@
 //! Takes a row of preferences apart into its answers, each of which is then read as any chat is.
 
-use std::ops::ControlFlow;
-
 use serde_json::Value;
 
 use super::columns::{Layout, Turns, judgement_among};
@@ -229,11 +227,7 @@ impl Source {
             let wanted = Wanted { likely: &self.likely, needed: &[label], spare: &[] };
             table::read(&part.file, wanted, &mut |row| {
                 found = row.get(label).map_or(found, boolean);
-                Ok(if found == Some(true) {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                })
+                Ok(table::read_on_if(found == Some(true)))
             })?;
             if found != Some(true) {
                 break;

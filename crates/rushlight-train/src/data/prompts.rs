@@ -10,8 +10,8 @@ use super::columns::{Layout, Turns, is_answer, judgement_among};
 use super::file::DataFile;
 use super::other_columns::OtherColumns;
 use super::preferred::refuse_bad_answer;
-use super::store::Tally;
 use super::table::{self, Row, Wanted, same_name};
+use super::tally::Tally;
 use super::tokenize::ID;
 use super::unused::UnusedParts;
 use super::{Source, Task, record};
@@ -121,53 +121,53 @@ impl Source {
             // A label beside the answer that a built-in grader goes by.
             let has_own = matches!(layout, Layout::Chat { .. } | Layout::Completion { .. })
                 && right.is_none_or(|right| layout.columns().contains(&right));
-            let label = judgement_among(&part.names, &self.reading).ok().flatten().filter(|it| {
-                has_own
-                    && !keeps_cells
-                    && !matches!(picked, Picked::All)
-                    && !layout.columns().contains(&&**it)
-            });
+            let takes_all = matches!(picked, Picked::All);
+            let label = if has_own && !keeps_cells && !takes_all {
+                let label = judgement_among(&part.names, &self.reading).ok().flatten();
+                label.filter(|label| !layout.columns().contains(&label.as_str()))
+            } else {
+                None
+            };
             needed.extend(label.as_deref());
             let mut others = OtherColumns::new(self, part, layout, &needed);
             let spare =
                 if keeps_cells { names.collect() } else { others.worth_reading(&mut unused) };
-            table::read(
-                file,
-                Wanted { likely: &self.likely, needed: &needed, spare: &spare },
-                &mut |row| {
-                    if picked.ends_before(read) {
-                        return Ok(ControlFlow::Break(()));
+            let wanted = Wanted { likely: &self.likely, needed: &needed, spare: &spare };
+            table::read(file, wanted, &mut |row| {
+                if picked.ends_before(read) {
+                    return Ok(ControlFlow::Break(()));
+                }
+                read += 1;
+                if !picked.has(read - 1) {
+                    return Ok(ControlFlow::Continue(()));
+                }
+                others.count(&row, &mut unused);
+                refuse_bad_answer(&row, label.as_ref()).map_err(|it| file.at(row.number, it))?;
+                let mut rows = Vec::new();
+                if takes_all {
+                    rows.extend(row.empty_rows_before());
+                }
+                rows.push(row);
+                for row in rows {
+                    let mut prompt = self.prompt(&row, file, layout, tokenizer, &mut unused)?;
+                    let rendered = layout.as_rendered(&row, &self.reading, tokenizer);
+                    if !takes_all
+                        && let Layout::Rendered { .. } = rendered.as_ref().unwrap_or(layout)
+                    {
+                        prompt
+                            .take_rendered_answer(tokenizer)
+                            .map_err(|error| file.at(row.number, error))?;
                     }
-                    read += 1;
-                    if !picked.has(read - 1) {
-                        return Ok(ControlFlow::Continue(()));
+                    if let Some(column) = right {
+                        prompt.take_answer_from(row.get(column));
                     }
-                    others.count(&row, &mut unused);
-                    refuse_bad_answer(&row, label.as_ref())
-                        .map_err(|it| file.at(row.number, it))?;
-                    let takes_all = matches!(picked, Picked::All);
-                    for row in row.empty_rows_before().filter(|_| takes_all).chain([row]) {
-                        let mut prompt = self.prompt(&row, file, layout, tokenizer, &mut unused)?;
-                        let rendered = layout.as_rendered(&row, &self.reading, tokenizer);
-                        if !takes_all
-                            && matches!(
-                                rendered.as_ref().unwrap_or(layout),
-                                Layout::Rendered { .. }
-                            )
-                        {
-                            prompt
-                                .take_rendered_answer(tokenizer)
-                                .map_err(|error| file.at(row.number, error))?;
-                        }
-                        if let Some(column) = right {
-                            prompt.take_answer_from(row.get(column));
-                        }
-                        prompt.cells.extend(row.cells.into_iter().filter(|_| keeps_cells));
-                        prompts.push(prompt);
+                    if keeps_cells {
+                        prompt.cells.extend(row.cells);
                     }
-                    Ok(ControlFlow::Continue(()))
-                },
-            )?;
+                    prompts.push(prompt);
+                }
+                Ok(ControlFlow::Continue(()))
+            })?;
         }
         if let Picked::Only(_) = picked {
             return Ok(prompts);
@@ -205,7 +205,9 @@ impl Source {
         let malformed = |problem: String| file.at(row.number, problem);
         if let Some(side) = layout.sides(row).map_err(malformed)?.first() {
             let mut prompt = self.prompt(&side.row, file, &side.layout, tokenizer, unused)?;
-            prompt.answer.take_if(|_| !side.is_good);
+            if !side.is_good {
+                prompt.answer = None;
+            }
             return Ok(prompt);
         }
         let failed = |error: rushlight::Error| malformed(error.to_string());
@@ -223,7 +225,9 @@ impl Source {
                     Chat::from_json(json.clone(), &self.reading.ignore).map_err(failed)?;
                 let (answer, mut messages) = (chat.take_answer(), json["messages"].take());
                 if let Value::Array(messages) = &mut messages {
-                    messages.pop_if(|_| answer.is_some());
+                    if answer.is_some() {
+                        messages.pop();
+                    }
                     messages.iter_mut().for_each(record::give_usual_keys);
                 }
                 let asked = match (turns, &messages[0]["content"], &messages[1]) {
@@ -249,10 +253,10 @@ impl Source {
             }
             plain => {
                 let prompt = text(plain.columns()[0])?.unwrap_or_default();
-                let tokens = match is_templated {
-                    true => tokenizer
-                        .encode_chat_prompt(&Chat::new(vec![Message::new("user", &prompt)])),
-                    false => tokenizer.encode_completion_prompt(&prompt),
+                let tokens = if is_templated {
+                    tokenizer.encode_chat_prompt(&Chat::new(vec![Message::new("user", &prompt)]))
+                } else {
+                    tokenizer.encode_completion_prompt(&prompt)
                 };
                 (tokens, prompt.into(), None)
             }

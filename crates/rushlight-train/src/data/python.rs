@@ -19,7 +19,9 @@ impl Parser<'_> {
     /// Goes past `word` if it comes next.
     fn takes(&mut self, word: &str) -> bool {
         self.rest = self.rest.trim_start();
-        self.rest.strip_prefix(word).inspect(|rest| self.rest = rest).is_some()
+        let Some(rest) = self.rest.strip_prefix(word) else { return false };
+        self.rest = rest;
+        true
     }
 
     fn value(&mut self, depth: usize) -> Option<Value> {

@@ -5,7 +5,6 @@ use std::path::PathBuf;
 use clap::Args;
 use serde::{Deserialize, Serialize};
 
-use super::Columns;
 use super::table::same_name;
 use crate::{Task, parse};
 
@@ -52,5 +51,51 @@ pub struct Reading {
 impl Reading {
     pub(crate) fn ignores(&self, name: &str) -> bool {
         self.ignore.iter().any(|ignored| same_name(ignored, name))
+    }
+}
+
+/// Names the columns of a table, where guessing would fail or err.
+///
+/// Case, spaces, hyphens and underscores in a name do not matter.
+#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
+#[serde(default)]
+#[non_exhaustive]
+pub struct Columns {
+    /// The column with the text, the words or the anchor, or with a chat's messages.
+    #[arg(id = "text_column", long = "text-column", value_name = "NAME", conflicts_with_all = ["prompt_column", "response_column"])]
+    #[serde(rename = "text_column")]
+    pub text: Option<String>,
+    /// The column with the second text of a pair, or with the positive of an anchor.
+    #[arg(id = "pair_column", long = "pair-column", value_name = "NAME")]
+    #[serde(rename = "pair_column")]
+    pub pair: Option<String>,
+    /// The column with a text that an anchor should be far from, or with the rejected answer.
+    #[arg(id = "negative_column", long = "negative-column", value_name = "NAME")]
+    #[serde(rename = "negative_column")]
+    pub negative: Option<String>,
+    /// The column with the label, the labels, the value or the tags, or that says whether an answer is good.
+    #[arg(id = "label_column", long = "label-column", value_name = "NAME")]
+    #[serde(rename = "label_column")]
+    pub label: Option<String>,
+    /// The column with what the user says.
+    #[arg(id = "prompt_column", long = "prompt-column", value_name = "NAME")]
+    #[serde(rename = "prompt_column")]
+    pub prompt: Option<String>,
+    /// The column with what the model should answer.
+    #[arg(id = "response_column", long = "response-column", value_name = "NAME")]
+    #[serde(rename = "response_column")]
+    pub response: Option<String>,
+}
+
+impl Columns {
+    pub(super) fn given(&self) -> impl Iterator<Item = &str> {
+        [&self.text, &self.pair, &self.negative, &self.label, &self.prompt, &self.response]
+            .into_iter()
+            .flatten()
+            .map(String::as_str)
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.given().next().is_none()
     }
 }

@@ -2,9 +2,10 @@
 
 use serde_json::{Value, json};
 
-use super::columns::{Turns, listed};
+use super::columns::Turns;
 use super::python;
 use super::table::Row;
+use crate::errors::listed;
 
 type Result<T> = std::result::Result<T, String>;
 
@@ -73,9 +74,14 @@ pub(super) fn as_messages(value: &Value) -> Option<Vec<Value>> {
 
 /// LLaMA-Factory's pairs of answers each hold one, which a CSV file has as text.
 fn single_message(value: &Value) -> Option<Vec<Value>> {
-    let is_spelled = value.as_str().is_some_and(|text| text.trim_start().starts_with('{'));
-    let message = (value.is_object() || is_spelled).then(|| structure(value).ok())??;
-    (value.is_object() || is_message(&message)).then(|| vec![message])
+    match value {
+        Value::Object(_) => Some(vec![value.clone()]),
+        Value::String(text) if text.trim_start().starts_with('{') => {
+            let message = structure(value).ok()?;
+            is_message(&message).then(|| vec![message])
+        }
+        _ => None,
+    }
 }
 
 fn is_message(item: &Value) -> bool {

@@ -4,7 +4,8 @@ use std::path::Path;
 
 use rushlight::Result;
 
-use super::store::{Summary, Tally};
+use super::store::Summary;
+use super::tally::Tally;
 use super::{Encoding, Source};
 use crate::Event;
 use crate::errors::invalid;
@@ -46,11 +47,10 @@ impl Summary {
                 path.display()
             )));
         }
-        let (nothing, advice) = match may_cut {
-            true => {
-                (format!("have no answer of the assistant within {seq} tokens"), ", or raise --seq")
-            }
-            false => ("have no answer of the assistant to learn".to_owned(), ""),
+        let (nothing, advice) = if may_cut {
+            (format!("have no answer of the assistant within {seq} tokens"), ", or raise --seq")
+        } else {
+            ("have no answer of the assistant to learn".to_owned(), "")
         };
         let (alike, more) = match self.cut.count {
             0 => ("have the same chosen and rejected answer".to_owned(), ""),

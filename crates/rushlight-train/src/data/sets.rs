@@ -7,10 +7,11 @@ use std::path::{Path, PathBuf};
 use rushlight::Result;
 use rushlight_models::ImagePreprocessor;
 
-use super::file::{Format, extension};
+use super::file::Format;
 use super::folder::first_and_count;
 use super::listing::{Entry, Listing};
 use super::names::{Set, SetWord, is_by_product, is_description, is_prose};
+use super::packing::extension;
 use crate::errors::invalid;
 
 /// The files of a listing, whose paths within it leave out the folders that are sets.
@@ -80,15 +81,16 @@ impl Sets {
     }
 
     pub fn require_training(&self) -> Result<()> {
-        let held_out = self.validation.entries.iter().chain(&self.test.entries).next();
-        match held_out.filter(|_| !self.has_training()) {
-            None => Ok(()),
-            Some(entry) => Err(invalid(format_args!(
+        if !self.has_training()
+            && let Some(entry) = self.validation.entries.first().or(self.test.entries.first())
+        {
+            return Err(invalid(format_args!(
                 "{} holds only data for validation or tests, such as {}; to train on that, give it as --data itself",
                 self.training.path.display(),
                 entry.path.display()
-            ))),
+            )));
         }
+        Ok(())
     }
 
     /// All its files, for a folder that is given for validation.

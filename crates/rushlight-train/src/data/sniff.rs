@@ -40,7 +40,10 @@ impl Start {
     /// Without the last line, if the file goes on.
     pub fn whole_lines(&self) -> impl Iterator<Item = &str> {
         let is_cut = self.0.len() as u64 >= SNIFFED_BYTES;
-        let end = self.0.rfind(['\n', '\r']).filter(|_| is_cut).unwrap_or(self.0.len());
+        let end = match self.0.rfind(['\n', '\r']) {
+            Some(last_break) if is_cut => last_break,
+            _ => self.0.len(),
+        };
         self.0[..end].split(['\n', '\r'])
     }
 

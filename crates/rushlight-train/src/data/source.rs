@@ -6,19 +6,23 @@ use std::path::PathBuf;
 
 use rushlight::{Error, Result};
 use rushlight_models::Tokenizer;
+use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::columns::{Asked, Layout, Purpose, is_optional};
+use super::columns::{Asked, Layout, Purpose, is_optional, likely_names};
 use super::file::{DataFile, Format, not_text};
 use super::folder::warn_skipped;
+use super::shape::Shape;
 use super::sniff::Start;
-use super::table::{self, Shape, Wanted, conll, same_name};
-use super::targets::Target;
-use super::{Listing, Reading, Task};
+use super::table::{self, Wanted, conll, read_on_if, same_name};
+use super::targets::{self, Target};
+use super::{Listing, Reading, Task, limits};
 use crate::errors::invalid;
 
 /// JSON rows may leave keys out, so the layout is guessed from this many.
 const SAMPLED_ROWS: usize = 20;
+/// What the labels are is told from this many. Classes that turn out to be something else are refused.
+const SAMPLED_LABELS: usize = 10_000;
 
 pub(crate) struct Source {
     pub path: PathBuf,
@@ -49,13 +53,13 @@ impl Source {
         }
         source.notice_judgements()?;
         if let Some(Layout::Labelled { .. }) = source.layout() {
-            source.target = Target::of(&source, source.asked.task, source.asked.head)?;
+            source.target = source.find_target()?;
         }
         Ok(source)
     }
 
     fn gather(listing: &Listing, reading: &Reading, asked: Asked) -> Result<Self> {
-        let (path, likely) = (listing.path.clone(), reading.columns.likely(&asked));
+        let (path, likely) = (listing.path.clone(), likely_names(&reading.columns, &asked));
         let mut source = Self {
             path,
             parts: Vec::new(),
@@ -87,13 +91,47 @@ impl Source {
         Ok(source)
     }
 
+    fn find_target(&self) -> Result<Target> {
+        Ok(match self.asked.task {
+            Some(Task::Regress) => Target::Value,
+            Some(Task::Classify) => Target::Class,
+            _ if self.reading.is_version_1 => Target::Class,
+            task => Target::of(&self.first_labels()?, task, self.asked.head),
+        })
+    }
+
+    /// Those of the first rows, but for the missing ones.
+    fn first_labels(&self) -> Result<Vec<Value>> {
+        let (mut cells, mut rows) = (Vec::new(), 0);
+        for part in &self.parts {
+            let Some(Layout::Labelled { label, .. }) = &part.layout else { continue };
+            let wanted = Wanted { likely: &self.likely, needed: &[label], spare: &[] };
+            table::read(&part.file, wanted, &mut |row| {
+                if let Some(cell) = row.get(label)
+                    && !targets::is_missing(cell)
+                    && table::text_bytes(cell) <= limits::LABEL_BYTES
+                {
+                    cells.push(cell.clone());
+                }
+                rows += 1;
+                Ok(read_on_if(rows < SAMPLED_LABELS))
+            })?;
+            if rows >= SAMPLED_LABELS {
+                break;
+            }
+        }
+        Ok(cells)
+    }
+
     /// Adds the rows of `other`, which may have any layout from which a model learns in the same way.
     fn join(&mut self, other: Self) -> Result<()> {
         let kind = |source: &Self| match source.task() {
             Task::Completion => (Task::Chat, false),
             task => (task, source.has_pairs()),
         };
-        if let Some(first) = self.parts.first().filter(|_| kind(self) != kind(&other)) {
+        if let Some(first) = self.parts.first()
+            && kind(self) != kind(&other)
+        {
             return Err(invalid(format_args!(
                 "{} holds {}, but {} holds {}; give sources that teach one task",
                 other.path.display(),
@@ -164,10 +202,12 @@ impl Source {
         table::read(file, wanted, &mut |row| {
             rows += 1;
             is_rendered = layout.as_rendered(&row, &self.reading, tokenizer).is_some();
-            let reads_on = !is_rendered && rows < SAMPLED_ROWS;
-            Ok(if reads_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
+            Ok(read_on_if(!is_rendered && rows < SAMPLED_ROWS))
         })?;
-        for part in self.parts.iter_mut().filter(|_| is_rendered && are_tables) {
+        if !is_rendered || !are_tables {
+            return Ok(());
+        }
+        for part in &mut self.parts {
             if let Some(Layout::Text { text }) = part.layout.take() {
                 part.layout = Some(Layout::Rendered { text });
             }
@@ -213,22 +253,18 @@ impl Source {
         }
         let mut remarks = table::survey(&mut file, &self.likely)?;
         let (mut names, mut first_values, mut rows) = (Vec::new(), Vec::new(), 0);
-        let above = table::read(
-            &file,
-            Wanted { likely: &self.likely, needed: &[], spare: &[] },
-            &mut |row| {
-                let known = names.len();
-                for (name, value) in row.cells.into_iter().take(super::limits::COLUMNS) {
-                    if !names[..known].contains(&name) {
-                        names.push(name);
-                        first_values.push(value);
-                    }
+        let wanted = Wanted { likely: &self.likely, needed: &[], spare: &[] };
+        let above = table::read(&file, wanted, &mut |row| {
+            let known = names.len();
+            for (name, value) in row.cells.into_iter().take(limits::COLUMNS) {
+                if !names[..known].contains(&name) {
+                    names.push(name);
+                    first_values.push(value);
                 }
-                rows += 1;
-                let reads_on = file.format == Format::Json && rows < SAMPLED_ROWS;
-                Ok(if reads_on { ControlFlow::Continue(()) } else { ControlFlow::Break(()) })
-            },
-        )?;
+            }
+            rows += 1;
+            Ok(read_on_if(file.format == Format::Json && rows < SAMPLED_ROWS))
+        })?;
         remarks.extend(above);
         if rows == 0 {
             warn_skipped("no rows", &[file.path]);

@@ -14,6 +14,7 @@ use tempfile::SpooledTempFile;
 use xxhash_rust::xxh3::Xxh3;
 
 use super::labels::Label;
+use super::tally::Tally;
 use super::unused::UnusedParts;
 
 /// Changes with anything that gives the same files other tokens or another summary.
@@ -75,22 +76,6 @@ pub(crate) struct Summary {
     pub has_types: bool,
     /// The most sequences in a row.
     pub most_parts: usize,
-}
-
-/// How many rows something is true of, and where the first is.
-#[derive(Default, Deserialize, Serialize)]
-pub(crate) struct Tally {
-    pub count: usize,
-    pub first: String,
-}
-
-impl Tally {
-    pub(super) fn add(&mut self, place: impl FnOnce() -> String) {
-        if self.count == 0 {
-            self.first = place();
-        }
-        self.count += 1;
-    }
 }
 
 pub(crate) struct Store {

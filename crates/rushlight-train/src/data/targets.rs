@@ -1,18 +1,9 @@
 //! What a column of labels holds: a class, a value, or several labels.
 
-use std::ops::ControlFlow;
-
-use rushlight::Result;
 use serde_json::Value;
 
-use super::columns::Layout;
-use super::source::Source;
-use super::table::{self, Wanted};
 use super::{labels, record};
 use crate::Task;
-
-/// The form is told from this many cells. Classes that turn out to be something else are refused.
-const SAMPLED_CELLS: usize = 10_000;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Target {
@@ -27,15 +18,8 @@ pub(crate) enum Target {
 }
 
 impl Target {
-    /// That of the labels in `source`, for `task` if it is known. The model has a head for `head`.
-    pub(super) fn of(source: &Source, task: Option<Task>, head: Option<Task>) -> Result<Self> {
-        if task == Some(Task::Regress) {
-            return Ok(Self::Value);
-        }
-        if task == Some(Task::Classify) || source.reading.is_version_1 {
-            return Ok(Self::Class);
-        }
-        let cells = sample(source)?;
+    /// That of labels such as `cells`, for `task` if it is known. The model has a head for `head`.
+    pub(super) fn of(cells: &[Value], task: Option<Task>, head: Option<Task>) -> Self {
         let mut lists = Vec::from_iter(cells.iter().filter_map(as_list));
         // Classes may have names such as `[BUG]`.
         if lists.iter().all(|list| list.len() == 1) {
@@ -47,21 +31,18 @@ impl Target {
                 |item: &Value| item.is_boolean() || [Some(0.0), Some(1.0)].contains(&item.as_f64());
             let are_marks =
                 |list: &Vec<Value>| list.len() == lists[0].len() && list.iter().all(is_mark);
-            return Ok(if lists[0].len() > 1 && lists.iter().all(are_marks) {
-                Self::Marked
-            } else {
-                Self::Listed
-            });
+            let is_marked = lists[0].len() > 1 && lists.iter().all(are_marks);
+            return if is_marked { Self::Marked } else { Self::Listed };
         }
         if task == Some(Task::MultiLabel) {
-            return Ok(Self::Joined);
+            return Self::Joined;
         }
         let numbers =
             Vec::from_iter(cells.iter().filter_map(|it| labels::number(record::plain(it)?.trim())));
         let has_fraction = numbers.iter().any(|number| number.fract() != 0.0);
         let are_values =
             numbers.len() * 2 > cells.len() && (has_fraction || head == Some(Task::Regress));
-        Ok(if are_values { Self::Value } else { Self::Class })
+        if are_values { Self::Value } else { Self::Class }
     }
 
     pub(super) fn task(self) -> Task {
@@ -80,36 +61,6 @@ fn as_list(cell: &Value) -> Option<Vec<Value>> {
         let is_plain = !items.contains(['[', ']', '"', '\'']);
         is_plain.then(|| items.split(',').map(Value::from).collect())
     })
-}
-
-/// The first labels that are not missing.
-fn sample(source: &Source) -> Result<Vec<Value>> {
-    let (mut cells, mut rows) = (Vec::new(), 0);
-    for part in &source.parts {
-        let Some(Layout::Labelled { label, .. }) =
-            part.layout.as_ref().filter(|_| rows < SAMPLED_CELLS)
-        else {
-            continue;
-        };
-        table::read(
-            &part.file,
-            Wanted { likely: &source.likely, needed: &[label], spare: &[] },
-            &mut |row| {
-                let is_short =
-                    |cell: &&Value| table::text_bytes(cell) <= super::limits::LABEL_BYTES;
-                cells.extend(
-                    row.get(label).filter(|cell| !is_missing(cell)).filter(is_short).cloned(),
-                );
-                rows += 1;
-                Ok(if rows < SAMPLED_CELLS {
-                    ControlFlow::Continue(())
-                } else {
-                    ControlFlow::Break(())
-                })
-            },
-        )?;
-    }
-    Ok(cells)
 }
 
 pub(super) fn is_missing(cell: &Value) -> bool {

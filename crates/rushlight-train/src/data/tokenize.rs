@@ -11,30 +11,21 @@ use xxhash_rust::xxh3::xxh3_128;
 
 use super::answers::Answers;
 use super::columns::{Layout, Purpose, is_final_answer};
-use super::documents::{self};
+use super::encoded::{Encoded, Encoding};
 use super::exchange::Exchange;
 use super::file::DataFile;
-use super::item::{Content, Encoded, Item};
+use super::item::{Content, Item};
 use super::other_columns::OtherColumns;
 use super::source::{Part, Source};
 use super::store::{self, SECOND, Store, Writer};
 use super::table::{self, Row, Wanted, same_name, text_bytes};
-use super::{Reading, cache, limits, record};
+use super::{Reading, cache, documents, limits, record};
 use crate::{Event, Task};
 
 /// This much text waits for the tokenizer, counting each row as at least `LEAST_ROW_BYTES`.
 const BYTES_AT_ONCE: usize = 2 << 20;
 const LEAST_ROW_BYTES: usize = 128;
 pub(super) const ID: &str = "id";
-
-/// How text becomes tokens.
-#[derive(Clone, Copy, Debug)]
-pub(crate) enum Encoding {
-    /// Each text whole and followed by the end token, with no rows.
-    Documents { end: u32 },
-    /// Each text or chat as a row of at most `seq` tokens. A longer one is refused, unless it `may_cut`.
-    Rows { seq: usize, may_cut: bool },
-}
 
 /// Tokenizes `source`, and warns of the rows that are not used as they stand.
 pub(crate) fn tokenize(
@@ -110,13 +101,16 @@ impl<'a> Pipeline<'a> {
         for part @ Part { file, layout, class, .. } in &source.parts {
             let Some(layout) = layout else {
                 match class {
-                    Some(class) => self.add_file(file, (!is_input).then_some(class))?,
+                    Some(_) if is_input => self.add_file(file, None)?,
+                    Some(class) => self.add_file(file, Some(class))?,
                     None => self.add_document(file.text()?, file, 0)?,
                 }
                 continue;
             };
             let mut needed = layout.columns();
-            needed.extend(is_input.then_some(ID));
+            if is_input {
+                needed.push(ID);
+            }
             let right = layout.right_answer(&part.names, &source.reading);
             needed.extend(right.filter(|it| source.reading.is_graded && is_final_answer(it)));
             let mut others = OtherColumns::new(source, part, layout, &needed);
@@ -172,10 +166,9 @@ impl<'a> Pipeline<'a> {
             summary.ids.push(row.get(ID).cloned().unwrap_or_default());
         }
         let malformed = |problem| file.at(row.number, problem);
-        let text = |column| {
-            row.get(column)
-                .map_or(Ok(String::new()), |_| record::text(row, column))
-                .map_err(malformed)
+        let text = |column| match row.get(column) {
+            Some(_) => record::text(row, column).map_err(malformed),
+            None => Ok(String::new()),
         };
         let content = match layout {
             Layout::Pair { text: first, pair } => Content::Text {
@@ -185,11 +178,12 @@ impl<'a> Pipeline<'a> {
                 labels: Vec::new(),
             },
             Layout::Words { words, .. } => {
-                let words = record::is_filled(row, words).then(|| record::texts(row, words));
-                Content::Words {
-                    words: words.transpose().map_err(malformed)?.unwrap_or_default(),
-                    tags: Vec::new(),
-                }
+                let words = if record::is_filled(row, words) {
+                    record::texts(row, words).map_err(malformed)?
+                } else {
+                    Vec::new()
+                };
+                Content::Words { words, tags: Vec::new() }
             }
             _ => self.input(text(layout.columns()[0])?)?,
         };

@@ -4,10 +4,10 @@ use rushlight::Result;
 use rushlight_models::Unused;
 use serde::{Deserialize, Serialize};
 
-use super::columns::{Layout, Purpose, Spare, is_media, listed};
-use super::store::Tally;
+use super::columns::{Layout, Purpose, Spare, is_media};
+use super::tally::Tally;
 use super::{Reading, limits};
-use crate::errors::invalid;
+use crate::errors::{invalid, listed};
 
 #[derive(Default, Deserialize, Serialize)]
 pub(crate) struct UnusedParts(Vec<Entry>);
@@ -71,9 +71,10 @@ impl UnusedParts {
     }
 
     pub(super) fn add_field(&mut self, unused: &Unused, place: impl FnOnce() -> String) {
-        let Some(entry) = self.entry(&unused.field, false).filter(|_| unused.is_part) else {
+        let Some(entry) = self.entry(&unused.field, false) else { return };
+        if !unused.is_part {
             return;
-        };
+        }
         if entry.part.count == 0 {
             entry.problem = field_problem(unused);
         }

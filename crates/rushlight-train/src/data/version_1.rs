@@ -20,7 +20,9 @@ impl FormerChat {
     pub fn of(row: &Row, layout: &Layout) -> Option<Self> {
         let Layout::Chat { mut turns, mut beside } = layout.clone() else { return None };
         if let Turns::Pair { history, prompt, context, .. } = &mut turns {
-            history.take_if(|_| !same_name(prompt, "instruction"));
+            if !same_name(prompt, "instruction") {
+                *history = None;
+            }
             context.truncate(1);
         }
         let is_known =

@@ -62,7 +62,9 @@ impl GraderCommand {
     /// The error says what the grader did.
     pub fn grade(&mut self, question: &Value) -> std::result::Result<f64, String> {
         // A grader that no longer reads shows by its reply.
-        self.questions.iter().for_each(|questions| drop(questions.send(format!("{question}\n"))));
+        if let Some(questions) = &self.questions {
+            questions.send(format!("{question}\n")).ok();
+        }
         match self.next_line() {
             Ok(line) => line.parse().ok().filter(|grade: &f64| grade.is_finite()).ok_or_else(|| {
                 format!("wrote {line:?}, which is no number; it may write other things to its standard error")
@@ -94,7 +96,8 @@ impl GraderCommand {
 
     /// Fails if a line follows the last grade.
     pub fn check_silence(&self) -> std::result::Result<(), String> {
-        self.replies.recv_timeout(POLL).map_or(Ok(()), |line| refuse_extra(&line))
+        let Ok(line) = self.replies.recv_timeout(POLL) else { return Ok(()) };
+        refuse_extra(&line)
     }
 
     /// Waits for it to end.
@@ -131,7 +134,9 @@ impl Drop for GraderCommand {
     fn drop(&mut self) {
         self.child.kill().and_then(|()| self.child.wait()).ok();
         // Waiting closes its input.
-        self.warden.iter_mut().for_each(|warden| drop(warden.wait()));
+        if let Some(warden) = &mut self.warden {
+            warden.wait().ok();
+        }
     }
 }
 

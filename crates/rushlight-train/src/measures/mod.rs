@@ -141,7 +141,7 @@ impl Evaluation {
 /// Such as `loss 0.3121, accuracy 91.40%, macro_f1 0.9137`.
 impl Display for Evaluation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let loss = Some(("loss", self.loss)).filter(|_| self.has_loss());
+        let loss = self.has_loss().then_some(("loss", self.loss));
         let all = loss.into_iter().chain(self.measures.iter().map(|it| (&*it.name, it.value)));
         f.write_str(
             &Vec::from_iter(all.map(|(name, value)| format!("{name} {}", shown(name, value))))

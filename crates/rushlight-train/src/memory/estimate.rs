@@ -10,7 +10,7 @@ use rushlight_models::Room;
 
 use super::Demand;
 use super::choice::Choice;
-use crate::evaluate::Scorer;
+use crate::scorer::Scorer;
 use crate::settings::Sharded;
 use crate::step::Stepper;
 use crate::task::{Bounds, Model, Packer};
@@ -73,7 +73,7 @@ impl Sketch {
         let stand_in = &device.stand_in();
         let config = choice.apply(demand.config, stand_in);
         let ranks = Sharding::planned(demand.share.rank, demand.share.ranks);
-        let model = sharded(Some(&ranks).filter(|_| demand.sharded == Sharded::Weights), || {
+        let model = sharded((demand.sharded == Sharded::Weights).then_some(&ranks), || {
             Model::new(
                 &demand.training.objective,
                 Some(&config),
@@ -92,20 +92,19 @@ impl Sketch {
         let loading = model_bytes + demand.unforeseen + visitor + visitor / 8;
         model.train();
         let parallel =
-            (ranks.ranks() > 1).then(|| DataParallel::planned(&ranks, &model)).transpose()?;
+            if ranks.ranks() > 1 { Some(DataParallel::planned(&ranks, &model)?) } else { None };
         let mut stepper =
             Stepper::among(parallel, demand.sharded, &model, demand.stepping, choice.optimizer)?
                 .updates_apart(packer.updates_apart());
         let batch = |room| demand.training.batch_like(room, stand_in);
         let largest = *packer.sizes().last().expect("there is a size");
         let mut drafts = Vec::new();
-        for &room in
-            packer.sizes().iter().rev().take(if extent == Extent::All { usize::MAX } else { 1 })
-        {
+        let count = if extent == Extent::All { usize::MAX } else { 1 };
+        for &room in packer.sizes().iter().rev().take(count) {
             drafts.push((Some(room), stepper.draft_pass(batch(room)?, packer.adds_up())?));
         }
         if packer.adds_up() {
-            let last = (!packer.updates_apart()).then(|| batch(largest)).transpose()?;
+            let last = if packer.updates_apart() { None } else { Some(batch(largest)?) };
             drafts.insert(1, (None, stepper.draft_update(last)?));
         }
         if let Some(set) = demand.validation

@@ -1,8 +1,10 @@
 //! The choices that a run tries, from the fastest to the leanest.
 
-use super::choice::{Choice, Division, OptimizerOnHost};
+use super::choice::Choice;
 use super::{Budget, Demand};
 use crate::Unit;
+use crate::step::OptimizerOnHost;
+use crate::task::Division;
 
 /// Passes of fewer tokens, or states, cost more time than recomputing saves.
 const EFFICIENT_TOKENS: usize = 2048;
@@ -103,7 +105,7 @@ impl Ladder<'_> {
     }
 
     fn divided(&self, tokens: usize) -> Division {
-        let pass_tokens = Some(tokens).filter(|&tokens| tokens < self.usual_tokens);
+        let pass_tokens = (tokens < self.usual_tokens).then_some(tokens);
         Division { pass_tokens, sized_for: Some(self.budget.coarse_bytes()), ..Division::default() }
     }
 

@@ -14,15 +14,15 @@ use rushlight::{Device, PlannedStep, Result};
 use rushlight_models::{ModelConfig, Room};
 use serde::{Deserialize, Serialize};
 
-pub(crate) use self::choice::{Choice, Division, OptimizerOnHost};
+pub(crate) use self::choice::Choice;
 use self::estimate::{Estimate, Extent, Sketch};
 use self::ladder::Ladder;
 pub use self::report::MemoryPlan;
 use self::report::Shortage;
 use crate::Unit;
 use crate::settings::Sharded;
-use crate::step::Stepping;
-use crate::task::{Model, Packer, Set, Share};
+use crate::step::{OptimizerOnHost, Stepping};
+use crate::task::{Division, Model, Packer, Set, Share};
 
 const ASSUMED_BYTES: u64 = rushlight::ASSUMED_MEMORY_BYTES as u64;
 /// One part in so many of the host's free memory is left to the rest of the system.
@@ -96,7 +96,10 @@ impl Budget {
     }
 
     fn bytes(self) -> u64 {
-        self.limit.filter(|_| self.is_by_limit).unwrap_or(self.room + self.taken)
+        match self.limit {
+            Some(limit) if self.is_by_limit => limit,
+            _ => self.room + self.taken,
+        }
     }
 
     /// About that, in a way that other programs' small changes leave alone.
@@ -370,7 +373,9 @@ impl Planned {
         }
         let config = self.choice.apply(config, device);
         self.compile_ahead(wanted, device);
-        build(&config).inspect(|_| device.release_scratch())
+        let model = build(&config)?;
+        device.release_scratch();
+        Ok(model)
     }
 
     /// The same for a device with another `budget` than it was made for, and no less room.

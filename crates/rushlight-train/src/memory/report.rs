@@ -4,9 +4,10 @@ use std::fmt;
 
 use rushlight::{Device, Error, ErrorKind};
 
-use super::choice::{Choice, OptimizerOnHost};
+use super::choice::Choice;
 use super::{Budget, Demand};
 use crate::settings::Sharded;
+use crate::step::OptimizerOnHost;
 use crate::task::Packer;
 
 /// How a run fits its device. It displays as one line.
@@ -117,9 +118,11 @@ impl Shortage {
         batch: Option<(usize, usize)>,
         device: &Device,
     ) -> Error {
-        let has = match budget.limit.filter(|_| budget.is_by_limit) {
-            Some(limit) => format!("--memory allows {}", size(limit)),
-            None => format!("{} is free", size(budget.bytes())),
+        let bytes = size(budget.bytes());
+        let has = if budget.is_by_limit {
+            format!("--memory allows {bytes}")
+        } else {
+            format!("{bytes} is free")
         };
         let problem = match self {
             Shortage::Device(least) => {

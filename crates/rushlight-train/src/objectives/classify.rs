@@ -114,7 +114,9 @@ pub(super) fn predict_class(
 ) -> Map<String, Value> {
     let ranked = ranked(names, chosen(outputs));
     let mut fields = ranked[0].as_object().cloned().expect("each is an object");
-    fields.extend(top_k.map(|_| ("top".to_owned(), ranked.into())));
+    if top_k.is_some() {
+        fields.insert("top".into(), ranked.into());
+    }
     fields
 }
 

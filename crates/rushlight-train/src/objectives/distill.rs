@@ -76,7 +76,8 @@ impl Objective for Distill {
     fn read(&mut self, reader: &mut Reader<'_>) -> Result<LanguageRows> {
         self.check_tokens(reader.tokenizer()?)?;
         let rows = Language.read(reader)?;
-        self.check_rows(&rows, reader.path()).map(|()| rows)
+        self.check_rows(&rows, reader.path())?;
+        Ok(rows)
     }
 
     fn model(&self, start: &Start<'_>) -> Result<Guided<CausalLm>> {
@@ -85,9 +86,10 @@ impl Objective for Distill {
         let (own, mut savings) = (model.config().chosen_savings(), Savings::default());
         (savings.tile_elements, savings.offloaded_share) = (own.tile_elements, own.offloaded_share);
         let config = self.config.clone().weights_dtype(start.dtype).savings(savings);
-        let teacher = match start.device.is_stand_in() {
-            true => CausalLm::new(&config, start.device)?,
-            false => CausalLm::load(&config, &self.files, start.device).map_err(of_teacher)?,
+        let teacher = if start.device.is_stand_in() {
+            CausalLm::new(&config, start.device)?
+        } else {
+            CausalLm::load(&config, &self.files, start.device).map_err(of_teacher)?
         };
         teacher.eval();
         teacher.named_parameters()?.iter().for_each(|(_, frozen)| frozen.set_trainable(false));

@@ -6,8 +6,7 @@ use rushlight::{DType, Device, Result, Tensor};
 use rushlight_models::{CausalLm, ModelConfig};
 use serde_json::{Value, json};
 
-use super::preferences::{PreferenceBatch, Preferences, Reference, sums};
-use super::refining_defaults;
+use super::preferences::{self, PreferenceBatch, Preferences, Reference, sums};
 use crate::{Defaults, Evaluation, Loss, Measure, Objective, PassRows, Reader, Start, Task};
 
 /// The task `dpo`. An answer's reward is β times the log of how much likelier the model makes it than the
@@ -81,7 +80,7 @@ impl Objective for Dpo {
     }
 
     fn defaults(&self, _: Option<&ModelConfig>) -> Defaults {
-        Defaults { dropout: Some(0.0), ..refining_defaults() }
+        preferences::defaults()
     }
 
     fn describe(&self) -> Value {

@@ -1,7 +1,7 @@
 //! Predicting the next token of plain text, or of the answers in chats.
 
-use rushlight::{Device, IGNORED_LABEL, Result, Tensor};
-use rushlight_models::{CausalLm, ModelConfig, ModelKind, Room, Row, Tokens};
+use rushlight::{Device, Result};
+use rushlight_models::{CausalLm, ModelConfig, ModelKind, Room, Tokens};
 use serde_json::Value;
 
 use super::chats::Chats;
@@ -73,21 +73,6 @@ impl Objective for Language {
     fn defaults(&self, _: Option<&ModelConfig>) -> Defaults {
         Defaults { batch: BATCH, lr: 1e-4, lora_lr: 2e-4, epochs: 1..=1, dropout: None }
     }
-}
-
-/// For windows of text, which all have the length `seq` but for the text's last.
-pub(crate) fn even_tokens(
-    rows: &[Row],
-    shape @ [capacity, seq]: [usize; 2],
-    device: &Device,
-) -> Tokens {
-    let (mut ids, mut targets) = (vec![0; capacity * seq], vec![IGNORED_LABEL; capacity * seq]);
-    for (row, start) in rows.iter().zip((0..).step_by(seq)) {
-        row.ids.iter().zip(&mut ids[start..]).for_each(|(&id, to)| *to = i64::from(id));
-        row.scored.iter().for_each(|&(position, target)| targets[start + position] = target);
-    }
-    let [ids, targets] = [ids, targets].map(|values| Tensor::from_vec(values, shape, device));
-    Tokens::even(&ids, Some(&targets))
 }
 
 impl From<Windows> for LanguageRows {

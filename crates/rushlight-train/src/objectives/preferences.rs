@@ -13,10 +13,11 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::chats::Chats;
+use super::refining_defaults;
 use crate::data::{ID_BITS, SCORED, SECOND};
 use crate::errors::invalid;
 use crate::objective::inputs_of;
-use crate::{Content, Examples, PassRows, Reader, Task, Unit};
+use crate::{Content, Defaults, Examples, PassRows, Reader, Task, Unit};
 
 /// The reference's log-probability of each answer, under a checksum of the answer and its prompt.
 #[derive(Debug, Default)]
@@ -148,9 +149,9 @@ impl Preferences {
             let mut tokens = store.tokens(range).peekable();
             let turns_bad = tokens.peek().is_some_and(|first| first & SECOND != 0);
             let sequence = tokens.map(|token| (token & ID_BITS, token & SCORED != 0)).collect();
-            match answers.last_mut().filter(|_| !turns_bad) {
-                Some(answer) => answer.sequences.push(sequence),
-                None => answers.push(Answer { sequences: vec![sequence], is_good: !turns_bad }),
+            match answers.last_mut() {
+                Some(answer) if !turns_bad => answer.sequences.push(sequence),
+                _ => answers.push(Answer { sequences: vec![sequence], is_good: !turns_bad }),
             }
         }
         answers
@@ -209,7 +210,15 @@ impl Examples for Preferences {
     }
 
     fn needs(&self, row: usize) -> Vec<Room> {
-        vec![Room::of(&Vec::from_iter(self.answers(row).iter().flat_map(Answer::rows)))]
+        if self.crossed.is_some() {
+            return vec![Room::of(&Vec::from_iter(
+                self.answers(row).iter().flat_map(Answer::rows),
+            ))];
+        }
+        // The packer asks often, so stored rows are counted where they lie.
+        let sequences = self.chats.needs(row);
+        let tokens = sequences.iter().map(|need| need.tokens).sum();
+        vec![Room { tokens, scored: sequences.iter().map(|need| need.scored).sum() }]
     }
 
     fn answer_of_part(&self, row: usize, part: usize) -> Option<String> {
@@ -231,9 +240,10 @@ impl Examples for Preferences {
 
     /// The answers to one prompt stay on one side of the split.
     fn inputs(&self, row: usize, with_answers: bool) -> Vec<u64> {
-        match with_answers {
-            true => self.chats.inputs(row, true),
-            false => inputs_of(self.answers(row)[0].halves()[0], true),
+        if with_answers {
+            self.chats.inputs(row, true)
+        } else {
+            inputs_of(self.answers(row)[0].halves()[0], true)
         }
     }
 
@@ -280,6 +290,11 @@ impl StepOutput for PreferenceBatch {
         self.tokens.tensors(tensors);
         tensors.extend([&self.slots, &self.scores, &self.presence, &self.shift]);
     }
+}
+
+/// Dropout would set the model apart from its reference before it has learned anything.
+pub(super) fn defaults() -> Defaults {
+    Defaults { dropout: Some(0.0), ..refining_defaults() }
 }
 
 /// The sums of each column of the rows' outputs.

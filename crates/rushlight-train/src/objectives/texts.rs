@@ -146,7 +146,10 @@ impl Examples for Texts {
     }
 
     fn class(&self, row: usize) -> Option<usize> {
-        self.classes.get(self.store.row(row).1).copied().filter(|_| self.task == Task::Classify)
+        if self.task != Task::Classify {
+            return None;
+        }
+        self.classes.get(self.store.row(row).1).copied()
     }
 
     fn answer(&self, row: usize) -> Option<String> {
@@ -183,7 +186,7 @@ impl Examples for Texts {
 
     fn id(&self, row: usize) -> Option<&Value> {
         let ids = &self.store.summary.ids;
-        ids.get(row).or((!ids.is_empty()).then_some(&Value::Null))
+        if ids.is_empty() { None } else { Some(ids.get(row).unwrap_or(&Value::Null)) }
     }
 
     fn path(&self, row: usize) -> Option<PathBuf> {

@@ -3,15 +3,19 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use rushlight::Device;
+use rushlight::{Device, IGNORED_LABEL, Tensor};
 use rushlight_models::{Room, Row, Tokens};
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::even_tokens;
 use crate::data::Store;
-use crate::task::Document;
 use crate::{Content, Examples, PassRows};
+
+/// A part of a stream of tokens that ends with the end token.
+pub(crate) struct Document {
+    pub tokens: Range<usize>,
+    pub checksum: u64,
+}
 
 /// Window `i` reads the tokens `[i·seq, (i+1)·seq)` and predicts the next of each.
 pub(crate) struct Windows {
@@ -83,6 +87,21 @@ impl Windows {
         });
         tokens.take(self.scored_in(row) + 1).enumerate().map(|(at, id)| (id, at > 0))
     }
+}
+
+/// For windows of text, which all have the length `seq` but for the text's last.
+pub(crate) fn even_tokens(
+    rows: &[Row],
+    shape @ [capacity, seq]: [usize; 2],
+    device: &Device,
+) -> Tokens {
+    let (mut ids, mut targets) = (vec![0; capacity * seq], vec![IGNORED_LABEL; capacity * seq]);
+    for (row, start) in rows.iter().zip((0..).step_by(seq)) {
+        row.ids.iter().zip(&mut ids[start..]).for_each(|(&id, to)| *to = i64::from(id));
+        row.scored.iter().for_each(|&(position, target)| targets[start + position] = target);
+    }
+    let [ids, targets] = [ids, targets].map(|values| Tensor::from_vec(values, shape, device));
+    Tokens::even(&ids, Some(&targets))
 }
 
 impl Examples for Windows {

@@ -3,7 +3,6 @@
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::Summary;
 use super::html::{self, typed};
 use crate::answer::Answer;
 use crate::data::Prompt;
@@ -88,8 +87,7 @@ impl GradedAnswer {
 }
 
 /// Each prompt once, with its answers in the order of their steps.
-pub(super) fn graded_table(summary: &Summary) -> String {
-    let all = &summary.graded_answers;
+pub(super) fn graded_table(all: &[GradedAnswer]) -> String {
     let mut sorted = Vec::from_iter(all);
     sorted.sort_by_cached_key(|own| all.iter().position(|first| first.prompt == own.prompt));
     let rows = sorted.chunk_by(|one, other| one.prompt == other.prompt).flat_map(|answers| {
@@ -101,9 +99,9 @@ pub(super) fn graded_table(summary: &Summary) -> String {
     html::table_of_texts(&["Prompt", "Grade", "Answer"], rows)
 }
 
-pub(super) fn table(summary: &Summary) -> String {
-    let selected = format!("At step {}", summary.selected_step);
-    let rows = summary.answers.iter().map(|it| {
+pub(super) fn table(answered: &[AnsweredPrompt], selected_step: usize) -> String {
+    let selected = format!("At step {selected_step}");
+    let rows = answered.iter().map(|it| {
         let answers = [&it.expected, &it.before, &it.selected].map(Option::as_deref);
         [Some(&*it.prompt)]
             .into_iter()

@@ -6,6 +6,8 @@ use super::html::escaped;
 
 /// A longer curve is drawn as the means of this many runs of steps.
 const MOST_POINTS: usize = 400;
+/// A curve of more points has no dot on each.
+const MOST_DOTS: usize = 25;
 const SIZE: [f64; 2] = [460.0, 230.0];
 /// The style has so many.
 const COLOURS: usize = 8;
@@ -73,8 +75,10 @@ pub(super) fn draw(title: &str, lines: &[Line<'_>], steps: usize) -> Option<Stri
         let line = String::from_iter(places.iter().map(|(x, y)| format!("{x:.1},{y:.1} ")));
         let class = format!("c{}", colour % COLOURS);
         shapes += &format!(r#"<polyline class="{class}" points="{line}"/>"#);
-        for (x, y) in places.iter().filter(|_| places.len() <= 25) {
-            shapes += &format!(r#"<circle class="{class}" cx="{x:.1}" cy="{y:.1}" r="3"/>"#);
+        if places.len() <= MOST_DOTS {
+            for (x, y) in &places {
+                shapes += &format!(r#"<circle class="{class}" cx="{x:.1}" cy="{y:.1}" r="3"/>"#);
+            }
         }
         if let Some([step, value]) =
             curve.points().find(|[step, _]| Some(step.round() as usize) == *marked_step)

@@ -59,7 +59,8 @@ pub fn compare_runs(folders: &[impl AsRef<Path>], out: &Path) -> Result<()> {
     page += &table(&header, side_by_side(&runs, figures));
     page += &section("By step", &charts(&runs));
     for Run { name, summary, .. } in &runs {
-        page += &section(&format!("Answers of {name}"), &answers::table(summary));
+        let answered = answers::table(&summary.answers, summary.selected_step);
+        page += &section(&format!("Answers of {name}"), &answered);
     }
     let settings = |it: &Summary| {
         it.settings.iter().map(|(name, value)| (name.clone(), html::typed(value))).collect()

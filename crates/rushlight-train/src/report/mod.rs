@@ -47,8 +47,9 @@ impl Report {
         page +=
             &table(&[], facts(summary).into_iter().map(|(name, value)| vec![name.into(), value]));
         page += &section("By step", &charts(&Curves::of(folder.path(), summary), summary));
-        page += &section("Answers", &answers::table(summary));
-        page += &section("Graded answers over time", &answers::graded_table(summary));
+        page += &section("Answers", &answers::table(&summary.answers, summary.selected_step));
+        page +=
+            &section("Graded answers over time", &answers::graded_table(&summary.graded_answers));
         let confusions = summary
             .confusions
             .iter()

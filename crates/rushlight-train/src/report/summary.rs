@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::errors::{cannot, invalid};
 use crate::measures::{null_as_nan, shown};
-use crate::run_folder::SUMMARY;
+use crate::run_folder::{RunFolder, SUMMARY, write_whole};
 use crate::{AnsweredPrompt, Confusion, GradedAnswer, LabelFigures, Task};
 
 pub(crate) const VERSION: u64 = 1;
@@ -123,6 +123,11 @@ impl Summary {
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
         Self::deserialize(stored).map(Some).map_err(damaged)
+    }
+
+    pub(crate) fn write(&self, folder: &RunFolder) -> Result<()> {
+        let text = serde_json::to_string_pretty(self).expect("its keys are texts");
+        write_whole(&folder.path().join(SUMMARY), &(text + "\n"))
     }
 
     /// Each validation figure's name, with its value before the first step and at the selected one.

@@ -59,7 +59,10 @@ impl MetricsFile {
             let (path, lost) = (self.path.display(), step - 1 - kept);
             log::warn!("{path} has lost {lost} of the steps before step {step}");
         }
-        last.map_or(Ok(()), |last| self.append(last))
+        if let Some(last) = last {
+            self.append(last)?;
+        }
+        Ok(())
     }
 
     /// Cuts the file after its last whole line of a step before `step`, and counts those lines.

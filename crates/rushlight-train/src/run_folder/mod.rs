@@ -12,13 +12,12 @@ use std::path::{Path, PathBuf};
 
 use rushlight::checkpoint::Saved;
 use rushlight::{Error, Result};
-use rushlight_models::ModelCard;
-use rushlight_models::RUN_MODEL_FILES;
+use rushlight_models::{ModelCard, RUN_MODEL_FILES};
 
 use self::metrics_file::MetricsFile;
 use self::tensorboard::EventFile;
+use crate::Metrics;
 use crate::errors::{cannot, invalid};
-use crate::{Metrics, Summary};
 
 const ADAPTER: &str = "adapter";
 pub(crate) const CHECKPOINTS: &str = "checkpoints";
@@ -180,11 +179,6 @@ impl RunFolder {
         write_whole(&self.path.join(DESCRIPTION), text)
     }
 
-    pub fn write_summary(&self, summary: &Summary) -> Result<()> {
-        let text = serde_json::to_string_pretty(summary).expect("its keys are texts");
-        write_whole(&self.path.join(SUMMARY), &(text + "\n"))
-    }
-
     /// Has `save` create the folder that makes each checkpoint a model, unless a run that is not
     /// `is_new` has it already.
     pub fn keep_model_files(
@@ -206,11 +200,15 @@ impl RunFolder {
 
     /// Puts `last` in the place of the last step's metrics.
     pub fn amend(&mut self, last: &Metrics) -> Result<()> {
-        self.rewind(Some(last)).map(|()| self.events.append(last))
+        self.rewind(Some(last))?;
+        self.events.append(last);
+        Ok(())
     }
 
     pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
-        self.metrics.append(metrics).map(|()| self.events.append(metrics))
+        self.metrics.append(metrics)?;
+        self.events.append(metrics);
+        Ok(())
     }
 
     pub fn sync_metrics(&mut self) -> Result<()> {

@@ -43,10 +43,11 @@ pub(super) fn result(
         || fs::read_to_string(old).is_ok_and(|it| ModelCard::is_untouched(&it));
     folder(target, staging, |new| {
         save(new)?;
-        let path = new.join(ModelCard::FILE);
-        let written =
-            card.filter(|_| is_free).map_or(Ok(()), |card| fs::write(&path, card.to_markdown()));
-        written.map_err(|error| cannot("write", &path, error))
+        if is_free && let Some(card) = card {
+            let path = new.join(ModelCard::FILE);
+            fs::write(&path, card.to_markdown()).map_err(|error| cannot("write", &path, error))?;
+        }
+        Ok(())
     })
 }
 

@@ -6,7 +6,7 @@ use rushlight::{Device, Result, StepOutput, Tensor};
 use rushlight_models::Room;
 use serde_json::Value;
 
-use super::split::Subset;
+use super::subset::Subset;
 use crate::objective::erased::{AnyBatch, AnyObjective};
 use crate::{Examples, PassRows, Unit};
 

@@ -6,12 +6,7 @@ use std::ops::Range;
 use rushlight_models::random::random;
 
 use crate::Examples;
-
-/// A part of a stream of tokens that ends with the end token.
-pub(crate) struct Document {
-    pub tokens: Range<usize>,
-    pub checksum: u64,
-}
+use crate::objectives::Document;
 
 /// About `wanted` scattered rows in order, which are the same whatever the seed. Rows with the same
 /// key go together.
@@ -31,7 +26,9 @@ pub(super) fn rows(all: &dyn Examples, keys: &[u64], wanted: usize) -> Vec<usize
     groups.reverse();
     groups.retain(|group| {
         let fits = chosen.len() + group.len() <= wanted;
-        chosen.extend(group.iter().filter(|_| fits));
+        if fits {
+            chosen.extend(*group);
+        }
         !fits
     });
     // One more group may come nearer to the share, and a few rows too many are better than none.

@@ -10,16 +10,14 @@ mod pretrained;
 mod prompts;
 mod reader;
 mod recipe;
-mod reference;
 mod setup;
 mod share;
 mod split;
-mod test;
+mod subset;
 
 pub(crate) use self::batch::{Batch, Set, StepInput, Work};
-pub(crate) use self::groups::Document;
 pub(crate) use self::model::Model;
-pub(crate) use self::packer::{Bounds, Packer, rows_in_a_group};
+pub(crate) use self::packer::{Bounds, Division, Packer, rows_in_a_group};
 pub(crate) use self::pretrained::{Preprocessor, Pretrained};
 pub(crate) use self::prompts::SHOWN_PROMPTS;
 pub use self::reader::Reader;
@@ -29,4 +27,3 @@ pub(crate) use self::recipe::{
 };
 pub(crate) use self::setup::{Setup, Unsplit};
 pub(crate) use self::share::Share;
-pub(crate) use self::test::{Test, Trial};

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use rushlight::nn::{Module, StateDict, Stateful, Visitor};
 use rushlight::{DType, Device, Result, Tensor};
-use rushlight_models::{ModelCard, ModelConfig, ModelFiles};
+use rushlight_models::{ModelCard, ModelConfig, ModelFiles, Tokenizer};
 use serde_json::{Value, json};
 
 use super::{Batch, Preprocessor};
@@ -103,6 +103,10 @@ impl Model {
         self.network.pretrained().map(rushlight_models::Model::config)
     }
 
+    pub fn tokenizer(&self) -> Option<&Tokenizer> {
+        self.preprocessor.as_ref()?.tokenizer()
+    }
+
     /// The objective's own type of model, or the language model in that, if it is `M`.
     pub fn as_own<M: Any>(&self) -> Option<&M> {
         let inner = || (self.network.language()? as &dyn Any).downcast_ref();
@@ -154,10 +158,14 @@ impl Model {
         description
     }
 
+    /// A Hugging Face model, with what is saved beside its weights.
+    fn to_save(&self) -> Option<(&rushlight_models::Model, &Preprocessor)> {
+        self.network.pretrained().zip(self.preprocessor.as_ref())
+    }
+
     /// Writes the run's results. The model comes last, since it marks the run as finished.
     pub fn save(&self, folder: &RunFolder, no_merge: bool, card: Option<&ModelCard>) -> Result<()> {
-        let Some((model, preprocessor)) = self.network.pretrained().zip(self.preprocessor.as_ref())
-        else {
+        let Some((model, preprocessor)) = self.to_save() else {
             return folder.replace_model(card, |staging| {
                 fs::create_dir_all(staging).map_err(|error| cannot("create", staging, error))?;
                 self.state_dict()?.save(staging.join(OWN_WEIGHTS))
@@ -176,8 +184,7 @@ impl Model {
 
     /// Gives rank 0 this rank's shares while that is in [`save`](Self::save), which `merges` or not.
     pub fn attend_save(&self, merges: bool) -> Result<()> {
-        let Some((model, preprocessor)) = self.network.pretrained().zip(self.preprocessor.as_ref())
-        else {
+        let Some((model, preprocessor)) = self.to_save() else {
             return Ok(());
         };
         if self.adapter.is_some() {
@@ -193,7 +200,7 @@ impl Model {
 
     /// Writes the files that make a checkpoint a model to `folder`, if it is a Hugging Face model.
     pub fn save_without_weights(&self, folder: &Path) -> Result<()> {
-        match self.network.pretrained().zip(self.preprocessor.as_ref()) {
+        match self.to_save() {
             Some((model, preprocessor)) => model.save_without_weights(preprocessor.files(), folder),
             None => Ok(()),
         }
@@ -206,7 +213,7 @@ impl Model {
         result: &Path,
         dtype: DType,
     ) -> Result<()> {
-        let Some(start) = start.filter(|_| self.config().is_some()) else {
+        let (Some(start), Some(_)) = (start, self.config()) else {
             return self.load_state_dict(&StateDict::read(result.join(OWN_WEIGHTS))?);
         };
         let files = start.related(result)?;

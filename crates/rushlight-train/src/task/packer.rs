@@ -3,10 +3,10 @@
 use std::cmp::Reverse;
 
 use rushlight_models::{ModelConfig, Room};
+use serde::{Deserialize, Serialize};
 
 use super::Share;
 use super::pass_sizes::{self, joined, sum};
-use crate::memory::Division;
 use crate::{Examples, PassRows, Piece};
 
 /// Passes of more tokens buy little speed, unless the model is narrow.
@@ -27,6 +27,21 @@ const FEWEST_SAMPLED_STEPS: usize = 8;
 const HALVED_SIZES: usize = 4;
 /// Inference packs the rows of this many batches together, so that its passes are full.
 const BATCHES_IN_A_GROUP: usize = 32;
+
+/// How a run's work is divided. It changes the rounding, so a checkpoint keeps it.
+#[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Serialize)]
+#[serde(default)]
+pub(crate) struct Division {
+    /// The most tokens in a pass, unless one row has more. An image counts as one.
+    pub pass_tokens: Option<usize>,
+    /// The memory by which chunks and tiles are sized, if it is not the device's.
+    pub sized_for: Option<u64>,
+    /// Whether gradients are added up before the update even in a step of one pass.
+    pub keeps_sums: bool,
+    /// What GRPO's answers may take while they are written, if that is less than they have a use for.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub answer_bytes: Option<u64>,
+}
 
 /// What bounds the passes of a run.
 #[derive(Clone, Copy)]
@@ -229,7 +244,9 @@ impl Packer {
     /// The passes over `rows`, of which there is one even if there are none.
     pub fn split(&self, examples: &dyn Examples, rows: &[usize]) -> Vec<PassRows> {
         let pieces = pieces(examples, rows);
-        if let Some(need) = examples.even_need().filter(|_| !rows.is_empty()) {
+        if !rows.is_empty()
+            && let Some(need) = examples.even_need()
+        {
             let room = self.sizes[0];
             let batches = pieces.chunks(room.tokens / need.tokens);
             return batches.map(|pieces| PassRows::new(pieces.to_vec(), room)).collect();

@@ -20,7 +20,7 @@ impl Setup {
         settings: &TrainSettings,
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Vec<Prompt>> {
-        if self.training.rows.prompts().is_some() {
+        if !self.training.has_loss() {
             let validation = self.validation.iter().map(|set| &set.rows);
             return Ok(validation.flat_map(|rows| rows.own_prompts().cloned()).collect());
         }
@@ -28,7 +28,10 @@ impl Setup {
             return self.prompts_to_grade(chats, settings, on_event);
         }
         let is_wanted = self.validation.is_some() && settings.sampling.max_tokens != Some(0);
-        let Some(source) = chats.filter(|_| is_wanted) else { return Ok(Vec::new()) };
+        if !is_wanted {
+            return Ok(Vec::new());
+        }
+        let Some(source) = chats else { return Ok(Vec::new()) };
         let mut prompts = self.prompts_of(source, CANDIDATES, false).unwrap_or_else(|error| {
             log::warn!("the report will show no answers: {error}");
             Vec::new()
@@ -59,7 +62,8 @@ impl Setup {
         on_event(Event::Remark { path: &source.path, remark: &grading.describe(source) });
         let prompts = self.prompts_of(source, usize::MAX, grading.is_own())?;
         prompts.iter().try_for_each(|prompt| prompt.check_length(config.context_length()))?;
-        grading.check_prompts(&prompts).map(|()| prompts)
+        grading.check_prompts(&prompts)?;
+        Ok(prompts)
     }
 
     /// Those of the first validation rows, up to the `most`.

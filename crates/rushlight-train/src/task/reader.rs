@@ -30,17 +30,17 @@ pub struct Reader<'a> {
     pub(crate) batch: Option<usize>,
     pub(super) role: Role,
     /// What was opened to find the task. A pipe can be opened only once.
-    pub(super) opened: Option<Source>,
+    pub(crate) opened: Option<Source>,
     /// The chats or completions that were read, whose prompts a run may answer.
     pub(crate) chats: Option<Source>,
     /// That of the training data, once it is known.
-    pub(super) task: Option<Task>,
+    pub(crate) task: Option<Task>,
     /// Of the tables that were read as they stand.
     pub(super) checksum: Option<u64>,
 }
 
 impl<'a> Reader<'a> {
-    pub(super) fn new(
+    pub(crate) fn new(
         pretrained: Option<&'a mut Pretrained>,
         reading: &'a Reading,
         (listing, role): (Listing, Role),
@@ -222,12 +222,14 @@ impl<'a> Reader<'a> {
         let tokenizer = pretrained.preprocessor.tokenizer().ok_or_else(reads_images)?;
         let store = tokenize(source, tokenizer, encoding, self.on_event)?;
         pretrained.is_templated |= store.summary.is_templated;
-        pretrained.config.check_tokens(&[store.summary.largest_id]).map(|()| store)
+        pretrained.config.check_tokens(&[store.summary.largest_id])?;
+        Ok(store)
     }
 
     /// Notes whether prompts that were read without a store went through the chat template.
     pub(crate) fn note_templated(&mut self, is_templated: bool) -> Result<()> {
-        self.pretrained_mut().map(|pretrained| pretrained.is_templated |= is_templated)
+        self.pretrained_mut()?.is_templated |= is_templated;
+        Ok(())
     }
 
     /// The model's class for each of the `labels` that so many `rows` have.
@@ -243,9 +245,10 @@ impl<'a> Reader<'a> {
             let has_all = task != Task::Classify
                 && Task::of_head(config) == Some(task)
                 && labels::indices(labels, config.label_names()).is_ok();
-            let names = match has_all {
-                true => config.label_names().to_vec(),
-                false => labels::classes(labels, path, self.reading, task)?,
+            let names = if has_all {
+                config.label_names().to_vec()
+            } else {
+                labels::classes(labels, path, self.reading, task)?
             };
             if task == Task::Classify && names.len() > rows / 2 {
                 let (path, labels) = (path.display(), names.len());

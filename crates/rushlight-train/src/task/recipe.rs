@@ -75,7 +75,7 @@ pub(crate) fn check_fp8(is_wanted: bool, dtype: DType, device: &Device) -> Resul
         return Err(Error::new(ErrorKind::Unsupported, message));
     }
     if is_wanted && dtype != DType::BF16 {
-        return Err(crate::errors::invalid(format_args!("fp8 goes with bf16, not with {dtype}")));
+        return Err(invalid(format_args!("fp8 goes with bf16, not with {dtype}")));
     }
     Ok(())
 }
@@ -115,7 +115,8 @@ pub(crate) fn check_shape(
             "seq is {seq}, but the model's context holds {context} tokens; lower --seq to {context} or less"
         )));
     }
-    check_rows(rows, seq).map(|()| seq)
+    check_rows(rows, seq)?;
+    Ok(seq)
 }
 
 pub(crate) fn check_rows(rows: usize, seq: usize) -> Result<()> {

@@ -8,9 +8,10 @@ use rushlight::{DType, Result};
 use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
 use serde_json::json;
 
-use super::split::{self, Subset};
+use super::subset::Subset;
 use super::{
     Preprocessor, Pretrained, Reader, Recipe, Role, Set, check_rows, check_trainable, for_training,
+    fp8_layers, split,
 };
 use crate::data::{HubName, Listing, Prompt, Sets, Source, Summing, Use, check_sources};
 use crate::errors::{cannot, invalid};
@@ -72,12 +73,15 @@ impl Unsplit {
         };
         let data = read_set(&mut *objective, &mut reader)?;
         let task = reader.task.or(task);
-        let validation = validation.map(|listing| {
-            (reader.listing, reader.role, reader.checksum) = (listing, Role::Evaluation, None);
-            reader.chats = None;
-            read_set(&mut *objective, &mut reader)
-        });
-        let (validation, chats) = (validation.transpose()?, reader.chats);
+        let validation = match validation {
+            Some(listing) => {
+                (reader.listing, reader.role) = (listing, Role::Evaluation);
+                (reader.checksum, reader.chats) = (None, None);
+                Some(read_set(&mut *objective, &mut reader)?)
+            }
+            None => None,
+        };
+        let chats = reader.chats;
         Ok(Self { objective: objective.into(), task, pretrained, data, validation, chats })
     }
 
@@ -118,8 +122,7 @@ impl Unsplit {
             is_templated: None,
         };
         if let Some(Pretrained { config, preprocessor, is_templated, .. }) = pretrained {
-            let rows = &setup.training.rows;
-            let has_answers = rows.chats().is_some() || rows.prompts().is_some();
+            let has_answers = setup.training.rows.chats().is_some() || !setup.training.has_loss();
             setup.config = Some(config_to_train(config, &preprocessor, &setup, settings));
             (setup.preprocessor, setup.is_templated) =
                 (Some(preprocessor), has_answers.then_some(is_templated));
@@ -187,10 +190,8 @@ fn load_pretrained(
     // Writing answers would widen each weight for every token, and an earlier adapter may be merged in.
     let holds_fp8 =
         settings.computing.is_fp8() && !settings.grading.is_on() && files.adapter_base().is_none();
-    let config = pretrained
-        .config
-        .four_bits(fitting.bits.is_some())
-        .fp8_layers(super::fp8_layers(holds_fp8));
+    let config =
+        pretrained.config.four_bits(fitting.bits.is_some()).fp8_layers(fp8_layers(holds_fp8));
     if settings.shaping.from_scratch && config.is_multimodal() {
         return Err(invalid(
             "--from-scratch would save a multimodal model without its towers; give a folder whose config.json is its text_config",
@@ -206,16 +207,14 @@ fn listings(
     has_classes: bool,
     on_event: &mut dyn FnMut(Event<'_>),
 ) -> Result<(Listing, Option<Listing>)> {
-    let is_version_1 = settings.reading.is_version_1;
-    if is_version_1 {
+    if settings.reading.is_version_1 {
         let given =
             settings.val_data.as_deref().map(|path| Listing::of(path, false)).transpose()?;
         return Ok((Listing::of(&settings.data()?, false)?, given));
     }
     let reading = &settings.reading;
-    settings
-        .data()
-        .and_then(|_| check_sources(settings.data.iter().chain(&settings.val_data), reading))?;
+    settings.data()?;
+    check_sources(settings.data.iter().chain(&settings.val_data), reading)?;
     let mut given = match settings.val_data.as_deref().map(|name| (name, HubName::of(name))) {
         Some((name, Some(hub))) => {
             Some(hub.sets(name, Use::Validation, reading, on_event)?.training)

@@ -29,10 +29,7 @@ impl Job<'_> {
             let mut patience = (SHOWN_TOKENS + 2) * self.prompts.len();
             let keep_in_touch = || {
                 patience = patience.saturating_sub(1);
-                match vigil.is_interrupted()? && patience == 0 {
-                    true => Err(invalid("it was interrupted")),
-                    false => Ok(()),
-                }
+                fail_if(vigil.is_interrupted()? && patience == 0)
             };
             let mut settings = self.validating();
             settings.max_tokens = self.settings.sampling.max_tokens.unwrap_or(SHOWN_TOKENS);
@@ -90,10 +87,7 @@ impl Job<'_> {
             numbers.map(|number| (prompts[number], settings.seeds[number])).unzip();
 
         let mut vigil = Vigil::start(ranks, &self.settings.interrupt)?;
-        let mut check = || match vigil.is_interrupted()? {
-            true => Err(invalid("it was interrupted")),
-            false => Ok(()),
-        };
+        let mut check = || fail_if(vigil.is_interrupted()?);
         let report = |done: usize| report(prompts.len().min(done * ranks.size()));
         let written = check().and_then(|()| self.answer(&own, settings, check, report));
         if vigil.finish()? {
@@ -121,14 +115,12 @@ impl Job<'_> {
         check: impl FnMut() -> Result<()>,
         mut report: impl FnMut(usize),
     ) -> Result<Vec<Answer>> {
-        let tokenizer = self.model.preprocessor.as_ref().and_then(|it| it.tokenizer());
-        let Some((model, tokenizer)) = self.model.network.language().zip(tokenizer) else {
+        let Some((model, tokenizer)) = self.model.network.language().zip(self.model.tokenizer())
+        else {
             return Err(invalid("the objective's model is no CausalLm"));
         };
-        let (answerer, mut answers) = (
-            Answerer { model, tokenizer, settings, stop: &self.settings.sampling.stop },
-            Vec::new(),
-        );
+        let answerer = Answerer { model, tokenizer, settings, stop: &self.settings.sampling.stop };
+        let mut answers = Vec::new();
         // The steps and the answers take turns in the same memory.
         let device = self.model.device();
         device.release_scratch();
@@ -140,6 +132,11 @@ impl Job<'_> {
         });
         device.set_tuning(true);
         device.release_scratch();
-        answered.map(|()| answers)
+        answered?;
+        Ok(answers)
     }
+}
+
+fn fail_if(is_interrupted: bool) -> Result<()> {
+    if is_interrupted { Err(invalid("it was interrupted")) } else { Ok(()) }
 }

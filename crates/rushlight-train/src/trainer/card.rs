@@ -36,7 +36,7 @@ const PUBLIC: [&str; 21] = [
 impl Job<'_> {
     /// A model of the user's own has none.
     pub(super) fn card(&self, progress: &Progress) -> Option<ModelCard> {
-        let start = self.files.filter(|_| !self.settings.shaping.from_scratch);
+        let start = if self.settings.shaping.from_scratch { None } else { self.files };
         let mut card = ModelCard::new(start, self.model.config()?);
         let summary = self.summary(progress, None, Status::Finished);
         card.task = self.task.map(|task| task.to_string());

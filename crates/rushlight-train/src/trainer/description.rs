@@ -4,14 +4,13 @@
 use std::ops::Not;
 use std::path::{Path, PathBuf};
 
-use rushlight::checkpoint::Saved;
 use rushlight::{Device, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use super::{Job, version_1};
+use super::Job;
 use crate::errors::invalid;
-use crate::memory::Division;
+use crate::task::Division;
 use crate::{Conditions, Guidance, Shaping, TrainSettings};
 
 pub(super) const VERSION: u64 = 2;
@@ -46,15 +45,6 @@ pub(super) struct Description {
 }
 
 impl Description {
-    pub fn of_checkpoint(saved: &Saved) -> Result<Self> {
-        if saved.settings.get("version").is_some() {
-            return Self::parse(&saved.settings, &saved.path);
-        }
-        version_1::migrate(saved)
-            .map_err(|error| not_ours(&saved.path, error))?
-            .checked(&saved.path)
-    }
-
     /// Reads what stands in `file`.
     pub fn parse(stored: &Value, file: &Path) -> Result<Self> {
         if let Some(newer) = stored["version"].as_u64().filter(|&version| version > VERSION) {
@@ -68,7 +58,7 @@ impl Description {
         Self::deserialize(stored).map_err(|error| not_ours(file, error))?.checked(file)
     }
 
-    fn checked(self, file: &Path) -> Result<Self> {
+    pub fn checked(self, file: &Path) -> Result<Self> {
         if self.batch == 0 {
             return Err(not_ours(file, "its batch is 0"));
         }
@@ -141,8 +131,7 @@ impl Job<'_> {
         let prompts = self.training.rows.prompts();
         let mut reading = given.reading.clone();
         reading.chat_template = reading.chat_template.as_deref().map(lasting);
-        let tokenizer = self.model.preprocessor.as_ref().and_then(|it| it.tokenizer());
-        reading.date = tokenizer.and_then(|tokenizer| tokenizer.chat_date());
+        reading.date = self.model.tokenizer().and_then(|tokenizer| tokenizer.chat_date());
         TrainSettings {
             data: given.data.iter().map(|path| lasting(path)).collect(),
             val_data: given.val_data.as_deref().map(lasting),
@@ -196,6 +185,6 @@ impl Job<'_> {
 
 /// A path that holds in any working directory, and that JSON can hold. A hub id stays as it is.
 fn lasting(path: &Path) -> PathBuf {
-    let absolute = std::path::absolute(path).ok().filter(|_| path.exists());
+    let absolute = if path.exists() { std::path::absolute(path).ok() } else { None };
     absolute.as_deref().unwrap_or(path).to_string_lossy().into_owned().into()
 }

@@ -37,8 +37,9 @@ impl Job<'_> {
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Option<String>> {
         let steps = last.step;
-        let Some(first) = first.as_ref().filter(|_| *skipped_steps <= steps / 2) else {
-            return Ok(Some(format!("{skipped_steps} of its {steps} steps were not finite")));
+        let first = match first {
+            Some(first) if *skipped_steps <= steps / 2 => first,
+            _ => return Ok(Some(format!("{skipped_steps} of its {steps} steps were not finite"))),
         };
         if last.val_loss.is_some_and(|loss| !loss.is_finite()) {
             return Ok(Some("its validation loss is not finite".into()));

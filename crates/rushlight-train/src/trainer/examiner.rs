@@ -68,9 +68,12 @@ impl<'a> Examiner<'a> {
     ) -> Haltable<(Grades, Vec<f64>)> {
         let job = self.job;
         // The signal that interrupts a run may have ended its grader too.
-        let halt = |error: rushlight::Error| match job.settings.interrupt.load(Ordering::Relaxed) {
-            true => Halt::Interrupted,
-            false => Halt::Failed(error.to_string()),
+        let halt = |error: rushlight::Error| {
+            if job.settings.interrupt.load(Ordering::Relaxed) {
+                Halt::Interrupted
+            } else {
+                Halt::Failed(error.to_string())
+            }
         };
         job.ranks.on_first(|| Ok(self.ask_judge(prompts, answers).map_err(halt)))
     }
@@ -87,7 +90,9 @@ impl<'a> Examiner<'a> {
             .zip(answers)
             .map(|(prompt, answer)| judge.grade(prompt, answer, &mut grades));
         let each = each.collect::<Result<_>>()?;
-        prompts.last().map_or(Ok(()), |last| judge.check_silence(last))?;
+        if let Some(last) = prompts.last() {
+            judge.check_silence(last)?;
+        }
         Ok((grades, each))
     }
 

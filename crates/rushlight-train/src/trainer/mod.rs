@@ -87,7 +87,7 @@ impl Trained {
     /// The model with the selected weights, if `M` is its objective's [type](Objective::Model) and
     /// they were not sharded.
     pub fn model<M: std::any::Any>(&self) -> Option<&M> {
-        self.model.as_own().filter(|_| !self.model.is_sharded())
+        if self.model.is_sharded() { None } else { self.model.as_own() }
     }
 }
 
@@ -136,7 +136,8 @@ pub fn train_among(
     let ended =
         train_as(Ranks(Some(comm)), None, Some(model), settings, comm.device(), &mut on_event);
     let ended = ended.inspect_err(|error| comm.abort(error.clone()))?;
-    comm.close().map(|()| ended)
+    comm.close()?;
+    Ok(ended)
 }
 
 fn train_as(
@@ -149,8 +150,11 @@ fn train_as(
 ) -> Result<Option<Ended>> {
     // The cheap checks come first, so that a mistake is found before the weights are downloaded.
     settings.check()?;
-    let claim = || RunFolder::claim(settings.out()?, settings.resume);
-    let mut folder = ranks.is_first().then(claim).transpose()?;
+    let mut folder = if ranks.is_first() {
+        Some(RunFolder::claim(settings.out()?, settings.resume)?)
+    } else {
+        None
+    };
     let stored = StoredRun::to_resume(settings, ranks.0)?;
     let settings = &completed(settings, stored.as_ref(), device)?;
     if let Some(folder) = &folder {
@@ -379,10 +383,11 @@ impl<'a> Job<'a> {
     }
 
     fn started(&self, done: usize) -> Result<Event<'static>> {
+        let classes = self.training.label_names().len();
         Ok(Event::Started {
             parameters: self.model.num_parameters()?,
             trainable: self.model.trainable()?,
-            classes: Some(self.training.label_names().len()).filter(|&count| count > 0),
+            classes: (classes > 0).then_some(classes),
             scored_noun: self.training.scored_noun(),
             unit: self.training.unit(),
             train_scored: self.training.scored(),
@@ -408,8 +413,7 @@ impl<'a> Job<'a> {
 
     /// The rows to evaluate on after `step`, if that is due.
     fn validation_after(&self, step: usize) -> Option<&Set> {
-        self.validation
-            .as_ref()
-            .filter(|_| step == self.recipe.steps || self.cadence.is_due_after(step))
+        let set = self.validation.as_ref()?;
+        (step == self.recipe.steps || self.cadence.is_due_after(step)).then_some(set)
     }
 }

@@ -87,7 +87,9 @@ impl Job<'_> {
             on_event(Event::Compiling { done: compiled, total });
             stepper.rehearse(self.training.batch_like(room, self.model.device())?)?;
         }
-        self.validation_scorer().map_or(Ok(()), |scorer| scorer.rehearse())?;
+        if let Some(scorer) = self.validation_scorer() {
+            scorer.rehearse()?;
+        }
         self.model.device().set_tuning(true);
         Ok(())
     }

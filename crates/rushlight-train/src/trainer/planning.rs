@@ -7,11 +7,11 @@ use rushlight_models::{ModelConfig, ModelFiles, Room};
 
 use super::ranks::Ranks;
 use super::stored::StoredRun;
-use crate::memory::{Budget, Choice, Demand, Division, Planned};
+use crate::memory::{Budget, Choice, Demand, Planned};
 use crate::order::Order;
 use crate::settings::Sharded;
 use crate::step::Stepping;
-use crate::task::{Bounds, Model, Packer, Setup, Share, check_fp8};
+use crate::task::{Bounds, Division, Model, Packer, Setup, Share, check_fp8};
 use crate::{Event, MemoryPlan, Select, TrainSettings};
 
 /// A longer run is taken to use every size.
@@ -83,8 +83,8 @@ impl Planning<'_> {
     ) -> Result<Model> {
         let shaping = &self.settings.shaping;
         device.seed(shaping.seed());
-        let (Setup { training, dtype, .. }, files) =
-            (self.setup, files.filter(|_| !shaping.from_scratch));
+        let Setup { training, dtype, .. } = self.setup;
+        let files = if shaping.from_scratch { None } else { files };
         sharded(self.ranks.sharding(&self.settings.habits), || {
             Model::new(&training.objective, config, files, *dtype, device)
         })
@@ -196,7 +196,7 @@ impl Planning<'_> {
             && recipe.batch == recipe.rows
             && self.share.ranks == 1;
         let bounds = Bounds::of(recipe.batch, config.as_ref(), division).among(self.share);
-        if training.rows.prompts().is_some() {
+        if !training.has_loss() {
             return Packer::for_unknown_lengths(&**training, bounds);
         }
         let mut order = self.order();
@@ -207,7 +207,7 @@ impl Planning<'_> {
 
     fn sizes(&self, packer: &Packer) -> BTreeSet<Room> {
         let steps = self.setup.recipe.steps;
-        if steps > FORESEEN_STEPS || self.setup.training.rows.prompts().is_some() {
+        if steps > FORESEEN_STEPS || !self.setup.training.has_loss() {
             return packer.sizes().iter().copied().collect();
         }
         let mut order = self.order();

@@ -13,7 +13,7 @@ use serde_json::{Value, json};
 
 use crate::Habits;
 use crate::errors::invalid;
-use crate::evaluate::Scores;
+use crate::scorer::Scores;
 use crate::settings::Sharded;
 use crate::task::Share;
 
@@ -30,9 +30,8 @@ pub(super) struct Ranks<'a>(pub Option<&'a Communicator>);
 impl<'a> Ranks<'a> {
     /// Present if a run with these `habits` divides its weights among the ranks.
     pub fn sharding(self, habits: &Habits) -> Option<&'a Sharding> {
-        self.0
-            .filter(|_| habits.sharded(self.size()) == Sharded::Weights)
-            .map(Communicator::sharding)
+        let comm = self.0?;
+        (habits.sharded(comm.size()) == Sharded::Weights).then(|| comm.sharding())
     }
 
     pub fn rank(self) -> usize {

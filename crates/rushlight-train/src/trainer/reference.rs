@@ -10,8 +10,9 @@ use std::time::{Duration, Instant};
 use rushlight::Result;
 use serde_json::json;
 
+use super::stored::{Stage, StoredRun};
 use super::vigil::Vigil;
-use super::{Job, StoredRun, divergence};
+use super::{Job, divergence};
 use crate::Event;
 use crate::objectives::Preferences;
 use crate::run_folder::RunFolder;
@@ -49,12 +50,13 @@ impl Job<'_> {
             return Ok(ControlFlow::Continue(()));
         }
         // A resume that will be refused must not cost the run its scores, nor the user the wait.
-        if let Some(run) = stored.filter(|run| run.stage != super::Stage::Started) {
+        if let Some(run) = stored.filter(|run| run.stage != Stage::Started) {
             self.differences_from(&run.description)?.check(Path::new(&run.file))?;
         }
         let (device, mut before, mut flow) = (self.model.device(), 0, ControlFlow::Continue(()));
-        let keep = || {
-            folder.map_or(Ok(()), |it| it.keep_reference_scores(&scorer, &data.reference.scores()))
+        let keep = || match folder {
+            Some(folder) => folder.keep_reference_scores(&scorer, &data.reference.scores()),
+            None => Ok(()),
         };
         device.set_tuning(false);
         on_event(Event::Scoring { done: 0, total });
@@ -67,7 +69,8 @@ impl Job<'_> {
             before += wanted.rows.len();
         }
         device.set_tuning(true);
-        self.ranks.on_first(keep).map(|()| flow)
+        self.ranks.on_first(keep)?;
+        Ok(flow)
     }
 
     /// Only what the run will come to, so that a short run on much data starts at once.

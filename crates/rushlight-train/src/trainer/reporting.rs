@@ -18,12 +18,9 @@ impl Job<'_> {
         folder: &RunFolder,
         completed: &Completed,
     ) -> (Summary, Option<Report>) {
-        let (mut summary, earlier) = (
-            self.summary(&completed.progress, completed.speed, completed.status),
-            Summary::read(folder.path()).ok().flatten(),
-        );
+        let mut summary = self.summary(&completed.progress, completed.speed, completed.status);
         if completed.speed.is_none() {
-            match earlier {
+            match Summary::read(folder.path()).ok().flatten() {
                 Some(earlier) if completed.is_tidied => return (earlier, None),
                 Some(earlier) => {
                     (summary.speed, summary.memory) =
@@ -40,8 +37,11 @@ impl Job<'_> {
             }
         }
         let report = Report::new(folder, &summary);
-        let written = folder.write_summary(&summary).and_then(|()| report.write(&[]));
-        (summary, written.inspect_err(|error| log::warn!("{error}")).ok().map(|()| report))
+        if let Err(error) = summary.write(folder).and_then(|()| report.write(&[])) {
+            log::warn!("{error}");
+            return (summary, None);
+        }
+        (summary, Some(report))
     }
 
     pub(super) fn summary(
@@ -117,6 +117,7 @@ impl Trained {
     /// Adds texts such as a [`sample`](Self::sample) to the run's `report.html`, in place of any
     /// earlier ones. The report of a run that was finished before it was resumed stays as it is.
     pub fn report_samples(&self, samples: &[&str]) -> Result<()> {
-        self.report.as_ref().map_or(Ok(()), |report| report.write(samples))
+        let Some(report) = &self.report else { return Ok(()) };
+        report.write(samples)
     }
 }

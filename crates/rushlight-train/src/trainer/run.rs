@@ -145,12 +145,12 @@ impl<'a> Run<'a> {
         self.job.model.device().release_scratch();
         // A failed evaluation or save must not cost the steps since the last checkpoint.
         let can_save = self.has_advanced && self.done() == self.submitted;
-        let saved = match self.progress.as_mut().filter(|_| can_save) {
-            Some(progress) => self.stepper.scale_position().and_then(|position| {
+        let saved = match &mut self.progress {
+            Some(progress) if can_save => self.stepper.scale_position().and_then(|position| {
                 progress.loss_scale = position;
                 self.saving.save_and_wait(progress, self.stepper.state(), self.on_event)
             }),
-            None => Ok(()),
+            _ => Ok(()),
         };
         // A disk that has no room for a checkpoint may still have room for the model.
         let is_unrewarded =
@@ -197,7 +197,8 @@ impl<'a> Run<'a> {
         job.model.device().release_scratch();
         self.saving.save_model(progress, self.on_event)?;
         self.examiner.finish()?;
-        self.show_selected_answers().map(|()| None)
+        self.show_selected_answers()?;
+        Ok(None)
     }
 
     /// Has the selected weights, which the model now holds, answer if no grader has asked them to.
@@ -231,7 +232,9 @@ impl<'a> Run<'a> {
             return Ok(());
         }
         job.compile_ahead(&mut self.stepper, self.on_event)?;
-        if let Some(set) = job.validation.as_ref().filter(|_| done == 0) {
+        if done == 0
+            && let Some(set) = &job.validation
+        {
             let Some(Evaluated { evaluation, mut answers, graded, .. }) = self.evaluate(set, 0)?
             else {
                 return Ok(());
@@ -243,13 +246,14 @@ impl<'a> Run<'a> {
             (self.before.before, self.before.answers_before) = (Some(evaluation), answers);
             self.before.graded = graded;
         }
-        let trace = job.settings.profile.as_deref().filter(|_| job.ranks.is_first());
+        let trace = if job.ranks.is_first() { job.settings.profile.as_deref() } else { None };
         let mut window = ProfileWindow::new(trace, done + 1..=job.recipe.steps);
         // A profile of the whole run also has the first batches' copies.
         window.before(done + 1, &job.model)?;
-        let inputs = match job.training.rows.prompts() {
-            Some(_) => Inputs::Written(job.order()),
-            None => Inputs::Fed(job.feed_after(done)),
+        let inputs = if job.training.has_loss() {
+            Inputs::Fed(job.feed_after(done))
+        } else {
+            Inputs::Written(job.order())
         };
         self.take_steps(inputs, &mut window)?;
         window.finish(self.done(), self.on_event)
@@ -268,8 +272,7 @@ impl<'a> Run<'a> {
         let prompts = self.job.training.rows.prompts().expect("its rows are prompts");
         let written =
             self.job.write_step(prompts, (step, order.rows(step - 1)), &mut self.examiner)?;
-        let written = written.map_err(|halt| self.halt = Some(halt)).ok();
-        Ok(written.map(|(input, rewarded)| (input, Some(rewarded))))
+        Ok(self.unless_halted(written).map(|(input, rewarded)| (input, Some(rewarded))))
     }
 
     /// Starts a step. Its result is followed by the sums of its outputs over all ranks.
@@ -357,13 +360,14 @@ impl<'a> Run<'a> {
             {
                 return saved;
             }
-            if let Some(progress) = self.progress.as_mut().filter(|_| saves) {
+            if saves && let Some(progress) = &mut self.progress {
                 progress.loss_scale = self.stepper.scale_position()?;
                 self.saving.save(progress, self.stepper.state())?;
                 // A run that is killed then still says how it stood.
                 let summary = job.summary(progress, self.speed, Status::Interrupted);
-                let written = self.saving.in_folder(|folder| folder.write_summary(&summary));
-                written.unwrap_or_else(|error| log::warn!("{error}"));
+                if let Err(error) = self.saving.in_folder(|folder| summary.write(folder)) {
+                    log::warn!("{error}");
+                }
             }
         }
         Ok(())
@@ -415,7 +419,9 @@ impl<'a> Run<'a> {
         if let Some(evaluated) = evaluated {
             self.saving.weigh(evaluated.clone(), &mut standing)?;
         }
-        if let Some(rewarded) = rewarded.filter(|_| self.job.validation.is_none()) {
+        if let Some(rewarded) = rewarded
+            && self.job.validation.is_none()
+        {
             GradedAnswer::keep(&mut standing.graded, rewarded.shown.clone());
         }
         let first = first.or_else(|| applied.then(|| last.clone()));
@@ -444,9 +450,12 @@ impl<'a> Run<'a> {
         };
         // A loss that was not finite is stored as none, and must not spend the patience twice.
         let was_evaluated = standing.latest.as_ref().is_some_and(|latest| latest.step == step);
-        let due = match self.is_finished() {
-            true => job.validation.as_ref(),
-            false => job.validation_after(step).filter(|_| !was_evaluated),
+        let due = if self.is_finished() {
+            job.validation.as_ref()
+        } else if was_evaluated {
+            None
+        } else {
+            job.validation_after(step)
         };
         let Some(set) = due else { return Ok(()) };
         let Some(evaluated) = self.evaluate(set, step)? else { return Ok(()) };
@@ -461,6 +470,17 @@ impl<'a> Run<'a> {
     /// `None` means that the run is to halt.
     fn evaluate(&mut self, set: &Set, step: usize) -> Result<Option<Evaluated>> {
         let evaluated = self.examiner.evaluate(set, step, self.on_event)?;
-        Ok(evaluated.map_err(|halt| self.halt = Some(halt)).ok())
+        Ok(self.unless_halted(evaluated))
+    }
+
+    /// What was `attempted`, unless it was given up. The run then halts.
+    fn unless_halted<T>(&mut self, attempted: std::result::Result<T, Halt>) -> Option<T> {
+        match attempted {
+            Ok(result) => Some(result),
+            Err(halt) => {
+                self.halt = Some(halt);
+                None
+            }
+        }
     }
 }

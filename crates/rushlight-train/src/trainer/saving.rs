@@ -38,7 +38,8 @@ impl<'a> Saving<'a> {
         let open = || Checkpoints::new(path, job.model.device());
         let checkpoints = match job.sharding() {
             Some(ranks) => Some(open()?.among(ranks)?),
-            None => folder.is_some().then(open).transpose()?,
+            None if folder.is_some() => Some(open()?),
+            None => None,
         };
         let checkpoints =
             checkpoints.map(|it| it.keep(job.settings.habits.keep()).settings(json!(description)));
@@ -139,7 +140,8 @@ impl<'a> Saving<'a> {
                 })?;
             let Some(resumed) = resumed else { return Ok(None) };
             let mut progress = Progress::of(&resumed, job.recipe.steps)?;
-            own.take_up_best(&resumed, &mut progress).map(|()| Some(progress))
+            own.take_up_best(&resumed, &mut progress)?;
+            Ok(Some(progress))
         })?;
         let progress = job.ranks.on_first(|| {
             self.folder().rewind(progress.as_ref().map(|progress| &progress.last))?;
@@ -149,11 +151,15 @@ impl<'a> Saving<'a> {
             }
             Ok(progress)
         })?;
-        if let Some(comm) = job.ranks.0.filter(|_| progress.is_some() && job.sharding().is_none()) {
+        if let Some(comm) = job.ranks.0
+            && progress.is_some()
+            && job.sharding().is_none()
+        {
             comm.broadcast_state(model, 0)?;
-            match self.shards_optimizer() {
-                true => comm.scatter_state(gathered.as_ref(), optimizer)?,
-                false => comm.broadcast_state(optimizer, 0)?,
+            if self.shards_optimizer() {
+                comm.scatter_state(gathered.as_ref(), optimizer)?;
+            } else {
+                comm.broadcast_state(optimizer, 0)?;
             }
         }
         Ok(progress)
@@ -173,7 +179,9 @@ impl<'a> Saving<'a> {
     ) -> Result<()> {
         let gathered = self.gather(state)?;
         self.on_holders(|own| {
-            own.folder.iter().for_each(|it| on_event(Event::Saving { folder: &it.checkpoints() }));
+            if let Some(folder) = &own.folder {
+                on_event(Event::Saving { folder: &folder.checkpoints() });
+            }
             if let Err(error) = own.checkpoints().wait() {
                 log::warn!("{error}; trying again with step {}", progress.last.step);
             }
@@ -202,7 +210,9 @@ impl<'a> Saving<'a> {
     }
 
     fn reach(&mut self, stage: Stage) -> Result<()> {
-        if let Some(folder) = self.folder.as_ref().filter(|_| self.stage != Some(stage)) {
+        if let Some(folder) = &self.folder
+            && self.stage != Some(stage)
+        {
             self.description.store(stage, folder)?;
             self.stage = Some(stage);
         }

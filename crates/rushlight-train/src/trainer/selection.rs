@@ -109,8 +109,10 @@ impl Standing {
 
     /// The evaluation of the weights that are the result of a run that ends after `step`, if they had one.
     pub fn selected(&self, select: Select, step: usize) -> Option<&Evaluated> {
-        let last = self.latest.as_ref().filter(|latest| latest.step == step);
-        self.best.as_ref().filter(|_| select == Select::Best).or(last)
+        match &self.best {
+            Some(best) if select == Select::Best => Some(best),
+            _ => self.latest.as_ref().filter(|latest| latest.step == step),
+        }
     }
 
     /// Notes the `answers` of the [selected](Self::selected) weights.
@@ -174,7 +176,9 @@ impl BestWeights {
 /// A copy that is under way still uses the device.
 impl Drop for BestWeights {
     fn drop(&mut self) {
-        drop(self.coming.take().map(JoinHandle::join));
+        if let Some(coming) = self.coming.take() {
+            coming.join().ok();
+        }
     }
 }
 

@@ -12,6 +12,7 @@ use serde_json::{Value, json};
 
 use super::description::{Description, device_name, not_ours};
 use super::ranks::Ranks;
+use super::version_1;
 use crate::errors::{cannot, invalid};
 use crate::run_folder::{CHECKPOINTS, DESCRIPTION, RunFolder, is_run_folder};
 use crate::settings::fill;
@@ -80,8 +81,10 @@ impl StoredRun {
             Some("model" | "adapter") if !is_run_folder(&path) => 1,
             _ => 0,
         };
-        let folder = path.ancestors().nth(levels).filter(|it| it.join(DESCRIPTION).exists());
-        folder.map_or(Ok(None), Self::read)
+        match path.ancestors().nth(levels) {
+            Some(folder) if folder.join(DESCRIPTION).exists() => Self::read(folder),
+            _ => Ok(None),
+        }
     }
 
     pub(crate) fn guidance(&self) -> &Guidance {
@@ -96,15 +99,15 @@ impl StoredRun {
     /// The model that it started from, as the reference of its result.
     pub(crate) fn reference(&self) -> Result<&Path> {
         let Description { model, settings, .. } = &self.description;
-        let is_random = settings.shaping.from_scratch;
-        let model = model.as_deref().filter(|_| !is_random);
-        model.filter(|path| !path.is_absolute() || path.exists()).ok_or_else(|| {
-            let cause = if is_random { "was never saved" } else { "is not there" };
-            invalid(format_args!(
-                "the model that the run of {} started from {cause}; name one with --reference",
-                self.file
-            ))
-        })
+        let cause = match model {
+            _ if settings.shaping.from_scratch => "was never saved",
+            Some(path) if !is_gone(path) => return Ok(path),
+            _ => "is not there",
+        };
+        Err(invalid(format_args!(
+            "the model that the run of {} started from {cause}; name one with --reference",
+            self.file
+        )))
     }
 
     fn read(folder: &Path) -> Result<Option<Self>> {
@@ -224,8 +227,13 @@ impl StoredRun {
 
     /// A stored path, or an error that asks for `flag` in its place.
     fn input<'a>(&self, path: Option<&'a Path>, flag: &str) -> Result<&'a Path> {
-        let path = path.ok_or_else(|| self.lacks(flag))?;
-        if path.is_absolute() && !path.exists() {
+        let Some(path) = path else {
+            return Err(invalid(format_args!(
+                "{} does not say what the run's {flag} was; give it again",
+                self.file
+            )));
+        };
+        if is_gone(path) {
             return Err(invalid(format_args!(
                 "the run's {flag} was {}, which is gone; say with {flag} where it is",
                 path.display()
@@ -233,13 +241,23 @@ impl StoredRun {
         }
         Ok(path)
     }
+}
 
-    fn lacks(&self, flag: &str) -> rushlight::Error {
-        invalid(format_args!("{} does not say what the run's {flag} was; give it again", self.file))
-    }
+/// A stored path is absolute, unless it names something on the hub.
+fn is_gone(path: &Path) -> bool {
+    path.is_absolute() && !path.exists()
 }
 
 impl Description {
+    pub(super) fn of_checkpoint(saved: &Saved) -> Result<Self> {
+        if saved.settings.get("version").is_some() {
+            return Self::parse(&saved.settings, &saved.path);
+        }
+        version_1::migrate(saved)
+            .map_err(|error| not_ours(&saved.path, error))?
+            .checked(&saved.path)
+    }
+
     /// Writes `run.json`, which outlasts the checkpoints.
     pub(super) fn store(&self, stage: Stage, folder: &RunFolder) -> Result<()> {
         let mut stored = json!(self);

@@ -6,7 +6,7 @@ use rushlight::Result;
 
 use super::Job;
 use super::selection::PASSES_IN_A_STEP;
-use crate::evaluate::{Scorer, Scores};
+use crate::scorer::{Scorer, Scores};
 use crate::task::{Bounds, Set, rows_in_a_group};
 use crate::{Evaluation, Event};
 
@@ -45,7 +45,9 @@ impl Job<'_> {
         let mut report = |done| on_event(Event::Evaluating { done, total });
         self.score_in_rounds(set, rows, &mut report, |_, Scores { loss, outputs }| {
             all.loss += loss;
-            all.outputs.extend(outputs.into_iter().filter(|_| self.ranks.is_first()));
+            if self.ranks.is_first() {
+                all.outputs.extend(outputs);
+            }
             Ok(ControlFlow::Continue(()))
         })?;
         self.ranks.on_first(|| all.evaluation(set, rows))

@@ -21,7 +21,9 @@ impl<'a> Vigil<'a> {
     /// All ranks call this together.
     pub fn start(ranks: Ranks<'a>, interrupt: &'a Arc<AtomicBool>) -> Result<Self> {
         // After a signal, a rank that is reading long prompts would be taken for stuck.
-        ranks.0.inspect(|comm| comm.set_interrupt(None));
+        if let Some(comm) = ranks.0 {
+            comm.set_interrupt(None);
+        }
         let mut vigil =
             Self { ranks, interrupt, last_meeting: Instant::now(), is_interrupted: false };
         vigil.meet(true)?;
@@ -39,7 +41,9 @@ impl<'a> Vigil<'a> {
     /// Waits until all ranks have ended their work, and says whether any was interrupted.
     pub fn finish(mut self) -> Result<bool> {
         while self.meet(false)? {}
-        self.ranks.0.inspect(|comm| comm.set_interrupt(Some(self.interrupt.clone())));
+        if let Some(comm) = self.ranks.0 {
+            comm.set_interrupt(Some(self.interrupt.clone()));
+        }
         Ok(self.is_interrupted)
     }
 

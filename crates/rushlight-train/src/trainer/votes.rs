@@ -32,8 +32,12 @@ impl Decisions {
     /// Takes in the sums of the ballots of `step`, if there are any, and returns all ranks' work.
     pub fn count(&mut self, step: usize, sums: &[f32]) -> Option<Work> {
         let &[stops, saves, all, real] = sums else { return None };
-        self.stop_after = self.stop_after.or((stops > 0.0).then_some(step + 1));
-        self.save_after = (saves > 0.0).then_some(step + 1).or(self.save_after);
+        if stops > 0.0 {
+            self.stop_after.get_or_insert(step + 1);
+        }
+        if saves > 0.0 {
+            self.save_after = Some(step + 1);
+        }
         Some(Work { all: all as usize, real: real as usize })
     }
 }

@@ -6,10 +6,11 @@ use super::usual::{
     BESIDE_MESSAGES, CHAT, CONTEXT, DERIVED, HISTORY, INDEX, ORIGINAL, PROMPT, REASONING, RESPONSE,
     SUBJECT, TEXT, is_one_of,
 };
-use super::{Asked, Layout, Purpose, Turns, listed, suggestion};
+use super::{Asked, Layout, Purpose, Turns};
 use crate::data::record::is_list_of_objects;
 use crate::data::table::same_name;
 use crate::data::{Reading, Task};
+use crate::errors::{listed, suggestion};
 
 pub(super) const NO_TEXT: &str = "no column is plainly the text; name it with --text-column";
 
@@ -182,8 +183,8 @@ impl Header<'_> {
             .filter(|name| !is_alone && *name != prompt && Some(name) != response.as_ref());
         let context = following.collect();
         let taken = [&Some(prompt.clone()), &response];
-        let history = self.first_of(HISTORY, &taken).filter(|_| !is_alone);
-        let reasoning = self.first_of(REASONING, &taken).filter(|_| takes_all);
+        let history = if is_alone { None } else { self.first_of(HISTORY, &taken) };
+        let reasoning = if takes_all { self.first_of(REASONING, &taken) } else { None };
         Turns::Pair { history, prompt, context, reasoning, response }
     }
 
@@ -206,10 +207,8 @@ impl Header<'_> {
     }
 
     pub(super) fn first_of(&self, usual: &[&str], taken: &[&Option<String>]) -> Option<String> {
-        usual
-            .iter()
-            .map(|name| self.find(name))
-            .find(|name| name.is_some() && !taken.contains(&name))?
+        let mut found = usual.iter().filter_map(|name| self.find(name));
+        found.find(|name| taken.iter().all(|taken| taken.as_ref() != Some(name)))
     }
 
     /// The column with the first of the `usual` names, or else the only one with any of them.

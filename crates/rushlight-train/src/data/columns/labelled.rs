@@ -4,11 +4,11 @@ use serde_json::Value;
 
 use super::guess::{Header, NO_TEXT};
 use super::usual::{ANCHOR, CLASS, LABEL, PAIRS, POSITIVE, TAGS, TEXT, VALUE, WORDS, is_one_of};
-use super::{Columns, Layout, Purpose};
+use super::{Layout, Purpose};
 use crate::data::record::{self, is_list};
 use crate::data::table::conll;
 use crate::data::targets;
-use crate::{Reading, Task};
+use crate::{Columns, Reading, Task};
 
 /// The first row's value in a column.
 pub(super) type First<'a, 'v> = &'a dyn Fn(&str) -> Option<&'v Value>;
@@ -114,17 +114,22 @@ impl Header<'_> {
 
     fn labelled(&self) -> Result<Layout, String> {
         let label = self.named(&self.reading.columns.label)?;
-        let (text, pair) = match self.pair_of_texts()? {
+        let (mut text, pair) = match self.pair_of_texts()? {
             Some((text, pair)) => (Some(text), Some(pair)),
             None => (self.usual_text(&label)?, None),
         };
-        let label = match label {
+        let mut label = match label {
             Some(label) => Some(label),
             None => self.one_of(LABEL, "--label-column", &text)?,
         };
-        let label = label.or_else(|| text.as_ref().and_then(|_| self.only_other(&[&text, &pair])));
+        if label.is_none() && text.is_some() {
+            label = self.only_other(&[&text, &pair]);
+        }
         let label = label.or_else(|| self.first_of(VALUE, &[]));
-        match (text.or_else(|| label.as_ref().and_then(|_| self.only_other(&[&label]))), label) {
+        if text.is_none() && label.is_some() {
+            text = self.only_other(&[&label]);
+        }
+        match (text, label) {
             (Some(text), Some(label)) => Ok(Layout::Labelled { text, pair, label }),
             (Some(_), None) if pair.is_some() => Err("no column is plainly the label; name it with --label-column, or give \
                                  --task embed to learn that the two texts go together".into()),

@@ -8,9 +8,6 @@ mod usual;
 
 use std::fmt::{self, Display};
 
-use clap::Args;
-use serde::{Deserialize, Serialize};
-
 pub(crate) use self::preferred::judgement_among;
 pub(crate) use self::spare::{Spare, Suspicion, is_media};
 use self::usual::{
@@ -18,71 +15,24 @@ use self::usual::{
     PREFERENCES, PROMPT, REASONING, RESPONSE, SUBJECT, TAGS, TEXT, WORDS, is_one_of,
 };
 use super::table::same_name;
-use super::{Reading, Task};
+use super::{Columns, Reading, Task};
+use crate::errors::listed;
 
-const MOST_LISTED: usize = 30;
-
-/// Names the columns of a table, where guessing would fail or err.
-///
-/// Case, spaces, hyphens and underscores in a name do not matter.
-#[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]
-#[serde(default)]
-#[non_exhaustive]
-pub struct Columns {
-    /// The column with the text, the words or the anchor, or with a chat's messages.
-    #[arg(id = "text_column", long = "text-column", value_name = "NAME", conflicts_with_all = ["prompt_column", "response_column"])]
-    #[serde(rename = "text_column")]
-    pub text: Option<String>,
-    /// The column with the second text of a pair, or with the positive of an anchor.
-    #[arg(id = "pair_column", long = "pair-column", value_name = "NAME")]
-    #[serde(rename = "pair_column")]
-    pub pair: Option<String>,
-    /// The column with a text that an anchor should be far from, or with the rejected answer.
-    #[arg(id = "negative_column", long = "negative-column", value_name = "NAME")]
-    #[serde(rename = "negative_column")]
-    pub negative: Option<String>,
-    /// The column with the label, the labels, the value or the tags, or that says whether an answer is good.
-    #[arg(id = "label_column", long = "label-column", value_name = "NAME")]
-    #[serde(rename = "label_column")]
-    pub label: Option<String>,
-    /// The column with what the user says.
-    #[arg(id = "prompt_column", long = "prompt-column", value_name = "NAME")]
-    #[serde(rename = "prompt_column")]
-    pub prompt: Option<String>,
-    /// The column with what the model should answer.
-    #[arg(id = "response_column", long = "response-column", value_name = "NAME")]
-    #[serde(rename = "response_column")]
-    pub response: Option<String>,
-}
-
-impl Columns {
-    fn given(&self) -> impl Iterator<Item = &str> {
-        [&self.text, &self.pair, &self.negative, &self.label, &self.prompt, &self.response]
-            .into_iter()
-            .flatten()
-            .map(String::as_str)
+/// The names that a header is likely to hold, each once.
+pub(super) fn likely_names(columns: &Columns, asked: &Asked) -> Vec<String> {
+    let mut usual = [TEXT, LABEL, CHAT, PROMPT, RESPONSE, DERIVED].concat();
+    if asked.purpose != Purpose::Language {
+        usual.extend([PAIRS.as_flattened(), ANCHOR, POSITIVE, WORDS, TAGS].concat());
+    } else if asked.may_prefer || asked.task == Some(Task::Dpo) {
+        usual.extend(PREFERENCES.as_flattened());
     }
-
-    pub(crate) fn is_empty(&self) -> bool {
-        self.given().next().is_none()
-    }
-
-    /// The names that a header is likely to hold, each once.
-    pub(crate) fn likely(&self, asked: &Asked) -> Vec<String> {
-        let (mut names, mut usual) =
-            (Vec::<String>::new(), [TEXT, LABEL, CHAT, PROMPT, RESPONSE, DERIVED].concat());
-        if asked.purpose != Purpose::Language {
-            usual.extend([PAIRS.as_flattened(), ANCHOR, POSITIVE, WORDS, TAGS].concat());
-        } else if asked.may_prefer || asked.task == Some(Task::Dpo) {
-            usual.extend(PREFERENCES.as_flattened());
+    let mut names = Vec::<String>::new();
+    for name in columns.given().chain(asked.columns.iter().map(String::as_str)).chain(usual) {
+        if !names.iter().any(|known| same_name(known, name)) {
+            names.push(name.to_owned());
         }
-        for name in self.given().chain(asked.columns.iter().map(String::as_str)).chain(usual) {
-            if !names.iter().any(|known| same_name(known, name)) {
-                names.push(name.to_owned());
-            }
-        }
-        names
     }
+    names
 }
 
 /// What the rows are wanted for.
@@ -274,7 +224,10 @@ impl Display for Layout {
             Self::Pair { text, pair } => write!(f, "pairs in {text:?} and {pair:?}"),
             Self::Words { words, tags } => {
                 write!(f, "words in {words:?}")?;
-                tags.iter().try_for_each(|tags| write!(f, " with tags in {tags:?}"))
+                if let Some(tags) = tags {
+                    write!(f, " with tags in {tags:?}")?;
+                }
+                Ok(())
             }
             Self::Similar { anchor, positive, negatives } => {
                 write!(f, "anchors in {anchor:?} with positives in {positive:?}")?;
@@ -309,14 +262,16 @@ impl Display for Turns {
         match self {
             Self::Listed(turns) => write!(f, "chats in {turns:?}"),
             Self::Pair { history, prompt, context, reasoning, response } => {
-                history
-                    .iter()
-                    .try_for_each(|name| write!(f, "earlier turns in {name:?}, then "))?;
+                if let Some(name) = history {
+                    write!(f, "earlier turns in {name:?}, then ")?;
+                }
                 write!(f, "prompts in {prompt:?}")?;
                 context.iter().try_for_each(|name| write!(f, " and {name:?}"))?;
                 let Some(response) = response else { return Ok(()) };
                 write!(f, " with ")?;
-                reasoning.iter().try_for_each(|name| write!(f, "reasoning in {name:?} and "))?;
+                if let Some(name) = reasoning {
+                    write!(f, "reasoning in {name:?} and ")?;
+                }
                 write!(f, "responses in {response:?}")
             }
         }
@@ -339,28 +294,4 @@ pub(super) fn is_final_answer(name: &str) -> bool {
 pub(super) fn is_optional(name: &str) -> bool {
     let optional = [CONTEXT, SUBJECT, HISTORY, REASONING];
     optional.iter().chain(&BESIDE_MESSAGES).any(|usual| is_one_of(name, usual))
-}
-
-/// Such as ` (did you mean "text"?)`, or nothing if no name is close.
-pub(crate) fn suggestion(mistyped: &str, names: &[impl AsRef<str>]) -> String {
-    let mistyped = mistyped.to_lowercase();
-    let names = names.iter().map(AsRef::as_ref).filter(|name| name.len() <= 2 * mistyped.len() + 8);
-    let scored = names.map(|name| {
-        (strsim::normalized_damerau_levenshtein(&mistyped, &name.to_lowercase()), name)
-    });
-    match scored.max_by(|one, other| one.0.total_cmp(&other.0)) {
-        Some((likeness, name)) if likeness >= 0.6 => format!(" (did you mean {name:?}?)"),
-        _ => String::new(),
-    }
-}
-
-/// The first names, each quoted and kept short.
-pub(crate) fn listed(names: &[impl AsRef<str>]) -> String {
-    let quoted = |name: &str| format!("{:?}", name.chars().take(60).collect::<String>());
-    let shown: Vec<_> = names.iter().take(MOST_LISTED).map(|name| quoted(name.as_ref())).collect();
-    match names.len() - shown.len() {
-        0 if shown.is_empty() => "none".into(),
-        0 => shown.join(", "),
-        more => format!("{} and {more} more", shown.join(", ")),
-    }
 }

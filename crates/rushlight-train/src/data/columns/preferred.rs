@@ -27,10 +27,10 @@ impl Header<'_> {
             better.zip(rejected.clone().or_else(|| self.first_of(&[worse], &[])))
         });
         let Some((chosen, rejected)) = found else {
-            return match is_asked {
-                true => Err("--task dpo needs a chosen and a rejected answer; name them with --response-column and --negative-column".into()),
-                false => Ok(None),
-            };
+            if is_asked {
+                return Err("--task dpo needs a chosen and a rejected answer; name them with --response-column and --negative-column".into());
+            }
+            return Ok(None);
         };
         let taken = [&Some(chosen.clone()), &Some(rejected.clone())];
         let usual = || self.first_of(&[PROMPT, CHAT].concat(), &taken);

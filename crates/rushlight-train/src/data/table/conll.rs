@@ -5,14 +5,18 @@ use std::ops::ControlFlow;
 use rushlight::Result;
 use serde_json::Value;
 
-use super::{Row, Shape, Visit, delimited, same_name};
-use crate::data::file::{DataFile, Format, extension};
+use super::{Row, Visit, delimited, same_name};
+use crate::data::file::{DataFile, Format};
 use crate::data::limits;
+use crate::data::packing::extension;
+use crate::data::shape::Shape;
 use crate::data::sniff::Start;
 
 const EXTENSIONS: [&str; 7] = ["conll", "conllu", "conllx", "iob", "iob2", "bio", "bmes"];
-/// CoNLL-U has this many fields, of which the fourth is the part of speech.
+/// CoNLL-U has this many fields.
 const UNIVERSAL_FIELDS: usize = 10;
+/// The one of them that is its usual tag, counted from 0.
+const PART_OF_SPEECH: usize = 3;
 
 /// The name of the cell that lists a sentence's field of this number, from 1.
 pub(crate) fn column(number: impl std::fmt::Display) -> String {
@@ -20,9 +24,10 @@ pub(crate) fn column(number: impl std::fmt::Display) -> String {
 }
 
 fn fields(line: &str) -> Vec<&str> {
-    match line.contains('\t') {
-        true => line.split('\t').map(str::trim).collect(),
-        false => line.split(' ').filter(|field| !field.is_empty()).collect(),
+    if line.contains('\t') {
+        line.split('\t').map(str::trim).collect()
+    } else {
+        line.split(' ').filter(|field| !field.is_empty()).collect()
     }
 }
 
@@ -57,51 +62,104 @@ pub(crate) fn notice(file: &mut DataFile, is_expected: bool) -> Result<()> {
         return Ok(());
     }
     let start = Start::of(file)?;
-    let lines = Vec::from_iter(start.whole_lines().map(str::trim).filter(|line| !line.is_empty()));
-    let is_word = |line: &str| !line.starts_with('#') && !line.starts_with("-DOCSTART-");
-    let width = lines.iter().find(|line| is_word(line)).map_or(0, |line| fields(line).len());
-    let mut rows = Vec::from_iter(lines.iter().filter(|it| is_word(it)).map(|it| fields(it)));
-    if rows.first().is_some_and(|fields| is_header(fields)) {
-        rows.remove(0);
-    }
-    let all = rows.len();
-    // A broken line is named when it is read.
-    rows.retain(|fields| fields.len() == width);
-    let has_entities = |&column: &usize| {
-        let tags = || rows.iter().map(|fields| fields[column]);
-        let known = tags().filter(|tag| is_entity_tag(tag)).count();
-        known * 10 >= all * 9 && tags().any(marks_entity)
-    };
-    // Classes such as `B-Class` stand beside whole texts.
-    let has_texts = rows.iter().filter(|fields| fields[0].contains(' ')).count() * 2 > all;
-    let is_numbered =
-        width > 2 && rows.iter().all(|it| it[0].starts_with(|c: char| c.is_ascii_digit()));
-    let has_tag_first = width == 2 && has_entities(&0) && !has_entities(&1);
-    let words = usize::from(is_numbered || has_tag_first);
-    // CoNLL-2003 has chunks before its entities, and numbered files have nested entities after theirs.
-    let mut marked =
-        (usize::from(!has_tag_first)..width).filter(|it| *it != words && has_entities(it));
-    let entities = if is_numbered { marked.next() } else { marked.next_back() };
-    // The file's first entity may come after the part that was seen.
-    let is_last_outside =
-        !is_numbered && !has_tag_first && rows.iter().all(|it| it[width - 1] == "O");
-    let entities = entities.map(|column| if is_last_outside { width - 1 } else { column });
-    let is_even = width > 1
-        && rows.len() * 10 >= all * 9
-        && !rows.iter().flatten().any(|it| it.starts_with('['));
-    let is_named = EXTENSIONS.contains(&extension(&file.path).as_str());
-    if width > 0
-        && (is_named
-            || (entities.is_some() && !has_texts)
-            || (is_expected && is_even && file.format == Format::Text))
-    {
-        let usual = if is_numbered && width == UNIVERSAL_FIELDS { 3 } else { width - 1 };
-        let (tags, has_entities) =
-            (entities.or((usual > words).then_some(usual)), entities.is_some());
-        (file.format, file.shape) =
-            (Format::Conll, Shape::Sentences { width, words, tags, has_entities });
+    let Some(sample) = Sample::of(&start) else { return Ok(()) };
+    let (width, words, entities) = (sample.width, sample.words(), sample.entities());
+    let is_conll = EXTENSIONS.contains(&extension(&file.path).as_str())
+        || (entities.is_some() && !sample.has_texts())
+        || (is_expected && file.format == Format::Text && sample.is_even());
+    if is_conll {
+        let usual = if sample.is_numbered() && width == UNIVERSAL_FIELDS {
+            PART_OF_SPEECH
+        } else {
+            width - 1
+        };
+        let tags = entities.or((usual > words).then_some(usual));
+        file.format = Format::Conll;
+        file.shape = Shape::Sentences { width, words, tags, has_entities: entities.is_some() };
     }
     Ok(())
+}
+
+/// The first lines of a file that may be words with their tags.
+struct Sample<'a> {
+    /// The number of fields in the first of them.
+    width: usize,
+    /// The fields of those that have as many. A broken line is named when it is read.
+    rows: Vec<Vec<&'a str>>,
+    /// How many there are, with the broken ones.
+    lines: usize,
+}
+
+impl<'a> Sample<'a> {
+    /// There is none of a file that starts with no word.
+    fn of(start: &'a Start) -> Option<Self> {
+        let is_word = |line: &&str| {
+            !line.is_empty() && !line.starts_with('#') && !line.starts_with("-DOCSTART-")
+        };
+        let mut rows =
+            Vec::from_iter(start.whole_lines().map(str::trim).filter(is_word).map(fields));
+        let width = rows.first()?.len();
+        if is_header(&rows[0]) {
+            rows.remove(0);
+        }
+        let lines = rows.len();
+        rows.retain(|fields| fields.len() == width);
+        Some(Self { width, rows, lines })
+    }
+
+    /// The field with the words.
+    fn words(&self) -> usize {
+        usize::from(self.is_numbered() || self.has_tag_first())
+    }
+
+    /// The field with the tags of entities.
+    fn entities(&self) -> Option<usize> {
+        if self.has_tag_first() {
+            return Some(0);
+        }
+        let mut marked = (self.words() + 1..self.width).filter(|&it| self.has_entities_in(it));
+        // Numbered files have nested entities after theirs, and CoNLL-2003 has chunks before its own.
+        if self.is_numbered() {
+            return marked.next();
+        }
+        let (last_marked, last) = (marked.next_back()?, self.width - 1);
+        // The file's first entity may come after the part that was seen.
+        Some(if self.column(last).all(|tag| tag == "O") { last } else { last_marked })
+    }
+
+    /// Whether each line starts with its word's number.
+    fn is_numbered(&self) -> bool {
+        self.width > 2 && self.column(0).all(|it| it.starts_with(|c: char| c.is_ascii_digit()))
+    }
+
+    fn has_tag_first(&self) -> bool {
+        self.width == 2 && self.has_entities_in(0) && !self.has_entities_in(1)
+    }
+
+    fn has_entities_in(&self, field: usize) -> bool {
+        self.is_nearly_all(self.column(field).filter(|tag| is_entity_tag(tag)).count())
+            && self.column(field).any(marks_entity)
+    }
+
+    /// Classes such as `B-Class` stand beside whole texts.
+    fn has_texts(&self) -> bool {
+        self.column(0).filter(|first| first.contains(' ')).count() * 2 > self.lines
+    }
+
+    /// Whether the lines have several fields, equally many, and no lists.
+    fn is_even(&self) -> bool {
+        self.width > 1
+            && self.is_nearly_all(self.rows.len())
+            && !self.rows.iter().flatten().any(|field| field.starts_with('['))
+    }
+
+    fn is_nearly_all(&self, count: usize) -> bool {
+        count * 10 >= self.lines * 9
+    }
+
+    fn column(&self, field: usize) -> impl Iterator<Item = &'a str> {
+        self.rows.iter().map(move |fields| fields[field])
+    }
 }
 
 /// Each sentence is a row, with a list for each field.
@@ -109,6 +167,7 @@ pub(super) fn read(file: &DataFile, visit: Visit<'_>) -> Result<()> {
     let Shape::Sentences { width, words, tags, has_entities } = file.shape else {
         unreachable!("it was noticed")
     };
+    let entities = if has_entities { tags } else { None };
     let (mut lists, mut first_line, mut bytes) = (vec![Vec::<Value>::new(); width], 0, 0);
     let mut end_sentence = |lists: &mut [Vec<Value>], number| {
         if lists[0].is_empty() {
@@ -130,10 +189,7 @@ pub(super) fn read(file: &DataFile, visit: Visit<'_>) -> Result<()> {
         let own = fields(line);
         // CoNLL-U numbers a contraction 1-2, and a word that is only understood 1.1.
         let is_no_word = words == 1 && tags != Some(0) && own[0].contains(['-', '.']);
-        if is_comment(line, width, tags.filter(|_| has_entities))
-            || is_no_word
-            || (first_line == 0 && is_header(&own))
-        {
+        if is_comment(line, width, entities) || is_no_word || (first_line == 0 && is_header(&own)) {
             return Ok(ControlFlow::Continue(()));
         }
         if own.len() != width {

@@ -5,11 +5,12 @@ use std::io::{BufRead, Read};
 
 use rushlight::Result;
 
-use super::grid::{self, Line};
 use super::header::{self, HEAD_LINES};
-use super::{Row, Visit, Wanted};
-use crate::data::file::{DataFile, extension};
+use super::line::Line;
+use super::{Row, Visit, Wanted, grid};
+use crate::data::file::DataFile;
 use crate::data::limits;
+use crate::data::packing::extension;
 
 const SAMPLED_BYTES: u64 = 256 << 10;
 
@@ -40,7 +41,9 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
     let dialect = Dialect { separator: best.0, is_spaced: best.1, line_end };
     let mut lines = Splitter::new(file, file.text()?, dialect);
     let remarks = grid::read(file, &mut lines, wanted.likely, visit)?;
-    if let Some(number) = lines.first_stray_quote.filter(|_| !wanted.needed.is_empty()) {
+    if let Some(number) = lines.first_stray_quote
+        && !wanted.needed.is_empty()
+    {
         log::warn!(
             "{}: took the quote for part of the text, since the lines up to the next are whole rows",
             file.place(number)
@@ -193,7 +196,9 @@ impl<'a, R: BufRead> Splitter<'a, R> {
         let tabs = |line: &[u8]| line.iter().filter(|&&byte| byte == b'\t').count();
         let mut counts = self.buffer.split(is_break).take(lines).map(tabs);
         let are_rows = counts.next().is_some_and(|first| first > 0 && counts.all(|it| it == first));
-        self.first_stray_quote = self.first_stray_quote.or(are_rows.then_some(self.number));
+        if are_rows {
+            self.first_stray_quote.get_or_insert(self.number);
+        }
         are_rows
     }
 

@@ -4,54 +4,9 @@ use rushlight::Result;
 use serde_json::Value;
 
 use super::header::{self, HEAD_LINES};
+use super::line::Line;
 use super::{Row, Visit, same_name};
 use crate::data::file::{DataFile, Format};
-
-pub(super) struct Line {
-    pub number: usize,
-    pub cells: Vec<String>,
-    /// The lines just before it that hold only separators.
-    pub separators_before: usize,
-}
-
-impl Line {
-    pub fn new(number: usize) -> Self {
-        Self { number, cells: Vec::new(), separators_before: 0 }
-    }
-
-    pub fn filled(&self) -> usize {
-        self.cells.iter().filter(|cell| !cell.trim().is_empty()).count()
-    }
-
-    pub fn likely_names(&self, likely: &[String]) -> usize {
-        likely.iter().filter(|name| self.cells.iter().any(|cell| same_name(cell, name))).count()
-    }
-
-    /// Its cells as a header.
-    fn names(&self) -> Vec<String> {
-        let mut names: Vec<_> = self.cells.iter().map(|name| name.trim().to_owned()).collect();
-        while names.pop_if(|name| name.is_empty()).is_some() {}
-        names
-    }
-
-    /// Whether it holds `names` in any order, and nothing else.
-    fn repeats(&self, names: &[String]) -> bool {
-        let named = names.iter().filter(|name| !name.is_empty());
-        match names {
-            [only] => self.cells.first() == Some(only),
-            _ => {
-                named.clone().all(|name| self.cells.iter().any(|cell| same_name(cell, name)))
-                    && self.filled() == named.count()
-            }
-        }
-    }
-
-    /// The number of the line after it.
-    fn next(&self, format: Format) -> usize {
-        let breaks = self.cells.iter().map(|cell| cell.matches('\n').count());
-        self.number + 1 + if format == Format::Delimited { breaks.sum() } else { 0 }
-    }
-}
 
 pub(super) fn read(
     file: &DataFile,
@@ -139,7 +94,8 @@ fn without_blanks(
 fn is_other_header(line: &Line, names: &[String], likely: &[String]) -> bool {
     let is_among = |cell: &String, names: &[String]| names.iter().any(|it| same_name(it, cell));
     line.cells.len() > 1
-        && line.cells.iter().any(|cell| !cell.is_empty() && is_among(cell, names))
-        && line.cells.iter().all(|cell| is_among(cell, names) || is_among(cell, likely))
+        // Nearly every row fails this at its first cell, which keeps a wide table quick.
+&& line.cells.iter().all(|cell| is_among(cell, names) || is_among(cell, likely))
+&& line.cells.iter().any(|cell| !cell.is_empty() && is_among(cell, names))
         && line.likely_names(likely) > 1
 }

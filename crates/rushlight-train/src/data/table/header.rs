@@ -1,6 +1,6 @@
 //! Finds the header in the first lines of a grid.
 
-use super::grid::Line;
+use super::line::Line;
 use super::same_name;
 
 /// The header is among this many first lines that hold anything.
@@ -13,7 +13,7 @@ const NOUNS: [&str; 5] = ["description", "feedback", "name", "subject", "title"]
 pub(super) fn find(head: &[Line], likely: &[String]) -> usize {
     let widest = head.iter().map(Line::filled).max().unwrap_or(0);
     let full = head.iter().position(|line| line.filled() * 2 > widest);
-    let full = full.filter(|_| !has_index(head)).unwrap_or(0);
+    let full = if has_index(head) { 0 } else { full.unwrap_or(0) };
     let names = head.iter().map(|line| line.likely_names(likely)).enumerate();
     match names.rev().max_by_key(|&(_, names)| names) {
         Some((index, 2..)) => index,

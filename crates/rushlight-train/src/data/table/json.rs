@@ -6,13 +6,18 @@ use rushlight::Result;
 use serde_json::Value;
 
 use super::json_text::Scanner;
-use super::{Row, Shape, Visit, same_name};
-use crate::data::columns::listed;
-use crate::data::file::{DataFile, extension};
+use super::{Row, Visit, same_name};
+use crate::data::file::DataFile;
 use crate::data::limits;
+use crate::data::packing::extension;
+use crate::data::shape::Shape;
+use crate::errors::listed;
 
 /// Keys whose list holds the rows, whatever stands beside it.
 const LISTS: [&str; 7] = ["data", "examples", "instances", "items", "records", "rows", "samples"];
+
+/// What a member holds is told from so many of its keys.
+const MOST_INNER_KEYS: usize = 64;
 
 /// A member of the object that a file starts with.
 struct Member {
@@ -37,7 +42,9 @@ impl Member {
         let is_object = text.take(b'{')?;
         let mut inner_keys = Vec::new();
         while is_object && let Some(key) = text.key()? {
-            inner_keys.extend((inner_keys.len() < 64).then_some(key));
+            if inner_keys.len() < MOST_INNER_KEYS {
+                inner_keys.push(key);
+            }
             text.pass(|_| true)?;
         }
         while is_list && text.has_element()? {
@@ -69,7 +76,9 @@ pub(super) fn survey(file: &DataFile, likely: &[String]) -> Result<Shape> {
     let mut read_members = || {
         while let Some(key) = text.key()? {
             let member = Member::read(key, &mut text)?;
-            members.extend((members.len() <= limits::COLUMNS).then_some(member));
+            if members.len() <= limits::COLUMNS {
+                members.push(member);
+            }
         }
         text.peek()
     };

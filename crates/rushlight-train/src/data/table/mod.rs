@@ -6,6 +6,7 @@ mod grid;
 mod header;
 mod json;
 mod json_text;
+mod line;
 mod parquet;
 mod workbook;
 
@@ -16,47 +17,9 @@ use serde_json::Value;
 
 pub(super) use self::parquet::class_names;
 use super::file::{DataFile, Format};
+use super::shape::Shape;
 
 const MARK: &[u8] = "\u{feff}".as_bytes();
-
-/// Where in a file the rows are.
-#[derive(Clone, Debug, PartialEq)]
-pub(crate) enum Shape {
-    /// One after another.
-    Rows,
-    /// In a JSON array on one line.
-    Array,
-    /// The file is one JSON object with a column's usual name.
-    Row,
-    /// The same with no such name.
-    Settings,
-    /// In the list that is this member of a JSON object. Rows that are lists have these names.
-    Listed { member: usize, names: Vec<String> },
-    /// Each member of a JSON object is a row.
-    Keyed,
-    /// Each member of a JSON object is a column.
-    Columns,
-    /// In these sheets of a workbook.
-    Sheets(Vec<String>),
-    /// A word on each line of so many fields, of which these are usually the word and its tag.
-    Sentences { width: usize, words: usize, tags: Option<usize>, has_entities: bool },
-}
-
-impl Shape {
-    /// What the `number` of a row stands for.
-    pub fn place(&self, number: usize) -> String {
-        match self {
-            Self::Rows | Self::Row | Self::Settings | Self::Sentences { .. } => {
-                format!("line {number}")
-            }
-            Self::Sheets(names) if names.len() > 1 => {
-                let (sheet, row) = (number / workbook::SHEET_ROWS, number % workbook::SHEET_ROWS);
-                format!("sheet {:?}, row {row}", names[sheet.min(names.len() - 1)])
-            }
-            _ => format!("row {number}"),
-        }
-    }
-}
 
 #[derive(Clone)]
 pub(crate) struct Row {
@@ -93,6 +56,11 @@ pub(crate) fn same_name(one: &str, other: &str) -> bool {
 /// Takes a row, and says whether to read on.
 pub(crate) type Visit<'a> = &'a mut dyn FnMut(Row) -> Result<ControlFlow<()>>;
 
+/// What a [`Visit`] returns.
+pub(crate) fn read_on_if(is_wanted: bool) -> ControlFlow<()> {
+    if is_wanted { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
+}
+
 /// What a reader is told of the columns.
 #[derive(Clone, Copy)]
 pub(crate) struct Wanted<'a> {
@@ -107,7 +75,8 @@ pub(crate) struct Wanted<'a> {
 /// Finds where the rows of `file` are. Returns a remark on each part that holds none.
 pub(crate) fn survey(file: &mut DataFile, likely: &[String]) -> Result<Vec<String>> {
     if file.format != Format::Workbook {
-        return survey_json(file, likely).map(|()| Vec::new());
+        survey_json(file, likely)?;
+        return Ok(Vec::new());
     }
     let (sheets, remarks) = workbook::survey(file, likely)?;
     file.shape = Shape::Sheets(sheets);

@@ -31,12 +31,10 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         let blank =
             |field: &Type| if field.is_group() { Value::Array(Vec::new()) } else { Value::Null };
         let cells = schema.get_fields().iter().map(|field| (field.name().to_owned(), blank(field)));
-        let row = (metadata.file_metadata().num_rows() > 0).then(|| Row {
-            number: 1,
-            cells: cells.collect(),
-            empty_before: 0,
-        });
-        return row.map_or(Ok(()), |row| visit(row).map(drop));
+        if metadata.file_metadata().num_rows() > 0 {
+            let _no_more = visit(Row { number: 1, cells: cells.collect(), empty_before: 0 })?;
+        }
+        return Ok(());
     }
 
     let is_spare = |name: &str| {
@@ -162,8 +160,9 @@ fn named(value: Value, classes: &[String]) -> Result<Value, String> {
     if let Value::Array(items) = value {
         return items.into_iter().map(|item| named(item, classes)).collect();
     }
-    match value.as_i64().filter(|_| !classes.is_empty()) {
+    match value.as_i64() {
         None => Ok(value),
+        Some(_) if classes.is_empty() => Ok(value),
         Some(-1) => Ok(Value::Null),
         Some(number) => match usize::try_from(number).ok().and_then(|at| classes.get(at)) {
             Some(name) => Ok(name.as_str().into()),
@@ -174,9 +173,13 @@ fn named(value: Value, classes: &[String]) -> Result<Value, String> {
 
 /// The names of the classes of a column that `datasets` wrote as a `ClassLabel`, or else none.
 pub(crate) fn class_names(file: &DataFile, column: &str) -> Vec<String> {
-    let raw = (file.format == Format::Parquet).then(|| file.raw().ok()).flatten();
-    let reader = raw.and_then(|raw| SerializedFileReader::new(raw).ok());
-    reader.map_or(Vec::new(), |reader| names_in(file, reader.metadata().file_metadata(), column))
+    if file.format == Format::Parquet
+        && let Ok(raw) = file.raw()
+        && let Ok(reader) = SerializedFileReader::new(raw)
+    {
+        return names_in(file, reader.metadata().file_metadata(), column);
+    }
+    Vec::new()
 }
 
 fn names_in(file: &DataFile, metadata: &FileMetaData, column: &str) -> Vec<String> {

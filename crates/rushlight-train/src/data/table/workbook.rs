@@ -9,15 +9,13 @@ use calamine::{Data, DataRef, Reader, SheetType, SheetVisible, Xlsx};
 use rushlight::{Error, Result};
 use zip::ZipArchive;
 
-use super::grid::{self, Line};
 use super::header::{self, HEAD_LINES};
-use super::{Shape, Visit, Wanted, same_name};
+use super::line::Line;
+use super::{Visit, Wanted, grid, same_name};
 use crate::data::file::DataFile;
 use crate::data::limits;
 use crate::data::names::{Set, SetWord};
-
-/// More than a sheet can have. Each sheet's rows are numbered from a multiple of it.
-pub(super) const SHEET_ROWS: usize = 1 << 21;
+use crate::data::shape::{SHEET_ROWS, Shape};
 
 type Workbook = Xlsx<BufReader<std::fs::File>>;
 
@@ -175,8 +173,11 @@ fn lines<'a>(
         if column >= limits::COLUMNS || text.len() > limits::ROW_BYTES {
             return Err(file.at(number, limits::row_too_long()));
         }
-        let ended =
-            (number != current.number).then(|| std::mem::replace(&mut current, Line::new(number)));
+        let ended = if number == current.number {
+            None
+        } else {
+            Some(std::mem::replace(&mut current, Line::new(number)))
+        };
         current.cells.resize(current.cells.len().max(column + 1), String::new());
         current.cells[column] = text;
         if let Some(line) = ended.filter(|line| line.filled() > 0) {

@@ -72,7 +72,7 @@ impl Objective for Grpo {
 
     fn model(&self, start: &Start<'_>) -> Result<Self::Model> {
         let model: CausalLm = start.pretrained()?;
-        let guide = (self.beta > 0.0).then(|| Snapshot::of(&model)).transpose()?;
+        let guide = if self.beta > 0.0 { Some(Snapshot::of(&model)?) } else { None };
         Ok(Guided { model, guide, description: Value::Null })
     }
 

@@ -46,7 +46,8 @@ impl Prompts {
         let (generations, sampling) = (grpo.generations, grpo.sampling.clone());
         let prompts =
             Self { all, generations, sampling, keeps_even_groups: grpo.beta > 0.0, context };
-        check_rows(generations, prompts.max_tokens().min(context)).map(|()| prompts)
+        check_rows(generations, prompts.max_tokens().min(context))?;
+        Ok(prompts)
     }
 
     fn max_tokens(&self) -> usize {

@@ -6,14 +6,16 @@ use std::sync::Arc;
 use rushlight::{DType, Device, Result};
 use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
 
-use super::{Model, Pretrained, Reader, Role, Set, check_rows, reference};
+use super::EvalSettings;
+use super::origin::Origin;
 use crate::data::{Asked, HubName, Listing, Purpose, Sets, Source, Use, check_sources};
 use crate::errors::{invalid, require_positive};
 use crate::objective::erased::AnyObjective;
-use crate::{EvalSettings, Event, Task};
+use crate::task::{Model, Pretrained, Reader, Role, Set, check_rows};
+use crate::{Event, Task};
 
 /// A model to evaluate or to predict with, and its data.
-pub(crate) struct Test {
+pub(super) struct Test {
     pub model: Model,
     pub set: Set,
     /// The rows whose tokens bound a pass.
@@ -22,7 +24,7 @@ pub(crate) struct Test {
 }
 
 /// The same before the data and the weights are read.
-pub(crate) struct Trial {
+pub(super) struct Trial {
     role: Role,
     pub pretrained: Pretrained,
     pub data: Listing,
@@ -69,8 +71,9 @@ impl Trial {
         if self.task == Task::Text && settings.reading.task.is_none() {
             let asked = Asked { may_prefer: true, ..Purpose::Language.into() };
             let source = self.opened.insert(Source::open(&self.data, &settings.reading, asked)?);
-            self.task =
-                Some(source.task()).filter(|it| it.is_of_preferences()).unwrap_or(self.task);
+            if source.task().is_of_preferences() {
+                self.task = source.task();
+            }
         }
         Ok(())
     }
@@ -83,14 +86,15 @@ impl Trial {
         on_event: &mut dyn FnMut(Event<'_>),
     ) -> Result<Test> {
         let (role, task, pretrained) = (self.role, self.task, &mut self.pretrained);
-        let top_k = settings.sampling.top_k.filter(|_| role == Role::Prediction);
+        let top_k = if role == Role::Prediction { settings.sampling.top_k } else { None };
         require_positive(&[("top_k", top_k.unwrap_or(1))])?;
         if top_k.is_some() && !matches!(task, Task::Classify | Task::MultiLabel) {
             return Err(invalid(format_args!(
                 "--top-k lists a classifier's labels, and the model's task is {task}"
             )));
         }
-        let guidance = reference::guidance(task, files, settings)?;
+        let origin = Origin::read(task, files, settings)?;
+        let guidance = origin.guidance()?;
         let mut objective = task.objective((files, &pretrained.config), &guidance, top_k)?;
         let mut reader = Reader::new(
             Some(pretrained),
@@ -107,15 +111,9 @@ impl Trial {
         let config = pretrained.config.clone().weights_dtype(dtype).four_bits(settings.four_bits);
         let batch = settings.batch.unwrap_or_else(|| objective.defaults(Some(&config)).batch);
         let set = Set::whole(objective, all, batch);
-        reference::score(
-            &set,
-            (files, pretrained.preprocessor.tokenizer()),
-            settings,
-            device,
-            on_event,
-        )?;
+        origin.score_reference(&set, pretrained, device, on_event)?;
         let model = Model::new(&set.objective, Some(&config), Some(files), dtype, device)?;
-        reference::check_teacher(&model, files, settings)?;
+        origin.check_teacher(&model)?;
         Ok(Test { model, set, batch, dtype })
     }
 }

@@ -1,132 +1,13 @@
-//! A model's loss and measures on data.
+//! Takes rows through a model without training it, for validation, evaluation and prediction.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
-use std::sync::Arc;
 
 use rushlight::nn::Module;
-use rushlight::{DType, Device, Draft, Result, Tensor, autocast, no_grad};
-use rushlight_models::ModelFiles;
+use rushlight::{DType, Draft, Result, Tensor, autocast, no_grad};
 
-use crate::data::Picked;
-use crate::errors::{F16_RANGE, invalid};
-use crate::grading::Judge;
-use crate::memory::Division;
-use crate::questions::Questions;
 use crate::step::InFlight;
-use crate::task::{Batch, Bounds, Model, Packer, Role, Set, Test, Trial};
-use crate::{Evaluation, Event, Grading, Guidance, Loss, Reading, Sampling, Task};
-
-/// The settings of [`evaluate`] and [`predict`](crate::predict). Start from [`EvalSettings::new`].
-#[derive(Clone, Debug)]
-#[non_exhaustive]
-pub struct EvalSettings {
-    /// Each is a text file, a table, a folder of either or `hf:OWNER/NAME`; for an image model, a folder for each class.
-    pub data: Vec<PathBuf>,
-    /// How the data is read.
-    pub reading: Reading,
-    /// The rows whose tokens bound a pass, which changes only rounding. The default is as in training.
-    pub batch: Option<usize>,
-    /// Tokens in a row, with the same default as in training.
-    pub seq: Option<usize>,
-    /// The type to compute in. By default, the one that the device prefers.
-    pub dtype: Option<DType>,
-    /// Rounds the linear layers of the model's blocks to NF4 as they load.
-    pub four_bits: bool,
-    /// How a language model answers. Its `top_k` also has a classifier list so many of the likeliest labels.
-    pub sampling: Sampling,
-    /// The same seed gives the same answers.
-    pub seed: u64,
-    /// Has [`evaluate`] grade a language model's answers.
-    pub grading: Grading,
-    /// The teacher to measure the divergence from, or the β of preferences. A run's model has its run's.
-    pub guidance: Guidance,
-    /// The model that the rewards of preferences are relative to. By default, the one that the model's
-    /// run started from, or else an adapter's base.
-    pub reference: Option<PathBuf>,
-}
-
-impl EvalSettings {
-    /// The default settings for evaluating on `data`.
-    pub fn new(data: impl Into<PathBuf>) -> Self {
-        Self {
-            data: vec![data.into()],
-            reading: Reading::default(),
-            batch: None,
-            seq: None,
-            dtype: None,
-            four_bits: false,
-            sampling: Sampling::default(),
-            seed: 0,
-            grading: Grading::default(),
-            guidance: Guidance::default(),
-            reference: None,
-        }
-    }
-
-    pub(crate) fn dtype_on(&self, device: &Device) -> DType {
-        self.dtype.unwrap_or_else(|| device.info().fastest_dtype())
-    }
-}
-
-/// Loads a model and scores the data as training would. With a grader, a language model also answers each
-/// prompt, and the measures are `grade` and `cut_off`. The loss is then NaN, unless the grader is a built-in one and
-/// each row has an answer to score.
-pub fn evaluate(
-    model: &ModelFiles,
-    settings: &EvalSettings,
-    device: &Device,
-    mut on_event: impl FnMut(Event<'_>),
-) -> Result<Evaluation> {
-    let grading = &settings.grading;
-    grading.check()?;
-    let mut trial = Trial::open(Role::Evaluation, model, settings, &mut on_event)?;
-    if !grading.is_on() {
-        trial.notice_preferences(settings)?;
-        return score(&trial.load(model, settings, device, &mut on_event)?, &mut on_event);
-    }
-    grading.check_task(trial.task)?;
-    if settings.reference.is_some() || settings.guidance.beta.is_some() {
-        return Err(invalid("a grader uses neither --reference nor --beta; evaluate twice"));
-    }
-    let mut questions = Questions::read(trial, settings, Picked::Filled, &mut on_event)?;
-    grading.check_prompts(&questions.prompts)?;
-    let judge = Judge::start(grading, Arc::default())?;
-    // What only a grader reads would be refused as unused in a row to score.
-    let has_loss = grading.grader.is_some()
-        && questions.prompts.iter().all(|it| it.has_answer_turn)
-        && settings.reading.task.is_none_or(|task| !task.is_of_preferences() && task != Task::Grpo);
-    let (mut evaluation, grades) = if has_loss {
-        let test = questions.trial.load(model, settings, device, &mut |_| {})?;
-        let writer = test.model.as_own().expect("it writes text");
-        (score(&test, &mut on_event)?, questions.grade(writer, judge, &mut on_event)?)
-    } else {
-        (
-            Evaluation::without_loss(questions.prompts.len()),
-            questions.grade(&questions.load_model(model, device)?, judge, &mut on_event)?,
-        )
-    };
-    grades.add_to(&mut evaluation);
-    Ok(evaluation)
-}
-
-fn score(
-    Test { model, set, batch, dtype }: &Test,
-    on_event: &mut dyn FnMut(Event<'_>),
-) -> Result<Evaluation> {
-    let rows = Vec::from_iter(0..set.count());
-    let mut report = |done| on_event(Event::Evaluating { done, total: rows.len() });
-    let scorer = Scorer::new(model, set, &rows, *batch, *dtype);
-    let evaluation = scorer.score(&rows, &mut report)?.evaluation(set, &rows)?;
-    if !evaluation.loss.is_finite() {
-        let cause = match *dtype {
-            DType::F16 => F16_RANGE,
-            _ => "the model's weights are damaged, or its training diverged",
-        };
-        return Err(invalid(format_args!("the loss is not finite; {cause}")));
-    }
-    Ok(evaluation)
-}
+use crate::task::{Batch, Bounds, Division, Model, Packer, Set};
+use crate::{Evaluation, Loss};
 
 /// What a model made of some rows.
 #[derive(Default)]

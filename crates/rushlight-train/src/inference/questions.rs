@@ -2,16 +2,16 @@
 
 use rushlight::{Device, Result};
 use rushlight_models::{CausalLm, GenerateSettings, ModelFiles, Tokenizer};
-use serde_json::{Map, json};
 
+use super::EvalSettings;
+use super::trial::Trial;
 use crate::answer::{Answer, Answerer};
 use crate::data::{Asked, Picked, Prompt, Purpose, Source};
 use crate::grading::{Grades, Judge};
-use crate::task::Trial;
-use crate::{EvalSettings, Event, Prediction, Reading};
+use crate::{Event, Reading};
 
 /// Prompts that suit a model.
-pub(crate) struct Questions<'a> {
+pub(super) struct Questions<'a> {
     pub trial: Trial,
     settings: &'a EvalSettings,
     pub prompts: Vec<Prompt>,
@@ -57,21 +57,6 @@ impl<'a> Questions<'a> {
         CausalLm::load(&config.four_bits(self.settings.four_bits), files, device)
     }
 
-    pub fn predict(
-        &self,
-        model: &CausalLm,
-        on_event: &mut dyn FnMut(Event<'_>),
-        mut take: impl FnMut(Prediction) -> Result<()>,
-    ) -> Result<()> {
-        self.answer(model, on_event, |row, Answer { text, tokens, is_cut, .. }| {
-            let finish = if is_cut { "length" } else { "stop" };
-            let fields =
-                [("text", json!(text)), ("tokens", json!(tokens)), ("finish", json!(finish))];
-            let answer = Map::from_iter(fields.map(|(key, value)| (key.to_owned(), value)));
-            take(Prediction { row: row + 1, id: self.prompts[row].id.clone(), answer, path: None })
-        })
-    }
-
     pub fn grade(
         &self,
         model: &CausalLm,
@@ -82,11 +67,12 @@ impl<'a> Questions<'a> {
         self.answer(model, on_event, |row, answer| {
             judge.grade(&self.prompts[row], &answer, &mut grades).map(drop)
         })?;
-        judge.finish().map(|()| grades)
+        judge.finish()?;
+        Ok(grades)
     }
 
     /// Hands `take` each answer in order, and warns of those that were cut off.
-    fn answer(
+    pub fn answer(
         &self,
         model: &CausalLm,
         on_event: &mut dyn FnMut(Event<'_>),

@@ -6,12 +6,15 @@ use rushlight::{Device, Result};
 use rushlight_models::ModelFiles;
 use serde_json::{Map, Value, json};
 
+use super::EvalSettings;
+use super::questions::Questions;
+use super::trial::{Test, Trial};
+use crate::Event;
+use crate::answer::Answer;
 use crate::data::Picked;
 use crate::errors::invalid;
-use crate::evaluate::Scorer;
-use crate::questions::Questions;
-use crate::task::{Role, Test, Trial};
-use crate::{EvalSettings, Event};
+use crate::scorer::Scorer;
+use crate::task::Role;
 
 /// What a model makes of one input.
 #[derive(Clone, Debug)]
@@ -29,6 +32,18 @@ pub struct Prediction {
 }
 
 impl Prediction {
+    /// `row` is counted from 0.
+    fn of_answer(
+        row: usize,
+        id: Option<Value>,
+        Answer { text, tokens, is_cut, .. }: Answer,
+    ) -> Self {
+        let finish = if is_cut { "length" } else { "stop" };
+        let fields = [("text", json!(text)), ("tokens", json!(tokens)), ("finish", json!(finish))];
+        let answer = Map::from_iter(fields.map(|(key, value)| (key.to_owned(), value)));
+        Self { row: row + 1, id, answer, path: None }
+    }
+
     /// All of it as one object.
     pub fn into_json(self) -> Value {
         let mut line = Map::from_iter([("row".to_owned(), self.row.into())]);
@@ -62,7 +77,10 @@ pub fn predict(
     let mut trial = Trial::open(Role::Prediction, model, settings, &mut on_event)?;
     if trial.task.is_of_language() {
         let questions = Questions::read(trial, settings, Picked::All, &mut on_event)?;
-        return questions.predict(&questions.load_model(model, device)?, &mut on_event, take);
+        let writer = questions.load_model(model, device)?;
+        return questions.answer(&writer, &mut on_event, |row, answer| {
+            take(Prediction::of_answer(row, questions.prompts[row].id.clone(), answer))
+        });
     }
     let Test { model, set, batch, dtype } = trial.load(model, settings, device, &mut on_event)?;
     let (rows, data) = (Vec::from_iter(0..set.count()), &*set.rows.all);
