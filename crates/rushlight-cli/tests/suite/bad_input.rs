@@ -3,7 +3,7 @@ use std::fs;
 use rushlight_models::testing::edit_json;
 use serde_json::json;
 
-use crate::{EVAL, Sandbox, TRAIN};
+use crate::{EVAL, Ran, Sandbox, TRAIN};
 
 const MODEL_FILES: [&str; 4] = ["config.json", "vocab.json", "merges.txt", "model.safetensors"];
 
@@ -12,6 +12,13 @@ const MODEL_FILES: [&str; 4] = ["config.json", "vocab.json", "merges.txt", "mode
 fn assert_refused(sandbox: &Sandbox, arguments: &str, phrases: &[&str]) {
     sandbox.run(arguments).fails(phrases);
     assert!(!sandbox.path("run").exists());
+}
+
+/// Asserts status 2, with `phrase` in the error itself. The usage below it names many flags.
+#[track_caller]
+pub fn assert_wrong_usage(ran: &Ran, phrase: &str) {
+    let error = ran.stderr.split("Usage:").next().unwrap();
+    assert!(ran.status == Some(2) && error.contains(phrase), "{phrase:?} in {ran:?}");
 }
 
 #[test]
@@ -122,7 +129,7 @@ fn a_missing_graphics_api_or_adapter_is_an_error_that_offers_the_cpu() {
     assert_refused(&sandbox, &on("metal"), &["Metal is not available on Linux", "--device cpu"]);
     let mut driverless = sandbox.command(&on("vulkan"));
     driverless.env("VK_DRIVER_FILES", "none.json").env("VK_ICD_FILENAMES", "none.json");
-    crate::Ran::from(&mut driverless).fails(&["no Vulkan adapter was found", "--device cpu"]);
+    Ran::from(&mut driverless).fails(&["no Vulkan adapter was found", "--device cpu"]);
 }
 
 #[test]

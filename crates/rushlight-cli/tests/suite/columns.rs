@@ -48,10 +48,12 @@ fn a_language_model_refuses_to_lose_part_of_a_row() {
         let refusal = format!("a.jsonl, line 1: {column:?} would go unused in 1 of 1 rows");
         dry_run(&sandbox, "a.jsonl", "").fails(&[&refusal, phrase, &format!("--ignore {column}")]);
         let ignoring = dry_run(&sandbox, "a.jsonl", &format!("--ignore {column}"));
-        assert!(
-            ignoring.status == Some(0) || ignoring.stderr.contains("no answer"),
-            "{ignoring:?}"
-        );
+        if column == "answer" {
+            // That row has no other.
+            ignoring.fails(&["no answer of the assistant"]);
+        } else {
+            ignoring.succeeds();
+        }
     }
 }
 

@@ -104,7 +104,9 @@ fn answer(
                 .to_string(),
         )
     } else if let Some((name, text)) = file {
-        log.lock().unwrap().extend(request[0].starts_with("GET").then(|| name.to_string()));
+        if request[0].starts_with("GET") {
+            log.lock().unwrap().push(name.to_string());
+        }
         (
             format!("200 OK\r\nETag: \"{}\"", name.replace(|it: char| !it.is_alphanumeric(), "")),
             text.clone(),

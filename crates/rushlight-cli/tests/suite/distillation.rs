@@ -78,7 +78,7 @@ fn a_run_resumes_exactly_with_its_own_teacher_wherever_that_is() {
     fs::rename(parts.path("teacher"), parts.path("moved")).unwrap();
     let resume = "train --out run --resume --steps 4 --no-sample --device cpu";
     parts.run(resume).fails(&["--teacher", "gone"]);
-    parts.run(&format!("{resume} --teacher llama")).fails(&["teacher"]);
+    parts.run(&format!("{resume} --teacher llama")).fails(&["teacher.weights_checksum was"]);
     parts.run(&format!("{resume} --teacher moved")).succeeds();
     assert!(whole.result() == parts.result());
 }

@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use crate::bad_input::assert_wrong_usage;
 use crate::{Sandbox, TRAIN};
 
 const QLORA: &str = "--lora 2 --bits 4 --lr 0.01 --schedule constant --warmup 0 --no-sample";
@@ -28,8 +29,10 @@ fn a_run_in_four_bits_resumes_exactly_and_its_results_agree() {
 #[test]
 fn four_bits_need_lora_and_cannot_join_a_run_midway() {
     let sandbox = Sandbox::new();
-    for flags in ["--bits 4", "--no-merge", "--lora 2 --bits 8"] {
-        assert_eq!(sandbox.run(&format!("{TRAIN} {flags}")).status, Some(2));
+    for (flags, phrase) in
+        [("--bits 4", "--lora"), ("--no-merge", "--lora"), ("--lora 2 --bits 8", "--bits")]
+    {
+        assert_wrong_usage(&sandbox.run(&format!("{TRAIN} {flags}")), phrase);
     }
     sandbox.run(&format!("{TRAIN} --bits 4 --resume")).fails(&["frozen", "--lora"]);
     sandbox.run(&format!("{TRAIN} --no-merge --resume")).fails(&["--no-merge needs --lora"]);

@@ -197,9 +197,9 @@ fn the_graded_rows_are_the_held_out_ones_although_some_rows_are_left_out() {
     // The longer an answer is, the more tokens it adds to the validation.
     let rows = (0..24).map(|row| {
         let mut turns = vec![json!({"from": "human", "value": format!("q{row}")})];
-        turns.extend(
-            (row % 3 > 0).then(|| json!({"from": "gpt", "value": "x".repeat(row % 7 + 1)})),
-        );
+        if row % 3 > 0 {
+            turns.push(json!({"from": "gpt", "value": "x".repeat(row % 7 + 1)}));
+        }
         json!({"conversations": turns, "id": row})
     });
     write(&sandbox, rows);

@@ -39,7 +39,7 @@ fn f16_follows_f32_on_one_rank_and_on_two() {
         "--device cpu,cpu --dtype f16 --shard-weights",
     ] {
         let narrow = losses(flags);
-        assert!(narrow != exact);
+        assert!(narrow.len() == 8 && exact.len() == 8 && narrow != exact, "{narrow:?}");
         let is_close = |(narrow, exact): (&f64, &f64)| (narrow / exact - 1.0).abs() < 0.01;
         assert!(narrow.iter().zip(&exact).all(is_close), "{narrow:?} and {exact:?}");
     }

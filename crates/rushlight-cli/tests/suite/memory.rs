@@ -5,6 +5,7 @@ use std::fs;
 use rushlight_models::testing::edit_json;
 use serde_json::json;
 
+use crate::bad_input::assert_wrong_usage;
 use crate::{EVAL, Sandbox, TRAIN};
 
 /// The logits of one of its rows take 32 MB.
@@ -16,9 +17,10 @@ fn with_a_large_vocabulary() -> Sandbox {
 
 #[test]
 fn a_batch_that_does_not_fit_goes_in_smaller_passes() {
-    let train = TRAIN.replace("batch 2", "batch 64") + " --from-scratch --steps 1 --no-sample";
+    let train = TRAIN.replace("batch 2", "batch 256") + " --from-scratch --steps 1 --no-sample";
     let ran = with_a_large_vocabulary().run(&format!("{train} --memory 0.3")).succeeds();
-    assert!(ran.stderr.contains(" GB of 0.3 GB; passes of up to "), "{ran:?}");
+    let tokens = figure_after(" GB of 0.3 GB; passes of up to ", &ran.stderr);
+    assert!(tokens < 256.0 * 32.0, "{ran:?}");
 }
 
 #[test]
@@ -39,7 +41,7 @@ fn a_run_that_cannot_fit_says_what_would_before_it_reads_the_weights() {
 }
 
 /// The figure that follows `words` in `text`.
-fn gigabytes_after(words: &str, text: &str) -> f64 {
+fn figure_after(words: &str, text: &str) -> f64 {
     let rest = text.split_once(words).unwrap_or_else(|| panic!("{text}")).1;
     rest.split(' ').next().unwrap().parse().unwrap()
 }
@@ -51,7 +53,7 @@ fn a_deep_model_trains_in_the_least_memory_although_planning_takes_some() {
     let train = format!("{TRAIN} --from-scratch --steps 1 --no-sample");
     let refusal = sandbox.run(&format!("{train} --memory 0.001")).stderr;
     // What a process holds differs a little from run to run.
-    let least = gigabytes_after("at least ", &refusal) + 0.005;
+    let least = figure_after("at least ", &refusal) + 0.005;
     sandbox.run(&format!("{train} --memory {least}")).succeeds();
 }
 
@@ -62,8 +64,8 @@ fn a_whole_step_that_fits_is_not_refused_for_the_sums_that_passes_would_need() {
     let train = format!("{TRAIN} --from-scratch --dry-run");
     let whole = sandbox.run(&format!("{train} --recompute --memory 100")).succeeds().stdout;
     let refusal = sandbox.run(&format!("{train} --memory 1")).stderr;
-    let least = gigabytes_after("at least ", &refusal);
-    assert!(least <= 1.03 * gigabytes_after("memory on cpu: ", &whole), "{refusal}{whole}");
+    let least = figure_after("at least ", &refusal);
+    assert!(least <= 1.03 * figure_after("memory on cpu: ", &whole), "{refusal}{whole}");
 }
 
 #[test]
@@ -81,6 +83,6 @@ fn other_commands_keep_to_the_limit_too() {
     sandbox.run(&format!("{EVAL} --memory 2")).succeeds();
     sandbox.run(&format!("{EVAL} --memory 1e-6")).fails(&["out of memory"]);
     for amount in ["0", "-1", "8GB", "nan"] {
-        assert_eq!(sandbox.run(&format!("{EVAL} --memory={amount}")).status, Some(2), "{amount}");
+        assert_wrong_usage(&sandbox.run(&format!("{EVAL} --memory={amount}")), "gigabytes above 0");
     }
 }

@@ -49,7 +49,9 @@ fn learned(sandbox: &Sandbox, task: &str, flags: &str) -> (Value, Vec<Value>) {
     for (name, value) in figures.as_object().unwrap() {
         assert_close(value, &sandbox.summary()["selected"][name]);
     }
-    (figures, sandbox.run(&format!("predict {flags}")).lines())
+    let predicted = sandbox.run(&format!("predict {flags}")).lines();
+    assert_eq!(predicted.len(), 16);
+    (figures, predicted)
 }
 
 fn text(one: usize, other: usize) -> String {
@@ -64,7 +66,9 @@ fn a_pair_is_classified_by_its_second_text() {
     let (figures, _) = learned(&sandbox, "classify", "");
     assert_eq!([&figures["accuracy"], &figures["macro_f1"]], [1.0, 1.0]);
     let command = "predict --model run --data rows.jsonl --device cpu --top-k 9";
-    for (line, label) in sandbox.run(command).lines().iter().zip(LETTERS.iter().cycle()) {
+    let lines = sandbox.run(command).lines();
+    assert_eq!(lines.len(), 16);
+    for (line, label) in lines.iter().zip(LETTERS.iter().cycle()) {
         let top = line["top"].as_array().unwrap();
         let scores = Vec::from_iter(top.iter().map(|it| it["score"].as_f64().unwrap()));
         assert_eq!([&line["label"], &top[0]["label"]], [label, label]);
@@ -260,6 +264,7 @@ fn negatives_span_the_step_however_it_is_split_into_passes_and_among_ranks() {
         let flags = "--steps 4 --lr 0.003 --dropout 0 --val-fraction 0";
         sandbox.run(&format!("{} {flags}", TRAIN.replace("cpu", split))).succeeds();
         let metrics = sandbox.metrics();
+        assert_eq!(metrics.len(), 4);
         fs::remove_dir_all(sandbox.path("run")).unwrap();
         metrics
     });

@@ -258,7 +258,9 @@ fn a_run_resumes_exactly_with_its_kept_scores_or_without_them() {
             for name in &sandbox.list("run/checkpoints")[1..] {
                 fs::remove_file(sandbox.path(&format!("run/checkpoints/{name}"))).unwrap();
             }
-            damage.inspect(|text| sandbox.write("run/reference.json", text));
+            if let Some(text) = damage {
+                sandbox.write("run/reference.json", text);
+            }
             let resume = "train --out run --resume --no-sample --device cpu";
             sandbox.run(&format!("{resume} --beta 0.2")).fails(&["beta was 0.1 and is now 0.2"]);
             let ran = sandbox.run(resume).succeeds();

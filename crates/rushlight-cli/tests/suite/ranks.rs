@@ -5,6 +5,7 @@ use std::process::Command;
 
 use serde_json::Value;
 
+use crate::bad_input::assert_wrong_usage;
 use crate::sharded_weights::weights_of;
 use crate::{Ran, Sandbox, assert_close};
 
@@ -105,7 +106,10 @@ fn one_ranks_error_ends_the_others_and_is_told_once() {
     sandbox.write("run/metrics.jsonl", "{}\n");
     let run = RUN.replace("--resume", "--device cpu,cpu,cpu");
     sandbox.run(&run).fails(&["already holds a run"]);
-    assert_eq!(sandbox.run("eval --model tiny --data data.txt --device cpu,cpu").status, Some(2));
+    assert_wrong_usage(
+        &sandbox.run("eval --model tiny --data data.txt --device cpu,cpu"),
+        "one device",
+    );
 }
 
 #[test]

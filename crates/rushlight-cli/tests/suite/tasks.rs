@@ -124,6 +124,7 @@ fn rows_of_unlike_length_give_one_result_however_they_are_batched() {
             let flags = "--steps 2 --dropout 0 --val-fraction 0 --no-sample --device cpu";
             sandbox.run(&format!("{command} {batch} {flags}")).succeeds();
             let metrics = sandbox.metrics();
+            assert_eq!(metrics.len(), 2);
             fs::remove_dir_all(sandbox.path("run")).unwrap();
             metrics
         });

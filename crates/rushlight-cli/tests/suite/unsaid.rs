@@ -8,6 +8,7 @@ use rushlight_models::ModelFiles;
 use rushlight_train::{Ended, TrainSettings, train};
 use serde_json::json;
 
+use crate::bad_input::assert_wrong_usage;
 use crate::{Ran, Sandbox, TRAIN};
 
 const BARE: &str = "train --out run --resume --device cpu --no-sample";
@@ -162,13 +163,16 @@ fn a_warm_up_is_steps_or_a_share() {
     assert!(steps.1 == share.1);
     assert_eq!(share.0.metrics()[1]["lr"], 5e-5);
     for wrong in ["1.0", "1.5", "-1"] {
-        assert_eq!(share.0.run(&format!("{TRAIN} --warmup {wrong}")).status, Some(2));
+        assert_wrong_usage(
+            &share.0.run(&format!("{TRAIN} --warmup {wrong}")),
+            "a share of the run",
+        );
     }
 }
 
 #[test]
 fn loras_flags_are_never_dropped_for_want_of_a_rank() {
     let sandbox = Sandbox::new();
-    assert_eq!(sandbox.run(&format!("{TRAIN} --lora-alpha 4")).status, Some(2));
+    assert_wrong_usage(&sandbox.run(&format!("{TRAIN} --lora-alpha 4")), "--lora <RANK>");
     sandbox.run(&format!("{TRAIN} --lora-alpha 4 --resume")).fails(&["need --lora"]);
 }

@@ -160,6 +160,7 @@ fn savings_change_no_bit(lora: Option<Lora>, four_bits: bool, sized_for: u64) {
         let expected = bits_after_steps(&config, &files, plain, dtype, &device);
         for choice in [some, all].into_iter().chain(device.can_offload().then_some(offloaded)) {
             let found = bits_after_steps(&config, &files, choice, dtype, &device);
+            assert_eq!(found.len(), expected.len());
             let differing = found.iter().zip(&expected).filter(|(one, other)| one != other).count();
             assert_eq!(differing, 0, "of {} on {device} under {choice:?}", found.len());
         }
@@ -360,7 +361,11 @@ fn planned_pass(config: &ModelConfig, choice: Choice) -> PlanReport {
 fn products(config: &ModelConfig, choice: Choice) -> BTreeSet<String> {
     let text = planned_pass(config, choice).text;
     let products = text.lines().filter(|line| line.starts_with("matmul"));
-    products.map(|line| line.split(", pitches").next().unwrap().to_owned()).collect()
+    let kinds = BTreeSet::from_iter(
+        products.map(|line| line.split(", pitches").next().unwrap().to_owned()),
+    );
+    assert!(!kinds.is_empty(), "{text}");
+    kinds
 }
 
 #[test]
