@@ -20,6 +20,8 @@ const MOST_TERMS: usize = 2048;
 /// What the warps that run the kernel get through in about the time of a tile's products. The bytes are for each element.
 const MOST_INSTRUCTIONS: usize = 48;
 const MOST_MOVED_BYTES: usize = 10;
+/// Each takes 7 KiB of shared memory beside `SHARED_BYTES`, and a block may have 227 KiB.
+const MOST_COLUMN_SUMS: usize = 2;
 
 /// Whether [`fused_matmul`] can do this work, faster than cuBLASLt and a kernel behind it.
 pub(crate) fn suits_fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> bool {
@@ -40,6 +42,7 @@ pub(crate) fn suits_fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> bool {
     let stores = kernel.stores.iter().filter(|store| store.kind == StoreKind::Element);
     let moved: Vec<_> =
         loads.chain(stores.map(|store| store.operand)).map(|one| &kernel.operands[one]).collect();
+    let column_sums = kernel.stores.iter().filter(|store| store.kind == StoreKind::ColumnSum);
     let is_plain =
         |(_, instr): &(_, Instr)| !matches!(instr, Instr::Gather { .. } | Instr::CheckIndex { .. });
     gpu.compute_capability == (9, 0)
@@ -47,6 +50,7 @@ pub(crate) fn suits_fused_matmul(fused: &FusedMatmul, gpu: &Gpu) -> bool {
         && kernel.body.len() <= MOST_INSTRUCTIONS
         && kernel.body.iter().all(is_plain)
         && kernel.stores.iter().all(|store| store.kind != StoreKind::Largest)
+        && column_sums.count() <= MOST_COLUMN_SUMS
         && moved.iter().map(|operand| operand.dtype.size()).sum::<usize>() <= MOST_MOVED_BYTES
         && moved.iter().all(|operand| access_bytes(operand, LANES, 0) == Some(WIDEST_ACCESS))
 }

@@ -195,6 +195,29 @@ fn a_gpu_runs_a_gate_inside_the_second_half_of_a_merged_product() {
     );
 }
 
+#[test]
+fn more_column_sums_than_shared_memory_holds_stay_behind_their_matmul() {
+    let device = rushlight::testing::dry_run();
+    let fused_with = |sums: usize| {
+        let weight = |shape: &[usize]| Parameter::new(&Tensor::rand(shape, &device)).unwrap();
+        let (down, shifts) =
+            (weight(&[40, 504]), Vec::from_iter((0..sums).map(|_| weight(&[504]))));
+        let x = Tensor::rand([17_000, 504], &device).to(BF16);
+        device.synchronize().unwrap();
+        // Each shift's gradient is a column sum in the kernel behind the backward product.
+        let step = || {
+            let shifted = shifts.iter().map(|shift| (&x + shift.tensor().to(BF16)).relu());
+            let hidden = shifted.reduce(|sum, term| sum + term).unwrap();
+            let y = autocast(BF16, || hidden.linear(&down.tensor(), None));
+            let gradients = y.to(F32).square().sum().backward();
+            Vec::from_iter(shifts.iter().map(|shift| gradients.get(shift).unwrap().clone()))
+        };
+        let _gradients = device.step(step).unwrap();
+        last_plan(&device).text.matches(", into kernel").count()
+    };
+    assert_eq!([fused_with(2), fused_with(3)], [1, 0]);
+}
+
 /// Too large for the oracle, so the CPU is the reference. No size fills a whole tile.
 fn check_two_fused_matmuls(shapes: [&[usize]; 4], forward: impl Fn([&Tensor; 4]) -> Tensor) {
     let results = |device: &Device| {

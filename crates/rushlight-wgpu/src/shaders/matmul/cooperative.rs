@@ -34,9 +34,12 @@ impl CooperativeTile {
         let suits_large = matrices.size == 16
             && m.min(n) > small.size[0]
             && batch * m * n >= 8 * device.busy_threads
-            && large.threads() <= THREADS
-            && large.workgroup(product).shared_bytes() <= device.shared_bytes;
-        Some(if suits_large { large } else { small })
+            && large.threads() <= THREADS;
+        let fits = |tile: &Self| tile.workgroup(product).shared_bytes() <= device.shared_bytes;
+        if suits_large && fits(&large) {
+            return Some(large);
+        }
+        fits(&small).then_some(small)
     }
 
     fn threads(&self) -> usize {
