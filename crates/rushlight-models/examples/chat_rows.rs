@@ -1,4 +1,4 @@
-//! Answers `benchmarks/check_templates.py`: for each line `{"model", "chats"}` of standard input,
+//! Answers `benchmarks/agreement/check_templates.py`: for each line `{"model", "chats"}` of standard input,
 //! prints the rows in which the model would learn each chat. A text stands for a rendered one.
 
 use rushlight_models::{Chat, ModelFiles, Tokenizer};

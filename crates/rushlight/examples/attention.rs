@@ -1,5 +1,5 @@
 //! Times causal attention on a GPU, over 16,384 tokens with a key head for every four query heads.
-//! `benchmarks/torch_attention.py` times the same work in PyTorch.
+//! `benchmarks/speed/torch_attention.py` times the same work in PyTorch.
 //!
 //! ```text
 //! cargo run --release -p rushlight --example attention -- [packed] [dropout] [f16]

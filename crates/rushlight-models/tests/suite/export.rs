@@ -1,4 +1,4 @@
-//! GGUF files and merged folders. `benchmarks/check_gguf.py` runs such files in llama.cpp.
+//! GGUF files and merged folders. `benchmarks/agreement/check_gguf.py` runs such files in llama.cpp.
 
 use std::collections::BTreeMap;
 use std::fs;

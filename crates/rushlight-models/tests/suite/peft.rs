@@ -1,5 +1,5 @@
 //! Adapters with the tensors that `peft` writes when it trains a model's embedding or head.
-//! `benchmarks/check_models.py` compares the same kinds with `peft` itself.
+//! `benchmarks/agreement/check_models.py` compares the same kinds with `peft` itself.
 
 use std::fs;
 

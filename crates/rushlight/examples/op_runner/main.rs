@@ -1,4 +1,4 @@
-//! The library's half of `benchmarks/compare_ops.py`: runs the cases that it wrote to a folder, and
+//! The library's half of `benchmarks/agreement/compare_ops.py`: runs the cases that it wrote to a folder, and
 //! writes each one's results and gradients there.
 
 mod case;

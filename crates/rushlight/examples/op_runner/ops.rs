@@ -1,4 +1,4 @@
-//! Each op of `benchmarks/op_cases*.py`, by its name there.
+//! Each op of `benchmarks/agreement/op_cases*.py`, by its name there.
 
 use rushlight::CrossEntropyOptions;
 use rushlight::Interpolation::{Cubic, CubicAligned, Linear, LinearAligned, Nearest};

@@ -1,4 +1,4 @@
-//! Comparisons with the values that `benchmarks/optimizer_reference.py` printed.
+//! Comparisons with the values that `benchmarks/agreement/optimizer_reference.py` printed.
 
 use rushlight::checkpoint::Value;
 use rushlight::nn::Registry;

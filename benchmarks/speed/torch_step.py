@@ -11,13 +11,16 @@ import argparse
 import importlib
 import json
 import statistics
+import sys
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "agreement"))
 import common
 
 VOCABULARY, PADDED_VOCABULARY = 50257, 50304

@@ -1,6 +1,6 @@
 """Check `rushlight predict` against `transformers` on a folder of photographs.
 
-    python benchmarks/compare_images.py --model microsoft/resnet-50 --data photos/
+    python benchmarks/agreement/compare_images.py --model microsoft/resnet-50 --data photos/
 
 The exit status is 1 if a label differs or a score is more than 0.03 off. A label may differ only
 where `transformers` itself scores the two that close.

@@ -6,7 +6,7 @@ Each answer must be scored once, whole and with an end token, after the very ids
 `transformers` cannot show either.
 
     cargo build -p rushlight-models --example chat_rows
-    python benchmarks/check_templates.py target/debug/examples/chat_rows
+    python benchmarks/agreement/check_templates.py target/debug/examples/chat_rows
 """
 
 import argparse

@@ -28,7 +28,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from kill_and_resume import write_small_model
+from small_jobs import write_llama, write_small_model
 
 PATIENCE_SECONDS = 180
 # Five rows do not split evenly over two or three ranks.
@@ -36,7 +36,7 @@ SETTINGS = (
     "--from-scratch --dtype f32 --batch 5 --accumulate 2 --seq 16 --dropout 0 --lr 0.001 "
     "--schedule constant --warmup 0 --val-fraction 0.01 --eval-every 6 --no-sample --resume"
 )
-LLAMA_1B = {
+LLAMA_1B: dict[str, object] = {
     "model_type": "llama",
     "vocab_size": 128256,
     "hidden_size": 2048,
@@ -206,21 +206,11 @@ def losses(job: Job) -> str:
     )
 
 
-def write_llama(folder: Path, sizes: dict[str, object]) -> None:
-    write_small_model(folder)
-    (folder / "config.json").write_text(json.dumps(LLAMA_1B | sizes))
-    by_bytes = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": False}
-    model = {"type": "BPE", "vocab": json.loads((folder / "vocab.json").read_text()), "merges": []}
-    tokenizer = {"pre_tokenizer": by_bytes, "decoder": by_bytes, "model": model}
-    (folder / "tokenizer.json").write_text(json.dumps(tokenizer))
-    (folder / "tokenizer_config.json").write_text(json.dumps({"eos_token": "<|endoftext|>"}))
-
-
 def large(job: Job) -> str:
     """All weights of a Llama of 1.2B parameters, sharded over two ranks."""
     if job.args.device != "cuda":
         return "skipped, since it needs CUDA"
-    write_llama(job.folder / "llama", {})
+    write_llama(job.folder / "llama", LLAMA_1B)
     command = train("--steps 4").replace("../model", "llama").replace("--seq 16", "--seq 128")
     command = command.replace("--lr 0.001", "--lr 0.0001").replace(" --accumulate 2", "")
     expected = result_of(job, (1, command))
@@ -327,7 +317,7 @@ def trace(job: Job) -> str:
     """Only NCCL can overlap. The model is large, so that the GPU is slower than the host."""
     if job.args.device != "cuda":
         return "skipped, since it needs CUDA"
-    write_llama(job.folder / "llama", {"num_hidden_layers": 4, "vocab_size": 8192})
+    write_llama(job.folder / "llama", LLAMA_1B | {"num_hidden_layers": 4, "vocab_size": 8192})
     (job.folder / "long.txt").write_text((job.folder / "../data.txt").read_text() * 2)
     flags = f"--from-scratch --batch 32 --seq 512 --steps 5 --val-fraction 0 {job.args.sharding}"
     job.run(2, f"train --model llama --data long.txt --out run {flags} --no-sample --profile t")

@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Writes the data of the runs in docs/preferences.md into the working folder.
+"""Writes the data of the runs in docs/reference/agreement.md into the working folder.
 
 write_tuning_data.py BANKING77_TRAIN.csv GSM8K_TEST.jsonl
 """

@@ -6,20 +6,26 @@ again and again. Both must end with the same weight bytes and the same metrics.j
 the standard library. Flags that it does not know go to `rushlight train`.
 
     kill_and_resume.py --binary target/release/rushlight --device cuda --dtype bf16
+    kill_and_resume.py --binary target/release/rushlight --jobs all --kills 1000
 """
 
 import argparse
+import glob
 import hashlib
 import json
 import math
 import random
+import shutil
 import subprocess
 import sys
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
+
+from small_jobs import JOBS, write_all
 
 POLL_SECONDS = 0.0005
 PATIENCE_SECONDS = 300
@@ -27,23 +33,6 @@ STEPS_PER_KILL = 12
 SAVE_EVERY = 4
 # A fast device takes many steps between the decision to kill and the kill.
 SPARE_STEPS = 60
-
-
-def write_small_model(folder: Path) -> None:
-    """The config and tokenizer of a two-layer GPT-2 over ASCII, to be trained from scratch."""
-    tokens = [*map(chr, range(33, 127)), "Ġ", "Ċ", "th", "<|endoftext|>"]
-    config = {
-        "model_type": "gpt2",
-        "vocab_size": len(tokens),
-        "n_positions": 128,
-        "n_embd": 128,
-        "n_head": 2,
-        "n_layer": 2,
-    }
-    folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(config))
-    (folder / "vocab.json").write_text(json.dumps({token: i for i, token in enumerate(tokens)}))
-    (folder / "merges.txt").write_text("t h\n")
 
 
 class Run:
@@ -58,11 +47,10 @@ class Run:
     def partial_files(self) -> set[tuple[str, int]]:
         """What is being written, or was when its writer was killed."""
         found = set()
-        for path in [*self.out.glob("checkpoints/*.partial"), *self.out.glob(".model.partial")]:
-            try:
-                found.add((path.name, path.stat().st_mtime_ns))
-            except FileNotFoundError:
-                continue
+        for pattern in ("checkpoints/*.partial", "checkpoints/*/*.partial", ".model.partial"):
+            for name in glob.glob(pattern, root_dir=self.out):
+                with suppress(FileNotFoundError):
+                    found.add((name, (self.out / name).stat().st_mtime_ns))
         return found
 
     def attempt(self, kill_when: Callable[[], bool] = lambda: False) -> bool:
@@ -111,58 +99,69 @@ def kill_once(run: Run, rng: random.Random, step: int, steps: int, start_up: flo
     return "training" if "training" in run.log.read_text() else "starting"
 
 
+def check(command: list[str], folder: Path, kills: int, seed: int) -> dict[str, object]:
+    """Exits if the run that is killed so often differs from the unbroken one."""
+    folder.mkdir()
+    steps = STEPS_PER_KILL * kills + SPARE_STEPS
+    command = [*command, "--steps", str(steps), "--eval-every", "100"]
+    unbroken = Run(command, folder / "unbroken")
+    unbroken.attempt()
+
+    # With warm caches, as every later start has them.
+    probe, began = Run(command, folder / "probe"), time.monotonic()
+    probe.attempt(lambda: probe.steps_logged() > 0)
+    start_up = time.monotonic() - began
+
+    broken = Run([*command, "--save-every", str(SAVE_EVERY), "--resume"], folder / "broken")
+    rng = random.Random(seed)
+    moments = sorted(rng.sample(range(1, steps - SPARE_STEPS), kills - 1))
+    # The last kill aims at the final saves, which may be too quick for the first try.
+    moments += [steps] * 5
+    phases: Counter[str] = Counter()
+    while moments and phases.total() < kills:
+        phase = kill_once(broken, rng, moments.pop(0), steps, start_up)
+        if phase:
+            phases[phase] += 1
+        print(f"{phase or 'ended'} at step {broken.steps_logged()}", file=sys.stderr)
+    broken.attempt()
+
+    files = {"same_weights": "model/model.safetensors", "same_metrics": "metrics.jsonl"}
+    same = {key: unbroken.digest(file) == broken.digest(file) for key, file in files.items()}
+    if not all(same.values()):
+        both = ((run.out / "metrics.jsonl").read_text().splitlines() for run in (unbroken, broken))
+        first = next((pair for pair in zip(*both, strict=False) if pair[0] != pair[1]), ())
+        sys.exit("\n".join([f"the runs of {folder.name} differ: {same}", *first]))
+    if phases.total() < kills:
+        sys.exit(f"{folder.name} ended before its last kill; use a larger model or batch")
+    device = unbroken.log.read_text().splitlines()[0].removeprefix("device: ")
+    return {"device": device, "steps": steps, "kills": phases.total(), "while": phases, **same}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--binary", default="rushlight")
-    parser.add_argument("--model", help="default: a small GPT-2 with random weights")
-    parser.add_argument("--data", default=__file__, help="default: this script")
+    parser.add_argument("--jobs", nargs="+", choices=["all", *JOBS], default=["text"])
+    parser.add_argument("--model", help="in place of the job's small model and its flags")
+    parser.add_argument("--data", help="in place of the job's made-up rows")
     parser.add_argument("--batch", default="4")
     parser.add_argument("--seq", default="128")
-    parser.add_argument("--kills", type=int, default=50)
+    parser.add_argument("--kills", type=int, default=50, help="spread over the jobs")
     parser.add_argument("--seed", type=int, default=0, help="for the moments of the kills")
     args, others = parser.parse_known_args()
+    binary = str(Path(shutil.which(args.binary) or args.binary).resolve())
+    names = list(JOBS) if "all" in args.jobs else args.jobs
 
     with tempfile.TemporaryDirectory() as temporary:
-        folder, steps = Path(temporary), STEPS_PER_KILL * args.kills + SPARE_STEPS
-        if args.model is None:
-            write_small_model(folder / "small")
-            args.model, others = str(folder / "small"), [*others, "--from-scratch"]
-        command = [args.binary, "train", "--model", args.model, "--data", args.data, *others]
-        command += ["--batch", args.batch, "--seq", args.seq, "--dropout", "0.1", "--no-sample"]
-        command += ["--steps", str(steps), "--eval-every", "100"]
-        unbroken = Run(command, folder / "unbroken")
-        unbroken.attempt()
-
-        # With warm caches, as every later start has them.
-        probe, began = Run(command, folder / "probe"), time.monotonic()
-        probe.attempt(lambda: probe.steps_logged() > 0)
-        start_up = time.monotonic() - began
-
-        broken = Run([*command, "--save-every", str(SAVE_EVERY), "--resume"], folder / "broken")
-        rng = random.Random(args.seed)
-        moments = sorted(rng.sample(range(1, steps - SPARE_STEPS), args.kills - 1))
-        # The last kill aims at the final saves, which may be too quick for the first try.
-        moments += [steps] * 5
-        phases: Counter[str] = Counter()
-        while moments and phases.total() < args.kills:
-            phase = kill_once(broken, rng, moments.pop(0), steps, start_up)
-            phases.update([phase] if phase else [])
-            print(f"{phase or 'ended'} at step {broken.steps_logged()}", file=sys.stderr)
-        broken.attempt()
-
-        files = {"same_weights": "model/model.safetensors", "same_metrics": "metrics.jsonl"}
-        same = {key: unbroken.digest(file) == broken.digest(file) for key, file in files.items()}
-        device = unbroken.log.read_text().splitlines()[0].removeprefix("device: ")
-        report = {"device": device, "steps": steps, "kills": phases.total(), "while": phases}
-        print(json.dumps(report | same))
-        if not all(same.values()):
-            both = (
-                (run.out / "metrics.jsonl").read_text().splitlines() for run in (unbroken, broken)
-            )
-            first = next((pair for pair in zip(*both, strict=False) if pair[0] != pair[1]), ())
-            sys.exit("\n".join(["the runs differ", *first]))
-        if phases.total() < args.kills:
-            sys.exit("the run ended before its last kill; use a larger model or batch")
+        folder = Path(temporary)
+        write_all(binary, folder)
+        for name in names:
+            flags = [] if args.model else JOBS[name].flags.format(folder=folder).split()
+            command = [binary, "train", "--model", args.model or str(folder / JOBS[name].model)]
+            command += ["--data", args.data or str(folder / f"{name}.jsonl"), *flags, *others]
+            command += ["--batch", args.batch, "--seq", args.seq, "--dropout", "0.1", "--no-sample"]
+            kills = math.ceil(args.kills / len(names))
+            report = check(command, folder / f"job-{name}", kills, args.seed)
+            print(json.dumps({"job": name} | report), flush=True)
 
 
 if __name__ == "__main__":

@@ -11,6 +11,7 @@ import argparse
 import csv
 import json
 import math
+import sys
 import time
 from collections.abc import Iterator
 from itertools import islice
@@ -20,6 +21,7 @@ import torch
 import transformers
 from torch import Tensor
 
+sys.path.append(str(Path(__file__).resolve().parents[1] / "agreement"))
 import common
 
 Example = tuple[str, str]

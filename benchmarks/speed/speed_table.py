@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Times `rushlight bench train` and PyTorch in turn, and prints the table of docs/performance.md.
+"""Times `rushlight bench train` and PyTorch in turn, and prints the table of their steps.
 
 speed_table.py target/release/rushlight [--rows gpt2 cpu]
 """

@@ -2,7 +2,7 @@
 
 The library's tests repeat the problem and compare. To renew their reference values:
 
-    python benchmarks/optimizer_reference.py \
+    python benchmarks/agreement/optimizer_reference.py \
         > crates/rushlight/tests/suite/library/fixtures/optimizer_reference.json
 """
 

@@ -1,7 +1,7 @@
 """Check Rushlight's ops and their gradients against PyTorch on random shapes, strides and dtypes.
 
     cargo build -p rushlight --example op_runner
-    python benchmarks/compare_ops.py target/debug/examples/op_runner [--device cpu] [--cases 20]
+    python benchmarks/agreement/compare_ops.py target/debug/examples/op_runner [--device cpu] [--cases 20]
 
 PyTorch computes each case twice: in its own dtypes for the dtypes of the results, and in f64 on the
 same inputs for their values. The exit status is 1 if any case differs.
