@@ -66,8 +66,9 @@ fn read(path: &Path, train: &Command, given: &ArgMatches) -> Result<Vec<String>,
         let here = |problem: String| at(key.span().start, &problem);
         let long = key.get_ref().replace('_', "-");
         let flag = train.get_arguments().find(|flag| flag.get_long() == Some(&long));
-        let Some(flag) = flag.filter(|_| long != CONFIG && long != "help") else {
-            return Err(here(unknown(train, &long, value.get_ref().is_table())));
+        let flag = match flag {
+            Some(flag) if long != CONFIG && long != "help" => flag,
+            _ => return Err(here(unknown(train, &long, value.get_ref().is_table()))),
         };
         let arguments = arguments(flag, &long, value.get_ref()).map_err(here)?;
         all.extend(arguments.clone());
@@ -100,9 +101,8 @@ fn unknown(train: &Command, long: &str, is_table: bool) -> String {
 fn arguments(flag: &Arg, long: &str, value: &DeValue<'_>) -> Result<Vec<String>, String> {
     let typed = |text: &str| format!("--{long}={text}");
     let text = match (flag.get_action().takes_values(), value) {
-        (false, DeValue::Boolean(is_on)) => {
-            return Ok(Vec::from_iter(is_on.then(|| format!("--{long}"))));
-        }
+        (false, DeValue::Boolean(true)) => return Ok(vec![format!("--{long}")]),
+        (false, DeValue::Boolean(false)) => return Ok(Vec::new()),
         (false, _) => return Err(format!("{long} must be true or false")),
         (true, DeValue::String(text)) => text.to_string(),
         (true, DeValue::Float(number)) => number.as_str().to_owned(),

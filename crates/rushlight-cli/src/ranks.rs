@@ -64,10 +64,11 @@ impl RankFlags {
             members.push((device, Some(comm)));
         }
         let comms = || members.iter().filter_map(|(_, comm)| comm.as_ref());
-        comms()
-            .take(1)
-            .filter(|_| !signals.is_guest)
-            .for_each(|comm| exit_after_failure(comm, signals));
+        if !signals.is_guest
+            && let Some(first) = comms().next()
+        {
+            exit_after_failure(first, signals);
+        }
         comms().for_each(Communicator::start);
         Ok(Ranks { members })
     }

@@ -70,7 +70,8 @@ fn measure(flags: &Flags, comm: &Communicator) -> Result<[f64; 2]> {
     let (device, shape) = (comm.device(), [flags.kib.saturating_mul(1024)]);
     let contents = |at: usize| vec![(at % 251) as u8; shape[0]];
     let tensor = |at| Tensor::from_bytes(contents(at), shape, DType::U8, device);
-    let sent: Vec<Tensor> = (0..flags.tensors).filter(|_| comm.rank() == 0).map(tensor).collect();
+    let to_send = if comm.rank() == 0 { flags.tensors } else { 0 };
+    let sent = Vec::from_iter((0..to_send).map(tensor));
     sent.iter().try_for_each(|tensor| Stream::main(device).upload(tensor))?;
     let (layouts, mut pipeline) =
         (vec![(&shape[..], DType::U8); flags.tensors], Pipeline::new(comm)?);
@@ -94,13 +95,16 @@ fn measure(flags: &Flags, comm: &Communicator) -> Result<[f64; 2]> {
             let received = transfer(is_packed)?;
             device.synchronize()?;
             comm.barrier()?.wait()?;
-            times.extend((round >= WARM_UP).then(|| began.elapsed().as_secs_f64() * 1e3));
-            for (at, tensor) in received.iter().enumerate().filter(|_| round == 1) {
+            if round >= WARM_UP {
+                times.push(began.elapsed().as_secs_f64() * 1e3);
+            }
+            if round != 1 {
+                continue;
+            }
+            for (at, tensor) in received.iter().enumerate() {
                 if tensor.to_bytes()? != contents(at) {
-                    return Err(Error::new(
-                        ErrorKind::Device,
-                        format!("tensor {at} arrived damaged"),
-                    ));
+                    let message = format!("tensor {at} arrived damaged");
+                    return Err(Error::new(ErrorKind::Device, message));
                 }
             }
         }

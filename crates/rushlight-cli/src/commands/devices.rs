@@ -27,7 +27,9 @@ pub fn run(flags: &Flags) -> Result<()> {
 
 fn row(info: &DeviceInfo) -> String {
     let mut facts = vec![info.name().to_owned()];
-    facts.extend((info.backend() != "cpu").then(|| info.kind().to_owned()));
+    if info.backend() != "cpu" {
+        facts.push(info.kind().to_owned());
+    }
     facts.extend(info.memory_bytes().map(|bytes| DecimalBytes(bytes).to_string()));
     facts.extend(info.other_ids().iter().map(|id| format!("also {id}")));
     format!("{:10}{}", info.id(), facts.join(", "))

@@ -50,7 +50,10 @@ pub fn run(flags: &Flags, signals: &Signals, started: Instant) -> Result<()> {
                     ));
                 }
             }
-            if let Some(since) = scoring_since.filter(|_| done == total && shows_progress) {
+            if done == total
+                && shows_progress
+                && let Some(since) = scoring_since
+            {
                 let (rows, seconds) = (counted(total, "row"), since.elapsed().as_secs_f64());
                 progress::clear();
                 return output::note(format_args!("the reference scored {rows} in {seconds:.1} s"));

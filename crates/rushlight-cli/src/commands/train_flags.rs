@@ -72,13 +72,14 @@ impl Flags {
             }
             stored.fill_in(&mut settings, device)?;
         }
-        let Some(model) = model.filter(|_| !settings.data.is_empty()) else {
-            let out = settings.out.unwrap_or_default();
-            return Err(invalid(format!(
-                "--out {} holds no run to resume; give --model and --data to start one",
-                out.display()
-            )));
-        };
-        Ok((model, settings))
+        if let Some(model) = model
+            && !settings.data.is_empty()
+        {
+            return Ok((model, settings));
+        }
+        Err(invalid(format!(
+            "--out {} holds no run to resume; give --model and --data to start one",
+            settings.out.unwrap_or_default().display()
+        )))
     }
 }

@@ -140,7 +140,7 @@ impl Grading {
     /// Takes what these leave unsaid from the `stored` ones.
     pub(crate) fn fill(&mut self, stored: &Self) {
         if self.grader_function.is_none() {
-            let grader_function = stored.grader_function.clone().filter(|_| !self.is_on());
+            let grader_function = if self.is_on() { None } else { stored.grader_function.clone() };
             super::fill(self, &Self { grader_function, ..stored.clone() });
         }
     }

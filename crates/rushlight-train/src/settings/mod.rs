@@ -235,10 +235,10 @@ pub struct Habits {
     #[arg(long, conflicts_with = "no_merge")]
     pub merge: bool,
     /// With several ranks, keep only a share of the optimizer's state on each (ZeRO stage 1).
-    #[arg(long)]
+    #[arg(long, help_heading = "Saving memory")]
     pub shard_optimizer: bool,
     /// With several ranks, keep only a share of the weights, their gradients and that state on each (FSDP).
-    #[arg(long)]
+    #[arg(long, help_heading = "Saving memory")]
     pub shard_weights: bool,
 }
 
@@ -281,8 +281,10 @@ impl TrainSettings {
 
     /// The sources as one name for messages.
     pub(crate) fn data(&self) -> Result<PathBuf> {
-        let shown = (!self.data.is_empty()).then(|| crate::data::shown(&self.data));
-        shown.ok_or_else(|| invalid("there is no run to resume, so --data is needed"))
+        if self.data.is_empty() {
+            return Err(invalid("there is no run to resume, so --data is needed"));
+        }
+        Ok(crate::data::shown(&self.data))
     }
 
     pub(crate) fn out(&self) -> Result<&Path> {
@@ -331,20 +333,15 @@ impl TrainSettings {
                 )));
             }
         }
-        let conflicts = [
-            (
-                conditions.steps.is_some() && conditions.epochs.is_some(),
-                "give steps or epochs, not both",
-            ),
-            (
-                self.val_data.is_some() && self.val_fraction.is_some(),
-                "give val_data or val_fraction, not both",
-            ),
-            (
-                shaping.from_scratch && fitting.lora.is_some(),
-                "LoRA adapts trained weights, so it cannot start from scratch",
-            ),
-        ];
-        conflicts.into_iter().find(|it| it.0).map_or(Ok(()), |(_, problem)| Err(invalid(problem)))
+        if conditions.steps.is_some() && conditions.epochs.is_some() {
+            return Err(invalid("give steps or epochs, not both"));
+        }
+        if self.val_data.is_some() && self.val_fraction.is_some() {
+            return Err(invalid("give val_data or val_fraction, not both"));
+        }
+        if shaping.from_scratch && fitting.lora.is_some() {
+            return Err(invalid("LoRA adapts trained weights, so it cannot start from scratch"));
+        }
+        Ok(())
     }
 }

@@ -137,7 +137,7 @@ impl Checkpoints {
     }
 
     /// Has the next checkpoint also hold `values` that are on the host, such as the best weights so far.
-    /// A resume loads them nowhere, and returns them in [`Resumed::attached`].
+    /// A resume loads them nowhere, and returns them in [`Resumed::attached`](super::Resumed::attached).
     pub fn attach(&mut self, values: StateDict) {
         self.attached = values;
     }
