@@ -1,4 +1,4 @@
-//! Copies each Rust block of `docs/` to `OUT_DIR`, as `PAGE-NUMBER`, for `tests/code_blocks.rs`.
+//! Copies each Rust block of `docs/` to `OUT_DIR`, as `FOLDER-PAGE-NUMBER`, for `tests/code_blocks.rs`.
 
 use std::path::PathBuf;
 use std::{env, fs, io};
@@ -12,11 +12,11 @@ fn main() -> io::Result<()> {
         fs::remove_dir_all(&out)?;
     }
     fs::create_dir(&out)?;
-    for entry in fs::read_dir(DOCS)? {
-        let name = entry?.file_name().to_string_lossy().into_owned();
-        let Some(page) = name.strip_suffix(".md") else { continue };
-        let text = fs::read_to_string(format!("{DOCS}/{name}"))?;
-        for (number, rest) in text.split("```rust").enumerate().skip(1) {
+    for path in glob::glob(&format!("{DOCS}/**/*.md")).expect("the pattern is valid") {
+        let path = path?;
+        let page = path.strip_prefix(DOCS).expect("it lies there").with_extension("");
+        let page = page.to_string_lossy().replace(['/', '\\'], "-");
+        for (number, rest) in fs::read_to_string(&path)?.split("```rust").enumerate().skip(1) {
             let code = rest.split("```").next().unwrap_or_default();
             fs::write(out.join(format!("{page}-{number}")), format!("{{{code}}}"))?;
         }

@@ -182,3 +182,14 @@ def test_the_notebook_goes_from_chats_to_gguf(tiny, tmp_path):
     assert "\\r[====" in shown and "<iframe" in shown
     assert Path("tuned/model.gguf").read_bytes()[:4] == b"GGUF"
     assert "TEMPLATE" in Path("tuned/Modelfile").read_text()
+
+
+def test_the_guides_programs_run(tiny):
+    root = Path(__file__).parents[2]
+    Path("examples").symlink_to(root / "examples")
+    pages = [page.read_text() for page in root.glob("docs/guides/*.md")]
+    programs = [rest.split("```")[0] for page in pages for rest in page.split("```python\n")[1:]]
+    assert programs
+    for program in programs:
+        program = program.replace("HuggingFaceTB/SmolLM2-135M-Instruct", str(tiny))
+        subprocess.run([sys.executable, "-c", program], check=True)

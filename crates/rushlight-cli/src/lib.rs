@@ -5,6 +5,8 @@ mod config_file;
 mod data_flags;
 mod examples;
 mod flags;
+#[cfg(test)]
+mod flags_page;
 mod home;
 pub mod host;
 mod output;

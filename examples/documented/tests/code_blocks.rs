@@ -38,7 +38,7 @@ struct Model {
 impl Model {
     fn loss(&self, batch: &Tensor) -> Tensor {
         let mut x = batch.clone();
-        block!("extending-3");
+        block!("library-extending-3");
         x.mean()
     }
 }
@@ -57,7 +57,7 @@ impl Digits {
 fn checkpoints(model: Model, optimizer: AdamW, mut loader: DataLoader<Digits>) -> Outcome {
     let (device, steps, data_hash) = (Device::cpu()?, 1000, "hash");
     let schedule = Schedule::cosine(3e-4, steps);
-    block!("checkpoints-1");
+    block!("library-checkpoints-1");
     Ok(())
 }
 
@@ -66,32 +66,32 @@ fn devices(
     queue: wgpu::Queue,
     window: impl wgpu::DisplayAndWindowHandle,
 ) -> Outcome {
-    block!("devices-1");
+    block!("library-devices-1");
     Ok(())
 }
 
 fn extending(x: Tensor, critic: Linear) {
-    block!("extending-1");
-    block!("extending-2");
-    block!("extending-4");
+    block!("library-extending-1");
+    block!("library-extending-2");
+    block!("library-extending-4");
 }
 
 fn images() -> Outcome {
-    block!("images-1");
+    block!("library-images-1");
     Ok(())
 }
 
 fn loader(digits: Digits, device: Device) -> Outcome {
-    block!("loader-1");
+    block!("library-loader-1");
     Ok(())
 }
 
-fn many_gpus(
+fn ranks(
     model: Model,
     this_ranks_batches: Vec<Vec<f32>>,
     summed_loss: fn(&[f32]) -> Tensor,
 ) -> Outcome {
-    block!("many-gpus-1");
+    block!("library-ranks-1");
     Ok(())
 }
 
@@ -101,31 +101,31 @@ fn sharding(
     this_ranks_rows: Tensor,
     rows_of_all_ranks: f64,
 ) -> Outcome {
-    block!("many-gpus-2");
+    block!("library-ranks-2");
     Ok(())
 }
 
 fn models(device: Device) -> Outcome {
-    block!("models-1");
+    block!("library-models-1");
     Ok(())
 }
 
 fn packed_rows(model: CausalLm, chats: Vec<Vec<(u32, bool)>>, device: Device) {
-    block!("models-2");
+    block!("library-models-2");
 }
 
 fn modules(model: Model, batch: Tensor, device: Device, step: usize, steps: usize) -> Outcome {
     type Block = Linear;
     struct Config;
-    block!("modules-1");
-    block!("modules-2");
-    block!("modules-3");
+    block!("library-modules-1");
+    block!("library-modules-2");
+    block!("library-modules-3");
     Ok(())
 }
 
 fn profiling(model: Model, mut optimizer: AdamW, batch: Tensor, device: Device) -> Outcome {
-    block!("profiling-1");
-    block!("profiling-2");
+    block!("library-profiling-1");
+    block!("library-profiling-2");
     Ok(())
 }
 
@@ -135,12 +135,12 @@ fn profiling_frames(
     queue: wgpu::Queue,
     encoder: wgpu::CommandEncoder,
 ) -> Outcome {
-    block!("profiling-3");
+    block!("library-profiling-3");
     Ok(())
 }
 
 fn streams(model: Model, judge: Linear, batch: Tensor, device: Device) -> Outcome {
-    block!("streams-1");
+    block!("library-streams-1");
     Ok(())
 }
 
@@ -149,6 +149,6 @@ fn own_kernel(
     x: Tensor,
     my_kernel: unsafe fn(u64, u64, usize, *mut c_void),
 ) -> Outcome {
-    block!("streams-2");
+    block!("library-streams-2");
     Ok(())
 }

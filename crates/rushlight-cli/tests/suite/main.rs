@@ -13,6 +13,8 @@ mod divergence;
 mod families;
 mod four_bit;
 mod graded_runs;
+#[cfg(unix)]
+mod guides;
 mod half_precision;
 mod held_out;
 mod hub;
@@ -117,9 +119,15 @@ impl Sandbox {
         running
     }
 
-    /// The command with `arguments`, cut off from the user's hub, token, proxy and GPUs.
     fn command(&self, arguments: &str) -> Command {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_rushlight"));
+        let mut command = self.program(env!("CARGO_BIN_EXE_rushlight"));
+        command.args(arguments.split(' '));
+        command
+    }
+
+    /// A program that works here, cut off from the user's hub, token, proxy and GPUs.
+    fn program(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
         for (name, _) in std::env::vars_os() {
             let upper = name.to_string_lossy().to_uppercase();
             if ["HF_", "HUGGING", "TRANSFORMERS_"].iter().any(|start| upper.starts_with(start))
@@ -128,7 +136,7 @@ impl Sandbox {
                 command.env_remove(name);
             }
         }
-        command.args(arguments.split(' ')).current_dir(self.0.path());
+        command.current_dir(self.0.path());
         command.env("HF_HOME", "hf").env("HF_HUB_OFFLINE", "1").env("CUDA_VISIBLE_DEVICES", "");
         command
     }

@@ -39,9 +39,9 @@ mod tests {
         assert!(commands.iter().all(|command| command.contains("--target")));
         assert!(commands[2].contains("cudnn-cu12==9.10.*"));
         let shown = |page: &'static str| {
-            Vec::from_iter(page.lines().filter(|line| line.starts_with("pip install")))
+            Vec::from_iter(page.lines().filter(|line| line.starts_with("pip install -U")))
         };
-        assert_eq!(shown(include_str!("../../../../docs/cuda.md")), commands);
+        assert_eq!(shown(include_str!("../../../../docs/reference/installing.md")), commands);
         assert_eq!(shown(include_str!("../../../../README.md")), commands[..1]);
     }
 }
