@@ -67,10 +67,12 @@ impl Model {
         let adapted = layers.filter(|layer| weights.contains(&format!("{layer}.lora_A.weight")));
         let targets = Vec::from_iter(adapted);
         if targets.is_empty() {
-            Ok(())
-        } else {
-            stored.apart()?.clone().targets(targets).apply(self)
+            return Ok(());
         }
+        let lora = stored.apart()?;
+        // The factors are allocated before they are read.
+        weights.check_rank(&targets, lora.rank, &stored.path)?;
+        lora.clone().targets(targets).apply(self)
     }
 
     /// A language model's embedding, and then its head unless that is tied.

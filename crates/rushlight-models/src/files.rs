@@ -1,7 +1,6 @@
 //! Finds a model's files, in a folder or on the hub.
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -18,10 +17,8 @@ use crate::file_names::{
 use crate::formats::adapter::AdapterConfig;
 use crate::hub::{self, Download, HubRepo, OnDownload};
 use crate::run_files::{self, CheckpointWeights};
-use crate::small_file::SmallFile;
+use crate::small_file::{self, SmallFile};
 
-/// Several times the largest `tokenizer.json` in use.
-const LARGEST_SMALL_FILE: u64 = 256 << 20;
 /// If an adapter has the first file, its base's copies of the other files and folders belong to another tokenizer.
 const SUPERSEDED: [(&str, &[&str]); 3] = [
     (
@@ -237,13 +234,7 @@ impl ModelFiles {
 
     pub(crate) fn read_bytes(&self, file: &str) -> Result<(PathBuf, Vec<u8>)> {
         let path = self.path(file)?;
-        let unreadable = |error| cannot_read(&path, error);
-        let metadata = fs::metadata(&path).map_err(unreadable)?;
-        if !metadata.is_file() || metadata.len() > LARGEST_SMALL_FILE {
-            let most = LARGEST_SMALL_FILE >> 20;
-            return Err(invalid(&path, format_args!("it must be a file of at most {most} MiB")));
-        }
-        let bytes = fs::read(&path).map_err(unreadable)?;
+        let bytes = small_file::read(&path, small_file::LARGEST)?;
         Ok((path, bytes))
     }
 

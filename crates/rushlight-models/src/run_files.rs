@@ -3,14 +3,14 @@
 //! A checkpoint holds only tensors. The trainer keeps the other files of the run's result in a folder
 //! beside its checkpoints, and the two together are a model, or an adapter.
 
-use std::fs;
 use std::path::{Path, PathBuf};
 
-use rushlight::Result;
 use rushlight::checkpoint::Saved;
+use rushlight::{ErrorKind, Result};
 use serde_json::Value;
 
 use crate::errors::invalid;
+use crate::small_file;
 
 /// In a run's folder, the files of its result but for the weights.
 pub const RUN_MODEL_FILES: &str = ".model-files";
@@ -33,7 +33,10 @@ pub(crate) fn resolve(path: &Path) -> Result<Option<(PathBuf, Option<CheckpointW
     }
     let result =
         ["model", "adapter"].map(|name| path.join(name)).into_iter().find(|it| it.is_dir());
-    let stored = fs::read(path.join("run.json")).ok();
+    let stored = match small_file::read(&path.join("run.json"), small_file::LARGEST) {
+        Err(error) if error.kind() == ErrorKind::Invalid => return Err(error),
+        other => other.ok(),
+    };
     let stored = stored.and_then(|bytes| serde_json::from_slice::<Value>(&bytes).ok());
     // A run that was made longer still has the result of its earlier end.
     let has_gone_on = stored.is_some_and(|run| run["stage"] == "saved");

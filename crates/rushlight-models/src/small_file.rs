@@ -1,12 +1,16 @@
 //! The files that are held in memory whole, unlike weights.
 
-use std::path::PathBuf;
+use std::fs;
+use std::path::{Path, PathBuf};
 
 use rushlight::Result;
 use serde::de::DeserializeOwned;
 use serde_json::error::Category;
 
-use crate::errors::{damaged, invalid};
+use crate::errors::{cannot_read, damaged, invalid};
+
+/// Several times the largest `tokenizer.json` in use.
+pub(crate) const LARGEST: u64 = 256 << 20;
 
 /// The names and contents of small files.
 pub(crate) type SavedFiles = Vec<(String, Vec<u8>)>;
@@ -34,6 +38,16 @@ impl SmallFile {
             _ => damaged(&self.path, error),
         })
     }
+}
+
+/// The contents of a file of at most `most` bytes, which is a whole number of MiB.
+pub(crate) fn read(path: &Path, most: u64) -> Result<Vec<u8>> {
+    let unreadable = |error| cannot_read(path, error);
+    let metadata = fs::metadata(path).map_err(unreadable)?;
+    if !metadata.is_file() || metadata.len() > most {
+        return Err(invalid(path, format_args!("it must be a file of at most {} MiB", most >> 20)));
+    }
+    fs::read(path).map_err(unreadable)
 }
 
 /// The contents of a JSON file for people to read.

@@ -21,6 +21,8 @@ mod verbatim;
 mod version_1;
 mod writer;
 
+use std::collections::HashSet;
+
 use rushlight::{Error, ErrorKind, Result};
 
 pub(crate) use self::dialect::Dialect;
@@ -34,6 +36,8 @@ use crate::Tokenizer;
 
 /// A template that rewrites earlier turns renders the chat once for each answer.
 const MOST_MESSAGES: usize = 1000;
+/// The chat is rendered with and without each field that only a template may know.
+const MOST_FIELDS: usize = 100;
 /// The parts for which a template may refuse a whole chat, in the order in which they are suspected.
 const REFUSABLE: [&[&str]; 6] = [
     &[SYSTEM],
@@ -83,12 +87,7 @@ impl Tokenizer {
     /// # Ok::<(), rushlight::Error>(())
     /// ```
     pub fn encode_chat_rows(&self, chat: &Chat, most: usize) -> Result<ChatRows> {
-        let count = chat.messages.len();
-        if count > MOST_MESSAGES {
-            return Err(invalid(format!(
-                "the chat has {count} messages; split it into chats of at most {MOST_MESSAGES}"
-            )));
-        }
+        check_size(chat)?;
         let error = match Writer::new(self, chat)?.rows(most) {
             Err(error) if error.kind() == ErrorKind::Invalid => error,
             other => return other,
@@ -193,6 +192,24 @@ impl Tokenizer {
         let added = self.inner.get_added_vocabulary().get_added_tokens_decoder().values();
         let special = added.filter(|token| token.special).map(|token| token.content.as_str());
         special.chain(self.chat.eos_token()).filter(|text| !text.is_empty())
+    }
+}
+
+fn check_size(chat: &Chat) -> Result<()> {
+    let count = chat.messages.len();
+    if count > MOST_MESSAGES {
+        return Err(invalid(format!(
+            "the chat has {count} messages; split it into chats of at most {MOST_MESSAGES}"
+        )));
+    }
+    let of_messages = chat.messages.iter().flat_map(|message| message.others.keys());
+    let mut seen = HashSet::new();
+    let mut fields = of_messages.chain(chat.variables.keys()).filter(|&name| seen.insert(name));
+    match fields.nth(MOST_FIELDS) {
+        Some(name) => Err(invalid(format!(
+            "the chat has more than {MOST_FIELDS} different extra fields and variables, such as {name:?}; remove those that the template does not use"
+        ))),
+        None => Ok(()),
     }
 }
 

@@ -93,8 +93,13 @@ impl Tokenizer {
         let (mut turns, mut rest) = (Vec::new(), text);
         while let Some((_, after)) = rest.split_once(handover) {
             let turn = after.strip_prefix(after_handover).unwrap_or(after);
-            let found = ends.iter().flatten().filter_map(|it| Some((turn.find(it)?, it.len())));
-            let (words, end) = found.min().unwrap_or((turn.len(), 0));
+            // A search for each token by itself would pass through all later turns if one never occurs.
+            let end_at = |at: usize| {
+                let found = ends.iter().flatten().filter(|it| turn[at..].starts_with(**it));
+                Some((at, found.map(|it| it.len()).min()?))
+            };
+            let found = turn.char_indices().find_map(|(at, _)| end_at(at));
+            let (words, end) = found.unwrap_or((turn.len(), 0));
             let (answer, later) = turn.split_at(words + end);
             let goes_on = later.trim_start().starts_with(interlude) && later.contains(handover);
             let is_last =

@@ -5,7 +5,6 @@ use rushlight::Result;
 use super::embedding::{self, Embedding};
 use super::labels::{self, Labels};
 use super::{ModelConfig, Problem};
-use crate::checks::check_sizes;
 use crate::errors::{invalid, unsupported};
 use crate::families::decoder_heads;
 use crate::file_names::ADAPTER_CONFIG;
@@ -123,8 +122,8 @@ impl ModelConfig {
             weights::adapter_outputs(files, &self.architecture.weight_map())?
             && count != self.labels.names.len()
         {
-            check_sizes(&files.read(ADAPTER_CONFIG)?, &[("the head's size", count)])?;
-            self.labels.names = labels::numbered(count);
+            let file = files.read(ADAPTER_CONFIG)?;
+            self.labels.names = labels::numbered(&file, "the head's size", count)?;
             self.labels.problem = Problem::usual(count);
         }
         Ok(self)

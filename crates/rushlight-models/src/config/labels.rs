@@ -6,9 +6,12 @@ use rushlight::Result;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
 
-use crate::checks::check_sizes;
+use crate::checks::check_count;
 use crate::errors::invalid;
 use crate::small_file::SmallFile;
+
+/// Of those that a file gives only the number of, since each then gets a name.
+const MOST_NUMBERED: usize = 1_000_000;
 
 /// What the logits of a classifier stand for. `transformers` calls it the `problem_type`.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, Eq, Serialize)]
@@ -67,11 +70,7 @@ impl Labels {
                     |name: &Value| name.as_str().map_or_else(|| name.to_string(), Into::into);
                 names.values().map(text).collect()
             }
-            None => {
-                let count = num_labels.unwrap_or(2);
-                check_sizes(file, &[("num_labels", count)])?;
-                numbered(count)
-            }
+            None => numbered(file, "num_labels", num_labels.unwrap_or(2))?,
         };
         let problem = problem_type.unwrap_or(Problem::usual(names.len()));
         let is_supported =
@@ -113,8 +112,9 @@ impl Labels {
 }
 
 /// What `transformers` calls labels that were given no names.
-pub(super) fn numbered(count: usize) -> Vec<String> {
-    (0..count).map(|id| format!("LABEL_{id}")).collect()
+pub(super) fn numbered(file: &SmallFile, setting: &str, count: usize) -> Result<Vec<String>> {
+    check_count(file, (setting, count), MOST_NUMBERED)?;
+    Ok((0..count).map(|id| format!("LABEL_{id}")).collect())
 }
 
 fn loosely(name: &str) -> String {

@@ -1,7 +1,5 @@
 //! Chooses each row's next token from its logits, on the device.
 
-use std::collections::BTreeSet;
-
 use rushlight::{DType, Error, ErrorKind, Kernel, Result, Tensor, autocast, no_grad};
 
 use super::pages::PAGE_SIZE;
@@ -17,8 +15,8 @@ pub(super) struct Sampler {
     top_p: f64,
     min_p: f64,
     repetition_penalty: f64,
-    /// Each run of suppressed ids, by its first and its last.
-    suppressed: Vec<[u32; 2]>,
+    /// The ids that are never chosen.
+    suppressed: Vec<u32>,
 }
 
 impl Sampler {
@@ -44,16 +42,13 @@ impl Sampler {
         } else if !(penalty.is_finite() && penalty > 0.0) {
             format!("the repetition penalty must be above 0, not {penalty}")
         } else {
-            let ids = Vec::from_iter(BTreeSet::from_iter(own.suppressed.iter().copied()));
-            let runs = ids.chunk_by(|one, next| next - one == 1);
-            let suppressed = runs.map(|run| [run[0], run[run.len() - 1]]).collect();
             return Ok(Self {
                 temperature,
                 top_k,
                 top_p,
                 min_p,
                 repetition_penalty: penalty,
-                suppressed,
+                suppressed: own.suppressed.clone(),
             });
         };
         Err(Error::new(ErrorKind::Invalid, problem))
@@ -77,15 +72,16 @@ impl Sampler {
     }
 
     fn without_suppressed(&self, logits: Tensor) -> Tensor {
-        let ids = || Tensor::arange(logits.size(1), logits.device());
-        let runs = self
-            .suppressed
-            .iter()
-            .map(|&[first, last]| ids().ge(i64::from(first)) & ids().le(i64::from(last)));
-        match runs.reduce(|one, other| one | other) {
-            Some(is_suppressed) => is_suppressed.select(f32::NEG_INFINITY, &logits),
-            None => logits,
+        if self.suppressed.is_empty() {
+            return logits;
         }
+        let count = logits.size(1);
+        let mut marks = vec![0; count];
+        for &id in self.suppressed.iter().filter(|&&id| (id as usize) < count) {
+            marks[id as usize] = 1;
+        }
+        Tensor::from_bytes(marks, [count], DType::Bool, logits.device())
+            .select(f32::NEG_INFINITY, &logits)
     }
 
     fn penalized(&self, logits: Tensor, lists: &Lists<Tensor>, ids: &Tensor) -> Tensor {

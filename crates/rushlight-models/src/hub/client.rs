@@ -3,7 +3,7 @@
 //! They are those of the hub's Python client, which is what mirrors are built to serve. The blocking
 //! client of `hf-hub` 0.4 asks in another way, and has no time-outs.
 
-use std::collections::HashSet;
+use std::collections::{BTreeSet, HashSet};
 use std::error::Error;
 use std::fmt::Display;
 use std::io::{self, Read};
@@ -35,10 +35,10 @@ const LONGEST_PAUSE: u64 = 301;
 pub(super) struct Listing {
     pub sha: String,
     #[serde(default)]
-    pub siblings: Vec<Sibling>,
+    pub siblings: BTreeSet<Sibling>,
 }
 
-#[derive(Deserialize)]
+#[derive(Deserialize, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) struct Sibling {
     pub rfilename: String,
 }

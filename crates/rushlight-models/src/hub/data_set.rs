@@ -1,19 +1,22 @@
 //! A data set on the hub: which of its files make each split. They are chosen as `datasets` chooses them.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 
-use glob::{MatchOptions, Pattern};
+use glob::{MatchOptions, Pattern, PatternError};
 use rushlight::{Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde_norway::Value;
 
 use super::{Download, HubRepo, is_repository_id};
-use crate::errors::{cannot_read, invalid};
+use crate::errors::invalid;
 use crate::file_names::is_plain_file_name;
+use crate::small_file;
 
 /// The second file's settings take the place of the first's.
 const CARDS: [&str; 2] = ["README.md", ".huggingface.yaml"];
+/// Enough to list a hundred thousand files one by one.
+const LARGEST_CARD: u64 = 16 << 20;
 const ABOUT_DATA: [&str; 6] = [
     "state.json",
     "README.md",
@@ -29,6 +32,7 @@ const FORMATS: [&[&str]; 7] =
 const UNREAD: &[&str] =
     &["arrow", "tar", "tgz", "h5", "hdf5", "xml", "lance", "wav", "mp3", "flac", "mp4"];
 const COMPRESSIONS: [&str; 4] = [".gz", ".zst", ".bz2", ".xz"];
+const WILDCARDS: [char; 3] = ['*', '[', '?'];
 /// Each usual split, by the words for it in a name.
 const SPLITS: [&[&str]; 3] = [
     &["train", "training"],
@@ -46,6 +50,7 @@ pub type Splits = Vec<(String, Vec<String>)>;
 pub struct HubDataSet {
     id: PathBuf,
     repo: HubRepo,
+    /// Sorted.
     files: Vec<String>,
 }
 
@@ -221,30 +226,21 @@ impl HubDataSet {
     }
 
     fn as_listed(&self, listed: &[Files], files: &[&str]) -> Result<Splits> {
-        let mut splits: Splits = Vec::new();
+        let mut all = Vec::new();
         for entry in listed {
             let (split, patterns) = match entry {
                 Files::ToTrainOn(pattern) => ("train", std::slice::from_ref(pattern)),
                 Files::OfSplit { split, path } => (split.as_str(), path.all()),
             };
             for text in patterns {
-                let options =
-                    MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
-                let pattern = Pattern::new(text.trim_start_matches("./"));
-                let pattern = pattern.map_err(|error| {
+                let mut found = matching(text, files).map_err(|error| {
                     invalid(
                         &self.id,
                         format_args!("its README.md names the files {text:?}: {error}"),
                     )
                 })?;
-                let mut found = Vec::from_iter(
-                    files
-                        .iter()
-                        .filter(|file| pattern.matches_with(file, options))
-                        .map(|it| it.to_string()),
-                );
                 // Without the hub, another program may have cached only some splits.
-                if found.is_empty() && !text.contains(['*', '[', '?']) && !self.repo.is_offline() {
+                if found.is_empty() && !text.contains(WILDCARDS) && !self.repo.is_offline() {
                     return Err(invalid(
                         &self.id,
                         format_args!(
@@ -253,16 +249,36 @@ impl HubDataSet {
                     ));
                 }
                 keep_commonest_format(&mut found);
-                found.iter().for_each(|file| add(&mut splits, split, file));
+                all.extend(found.into_iter().map(|file| (split, file)));
             }
         }
-        Ok(splits)
+        // `datasets` repeats such a file too, so a card may mean it.
+        let mut seen = HashSet::new();
+        if let Some((split, file)) = all.iter().find(|&entry| !seen.insert(entry)) {
+            let id = self.id.display();
+            log::warn!(
+                "{id}: its README.md names {file} more than once for {split}, so that split repeats its rows"
+            );
+        }
+        Ok(grouped(all))
     }
+}
+
+/// Those of the sorted `files` that `pattern` names.
+fn matching(pattern: &str, files: &[&str]) -> Result<Vec<String>, PatternError> {
+    let text = pattern.trim_start_matches("./");
+    let pattern = Pattern::new(text)?;
+    let options = MatchOptions { require_literal_separator: true, ..MatchOptions::new() };
+    // A card may have a pattern for each file, so each is tried only on the files that start as it does.
+    let start = text.split(WILDCARDS).next().unwrap_or_default();
+    let from = files.partition_point(|&file| file < start);
+    let near = files[from..].iter().take_while(|file| file.starts_with(start));
+    Ok(near.filter(|file| pattern.matches_with(file, options)).map(|it| it.to_string()).collect())
 }
 
 /// The subsets that a card lists in its front matter.
 fn read_card(path: &Path) -> Result<Option<Vec<Subset>>> {
-    let bytes = std::fs::read(path).map_err(|error| cannot_read(path, error))?;
+    let bytes = small_file::read(path, LARGEST_CARD)?;
     let text = String::from_utf8_lossy(&bytes);
     let text = text.trim_start_matches('\u{feff}').trim_start();
     let yaml = match text.strip_prefix("---") {
@@ -296,11 +312,17 @@ fn is_of(file: &str, format: &[&str]) -> bool {
         .is_some_and(|(_, end)| format.iter().any(|it| it.eq_ignore_ascii_case(end)))
 }
 
-fn add(splits: &mut Splits, split: &str, file: &str) {
-    match splits.iter_mut().find(|(name, _)| name == split) {
-        Some((_, files)) => files.push(file.to_owned()),
-        None => splits.push((split.to_owned(), vec![file.to_owned()])),
+/// Gathers files by their splits, which keep the order in which they first come.
+fn grouped(files: impl IntoIterator<Item = (impl Into<String>, String)>) -> Splits {
+    let (mut splits, mut places) = (Splits::new(), HashMap::<String, usize>::new());
+    for (split, file) in files {
+        let place = *places.entry(split.into()).or_insert_with_key(|split| {
+            splits.push((split.clone(), Vec::new()));
+            splits.len() - 1
+        });
+        splits[place].1.push(file);
     }
+    splits
 }
 
 /// What stands before `-00000-of-00003` in a name, and that count.
@@ -334,22 +356,56 @@ fn by_names(files: &[&str]) -> Splits {
         |file| splits_named_in(file.rsplit('/').next().unwrap_or(file)),
         |_| vec!["train".to_owned()],
     ];
-    let mut splits = Vec::new();
-    for rule in rules {
-        for file in files {
-            for split in rule(file) {
-                add(&mut splits, &split, file);
-            }
-        }
-        if !splits.is_empty() {
-            break;
-        }
-    }
-    splits
+    let by_rule =
+        |rule: fn(&str) -> Vec<String>| {
+            grouped(files.iter().flat_map(|&file| {
+                rule(file).into_iter().map(move |split| (split, file.to_owned()))
+            }))
+        };
+    rules.into_iter().map(by_rule).find(|splits| !splits.is_empty()).unwrap_or_default()
 }
 
 fn splits_named_in(names: &str) -> Vec<String> {
     let words = Vec::from_iter(names.split(|it: char| "-._ /".contains(it) || it.is_ascii_digit()));
     let named = SPLITS.iter().filter(|split| split.iter().any(|word| words.contains(word)));
     named.map(|split| split[0].to_owned()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_pattern_finds_its_files_wherever_its_first_wildcard_is() {
+        let files = ["a.csv", "a/b/c.csv", "a/c.csv", "ab.csv", "b.csv", "é.csv"];
+        for (pattern, expected) in [
+            ("./ab.csv", "ab.csv"),
+            ("a*", "a.csv ab.csv"),
+            ("a/**/c.csv", "a/b/c.csv a/c.csv"),
+            ("**/c.csv", "a/b/c.csv a/c.csv"),
+            ("[ab].csv", "a.csv b.csv"),
+            ("?.csv", "a.csv b.csv é.csv"),
+            ("a", ""),
+            ("ü*", ""),
+        ] {
+            assert_eq!(matching(pattern, &files).unwrap().join(" "), expected, "{pattern}");
+        }
+    }
+
+    #[test]
+    fn splits_keep_their_order_and_a_file_that_is_named_twice() {
+        let named = [("train", "b"), ("test", "c"), ("train", "a"), ("train", "b")];
+        let splits = grouped(named.map(|(split, file)| (split, file.to_owned())));
+        let shown = splits.iter().map(|(split, files)| format!("{split}: {}", files.concat()));
+        assert_eq!(Vec::from_iter(shown), ["train: bab", "test: c"]);
+    }
+
+    #[test]
+    fn a_card_that_is_too_large_is_refused() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(CARDS[0]);
+        std::fs::File::create(&path).unwrap().set_len(LARGEST_CARD + 1).unwrap();
+        let error = read_card(&path).err().unwrap().to_string();
+        assert!(error.ends_with("README.md: it must be a file of at most 16 MiB"), "{error}");
+    }
 }

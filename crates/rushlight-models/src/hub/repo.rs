@@ -7,7 +7,7 @@ use std::sync::Arc;
 use hf_hub::{Cache, CacheRepo, Repo, RepoType};
 use rushlight::{Error, ErrorKind, Result};
 
-use super::client::{Client, Listing};
+use super::client::{Client, Listing, Sibling};
 use super::{Download, OnDownload, environment};
 use crate::file_names::{ADAPTER_CONFIG, CONFIG, names_in_folder};
 
@@ -118,7 +118,7 @@ impl HubRepo {
 
     pub fn contains(&self, file: &str) -> bool {
         match &self.online {
-            Some((_, listing)) => listing.siblings.iter().any(|entry| entry.rfilename == file),
+            Some((_, listing)) => listing.siblings.contains(&Sibling { rfilename: file.into() }),
             None => self.snapshot.join(file).exists(),
         }
     }

@@ -1,6 +1,6 @@
 //! Builds a tokenizer from `tokenizer.json`, or from a vocabulary, and applies its settings.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::sync::OnceLock;
 
 use rushlight::Result;
@@ -8,7 +8,7 @@ use serde::Deserialize;
 use serde_json::{Map, Value};
 use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
-use super::vocabularies::{byte_pair_tokenizer, word_piece_tokenizer};
+use super::vocabularies::{byte_pair_tokenizer, check_ids, word_piece_tokenizer};
 use super::{PROCESSOR_TEMPLATE, PairFrame, Tokenizer, carried, classes, merges};
 use crate::ModelFiles;
 use crate::chat::ChatTemplate;
@@ -97,13 +97,14 @@ impl Tokenizer {
         let is_whole = whole.is_some();
         let mut inner = if let Some(file) = whole {
             merges::check_in_tokenizer_json(&file)?;
-            let inner = file.json()?;
+            let inner: tokenizers::Tokenizer = file.json()?;
+            check_ids(&file, &inner.get_vocab(false))?;
             read.push(file);
             inner
         } else if files.contains("vocab.json") && matches!(model_type, "gpt2" | "roberta") {
             let (vocabulary, merges) = (files.read("vocab.json")?, files.read("merges.txt")?);
-            let is_added = |text: &str| added.values().any(|token| token.content == text);
-            let inner = byte_pair_tokenizer(&vocabulary, &merges, is_added)?;
+            let texts: HashSet<_> = added.values().map(|token| token.content.as_str()).collect();
+            let inner = byte_pair_tokenizer(&vocabulary, &merges, |text| texts.contains(text))?;
             read.extend([vocabulary, merges]);
             inner
         } else if files.contains("vocab.txt") && is_encoder {
@@ -268,11 +269,17 @@ fn configure(
     }
 
     let known = tokenizer.get_added_tokens_decoder();
-    for (id, token) in added.into_iter().filter(|(id, _)| !known.contains_key(id)) {
-        let text = token.content.clone();
-        tokenizer.add_tokens([token])?;
-        if tokenizer.token_to_id(&text) != Some(id) {
-            return Err(format!("the added token {text:?} cannot have the id {id}").into());
+    let lacking = added.into_iter().filter(|(id, _)| !known.contains_key(id));
+    let is_new = |token: &AddedToken| tokenizer.token_to_id(&token.content).is_none();
+    let lacking = Vec::from_iter(lacking.map(|(id, token)| (is_new(&token), id, token)));
+    // Each call builds the search for all added tokens anew. It also counts new ids from the highest
+    // added before it, which may be that of a token of the vocabulary.
+    for run in lacking.chunk_by(|one, next| one.0 == next.0) {
+        tokenizer.add_tokens(run.iter().map(|(.., token)| token.clone()))?;
+        for (_, id, AddedToken { content, .. }) in run {
+            if tokenizer.token_to_id(content) != Some(*id) {
+                return Err(format!("the added token {content:?} cannot have the id {id}").into());
+            }
         }
     }
     Ok(())

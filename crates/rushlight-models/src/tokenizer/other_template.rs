@@ -8,9 +8,9 @@ use serde_json::{Map, Value};
 use super::{PROCESSOR_TEMPLATE, Tokenizer};
 use crate::ModelFiles;
 use crate::chat::Sources;
-use crate::errors::{cannot_read, invalid};
+use crate::errors::invalid;
 use crate::file_names::{TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE};
-use crate::small_file::{SmallFile, pretty};
+use crate::small_file::{self, SmallFile, pretty};
 
 const SETTING: &str = "chat_template";
 
@@ -54,7 +54,8 @@ fn sources(from: &Path) -> Result<Sources> {
             .own_sources()
             .ok_or_else(|| invalid(from, "it has no chat template to take"));
     }
-    let bytes = std::fs::read(from).map_err(|error| cannot_read(from, error))?;
+    // A tokenizer's config may be far larger than the template in it.
+    let bytes = small_file::read(from, small_file::LARGEST)?;
     let file = SmallFile { name: TEMPLATE_FILE, path: from.into(), bytes };
     let default = match file.json::<Map<String, Value>>() {
         Ok(settings) => settings.get(SETTING).and_then(Value::as_str).map(str::to_owned),

@@ -1,6 +1,6 @@
-//! Builds a tokenizer for a model that has only a vocabulary, and no `tokenizer.json`.
+//! Checks a vocabulary, and builds a tokenizer from it for a model that has no `tokenizer.json`.
 
-use std::collections::HashSet;
+use std::collections::{HashMap, HashSet};
 
 use rushlight::Result;
 use tokenizers::decoders::wordpiece;
@@ -13,6 +13,22 @@ use tokenizers::pre_tokenizers::byte_level::ByteLevel;
 use super::merges;
 use crate::errors::damaged;
 use crate::small_file::SmallFile;
+
+/// Comparing and exporting a tokenizer go through every id up to its highest.
+const MOST_UNUSED_IDS: usize = 1_000_000;
+
+/// Refuses an id that lies far past the others.
+pub(super) fn check_ids<S>(file: &SmallFile, ids: &HashMap<String, u32, S>) -> Result<()> {
+    match ids.iter().max_by_key(|&(token, id)| (id, token)) {
+        Some((token, &id)) if id as usize >= ids.len() + MOST_UNUSED_IDS => {
+            let cause = format_args!(
+                "the token {token:?} has the id {id}, which leaves more than {MOST_UNUSED_IDS} ids unused"
+            );
+            Err(damaged(&file.path, cause))
+        }
+        _ => Ok(()),
+    }
+}
 
 /// BERT's tokenizer, from `vocab.txt`.
 pub(super) fn word_piece_tokenizer(
@@ -49,6 +65,7 @@ pub(super) fn byte_pair_tokenizer(
         return Err(damaged(&merges.path, "it holds no merges"));
     }
     let ids: Vocab = vocabulary.json()?;
+    check_ids(vocabulary, &ids)?;
     let listed = pairs.iter().map(|(left, right)| (left.as_str(), right.as_str()));
     merges::check(merges, listed, 0, |token| ids.contains_key(token))?;
     if let Some(token) = first_unmerged(&ids, &pairs, is_added) {

@@ -290,3 +290,32 @@ fn completions_and_rendered_chats_stand_as_they_are() {
     );
     assert!(!tokenizer.is_rendered_chat("What does <|endoftext|><assistant> mean?"));
 }
+
+#[test]
+fn each_answer_of_a_rendered_chat_ends_at_the_first_of_the_end_tokens() {
+    let tiny = Tiny::new(json!({}));
+    let template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}<end>{% endfor %}\
+        {{ '<assistant>' if add_generation_prompt }}";
+    fs::write(tiny.path("chat_template.jinja"), template).unwrap();
+    let end = json!({"content": "<end>", "special": true, "normalized": false,
+        "single_word": false, "lstrip": false, "rstrip": false});
+    let settings = json!({"added_tokens_decoder": {"262": end}});
+    fs::write(tiny.path("tokenizer_config.json"), settings.to_string()).unwrap();
+    let tokenizer = tiny.tokenizer();
+    let turns =
+        "<user>q<end><assistant>é<end>".repeat(300) + "<user>q<end><assistant>b<|endoftext|>";
+    let encoded = tokenizer.encode_rendered_chat(&turns, usize::MAX).unwrap();
+    let expected = "<user>q<end><assistant>[é<end>]".repeat(300) + "<user>q<end><assistant>[b$]";
+    assert_eq!(shown(&tokenizer, &encoded), expected);
+}
+
+#[test]
+fn a_chat_may_have_a_hundred_different_extra_fields() {
+    let mut message = Value::from_iter((0..100).map(|at| (format!("f{at}"), at)));
+    message["content"] = "a".into();
+    let turns = chat(json!([message, message]));
+    assert_eq!(encode(&plain(), turns.clone()).unused.len(), 100);
+    let more = Chat::from_json(with(turns, "chat_template_kwargs", json!({"x": 1})), &[]).unwrap();
+    let expected = "more than 100 different extra fields and variables, such as \"x\"";
+    assert_fails(plain().encode_chat_rows(&more, 99), expected);
+}

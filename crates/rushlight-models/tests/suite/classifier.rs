@@ -180,3 +180,11 @@ fn every_word_is_scored_at_its_first_piece_in_rows_that_fit() {
     let expected = [(vec![2, 4, 7, 1, 3], vec![(1, 0), (3, 1)]), (vec![2, 8, 11, 3], vec![(1, 2)])];
     assert_eq!(rows, expected);
 }
+
+#[test]
+fn labels_are_counted_before_they_are_named() {
+    let tiny = Tiny::bert(json!({}));
+    edit_json(&tiny.path("config.json"), json!({"id2label": null, "num_labels": 1_000_001}));
+    let expected = "config.json: num_labels is 1000001, but must be from 1 to 1000000";
+    assert_fails(ModelConfig::load(&tiny.files()), expected);
+}

@@ -3,6 +3,7 @@ use std::fs;
 
 use rushlight::DType;
 use rushlight::nn::Module;
+use rushlight_models::ModelFiles;
 use rushlight_models::testing::edit_json;
 use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
@@ -143,6 +144,16 @@ fn sizes_are_checked_before_anything_is_allocated() {
             .unwrap();
         tiny.assert_refused("truncated");
     }
+}
+
+#[test]
+fn a_file_that_is_read_whole_is_measured_first() {
+    let tiny = Tiny::new(json!({}));
+    let (mut tokenizer, path) = (tiny.tokenizer(), tiny.beside("run.json"));
+    fs::File::create(&path).unwrap().set_len((256 << 20) + 1).unwrap();
+    let expected = "run.json: it must be a file of at most 256 MiB";
+    assert_fails(ModelFiles::folder(tiny.beside("")), expected);
+    assert_fails(tokenizer.use_chat_template(&path), expected);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use std::fs;
 use rushlight::nn::{Lora, StateDict};
 use rushlight::prelude::*;
 use rushlight::{BlockScales, FourBit, Result};
+use rushlight_models::testing::edit_json;
 use rushlight_models::{CausalLm, ModelConfig};
 use serde_json::{Value, json};
 
@@ -65,6 +66,20 @@ fn an_adapter_opens_and_merges_on_the_weights_that_it_was_trained_on() -> Result
     )?;
     state.save(&path)?;
     assert_fails(open(tiny.beside("adapter")), "holds a weight in four bits");
+    Ok(())
+}
+
+#[test]
+fn an_adapters_rank_is_checked_before_its_factors_are_allocated() -> Result<()> {
+    let tiny = Tiny::llama(json!({}));
+    let config = tiny.config().four_bits(true).lora(Lora::new(2));
+    let model = CausalLm::load(&config, &tiny.files(), &cpu())?;
+    model.save_adapter(&tiny.tokenizer(), tiny.beside("adapter"))?;
+    edit_json(&tiny.beside("adapter/adapter_config.json"), json!({"r": 65536}));
+    assert_fails(
+        open(tiny.beside("adapter")),
+        "adapter_config.json: r is 65536, but model.layers.0.",
+    );
     Ok(())
 }
 

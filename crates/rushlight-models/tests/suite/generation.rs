@@ -332,3 +332,14 @@ fn suppressed_tokens_are_never_written() {
         assert!(tokens.len() == 20 && tokens.iter().all(|id| [7, 200].contains(id)), "{tokens:?}");
     }
 }
+
+#[test]
+fn suppressed_tokens_may_be_many_and_scattered() {
+    let tiny = Tiny::llama(json!({"eos_token_id": null}));
+    let even = json!({"suppress_tokens": Vec::from_iter((0..100_000).step_by(2))});
+    std::fs::write(tiny.path("generation_config.json"), even.to_string()).unwrap();
+    let mut settings = greedy(20);
+    settings.temperature = 5.0;
+    let tokens = tiny.load().generate(&[1, 2], &settings).unwrap().tokens;
+    assert!(tokens.len() == 20 && tokens.iter().all(|id| id % 2 == 1), "{tokens:?}");
+}

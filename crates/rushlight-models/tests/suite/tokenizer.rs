@@ -1,9 +1,10 @@
 use std::fs;
 
 use rushlight_models::testing::edit_json;
-use serde_json::json;
+use rushlight_models::{ModelFiles, Tokenizer};
+use serde_json::{Value, json};
 
-use crate::Tiny;
+use crate::{Tiny, assert_fails};
 
 #[test]
 fn long_documents_get_the_ids_that_they_get_whole() {
@@ -55,6 +56,29 @@ fn settings_beside_the_vocabulary_are_applied() {
 }
 
 #[test]
+fn thousands_of_added_tokens_get_their_ids_also_after_a_gap_in_the_vocabulary() {
+    let tiny = Tiny::new(json!({}));
+    edit_json(&tiny.path("vocab.json"), json!({"<300>": 300}));
+    let added = Value::from_iter((300..20_000).map(|id| (format!("<{id}>"), id)));
+    fs::write(tiny.path("added_tokens.json"), added.to_string()).unwrap();
+    assert_eq!(tiny.tokenizer().encode("<19999><300><301>").unwrap(), [19_999, 300, 301]);
+
+    edit_json(&tiny.path("added_tokens.json"), json!({"<late>": 20_001}));
+    assert_fails(Tokenizer::load(&tiny.files()), "\"<late>\" cannot have the id 20001");
+}
+
+#[test]
+fn an_id_far_past_the_others_is_refused() {
+    let tiny = Tiny::new(json!({}));
+    let cause = "the file is damaged (the token \"<far>\" has the id 4294967295,";
+    edit_json(&tiny.path("vocab.json"), json!({"<far>": u32::MAX}));
+    assert_fails(Tokenizer::load(&tiny.files()), &format!("vocab.json: {cause}"));
+    let model = json!({"type": "BPE", "vocab": {"a": 0, "<far>": u32::MAX}, "merges": []});
+    fs::write(tiny.path("tokenizer.json"), json!({"model": model}).to_string()).unwrap();
+    assert_fails(Tokenizer::load(&tiny.files()), &format!("tokenizer.json: {cause}"));
+}
+
+#[test]
 fn merges_may_be_saved_by_an_editor() {
     let tiny = Tiny::new(json!({}));
     let merges = fs::read_to_string(tiny.path("merges.txt")).unwrap();
@@ -78,8 +102,8 @@ fn tokenizer_json_is_preferred_and_never_truncates() {
 fn a_merge_that_is_longer_than_every_token_is_an_error() {
     let tiny = Tiny::new(json!({}));
     let error = || {
-        let files = rushlight_models::ModelFiles::folder(tiny.path("")).unwrap();
-        rushlight_models::Tokenizer::load(&files).err().unwrap().to_string()
+        let files = ModelFiles::folder(tiny.path("")).unwrap();
+        Tokenizer::load(&files).err().unwrap().to_string()
     };
     let line = "<|endoftext|> <|endoftext|>";
     fs::write(tiny.path("merges.txt"), line).unwrap();

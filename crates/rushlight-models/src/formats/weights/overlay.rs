@@ -1,6 +1,7 @@
 //! Lays an adapter's tensors over those of its base.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use rushlight::{DType, Device, Result, Tensor, autocast};
 
@@ -88,6 +89,18 @@ impl Weights {
             return refused("unties the head from the embedding");
         }
         Ok(layers)
+    }
+
+    /// Fails unless the factors of `layers` have the `rank` that the file `config` names.
+    pub fn check_rank(&self, layers: &[&str], rank: usize, config: &Path) -> Result<()> {
+        let mut factors = layers.iter().filter_map(|it| self.get(&format!("{it}.lora_A.weight")));
+        let other = factors.find(|it| it.info.shape.iter().nth_back(1) != Some(&rank));
+        let Some(Stored { name, info, .. }) = other else { return Ok(()) };
+        let problem = format_args!(
+            "r is {rank}, but {name} has the shape {:?}; use the config that was saved with the adapter",
+            info.shape
+        );
+        Err(invalid(config, problem))
     }
 
     /// The rows that the adapter replaces in the embedding and in the head.
