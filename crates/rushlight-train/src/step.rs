@@ -292,7 +292,8 @@ mod tests {
             Ok(last_plan(&device))
         };
         let (narrow, usual) = (planned(DType::F16)?, planned(DType::BF16)?);
-        assert_eq!((narrow.matmuls, narrow.attentions), (usual.matmuls, usual.attentions));
+        // Only in bf16 does the gate run inside its product, which is cut in two for that in each of 30 blocks.
+        assert_eq!((narrow.matmuls + 30, narrow.attentions), (usual.matmuls, usual.attentions));
         assert_eq!((narrow.state_copies, narrow.fallbacks.len()), (0, 0));
         let (arena, usual) = (narrow.arena_bytes, usual.arena_bytes);
         assert!(arena <= usual + usual / 20, "an arena of {arena} bytes, not {usual}");
