@@ -37,18 +37,25 @@ fn cached_tokens_are_not_used_for_another_encoding() {
 #[cfg(target_os = "linux")]
 fn a_long_row_gives_a_result_or_an_error_in_little_memory() {
     let sandbox = crate::labels::with_bert();
-    let run = |model: &str, header: &str, text: &str| {
+    let run = |command: &str, header: &str, text: &str| {
         sandbox.write("a.csv", format!("{header}\n{text},0\nb,1\n"));
-        let script =
-            format!("ulimit -v 2000000; exec \"$0\" train --model {model} --data a.csv --dry-run");
+        let script = format!("ulimit -v 2000000; exec \"$0\" {command} --data a.csv");
         let mut command = std::process::Command::new("sh");
         command
             .args(["-c", &script, env!("CARGO_BIN_EXE_rushlight")])
             .current_dir(sandbox.path(""));
         crate::Ran::from(command.env("RUSHLIGHT_CACHE", "cache").env("RAYON_NUM_THREADS", "2"))
     };
-    let ran = run("bert", "text,label", &"a b c ".repeat((15 << 20) / 6)).succeeds();
+    let ran = run("train --model bert --dry-run", "text,label", &"a b c ".repeat((15 << 20) / 6))
+        .succeeds();
     assert!(ran.stderr.contains("1 of 2 rows are longer"), "{ran:?}");
-    run("tiny", "text,id", &"a".repeat(15 << 20)).fails(&["a.csv, line 2", "too little memory"]);
-    run("tiny", "prompt,response", &"a b c ".repeat((15 << 20) / 6)).fails(&["a.csv, line 2"]);
+    let train = "train --model tiny --dry-run";
+    run(train, "text,id", &"a".repeat(15 << 20)).fails(&["a.csv, line 2", "too little memory"]);
+    run(train, "prompt,response", &"a b c ".repeat((15 << 20) / 6)).fails(&["a.csv, line 2"]);
+    for (flags, header) in
+        [("", "text,id"), ("", "prompt,response"), ("--task completion", "prompt,response")]
+    {
+        run(&format!("predict --model tiny --device cpu {flags}"), header, &"a".repeat(5 << 20))
+            .fails(&["a.csv, line 2", "too little memory"]);
+    }
 }

@@ -1,4 +1,4 @@
-//! The most that a data file may ask for. Each limit is far above real use.
+//! The most that a user's file may ask for. Each limit is far above real use.
 
 /// The bytes of one row of a table.
 pub(crate) const ROW_BYTES: usize = 16 << 20;
@@ -14,6 +14,10 @@ pub(crate) const WORKBOOK_BYTES: u64 = 1 << 30;
 /// The bytes of a JSON file that lists one column after another, which is held in memory.
 pub(crate) const COLUMNS_BYTES: usize = 512 << 20;
 pub(crate) const ARCHIVE_FILES: usize = 2_000_000;
+/// The bytes of a run's description or summary, which list its labels.
+pub(crate) const RUN_FILE_BYTES: u64 = 1 << 30;
+/// The answers that a grader's command may have graded without reading them.
+pub(crate) const UNREAD_ANSWERS: usize = 1024;
 
 /// Less than this is not worth asking for beforehand.
 const PROBED_BYTES: usize = 128 << 20;
@@ -34,6 +38,10 @@ pub(crate) fn expands_too_far() -> String {
 
 pub(crate) fn row_too_long() -> String {
     format!("the row is longer than {} MiB; split it", ROW_BYTES >> 20)
+}
+
+pub(crate) fn too_many_columns() -> String {
+    format!("more than {COLUMNS} columns")
 }
 
 /// Whether the process may take `bytes` more. A library that cannot have them aborts it.

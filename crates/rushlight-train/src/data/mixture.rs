@@ -143,12 +143,17 @@ impl Source {
         let (most_notes, mut notes) = (NOTE_BYTES.min(bytes(&tables)), 0);
         tables.into_iter().try_for_each(|file| self.add(file, reading))?;
         let is_text = matches!(self.layout(), Some(Layout::Text { .. }));
+        let told_by_content =
+            |part: &&Part| part.layout.is_some() && Format::of(&part.file.path) == Format::Text;
+        let cut_tables = self.parts.iter().filter(told_by_content);
+        let cut_tables: HashSet<_> =
+            cut_tables.map(|part| shared_by_pieces(&part.file.path).to_vec()).collect();
         let mut skipped = Vec::new();
         for file in texts {
             // Such are the later pieces of a table that was cut up, which have no header.
             let is_piece = ["", "txt"].contains(&extension(&file.path).as_str())
                 && Start::of(&file)?.first_line().contains('\t')
-                || is_named_as_piece(&file.path, &self.parts);
+                || cut_tables.contains(shared_by_pieces(&file.path));
             let is_document = is_prose(&file.path) || extension(&file.path).is_empty();
             if is_aside(&file.path) || file.bytes == 0 || !(is_piece || is_document) {
                 skipped.push(file.path);
@@ -306,17 +311,10 @@ fn is_aside(path: &Path) -> bool {
     is_description(path) || is_by_product(path)
 }
 
-/// Whether its name differs only in its end from that of a table which was told by its content, as
-/// `xab` does from `xaa`.
-fn is_named_as_piece(path: &Path, tables: &[Part]) -> bool {
+/// The start of `path` that the pieces of one file have in common, as `xaa` and `xab` do.
+fn shared_by_pieces(path: &Path) -> &[u8] {
     let name = path.as_os_str().as_encoded_bytes();
-    tables.iter().filter(|part| part.layout.is_some()).any(|Part { file, .. }| {
-        let other = file.path.as_os_str().as_encoded_bytes();
-        let shared = name.len().saturating_sub(2);
-        Format::of(&file.path) == Format::Text
-            && other.len() == name.len()
-            && other[..shared] == name[..shared]
-    })
+    &name[..name.len().saturating_sub(2)]
 }
 
 /// Whether a table among documents is more than a program's settings or a list of figures.

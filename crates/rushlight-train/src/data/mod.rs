@@ -16,7 +16,7 @@ mod folder;
 pub(crate) mod images;
 mod item;
 pub(crate) mod labels;
-mod limits;
+pub(crate) mod limits;
 mod listing;
 mod mixture;
 mod names;

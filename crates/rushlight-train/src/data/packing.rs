@@ -69,7 +69,8 @@ pub(super) fn extract(archive: &Path) -> io::Result<TempDir> {
             io::ErrorKind::AlreadyExists => problem("is in it twice"),
             _ => error,
         })?;
-        left -= io::copy(&mut Unpacking { unpacker: content, left }, &mut file)?;
+        let stored = io::copy(&mut Unpacking { unpacker: content, left }, &mut file)?;
+        left = left_after_unpacking(&path, left)?.min(left - stored);
         Ok(())
     };
     if extension(archive) == "zip" {
@@ -97,6 +98,16 @@ pub(super) fn extract(archive: &Path) -> io::Result<TempDir> {
         }
     }
     Ok(folder)
+}
+
+/// A compressed file in an archive counts as what it unpacks to, or the two limits would multiply.
+fn left_after_unpacking(path: &Path, left: u64) -> io::Result<u64> {
+    let mut content = Unpacking { unpacker: unpacked(File::open(path)?)?, left };
+    match io::copy(&mut content, &mut io::sink()) {
+        Err(error) if error.kind() == io::ErrorKind::FileTooLarge => Err(error),
+        // Damage matters only if the file is read.
+        _ => Ok(content.left),
+    }
 }
 
 struct Unpacking<R> {

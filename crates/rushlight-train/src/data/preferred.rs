@@ -1,5 +1,7 @@
 //! Takes a row of preferences apart into its answers, each of which is then read as any chat is.
 
+use std::collections::HashSet;
+
 use serde_json::Value;
 
 use super::columns::{Layout, Turns, judgement_among};
@@ -142,10 +144,10 @@ fn adds_nothing(turns: &Turns, row: &Row, chosen: &[Value], shared: usize) -> bo
         Some(record::plain(content).unwrap_or_else(|| content.to_string()).trim().to_owned())
     };
     let Some(cell) = row.get(prompt) else { return true };
-    let holds = |messages: &[Value], wanted| messages.iter().any(|it| text(it) == wanted);
+    let texts = |messages: &[Value]| HashSet::<_>::from_iter(messages.iter().map(text));
     match record::as_messages(cell) {
-        Some(asked) => asked.iter().all(|message| holds(chosen, text(message))),
-        None => holds(&chosen[..shared], record::plain(cell).map(|it| it.trim().to_owned())),
+        Some(asked) => texts(&asked).is_subset(&texts(chosen)),
+        None => texts(&chosen[..shared]).contains(&record::plain(cell).map(|it| it.trim().into())),
     }
 }
 
@@ -234,5 +236,25 @@ impl Source {
             }
         }
         Ok(found == Some(false))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_prompt_of_messages_adds_nothing_only_if_the_chat_has_them_all() {
+        let message = |at: usize| json!({"role": "user", "content": at.to_string()});
+        let chosen = Vec::from_iter((0..5000).map(message));
+        let (prompt, context) = ("prompt".into(), Vec::new());
+        let turns = Turns::Pair { history: None, prompt, context, reasoning: None, response: None };
+        for (asked, is_copy) in [(0..5000, true), (1..5001, false)] {
+            let cells = vec![("prompt".into(), asked.map(message).collect())];
+            let row = Row { number: 1, cells, empty_before: 0 };
+            assert_eq!(adds_nothing(&turns, &row, &chosen, 1), is_copy);
+        }
     }
 }

@@ -7,10 +7,11 @@ use rushlight_models::{Chat, Message, Tokenizer};
 use serde_json::{Map, Value, json};
 
 use super::columns::{Layout, Turns, is_answer, judgement_among};
+use super::documents::require_memory;
 use super::file::DataFile;
 use super::other_columns::OtherColumns;
 use super::preferred::refuse_bad_answer;
-use super::table::{self, Row, Wanted, same_name};
+use super::table::{self, Row, Wanted, same_name, text_bytes};
 use super::tally::Tally;
 use super::tokenize::ID;
 use super::unused::UnusedParts;
@@ -234,6 +235,7 @@ impl Source {
                     (Turns::Pair { .. }, Value::String(only), Value::Null) => only.clone().into(),
                     _ => messages,
                 };
+                require_memory(text_bytes(&asked) + text_bytes(&json)).map_err(failed)?;
                 let tokens = match asked.as_str().filter(|it| tokenizer.is_rendered_chat(it)) {
                     Some(rendered) => tokenizer.encode_completion_prompt(rendered),
                     None => tokenizer.encode_chat_prompt(&chat),
@@ -249,10 +251,12 @@ impl Source {
             }
             Layout::Completion { prompt, completion } => {
                 let prompt = text(prompt)?.unwrap_or_default();
+                require_memory(prompt.len()).map_err(failed)?;
                 (tokenizer.encode_completion_prompt(&prompt), prompt.into(), text(completion)?)
             }
             plain => {
                 let prompt = text(plain.columns()[0])?.unwrap_or_default();
+                require_memory(prompt.len()).map_err(failed)?;
                 let tokens = if is_templated {
                     tokenizer.encode_chat_prompt(&Chat::new(vec![Message::new("user", &prompt)]))
                 } else {

@@ -1,5 +1,6 @@
 //! The files behind `--data`, and what their rows are.
 
+use std::collections::HashSet;
 use std::mem::discriminant;
 use std::ops::ControlFlow;
 use std::path::PathBuf;
@@ -254,13 +255,14 @@ impl Source {
         let mut remarks = table::survey(&mut file, &self.likely)?;
         let (mut names, mut first_values, mut rows) = (Vec::new(), Vec::new(), 0);
         let wanted = Wanted { likely: &self.likely, needed: &[], spare: &[] };
+        let mut known = HashSet::new();
         let above = table::read(&file, wanted, &mut |row| {
-            let known = names.len();
-            for (name, value) in row.cells.into_iter().take(limits::COLUMNS) {
-                if !names[..known].contains(&name) {
-                    names.push(name);
-                    first_values.push(value);
-                }
+            // A name that one row has twice stays twice, for the layout to refuse.
+            let new = Vec::from_iter(row.cells.into_iter().filter(|it| !known.contains(&it.0)));
+            for (name, value) in new {
+                known.insert(name.clone());
+                names.push(name);
+                first_values.push(value);
             }
             rows += 1;
             Ok(read_on_if(file.format == Format::Json && rows < SAMPLED_ROWS))

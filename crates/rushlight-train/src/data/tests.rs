@@ -1,5 +1,6 @@
 mod folders;
 mod formats;
+mod sizes;
 
 use std::fs;
 use std::io::{Cursor, Write};
@@ -273,18 +274,6 @@ fn a_malformed_row_is_named_by_its_line() {
         assert_refused(read(name, text, Purpose::Labelled), phrase);
     }
     assert_refused(read("a.csv.gz", &gzip(CSV.as_bytes())[..30], Purpose::Labelled), "cut short");
-}
-
-#[test]
-fn what_is_past_a_limit_is_refused() {
-    let long = "a".repeat(limits::ROW_BYTES);
-    for (name, text, phrase) in [
-        ("a.csv", format!("text\n{long}\n"), "line 2: the row is longer than 16 MiB"),
-        ("a.jsonl", format!("{{\"text\": {}{}}}", "[".repeat(200), "]".repeat(200)), "128 deep"),
-        ("a.tsv", format!("text{}\na\n", "\tx".repeat(limits::COLUMNS)), "more than 16384 columns"),
-    ] {
-        assert_refused(read(name, text, Purpose::Language), phrase);
-    }
 }
 
 #[test]

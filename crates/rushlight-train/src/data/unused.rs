@@ -1,5 +1,7 @@
 //! Counts the columns and the fields of messages that no row takes in, and refuses to lose a part.
 
+use std::collections::HashMap;
+
 use rushlight::Result;
 use rushlight_models::Unused;
 use serde::{Deserialize, Serialize};
@@ -10,7 +12,13 @@ use super::{Reading, limits};
 use crate::errors::{invalid, listed};
 
 #[derive(Default, Deserialize, Serialize)]
-pub(crate) struct UnusedParts(Vec<Entry>);
+#[serde(transparent)]
+pub(crate) struct UnusedParts {
+    entries: Vec<Entry>,
+    /// The entry of each field and of each column, while rows are being counted.
+    #[serde(skip)]
+    indices: [HashMap<String, usize>; 2],
+}
 
 #[derive(Default, Deserialize, Serialize)]
 struct Entry {
@@ -83,12 +91,12 @@ impl UnusedParts {
 
     /// There is none past the most columns that a table may have.
     fn entry(&mut self, name: &str, is_column: bool) -> Option<&mut Entry> {
-        let known = self.0.iter().position(|it| it.name == name && it.is_column == is_column);
-        if known.is_none() && self.0.len() < limits::COLUMNS {
-            self.0.push(Entry { name: name.to_owned(), is_column, ..Entry::default() });
-            return self.0.last_mut();
+        let indices = &mut self.indices[usize::from(is_column)];
+        if !indices.contains_key(name) && self.entries.len() < limits::COLUMNS {
+            indices.insert(name.to_owned(), self.entries.len());
+            self.entries.push(Entry { name: name.to_owned(), is_column, ..Entry::default() });
         }
-        self.0.get_mut(known?)
+        self.entries.get_mut(*indices.get(name)?)
     }
 
     /// Refuses the parts that the `rows` so far would lose, unless the user has allowed that.
@@ -97,7 +105,7 @@ impl UnusedParts {
         if reading.is_version_1 {
             return Ok(());
         }
-        let lost = self.0.iter().filter(|it| !reading.ignores(&it.name));
+        let lost = self.entries.iter().filter(|it| !reading.ignores(&it.name));
         let lost = Vec::from_iter(lost.filter_map(|it| Some((it, it.loss(rows)?))));
         if lost.is_empty() {
             return Ok(());
@@ -118,7 +126,7 @@ impl UnusedParts {
     /// Such as `the columns "id", "date"`, unless all is used.
     pub(super) fn describe(&self) -> Option<String> {
         let kinds = [(true, "column"), (false, "field")].map(|(is_column, noun)| {
-            let entries = self.0.iter().filter(|it| it.is_column == is_column);
+            let entries = self.entries.iter().filter(|it| it.is_column == is_column);
             match &Vec::from_iter(entries.map(|it| &it.name))[..] {
                 [] => None,
                 [only] => Some(format!("the {noun} {}", listed(&[only]))),

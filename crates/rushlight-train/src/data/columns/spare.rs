@@ -1,6 +1,7 @@
 //! Judges the cells that a layout does not use.
 
 use std::borrow::Cow;
+use std::collections::HashSet;
 
 use serde_json::Value;
 
@@ -124,8 +125,8 @@ impl Layout {
             Suspicion::Unknown if own.iter().any(|it| is_prose(it)) && !is_copy() => Spare::Prose,
             // Answers that merely open alike would pass for having their prompt in them.
             Suspicion::Unknown
-                if self.finds_prompt_in_texts(row)
-                    && own.iter().any(|it| it.contains(' '))
+                if own.iter().any(|it| it.contains(' '))
+                    && self.finds_prompt_in_texts(row)
                     && !is_copy() =>
             {
                 Spare::Prose
@@ -191,8 +192,10 @@ fn beside_text_to_classify(name: &str, reading: &Reading, purpose: Purpose) -> S
 }
 
 pub(crate) fn is_media(name: &str) -> bool {
-    let (noun, rest) = name.split_once(['_', ' ', '-']).unwrap_or((name, OF_MEDIA[0]));
-    is_one_of(noun, MEDIA) && is_one_of(rest, OF_MEDIA)
+    match name.split_once(['_', ' ', '-']) {
+        Some((noun, suffix)) => is_one_of(noun, MEDIA) && is_one_of(suffix, OF_MEDIA),
+        None => is_one_of(name, MEDIA),
+    }
 }
 
 /// Whether `name` is a usual one for a part of an example, or one such as `sentence2` or `option_a`.
@@ -221,7 +224,9 @@ fn texts<'a>(values: impl IntoIterator<Item = &'a Value>) -> Vec<Cow<'a, str>> {
 }
 
 fn is_within(parts: &[Cow<'_, str>], wholes: &[Cow<'_, str>]) -> bool {
-    parts.iter().all(|part| wholes.iter().any(|whole| whole.contains(&**part)))
+    // The copy of a long list has the same items, which then need no search.
+    let mut found = HashSet::<_>::from_iter(wholes);
+    parts.iter().all(|part| !found.insert(part) || wholes.iter().any(|it| it.contains(&**part)))
 }
 
 fn is_bad(verdict: &Value) -> bool {
@@ -239,5 +244,24 @@ fn is_prose(text: &str) -> bool {
         10.. => true,
         3.. if ordinary >= 2 => true,
         _ => text.chars().take(200).filter(is_caseless).count() >= 8,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_list_is_within_another_if_each_item_is_or_is_part_of_one() {
+        let wholes = Vec::from_iter((0..50_000).map(|at| Cow::from(format!("item {at}."))));
+        let with = |more: &'static str| [&wholes[..], &[more.into(), more.into()]].concat();
+        assert!(is_within(&with("m 7."), &wholes));
+        assert!(!is_within(&with("item 50000."), &wholes));
+    }
+
+    #[test]
+    fn a_column_of_media_is_named_with_or_without_a_suffix() {
+        assert!(["image", "Audio", "image_url", "video path"].into_iter().all(is_media));
+        assert!(!["path", "image_", "image_caption", "text_url"].into_iter().any(is_media));
     }
 }

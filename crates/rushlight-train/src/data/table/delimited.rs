@@ -96,27 +96,37 @@ struct Splitter<'a, R> {
     file: &'a DataFile,
     text: R,
     dialect: Dialect,
-    /// Whole lines that each end with `\n`, from the current record on.
+    /// Whole lines that each end with `\n`, up to the current record's last at least.
     buffer: Vec<u8>,
-    /// The number of the first of them.
+    /// Where in them that record starts.
+    start: usize,
+    /// The number of its first line.
     number: usize,
     first_stray_quote: Option<usize>,
 }
 
 impl<'a, R: BufRead> Splitter<'a, R> {
     fn new(file: &'a DataFile, text: R, dialect: Dialect) -> Self {
-        Self { file, text, dialect, buffer: Vec::new(), number: 1, first_stray_quote: None }
+        Self {
+            file,
+            text,
+            dialect,
+            buffer: Vec::new(),
+            start: 0,
+            number: 1,
+            first_stray_quote: None,
+        }
     }
 
     /// Appends a line to the buffer, unless the file has ended.
     fn add_line(&mut self) -> Result<bool> {
-        let before = self.buffer.len();
-        let mut text = self.text.by_ref().take(limits::ROW_BYTES.saturating_sub(before) as u64 + 1);
+        let (before, most) = (self.buffer.len(), self.start + limits::ROW_BYTES);
+        let mut text = self.text.by_ref().take(most.saturating_sub(before) as u64 + 1);
         let read = text.read_until(self.dialect.line_end, &mut self.buffer);
         if read.map_err(|error| self.file.unreadable(error))? == 0 {
             return Ok(false);
         }
-        if self.buffer.len() > limits::ROW_BYTES {
+        if self.buffer.len() > most {
             let advice = if before > 0 { ", or close its quote" } else { "" };
             return Err(self.file.at(self.number, limits::row_too_long() + advice));
         }
@@ -127,9 +137,15 @@ impl<'a, R: BufRead> Splitter<'a, R> {
         Ok(true)
     }
 
-    /// Drops the buffer's first `bytes`.
-    fn finish(&mut self, bytes: usize) {
-        self.number += self.buffer.drain(..bytes).filter(|&byte| byte == b'\n').count();
+    /// Goes on from the offset `end`.
+    fn finish(&mut self, end: usize) {
+        self.number += self.buffer[self.start..end].iter().filter(|&&byte| byte == b'\n').count();
+        self.start = end;
+        // The search for a closing quote may have read far ahead, which is too much to move for each row.
+        if 2 * end >= self.buffer.len() {
+            self.buffer.drain(..end);
+            self.start = 0;
+        }
     }
 
     fn record(&mut self) -> Result<Option<Line>> {
@@ -137,21 +153,19 @@ impl<'a, R: BufRead> Splitter<'a, R> {
             return Ok(None);
         }
         // Files that are joined end to end keep their byte-order marks.
-        if self.buffer.starts_with(super::MARK) && !self.file.is_version_1 {
-            self.finish(super::MARK.len());
+        if self.buffer[self.start..].starts_with(super::MARK) && !self.file.is_version_1 {
+            self.finish(self.start + super::MARK.len());
         }
-        let (mut line, mut start) = (Line::new(self.number), 0);
-        if self.buffer[0] == b'\n' {
-            self.finish(1);
+        let (mut line, mut start) = (Line::new(self.number), self.start);
+        if self.buffer[start] == b'\n' {
+            self.finish(start + 1);
             return Ok(Some(line));
         }
         loop {
             let (cell, end) = self.field(start)?;
             line.cells.push(cell);
             if line.cells.len() > limits::COLUMNS {
-                return Err(self
-                    .file
-                    .at(line.number, format_args!("more than {} columns", limits::COLUMNS)));
+                return Err(self.file.at(line.number, limits::too_many_columns()));
             }
             if self.buffer[end] == b'\n' {
                 self.finish(end + 1);
@@ -192,9 +206,10 @@ impl<'a, R: BufRead> Splitter<'a, R> {
         if self.dialect.separator != b'\t' || !self.buffer[opening..closing].iter().any(is_break) {
             return false;
         }
-        let lines = 1 + self.buffer[..closing].iter().filter(|byte| is_break(byte)).count();
+        let lines =
+            1 + self.buffer[self.start..closing].iter().filter(|byte| is_break(byte)).count();
         let tabs = |line: &[u8]| line.iter().filter(|&&byte| byte == b'\t').count();
-        let mut counts = self.buffer.split(is_break).take(lines).map(tabs);
+        let mut counts = self.buffer[self.start..].split(is_break).take(lines).map(tabs);
         let are_rows = counts.next().is_some_and(|first| first > 0 && counts.all(|it| it == first));
         if are_rows {
             self.first_stray_quote.get_or_insert(self.number);

@@ -241,7 +241,7 @@ fn read_columns(file: &DataFile, visit: Visit<'_>) -> Result<()> {
         })?;
         texts.push((name, line, bytes));
         if texts.len() > limits::COLUMNS {
-            return Err(file.refuse(format_args!("more than {} columns", limits::COLUMNS)));
+            return Err(file.refuse(limits::too_many_columns()));
         }
     }
     let mut columns = Vec::new();

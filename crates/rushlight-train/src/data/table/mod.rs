@@ -17,6 +17,7 @@ use serde_json::Value;
 
 pub(super) use self::parquet::class_names;
 use super::file::{DataFile, Format};
+use super::limits;
 use super::shape::Shape;
 
 const MARK: &[u8] = "\u{feff}".as_bytes();
@@ -92,6 +93,20 @@ pub(super) fn survey_json(file: &mut DataFile, likely: &[String]) -> Result<()> 
 
 /// Visits the rows of `file` that are not empty. Returns a remark on each part that it passed over.
 pub(crate) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Result<Vec<String>> {
+    // Parquet and workbooks store a repeated value once, so only the rows show what they unpack to.
+    let mut left = limits::unpacked_bytes(file.bytes);
+    let visit = &mut |row: Row| {
+        let bytes: usize = row.cells.iter().map(|(_, value)| least_bytes(value)).sum();
+        if row.cells.len() > limits::COLUMNS {
+            return Err(file.at(row.number, limits::too_many_columns()));
+        }
+        if bytes > limits::ROW_BYTES {
+            return Err(file.at(row.number, limits::row_too_long()));
+        }
+        let too_far = || file.at(row.number, limits::expands_too_far());
+        left = left.checked_sub(bytes as u64).ok_or_else(too_far)?;
+        visit(row)
+    };
     match file.format {
         Format::Delimited => delimited::read(file, wanted, visit),
         Format::Workbook => workbook::read(file, wanted, visit),
@@ -99,6 +114,16 @@ pub(crate) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         Format::Parquet => parquet::read(file, wanted, visit).map(|()| Vec::new()),
         Format::Conll => conll::read(file, visit).map(|()| Vec::new()),
         Format::Text => delimited::read_lines(file, visit).map(|()| Vec::new()),
+    }
+}
+
+/// No more than a cell takes when it is written out: its strings, and a byte for each item.
+fn least_bytes(value: &Value) -> usize {
+    let item = |value| 1 + least_bytes(value);
+    match value {
+        Value::Array(values) => values.iter().map(item).sum(),
+        Value::Object(values) => values.values().map(item).sum(),
+        other => text_bytes(other),
     }
 }
 

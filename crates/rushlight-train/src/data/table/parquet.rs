@@ -1,18 +1,19 @@
 //! Parquet, of which only the columns that are needed are unpacked.
 
+use std::collections::HashSet;
 use std::ops::ControlFlow;
 
 use parquet::basic::{Compression, ConvertedType, Type as PhysicalType};
 use parquet::errors::ParquetError;
-use parquet::file::metadata::FileMetaData;
+use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
-use parquet::schema::types::{ColumnDescPtr, Type};
+use parquet::schema::types::{ColumnDescPtr, ColumnDescriptor, Type};
 use rushlight::Result;
 use serde_json::Value;
 
-use super::{Row, Visit, Wanted, json_text, same_name, text_bytes};
+use super::{Row, Visit, Wanted, json_text, same_name};
 use crate::data::file::{DataFile, Format};
 use crate::data::limits;
 
@@ -37,36 +38,22 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         return Ok(());
     }
 
-    let is_spare = |name: &str| {
-        let may_be_text = |leaf: &ColumnDescPtr| match leaf.path().parts() {
-            [top] => top == name,
-            parts => parts[0] == name && leaf.physical_type() == PhysicalType::BYTE_ARRAY,
-        };
-        let leaves = metadata.file_metadata().schema_descr().columns();
-        wanted.spare.contains(&name) && leaves.iter().any(may_be_text)
+    let spare = HashSet::<_>::from_iter(wanted.spare.iter().copied());
+    let may_be_text = |leaf: &&ColumnDescPtr| {
+        leaf.path().parts().len() == 1 || leaf.physical_type() == PhysicalType::BYTE_ARRAY
     };
-    let is_needed =
-        |name: &str| wanted.needed.iter().any(|it| same_name(it, name)) || is_spare(name);
-    let mut unpacked = 0u64;
-    for chunk in metadata.row_groups().iter().flat_map(|group| group.columns()) {
-        if !chunk.column_path().parts().first().is_some_and(|name| is_needed(name)) {
-            continue;
-        }
-        if chunk.compression() == Compression::LZO {
-            return Err(
-                file.refuse("LZO compression is not supported; save it with snappy or zstd")
-            );
-        }
-        unpacked = unpacked.saturating_add(chunk.uncompressed_size().unsigned_abs());
-    }
-    if unpacked > limits::unpacked_bytes(file.bytes) {
-        return Err(file.refuse(limits::expands_too_far()));
-    }
-
+    let leaves = metadata.file_metadata().schema_descr().columns().iter();
+    let texts = HashSet::<_>::from_iter(leaves.filter(may_be_text).map(|leaf| column_of(leaf)));
+    let is_read = |name: &str| {
+        wanted.needed.iter().any(|it| same_name(it, name))
+            || (spare.contains(name) && texts.contains(name))
+    };
     let fields =
-        Vec::from_iter(schema.get_fields().iter().filter(|it| is_needed(it.name())).cloned());
-    let classes = fields.iter().map(|field| names_in(file, metadata.file_metadata(), field.name()));
-    let classes = Vec::from_iter(classes);
+        Vec::from_iter(schema.get_fields().iter().filter(|it| is_read(it.name())).cloned());
+    check_stated_sizes(file, metadata, &fields.iter().map(|field| field.name()).collect())?;
+
+    let features = features(file, metadata.file_metadata());
+    let classes = Vec::from_iter(fields.iter().map(|field| names_in(&features[field.name()])));
     let projection = Type::group_type_builder(schema.name()).with_fields(fields.clone());
     let rows = RowIter::from_file(Some(projection.build().map_err(damaged)?), &reader);
     for (row, number) in rows.map_err(damaged)?.with_batch_size(VALUES_AT_ONCE).zip(1..) {
@@ -80,17 +67,52 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
                 _ => value(&field, kind).and_then(|value| named(value, classes)),
             };
             let value = match value {
-                Err(_) if wanted.spare.contains(&&*name) => "bytes".into(),
+                Err(_) if spare.contains(&*name) => "bytes".into(),
                 value => value.map_err(refuse)?,
             };
-            if text_bytes(&value) > limits::ROW_BYTES {
-                return Err(file.at(number, limits::row_too_long()));
-            }
             Ok((name, value))
         });
         let cells = cells.collect::<Result<_>>()?;
         if let ControlFlow::Break(()) = visit(Row { number, cells, empty_before: 0 })? {
             break;
+        }
+    }
+    Ok(())
+}
+
+/// The name of the table's column that holds `leaf`.
+fn column_of(leaf: &ColumnDescriptor) -> &str {
+    leaf.path().parts().first().map_or("", String::as_str)
+}
+
+/// Refuses what the file says of `columns` itself, since a row is in memory before it can be measured.
+fn check_stated_sizes(
+    file: &DataFile,
+    metadata: &ParquetMetaData,
+    columns: &HashSet<&str>,
+) -> Result<()> {
+    let mut left = limits::unpacked_bytes(file.bytes);
+    for (group, number) in metadata.row_groups().iter().zip(1..) {
+        for chunk in group.columns() {
+            let (leaf, name) = (chunk.column_descr(), column_of(chunk.column_descr()));
+            if !columns.contains(name) {
+                continue;
+            }
+            if chunk.compression() == Compression::LZO {
+                return Err(
+                    file.refuse("LZO compression is not supported; save it with snappy or zstd")
+                );
+            }
+            let refuse =
+                |problem| file.refuse(format_args!("{name:?} in row group {number}: {problem}"));
+            // A dictionary or a run holds any number of values in a few bytes.
+            let items = if leaf.max_rep_level() > 0 { chunk.num_values() } else { 0 };
+            let texts = chunk.unencoded_byte_array_data_bytes().unwrap_or(0);
+            if items / group.num_rows().max(1) > limits::ROW_BYTES as i64 {
+                return Err(refuse(limits::row_too_long()));
+            }
+            let bytes = chunk.uncompressed_size().max(items).max(texts).unsigned_abs();
+            left = left.checked_sub(bytes).ok_or_else(|| refuse(limits::expands_too_far()))?;
         }
     }
     Ok(())
@@ -177,19 +199,23 @@ pub(crate) fn class_names(file: &DataFile, column: &str) -> Vec<String> {
         && let Ok(raw) = file.raw()
         && let Ok(reader) = SerializedFileReader::new(raw)
     {
-        return names_in(file, reader.metadata().file_metadata(), column);
+        return names_in(&features(file, reader.metadata().file_metadata())[column]);
     }
     Vec::new()
 }
 
-fn names_in(file: &DataFile, metadata: &FileMetaData, column: &str) -> Vec<String> {
+/// What `datasets` says of each column. A run of version 1 began without that.
+fn features(file: &DataFile, metadata: &FileMetaData) -> Value {
     let mut pairs = metadata.key_value_metadata().into_iter().flatten();
     let text = pairs.find(|pair| pair.key == "huggingface").and_then(|pair| pair.value.as_ref());
     let about: Value = text.and_then(|text| text.parse().ok()).unwrap_or_default();
-    let feature = &about["info"]["features"][column];
+    if file.is_version_1 { Value::Null } else { about["info"]["features"].clone() }
+}
+
+fn names_in(feature: &Value) -> Vec<String> {
     // Versions of `datasets` write a list of labels in either of these ways.
     let feature = feature.get("feature").or(feature.get(0)).unwrap_or(feature);
-    if feature["_type"] != "ClassLabel" || file.is_version_1 {
+    if feature["_type"] != "ClassLabel" {
         return Vec::new();
     }
     serde_json::from_value(feature["names"].clone()).unwrap_or_default()

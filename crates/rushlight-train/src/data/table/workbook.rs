@@ -16,6 +16,7 @@ use crate::data::file::DataFile;
 use crate::data::limits;
 use crate::data::names::{Set, SetWord};
 use crate::data::shape::{SHEET_ROWS, Shape};
+use crate::errors::invalid;
 
 type Workbook = Xlsx<BufReader<std::fs::File>>;
 
@@ -158,7 +159,12 @@ fn lines<'a>(
         workbook.worksheet_cells_reader(sheet).map_err(|error| damaged(file, error))?;
     // The reader fails if it is asked again after its last cell.
     let mut cells = iter::from_fn(move || reader.next_cell().transpose()).fuse();
-    let mut current = Line::new(0);
+    // The file cannot name the place before its sheets are surveyed.
+    let place = format!("{}, sheet {sheet:?}", file.path.display());
+    let refuse = move |number: usize, problem: String| {
+        invalid(format_args!("{place}, row {}: {problem}", number - before))
+    };
+    let (mut current, mut bytes) = (Line::new(0), 0);
     let mut next = move || loop {
         let Some(cell) = cells.next().transpose().map_err(|error| damaged(file, error))? else {
             let cells = std::mem::take(&mut current.cells);
@@ -170,8 +176,13 @@ fn lines<'a>(
         let (number, column) =
             (before + cell.get_position().0 as usize + 1, cell.get_position().1 as usize);
         let text = Data::from(cell.get_value().clone()).to_string();
-        if column >= limits::COLUMNS || text.len() > limits::ROW_BYTES {
-            return Err(file.at(number, limits::row_too_long()));
+        if column >= limits::COLUMNS {
+            return Err(refuse(number, limits::too_many_columns()));
+        }
+        // Each cell has its own copy of a shared string, so the row is measured as it grows.
+        bytes = text.len() + if number == current.number { bytes } else { 0 };
+        if bytes > limits::ROW_BYTES {
+            return Err(refuse(number, limits::row_too_long()));
         }
         let ended = if number == current.number {
             None

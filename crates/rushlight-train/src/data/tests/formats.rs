@@ -143,9 +143,14 @@ fn every_sheet_of_data_is_read_or_refused() {
 }
 
 /// A column's values, with their definition and repetition levels.
-type Column<'a> = (&'a [&'a str], &'a [i16], &'a [i16]);
+pub(super) type Column<'a> = (&'a [&'a str], &'a [i16], &'a [i16]);
 
-fn parquet_of(schema: &str, texts: &[Column<'_>], numbers: &[i64], features: Value) -> Vec<u8> {
+pub(super) fn parquet_of(
+    schema: &str,
+    texts: &[Column<'_>],
+    numbers: &[i64],
+    features: Value,
+) -> Vec<u8> {
     let about = json!({"info": {"features": features}}).to_string();
     let properties = WriterProperties::builder()
         .set_key_value_metadata(Some(vec![KeyValue::new("huggingface".into(), about)]));

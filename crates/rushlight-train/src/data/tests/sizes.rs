@@ -1,0 +1,125 @@
+//! Files that are past a limit, or large in a way that few are.
+
+use parquet::file::metadata::{
+    ColumnChunkMetaDataBuilder, ParquetMetaData, ParquetMetaDataReader, ParquetMetaDataWriter,
+};
+
+use super::formats::parquet_of;
+use super::*;
+
+#[test]
+fn what_is_past_a_limit_is_refused() {
+    let long = "a".repeat(limits::ROW_BYTES);
+    for (name, text, phrase) in [
+        ("a.csv", format!("text\n{long}\n"), "line 2: the row is longer than 16 MiB"),
+        ("a.jsonl", format!("{{\"text\": {}{}}}", "[".repeat(200), "]".repeat(200)), "128 deep"),
+        ("a.tsv", format!("text{}\na\n", "\tx".repeat(limits::COLUMNS)), "more than 16384 columns"),
+    ] {
+        assert_refused(read(name, text, Purpose::Language), phrase);
+    }
+}
+
+#[test]
+fn json_and_parquet_have_the_limits_of_a_row_too() {
+    let keyed = |count: usize| {
+        let others = (1..count).map(|at| (at.to_string(), 0));
+        let mut row = Value::from_iter(others);
+        row["text"] = "a".into();
+        read("a.jsonl", format!("{{\"text\": \"b\"}}\n{row}"), Purpose::Language)
+    };
+    assert_eq!(keyed(limits::COLUMNS).unwrap(), json!(["b", "a"]));
+    assert_refused(keyed(limits::COLUMNS + 1), "a.jsonl, line 2: more than 16384 columns");
+
+    let half = "a".repeat(limits::ROW_BYTES / 2 + 1);
+    let columns = format!(r#"{{"prompt": ["{half}"], "response": ["{half}"]}}"#);
+    assert_refused(read("a.json", columns, Purpose::Language), "row 1: the row is longer");
+    let schema = "message m { optional binary prompt (UTF8); optional binary response (UTF8); }";
+    let column = (&[&*half][..], &[1][..], &[0][..]);
+    let file = parquet_of(schema, &[column; 2], &[], json!({}));
+    assert_refused(read("a.parquet", file, Purpose::Language), "row 1: the row is longer");
+}
+
+#[test]
+fn compressed_files_in_an_archive_share_its_limit() {
+    let packed = zstd::encode_all(&vec![b'a'; 1 << 20][..], 1).unwrap().repeat(129);
+    let both = zip(&[("a.txt.zst", &packed), ("b.txt.zst", &packed)]);
+    assert_refused(read("a.zip", both, Purpose::Language), "a.zip: it unpacks to over 256 MiB");
+    let packed = gzip(CSV.as_bytes());
+    let beside_damage = zip(&[("a.csv.gz", &packed), ("scrape.log.gz", &packed[..30])]);
+    assert_eq!(read("a.zip", beside_damage, Purpose::Labelled).unwrap(), clean());
+}
+
+#[test]
+fn what_parquet_states_of_its_size_is_refused_before_it_is_unpacked() {
+    let stating =
+        |rows: usize, state: fn(ColumnChunkMetaDataBuilder) -> ColumnChunkMetaDataBuilder| {
+            let schema = "message m { repeated binary text (UTF8); }";
+            let column = (&vec!["a"; rows][..], &vec![1; rows][..], &vec![0; rows][..]);
+            let mut bytes = parquet_of(schema, &[column], &[], json!({}));
+            let mut file = tempfile::tempfile().unwrap();
+            file.write_all(&bytes).unwrap();
+            let true_one = ParquetMetaDataReader::new().parse_and_finish(&file).unwrap();
+            let mut group = true_one.row_group(0).clone();
+            group.columns_mut()[0] = state(group.column(0).clone().into_builder()).build().unwrap();
+            // The last footer is the one that is read.
+            let stated = ParquetMetaData::new(true_one.file_metadata().clone(), vec![group]);
+            ParquetMetaDataWriter::new(&mut bytes, &stated).finish().unwrap();
+            read("a.parquet", bytes, Purpose::Language)
+        };
+    for (result, problem) in [
+        (stating(1, |it| it.set_num_values(17 << 20)), "the row is longer"),
+        (stating(300, |it| it.set_num_values(300 << 20)), "it unpacks to over"),
+        (stating(300, |it| it.set_unencoded_byte_array_data_bytes(Some(300 << 20))), "it unpacks"),
+    ] {
+        assert_refused(result, &format!("a.parquet: \"text\" in row group 1: {problem}"));
+    }
+}
+
+#[test]
+fn a_shared_string_counts_for_each_cell_that_has_it() {
+    let read = |rows: usize, cells: usize| {
+        let header = r#"<row><c t="inlineStr"><is><t>text</t></is></c></row>"#;
+        let row = format!("<row>{}</row>", r#"<c t="s"><v>0</v></c>"#.repeat(cells));
+        let workbook = workbook_of(&[("One", header.to_owned() + &row.repeat(rows))]);
+        let mut workbook = ZipWriter::new_append(Cursor::new(workbook)).unwrap();
+        workbook.start_file("xl/sharedStrings.xml", SimpleFileOptions::default()).unwrap();
+        let strings = format!("<sst><si><t>{}</t></si></sst>", "a".repeat(1 << 20));
+        workbook.write_all(strings.as_bytes()).unwrap();
+        let folder = folder(&[("a.xlsx", &workbook.finish().unwrap().into_inner())]);
+        let listing = Listing::of(&folder.path().join("a.xlsx"), true)?;
+        let source = Source::open(&listing, &Reading::default(), Purpose::Language)?;
+        source.rows(|_| Ok(())).map(|rows| rows.len().into())
+    };
+    assert_eq!(read(256, 1).unwrap(), json!(256));
+    assert_refused(read(257, 1), "a.xlsx, row 258: it unpacks to over 256 MiB");
+    assert_refused(read(1, 17), r#"a.xlsx, sheet "One", row 2: the row is longer"#);
+}
+
+#[test]
+fn the_rows_after_a_quote_that_is_never_closed_keep_their_texts_and_lines() {
+    let rows = String::from_iter((0..5000).map(|at| format!("\u{feff}row {at}\t0\n\n")));
+    let table = format!("text\tlabel\n\"open\t1\n{rows}\"two\nlines\"\t1\n\"a\t1\nb\"\t1\n");
+    let (first, last) = ([json!(["\"open", "1"])], ["two\nlines", "\"a", "b\""]);
+    let expected = first
+        .into_iter()
+        .chain((0..5000).map(|at| json!([format!("row {at}"), "0"])))
+        .chain(last.map(|text| json!([text, "1"])));
+    assert!(read("a.tsv", &table, Purpose::Labelled).unwrap() == Value::from_iter(expected));
+    let damaged = table.replace("row 7\t0", "row 7\t0\t0");
+    assert_refused(read("a.tsv", damaged, Purpose::Labelled), "a.tsv, line 17: 3 fields");
+}
+
+#[test]
+fn the_unused_one_among_many_columns_is_named() {
+    let notes = Vec::from_iter((0..2000).map(|at| format!("note {at}")));
+    let mut cells = vec!["0"; notes.len()];
+    cells[1234] = "this is part of it";
+    let table = format!("{},text\n", notes.join(",")) + &(cells.join(",") + ",a\n").repeat(3);
+    let folder = folder(&[("a.csv", table.as_bytes())]);
+    let listing = Listing::of(&folder.path().join("a.csv"), true).unwrap();
+    let source = Source::open(&listing, &Reading::default(), Purpose::Language).unwrap();
+    save_tiny_gpt2(&folder.path().join("model"), json!({}));
+    let files = ModelFiles::folder(folder.path().join("model")).unwrap();
+    let prompts = source.prompts(&Tokenizer::load(&files).unwrap(), Picked::All, false);
+    assert_refused(prompts.map(|_| Value::Null), "\"note 1234\" would go unused in 3 of 3 rows");
+}
