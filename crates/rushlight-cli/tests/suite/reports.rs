@@ -1,3 +1,5 @@
+use std::fs::{self, File};
+
 use rushlight_models::testing::save_tiny_bert;
 use serde_json::json;
 
@@ -69,4 +71,40 @@ fn labels_and_the_names_of_runs_stay_text_in_both_pages() {
     sandbox.run("report run --out a.csv").fails(&["a.csv exists and is no comparison"]);
     sandbox.run("report run --out run/report.html").fails(&["is no comparison"]);
     sandbox.run("report run bert").fails(&["bert has no steps"]);
+}
+
+#[test]
+fn many_measures_are_each_drawn_once_and_in_their_order() {
+    let sandbox = Sandbox::new();
+    let names = Vec::from_iter((0..300).rev().map(|at| format!("m{at}x")));
+    let lines = [1, 2].map(|step| {
+        let mut line = json!({"step": step, "loss": 1, "lr": 0.1, "grad_norm": 1, "val_loss": 1});
+        names.iter().for_each(|name| line[format!("val_{name}")] = 0.5.into());
+        format!("{line}\n")
+    });
+    fs::create_dir(sandbox.path("run")).unwrap();
+    sandbox.write("run/metrics.jsonl", lines.concat());
+    // The second replaces the first, which is far longer than what is read of it.
+    for _ in 0..2 {
+        sandbox.run("report run run").succeeds();
+    }
+    let page = String::from_utf8(sandbox.read("comparison.html")).unwrap();
+    let (figures, charts) = page.split_once("By step").unwrap();
+    assert_eq!(figures.matches("Validation m").count(), names.len());
+    assert_eq!(charts.matches("<svg").count(), names.len() + 3);
+    assert!(names.iter().map(|name| charts.find(name).unwrap()).is_sorted());
+}
+
+#[test]
+fn a_runs_file_that_is_too_large_is_refused_unread() {
+    let sandbox = Sandbox::new();
+    fs::create_dir(sandbox.path("run")).unwrap();
+    sandbox.write("run/metrics.jsonl", r#"{"step": 1, "loss": 1, "lr": 0.1, "grad_norm": 1}"#);
+    for (command, name) in
+        [("report run", "summary.json"), ("train --out run --resume", "run.json")]
+    {
+        File::create(sandbox.path("run").join(name)).unwrap().set_len((1 << 30) + 1).unwrap();
+        sandbox.run(command).fails(&[name, "larger than 1 GiB"]);
+    }
+    sandbox.run("report run --out run/summary.json").fails(&["is no comparison"]);
 }

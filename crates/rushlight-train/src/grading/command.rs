@@ -6,13 +6,14 @@ use std::io::{self, BufRead, BufReader, Read, Write};
 use std::process::{Child, Command, Stdio};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender};
+use std::sync::mpsc::{self, Receiver, RecvTimeoutError, SyncSender, TrySendError};
 use std::thread;
 use std::time::{Duration, Instant};
 
 use rushlight::Result;
 use serde_json::Value;
 
+use crate::data::limits::UNREAD_ANSWERS;
 use crate::errors::invalid;
 
 const USUAL_TIMEOUT_SECONDS: usize = 60;
@@ -24,7 +25,7 @@ pub(crate) struct GraderCommand {
     /// Ends all that the grader has started when its input closes, as it does however we end.
     warden: Option<Child>,
     /// Dropping this closes the grader's input.
-    questions: Option<Sender<String>>,
+    questions: Option<SyncSender<String>>,
     replies: Receiver<String>,
     timeout: Duration,
     interrupt: Arc<AtomicBool>,
@@ -41,7 +42,7 @@ impl GraderCommand {
         let (mut input, output) =
             child.stdin.take().zip(child.stdout.take()).expect("both are piped");
         let ((questions, asked), (replied, replies)) =
-            (mpsc::channel::<String>(), mpsc::sync_channel(0));
+            (mpsc::sync_channel::<String>(UNREAD_ANSWERS), mpsc::sync_channel(0));
         thread::spawn(move || asked.iter().try_for_each(|line| input.write_all(line.as_bytes())));
         thread::spawn(move || {
             let (mut output, mut line) = (BufReader::new(output), Vec::new());
@@ -61,9 +62,13 @@ impl GraderCommand {
 
     /// The error says what the grader did.
     pub fn grade(&mut self, question: &Value) -> std::result::Result<f64, String> {
-        // A grader that no longer reads shows by its reply.
-        if let Some(questions) = &self.questions {
-            questions.send(format!("{question}\n")).ok();
+        // A grader that has closed its input shows by its reply.
+        if let Some(questions) = &self.questions
+            && let Err(TrySendError::Full(_)) = questions.try_send(format!("{question}\n"))
+        {
+            return Err(format!(
+                "wrote grades for {UNREAD_ANSWERS} answers that it has not read; it must read a line for each grade"
+            ));
         }
         match self.next_line() {
             Ok(line) => line.parse().ok().filter(|grade: &f64| grade.is_finite()).ok_or_else(|| {
@@ -164,4 +169,18 @@ fn spawn(command: &str) -> io::Result<(Child, Option<Child>)> {
         shell.arg("/C").raw_arg(command).stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?,
         None,
     ))
+}
+
+#[cfg(all(test, unix))]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_grader_that_writes_without_reading_is_refused() {
+        let mut grader = GraderCommand::start("yes 1", None, Arc::default()).unwrap();
+        // More than a pipe holds.
+        assert_eq!(grader.grade(&"a".repeat(2 << 20).into()), Ok(1.0));
+        let problem = (0..=UNREAD_ANSWERS).find_map(|_| grader.grade(&Value::Null).err());
+        assert!(problem.unwrap().contains("1024 answers that it has not read"));
+    }
 }

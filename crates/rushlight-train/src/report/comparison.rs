@@ -1,13 +1,15 @@
 //! One page that compares runs.
 
-use std::fs;
+use std::collections::{HashMap, HashSet};
+use std::fs::File;
+use std::io::{self, Read, Seek, SeekFrom};
 use std::path::Path;
 
 use rushlight::Result;
 use serde_json::Map;
 
 use super::chart::{self, Curve, Line, draw};
-use super::curves::{Curves, named};
+use super::curves::Curves;
 use super::html::{self, section, table};
 use super::{Status, Summary, answers, facts};
 use crate::errors::invalid;
@@ -15,6 +17,8 @@ use crate::run_folder::{read_metrics, write_whole};
 
 /// Tells these pages from other files.
 const MARK: &str = "<!-- A comparison by Rushlight -->";
+/// It stands within so many bytes of the end.
+const MARKED_BYTES: u64 = 4 << 10;
 
 struct Run {
     name: String,
@@ -25,7 +29,7 @@ struct Run {
 /// Writes a page to `out` with the figures, the curves and the differing settings of the runs in `folders`.
 /// It replaces no file but such a page.
 pub fn compare_runs(folders: &[impl AsRef<Path>], out: &Path) -> Result<()> {
-    if out.exists() && !fs::read_to_string(out).is_ok_and(|page| page.contains(MARK)) {
+    if out.exists() && !(out.is_file() && has_mark(out).unwrap_or(false)) {
         let out = out.display();
         return Err(invalid(format_args!("{out} exists and is no comparison; give another --out")));
     }
@@ -71,6 +75,13 @@ pub fn compare_runs(folders: &[impl AsRef<Path>], out: &Path) -> Result<()> {
     write_whole(out, &(page + MARK + "</html>\n"))
 }
 
+fn has_mark(path: &Path) -> io::Result<bool> {
+    let (mut file, mut end) = (File::open(path)?, Vec::new());
+    file.seek(SeekFrom::Start(file.metadata()?.len().saturating_sub(MARKED_BYTES)))?;
+    file.take(MARKED_BYTES).read_to_end(&mut end)?;
+    Ok(String::from_utf8_lossy(&end).contains(MARK))
+}
+
 impl Run {
     /// A run that was killed, or is under way, has the summary of its last checkpoint.
     fn read(folder: &Path) -> Result<Self> {
@@ -114,11 +125,11 @@ fn side_by_side(
     runs: &[Run],
     values: impl Fn(&Summary) -> Vec<(String, String)>,
 ) -> impl Iterator<Item = Vec<String>> {
-    let mut rows: Vec<Vec<String>> = Vec::new();
+    let (mut rows, mut indices) = (Vec::new(), HashMap::new());
     for (column, run) in (1..).zip(runs) {
         for (name, value) in values(&run.summary).into_iter().filter(|(_, value)| !value.is_empty())
         {
-            let at = rows.iter().position(|row| row[0] == name).unwrap_or_else(|| {
+            let at = *indices.entry(name.clone()).or_insert_with(|| {
                 rows.push([vec![name], vec![String::new(); runs.len()]].concat());
                 rows.len() - 1
             });
@@ -141,15 +152,14 @@ fn charts(runs: &[Run]) -> String {
         chart("Training loss", false, &|curves| Some(&curves.loss)),
         chart("Validation loss", true, &|curves| Some(&curves.val_loss)),
     ];
-    let mut drawn = Vec::new();
-    for (name, _) in runs.iter().flat_map(|run| &run.curves.measures) {
-        if !drawn.contains(&name) {
-            drawn.push(name);
-            charts.push(chart(name, true, &|curves| named(&curves.measures, name)));
+    let mut drawn = HashSet::new();
+    for name in runs.iter().flat_map(|run| &run.curves.measures.names) {
+        if drawn.insert(name) {
+            charts.push(chart(name, true, &|curves| curves.measures.get(name)));
         }
     }
-    if runs.iter().any(|run| named(&run.curves.figures, "reward").is_some()) {
-        charts.push(chart("Training reward", false, &|curves| named(&curves.figures, "reward")));
+    if runs.iter().any(|run| run.curves.figures.get("reward").is_some()) {
+        charts.push(chart("Training reward", false, &|curves| curves.figures.get("reward")));
     }
     charts.push(chart("Learning rate", false, &|curves| Some(&curves.lr)));
     chart::grid(charts)

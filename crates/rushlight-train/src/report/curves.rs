@@ -1,5 +1,6 @@
 //! A run's metrics as curves.
 
+use std::collections::HashMap;
 use std::path::Path;
 
 use super::Summary;
@@ -13,9 +14,9 @@ pub(super) struct Curves {
     pub grad_norm: Curve,
     pub val_loss: Curve,
     /// Those of the steps' own rows.
-    pub figures: Vec<(String, Curve)>,
+    pub figures: NamedCurves,
     /// The validation's, in the task's order.
-    pub measures: Vec<(String, Curve)>,
+    pub measures: NamedCurves,
 }
 
 impl Curves {
@@ -35,8 +36,8 @@ impl Curves {
             lr,
             grad_norm,
             val_loss: before("loss"),
-            figures: Vec::new(),
-            measures: Vec::new(),
+            figures: NamedCurves::default(),
+            measures: NamedCurves::default(),
         };
         for metrics in read_metrics(folder) {
             curves.loss.add(metrics.step, Some(metrics.loss.into()));
@@ -44,30 +45,33 @@ impl Curves {
             curves.grad_norm.add(metrics.step, Some(metrics.grad_norm.into()));
             curves.val_loss.add(metrics.step, metrics.val_loss);
             for (name, value) in metrics.figures() {
-                found(&mut curves.figures, name, || Curve::new(steps))
-                    .add(metrics.step, Some(value));
+                curves.figures.found(name, || Curve::new(steps)).add(metrics.step, Some(value));
             }
             for (name, value) in metrics.measures() {
-                found(&mut curves.measures, name, || before(name)).add(metrics.step, Some(value));
+                curves.measures.found(name, || before(name)).add(metrics.step, Some(value));
             }
         }
         curves
     }
 }
 
-pub(super) fn named<'a>(curves: &'a [(String, Curve)], name: &str) -> Option<&'a Curve> {
-    curves.iter().find(|(own, _)| own == name).map(|(_, curve)| curve)
+#[derive(Default)]
+pub(super) struct NamedCurves {
+    /// In the order in which they first stand.
+    pub names: Vec<String>,
+    curves: HashMap<String, Curve>,
 }
 
-/// The curve of this name, which is `new` if there is none yet.
-fn found<'a>(
-    curves: &'a mut Vec<(String, Curve)>,
-    name: &str,
-    new: impl FnOnce() -> Curve,
-) -> &'a mut Curve {
-    let at = curves.iter().position(|(own, _)| own == name).unwrap_or_else(|| {
-        curves.push((name.to_owned(), new()));
-        curves.len() - 1
-    });
-    &mut curves[at].1
+impl NamedCurves {
+    pub fn get(&self, name: &str) -> Option<&Curve> {
+        self.curves.get(name)
+    }
+
+    /// The curve of this name, which is `new` if there is none yet.
+    fn found(&mut self, name: &str, new: impl FnOnce() -> Curve) -> &mut Curve {
+        self.curves.entry(name.to_owned()).or_insert_with(|| {
+            self.names.push(name.to_owned());
+            new()
+        })
+    }
 }

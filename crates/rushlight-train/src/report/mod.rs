@@ -14,7 +14,7 @@ use rushlight::Result;
 pub use self::answers::{AnsweredPrompt, GradedAnswer};
 use self::chart::{Line, draw, number};
 pub use self::comparison::compare_runs;
-use self::curves::{Curves, named};
+use self::curves::Curves;
 use self::html::{escaped, section, table};
 pub(crate) use self::summary::VERSION;
 pub use self::summary::{MemoryFigures, SpeedFigures, Status, Summary};
@@ -108,10 +108,10 @@ fn charts(curves: &Curves, summary: &Summary) -> String {
     let mut charts =
         vec![draw("Loss", &[training(&curves.loss), validation(&curves.val_loss)], curves.steps)];
     let (figures, measures) = (&curves.figures, &curves.measures);
-    let only_validated = measures.iter().filter(|(name, _)| named(figures, name).is_none());
-    for (name, _) in figures.iter().chain(only_validated) {
-        let lines = named(figures, name).map(training).into_iter();
-        let lines = Vec::from_iter(lines.chain(named(measures, name).map(validation)));
+    let only_validated = measures.names.iter().filter(|name| figures.get(name).is_none());
+    for name in figures.names.iter().chain(only_validated) {
+        let lines = figures.get(name).map(training).into_iter();
+        let lines = Vec::from_iter(lines.chain(measures.get(name).map(validation)));
         charts.push(draw(name, &lines, curves.steps));
     }
     charts.push(draw("Learning rate", &[training(&curves.lr)], curves.steps));

@@ -1,7 +1,7 @@
 //! `summary.json`: how a run ended, and what it gained.
 
+use std::io;
 use std::path::Path;
-use std::{fs, io};
 
 use rushlight::{Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use serde_json::{Map, Value};
 
 use crate::errors::{cannot, invalid};
 use crate::measures::{null_as_nan, shown};
-use crate::run_folder::{RunFolder, SUMMARY, write_whole};
+use crate::run_folder::{RunFolder, SUMMARY, read_whole, write_whole};
 use crate::{AnsweredPrompt, Confusion, GradedAnswer, LabelFigures, Task};
 
 pub(crate) const VERSION: u64 = 1;
@@ -109,7 +109,7 @@ impl Summary {
     /// That of the run in `folder`, if it has written one.
     pub fn read(folder: impl AsRef<Path>) -> Result<Option<Self>> {
         let path = folder.as_ref().join(SUMMARY);
-        let bytes = match fs::read(&path) {
+        let bytes = match read_whole(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
             read => read.map_err(|error| cannot("read", &path, error))?,
         };

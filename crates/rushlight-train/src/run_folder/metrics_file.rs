@@ -1,12 +1,14 @@
 //! `metrics.jsonl`, which has each step exactly once.
 
 use std::fs::File;
-use std::io::{self, BufRead, BufReader, Write};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::iter;
 use std::path::PathBuf;
 
 use rushlight::Result;
 
 use crate::Metrics;
+use crate::data::limits;
 use crate::errors::cannot;
 
 /// Opened at its first use, so that a run that is refused leaves it alone.
@@ -29,9 +31,9 @@ impl MetricsFile {
 
     /// The lines that can be read.
     pub fn read(&self) -> impl Iterator<Item = Metrics> + use<> {
-        let lines =
-            File::open(&self.path).into_iter().flat_map(|it| BufReader::new(it).split(b'\n'));
-        lines.map_while(io::Result::ok).filter_map(|line| serde_json::from_slice(&line).ok())
+        let mut reader = File::open(&self.path).ok().map(BufReader::new);
+        let lines = iter::from_fn(move || next_line(reader.as_mut()?).ok()?);
+        lines.filter_map(|(line, _)| serde_json::from_slice(&line).ok())
     }
 
     pub fn append(&mut self, metrics: &Metrics) -> Result<()> {
@@ -69,17 +71,17 @@ impl MetricsFile {
     fn cut_before(&self, step: usize) -> io::Result<usize> {
         let file =
             File::options().read(true).write(true).create(true).truncate(false).open(&self.path)?;
-        let (mut reader, mut line) = (BufReader::new(&file), Vec::new());
+        let mut reader = BufReader::new(&file);
         let (mut read, mut end, mut kept) = (0, 0, 0);
-        while reader.read_until(b'\n', &mut line)? > 0 && line.ends_with(b"\n") {
-            read += line.len() as u64;
+        while let Some((line, length)) = next_line(&mut reader)? {
+            read += length as u64;
             match serde_json::from_slice::<Metrics>(&line) {
+                _ if !line.ends_with(b"\n") => {}
                 Ok(metrics) if metrics.step >= step => break,
                 Ok(_) => (end, kept) = (read, kept + 1),
                 // One damaged line should not cost those after it.
                 Err(_) => {}
             }
-            line.clear();
         }
         file.set_len(end)?;
         Ok(kept)
@@ -95,9 +97,21 @@ impl MetricsFile {
     }
 }
 
+/// The next line and its length. Only the start is kept of one that is past the limit.
+fn next_line(reader: &mut impl BufRead) -> io::Result<Option<(Vec<u8>, usize)>> {
+    let mut line = Vec::new();
+    let mut length = reader.by_ref().take(limits::ROW_BYTES as u64).read_until(b'\n', &mut line)?;
+    if !line.ends_with(b"\n") {
+        length += reader.skip_until(b'\n')?;
+    }
+    Ok((length > 0).then_some((line, length)))
+}
+
 #[cfg(test)]
 mod tests {
     use std::fs;
+
+    use serde_json::json;
 
     use super::*;
 
@@ -119,5 +133,17 @@ mod tests {
             MetricsFile::new(path.clone()).rewind(Some(&last)).unwrap();
             assert_eq!(fs::read_to_string(&path).unwrap(), after);
         }
+    }
+
+    #[test]
+    fn a_line_past_the_limit_is_passed_over_whole() {
+        let line = |step| json!(Metrics::new(step, 1.0, 0.1, 2.5, false)).to_string() + "\n";
+        let kept = line(1) + &"\0".repeat(limits::ROW_BYTES) + &line(9) + &line(2);
+        let folder = tempfile::tempdir().unwrap();
+        let file = MetricsFile::new(folder.path().join("metrics.jsonl"));
+        fs::write(&file.path, kept.clone() + &line(3)).unwrap();
+        assert!(file.read().map(|metrics| metrics.step).eq([1, 2, 3]));
+        assert_eq!(file.cut_before(3).unwrap(), 2);
+        assert!(fs::read_to_string(&file.path).unwrap() == kept);
     }
 }

@@ -7,7 +7,7 @@ mod replace;
 mod tensorboard;
 
 use std::fs::{self, File, TryLockError};
-use std::io::Write;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use rushlight::checkpoint::Saved;
@@ -17,6 +17,7 @@ use rushlight_models::{ModelCard, RUN_MODEL_FILES};
 use self::metrics_file::MetricsFile;
 use self::tensorboard::EventFile;
 use crate::Metrics;
+use crate::data::limits;
 use crate::errors::{cannot, invalid};
 
 const ADAPTER: &str = "adapter";
@@ -39,6 +40,15 @@ pub(crate) fn is_run_folder(path: &Path) -> bool {
 /// The lines of the metrics in a run's `folder` that can be read.
 pub(crate) fn read_metrics(folder: &Path) -> impl Iterator<Item = Metrics> + use<> {
     MetricsFile::new(folder.join(METRICS)).read()
+}
+
+/// The bytes of a run's description or summary.
+pub(crate) fn read_whole(path: &Path) -> io::Result<Vec<u8>> {
+    if path.metadata()?.len() > limits::RUN_FILE_BYTES {
+        let most = limits::RUN_FILE_BYTES >> 30;
+        return Err(io::Error::other(format!("it is larger than {most} GiB, so no run wrote it")));
+    }
+    fs::read(path)
 }
 
 /// Replaces a file, whole or not at all.

@@ -2,7 +2,8 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
-use std::{fs, io};
+use std::fs::File;
+use std::io::{self, BufReader};
 
 use rushlight::Result;
 use serde::{Deserialize, Serialize};
@@ -27,13 +28,17 @@ impl RunFolder {
     /// Those that `scorer` has given so far. What cannot be read is left to be scored again.
     pub fn reference_scores(&self, scorer: &Value) -> Result<Scores> {
         let path = self.path.join(REFERENCE);
-        let bytes = match fs::read(&path) {
+        let file = match File::open(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(Scores::new()),
-            read => read.map_err(|error| cannot("read", &path, error))?,
+            opened => opened.map_err(|error| cannot("read", &path, error))?,
         };
-        let stored = serde_json::from_slice::<Stored<'_>>(&bytes).inspect_err(|error| {
-            log::warn!("{} is damaged, so it is made again: {error}", path.display())
-        });
+        // It grows with the data, so it has no limit, and is read only as far as it is sound.
+        let stored = match serde_json::from_reader::<_, Stored<'_>>(BufReader::new(file)) {
+            Err(error) if error.is_io() => return Err(cannot("read", &path, error)),
+            parsed => parsed.inspect_err(|error| {
+                log::warn!("{} is damaged, so it is made again: {error}", path.display())
+            }),
+        };
         let own = stored.ok().filter(|it| it.version == VERSION && *it.scorer == *scorer);
         Ok(own.map(|it| it.scores.into_owned()).unwrap_or_default())
     }

@@ -1,6 +1,5 @@
 //! The run that a folder holds, from which a resume takes what it leaves unsaid.
 
-use std::fs;
 use std::io::ErrorKind;
 use std::path::Path;
 
@@ -14,7 +13,7 @@ use super::description::{Description, device_name, not_ours};
 use super::ranks::Ranks;
 use super::version_1;
 use crate::errors::{cannot, invalid};
-use crate::run_folder::{CHECKPOINTS, DESCRIPTION, RunFolder, is_run_folder};
+use crate::run_folder::{CHECKPOINTS, DESCRIPTION, RunFolder, is_run_folder, read_whole};
 use crate::settings::fill;
 use crate::{Bits, Computing, Conditions, Fitting, Guidance, Precision, TrainSettings};
 
@@ -117,7 +116,7 @@ impl StoredRun {
             return Ok(Some(Self { description, stage: Stage::Saved, file }));
         }
         let file = folder.join(DESCRIPTION);
-        let bytes = match fs::read(&file) {
+        let bytes = match read_whole(&file) {
             Ok(bytes) => bytes,
             Err(error)
                 if matches!(error.kind(), ErrorKind::NotFound | ErrorKind::NotADirectory) =>
