@@ -132,6 +132,9 @@ impl Job<'_> {
         let mut reading = given.reading.clone();
         reading.chat_template = reading.chat_template.as_deref().map(lasting);
         reading.date = self.model.tokenizer().and_then(|tokenizer| tokenizer.chat_date());
+        // That of an objective which was handed to `train_with` need not be in the settings.
+        let own_beta = self.model.describe()["objective"]["beta"].as_f64();
+        let beta = self.task.and_then(|task| given.guidance.beta(task));
         TrainSettings {
             data: given.data.iter().map(|path| lasting(path)).collect(),
             val_data: given.val_data.as_deref().map(lasting),
@@ -153,7 +156,7 @@ impl Job<'_> {
             },
             habits: given.habits.with_defaults(),
             guidance: Guidance {
-                beta: self.task.and_then(|task| given.guidance.beta(task)),
+                beta: beta.map(|beta| own_beta.unwrap_or(beta)),
                 teacher: given.guidance.teacher.as_deref().map(lasting),
                 ..given.guidance.clone()
             },

@@ -108,6 +108,10 @@ pub fn train(
 }
 
 /// [`train`] with an objective of your own. `model` is the Hugging Face model that it starts from, if any.
+///
+/// An objective is not given the settings, so those that only a task reads are refused: a teacher,
+/// its bits, the generations, and any `beta` but the one that it [describes](Objective::describe), as
+/// [`Dpo`](crate::objectives::Dpo) does. If yours has a use for one, take that out of the settings.
 pub fn train_with(
     objective: impl Objective,
     model: Option<&ModelFiles>,
@@ -115,9 +119,27 @@ pub fn train_with(
     device: &Device,
     mut on_event: impl FnMut(Event<'_>),
 ) -> Result<Ended> {
+    refuse_ignored(settings, objective.describe()["beta"].as_f64())?;
     let ended =
         train_as(Ranks(None), Some(erase(objective)), model, settings, device, &mut on_event)?;
     Ok(ended.expect("the only rank is the first"))
+}
+
+/// Refuses the settings that would not reach an objective that is made already, with `own_beta`.
+fn refuse_ignored(settings: &TrainSettings, own_beta: Option<f64>) -> Result<()> {
+    let guidance = &settings.guidance;
+    let flags = [
+        ("--beta", guidance.beta.is_some() && guidance.beta != own_beta),
+        ("--teacher", guidance.teacher.is_some()),
+        ("--teacher-bits", guidance.teacher_bits.is_some()),
+        ("--generations", settings.shaping.generations.is_some()),
+    ];
+    match flags.iter().find(|(_, is_ignored)| *is_ignored) {
+        Some((flag, _)) => Err(invalid(format_args!(
+            "{flag} would be ignored, since the objective that train_with is given has its own settings; leave it out"
+        ))),
+        None => Ok(()),
+    }
 }
 
 /// [`train`] as one of the ranks of `comm`, who all call this with the same model, data and settings.

@@ -177,3 +177,32 @@ fn an_interrupt_between_two_answers_saves_the_step_and_a_resume_grades_it() {
     let Ended::Finished(trained) = ended else { panic!("interrupted") };
     assert!(trained.last.measures().map(|(name, _)| name).eq(["grade", "cut_off"]));
 }
+
+#[test]
+fn settings_that_would_not_reach_a_given_objective_are_refused() {
+    let (folder, device) = (tempfile::tempdir().unwrap(), Device::cpu().unwrap());
+    let [model, data, out] = ["model", "data.csv", "run"].map(|name| folder.path().join(name));
+    save_tiny_gpt2(&model, json!({}));
+    fs::write(&data, "chosen,rejected\na b,a c\nd e,d f\n").unwrap();
+    let model = ModelFiles::folder(model).unwrap();
+    let run = |adjust: fn(&mut TrainSettings)| {
+        let mut settings = TrainSettings::new(&data, &out);
+        (settings.conditions.steps, settings.val_fraction) = (Some(1), Some(0.0));
+        settings.resume = true;
+        adjust(&mut settings);
+        let objective = crate::objectives::Dpo::new(0.5);
+        train_with(objective, Some(&model), &settings, &device, |_| {}).map(drop)
+    };
+    for (flag, ended) in [
+        ("--beta", run(|it| it.guidance.beta = Some(0.1))),
+        ("--teacher", run(|it| it.guidance.teacher = Some("other".into()))),
+        ("--teacher-bits", run(|it| it.guidance.teacher_bits = Some(crate::Bits::Four))),
+        ("--generations", run(|it| it.shaping.generations = Some(4))),
+    ] {
+        let error = ended.unwrap_err().to_string();
+        assert!(error.contains(&format!("{flag} would be ignored")), "{error}");
+    }
+    run(|_| {}).unwrap();
+    assert_eq!(StoredRun::of_model(&out).unwrap().unwrap().guidance().beta, Some(0.5));
+    run(|it| it.guidance.beta = Some(0.5)).unwrap();
+}
