@@ -93,8 +93,6 @@ pub(super) fn survey_json(file: &mut DataFile, likely: &[String]) -> Result<()> 
 
 /// Visits the rows of `file` that are not empty. Returns a remark on each part that it passed over.
 pub(crate) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Result<Vec<String>> {
-    // Parquet and workbooks store a repeated value once, so only the rows show what they unpack to.
-    let mut left = limits::unpacked_bytes(file.bytes);
     let visit = &mut |row: Row| {
         let bytes: usize = row.cells.iter().map(|(_, value)| least_bytes(value)).sum();
         if row.cells.len() > limits::COLUMNS {
@@ -103,8 +101,6 @@ pub(crate) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         if bytes > limits::ROW_BYTES {
             return Err(file.at(row.number, limits::row_too_long()));
         }
-        let too_far = || file.at(row.number, limits::expands_too_far());
-        left = left.checked_sub(bytes as u64).ok_or_else(too_far)?;
         visit(row)
     };
     match file.format {

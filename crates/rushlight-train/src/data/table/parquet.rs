@@ -107,11 +107,11 @@ fn check_stated_sizes(
                 |problem| file.refuse(format_args!("{name:?} in row group {number}: {problem}"));
             // A dictionary or a run holds any number of values in a few bytes.
             let items = if leaf.max_rep_level() > 0 { chunk.num_values() } else { 0 };
-            let texts = chunk.unencoded_byte_array_data_bytes().unwrap_or(0);
             if items / group.num_rows().max(1) > limits::ROW_BYTES as i64 {
                 return Err(refuse(limits::row_too_long()));
             }
-            let bytes = chunk.uncompressed_size().max(items).max(texts).unsigned_abs();
+            // A text that repeats counts once, since real data has a long system prompt in every row.
+            let bytes = chunk.uncompressed_size().max(items).unsigned_abs();
             left = left.checked_sub(bytes).ok_or_else(|| refuse(limits::expands_too_far()))?;
         }
     }

@@ -69,14 +69,13 @@ fn what_parquet_states_of_its_size_is_refused_before_it_is_unpacked() {
     for (result, problem) in [
         (stating(1, |it| it.set_num_values(17 << 20)), "the row is longer"),
         (stating(300, |it| it.set_num_values(300 << 20)), "it unpacks to over"),
-        (stating(300, |it| it.set_unencoded_byte_array_data_bytes(Some(300 << 20))), "it unpacks"),
     ] {
         assert_refused(result, &format!("a.parquet: \"text\" in row group 1: {problem}"));
     }
 }
 
 #[test]
-fn a_shared_string_counts_for_each_cell_that_has_it() {
+fn a_shared_string_may_fill_any_number_of_rows_but_not_overfill_one() {
     let read = |rows: usize, cells: usize| {
         let header = r#"<row><c t="inlineStr"><is><t>text</t></is></c></row>"#;
         let row = format!("<row>{}</row>", r#"<c t="s"><v>0</v></c>"#.repeat(cells));
@@ -90,8 +89,7 @@ fn a_shared_string_counts_for_each_cell_that_has_it() {
         let source = Source::open(&listing, &Reading::default(), Purpose::Language)?;
         source.rows(|_| Ok(())).map(|rows| rows.len().into())
     };
-    assert_eq!(read(256, 1).unwrap(), json!(256));
-    assert_refused(read(257, 1), "a.xlsx, row 258: it unpacks to over 256 MiB");
+    assert_eq!(read(257, 1).unwrap(), json!(257));
     assert_refused(read(1, 17), r#"a.xlsx, sheet "One", row 2: the row is longer"#);
 }
 
