@@ -8,8 +8,43 @@ use super::template::Template;
 
 const THREADS: usize = 64;
 
-pub(super) fn steps(op: &DeltaSteps, call: &Call) -> Job {
-    let DeltaSteps { rule, pieces, slots } = *op;
+/// One shader for both would bind ten buffers, and some devices have eight.
+pub(super) fn jobs(op: &DeltaSteps, call: &Call) -> Vec<Job> {
+    vec![first_states(op, call), steps(op, call)]
+}
+
+fn states(op: &DeltaSteps, call: &Call) -> Operand {
+    let of_piece = op.rule.heads * op.state_size();
+    Operand::new("states", call.place(Role::Target), DType::F32)
+        .walking(2, 1, &[axis(op.pieces, of_piece)])
+        .spanning(&[axis(of_piece, 1)])
+        .written()
+}
+
+fn first_states(op: &DeltaSteps, call: &Call) -> Job {
+    let of_piece = op.rule.heads * op.state_size();
+    let mut args = Args::default();
+    args.sizes([("of_piece", of_piece)]);
+    Job {
+        name: "the delta rule's first states".into(),
+        code: Template::default()
+            .set("THREADS", THREADS)
+            .expand(include_str!("wgsl/delta_states.wgsl")),
+        args,
+        operands: vec![
+            Operand::dense("slots", call.place(Role::Indices), DType::I32, op.pieces),
+            Operand::dense("cache", call.place(Role::Cache), DType::F32, op.slots * of_piece),
+            states(op, call),
+        ],
+        checks_indices: false,
+        groups: [of_piece.div_ceil(THREADS), 1, op.pieces],
+        work: 2 * THREADS as u64 * WORK_OF_ACCESS,
+        rounds: 1,
+    }
+}
+
+fn steps(op: &DeltaSteps, call: &Call) -> Job {
+    let DeltaSteps { rule, pieces, .. } = *op;
     let DeltaRule { tokens, key_heads, heads, key_size, value_size, dtype } = rule;
     let mut args = Args::default();
     args.sizes([
@@ -22,7 +57,6 @@ pub(super) fn steps(op: &DeltaSteps, call: &Call) -> Job {
     let of_tokens = |name, role, dtype, width: usize| {
         Operand::dense(name, call.place(role), dtype, tokens * width)
     };
-    let of_piece = heads * op.state_size();
     let operands = vec![
         of_tokens("queries", Role::Queries, dtype, key_heads * key_size),
         of_tokens("keys", Role::Keys, dtype, key_heads * key_size),
@@ -30,13 +64,8 @@ pub(super) fn steps(op: &DeltaSteps, call: &Call) -> Job {
         of_tokens("decays", Role::Decays, DType::F32, heads),
         of_tokens("strengths", Role::Strengths, DType::F32, heads),
         Operand::dense("ends", call.place(Role::Ends), DType::I32, pieces),
-        Operand::dense("slots", call.place(Role::Indices), DType::I32, pieces),
-        Operand::dense("cache", call.place(Role::Cache), DType::F32, slots * of_piece),
         of_tokens("output", Role::Output, dtype, heads * value_size).written(),
-        Operand::new("states", call.place(Role::Target), DType::F32)
-            .walking(2, 1, &[axis(pieces, of_piece)])
-            .spanning(&[axis(of_piece, 1)])
-            .written(),
+        states(op, call),
     ];
     Job {
         name: "the delta rule".into(),

@@ -125,7 +125,7 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
             Library::PackedProduct(op) => vec![matmul::of_packed(op, call, device)],
             Library::GroupedProduct(op) => vec![grouped::product(op, call)],
             Library::GroupedOuter(op) => vec![grouped::outer(op, call)],
-            Library::DeltaSteps(op) => vec![delta::steps(op, call)],
+            Library::DeltaSteps(op) => delta::jobs(op, call),
             // The program takes it through the host.
             Library::Collective(_) => Vec::new(),
             Library::DeltaRule(_) | Library::DeltaRuleGrad(_) => {

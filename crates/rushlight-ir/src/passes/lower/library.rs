@@ -4,7 +4,8 @@ use super::{Lowering, View};
 use crate::graph::{Node, NodeId, Op};
 use crate::layout::Layout;
 use crate::library::{
-    AttentionOptions, AttentionProblem, Collective, Form, GroupedProduct, Library, Role, Sort, Use,
+    AttentionOptions, AttentionProblem, Collective, Form, GroupedProduct, Library, LibraryOp, Role,
+    Sort, Use,
 };
 use crate::passes::flow::{Map, Read, ValueId, Work};
 
@@ -80,10 +81,10 @@ impl Lowering<'_> {
             && (own.inputs >= further.inputs || own.four_bits.is_some())
             && self.is_last_use(sum)
             && self.is_last_use(other);
-        if !folds {
+        let op = GroupedProduct { further_inputs: further.inputs, ..**own };
+        if !folds || op.operands().len() > self.limits.kernel_operands {
             return None;
         }
-        let op = GroupedProduct { further_inputs: further.inputs, ..**own };
         let args = [&first.args[..], &second.args[1..]].concat();
         Some(self.library_on(Library::GroupedProduct(op), &args, node))
     }

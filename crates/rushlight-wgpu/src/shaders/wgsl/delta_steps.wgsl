@@ -1,4 +1,4 @@
-// The gated delta rule from kept states. A thread holds one column of the state of one head and piece.
+// The gated delta rule on states that it updates. A thread holds one column of the state of one head and piece.
 @compute @workgroup_size($THREADS)
 fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_index) thread: u32) {
     let group = first_group() + local_group;
@@ -8,10 +8,9 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
     if column >= args.value_size { return; }
     let start = select(0u, min(u32(load_ends(max(piece, 1u) - 1u)), args.tokens), piece > 0u);
     let end = clamp(u32(load_ends(piece)), start, args.tokens);
-    let slot = load_slots(piece);
-    let kept = (u32(max(slot, 0i)) * args.heads + head) * $KEY_SIZEu * args.value_size + column;
+    let first = (piece * args.heads + head) * $KEY_SIZEu * args.value_size + column;
 #each LINE in $KEY_SIZE
-    var state_$LINE = select(0.0, load_cache(kept + $LINEu * args.value_size), slot >= 0i);
+    var state_$LINE = load_states(first + $LINEu * args.value_size);
 #end
     for (var token = start; token < end; token++) {
         let own = token * args.heads + head;
@@ -29,9 +28,8 @@ fn main(@builtin(workgroup_id) local_group: vec3u, @builtin(local_invocation_ind
 #end
         store_output(own * args.value_size + column, sum);
     }
-    let written = (piece * args.heads + head) * $KEY_SIZEu * args.value_size + column;
 #each LINE in $KEY_SIZE
-    store_states(written + $LINEu * args.value_size, state_$LINE);
+    store_states(first + $LINEu * args.value_size, state_$LINE);
 #end
     for (var token = end; token < args.tokens && piece + 1u == args.pieces; token++) {
         store_output((token * args.heads + head) * args.value_size + column, 0.0);

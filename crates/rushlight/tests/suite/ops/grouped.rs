@@ -110,6 +110,27 @@ fn four_bits_give_what_their_values_do() {
     }
 }
 
+/// As one product this has ten operands, and some devices bind only eight.
+#[test]
+fn an_adapter_adds_to_a_layer_in_four_bits() {
+    let cpu = Device::cpu().unwrap();
+    let values = FourBit::round(&Tensor::randn([5, 64, 320], &cpu).to(BF16)).unwrap();
+    on_every_device(|device| {
+        let dense = values.tensor(device).unwrap().to(F32);
+        let layer = GroupedLinear::from_parameter(Parameter::new(&dense).unwrap()).unwrap();
+        layer.weight().pack(&values).unwrap();
+        let shapes = [&[140, 320][..], &[140, 8], &[5, 64, 8], &[70, 2]];
+        let [x, low, up, choices] =
+            device.step(|| shapes.map(|shape| Tensor::rand(shape, device))).unwrap();
+        let groups = Groups::new(&(choices * 4.0).to(I64), 5);
+        let adapter = || low.grouped_linear(&up, &groups);
+        let found = device.step(|| no_grad(|| layer.forward(&x, &groups) + adapter())).unwrap();
+        let expected = x.grouped_linear(&dense, &groups) + adapter();
+        let tolerance = Tolerance::OfLargest(1e-5);
+        assert_eq!(Values::read(&found).difference(&Values::read(&expected), tolerance), None);
+    });
+}
+
 #[test]
 fn mxfp4_has_its_first_value_in_the_low_bits() {
     let values =
