@@ -37,6 +37,7 @@ mod hub;
 mod kind;
 pub mod layers;
 mod model;
+mod panics;
 #[doc(hidden)]
 pub mod random;
 mod run_files;
@@ -72,6 +73,8 @@ pub use hub::Download;
 pub use hub::HubDataSet;
 pub use kind::ModelKind;
 pub use model::Model;
+#[doc(hidden)]
+pub use panics::catch_panic;
 #[doc(hidden)]
 pub use run_files::RUN_MODEL_FILES;
 pub use saving::InputFiles;

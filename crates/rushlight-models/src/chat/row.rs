@@ -6,7 +6,6 @@ use rushlight::Result;
 
 use super::ChatTokens;
 use crate::Tokenizer;
-use crate::tokenizer::failed;
 
 /// The bytes on each side of an answer's start that can sway the tokens there.
 const MARGIN: usize = 48;
@@ -67,7 +66,7 @@ impl Row {
             _ => text.len(),
         };
         let (joint, apart) = text.split_at(joint_bytes);
-        let encoding = tokenizer.inner.encode(joint, false).map_err(failed)?;
+        let encoding = tokenizer.run(|inner| inner.encode(joint, false))?;
         let is_scored = |&(start, end): &(usize, usize)| {
             let next = self.answers.partition_point(|answer| answer.end <= start);
             // A token of white space may have been trimmed to nothing at the prompt's end.

@@ -8,9 +8,10 @@ use chrono::{Local, NaiveDate};
 use minijinja::{Environment, ErrorKind, Value};
 use rushlight::Result;
 
-use super::failure::describe;
+use super::failure::{describe, refusal};
 use super::guard::{self, FUEL};
 use super::jinja::{self, LARGEST_TEMPLATE, TODAY};
+use crate::catch_panic;
 use crate::errors::{invalid, unsupported};
 use crate::file_names::TEMPLATE_FILE;
 use crate::small_file::SmallFile;
@@ -170,7 +171,8 @@ impl ChatTemplate {
                     Ok(for_tools) if has_tools => Ok(for_tools),
                     _ => environment.get_template("default"),
                 };
-                let rendered = template.and_then(|template| template.render(context));
+                let rendered =
+                    catch_panic(|| template?.render(context)).unwrap_or_else(|it| Err(refusal(it)));
                 rendered.map_err(|error| (error.kind(), describe(&error)))
             });
             match rendered {
@@ -193,7 +195,9 @@ impl ChatTemplate {
 
     fn compile(&self) -> Result<Environments, String> {
         let Sources { default, for_tools } = self.sources.clone()?;
-        let compiled = guard::run(FUEL[0], move || jinja::compile(&default, for_tools.as_deref()));
+        let compiled = guard::run(FUEL[0], move || {
+            catch_panic(|| jinja::compile(&default, for_tools.as_deref()))?
+        });
         let environment = compiled.ok_or("there is no memory or time for it")??;
         Ok(FUEL.map(|fuel| {
             let mut environment = environment.clone();

@@ -11,7 +11,6 @@ use serde_json::json;
 use super::ChatTokens;
 use super::jinja::{MARKS, MARKS_GENERATION};
 use crate::Tokenizer;
-use crate::tokenizer::failed;
 
 type Json = serde_json::Value;
 
@@ -34,7 +33,7 @@ impl Tokenizer {
             Some(blocks) => blocks,
             None => former.answers(messages, &text)?,
         };
-        let encoding = self.inner.encode(text, false).map_err(failed)?;
+        let encoding = self.run(|inner| inner.encode(text, false))?;
         let overlaps = |&(start, end): &(usize, usize)| {
             spans.iter().any(|span| start < span.end && span.start < end)
         };

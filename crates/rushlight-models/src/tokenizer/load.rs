@@ -10,11 +10,11 @@ use tokenizers::{AddedToken, NormalizerWrapper, PreTokenizerWrapper};
 
 use super::vocabularies::{byte_pair_tokenizer, check_ids, word_piece_tokenizer};
 use super::{PROCESSOR_TEMPLATE, PairFrame, Tokenizer, carried, classes, merges};
-use crate::ModelFiles;
 use crate::chat::ChatTemplate;
-use crate::errors::invalid;
+use crate::errors::{damaged, invalid};
 use crate::families::TEXT_CONFIG;
 use crate::file_names::{CONFIG, TEMPLATE_FILE, TOKENIZER_CONFIG, TOOL_TEMPLATE_FILE};
+use crate::{ModelFiles, catch_panic};
 
 const ROLES: [&str; 7] =
     ["unk_token", "pad_token", "bos_token", "eos_token", "cls_token", "sep_token", "mask_token"];
@@ -97,7 +97,8 @@ impl Tokenizer {
         let is_whole = whole.is_some();
         let mut inner = if let Some(file) = whole {
             merges::check_in_tokenizer_json(&file)?;
-            let inner: tokenizers::Tokenizer = file.json()?;
+            let inner: tokenizers::Tokenizer =
+                catch_panic(|| file.json()).map_err(|cause| damaged(&file.path, cause))??;
             check_ids(&file, &inner.get_vocab(false))?;
             read.push(file);
             inner
@@ -137,8 +138,9 @@ impl Tokenizer {
             }
             _ => {}
         }
-        configure(&mut inner, &settings, added).map_err(disagree)?;
-        let special = special_tokens(&mut inner, &settings, model_type).map_err(disagree)?;
+        caught(|| configure(&mut inner, &settings, added)).map_err(disagree)?;
+        let special =
+            caught(|| special_tokens(&mut inner, &settings, model_type)).map_err(disagree)?;
         let id = |role: &str| -> tokenizers::Result<u32> {
             let text = special.get(role).map_or("", String::as_str);
             let advice = format!("set {role} in tokenizer_config.json");
@@ -147,7 +149,7 @@ impl Tokenizer {
             inner.token_to_id(text).ok_or_else(missing)
         };
         let (ends, mut pair) = if is_whole {
-            (own_ends(&inner).map_err(disagree)?, PairFrame::of(&inner).map_err(disagree)?)
+            caught(|| Ok((own_ends(&inner)?, PairFrame::of(&inner)?))).map_err(disagree)?
         } else {
             let end = |role, is_on: bool| {
                 if is_on { id(role).map(|id| vec![id]).map_err(disagree) } else { Ok(Vec::new()) }
@@ -211,6 +213,10 @@ impl Tokenizer {
             carried,
         })
     }
+}
+
+fn caught<T>(work: impl FnOnce() -> tokenizers::Result<T>) -> tokenizers::Result<T> {
+    catch_panic(work)?
 }
 
 /// The ids that the post-processor puts before and after a text.

@@ -19,7 +19,9 @@ use serde_json::{Value, json};
 pub use self::pairs::EncodedPair;
 use self::pairs::PairFrame;
 pub use self::stream::TextStream;
+use crate::catch_panic;
 use crate::chat::{ChatTemplate, Dialect};
+use crate::errors::invalid;
 use crate::file_names::TOKENIZER_CONFIG;
 use crate::small_file::{SavedFiles, SmallFile, pretty};
 
@@ -52,7 +54,21 @@ impl Tokenizer {
     }
 
     fn encode_bare(&self, text: &str) -> Result<Vec<u32>> {
-        Ok(self.inner.encode_fast(text, false).map_err(failed)?.get_ids().to_vec())
+        Ok(self.run(|inner| inner.encode_fast(text, false))?.get_ids().to_vec())
+    }
+
+    /// Steps that `tokenizers` has accepted may still panic on some text.
+    pub(crate) fn run<T>(
+        &self,
+        work: impl FnOnce(&tokenizers::Tokenizer) -> tokenizers::Result<T>,
+    ) -> Result<T> {
+        let result = catch_panic(|| work(&self.inner)).map_err(|cause| {
+            match self.files.iter().find(|file| file.name == "tokenizer.json") {
+                Some(file) => invalid(&file.path, format_args!("one of its steps failed: {cause}")),
+                None => failed(cause.into()),
+            }
+        });
+        result?.map_err(failed)
     }
 
     /// At most `most` ids of `text`, and whether it was cut to fit. The special tokens at both ends
@@ -66,7 +82,7 @@ impl Tokenizer {
 
     /// The text of `ids`, special tokens included.
     pub fn decode(&self, ids: &[u32]) -> Result<String> {
-        self.inner.decode(ids, false).map_err(failed)
+        self.run(|inner| inner.decode(ids, false))
     }
 
     /// The id that ends a document. An encoder's tokenizer may have none.
@@ -140,6 +156,6 @@ impl Tokenizer {
     }
 }
 
-pub(crate) fn failed(error: tokenizers::Error) -> Error {
+fn failed(error: tokenizers::Error) -> Error {
     Error::new(ErrorKind::Invalid, format!("the model's tokenizer failed: {error}"))
 }

@@ -37,7 +37,7 @@ impl Tokenizer {
     /// Rows of at most `most` tokens that together hold all `words`, each scored at its first piece
     /// against its number. A word that gives no token is read as the unknown one.
     pub fn encode_words(&self, words: &[&str], most: usize) -> Result<Vec<Row>> {
-        let encoded = self.inner.encode(words, false).map_err(failed)?;
+        let encoded = self.run(|inner| inner.encode(words, false))?;
         let mut pieces = vec![Vec::new(); words.len()];
         for (&id, word) in encoded.get_ids().iter().zip(encoded.get_word_ids()) {
             pieces[word.expect("no special token was added") as usize].push(id);

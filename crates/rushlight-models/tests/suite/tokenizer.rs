@@ -137,3 +137,23 @@ fn a_tokenizers_class_overrides_the_steps_in_its_file() {
     assert_eq!(ids(json!({"tokenizer_class": "LlamaTokenizerFast"}), text), [0, 1, 2, 1]);
     assert_eq!(ids(json!({"legacy": true}), text), [0, 1, 2, 0, 1]);
 }
+
+#[test]
+fn steps_that_tokenizers_panics_on_are_refused() {
+    let text = json!({"Sequence": {"id": "A", "type_id": 0}});
+    let frame = json!([{"SpecialToken": {"id": "missing", "type_id": 0}}, text]);
+    let framing =
+        json!({"type": "TemplateProcessing", "single": frame, "pair": frame, "special_tokens": {}});
+    for (steps, phrase) in [
+        (
+            json!({"normalizer": {"type": "Precompiled", "precompiled_charsmap": "?"}}),
+            "tokenizer.json",
+        ),
+        (json!({"pre_tokenizer": {"type": "FixedLength", "length": 0}}), "tokenizer.json"),
+        (json!({"post_processor": framing}), "the tokenizer's files do not agree"),
+    ] {
+        let tiny = Tiny::llama(json!({"num_hidden_layers": 1}));
+        edit_json(&tiny.path("tokenizer.json"), steps);
+        assert_fails(Tokenizer::load(&tiny.files()).and_then(|it| it.encode("a b")), phrase);
+    }
+}

@@ -97,7 +97,9 @@ impl Vocabulary {
             ("tokenizer.ggml.add_eos_token", false.into()),
         ];
         keys.extend(STOPS.into_iter().zip(stops.iter().map(|&id| Value::U32(id))));
-        keys.extend(kind.keys(inner, sample.as_deref().unwrap_or("Two words"))?);
+        keys.extend(crate::catch_panic(|| {
+            kind.keys(inner, sample.as_deref().unwrap_or("Two words"))
+        })??);
         keys.push(match kind {
             Kind::Pieces => ("tokenizer.ggml.scores", scores(&merges, &ids)),
             _ => (

@@ -8,6 +8,7 @@ mod json;
 mod json_text;
 mod line;
 mod parquet;
+mod parquet_pages;
 mod workbook;
 
 use std::ops::ControlFlow;

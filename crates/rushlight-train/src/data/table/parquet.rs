@@ -1,18 +1,22 @@
 //! Parquet, of which only the columns that are needed are unpacked.
 
 use std::collections::HashSet;
+use std::fmt::Display;
+use std::fs::File;
+use std::io::BufReader;
 use std::ops::ControlFlow;
 
 use parquet::basic::{Compression, ConvertedType, Type as PhysicalType};
-use parquet::errors::ParquetError;
 use parquet::file::metadata::{FileMetaData, ParquetMetaData};
 use parquet::file::reader::{FileReader, SerializedFileReader};
 use parquet::record::Field;
 use parquet::record::reader::RowIter;
 use parquet::schema::types::{ColumnDescPtr, ColumnDescriptor, Type};
-use rushlight::Result;
+use rushlight::{Error, Result};
+use rushlight_models::catch_panic;
 use serde_json::Value;
 
+use super::parquet_pages::{Pages, check_lengths};
 use super::{Row, Visit, Wanted, json_text, same_name};
 use crate::data::file::{DataFile, Format};
 use crate::data::limits;
@@ -21,10 +25,7 @@ use crate::data::limits;
 const VALUES_AT_ONCE: usize = 64;
 
 pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Result<()> {
-    let damaged = |error: ParquetError| {
-        file.refuse(format_args!("the file is damaged, or is not Parquet ({error}); copy it again"))
-    };
-    let reader = SerializedFileReader::new(file.raw()?).map_err(damaged)?;
+    let reader = open(file)?;
     let metadata = reader.metadata();
     let schema = metadata.file_metadata().schema();
     if wanted.needed.is_empty() {
@@ -50,23 +51,27 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
     };
     let fields =
         Vec::from_iter(schema.get_fields().iter().filter(|it| is_read(it.name())).cloned());
-    check_stated_sizes(file, metadata, &fields.iter().map(|field| field.name()).collect())?;
+    let columns = fields.iter().map(|field| field.name()).collect();
+    check_stated_sizes(file, metadata, &columns)?;
+    check_pages(file, &reader, &columns)?;
 
     let features = features(file, metadata.file_metadata());
     let classes = Vec::from_iter(fields.iter().map(|field| names_in(&features[field.name()])));
     let projection = Type::group_type_builder(schema.name()).with_fields(fields.clone());
-    let rows = RowIter::from_file(Some(projection.build().map_err(damaged)?), &reader);
-    for (row, number) in rows.map_err(damaged)?.with_batch_size(VALUES_AT_ONCE).zip(1..) {
-        let cells =
-            row.map_err(damaged)?.into_columns().into_iter().zip(fields.iter().zip(&classes));
+    let rows = parse(file, || RowIter::from_file(Some(projection.build()?), &reader))?;
+    let mut rows = rows.with_batch_size(VALUES_AT_ONCE);
+    for number in 1.. {
+        let Some(row) = parse(file, || rows.next().transpose())? else { break };
+        let cells = row.into_columns().into_iter().zip(fields.iter().zip(&classes));
         let cells = cells.map(|((name, field), (kind, classes))| {
             let refuse = |problem: String| file.at(number, format_args!("{name:?} {problem}"));
-            let value = match field {
+            let value = catch_panic(|| match field {
                 Field::Bytes(_) => value(&field, kind),
                 _ if file.is_version_1 => Ok(field.to_json_value()),
                 _ => value(&field, kind).and_then(|value| named(value, classes)),
-            };
-            let value = match value {
+            });
+            let unreadable = |cause| Err(format!("holds a value that cannot be read ({cause})"));
+            let value = match value.unwrap_or_else(unreadable) {
                 Err(_) if spare.contains(&*name) => "bytes".into(),
                 value => value.map_err(refuse)?,
             };
@@ -78,6 +83,19 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
         }
     }
     Ok(())
+}
+
+fn open(file: &DataFile) -> Result<SerializedFileReader<File>> {
+    let raw = file.raw()?;
+    parse(file, || SerializedFileReader::new(raw))
+}
+
+fn parse<T>(file: &DataFile, step: impl FnOnce() -> parquet::errors::Result<T>) -> Result<T> {
+    catch_panic(step).map_err(|cause| damaged(file, cause))?.map_err(|error| damaged(file, error))
+}
+
+fn damaged(file: &DataFile, cause: impl Display) -> Error {
+    file.refuse(format_args!("the file is damaged, or is not Parquet ({cause}); copy it again"))
 }
 
 /// The name of the table's column that holds `leaf`.
@@ -113,6 +131,35 @@ fn check_stated_sizes(
             // A text that repeats counts once, since real data has a long system prompt in every row.
             let bytes = chunk.uncompressed_size().max(items).unsigned_abs();
             left = left.checked_sub(bytes).ok_or_else(|| refuse(limits::expands_too_far()))?;
+        }
+    }
+    Ok(())
+}
+
+/// Holds the pages of `columns` to what the file has said of them, and to the same limit.
+fn check_pages(file: &DataFile, reader: &dyn FileReader, columns: &HashSet<&str>) -> Result<()> {
+    let (mut raw, mut left) = (BufReader::new(file.raw()?), limits::unpacked_bytes(file.bytes));
+    for (index, group) in reader.metadata().row_groups().iter().enumerate() {
+        for (at, chunk) in group.columns().iter().enumerate() {
+            let (leaf, name) = (chunk.column_descr(), column_of(chunk.column_descr()));
+            if !columns.contains(name) {
+                continue;
+            }
+            let place = || format!("{name:?} in row group {}", index + 1);
+            let unfit = || damaged(file, format_args!("the pages of {} do not add up", place()));
+            let due = group.num_rows()..=chunk.num_values();
+            let pages = Pages::of(chunk, &mut raw).filter(|it| due.contains(&(it.values as i64)));
+            let Pages { unpacked_bytes, lengths, .. } = pages.ok_or_else(unfit)?;
+            left = left.checked_sub(unpacked_bytes.max(lengths)).ok_or_else(|| {
+                file.refuse(format_args!("{}: {}", place(), limits::expands_too_far()))
+            })?;
+            if lengths > 0 {
+                let mut pages =
+                    parse(file, || reader.get_row_group(index)?.get_column_page_reader(at))?;
+                while let Some(page) = parse(file, || pages.get_next_page())? {
+                    check_lengths(&page, leaf).ok_or_else(unfit)?;
+                }
+            }
         }
     }
     Ok(())
@@ -196,8 +243,7 @@ fn named(value: Value, classes: &[String]) -> Result<Value, String> {
 /// The names of the classes of a column that `datasets` wrote as a `ClassLabel`, or else none.
 pub(crate) fn class_names(file: &DataFile, column: &str) -> Vec<String> {
     if file.format == Format::Parquet
-        && let Ok(raw) = file.raw()
-        && let Ok(reader) = SerializedFileReader::new(raw)
+        && let Ok(reader) = open(file)
     {
         return names_in(&features(file, reader.metadata().file_metadata())[column]);
     }

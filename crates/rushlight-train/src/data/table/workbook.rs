@@ -5,8 +5,9 @@ use std::io::{self, BufReader, Read};
 use std::iter;
 use std::ops::ControlFlow;
 
-use calamine::{Data, DataRef, Reader, SheetType, SheetVisible, Xlsx};
+use calamine::{Data, DataRef, Reader, SheetType, SheetVisible, Xlsx, XlsxError};
 use rushlight::{Error, Result};
+use rushlight_models::catch_panic;
 use zip::ZipArchive;
 
 use super::header::{self, HEAD_LINES};
@@ -120,7 +121,12 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
 }
 
 fn open(file: &DataFile) -> Result<Workbook> {
-    Xlsx::new(BufReader::new(file.raw()?)).map_err(|error| damaged(file, error))
+    let raw = file.raw()?;
+    parse(file, || Xlsx::new(BufReader::new(raw)))
+}
+
+fn parse<T>(file: &DataFile, step: impl FnOnce() -> Result<T, XlsxError>) -> Result<T> {
+    catch_panic(step).map_err(|cause| damaged(file, cause))?.map_err(|error| damaged(file, error))
 }
 
 fn damaged(file: &DataFile, error: impl Display) -> Error {
@@ -155,10 +161,9 @@ fn lines<'a>(
     sheet: &str,
     before: usize,
 ) -> Result<impl Iterator<Item = Result<Line>> + use<'a>> {
-    let mut reader =
-        workbook.worksheet_cells_reader(sheet).map_err(|error| damaged(file, error))?;
+    let mut reader = parse(file, move || workbook.worksheet_cells_reader(sheet))?;
     // The reader fails if it is asked again after its last cell.
-    let mut cells = iter::from_fn(move || reader.next_cell().transpose()).fuse();
+    let mut cells = iter::from_fn(move || parse(file, || reader.next_cell()).transpose()).fuse();
     // The file cannot name the place before its sheets are surveyed.
     let place = format!("{}, sheet {sheet:?}", file.path.display());
     let refuse = move |number: usize, problem: String| {
@@ -166,7 +171,7 @@ fn lines<'a>(
     };
     let (mut current, mut bytes) = (Line::new(0), 0);
     let mut next = move || loop {
-        let Some(cell) = cells.next().transpose().map_err(|error| damaged(file, error))? else {
+        let Some(cell) = cells.next().transpose()? else {
             let cells = std::mem::take(&mut current.cells);
             return Ok((!cells.is_empty()).then_some(Line { cells, ..Line::new(current.number) }));
         };

@@ -1,8 +1,10 @@
 //! Files that are past a limit, or large in a way that few are.
 
+use parquet::basic::Encoding;
 use parquet::file::metadata::{
     ColumnChunkMetaDataBuilder, ParquetMetaData, ParquetMetaDataReader, ParquetMetaDataWriter,
 };
+use parquet::file::properties::{WriterPropertiesBuilder, WriterVersion};
 
 use super::formats::parquet_of;
 use super::*;
@@ -120,4 +122,66 @@ fn the_unused_one_among_many_columns_is_named() {
     let files = ModelFiles::folder(folder.path().join("model")).unwrap();
     let prompts = source.prompts(&Tokenizer::load(&files).unwrap(), Picked::All, false);
     assert_refused(prompts.map(|_| Value::Null), "\"note 1234\" would go unused in 3 of 3 rows");
+}
+
+#[test]
+fn parquet_with_any_byte_damaged_is_read_or_refused_by_name() {
+    let schema = "message m { optional binary text (UTF8); required int64 label; }";
+    let whole = parquet_of(schema, &[(&["a", "b"], &[1; 2], &[0; 2])], &[0, 1], json!({}));
+    for at in 0..whole.len() {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 0x11;
+        if let Err(error) = read("a.parquet", bytes, Purpose::Labelled) {
+            assert!(error.to_string().contains("a.parquet"), "{at}: {error}");
+        }
+    }
+}
+
+#[test]
+fn a_time_that_no_calendar_has_is_refused() {
+    let schema =
+        "message m { optional binary text (UTF8); required int64 label (TIMESTAMP_MICROS); }";
+    let file = parquet_of(schema, &[(&["a"], &[1], &[0])], &[i64::MAX], json!({}));
+    if let Err(error) = read("a.parquet", file, Purpose::Labelled) {
+        assert!(error.to_string().contains("a.parquet, row 1: \"label\" holds"), "{error}");
+    }
+}
+
+#[test]
+fn the_counts_in_parquets_pages_are_checked_before_they_are_allocated() {
+    let texts = Vec::from_iter((0..200).map(|at| format!("text {at}")));
+    let values = Vec::from_iter(texts.iter().map(|text| text.as_str().into()));
+    let file = |properties: WriterPropertiesBuilder| {
+        let schema = parse_message_type("message m { optional binary text (UTF8); }").unwrap();
+        let mut file =
+            SerializedFileWriter::new(Vec::new(), schema.into(), properties.build().into())
+                .unwrap();
+        let mut group = file.next_row_group().unwrap();
+        let mut column = group.next_column().unwrap().unwrap();
+        column.typed::<ByteArrayType>().write_batch(&values, Some(&[1; 200]), None).unwrap();
+        column.close().unwrap();
+        group.close().unwrap();
+        file.into_inner().unwrap()
+    };
+    let with =
+        |encoding| WriterProperties::builder().set_dictionary_enabled(false).set_encoding(encoding);
+    let newer = with(Encoding::DELTA_BYTE_ARRAY).set_writer_version(WriterVersion::PARQUET_2_0);
+    // The count 200 as the header of a dictionary has it, and that of a list of lengths.
+    let (of_entries, of_lengths) = (&b"\x4c\x15\x90\x03"[..], &b"\x80\x01\x04\xc8\x01"[..]);
+    for (whole, count, places) in [
+        (file(WriterProperties::builder()), of_entries, 1),
+        (file(with(Encoding::DELTA_LENGTH_BYTE_ARRAY)), of_lengths, 1),
+        (file(with(Encoding::DELTA_BYTE_ARRAY)), of_lengths, 2),
+        (file(newer), of_lengths, 2),
+    ] {
+        assert_eq!(read("a.parquet", &whole, Purpose::Language).unwrap(), json!(texts));
+        let found = Vec::from_iter((0..whole.len()).filter(|&at| whole[at..].starts_with(count)));
+        assert_eq!(found.len(), places);
+        for at in found {
+            let mut bytes = whole.clone();
+            bytes[at + count.len() - 1] = 0x7f;
+            let result = read("a.parquet", bytes, Purpose::Language);
+            assert_refused(result, "the pages of \"text\" in row group 1 do not add up");
+        }
+    }
 }
