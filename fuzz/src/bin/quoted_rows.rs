@@ -2,6 +2,8 @@
 
 #![no_main]
 
+use rushlight_fuzz::{preview, settings};
+
 libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(&str, bool)>)| {
     let (choice, rows) = input;
     let (name, separator) =
@@ -19,7 +21,7 @@ libfuzzer_sys::fuzz_target!(|input: (u8, Vec<(&str, bool)>)| {
     }
     // Where each of its lines looks like a row, a TSV file's quote is taken for text, with a warning.
     let is_ambiguous = |text: &str| separator == '\t' && text.contains('\t') && text.contains('\n');
-    if let Ok(preview) = rushlight_fuzz::preview("bert", name, table.as_bytes())
+    if let Ok(preview) = preview("bert", &settings(name, table.as_bytes()))
         && !rows.iter().any(|(text, _)| is_ambiguous(text))
     {
         let found = preview.examples.iter().map(|example| example.label.as_deref());
