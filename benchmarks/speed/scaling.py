@@ -1,14 +1,13 @@
 #!/usr/bin/env python3
 """Measures how the time and memory of `train` grow with the data and with the number of steps.
 
-It needs Linux and only the standard library. Memory is the process's own, without the mapped token
-cache, which the system takes back when it is short.
+It needs Linux, and pandas with pyarrow and xlsxwriter. Memory is the process's own, without the
+mapped token cache, which the system takes back when it is short.
 
     scaling.py target/release/rushlight --tokenizer FOLDER --text book.txt
 """
 
 import argparse
-import csv
 import json
 import os
 import random
@@ -17,36 +16,79 @@ import subprocess
 import sys
 import tempfile
 import time
+import zipfile
+from collections.abc import Callable
 from pathlib import Path
+
+import pandas as pd  # type: ignore[import-not-found, import-untyped, unused-ignore]
 
 POLL_SECONDS = 0.02
 MEGABYTES = [10, 100]
 STEPS = [1_000, 10_000]
 
 
-def write_model(folder: Path, tokenizer: Path) -> None:
-    """A GPT-2 so narrow that a step costs little beside the trainer's own work."""
-    folder.mkdir()
-    shutil.copy(tokenizer / "tokenizer.json", folder)
-    shape = {"n_positions": 64, "n_embd": 8, "n_head": 1, "n_layer": 1}
-    config = json.loads((tokenizer / "config.json").read_text()) | shape
-    (folder / "config.json").write_text(json.dumps(config))
+def write_models(folder: Path, tokenizer: Path) -> None:
+    """A GPT-2 and a BERT so narrow that a step costs little beside the trainer's own work."""
+    gpt2 = json.loads((tokenizer / "config.json").read_text())
+    gpt2 |= {"n_positions": 1024, "n_embd": 8, "n_head": 1, "n_layer": 1}
+    bert = {"model_type": "bert", "vocab_size": gpt2["vocab_size"], "hidden_size": 8}
+    bert |= {"num_attention_heads": 1, "num_hidden_layers": 1, "intermediate_size": 8}
+    for name, config in [("decoder", gpt2), ("encoder", bert)]:
+        (folder / name).mkdir()
+        shutil.copy(tokenizer / "tokenizer.json", folder / name)
+        (folder / name / "config.json").write_text(json.dumps(config))
 
 
-def write_data(path: Path, lines: list[str], megabytes: int) -> None:
+def draw_texts(lines: list[str], megabytes: int) -> list[str]:
     rng = random.Random(0)
-    with path.open("w", newline="") as file:
-        table = csv.writer(file)
-        if path.suffix == ".csv":
-            table.writerow(["text"])
-        while file.tell() < megabytes * 10**6:
-            prompt, response = ("\n".join(rng.choices(lines, k=count)) for count in (1, 10))
-            if path.suffix == ".csv":
-                table.writerow([response])
-            elif path.suffix == ".jsonl":
-                print(json.dumps({"prompt": prompt, "response": response}), file=file)
-            else:
-                print(response, file=file)
+    texts, left = [], megabytes * 10**6
+    while left > 0:
+        texts.append("\n".join(rng.choices(lines, k=10)))
+        left -= len(texts[-1])
+    return texts
+
+
+def table(texts: list[str]) -> pd.DataFrame:
+    """Each text's first line is a prompt, and the rest is its response."""
+    return pd.DataFrame([text.split("\n", 1) for text in texts], columns=["prompt", "response"])
+
+
+def write_chats(path: Path, texts: list[str]) -> None:
+    with path.open("w") as file:
+        for text in texts:
+            turns = zip(["user", "assistant"] * 2, text.split("\n", 3), strict=True)
+            messages = [{"role": role, "content": content} for role, content in turns]
+            print(json.dumps({"messages": messages}), file=file)
+
+
+def write_archive(path: Path, texts: list[str]) -> None:
+    with zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as archive:
+        for first in range(0, len(texts), 10):
+            archive.writestr(f"{first}.txt", "\n".join(texts[first : first + 10]))
+
+
+def write_conll(path: Path, texts: list[str]) -> None:
+    with path.open("w") as file:
+        for text in texts:
+            file.writelines(
+                f"{word} {'B-PER' if word.isupper() else 'O'}\n" for word in text.split()
+            )
+            print(file=file)
+
+
+WRITERS: dict[str, Callable[[Path, list[str]], object]] = {
+    "text.txt": lambda path, texts: path.write_text("\n".join(texts)),
+    "documents.zip": write_archive,
+    "rows.csv": lambda path, texts: table(texts).to_csv(path, index=False),
+    "rows.csv.gz": lambda path, texts: table(texts).to_csv(path, index=False),
+    "rows.jsonl": lambda path, texts: table(texts).to_json(path, orient="records", lines=True),
+    "array.json": lambda path, texts: table(texts).to_json(path, orient="records"),
+    "columns.json": lambda path, texts: table(texts).to_json(path, orient="columns"),
+    "rows.parquet": lambda path, texts: table(texts).to_parquet(path),
+    "rows.xlsx": lambda path, texts: table(texts).to_excel(path, index=False),
+    "chats.jsonl": write_chats,
+    "words.conll": write_conll,
+}
 
 
 def own_megabytes(pid: int) -> float:
@@ -56,8 +98,10 @@ def own_megabytes(pid: int) -> float:
 
 def measure(binary: Path, folder: Path, data: Path, steps: int) -> str:
     """The seconds and the peak memory of a run that starts with an empty cache."""
-    command = [str(binary), "train", "--model", str(folder / "model"), "--data", str(data)]
-    command += ["--from-scratch", "--device", "cpu", "--batch", "1", "--seq", "64"]
+    model = folder / ("encoder" if data.suffix == ".conll" else "decoder")
+    command = [str(binary), "train", "--model", str(model), "--data", str(data)]
+    command += ["--from-scratch", "--device", "cpu", "--batch", "1"]
+    command += ["--seq", "64" if data.suffix in (".txt", ".zip") else "512"]
     command += ["--val-fraction", "0", "--steps", str(steps)]
     with tempfile.TemporaryDirectory(dir=folder) as run, (folder / "log").open("w") as log:
         environment = os.environ | {"RUSHLIGHT_CACHE": f"{run}/cache"}
@@ -83,12 +127,15 @@ def main() -> None:
     lines = [line for line in arguments.text.read_text().splitlines() if line.strip()]
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        write_model(folder / "model", arguments.tokenizer)
-        for data in [folder / f"data.{extension}" for extension in ("txt", "csv", "jsonl")]:
+        write_models(folder, arguments.tokenizer)
+        texts = {megabytes: draw_texts(lines, megabytes) for megabytes in MEGABYTES}
+        for file_name, write in WRITERS.items():
+            data = folder / file_name
             for megabytes in MEGABYTES:
-                write_data(data, lines, megabytes)
+                write(data, texts[megabytes])
                 cost = measure(arguments.binary, folder, data, 1)
-                print(f"{megabytes} MB of {data.suffix}: {cost}", flush=True)
+                print(f"{megabytes} MB of text as {file_name}: {cost}", flush=True)
+            data.unlink()
         for steps in STEPS:
             cost = measure(arguments.binary, folder, arguments.text, steps)
             print(f"{steps} steps: {cost}", flush=True)
