@@ -33,7 +33,7 @@ const PARTS: [(&str, &str); 7] = [
     (
         "xl/worksheets/b.xml",
         r#"<worksheet><sheetData><row><c t="s"><v>1</v></c><c t="s"><v>0</v></c></row>
-<row r="40"><c><v>1</v></c><c t="s"><v>2</v></c><c r="XFD40"><v>1</v></c></row></sheetData></worksheet>"#,
+<row r="40"><c><v>1</v></c><c t="s"><v>2</v></c><c r="AB40"><v>1</v></c></row></sheetData></worksheet>"#,
     ),
     (
         "xl/_rels/workbook.xml.rels",
