@@ -3,6 +3,10 @@
 /// The bytes of one row of a table.
 pub(crate) const ROW_BYTES: usize = 16 << 20;
 pub(crate) const COLUMNS: usize = 16_384;
+/// The levels of a nested value. `serde_json` has the same limit.
+pub(crate) const NESTING: usize = 128;
+/// The whole names of all the nested fields of a Parquet file.
+pub(crate) const PATHS_BYTES: u64 = 256 << 20;
 /// The bytes of a text that the tokenizer must take at once, having no place to cut it.
 pub(crate) const UNCUT_BYTES: usize = 32 << 20;
 pub(crate) const CLASSES: usize = 100_000;

@@ -2,7 +2,7 @@
 
 use serde_json::{Map, Value};
 
-const DEEPEST_NESTING: usize = 128;
+use super::limits;
 
 /// The value that `text` is the `repr` of. NumPy's arrays, which may lack commas, are lists.
 pub(super) fn literal(text: &str) -> Option<Value> {
@@ -25,7 +25,7 @@ impl Parser<'_> {
     }
 
     fn value(&mut self, depth: usize) -> Option<Value> {
-        if depth > DEEPEST_NESTING {
+        if depth > limits::NESTING {
             None
         } else if self.takes("[") {
             self.items("]", depth)

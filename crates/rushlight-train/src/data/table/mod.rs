@@ -9,6 +9,8 @@ mod json_text;
 mod line;
 mod parquet;
 mod parquet_pages;
+mod parquet_schema;
+mod thrift;
 mod workbook;
 
 use std::ops::ControlFlow;

@@ -17,6 +17,7 @@ use rushlight_models::catch_panic;
 use serde_json::Value;
 
 use super::parquet_pages::{Pages, check_lengths};
+use super::parquet_schema::SchemaSize;
 use super::{Row, Visit, Wanted, json_text, same_name};
 use crate::data::file::{DataFile, Format};
 use crate::data::limits;
@@ -87,6 +88,15 @@ pub(super) fn read(file: &DataFile, wanted: Wanted<'_>, visit: Visit<'_>) -> Res
 
 fn open(file: &DataFile) -> Result<SerializedFileReader<File>> {
     let raw = file.raw()?;
+    let SchemaSize { depth, path_bytes } = SchemaSize::of(&raw);
+    if depth > limits::NESTING {
+        let most = limits::NESTING;
+        return Err(file.refuse(format_args!("its columns are nested more than {most} deep")));
+    }
+    if path_bytes > limits::PATHS_BYTES {
+        let most = limits::PATHS_BYTES >> 20;
+        return Err(file.refuse(format_args!("the names of its columns take more than {most} MiB")));
+    }
     parse(file, || SerializedFileReader::new(raw))
 }
 

@@ -2,12 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom};
+use std::io::{BufReader, Read, Seek, SeekFrom};
 
 use parquet::basic::{Compression, Encoding};
 use parquet::column::page::Page;
 use parquet::file::metadata::ColumnChunkMetaData;
 use parquet::schema::types::ColumnDescriptor;
+
+use super::thrift::{I32, STRUCT, bytes, read_struct, signed, skip, skip_value, varint};
 
 /// The parts of a page's header, by their ids in Thrift.
 const HEADER: i64 = 0;
@@ -16,7 +18,6 @@ const DICTIONARY: i64 = 7;
 const DATA_V2: i64 = 8;
 /// The numbers of `DELTA_LENGTH_BYTE_ARRAY` and `DELTA_BYTE_ARRAY`.
 const WITH_LENGTHS: [u64; 2] = [6, 7];
-const DEEPEST: usize = 8;
 
 /// What the headers of a chunk's pages add up to.
 #[derive(Default)]
@@ -40,7 +41,7 @@ impl Pages {
         while at < end {
             file.seek(SeekFrom::Start(at)).ok()?;
             let (mut rest, mut numbers) = (file.by_ref().take(end - at), HashMap::new());
-            read_struct(&mut rest, HEADER, 0, &mut numbers)?;
+            read_numbers(&mut rest, HEADER, &mut numbers)?;
             let number = |part, id| u32::try_from(*numbers.get(&(part, id))?).ok().map(u64::from);
             let (unpacked, stored) = (number(HEADER, 2)?, number(HEADER, 3)?);
             let is_plain = chunk.compression() == Compression::UNCOMPRESSED;
@@ -61,48 +62,20 @@ impl Pages {
     }
 }
 
-/// Passes over a struct in Thrift's compact protocol, and notes the integers of its first two levels.
-fn read_struct(
+/// Notes the integers of a page's header and of its parts, by the part and their own id.
+fn read_numbers(
     input: &mut impl Read,
     part: i64,
-    depth: usize,
     numbers: &mut HashMap<(i64, i64), i64>,
 ) -> Option<()> {
-    let mut id = 0i64;
-    loop {
-        let (step, kind) = byte(input).map(|it| (it >> 4, it & 15))?;
-        if kind == 0 {
-            return Some(());
+    read_struct(input, &mut |input, id, kind| {
+        match (kind, id) {
+            (I32, 0..=DATA_V2) => drop(numbers.insert((part, id), signed(input)?)),
+            (STRUCT, DATA..=DATA_V2) if part == HEADER => read_numbers(input, id, numbers)?,
+            _ => skip_value(input, kind)?,
         }
-        id = if step == 0 { signed(input)? } else { id.checked_add(step.into())? };
-        match kind {
-            1 | 2 => {}
-            5 if depth < 2 && (0..=DATA_V2).contains(&id) => {
-                numbers.insert((part, id), signed(input)?);
-            }
-            12 if depth == 0 && (DATA..=DATA_V2).contains(&id) => {
-                read_struct(input, id, 1, numbers)?
-            }
-            _ => skip_value(input, kind, depth + 2)?,
-        }
-    }
-}
-
-fn skip_value(input: &mut impl Read, kind: u8, depth: usize) -> Option<()> {
-    match kind {
-        _ if depth > DEEPEST => None,
-        1..=3 => skip(input, 1),
-        4..=6 => varint(input).map(drop),
-        7 => skip(input, 8),
-        8 => varint(input).and_then(|length| skip(input, length)),
-        9 | 10 => {
-            let (count, kind) = byte(input).map(|it| (it >> 4, it & 15))?;
-            let count = if count == 15 { varint(input)? } else { count.into() };
-            (0..count).try_for_each(|_| skip_value(input, kind, depth + 1))
-        }
-        12 => read_struct(input, HEADER, depth, &mut HashMap::new()),
-        _ => None,
-    }
+        Some(())
+    })
 }
 
 /// There is nothing if `page` lists more lengths than it has values.
@@ -160,33 +133,4 @@ fn skip_deltas(input: &mut &[u8], in_part: u64, parts: u64, count: u64) -> Optio
         }
     }
     Some(())
-}
-
-fn bytes<const N: usize>(input: &mut impl Read) -> Option<[u8; N]> {
-    let mut bytes = [0; N];
-    input.read_exact(&mut bytes).ok().map(|()| bytes)
-}
-
-fn byte(input: &mut impl Read) -> Option<u8> {
-    bytes(input).map(|[byte]| byte)
-}
-
-fn skip(input: &mut impl Read, count: u64) -> Option<()> {
-    (io::copy(&mut input.take(count), &mut io::sink()).ok()? == count).then_some(())
-}
-
-fn varint(input: &mut impl Read) -> Option<u64> {
-    let mut number = 0;
-    for shift in (0..64).step_by(7) {
-        let byte = byte(input)?;
-        number |= u64::from(byte & 127) << shift;
-        if byte < 128 {
-            return Some(number);
-        }
-    }
-    None
-}
-
-fn signed(input: &mut impl Read) -> Option<i64> {
-    varint(input).map(|it| (it >> 1) as i64 ^ -((it & 1) as i64))
 }

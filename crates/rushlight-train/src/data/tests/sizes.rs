@@ -185,3 +185,35 @@ fn the_counts_in_parquets_pages_are_checked_before_they_are_allocated() {
         }
     }
 }
+
+/// A file with no rows, whose schema has `depth` groups called `name` in each other, around `leaves`
+/// texts. It is written by hand, since the writer would itself run out of stack.
+fn nested_parquet(depth: usize, name: &str, leaves: usize) -> Vec<u8> {
+    let varint = |number: usize| [0, 7, 14, 21].map(|at| (number >> at) as u8 | 128).into_iter();
+    let varint = |number| Vec::from_iter(varint(number).chain([0]));
+    let mut footer = [&[0x15, 2, 0x19, 0xfc], &varint(depth + leaves)[..]].concat();
+    for level in 1..=depth {
+        let children = varint(2 * if level < depth { 1 } else { leaves });
+        let name = [&varint(name.len()), name.as_bytes()].concat();
+        footer.extend([&[0x35, 0, 0x18], &name[..], &[0x15], &children, &[0]].concat());
+    }
+    footer.extend([0x15, 12, 0x25, 0, 0x18, 1, b'a', 0].repeat(leaves));
+    footer.extend([0x16, 0, 0x19, 0x0c, 0]);
+    [b"PAR1", &footer[..], &(footer.len() as u32).to_le_bytes(), b"PAR1"].concat()
+}
+
+#[test]
+fn parquets_schema_is_measured_before_it_is_built() {
+    let refusal = |file| read("a.parquet", file, Purpose::Language);
+    for depth in [129, 100_000] {
+        assert_refused(refusal(nested_parquet(depth, "a", 1)), "a.parquet: its columns are nested");
+    }
+    let file = nested_parquet(2, &"a".repeat(1 << 20), 10_000);
+    assert_refused(refusal(file), "a.parquet: the names of its columns");
+
+    let (opened, closed) = ("required group a {".repeat(127), "}".repeat(127));
+    let leaf = "optional binary text (UTF8);";
+    let schema = format!("message m {{ {leaf} {opened} {leaf} {closed} }}");
+    let file = parquet_of(&schema, &[(&["a"], &[1], &[0]), (&[], &[0], &[0])], &[], json!({}));
+    assert_eq!(read("a.parquet", file, Purpose::Language).unwrap(), json!(["a"]));
+}
