@@ -126,8 +126,9 @@ INLINE void fetch(Memory memory, const Arguments& args, const Maps& maps) {
                 fetch_tile(to, BOX_BYTES, maps.own(tile), top + 64 * group, BY_KEY ? kv_head : head, entry, filled);
             }
             // With one slot, the next block's tiles cannot set out for it before this block is done.
+            static_assert(!(PREFETCHES && BY_KEY), "only queries are prefetched");
             if (PREFETCHES && next.top != NOWHERE) EACH(group, GROUPS) EACH(tile, OWN_TILES) EACH(box, BOXES) {
-                prefetch_tile(maps.own(tile), 64 * box, next.top + 64 * group, BY_KEY ? next.kv_head : next.head, next.entry);
+                prefetch_tile(maps.own(tile), 64 * box, next.top + 64 * group, next.head, next.entry);
             }
             has_own = true;
         };
