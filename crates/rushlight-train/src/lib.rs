@@ -26,14 +26,19 @@ mod bench;
 mod data;
 mod errors;
 mod events;
+mod examples;
 mod feed;
 mod grading;
 mod inference;
 mod measures;
 mod memory;
+mod memory_plan;
 mod objective;
 pub mod objectives;
 mod order;
+#[doc(hidden)]
+pub mod parse;
+mod passes;
 mod preview;
 mod report;
 mod run_folder;
@@ -43,6 +48,7 @@ mod settings;
 mod speed;
 mod step;
 mod task;
+mod task_kind;
 mod trace_file;
 mod trainer;
 
@@ -52,24 +58,19 @@ pub use bench::{BenchReport, BenchSettings, bench_train};
 pub use bench::{SaveReport, TimerReport, bench_save, bench_timer};
 pub use data::{Columns, Reading, Record};
 pub use events::{Event, Metrics};
+pub use examples::{Content, Examples, PassRows, Piece, Unit};
 pub use inference::{EvalSettings, Prediction, evaluate, predict};
 pub use measures::{Confusion, Evaluation, LabelFigures, Measure};
-pub use memory::MemoryPlan;
-pub use objective::{
-    Content, Defaults, Examples, Loss, Objective, PassRows, Piece, Start, Trainable, Unit,
-    WholeStep,
-};
-pub use objectives::Task;
+pub use memory_plan::MemoryPlan;
+pub use objective::{Defaults, Loss, Objective, Reader, Start, Trainable, WholeStep};
 pub use preview::{Example, Preview, Span, preview, preview_among, preview_on};
 pub use report::{
     AnsweredPrompt, GradedAnswer, MemoryFigures, SpeedFigures, Status, Summary, compare_runs,
 };
-#[doc(hidden)]
-pub use settings::parse;
 pub use settings::{
     Bits, Computing, Conditions, Decay, Fitting, Grader, GraderFunction, Grading, Guidance, Habits,
     Precision, Sampling, Select, Shaping, TrainSettings, Warmup,
 };
 pub use speed::Speed;
-pub use task::Reader;
+pub use task_kind::Task;
 pub use trainer::{Ended, StoredRun, Trained, train, train_among, train_with};

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use rushlight::nn::Module;
 use rushlight::{DType, Draft, Result, Tensor, autocast, no_grad};
 
+use crate::passes::{Bounds, Division, Packer};
 use crate::step::InFlight;
-use crate::task::{Batch, Bounds, Division, Model, Packer, Set};
+use crate::task::{Batch, Model, Set};
 use crate::{Evaluation, Loss};
 
 /// What a model made of some rows.

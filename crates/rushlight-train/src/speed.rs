@@ -5,8 +5,6 @@ use std::time::{Duration, Instant};
 use rushlight::profile::{Section, Timer};
 use rushlight::{Device, Result, Stream};
 
-use crate::task::Work;
-
 const SECTION: &str = "step";
 
 /// The pace of a run's steps. Evaluation is left out, and so are the first steps, which compile,
@@ -27,6 +25,14 @@ pub struct Speed {
     pub filler: f64,
     /// The most memory that the device has held.
     pub peak_bytes: u64,
+}
+
+/// The tokens, or images, that are computed.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Work {
+    pub all: usize,
+    /// Those that are not filler.
+    pub real: usize,
 }
 
 pub(crate) struct Stopwatch {

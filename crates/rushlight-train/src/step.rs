@@ -5,38 +5,16 @@ use std::collections::VecDeque;
 use rushlight::comm::DataParallel;
 use rushlight::nn::{Module, Stateful};
 use rushlight::optim::{Accumulator, AdamW, LossScale};
-use rushlight::{
-    DType, Draft, Gradients, Readback, Result, Tensor, Variable, autocast, autocast_fp8, on_host,
-};
+use rushlight::{DType, Draft, Gradients, Readback, Result, Tensor, Variable, on_host};
 use serde::{Deserialize, Serialize};
 
-use crate::settings::Sharded;
+use crate::Loss;
+use crate::settings::{Sharded, Stepping};
 use crate::task::{Batch, Model, StepInput};
-use crate::{Loss, TrainSettings};
 
 /// How far the host may run ahead. Waiting for a result this old never leaves the device idle,
 /// and an interrupted run has few steps to finish.
 const MOST_IN_FLIGHT: usize = 4;
-
-/// The settings of a step.
-#[derive(Clone, Copy)]
-pub(crate) struct Stepping {
-    pub weight_decay: f64,
-    pub clip: f64,
-    pub dtype: DType,
-    pub is_fp8: bool,
-}
-
-impl Stepping {
-    pub fn of(settings: &TrainSettings, dtype: DType) -> Self {
-        let (weight_decay, clip) = (settings.shaping.weight_decay(), settings.shaping.clip());
-        Self { weight_decay, clip, dtype, is_fp8: settings.computing.is_fp8() }
-    }
-
-    pub fn in_precision<T>(self, record: impl FnOnce() -> T) -> T {
-        if self.is_fp8 { autocast_fp8(record) } else { autocast(self.dtype, record) }
-    }
-}
 
 /// What of the optimizer waits on the host.
 #[derive(Clone, Copy, Debug, Default, Deserialize, PartialEq, PartialOrd, Serialize)]

@@ -11,12 +11,9 @@ use crate::feed::Feed;
 use crate::memory::{Demand, Planned};
 use crate::objective::erased::{AnyObjective, erase};
 use crate::objectives::{Classify, ClassifyImages, ImageBatch, Language, even_tokens};
-use crate::settings::Sharded;
-use crate::step::Stepping;
-use crate::task::{
-    Bounds, Model, Packer, Set, Share, StepInput, check_fp8, check_rows, check_shape,
-    check_trainable, for_training, fp8_layers,
-};
+use crate::passes::{Bounds, Packer, Share, check_rows, check_shape};
+use crate::settings::{Sharded, Stepping};
+use crate::task::{Model, Set, StepInput, check_fp8, check_trainable, for_training, fp8_layers};
 use crate::{Examples, Loss, Objective, PassRows, Reader, Start, Unit, trace_file};
 
 /// Rows without end, all of one size.

@@ -11,8 +11,8 @@ use super::trial::{Test, Trial};
 use crate::data::Picked;
 use crate::errors::{F16_RANGE, invalid};
 use crate::grading::Judge;
+use crate::objective::Role;
 use crate::scorer::Scorer;
-use crate::task::Role;
 use crate::{Evaluation, Event, Task};
 
 /// Loads a model and scores the data as training would. With a grader, a language model also answers each

@@ -9,8 +9,9 @@ use serde_json::Value;
 
 use super::EvalSettings;
 use crate::errors::invalid;
+use crate::objective::Pretrained;
 use crate::scorer::Scorer;
-use crate::task::{Model, Pretrained, Set};
+use crate::task::{Model, Set};
 use crate::{Event, Guidance, StoredRun, Task};
 
 /// A model that is evaluated, with the run that made it.

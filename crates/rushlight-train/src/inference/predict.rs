@@ -13,8 +13,8 @@ use crate::Event;
 use crate::answer::Answer;
 use crate::data::Picked;
 use crate::errors::invalid;
+use crate::objective::Role;
 use crate::scorer::Scorer;
-use crate::task::Role;
 
 /// What a model makes of one input.
 #[derive(Clone, Debug)]

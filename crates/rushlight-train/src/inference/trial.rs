@@ -11,8 +11,10 @@ use super::origin::Origin;
 use crate::data::{Asked, HubName, Listing, Purpose, Sets, Source, Use, check_sources};
 use crate::errors::{invalid, require_positive};
 use crate::objective::erased::AnyObjective;
-use crate::task::{Model, Pretrained, Reader, Role, Set, check_rows};
-use crate::{Event, Task};
+use crate::objective::{Pretrained, Role};
+use crate::passes::check_rows;
+use crate::task::{Model, Set};
+use crate::{Event, Reader, Task};
 
 /// A model to evaluate or to predict with, and its data.
 pub(super) struct Test {

@@ -4,8 +4,8 @@ use rushlight::Device;
 use rushlight_models::{ModelConfig, Savings};
 use serde::{Deserialize, Serialize};
 
+use crate::passes::Division;
 use crate::step::OptimizerOnHost;
-use crate::task::Division;
 
 /// A tile's inner states have at most one element for so many bytes of the memory.
 const BYTES_FOR_A_TILED_ELEMENT: u64 = 64;

@@ -10,10 +10,11 @@ use rushlight_models::Room;
 
 use super::Demand;
 use super::choice::Choice;
+use crate::passes::{Bounds, Packer};
 use crate::scorer::Scorer;
 use crate::settings::Sharded;
 use crate::step::Stepper;
-use crate::task::{Bounds, Model, Packer};
+use crate::task::Model;
 
 /// The step that runs, and those whose batches wait for it.
 const FED_STEPS: u64 = 3;

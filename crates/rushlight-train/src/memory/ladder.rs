@@ -3,8 +3,8 @@
 use super::choice::Choice;
 use super::{Budget, Demand};
 use crate::Unit;
+use crate::passes::Division;
 use crate::step::OptimizerOnHost;
-use crate::task::Division;
 
 /// Passes of fewer tokens, or states, cost more time than recomputing saves.
 const EFFICIENT_TOKENS: usize = 2048;

@@ -17,12 +17,13 @@ use serde::{Deserialize, Serialize};
 pub(crate) use self::choice::Choice;
 use self::estimate::{Estimate, Extent, Sketch};
 use self::ladder::Ladder;
-pub use self::report::MemoryPlan;
 use self::report::Shortage;
 use crate::Unit;
-use crate::settings::Sharded;
-use crate::step::{OptimizerOnHost, Stepping};
-use crate::task::{Division, Model, Packer, Set, Share};
+use crate::memory_plan::MemoryPlan;
+use crate::passes::{Division, Packer, Share};
+use crate::settings::{Sharded, Stepping};
+use crate::step::OptimizerOnHost;
+use crate::task::{Model, Set};
 
 const ASSUMED_BYTES: u64 = rushlight::ASSUMED_MEMORY_BYTES as u64;
 /// One part in so many of the host's free memory is left to the rest of the system.

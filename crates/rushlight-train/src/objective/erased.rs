@@ -7,8 +7,8 @@ use rushlight::{Device, Result, StepOutput};
 use rushlight_models::ModelConfig;
 use serde_json::{Map, Value};
 
-use super::{Defaults, Examples, Loss, Objective, PassRows, Start, Trainable, WholeStep};
-use crate::{Evaluation, Measure, Reader};
+use super::{Defaults, Loss, Objective, Reader, Start, Trainable, WholeStep};
+use crate::{Evaluation, Examples, Measure, PassRows};
 
 pub(crate) trait AnyBatch: StepOutput + Any + Send {}
 

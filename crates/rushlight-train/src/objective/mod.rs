@@ -1,7 +1,8 @@
 //! What the trainer asks of a task: its data, its model, its loss and its measures.
 
 pub(crate) mod erased;
-mod examples;
+mod pretrained;
+mod reader;
 
 use std::any::Any;
 use std::ops::RangeInclusive;
@@ -15,12 +16,13 @@ use rushlight_models::{
 };
 use serde_json::{Map, Value};
 
-pub(crate) use self::examples::inputs_of;
-pub use self::examples::{Content, Examples, PassRows, Piece, Unit};
+pub(crate) use self::pretrained::{Preprocessor, Pretrained};
+pub use self::reader::Reader;
+pub(crate) use self::reader::Role;
 use crate::errors::invalid;
-use crate::step::Stepping;
-use crate::task::Packer;
-use crate::{Evaluation, Measure, Reader};
+use crate::passes::Packer;
+use crate::settings::Stepping;
+use crate::{Evaluation, Examples, Measure, PassRows};
 
 /// A task for [`train_with`](crate::train_with), which adds the split, the order, the optimizer,
 /// evaluation, the best weights, checkpoints, resuming and the report.

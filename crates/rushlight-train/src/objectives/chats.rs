@@ -80,7 +80,7 @@ mod tests {
 
     use super::*;
     use crate::data::STARTS;
-    use crate::task::{Bounds, Packer};
+    use crate::passes::{Bounds, Packer};
 
     #[test]
     fn filler_is_known_by_its_place_so_an_end_token_with_its_id_is_still_learned() {

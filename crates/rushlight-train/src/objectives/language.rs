@@ -8,7 +8,7 @@ use super::chats::Chats;
 use super::windows::Windows;
 use crate::data::Encoding;
 use crate::errors::invalid;
-use crate::task::check_rows;
+use crate::passes::check_rows;
 use crate::{Content, Defaults, Examples, Loss, Objective, PassRows, Reader, Start, Task, Unit};
 
 /// Long enough for a few paragraphs, and short enough for quick steps on a CPU.

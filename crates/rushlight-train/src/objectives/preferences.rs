@@ -16,7 +16,7 @@ use super::chats::Chats;
 use super::refining_defaults;
 use crate::data::{ID_BITS, SCORED, SECOND};
 use crate::errors::invalid;
-use crate::objective::inputs_of;
+use crate::examples::inputs_of;
 use crate::{Content, Defaults, Examples, PassRows, Reader, Task, Unit};
 
 /// The reference's log-probability of each answer, under a checksum of the answer and its prompt.

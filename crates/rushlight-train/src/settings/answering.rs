@@ -9,8 +9,8 @@ use rushlight_models::GenerateSettings;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::parse::{factor, non_negative, positive, probability, share};
 use crate::errors::{invalid, require_positive};
+use crate::parse::{factor, non_negative, positive, probability, share};
 
 /// How each next token is chosen, and where a text ends.
 #[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]

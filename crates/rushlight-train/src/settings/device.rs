@@ -5,7 +5,7 @@ use rushlight::nn::Lora;
 use rushlight::{DType, Device};
 use serde::{Deserialize, Serialize};
 
-use super::parse::{fraction, gigabytes, non_negative, positive};
+use crate::parse::{fraction, gigabytes, non_negative, positive};
 
 /// The ways to need less memory.
 #[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]

@@ -7,9 +7,9 @@ use rushlight::Result;
 use serde::{Deserialize, Serialize};
 
 use super::Bits;
-use super::parse::non_negative;
 use crate::Task;
 use crate::errors::invalid;
+use crate::parse::non_negative;
 
 /// What a model is held to: its reference, or a teacher.
 #[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]

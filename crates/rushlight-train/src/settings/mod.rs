@@ -8,6 +8,7 @@ mod answering;
 mod device;
 mod guidance;
 mod overlay;
+mod stepping;
 mod values;
 
 use std::path::{Path, PathBuf};
@@ -23,11 +24,11 @@ pub use self::answering::{Grader, GraderFunction, Grading, Sampling};
 pub use self::device::{Bits, Computing, Fitting, Precision};
 pub use self::guidance::Guidance;
 pub(crate) use self::overlay::{fill, is_unsaid};
-pub use self::values::parse;
-use self::values::parse::{fraction, non_negative, positive};
+pub(crate) use self::stepping::Stepping;
 pub use self::values::{Decay, Select, Warmup};
 use crate::Reading;
 use crate::errors::{invalid, require_positive};
+use crate::parse::{fraction, non_negative, positive};
 
 /// The settings of [`train`](crate::train). Start from [`TrainSettings::new`].
 #[derive(Args, Clone, Debug, Default, Deserialize, Serialize)]

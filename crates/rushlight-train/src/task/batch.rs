@@ -8,6 +8,8 @@ use serde_json::Value;
 
 use super::subset::Subset;
 use crate::objective::erased::{AnyBatch, AnyObjective};
+use crate::passes::pieces;
+use crate::speed::Work;
 use crate::{Examples, PassRows, Unit};
 
 /// Rows with the objective that makes their batches.
@@ -61,10 +63,7 @@ impl Set {
     /// A batch of the shape that a pass in `room` has. Only tokens have filler to make it of.
     pub fn batch_like(&self, room: Room, device: &Device) -> Result<Batch> {
         let rows = if self.unit() == Unit::Tokens { 0 } else { room.tokens.min(self.count()) };
-        self.batch(
-            &PassRows::new(super::packer::pieces(&**self, &Vec::from_iter(0..rows)), room),
-            device,
-        )
+        self.batch(&PassRows::new(pieces(&**self, &Vec::from_iter(0..rows)), room), device)
     }
 }
 
@@ -87,14 +86,6 @@ impl Batch {
         let own: usize = tensors.iter().map(|tensor| tensor.numel() * tensor.dtype().size()).sum();
         own.max(6 * self.work.all * size_of::<i64>()) as u64
     }
-}
-
-/// The tokens, or images, that are computed.
-#[derive(Clone, Copy, Default)]
-pub(crate) struct Work {
-    pub all: usize,
-    /// Those that are not filler.
-    pub real: usize,
 }
 
 /// The input of one optimizer step.

@@ -10,8 +10,9 @@ use rushlight::{DType, Device, Result, Tensor};
 use rushlight_models::{ModelCard, ModelConfig, ModelFiles, Tokenizer};
 use serde_json::{Value, json};
 
-use super::{Batch, Preprocessor};
+use super::Batch;
 use crate::errors::cannot;
+use crate::objective::Preprocessor;
 use crate::objective::erased::AnyObjective;
 use crate::run_folder::RunFolder;
 use crate::{Content, Loss, Start, Trainable};

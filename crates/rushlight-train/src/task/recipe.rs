@@ -4,11 +4,9 @@ use rushlight::nn::Lora;
 use rushlight::{DType, Device, Error, ErrorKind, Result};
 use rushlight_models::{Fp8Layers, ModelConfig};
 
-use crate::errors::{invalid, require_positive};
+use crate::errors::invalid;
 use crate::{Defaults, TrainSettings};
 
-/// Past this, even the ids would strain the host before the device could refuse their logits.
-const MOST_TOKENS_IN_A_BATCH: usize = 1 << 26;
 /// A new head needs some hundred steps, however few its examples are.
 const WANTED_STEPS: usize = 200;
 const FROM_SCRATCH_LR: f64 = 6e-4;
@@ -98,34 +96,6 @@ pub(crate) fn for_training(config: ModelConfig, lora: Option<&Lora>, dtype: DTyp
         Some(lora) => config.lora(lora.clone()).weights_dtype(dtype),
         None => config,
     }
-}
-
-/// Checks a batch's sizes against the model, and returns `seq`, or else as much of `default_seq` as
-/// the context holds.
-pub(crate) fn check_shape(
-    rows: usize,
-    seq: Option<usize>,
-    default_seq: usize,
-    config: &ModelConfig,
-) -> Result<usize> {
-    let context = config.context_length();
-    let seq = seq.unwrap_or(default_seq.min(context));
-    if seq > context {
-        return Err(invalid(format_args!(
-            "seq is {seq}, but the model's context holds {context} tokens; lower --seq to {context} or less"
-        )));
-    }
-    check_rows(rows, seq)?;
-    Ok(seq)
-}
-
-pub(crate) fn check_rows(rows: usize, seq: usize) -> Result<()> {
-    require_positive(&[("batch", rows), ("seq", seq)])?;
-    if rows.saturating_mul(seq) > MOST_TOKENS_IN_A_BATCH {
-        let message = format!("a batch of {rows} rows is too large for any device's memory");
-        return Err(Error::new(ErrorKind::OutOfMemory, message));
-    }
-    Ok(())
 }
 
 /// The frozen layers that a run holds in 8 bits, if it computes in fp8. `RUSHLIGHT_FP8_LAYERS=all` lets

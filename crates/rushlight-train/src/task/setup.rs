@@ -9,15 +9,14 @@ use rushlight_models::{ModelConfig, ModelFiles, ModelKind};
 use serde_json::json;
 
 use super::subset::Subset;
-use super::{
-    Preprocessor, Pretrained, Reader, Recipe, Role, Set, check_rows, check_trainable, for_training,
-    fp8_layers, split,
-};
+use super::{Recipe, Set, check_trainable, for_training, fp8_layers, split};
 use crate::data::{HubName, Listing, Prompt, Sets, Source, Summing, Use, check_sources};
 use crate::errors::{cannot, invalid};
 use crate::objective::erased::{AnyObjective, erase};
+use crate::objective::{Preprocessor, Pretrained, Role};
 use crate::objectives::Grpo;
-use crate::{Content, Event, Examples, Reading, Task, TrainSettings};
+use crate::passes::check_rows;
+use crate::{Content, Event, Examples, Reader, Reading, Task, TrainSettings};
 
 /// A run's data as its files hold it.
 pub(crate) struct Unsplit {

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 
 use super::Job;
 use crate::errors::invalid;
-use crate::task::Division;
+use crate::passes::Division;
 use crate::{Conditions, Guidance, Shaping, TrainSettings};
 
 pub(super) const VERSION: u64 = 2;

@@ -48,9 +48,10 @@ use crate::errors::invalid;
 use crate::memory::Choice;
 use crate::objective::erased::{AnyObjective, erase};
 use crate::order::Order;
+use crate::passes::{Packer, Share};
 use crate::report::Report;
 use crate::run_folder::RunFolder;
-use crate::task::{Model, Packer, Recipe, Set, Setup, Share, Unsplit, check_fp8};
+use crate::task::{Model, Recipe, Set, Setup, Unsplit, check_fp8};
 use crate::{Event, Metrics, Objective, Speed, Status, Summary, Task, TrainSettings, trace_file};
 
 const START_AGAIN: &str = "start again in another --out, with a lower --lr or sound weights";

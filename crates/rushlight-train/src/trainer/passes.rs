@@ -8,7 +8,8 @@ use rushlight_models::random::random;
 
 use super::Job;
 use crate::feed::Feed;
-use crate::step::{Stepper, Stepping};
+use crate::settings::Stepping;
+use crate::step::Stepper;
 use crate::task::StepInput;
 use crate::{Event, PassRows, Unit, WholeStep};
 

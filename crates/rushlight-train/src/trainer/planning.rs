@@ -9,9 +9,9 @@ use super::ranks::Ranks;
 use super::stored::StoredRun;
 use crate::memory::{Budget, Choice, Demand, Planned};
 use crate::order::Order;
-use crate::settings::Sharded;
-use crate::step::Stepping;
-use crate::task::{Bounds, Division, Model, Packer, Setup, Share, check_fp8};
+use crate::passes::{Bounds, Division, Packer, Share};
+use crate::settings::{Sharded, Stepping};
+use crate::task::{Model, Setup, check_fp8};
 use crate::{Event, MemoryPlan, Select, TrainSettings};
 
 /// A longer run is taken to use every size.

@@ -13,9 +13,9 @@ use serde_json::{Value, json};
 
 use crate::Habits;
 use crate::errors::invalid;
+use crate::passes::Share;
 use crate::scorer::Scores;
 use crate::settings::Sharded;
-use crate::task::Share;
 
 /// How often a rank tells the others that it is still at work.
 pub(super) const HEARTBEAT: Duration = Duration::from_millis(200);

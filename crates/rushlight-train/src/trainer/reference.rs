@@ -16,7 +16,7 @@ use super::{Job, divergence};
 use crate::Event;
 use crate::objectives::Preferences;
 use crate::run_folder::RunFolder;
-use crate::step::Stepping;
+use crate::settings::Stepping;
 use crate::task::Set;
 
 const TIME_BETWEEN_KEEPS: Duration = Duration::from_secs(120);

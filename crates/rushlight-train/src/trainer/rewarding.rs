@@ -8,7 +8,8 @@ use rushlight_models::random::random;
 use super::Job;
 use super::examiner::{Examiner, Haltable};
 use crate::objectives::{Prompts, Rollouts, is_even};
-use crate::task::{Batch, StepInput, Work};
+use crate::speed::Work;
+use crate::task::{Batch, StepInput};
 use crate::{Examples, GradedAnswer, Measure};
 
 /// Keeps the answers' random numbers apart from all others of the run's seed.

@@ -23,9 +23,10 @@ use crate::errors::invalid;
 use crate::feed::Feed;
 use crate::order::Order;
 use crate::run_folder::RunFolder;
-use crate::speed::Stopwatch;
-use crate::step::{InFlight, Outcome, Stepper, Stepping};
-use crate::task::{Set, StepInput, Work};
+use crate::settings::Stepping;
+use crate::speed::{Stopwatch, Work};
+use crate::step::{InFlight, Outcome, Stepper};
+use crate::task::{Set, StepInput};
 use crate::{Event, GradedAnswer, Metrics, Speed, Status};
 
 /// The first steps compile and tune, so they are waited for and left out of the steady speed.

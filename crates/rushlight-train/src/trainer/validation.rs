@@ -6,8 +6,9 @@ use rushlight::Result;
 
 use super::Job;
 use super::selection::PASSES_IN_A_STEP;
+use crate::passes::{Bounds, rows_in_a_group};
 use crate::scorer::{Scorer, Scores};
-use crate::task::{Bounds, Set, rows_in_a_group};
+use crate::task::Set;
 use crate::{Evaluation, Event};
 
 impl Job<'_> {

@@ -3,7 +3,7 @@
 use rushlight::comm::{Communicator, Handle, ReduceOp};
 use rushlight::{Result, Tensor};
 
-use crate::task::Work;
+use crate::speed::Work;
 
 /// What a rank says with each step. The sums come back with the step's result.
 pub(super) struct Ballot {

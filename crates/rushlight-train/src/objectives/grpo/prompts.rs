@@ -8,7 +8,7 @@ use xxhash_rust::xxh3::Xxh3;
 use super::Grpo;
 use crate::data::{Picked, Prompt};
 use crate::errors::invalid;
-use crate::task::check_rows;
+use crate::passes::check_rows;
 use crate::{Content, Event, Examples, Reader, Sampling, Task, Unit};
 
 /// Each needs the room of its longest possible answers.

@@ -1,12 +1,17 @@
 //! Splits a step's rows into passes by their tokens, in a few sizes that can be compiled ahead.
 
+mod shape;
+mod share;
+mod sizes;
+
 use std::cmp::Reverse;
 
 use rushlight_models::{ModelConfig, Room};
 use serde::{Deserialize, Serialize};
 
-use super::Share;
-use super::pass_sizes::{self, joined, sum};
+pub(crate) use self::shape::{check_rows, check_shape};
+pub(crate) use self::share::Share;
+use self::sizes::{joined, sum};
 use crate::{Examples, PassRows, Piece};
 
 /// Passes of more tokens buy little speed, unless the model is narrow.
@@ -131,14 +136,13 @@ impl Packer {
     /// For a run whose pieces may be of any length up to their needs, and are known only in their step.
     pub fn for_unknown_lengths(examples: &dyn Examples, bounds: Bounds) -> Self {
         let packer = Packer::unfitted(examples, bounds);
-        let most_tokens = pass_sizes::rounded(
-            largest_step(examples, bounds.batch).tokens.min(packer.most_tokens),
-        );
+        let most_tokens =
+            sizes::rounded(largest_step(examples, bounds.batch).tokens.min(packer.most_tokens));
         let needs = || (0..examples.count()).flat_map(|row| examples.needs(row));
         // A shorter answer leaves a smaller share of its piece to be scored.
         let share = needs().map(|it| it.scored as f64 / it.tokens as f64).fold(0.0, f64::max);
         let longest = needs().map(|need| need.tokens).max().unwrap_or(0);
-        let sizes = pass_sizes::doubling(most_tokens, HALVED_SIZES, longest, share);
+        let sizes = sizes::doubling(most_tokens, HALVED_SIZES, longest, share);
         Packer { sizes, most_tokens, updates_apart: true, ..packer }
     }
 
@@ -192,13 +196,13 @@ impl Packer {
         totals.sort_unstable_by_key(|&total| Reverse(total));
         let passed_over = if self.keeps_steps_whole { 0 } else { totals.len() / RARE_BATCHES };
         let usual_batch = totals.get(passed_over).copied().unwrap_or(0);
-        self.most_tokens = pass_sizes::rounded(usual_batch.min(self.most_tokens));
+        self.most_tokens = sizes::rounded(usual_batch.min(self.most_tokens));
         let room_for = |piece: Room| {
-            let tokens = pass_sizes::rounded(piece.tokens).max(self.most_tokens);
+            let tokens = sizes::rounded(piece.tokens).max(self.most_tokens);
             Room { tokens, scored: tokens }
         };
         let passes = sample.iter().flat_map(|pieces| first_fit(pieces, room_for));
-        self.sizes = pass_sizes::choose(passes.map(|pass| need(&pass)), largest, most_sizes);
+        self.sizes = sizes::choose(passes.map(|pass| need(&pass)), largest, most_sizes);
         self
     }
 
@@ -294,7 +298,7 @@ fn need(pass: &PassRows) -> Room {
     sum(pass.pieces.iter().map(|piece| piece.need))
 }
 
-pub(super) fn pieces(examples: &dyn Examples, rows: &[usize]) -> Vec<Piece> {
+pub(crate) fn pieces(examples: &dyn Examples, rows: &[usize]) -> Vec<Piece> {
     let of_row = |&row: &usize| {
         examples.needs(row).into_iter().enumerate().map(move |(part, need)| Piece {
             row,

@@ -5,8 +5,8 @@ use rushlight_models::{
     ImagePreprocessor, InputFiles, ModelConfig, ModelFiles, ModelKind, Tokenizer,
 };
 
-use super::check_shape;
 use crate::errors::invalid;
+use crate::passes::check_shape;
 use crate::{Reading, Task};
 
 /// What turns a file's content into a model's input.

@@ -28,7 +28,7 @@ pub struct Reader<'a> {
     pub(crate) on_event: &'a mut dyn FnMut(Event<'_>),
     /// Rows in a batch, if that is given.
     pub(crate) batch: Option<usize>,
-    pub(super) role: Role,
+    pub(crate) role: Role,
     /// What was opened to find the task. A pipe can be opened only once.
     pub(crate) opened: Option<Source>,
     /// The chats or completions that were read, whose prompts a run may answer.
@@ -36,7 +36,7 @@ pub struct Reader<'a> {
     /// That of the training data, once it is known.
     pub(crate) task: Option<Task>,
     /// Of the tables that were read as they stand.
-    pub(super) checksum: Option<u64>,
+    pub(crate) checksum: Option<u64>,
 }
 
 impl<'a> Reader<'a> {
@@ -150,7 +150,7 @@ impl<'a> Reader<'a> {
     }
 
     /// The task that follows from the settings, the model and the columns of the training data.
-    pub(super) fn find_task(&mut self) -> Result<Task> {
+    pub(crate) fn find_task(&mut self) -> Result<Task> {
         if let Some(task) = self.task {
             return Ok(task);
         }
