@@ -1,6 +1,6 @@
 use std::fs;
 
-use rushlight_models::testing::{save_png, save_tiny_resnet};
+use rushlight_models::testing::{save_png, save_tiny_resnet, save_tiny_vit};
 use serde_json::Value;
 
 use crate::Sandbox;
@@ -51,6 +51,22 @@ fn an_image_classifier_learns_its_folders_and_predicts_in_sorted_order() {
         .map(|key| Vec::from_iter(lines.iter().map(|line| line[key].as_str().unwrap())));
     assert_eq!(labels, [&["blue"; 4][..], &["red"; 5]].concat());
     assert!(paths.is_sorted() && paths[8].ends_with("4.png"), "{paths:?}");
+}
+
+#[test]
+fn a_resnet_has_its_own_rate_unless_its_run_began_with_another() {
+    let rate = |flags: &[&str]| {
+        let sandbox = with_photos();
+        save_tiny_vit(&sandbox.path("vit"));
+        for flags in flags {
+            let common = "--data photos --out run --steps 1 --warmup 0 --device cpu";
+            sandbox.run(&format!("train {common} {flags}")).succeeds();
+        }
+        sandbox.metrics().pop().unwrap()["lr"].as_f64().unwrap()
+    };
+    assert_eq!(rate(&["--model resnet"]), 5e-4);
+    assert_eq!(rate(&["--model vit"]), 1e-4);
+    assert_eq!(rate(&["--model resnet --lr 1e-4", "--model resnet --resume"]), 1e-4);
 }
 
 #[test]

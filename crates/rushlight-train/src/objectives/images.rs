@@ -159,8 +159,11 @@ impl Objective for ClassifyImages {
         Ok(predict_class(&data.names, outputs, self.top_k))
     }
 
-    fn defaults(&self, _: Option<&ModelConfig>) -> Defaults {
-        Defaults { lr: 1e-4, ..Defaults::default() }
+    fn defaults(&self, config: Option<&ModelConfig>) -> Defaults {
+        // Batch norm leaves the scale of a ResNet's weights free, and in some it is too large for
+        // a ViT's rate to move them.
+        let is_resnet = config.is_some_and(|it| it.describe()["model_type"] == "resnet");
+        Defaults { lr: if is_resnet { 5e-4 } else { 1e-4 }, ..Defaults::default() }
     }
 }
 
