@@ -40,7 +40,11 @@ impl SchemaSize {
         let length = u32::from_le_bytes(thrift::bytes(file)?);
         file.seek(SeekFrom::End(-TAIL_BYTES - i64::from(length))).ok()?;
         thrift::read_struct(file, &mut |input, id, kind| match (id, kind) {
-            (SCHEMA, LIST) => self.measure_elements(input),
+            (SCHEMA, LIST) => {
+                self.measure_elements(input);
+                // The rest is mostly row groups, and `parquet` passes over any second schema.
+                None
+            }
             _ => thrift::skip_value(input, kind),
         })
     }

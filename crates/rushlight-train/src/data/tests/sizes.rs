@@ -189,8 +189,7 @@ fn the_counts_in_parquets_pages_are_checked_before_they_are_allocated() {
 /// A file with no rows, whose schema has `depth` groups called `name` in each other, around `leaves`
 /// texts. It is written by hand, since the writer would itself run out of stack.
 fn nested_parquet(depth: usize, name: &str, leaves: usize) -> Vec<u8> {
-    let varint = |number: usize| [0, 7, 14, 21].map(|at| (number >> at) as u8 | 128).into_iter();
-    let varint = |number| Vec::from_iter(varint(number).chain([0]));
+    let varint = |it: usize| vec![it as u8 | 128, (it >> 7) as u8 | 128, (it >> 14) as u8];
     let mut footer = [&[0x15, 2, 0x19, 0xfc], &varint(depth + leaves)[..]].concat();
     for level in 1..=depth {
         let children = varint(2 * if level < depth { 1 } else { leaves });
