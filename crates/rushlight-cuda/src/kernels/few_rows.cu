@@ -70,18 +70,7 @@ template <class P> struct Packed {
     INLINE Words<16> factors(int half, const float* meanings) const {
         // The shuffle stays within the four threads of an output, and asks the one that has this block's scale.
         const float own = __shfl_sync(WHOLE_WARP, scale, half / 2, 4);
-        Words<16> pairs;
-        EACH(i, 4) {
-            // Each byte becomes its code's offset in the table, whose 16 floats lie in 16 banks. Either shift puts a
-            // code at the bits 2 to 5, which is four times the code. The selector 0x4440 then picks one byte and fills
-            // up with zeros.
-            const u32 word = codes[half / 2].word[i / 2], offsets = (half % 2 == 0 ? word >> 2 : word << 2) & 0x3c3c3c3cu;
-            const auto value = [&](int byte) {
-                return round_to<typename P::Stored>(*(const float*)((const u8*)meanings + __byte_perm(offsets, 0, 0x4440 + byte)) * own);
-            };
-            pairs.word[i] = pair_of(value(i % 2 * 2), value(i % 2 * 2 + 1));
-        }
-        return pairs;
+        return decode_eight<typename P::Stored>(codes[half / 2], half % 2, meanings, own);
     }
 };
 

@@ -5,7 +5,7 @@ use rushlight_ir::library::{Call, Library, PackedProduct, Role};
 use rushlight_ir::plan::{Action, Matmul, Matrix, Place};
 
 use super::addressing::WIDEST_ACCESS;
-use super::{Gpu, MACHINE, SCALAR, Source, WARP_PRODUCT};
+use super::{FOUR_BITS, Gpu, MACHINE, PAIR, SCALAR, Source, WARP_PRODUCT};
 
 const WARPS: usize = 8;
 /// The inputs that a warp takes at a time.
@@ -208,8 +208,7 @@ pub(crate) fn few_rows(
     ]);
     Source {
         name,
-        code: [MACHINE, SCALAR, &constants, include_str!("pair.cuh"), WARP_PRODUCT, &entry]
-            .join("\n"),
+        code: [MACHINE, SCALAR, &constants, PAIR, FOUR_BITS, WARP_PRODUCT, &entry].join("\n"),
         grid: [first as u32, 1, 1],
         block: [32 * WARPS as u32, 1, 1],
         shared_bytes: (WARPS * of_warp.max().unwrap_or(0) * size_of::<f32>()) as u32,

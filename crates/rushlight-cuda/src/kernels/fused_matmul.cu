@@ -67,16 +67,7 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
         for (u32 step = 0; step < STEPS; ++step, ring.advance()) {
             const u64 a = factor_at(memory.a(ring.stage) + half * 64 * LINE), b = factor_at(memory.b(ring.stage));
             wait_for(memory.filled(ring.stage), ring.parity);
-            begin_products();
-            EACH(i, DEPTH / 16) {
-                // Sixteen terms further on is sixteen lines down if b is by row, and otherwise 32 bytes along each
-                // line.
-                const u64 left = b + (B_BY_ROW ? LINE : 2) * i, right = left + 2 * B_PART_BYTES / 16;
-                // A wider instruction would not fit the registers that a thread starts with.
-                start_product<128, B_BY_ROW>(sums, a + 2 * i, left, step + i > 0);
-                start_product<128, B_BY_ROW>(sums + 64, a + 2 * i, right, step + i > 0);
-            }
-            end_products();
+            start_wide_batch<B_BY_ROW>(sums, a, b, step);
             wait_for_products<0>();
             settle(sums);
             // Both blocks copy into this stage, so each warp tells both that it is done with it.

@@ -43,6 +43,8 @@ pub(crate) const LIMITS: Limits = Limits {
 /// What every source starts with.
 pub(crate) const MACHINE: &str = include_str!("machine.cuh");
 pub(crate) const SCALAR: &str = include_str!("scalar.cuh");
+const PAIR: &str = include_str!("pair.cuh");
+const FOUR_BITS: &str = include_str!("four_bits.cuh");
 const WARP_PRODUCT: &str = include_str!("warp_product.cuh");
 const HOPPER: &str = concat!(include_str!("hopper.cuh"), include_str!("tensor_cores.cuh"));
 
@@ -84,7 +86,7 @@ pub(crate) struct Gpu {
 
 /// `definitions` of `T`, `IS_BF16` and `THREADS`, and after them `squares.cuh` with all that it needs.
 fn with_squares(definitions: String) -> String {
-    [&definitions, include_str!("pair.cuh"), WARP_PRODUCT, include_str!("squares.cuh")].join("\n")
+    [&definitions, PAIR, WARP_PRODUCT, include_str!("squares.cuh")].join("\n")
 }
 
 /// Defines a C constant for each pair of a declaration and a value.

@@ -56,8 +56,8 @@ template <u32 HEIGHT, u32 WIDTH> struct alignas(16) Tile {
     }
 
     // Each takes the square at a row and a column of the tile. The name says which index of the factor the rows are.
-    // Lanes `8 q` to `8 q + 7` name the lines of the quarter that goes to `pairs[q]`. A left factor runs through its
-    // rows first and then its terms. Two right ones run through their terms first and then their columns.
+    // The quarters of a left factor run through its rows first and then its terms. Those of two right ones run through
+    // their terms first and then their columns.
     INLINE Factor left_by_rows(u32 row, u32 col) const { return load<false>(row + lane() % 16, col + lane() / 16 * 8); }
     INLINE Factor left_by_terms(u32 row, u32 col) const { return load<true>(row + lane() % 8 + lane() / 16 * 8, col + lane() / 8 % 2 * 8); }
     INLINE Factor right_by_columns(u32 row, u32 col) const { return load<false>(row + lane() % 8 + lane() / 16 * 8, col + lane() / 8 % 2 * 8); }
@@ -77,14 +77,8 @@ template <u32 HEIGHT, u32 WIDTH> struct alignas(16) Tile {
     INLINE u32 address(u32 row, u32 col) const { return (u32)__cvta_generic_to_shared(&at[row][col]); }
 
     template <bool TRANSPOSES> INLINE Factor load(u32 row, u32 col) const {
-        Factor f;
-        if constexpr (TRANSPOSES) {
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3]) : "r"(address(row, col)) : "memory");
-        } else {
-            asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                         : "=r"(f.pairs[0]), "=r"(f.pairs[1]), "=r"(f.pairs[2]), "=r"(f.pairs[3]) : "r"(address(row, col)) : "memory");
-        }
-        return f;
+        Factor factor;
+        load_square<TRANSPOSES>(factor.pairs, address(row, col));
+        return factor;
     }
 };

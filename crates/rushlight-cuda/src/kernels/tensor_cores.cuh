@@ -65,3 +65,16 @@ template <int PENDING> INLINE void wait_for_products() {
 // once it has started, and does not know that the wait concerns them.
 template <int COUNT> INLINE void settle(float (&sums)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+f"(sums[i])::"memory"); }
 template <int COUNT> INLINE void settle(u32 (&pairs)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+r"(pairs[i])::"memory"); }
+
+// Starts a batch of 64 x 64 by 64 x 256, where b lies in four boxes of 64 lines.
+template <int B_BY_ROW> INLINE void start_wide_batch(float (&sums)[128], u64 a, u64 b, u32 batches_before) {
+    begin_products();
+    EACH(i, 4) {
+        // Sixteen terms further on is sixteen lines down if b is by row, and otherwise 32 bytes along each line.
+        const u64 left = b + (B_BY_ROW ? LINE : 2) * i, right = left + 2 * 64 * LINE / 16;
+        // A wider instruction would not fit the registers that a thread starts with.
+        start_product<128, B_BY_ROW>(sums, a + 2 * i, left, batches_before + i > 0);
+        start_product<128, B_BY_ROW>(sums + 64, a + 2 * i, right, batches_before + i > 0);
+    }
+    end_products();
+}

@@ -23,3 +23,15 @@ INLINE void add_product(float (&sums)[4], const u32* a, const u32* b) {
     }
 #endif
 }
+
+// Reads a 16 x 16 factor from shared memory. Lanes `8 q` to `8 q + 7` give the addresses of the lines of the 8 x 8
+// quarter that goes to word `q`.
+template <bool TRANSPOSES> INLINE void load_square(u32 (&to)[4], u32 address) {
+    if constexpr (TRANSPOSES) {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+    } else {
+        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+    }
+}

@@ -61,7 +61,7 @@ fn code(name: &str, threads: usize, problem: &AttentionProblem, body: &[&str]) -
         MACHINE,
         SCALAR,
         &common,
-        include_str!("../pair.cuh"),
+        super::PAIR,
         include_str!("arguments.cuh"),
         include_str!("common.cuh"),
     ];

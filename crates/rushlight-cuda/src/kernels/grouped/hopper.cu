@@ -69,15 +69,7 @@ INLINE void multiply_half(Memory memory, Cursor cursor, u32 half, Bits* output) 
         for (u32 step = 0; step < STEPS; ++step, ring.advance()) {
             const u64 a = factor_at(memory.left(ring.stage) + half * 64 * LINE), b = factor_at(memory.right(ring.stage));
             wait_for(memory.filled(ring.stage), ring.parity);
-            begin_products();
-            EACH(i, DEPTH / 16) {
-                // Sixteen terms further on is sixteen lines down in a turned weight, and otherwise 32 bytes along each
-                // line.
-                const u64 first = b + (IS_TURNED ? LINE : 2) * i;
-                start_product<128, IS_TURNED>(sums, a + 2 * i, first, step + i > 0);
-                start_product<128, IS_TURNED>(sums + 64, a + 2 * i, first + 2 * PART_BYTES / 16, step + i > 0);
-            }
-            end_products();
+            start_wide_batch<IS_TURNED>(sums, a, b, step);
             // This step's products run on while the next are started, so only the stage before is free.
             wait_for_products<1>();
             if (step > 0) release((ring.stage + STAGES - 1) % STAGES);

@@ -50,18 +50,7 @@ struct Codes {
     INLINE void decode(Right& tile, const float* meanings, const float* scale_meanings) const {
         EACH(i, COUNT) EACH(half, 2) {
             const float scale = scales[i].value(scale_meanings);
-            Words<16> values;
-            EACH(pair, 4) {
-                // Each byte becomes its code's offset in the table, whose 16 floats lie in 16 banks. Either shift puts
-                // a code at the bits 2 to 5, which is four times the code. The selector 0x4440 then picks one byte and
-                // fills up with zeros.
-                const u32 word = bytes[i].word[pair / 2], offsets = (half == 0 ? word >> 2 : word << 2) & 0x3c3c3c3cu;
-                const auto value = [&](int byte) {
-                    return round_to<Stored>(*(const float*)((const u8*)meanings + __byte_perm(offsets, 0, 0x4440 + byte)) * scale);
-                };
-                values.word[pair] = pair_of(value(pair % 2 * 2), value(pair % 2 * 2 + 1));
-            }
-            tile.run(line(i), block_start() + half * BLOCK / 2 + within_half()) = values;
+            tile.run(line(i), block_start() + half * BLOCK / 2 + within_half()) = decode_eight<Stored>(bytes[i], half, meanings, scale);
         }
     }
 };

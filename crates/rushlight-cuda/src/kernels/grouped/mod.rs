@@ -4,7 +4,7 @@
 use rushlight_ir::DType;
 use rushlight_ir::library::{GroupedOuter, GroupedProduct};
 
-use super::{Gpu, HOPPER, MACHINE, SCALAR, Source, constants, with_squares};
+use super::{FOUR_BITS, Gpu, HOPPER, MACHINE, PAIR, SCALAR, Source, constants, with_squares};
 
 /// The terms in a stage of `mma.cu`.
 const DEPTH: usize = 64;
@@ -137,13 +137,12 @@ impl Grouped {
             Method::Plain => sizes,
             Method::Mma => {
                 let warps_down = (tile_rows / 16).min(if tile_cols == 16 { 4 } else { 2 });
-                with_squares(
-                    sizes + &constants(&[("u32 STAGES", stages), ("u32 WARPS_DOWN", warps_down)]),
-                )
+                let ring = constants(&[("u32 STAGES", stages), ("u32 WARPS_DOWN", warps_down)]);
+                with_squares(sizes + &ring) + FOUR_BITS
             }
             Method::Hopper => {
                 let factors = format!("#define FACTORS \"{dtype}.{dtype}\"");
-                [&sizes, &factors, include_str!("../pair.cuh"), HOPPER].join("\n")
+                [&sizes, &factors, PAIR, HOPPER].join("\n")
             }
         };
         let name = format!("grouped_{word}_{}x{outputs}", self.height.unwrap_or(inputs));

@@ -55,25 +55,20 @@ struct Tile {
         return (chunk(row, number) ^ step % 4 * 32) + step / 4 * 128 + 16 * block * PITCH;
     }
 
-    // A left factor, whose rows are the tile's. Lanes `8 q` to `8 q + 7` name the rows of the quarter that goes to word
-    // `q`, and here the quarters go down first and then across.
-    INLINE void load_rows(u32 (&a)[4], u32 block, u32 step) const { load(a, in_square(lane() % 16, lane() / 16, block, step)); }
+    // A left factor, whose rows are the tile's. The quarters go down first and then across.
+    INLINE void load_rows(u32 (&a)[4], u32 block, u32 step) const {
+        load_square<false>(a, in_square(lane() % 16, lane() / 16, block, step));
+    }
 
     // Two right factors, whose columns are the tile's rows. The quarters go across first, so that each factor has two
     // neighbouring words.
     INLINE void load_columns(u32 (&b)[4], u32 block, u32 step) const {
-        load(b, in_square(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2, block, step));
+        load_square<false>(b, in_square(lane() % 8 + lane() / 16 * 8, lane() / 8 % 2, block, step));
     }
 
     // Two right factors, whose rows are the tile's. Their terms run down the tile, so the quarters go down first and
     // each is transposed.
     INLINE void load_terms(u32 (&b)[4], u32 block, u32 step) const {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(b[0]), "=r"(b[1]), "=r"(b[2]), "=r"(b[3]) : "r"(in_square(lane() % 16, lane() / 16, block, step)) : "memory");
-    }
-
-    static INLINE void load(u32 (&to)[4], u32 address) {
-        asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "r"(address) : "memory");
+        load_square<true>(b, in_square(lane() % 16, lane() / 16, block, step));
     }
 };
