@@ -92,14 +92,14 @@ def _file(source: Any, stem: Path, trains: bool) -> str:
     if isinstance(source, Mapping | bytes) or not isinstance(source, Iterable):
         kind = type(source).__name__
         raise UsageError(
-            f"{stem.name} is a {kind}; give a path, or a list with a dict for each row"
+            f"{stem.name} has the type {kind}; give a path, or a list with a dict for each row"
         )
     with open(f"{stem}.jsonl", "w", encoding="ascii") as file:
         for number, row in enumerate(source, 1):
             is_chat = _is_chat(row)
             try:
                 if not is_chat and not isinstance(row, Mapping):
-                    raise TypeError(f"it is a {type(row).__name__}, and not a dict of columns")
+                    raise TypeError(f"its type is {type(row).__name__}; give a dict of columns")
                 print(json.dumps(_plain({"messages": row} if is_chat else row)), file=file)
             except TypeError as error:
                 raise UsageError(f"{stem.name}, row {number}: {error}") from None

@@ -77,8 +77,11 @@ def _words(name: str, value: Any, known: list[str]) -> list[str]:
     flag = name.replace("_", "-")
     if flag not in known:
         similar = difflib.get_close_matches(flag, known, 1)
-        advice = "".join(f"; did you mean {it.replace('-', '_')}?" for it in similar)
-        raise UsageError(f"there is no keyword {name}{advice}")
+        if similar:
+            advice = f"did you mean {similar[0].replace('-', '_')}?"
+        else:
+            advice = f"the keywords are {', '.join(sorted(known)).replace('-', '_')}"
+        raise UsageError(f"there is no keyword {name}; {advice}")
     value = value.tolist() if hasattr(value, "tolist") else value
     if value is False:
         return [f"--no-{flag}"] if f"no-{flag}" in known else []

@@ -156,6 +156,7 @@ fn parse(arguments: Vec<OsString>) -> std::result::Result<Command, Unparsed> {
         .map_err(|problem| Unparsed::Mistake(format!("error: {problem}")))?;
     let parsed = cli().try_get_matches_from(arguments).and_then(|it| Cli::from_arg_matches(&it));
     parsed.map(|cli| cli.command).map_err(|error| {
+        let error = train_flags::explain_missing_rank(error);
         let text = error.to_string().trim_end().to_owned();
         if error.use_stderr() { Unparsed::Mistake(text) } else { Unparsed::Help(text) }
     })

@@ -259,8 +259,16 @@ impl Source {
     fn open(path: &Path, on_download: Option<OnDownload>) -> Result<Self> {
         let id = path.to_str().filter(|id| !path.exists() && hub::is_repository_id(id));
         if let (Some(id), Some(on_download)) = (id, on_download) {
-            let hub = Some(HubRepo::open(id, on_download)?);
-            return Ok(Self { name: path.to_owned(), checkpoint: None, hub });
+            let hub = HubRepo::open(id, on_download).map_err(|error| {
+                // A slip in `runs/chat` has the form of a hub id.
+                if !path.parent().is_some_and(Path::is_dir) {
+                    return error;
+                }
+                let first =
+                    "there is no such folder; check the path. It was also tried as a hub id";
+                Error::new(error.kind(), format!("cannot read {id}: {first}: {error}"))
+            })?;
+            return Ok(Self { name: path.to_owned(), checkpoint: None, hub: Some(hub) });
         }
         let is_model = [CONFIG, ADAPTER_CONFIG].iter().any(|file| path.join(file).exists());
         if !is_model && let Some((name, weights)) = run_files::resolve(path)? {

@@ -75,15 +75,16 @@ fn show(preview: Preview) -> Result<()> {
             String::from_iter(example.spans.iter().map(marked))
         ))?;
     }
-    let [rows, scored, trained, held_out] =
-        [rows, scored, train_scored, validation_scored].map(|count| HumanCount(count as u64));
+    let rows = format!("{} {}", HumanCount(rows as u64), if rows == 1 { "row" } else { "rows" });
+    let [scored, trained, held_out] =
+        [scored, train_scored, validation_scored].map(|count| HumanCount(count as u64));
     let holds = match labels.len() {
         0 => format!("{scored} scored {scored_noun}"),
         count @ ..=SHOWN_LABELS => format!("{count} labels: {}", labels.join(", ")),
         count => format!("{count} labels"),
     };
     output::result(format_args!(
-        "---\n{rows} rows with {holds}.\n{trained} {scored_noun} to train on, and {held_out} for validation.\nWhat stands in ⟦ ⟧ is scored. Nothing was trained."
+        "---\n{rows} with {holds}.\n{trained} {scored_noun} to train on, and {held_out} for validation.\nWhat stands in ⟦ ⟧ is scored. Nothing was trained."
     ))
 }
 

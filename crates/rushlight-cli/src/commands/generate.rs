@@ -46,6 +46,9 @@ impl Flags {
 
 pub fn run(flags: &Flags) -> Result<()> {
     let unloaded = Unloaded::open(&flags.model, &flags.device, flags.chat)?;
+    if !flags.chat && unloaded.tokenizer.has_chat_template() {
+        output::note("continuing the prompt as plain text; add --chat to have it answered");
+    }
     let prompt = flags.prompt(&unloaded.tokenizer)?;
     let writer = unloaded
         .load(flags.writing.over(GenerateSettings::default()), &flags.writing.sampling.stop)?;

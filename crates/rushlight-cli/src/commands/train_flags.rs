@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 
 use clap::builder::Resettable::Reset;
+use clap::error::{ContextKind, ContextValue};
 use clap::{Arg, ArgGroup, Args};
 use rushlight::comm::Communicator;
 use rushlight::{Device, Result};
@@ -18,6 +19,18 @@ const HAS_COMMAND: &str = "has_command";
 
 fn needs_rank(flag: Arg) -> Arg {
     flag.requires(Reset).requires(HAS_RANK)
+}
+
+/// Clap would only list `--lora` as missing.
+pub fn explain_missing_rank(mut error: clap::Error) -> clap::Error {
+    if let Some(ContextValue::Strings(missing)) = error.get(ContextKind::InvalidArg)
+        && missing.iter().any(|flags| flags.contains("--lora "))
+    {
+        let tip = "--bits, --no-merge and the --lora-* flags are for training an adapter on frozen \
+                   weights; add --lora 16";
+        error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
+    }
+    error
 }
 
 #[derive(Args)]

@@ -269,3 +269,13 @@ fn a_run_keeps_the_date_that_its_template_wrote() {
     on("2020-02-03", "--no-sample").succeeds();
     assert_resumes_exactly(&sandbox, &format!("{TRAIN} --no-sample"));
 }
+
+#[test]
+fn generate_points_a_chat_model_to_its_template() {
+    let sandbox = with_plain_template();
+    for (flags, is_told) in [("llama", true), ("llama --chat", false), ("tiny", false)] {
+        let command = format!("generate --prompt q --max-tokens 1 --device cpu --model {flags}");
+        let ran = sandbox.run(&command).succeeds();
+        assert_eq!(ran.stderr.contains("add --chat"), is_told, "{ran:?}");
+    }
+}

@@ -138,3 +138,17 @@ fn rows_of_several_sets_are_not_mixed() {
     sandbox.write("a.csv", "prompt,response,split\nq,a,test\nr,b,test\n");
     dry_run(&sandbox, "a.csv", "").succeeds();
 }
+
+#[test]
+fn half_of_a_pair_and_chats_for_an_encoder_are_named_as_such() {
+    let sandbox = with_plain_template();
+    sandbox.write("a.csv", "prompt,chosen,rejcted\nq,a,b\n");
+    dry_run(&sandbox, "a.csv", "").fails(&["need both", "--negative-column", "\"rejcted\""]);
+    dry_run(&sandbox, "a.csv", "--response-column chosen --negative-column rejcted").succeeds();
+
+    save_tiny_bert(&sandbox.path("bert"), json!({}));
+    sandbox.write("a.jsonl", json!({"messages": [{"role": "user", "content": "q"}]}).to_string());
+    sandbox
+        .run("train --model bert --data a.jsonl --dry-run")
+        .fails(&["\"messages\" holds chats", "give a language model"]);
+}

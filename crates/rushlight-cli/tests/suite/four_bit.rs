@@ -29,9 +29,11 @@ fn a_run_in_four_bits_resumes_exactly_and_its_results_agree() {
 #[test]
 fn four_bits_need_lora_and_cannot_join_a_run_midway() {
     let sandbox = Sandbox::new();
-    for (flags, phrase) in
-        [("--bits 4", "--lora"), ("--no-merge", "--lora"), ("--lora 2 --bits 8", "--bits")]
-    {
+    for (flags, phrase) in [
+        ("--bits 4", "add --lora 16"),
+        ("--no-merge", "add --lora 16"),
+        ("--lora 2 --bits 8", "--bits"),
+    ] {
         assert_wrong_usage(&sandbox.run(&format!("{TRAIN} {flags}")), phrase);
     }
     sandbox.run(&format!("{TRAIN} --bits 4 --resume")).fails(&["frozen", "--lora"]);

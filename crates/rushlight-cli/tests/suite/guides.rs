@@ -10,7 +10,8 @@ use crate::{Ran, Sandbox};
 
 const ROOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
 /// The commands that start with these are other programs', and are not run.
-const OTHERS: [&str; 5] = ["cargo install", "cargo test", "llama-cli", "ollama", "pip install"];
+const OTHERS: [&str; 6] =
+    ["cargo install", "cargo test", "llama-cli", "ollama", "pip install", "python3 -m venv"];
 
 /// A clone's sample data, and a tiny model in a folder of each hub id that the pages name.
 fn like_a_clone() -> Sandbox {

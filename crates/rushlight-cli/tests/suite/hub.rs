@@ -356,3 +356,13 @@ fn downloads_go_through_the_proxy_that_the_variables_choose() {
     assert_eq!(blocked.state.lock().unwrap().requests, 0);
     Ran::from(eval("third").env("no_proxy", "127.0.0.1")).fails(&["status 401"]);
 }
+
+#[test]
+fn a_slip_in_a_local_path_is_named_and_a_folder_hides_no_owner() {
+    let hub = MockHub::start(Behaviour::Serves);
+    for folder in ["runs", "test"] {
+        fs::create_dir(hub.sandbox.path(folder)).unwrap();
+    }
+    Ran::from(&mut hub.eval("runs/caht")).fails(&["runs/caht: there is no such folder"]);
+    hub.assert_scores_as_the_folder(&mut hub.eval("test/tiny"));
+}

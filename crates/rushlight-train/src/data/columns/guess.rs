@@ -111,6 +111,9 @@ impl Header<'_> {
             if self.find("chosen").and(self.find("rejected")).is_some() {
                 return Err("the rows are pairs of answers, which only --task dpo reads; to use the better ones alone, add --response-column chosen".into());
             }
+            if self.find("chosen").or(self.find("rejected")).is_some() {
+                return Err("pairs of answers need both \"chosen\" and \"rejected\"; mend the header, or name the two with --response-column and --negative-column".into());
+            }
             return Err(format!("{NO_TEXT}, or give --prompt-column and --response-column"));
         };
         // The values decide, since any name may hold chats, and a chat's name may hold prose.

@@ -3,7 +3,9 @@
 use serde_json::Value;
 
 use super::guess::{Header, NO_TEXT};
-use super::usual::{ANCHOR, CLASS, LABEL, PAIRS, POSITIVE, TAGS, TEXT, VALUE, WORDS, is_one_of};
+use super::usual::{
+    ANCHOR, CHAT, CLASS, LABEL, PAIRS, POSITIVE, TAGS, TEXT, VALUE, WORDS, is_one_of,
+};
 use super::{Layout, Purpose};
 use crate::data::record::{self, is_list};
 use crate::data::table::conll;
@@ -135,6 +137,10 @@ impl Header<'_> {
                                  --task embed to learn that the two texts go together".into()),
             (Some(_), None) => Err("no column is plainly the label, which a classifier needs; name it with --label-column".into()),
             (None, Some(_)) => Err(NO_TEXT.into()),
+            (None, None) if let Some(chats) = self.first_of(CHAT, &[]) => Err(format!(
+                "{chats:?} holds chats, which a classifier cannot learn; give a language model and no --task, or \
+                 name a text and its label with --text-column and --label-column"
+            )),
             (None, None) => Err("no columns are plainly the text and the label; name them with --text-column and \
                                  --label-column, or add a header if the file has none"
                 .into()),

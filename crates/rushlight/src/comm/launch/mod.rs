@@ -135,7 +135,7 @@ impl Launch {
         if self.launcher == "torchrun" {
             let message = format!(
                 "under torchrun, ranks talk over NCCL, which cannot use {device}; start them with \
-                 mpirun, or as threads of one process"
+                 mpirun, or as threads of one process, as `rushlight train --device cpu,cpu` does"
             );
             return Err(Error::new(ErrorKind::Unsupported, message));
         }
