@@ -26,8 +26,8 @@ pub fn explain_missing_rank(mut error: clap::Error) -> clap::Error {
     if let Some(ContextValue::Strings(missing)) = error.get(ContextKind::InvalidArg)
         && missing.iter().any(|flags| flags.contains("--lora "))
     {
-        let tip = "--bits, --no-merge and the --lora-* flags are for training an adapter on frozen \
-                   weights; add --lora 16";
+        let tip = "--bits, --no-merge and the --lora-* flags are for training an adapter on pretrained \
+                   weights; add --lora 16, or leave them out";
         error.insert(ContextKind::Suggested, ContextValue::StyledStrs(vec![tip.into()]));
     }
     error

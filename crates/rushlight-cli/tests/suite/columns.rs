@@ -151,4 +151,6 @@ fn half_of_a_pair_and_chats_for_an_encoder_are_named_as_such() {
     sandbox
         .run("train --model bert --data a.jsonl --dry-run")
         .fails(&["\"messages\" holds chats", "give a language model"]);
+    sandbox.write("a.csv", "conversation,x,y\nsome prose,1,2\n");
+    sandbox.run("train --model bert --data a.csv --dry-run").fails(&["no columns are plainly"]);
 }

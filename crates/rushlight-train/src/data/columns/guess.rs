@@ -111,10 +111,11 @@ impl Header<'_> {
             if self.find("chosen").and(self.find("rejected")).is_some() {
                 return Err("the rows are pairs of answers, which only --task dpo reads; to use the better ones alone, add --response-column chosen".into());
             }
+            let mut problem = format!("{NO_TEXT}, or give --prompt-column and --response-column");
             if self.find("chosen").or(self.find("rejected")).is_some() {
-                return Err("pairs of answers need both \"chosen\" and \"rejected\"; mend the header, or name the two with --response-column and --negative-column".into());
+                problem += ". Pairs of answers need both \"chosen\" and \"rejected\", or else --response-column and --negative-column";
             }
-            return Err(format!("{NO_TEXT}, or give --prompt-column and --response-column"));
+            return Err(problem);
         };
         // The values decide, since any name may hold chats, and a chat's name may hold prose.
         let is_chats = match first(&text) {

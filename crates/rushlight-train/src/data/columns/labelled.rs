@@ -7,7 +7,7 @@ use super::usual::{
     ANCHOR, CHAT, CLASS, LABEL, PAIRS, POSITIVE, TAGS, TEXT, VALUE, WORDS, is_one_of,
 };
 use super::{Layout, Purpose};
-use crate::data::record::{self, is_list};
+use crate::data::record::{self, is_list, is_list_of_objects};
 use crate::data::table::conll;
 use crate::data::targets;
 use crate::{Columns, Reading, Task};
@@ -77,7 +77,7 @@ impl Header<'_> {
         if task == Some(Task::Embed) || (guesses && has_positive && (has_anchor || !has_label)) {
             return self.similar();
         }
-        self.labelled()
+        self.labelled(first)
     }
 
     /// Whether a table that a language model cannot learn whole is plainly for another task.
@@ -114,7 +114,7 @@ impl Header<'_> {
         text.map(|text| Layout::Text { text }).ok_or_else(|| NO_TEXT.into())
     }
 
-    fn labelled(&self) -> Result<Layout, String> {
+    fn labelled(&self, first: First<'_, '_>) -> Result<Layout, String> {
         let label = self.named(&self.reading.columns.label)?;
         let (mut text, pair) = match self.pair_of_texts()? {
             Some((text, pair)) => (Some(text), Some(pair)),
@@ -131,13 +131,14 @@ impl Header<'_> {
         if text.is_none() && label.is_some() {
             text = self.only_other(&[&label]);
         }
+        let chats = self.first_of(CHAT, &[]).filter(|it| first(it).is_some_and(is_list_of_objects));
         match (text, label) {
             (Some(text), Some(label)) => Ok(Layout::Labelled { text, pair, label }),
             (Some(_), None) if pair.is_some() => Err("no column is plainly the label; name it with --label-column, or give \
                                  --task embed to learn that the two texts go together".into()),
             (Some(_), None) => Err("no column is plainly the label, which a classifier needs; name it with --label-column".into()),
             (None, Some(_)) => Err(NO_TEXT.into()),
-            (None, None) if let Some(chats) = self.first_of(CHAT, &[]) => Err(format!(
+            (None, None) if let Some(chats) = chats => Err(format!(
                 "{chats:?} holds chats, which a classifier cannot learn; give a language model and no --task, or \
                  name a text and its label with --text-column and --label-column"
             )),
