@@ -115,7 +115,7 @@ def test_failures_have_the_commands_messages_and_leave_the_engine_usable(tiny):
     for changes, kind, message in [
         ({"shuffle": False}, ValueError, "did you mean no_shuffle"),
         ({"learning_rate": 1e-3}, ValueError, "the keywords are .*, lr,"),
-        ({"data": [...]}, ValueError, "row 1: its type is ellipsis; give a dict"),
+        ({"data": [{"text": "a"}, ...]}, ValueError, "row 2: its type is ellipsis; give a dict"),
         ({"data": ["Who are you?"]}, ValueError, "give rows such as"),
         ({"lr": -1}, ValueError, "--lr"),
         ({"data": {"text": ["a"]}}, ValueError, "a dict for each row"),
