@@ -118,6 +118,11 @@ impl Log for Logger {
     fn flush(&self) {}
 }
 
+/// The ending of a noun after `count`.
+pub fn plural(count: usize) -> &'static str {
+    if count == 1 { "" } else { "s" }
+}
+
 /// A duration to the second, such as `3m 07s`.
 pub fn clock(duration: Duration) -> String {
     match duration.as_secs_f64().round() as u64 {

@@ -75,7 +75,7 @@ fn show(preview: Preview) -> Result<()> {
             String::from_iter(example.spans.iter().map(marked))
         ))?;
     }
-    let rows = format!("{} {}", HumanCount(rows as u64), if rows == 1 { "row" } else { "rows" });
+    let rows = format!("{} row{}", HumanCount(rows as u64), output::plural(rows));
     let [scored, trained, held_out] =
         [scored, train_scored, validation_scored].map(|count| HumanCount(count as u64));
     let holds = match labels.len() {

@@ -194,7 +194,7 @@ fn show(event: Event<'_>, total_steps: usize, unit: Unit) {
 }
 
 fn counted(count: usize, noun: &str) -> String {
-    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
+    format!("{count} {noun}{}", output::plural(count))
 }
 
 fn summary(trained: &Trained, resumed_at: usize, elapsed: Duration, unit: Unit) -> String {
