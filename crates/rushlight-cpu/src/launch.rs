@@ -56,6 +56,7 @@ impl Run<'_> {
             Region::Input(index) => self.inputs[index],
             Region::Output(index) => self.outputs[index],
             Region::Arena(index) => self.arenas[index],
+            Region::Guesses => unreachable!("the CPU takes no 8-bit factors"),
             Region::Host => self.host.expect("the plan's host memory is bound"),
             Region::Scalars => self.scalars,
         };

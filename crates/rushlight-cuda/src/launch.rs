@@ -128,7 +128,7 @@ pub(crate) fn generated(action: &Action, site: &dyn Site) -> Result<Vec<Source>>
         Action::Kernel { kernel, .. } => vec![kernels::fused(kernel, gpu)],
         Action::Twins { kernel, places } => vec![kernels::twins(kernel, places.len(), gpu)],
         Action::FusedMatmul(fused) => vec![kernels::fused_matmul(fused, gpu)],
-        Action::Narrow(narrowing) => kernels::narrow(narrowing),
+        Action::Narrow(narrowing) => kernels::narrow(narrowing, gpu),
         Action::Library(call) => match provider_of(call, site)? {
             Provider::Own(own) => own.sources(call, gpu),
             Provider::CudnnAttention(_) | Provider::CudnnConvolution(_) | Provider::Peers => {
@@ -234,7 +234,9 @@ impl Launch {
                     let parts = scaling.and_then(|it| it.largest).map_or(workspace, resolve);
                     let scale = scaling.map_or(0, |it| resolve(it.scale));
                     let [straight, turned] = copies.map(|copy| copy.map_or(0, resolve));
-                    vec![resolve(from), parts, scale, straight, turned]
+                    let guess = scaling.and_then(|it| it.guess);
+                    let [used, next] = guess.map_or([0; 2], |it| [it.used, it.next].map(resolve));
+                    vec![resolve(from), parts, scale, straight, turned, used, next]
                 }
                 Action::Matmul(ref matmul) => matmul::addresses(matmul, resolve).to_vec(),
                 Action::Library(_) | Action::Abreast(_) => {

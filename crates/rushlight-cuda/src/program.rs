@@ -38,6 +38,7 @@ struct Addresses {
     /// Each slot's, which are all that a graph depends on.
     used: Vec<Address>,
     own: Address,
+    guesses: Address,
     first_output: usize,
     first_arena: usize,
 }
@@ -50,6 +51,7 @@ impl Addresses {
             Region::Arena(index) => self.used[self.first_arena + index],
             Region::Host => self.used[self.used.len() - 1],
             Region::Scalars => self.own,
+            Region::Guesses => self.guesses,
         };
         start + offset as u64
     }
@@ -60,7 +62,7 @@ pub(crate) struct CudaProgram {
     launches: Vec<Launch>,
     /// The inputs, the outputs, the arenas, and any scratch memory on the host.
     slots: Vec<Slot>,
-    /// The scalar slots, then the staged buffers. Every run writes it, so no two overlap.
+    /// The scalar slots, the guesses, then the staged buffers. Every run writes it, so no two overlap.
     own: Allocation,
     /// Those of a plan with collectives, which no graph can hold.
     turns_among_ranks: Option<Vec<Turn>>,
@@ -82,7 +84,7 @@ impl CudaProgram {
         let outputs = plan.outputs.iter().map(|&bytes| (bytes, true));
         let on_host = (plan.host_bytes > 0).then_some(&plan.host_bytes);
         let arenas = plan.arenas.iter().chain(on_host).map(|&bytes| (bytes, false));
-        let mut end = (plan.scalars.max(1) * SCALAR_SLOT_BYTES).next_multiple_of(BUFFER_ALIGNMENT);
+        let mut end = (scalar_bytes(&plan) + plan.guess_bytes).next_multiple_of(BUFFER_ALIGNMENT);
         let slot = |(bytes, moves): (usize, bool)| {
             let staged = moves && bytes <= STAGED_BUFFER_BYTES && end + bytes <= STAGING_BYTES;
             let staged_at = staged.then_some(end);
@@ -161,6 +163,7 @@ impl CudaProgram {
         Addresses {
             used: self.slots.iter().zip(bound).map(used).collect(),
             own,
+            guesses: own + scalar_bytes(&self.plan) as u64,
             first_output: self.plan.inputs.len(),
             first_arena: self.plan.inputs.len() + self.plan.outputs.len(),
         }
@@ -178,7 +181,7 @@ impl CudaProgram {
         let bound: Vec<Address> = uses.iter().map(|(buffer, _)| buffer.address).collect();
         uses.extend([(&self.own, Access::Write), (&self.transfers.fault, Access::Read)]);
         let addresses = self.addresses(&bound);
-        let &Addresses { ref used, own, first_output, first_arena } = &addresses;
+        let &Addresses { ref used, own, first_output, first_arena, .. } = &addresses;
         let (plan, slots, resolve) = (&self.plan, &self.slots, |place| addresses.of(place));
         let staged = |index: &usize| slots[*index].staged_at.is_some();
         // Even a run with no scalars takes its turn in the ring, which bounds the queue.
@@ -240,6 +243,10 @@ impl CudaProgram {
         };
         in_order(stream, &uses, queue_run).map(drop)
     }
+}
+
+fn scalar_bytes(plan: &Plan) -> usize {
+    plan.scalars.max(1) * SCALAR_SLOT_BYTES
 }
 
 /// The end of the work on one `lane` of a run on `main`.

@@ -1,6 +1,7 @@
 //! The one form of fused kernel: straight-line SSA over a grid of rows and columns.
 
 use crate::layout::{Axes, Layout};
+use crate::narrowing::Fp8;
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
 use crate::{Class, DType, Literal};
 
@@ -107,7 +108,8 @@ pub enum Instr {
     Reduce(ReduceOp, Value),
 }
 
-/// A result. The value has the class of the operand's type, and is converted to that type.
+/// A result. Unless it is a code, the value has the class of the operand's type, and is converted to
+/// that type.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[allow(missing_docs)]
 pub struct Store {
@@ -129,6 +131,8 @@ pub enum StoreKind {
     /// Raises one of [`Narrowing::PARTS`](crate::plan::Narrowing::PARTS) floats to the largest magnitude of the value in
     /// bf16, with NaN on top. Only a device that takes 8-bit factors meets it.
     Largest,
+    /// For each row and column: the code of the float, in a `u8`. Only such a device meets it.
+    Codes(Fp8),
 }
 
 impl Instr {

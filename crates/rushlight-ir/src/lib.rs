@@ -13,6 +13,7 @@ pub mod graph;
 pub mod kernel;
 pub mod layout;
 pub mod library;
+mod narrowing;
 pub mod ops;
 #[cfg(feature = "testing")]
 pub mod oracle;

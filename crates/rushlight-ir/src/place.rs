@@ -11,6 +11,8 @@ pub enum Region {
     Host,
     /// The run's scalar slots, each at the start of [`crate::plan::SCALAR_SLOT_BYTES`] bytes.
     Scalars,
+    /// What a run leaves for the plan's next one, to save it time. No result depends on it.
+    Guesses,
 }
 
 /// An address: `offset` bytes into a region.

@@ -1,11 +1,13 @@
 //! A compiled step: the actions to run in order, and where their data lies.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use crate::DType;
 use crate::graph::{Input, NodeId, Source};
 use crate::kernel::Kernel;
 use crate::library::{Call, Collective, Library, Role};
+pub use crate::narrowing::{Fp8, Guess, Narrowing, Scaling};
 pub use crate::place::{Place, Region};
 
 /// The bytes from one scalar slot to the next: enough for any library's alignment rule.
@@ -30,6 +32,8 @@ pub struct Plan {
     pub arenas: Vec<usize>,
     /// The size of [`Region::Host`].
     pub host_bytes: usize,
+    /// The size of [`Region::Guesses`].
+    pub guess_bytes: usize,
     /// The number of scalar slots.
     pub scalars: usize,
     /// How many variables could not be written in place, and are copied to by the last steps.
@@ -150,11 +154,11 @@ impl Action {
             Action::Matmul(matmul) => matmul.places_mut().collect(),
             Action::Abreast(actions) => actions.iter_mut().flat_map(Action::places_mut).collect(),
             Action::FusedMatmul(fused) => {
-                fused.matmul.places_mut().chain(&mut fused.places).collect()
+                let operands = fused.epilogues.iter_mut().flat_map(|it| &mut it.places);
+                fused.matmul.places_mut().chain(operands).collect()
             }
             Action::Narrow(Narrowing { from, scaling, copies, .. }) => {
-                let scaling =
-                    scaling.iter_mut().flat_map(|it| it.largest.iter_mut().chain([&mut it.scale]));
+                let scaling = scaling.iter_mut().flat_map(Scaling::places_mut);
                 copies.iter_mut().flatten().chain([from]).chain(scaling).collect()
             }
             Action::Library(call) => call.places_mut().collect(),
@@ -219,71 +223,28 @@ impl Matmul {
     }
 }
 
-/// An 8-bit float, by its bits of exponent and mantissa. Gradients need the wider range.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
-pub enum Fp8 {
-    E4M3,
-    E5M2,
-}
-
-impl Fp8 {
-    /// The code of 1 in [`Fp8::E4M3`].
-    pub const ONE: usize = 0x38;
-    /// What divides each size of a product of 8-bit factors, and the bytes to each line of one.
-    pub const UNIT: usize = 16;
-    /// The multiply-adds for each element of the three matrices, from which the three products of a
-    /// training step gain more than narrowing those costs.
-    pub const LEAST_REUSE: usize = 640;
-}
-
-/// Rounds a bf16 matrix to 8 bits, scaled so that its largest magnitude becomes the format's.
-#[derive(Clone, Copy, Debug)]
-#[allow(missing_docs)]
-pub struct Narrowing {
-    /// `lines` runs of `length` consecutive elements, `pitch` apart. Both sizes are multiples of
-    /// 16, and so are the address and the pitch in bytes.
-    pub from: Place,
-    pub lines: usize,
-    pub length: usize,
-    pub pitch: usize,
-    pub format: Fp8,
-    /// Without one, the matrix is in 8 bits already, and is only turned.
-    pub scaling: Option<Scaling>,
-    /// The results: dense `[lines, length]`, and dense `[length, lines]`.
-    pub copies: [Option<Place>; 2],
-}
-
-impl Narrowing {
-    /// The floats that share the search for the largest magnitude.
-    pub const PARTS: usize = 512;
-
-    /// The bytes of an element of the matrix.
-    pub fn element_bytes(&self) -> usize {
-        if self.scaling.is_some() { DType::BF16.size() } else { 1 }
-    }
-}
-
-/// How a [`Narrowing`] finds its scale.
-#[derive(Clone, Copy, Debug)]
-pub struct Scaling {
-    /// Where the kernel that wrote the matrix has left its largest magnitude, if it has.
-    pub largest: Option<Place>,
-    /// Gets the `f32` that undoes the scaling, which is not finite if any element is not.
-    pub scale: Place,
-}
-
-/// One matrix product without an addend, whose rounded result goes straight into a kernel.
+/// One matrix product without an addend, whose rounded result goes straight into kernels.
 #[derive(Clone, Debug)]
 pub struct FusedMatmul {
     /// Its output lies [`FusedMatmul::NOWHERE`].
     pub matmul: Matmul,
-    /// Has the result's rows and columns, and reduces no rows.
+    /// They share out the result's columns, from left to right, and may run in any order.
+    pub epilogues: Vec<Epilogue>,
+}
+
+/// A kernel behind a [`FusedMatmul`].
+#[derive(Clone, Debug)]
+pub struct Epilogue {
+    /// Has the result's rows, and reduces none. It may store nothing, if no step needs its columns.
     pub kernel: Arc<Kernel>,
     /// The address of each of the kernel's operands. None that is stored overlaps the matmul's.
     pub places: Vec<Place>,
-    /// The operand that stands for the result, and lies nowhere too.
-    pub product: usize,
+    /// The columns of the result that it takes.
+    pub columns: Range<usize>,
+    /// The operands that stand for those, and lie nowhere too.
+    pub products: Vec<usize>,
+    /// They take turns at the columns, so many at a time.
+    pub run: usize,
 }
 
 impl FusedMatmul {

@@ -34,8 +34,12 @@ impl Display for Action {
                 &Vec::from_iter(actions.iter().map(Action::to_string)).join(", beside "),
             ),
             Action::FusedMatmul(fused) => {
-                write!(f, "{}, into ", fused.matmul)?;
-                summarize(&fused.kernel, f)
+                write!(f, "{}", fused.matmul)?;
+                for (number, epilogue) in fused.epilogues.iter().enumerate() {
+                    f.write_str(if number == 0 { ", into " } else { ", and " })?;
+                    summarize(&epilogue.kernel, f)?;
+                }
+                Ok(())
             }
             Action::Narrow(narrowing) if narrowing.scaling.is_none() => {
                 write!(f, "turn {}x{} bytes", narrowing.lines, narrowing.length)
@@ -68,6 +72,7 @@ fn suffix(kind: StoreKind) -> &'static str {
         StoreKind::Row => "/row",
         StoreKind::ColumnSum => "/column",
         StoreKind::Largest => "/largest",
+        StoreKind::Codes(_) => "/codes",
     }
 }
 
@@ -98,6 +103,7 @@ impl Display for Place {
             Region::Scalars => return write!(f, "slot{}", self.offset / SCALAR_SLOT_BYTES),
             Region::Input(input) => write!(f, "in{input}")?,
             Region::Output(output) => write!(f, "out{output}")?,
+            Region::Guesses => f.write_str("guesses")?,
             Region::Host => f.write_str("host")?,
             Region::Arena(arena) => write!(f, "arena{arena}")?,
         }

@@ -255,6 +255,7 @@ impl WgpuProgram {
             Region::Output(index) => outputs[index],
             Region::Arena(index) => arenas[index],
             Region::Host => unreachable!("nothing is offloaded from this device"),
+            Region::Guesses => unreachable!("the device takes no 8-bit factors"),
             Region::Scalars => self.scalars.as_ref().expect("they are bound"),
         };
         for Submission { launches, uniform, .. } in &mut self.submissions {

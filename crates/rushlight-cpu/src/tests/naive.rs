@@ -56,7 +56,9 @@ pub fn evaluate(kernel: &Kernel, places: &[Place], arena: &Arena) -> Expected {
         let (height, width) = match store.kind {
             StoreKind::Element => (1, cols),
             StoreKind::Row => (1, 1),
-            StoreKind::Largest => unreachable!("the CPU takes no 8-bit factors"),
+            StoreKind::Largest | StoreKind::Codes(_) => {
+                unreachable!("the CPU takes no 8-bit factors")
+            }
             StoreKind::ColumnSum => (kernel.rows_per_block.unwrap(), cols),
         };
         for (block, values) in values.chunks(height * cols).enumerate() {

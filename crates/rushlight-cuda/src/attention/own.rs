@@ -65,11 +65,20 @@ impl OwnKernels for OwnAttention {
     }
 
     unsafe fn queue(&self, functions: &[Function], call: &Call, run: &Run<'_>) -> Result<()> {
-        let Workspace { parts, terms, seers, part_sums, .. } = self.workspace;
+        let Workspace { parts, terms, seers, part_sums, fixed_point, .. } = self.workspace;
+        let [sweeps_twice, peaks, totals] =
+            fixed_point.unwrap_or_default().map(|offset| run.workspace + offset as u64);
+        if fixed_point.is_some() {
+            // SAFETY: the word lies in the workspace, for which the caller vouches.
+            unsafe { run.stream.fill(sweeps_twice, size_of::<u32>(), 0)? };
+        }
         let arguments = Arguments {
             terms: run.workspace + terms as u64,
             seers: run.workspace + seers as u64,
             part_sums: run.workspace + part_sums as u64,
+            sweeps_twice,
+            peaks,
+            totals,
             parts: parts as u32,
             ..Arguments::of(&self.problem, call, run)
         };
@@ -107,6 +116,9 @@ struct Arguments {
     terms: Address,
     seers: Address,
     part_sums: Address,
+    sweeps_twice: Address,
+    peaks: Address,
+    totals: Address,
     batch: u32,
     heads: u32,
     kv_heads: u32,

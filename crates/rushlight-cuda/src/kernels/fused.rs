@@ -5,7 +5,7 @@ use rushlight_ir::ops::UnaryOp;
 
 use super::addressing::{counter_type, is_stored, may_alias};
 use super::geometry::Geometry;
-use super::{Gpu, MACHINE, SCALAR, Source, passes};
+use super::{Gpu, MACHINE, SCALAR, Source, VECTOR, passes};
 
 /// The most blocks along the first dimension of a grid.
 const GRID_WIDTH: usize = i32::MAX as usize;
@@ -15,6 +15,8 @@ const OPEN_SIDE: usize = 1 << 30;
 
 /// The pointers that fit in a launch's 4 KiB of parameters, beside that of the fault record.
 const MOST_POINTERS: usize = 511;
+
+pub(super) const FAULT: &str = "\n    u64* __restrict__ fault";
 
 /// The source of `kernel`. Its parameters are a pointer per operand and then the fault record:
 /// two `u64`, the limit plus one (0 if there is no fault) and the index.
@@ -65,14 +67,8 @@ fn with_signature(
         .replace("$before_rows", &indent(&sections.before_rows, 1))
         .replace("$each_row", &indent(&sections.each_row, 2))
         .replace("$after_rows", &indent(&sections.after_rows, 1));
-    let parts = [
-        MACHINE,
-        &constants(kernel, geometry),
-        SCALAR,
-        include_str!("vector.cuh"),
-        include_str!("reduce.cuh"),
-        &entry,
-    ];
+    let parts =
+        [MACHINE, &constants(kernel, geometry), SCALAR, VECTOR, include_str!("reduce.cuh"), &entry];
     let blocks = geometry.blocks(kernel);
     Source {
         name,
@@ -159,12 +155,17 @@ fn constants(kernel: &Kernel, geometry: &Geometry) -> String {
 }
 
 pub(super) fn parameters(kernel: &Kernel) -> String {
+    pointers(kernel, "p") + FAULT
+}
+
+/// A parameter for each operand, named by `prefix` and its number.
+pub(super) fn pointers(kernel: &Kernel, prefix: &str) -> String {
     let pointers = kernel.operands.iter().enumerate().map(|(number, operand)| {
         let constness = if is_stored(kernel, number) { "" } else { "const " };
         let restrict = if may_alias(kernel, number) { "" } else { " UNSHARED" };
-        format!("\n    {constness}{:?}::Bits*{restrict} p{number},", operand.dtype)
+        format!("\n    {constness}{:?}::Bits*{restrict} {prefix}{number},", operand.dtype)
     });
-    pointers.collect::<String>() + "\n    u64* __restrict__ fault"
+    pointers.collect()
 }
 
 pub(super) fn indent(lines: &[String], mut depth: usize) -> String {

@@ -1,7 +1,7 @@
-// A matmul whose result goes through a fused kernel without a trip through memory.
+// A matmul whose result goes through fused kernels without a trip through memory.
 //
 // A block works through tiles of 128 x 256 with four warpgroups. Two multiply 64 rows each. Of the other eight warps, one
-// fetches the factors and seven run the kernel on the last tile's result, so that its arithmetic and traffic hide behind
+// fetches the factors and seven run the kernels on the last tile's result, so that their arithmetic and traffic hide behind
 // the next tile's products. The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
 constexpr u32 STAGES = 3, DEPTH = LINE / 2;
 constexpr u32 A_BYTES = TILE_ROWS * LINE, B_PART_BYTES = 64 * LINE, STAGE_BYTES = A_BYTES + 4 * B_PART_BYTES;
@@ -9,8 +9,8 @@ constexpr u32 RESULT_ROW_BYTES = 2 * TILE_COLS;
 constexpr u32 STEPS = (TERMS + DEPTH - 1) / DEPTH;
 constexpr u32 TILES_ACROSS = (COLS + TILE_COLS - 1) / TILE_COLS;
 constexpr u32 TILES = (ROWS + 2 * TILE_ROWS - 1) / (2 * TILE_ROWS) * TILES_ACROSS;
-// The warps of the kernel take turns at a tile's rows, BATCH at a time, and each loads for its next ones meanwhile.
-constexpr u32 FINISHERS = 7, BATCH = 2, ROUND = FINISHERS * BATCH;
+// The warps of the kernels take turns at a tile's rows, WARP_ROWS at a time, and each loads for its next ones meanwhile.
+constexpr u32 FINISHERS = 7, WARP_ROWS = 2, ROUND = FINISHERS * WARP_ROWS;
 
 struct Memory {
     u32 start;
@@ -93,12 +93,11 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
 }
 
 // Defines what the generated statements expect, for the vector `k` of a batch.
-#define EACH_ROW(first_row, left) EACH(k, BATCH) { \
+#define EACH_ROW(first_row) EACH(k, BATCH) { \
     const Row row = first_row + k; \
-    const Col col = left + lane * LANES; \
-    const bool active = ROWS % (2 * TILE_ROWS) == 0 || row < ROWS, inside = active && (COLS % TILE_COLS == 0 || col < COLS); \
+    const bool active = ROWS % (2 * TILE_ROWS) == 0 || row < ROWS, inside = active && has_columns; \
     const Slot at = {col / LANES, col, inside, inside};
-#define END }
+#define END_ROW }
 
 // Stores a vector that the cache should drop first, so that the factors stay in it.
 template <class T> INLINE void stream_out(typename T::Bits* to, Slot at, Pack<T> packed) {
@@ -123,6 +122,7 @@ template <class Write> INLINE void finish_column_sums(const float (&sums)[LANES]
     meet_at_barrier(1, FINISHERS * WARP);
 }
 
+$epilogues
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(4 * GROUP, 1) $name(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const u32* __restrict__ bias,$parameters) {
     extern __shared__ u8 dynamic[];
@@ -136,7 +136,7 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(4 * GROUP
     }
     // Neither block may copy to the other before that has made its barriers.
     meet_cluster();
-    const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0), lane = threadIdx.x % WARP;
+    const u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / WARP, 0);
     if (warp > FINISHERS) {
         // All start with 128 registers, and these warps get what the others give up.
         take_registers<HAS_BIAS ? 192 : 168>();
@@ -146,29 +146,8 @@ extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(4 * GROUP
         if (threadIdx.x == FINISHERS * WARP) fetch_factors(memory, a, b);
         u32 parity = 1;
         if (warp < FINISHERS) EACH_TILE {
-            const u32 top = top_of(tile);
-$before_rows
-            EACH_ROW(top + warp * BATCH, left_of(tile))
-$load_ahead
-            END
-            wait_for(memory.written(), parity ^= 1);
-#pragma unroll 1
-            for (u32 done = warp * BATCH; done < TILE_ROWS; done += ROUND) {
-$take_loads
-                EACH(k, BATCH) load_shared($product[k].word, memory.result(done + k, lane));
-                if (done + ROUND < TILE_ROWS) {
-                    EACH_ROW(top + done + ROUND, left_of(tile))
-$load_ahead
-                    END
-                } else {
-                    // The warp's last rows are in its registers, so the buffer is free before their arithmetic is done.
-                    arrive(memory.taken());
-                }
-                EACH_ROW(top + done, left_of(tile))
-$each_row
-                END
-            }
-$after_rows
+            parity ^= 1;
+$calls
         }
     }
     // The other block may still signal this one's barriers.

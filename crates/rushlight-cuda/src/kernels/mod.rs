@@ -6,6 +6,7 @@ mod addressing;
 pub(crate) mod attention;
 mod custom;
 pub(crate) mod delta;
+mod epilogue;
 mod few_rows;
 mod fused;
 mod fused_matmul;
@@ -43,6 +44,8 @@ pub(crate) const LIMITS: Limits = Limits {
 /// What every source starts with.
 pub(crate) const MACHINE: &str = include_str!("machine.cuh");
 pub(crate) const SCALAR: &str = include_str!("scalar.cuh");
+const FP8: &str = include_str!("fp8.cuh");
+const VECTOR: &str = concat!(include_str!("fp8.cuh"), include_str!("vector.cuh"));
 const PAIR: &str = include_str!("pair.cuh");
 const FOUR_BITS: &str = include_str!("four_bits.cuh");
 const WARP_PRODUCT: &str = include_str!("warp_product.cuh");

@@ -242,7 +242,7 @@ impl Writer<'_> {
                 let held = class_type(self.kernel.body[store.value].0);
                 work.push(format!("{held} out{operand}[LANES];"));
                 per_lane.push(format!("out{operand}[l] = {};", self.values.stored(store)));
-                writes.push(self.values.store_vector(operand, &format!("out{operand}")));
+                writes.push(self.values.store_vector(store, &format!("out{operand}")));
             }
         }
         work.push("EACH(l, LANES) {".into());

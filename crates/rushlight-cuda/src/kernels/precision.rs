@@ -22,8 +22,9 @@ enum Need {
 pub(super) fn approximable(kernel: &Kernel) -> Vec<bool> {
     let mut needs = vec![Need::Coarse; kernel.body.len()];
     for store in &kernel.stores {
-        // A largest magnitude is kept in an f32, but is that of the values in bf16.
-        if kernel.operands[store.operand].dtype != DType::BF16 && store.kind != StoreKind::Largest {
+        // A largest magnitude and codes are those of the values in bf16.
+        let follows_bf16 = matches!(store.kind, StoreKind::Largest | StoreKind::Codes(_));
+        if kernel.operands[store.operand].dtype != DType::BF16 && !follows_bf16 {
             needs[store.value] = Need::Single;
         }
     }

@@ -30,15 +30,19 @@ INLINE u64 factor_at(u32 address, u64 box_bytes = 64 * LINE) {
 // Puts the thread's earlier uses of the sums, and of a factor in registers, before the products that follow.
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Starts 64 x 16 by 16 x COLUMNS, which is 64 or 128. B_BY_ROW says that the lines of b run along its rows.
+// Lets the products see what the thread has stored in shared memory, once a barrier has passed.
+INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Starts 64 x 16 by 16 x COLUMNS, which is 64 or 128. B_BY_ROW says that the lines of b run along its rows, and
+// A_BY_COLUMN that those of a run along its columns.
 // After the factors, the instruction takes whether to add, the signs of a and b, and whether each is transposed.
-template <int COLUMNS, int B_BY_ROW> INLINE void start_product(float* sums, u64 a, u64 b, bool adds) {
+template <int COLUMNS, int B_BY_ROW, int A_BY_COLUMN = 0> INLINE void start_product(float* sums, u64 a, u64 b, bool adds) {
     if constexpr (COLUMNS == 64) {
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; " PRODUCT_64 "%32, %33, p, 1, 1, 0, %35; }"
-                     : THIRTY_TWO(0) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW));
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; " PRODUCT_64 "%32, %33, p, 1, 1, %36, %35; }"
+                     : THIRTY_TWO(0) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW), "n"(A_BY_COLUMN));
     } else {
-        asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; " PRODUCT_128 "%64, %65, p, 1, 1, 0, %67; }"
-                     : THIRTY_TWO(0), THIRTY_TWO(32) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW));
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; " PRODUCT_128 "%64, %65, p, 1, 1, %68, %67; }"
+                     : THIRTY_TWO(0), THIRTY_TWO(32) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW), "n"(A_BY_COLUMN));
     }
 }
 

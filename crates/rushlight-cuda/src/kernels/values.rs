@@ -3,9 +3,10 @@
 //! Statements run where `row` and `active` are defined. Those for a vector also see its number `k`
 //! and its `Slot` `at`, and those for a lane see the lane's number `l`.
 
-use rushlight_ir::kernel::{Access, Instr, Kernel, Store, Value};
+use rushlight_ir::kernel::{Access, Instr, Kernel, Store, StoreKind, Value};
 use rushlight_ir::layout::reach;
 use rushlight_ir::ops::BinaryOp;
+use rushlight_ir::plan::Fp8;
 use rushlight_ir::{Class, DType};
 
 use super::addressing::{access_bytes, lane_stride, position};
@@ -152,10 +153,13 @@ impl<'a> Values<'a> {
         }
     }
 
-    /// Writes the array `lanes` to the vector `at` of `operand`.
-    pub fn store_vector(&self, operand: usize, lanes: &str) -> String {
+    /// Writes the array `lanes` to the vector `at` of the store's operand.
+    pub fn store_vector(&self, &Store { kind, operand, .. }: &Store, lanes: &str) -> String {
         let stored = &self.kernel.operands[operand];
-        let packed = format!("pack<{:?}>({lanes})", stored.dtype);
+        let packed = match kind {
+            StoreKind::Codes(format) => format!("pack_codes<{}>({lanes})", format == Fp8::E5M2),
+            _ => format!("pack<{:?}>({lanes})", stored.dtype),
+        };
         match access_bytes(stored, self.lanes, 0) {
             Some(bytes) => {
                 let to = self.vector_address(operand);

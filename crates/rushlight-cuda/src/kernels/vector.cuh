@@ -63,6 +63,12 @@ template <> INLINE Pack<BF16> pack<BF16>(const float (&values)[LANES]) {
     return packed;
 }
 
+template <bool E5M2> INLINE Pack<U8> pack_codes(const float (&values)[LANES]) {
+    Pack<U8> packed = {};
+    EACH(i, (LANES + 1) / 2) packed.word[i / 2] |= fp8_pair<E5M2>(values[2 * i], values[(2 * i + 1) % LANES]) << i % 2 * 16;
+    return packed;
+}
+
 template <class T> INLINE typename T::Value load_one(const typename T::Bits* from, bool real) {
     return T::widen(real ? *from : 0);
 }

@@ -26,7 +26,7 @@ pub(crate) unsafe fn queue_fused(
         tensor_map(resolve(matrix.place), length, &[(count, matrix.pitch)], lines)
     };
     let (a, b) = (map(a, m, k, FusedMatmul::BLOCK_ROWS)?, map(b, k, n, LINE)?);
-    let operands = fused.places.iter().copied().map(resolve);
+    let operands = fused.epilogues.iter().flat_map(|it| &it.places).copied().map(resolve);
     let addresses: Vec<Address> =
         [bias.map_or(0, resolve)].into_iter().chain(operands).chain([fault]).collect();
     let maps = [&a, &b].map(|map| from_ref(map).cast::<c_void>());

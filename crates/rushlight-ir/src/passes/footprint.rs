@@ -49,14 +49,18 @@ impl Footprint {
             Action::Abreast(actions) => actions.iter().for_each(|it| own.extend(Footprint::of(it))),
             Action::FusedMatmul(fused) => {
                 own.matmul(&fused.matmul);
-                own.kernel(&fused.kernel, &fused.places);
+                fused.epilogues.iter().for_each(|it| own.kernel(&it.kernel, &it.places));
             }
             Action::Narrow(narrowing @ Narrowing { lines, length, scaling, copies, .. }) => {
                 own = Footprint::read_by(narrowing);
-                if let Some(Scaling { largest, scale }) = *scaling {
+                if let Some(Scaling { largest, guess, scale }) = *scaling {
                     own.add(scale, DType::F32.size(), true);
                     if let Some(largest) = largest {
                         own.add(largest, Narrowing::PARTS * DType::F32.size(), false);
+                    }
+                    if let Some(guess) = guess {
+                        own.add(guess.used, DType::F32.size(), false);
+                        own.add(guess.next, DType::F32.size(), true);
                     }
                 }
                 copies.iter().flatten().for_each(|&copy| own.add(copy, lines * length, true));

@@ -72,7 +72,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
         // Beside so little memory, an ordinary layer's product counts as huge.
         kept_whole.clear();
     }
-    fp8::narrow_factors(&mut entries, &mut temporaries, recorded, target);
+    let guess_bytes = fp8::narrow_factors(&mut entries, &mut temporaries, recorded, target);
     epilogue::attach(&mut entries, &mut temporaries, target);
     let on_host = (0..graph.inputs.len()).filter(|&input| graph.inputs[input].on_host);
     let mut entries = twins::gather(entries, &temporaries, &on_host.collect(), target);
@@ -87,6 +87,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
         outputs: graph.outputs.iter().map(|&id| graph.nodes[id].bytes()).collect(),
         arenas: if arena == 0 { Vec::new() } else { vec![arena] },
         host_bytes,
+        guess_bytes,
         scalars: graph.scalars,
         state_copies,
         fallbacks,

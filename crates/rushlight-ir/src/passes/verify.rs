@@ -48,7 +48,7 @@ fn kernel(plan: &Plan, kernel: &Kernel, places: &[Place]) {
             Region::Input(input) => plan.inputs[input].bytes,
             Region::Output(output) => plan.outputs[output],
             Region::Arena(arena) => plan.arenas[arena],
-            Region::Host => 0,
+            Region::Host | Region::Guesses => 0,
             Region::Scalars => plan.scalars * SCALAR_SLOT_BYTES,
         };
         let elements = reach(&operand.access.rows) + reach(&operand.access.cols) + 1;
@@ -62,7 +62,8 @@ fn kernel(plan: &Plan, kernel: &Kernel, places: &[Place]) {
     for store in &kernel.stores {
         let stored = &kernel.operands[store.operand];
         assert!(
-            kernel.body[store.value].0 == stored.dtype.class(),
+            kernel.body[store.value].0 == stored.dtype.class()
+                || matches!(store.kind, StoreKind::Codes(_)),
             "{kernel}\nstores another class"
         );
         assert!(

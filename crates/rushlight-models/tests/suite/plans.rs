@@ -49,9 +49,10 @@ fn smollm2_merges_its_projections_and_keeps_little() {
     let (plan, peak) = planned(&ModelConfig::preset("smollm2-135m").unwrap(), [32, 1024]);
     // Four products a block, and the head in eight chunks, each once forward and twice backward. The
     // gate's activation runs inside the second half of its product, and its gradient inside another.
+    // Rotary positions run inside the product of q, k and v.
     assert_eq!(plan.matmuls, 3 * (4 * 30 + 8) + 30);
-    assert_eq!(plan.text.matches(", into kernel").count(), 2 * 30);
-    assert!(plan.kernels <= 411, "{} kernels", plan.kernels);
+    assert_eq!(plan.text.matches(", into kernel").count(), 3 * 30);
+    assert!(plan.kernels <= 321, "{} kernels", plan.kernels);
     assert!(peak <= 16_500_000_000, "{peak} bytes");
 }
 

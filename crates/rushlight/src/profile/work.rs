@@ -20,12 +20,17 @@ pub(super) fn bytes(action: &Action) -> u64 {
                 + product(&[batch, m, n, outputs, output_dtype.size()])
         }
         Action::FusedMatmul(fused) => {
-            let Matmul { m, n, k, input_dtype, .. } = fused.matmul;
-            let operands = fused.kernel.operands.iter().map(operand_bytes).sum::<u64>();
-            product(&[m + n, k, input_dtype.size()]) + operands
-                - operand_bytes(&fused.kernel.operands[fused.product])
+            let Matmul { m, n, k, input_dtype, output_dtype, .. } = fused.matmul;
+            let operands = fused.epilogues.iter().flat_map(|it| &it.kernel.operands);
+            // The product is among those, but never in memory.
+            product(&[m + n, k, input_dtype.size()]) + operands.map(operand_bytes).sum::<u64>()
+                - product(&[m, n, output_dtype.size()])
         }
         Action::Narrow(narrowing @ Narrowing { lines, length, scaling, copies, .. }) => {
+            if scaling.is_some_and(|it| it.guess.is_some()) {
+                // After a right guess, the codes are at most turned.
+                return product(&[*lines, *length, 2 * usize::from(copies[1].is_some())]);
+            }
             // A search for the largest magnitude reads the matrix too.
             let reads = 1 + usize::from(scaling.is_some_and(|it| it.largest.is_none()));
             let moved = reads * narrowing.element_bytes() + copies.iter().flatten().count();

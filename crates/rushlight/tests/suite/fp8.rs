@@ -65,6 +65,7 @@ fn each_matrix_is_narrowed_once_and_only_inside_the_scope() {
     in_fp8(&operands);
     let plan = last_plan(&device);
     assert_eq!((plan.narrowings, plan.text.matches("to E5M2").count()), (3, 1), "{}", plan.text);
+    assert_eq!(plan.text.matches("u8/codes").count(), 3, "{}", plan.text);
     results(&operands, |layer| autocast_fp8(|| autocast(DType::BF16, layer)));
     assert_eq!(last_plan(&device).narrowings, 3);
     results(&operands, |layer| {
@@ -76,7 +77,7 @@ fn each_matrix_is_narrowed_once_and_only_inside_the_scope() {
 #[test]
 fn values_that_fit_8_bits_lose_nothing() {
     for device in gpus_with_fp8() {
-        // Seven is scaled to the top of either format by a power of two.
+        // Either format holds the integers up to seven, times any power of two.
         let operands =
             operands(LARGE, |shape| (Tensor::randn(shape, &device) * 3.0).floor().clamp(-7.0, 7.0));
         let (expected, actual) = (in_bf16(&operands), in_fp8(&operands));
@@ -116,6 +117,24 @@ fn zeros_stay_zeros_and_an_overflow_is_not_hidden() {
     }
 }
 
+#[test]
+fn no_result_depends_on_the_scales_of_the_run_before() {
+    for device in gpus_with_fp8() {
+        let [x, weight, bias, upstream] = operands(LARGE, |shape| Tensor::randn(shape, &device));
+        let sized = |size: f64| {
+            device.step(|| [&x * size, weight.clone(), &bias * size, &upstream * size]).unwrap()
+        };
+        // The first run of each size guesses too high a scale or too low a one, and the second rightly.
+        for operands in [1.0, 1e4, 1e-4].map(sized) {
+            let (first, second) = (in_fp8(&operands), in_fp8(&operands));
+            assert_eq!(last_plan(&device).text.matches("u8/codes").count(), 3);
+            assert_eq!(relative_errors(&first, &second), [0.0; 3]);
+            let errors = relative_errors(&first, &in_bf16(&operands));
+            assert!(errors.iter().all(|&error| error < 0.075), "{errors:?}");
+        }
+    }
+}
+
 /// A frozen layer's result and its input's gradient. With `stores`, each factor is stored by a step of its own.
 fn through(layer: &Linear, x: &Tensor, upstream: &Tensor, stores: bool) -> [Tensor; 2] {
     let made = |value: Tensor| {
@@ -145,11 +164,18 @@ fn frozen(weight: &Tensor, is_held: bool) -> Linear {
 fn a_weight_that_is_held_in_8_bits_is_never_widened_and_gives_the_same_bits() {
     for device in gpus_with_fp8().chain(dry_run_with_nvrtc()) {
         let [x, weight, _, upstream] = operands(LARGE, |shape| Tensor::randn(shape, &device));
+        // A held weight's scale is exact, and this makes it a power of two like that of the other.
+        let weight = device.step(|| weight.clamp(-448.0 / 16384.0, 448.0 / 16384.0)).unwrap();
         let expected = through(&frozen(&weight, false), &x, &upstream, true);
         let found = through(&frozen(&weight, true), &x, &upstream, false);
         let plan = last_plan(&device).text;
-        let counts =
-            ["narrow 2064", "narrow 2096", "turn 2096x2000", " f32/largest", "kernel 1x4192000"];
+        let counts = [
+            "narrow 2064",
+            "narrow 2096",
+            "turn 2096x2000",
+            " f32/largest u8/codes",
+            "kernel 1x4192000",
+        ];
         assert_eq!(counts.map(|text| plan.matches(text).count()), [2, 0, 1, 2, 0], "{plan}");
         for (found, expected) in found.iter().zip(&expected) {
             assert!(found.to_bytes().unwrap() == expected.to_bytes().unwrap());

@@ -7,6 +7,7 @@ mod autograd;
 mod bounds;
 mod comm;
 mod devices;
+mod epilogues;
 mod extending;
 mod failures;
 mod four_bit;

@@ -1,11 +1,10 @@
 //! Steps that the compiler rearranges to save time or memory must keep their results.
 
 use rushlight::DType::{BF16, F32, I64};
-use rushlight::RandomState;
 use rushlight::prelude::*;
 use rushlight::testing::{PlanReport, cramped, devices, last_plan};
 
-use crate::support::{Inputs, Tolerance, Values, check};
+use crate::support::{Inputs, Tolerance, check};
 
 /// The plans of a case with its gradients.
 struct Plans {
@@ -173,76 +172,6 @@ fn another_loss_goes_by_chunks_only_if_its_kernels_keep_their_rows() {
             logits.to(F32).softmax(-1).square().sum_dim(-1, false)
         });
         assert_eq!(plan.matmuls, 3 * chunks, "{}", plan.text);
-    }
-}
-
-#[test]
-fn a_gpu_runs_an_activation_and_its_gradient_inside_the_matmuls() {
-    check_two_fused_matmuls(
-        [&[17_000, 72], &[504, 72], &[504], &[40, 504]],
-        |[x, up, bias, down]| x.linear(up, Some(bias)).gelu_tanh().linear(down, None),
-    );
-}
-
-#[test]
-fn a_gpu_runs_a_gate_inside_the_second_half_of_a_merged_product() {
-    check_two_fused_matmuls(
-        [&[17_000, 72], &[504, 72], &[504, 72], &[40, 504]],
-        |[x, gate, up, down]| {
-            let x = x.to(BF16);
-            (x.linear(gate, None).silu() * x.linear(up, None)).linear(down, None)
-        },
-    );
-}
-
-#[test]
-fn more_column_sums_than_shared_memory_holds_stay_behind_their_matmul() {
-    let device = rushlight::testing::dry_run();
-    let fused_with = |sums: usize| {
-        let weight = |shape: &[usize]| Parameter::new(&Tensor::rand(shape, &device)).unwrap();
-        let (down, shifts) =
-            (weight(&[40, 504]), Vec::from_iter((0..sums).map(|_| weight(&[504]))));
-        let x = Tensor::rand([17_000, 504], &device).to(BF16);
-        device.synchronize().unwrap();
-        // Each shift's gradient is a column sum in the kernel behind the backward product.
-        let step = || {
-            let shifted = shifts.iter().map(|shift| (&x + shift.tensor().to(BF16)).relu());
-            let hidden = shifted.reduce(|sum, term| sum + term).unwrap();
-            let y = autocast(BF16, || hidden.linear(&down.tensor(), None));
-            let gradients = y.to(F32).square().sum().backward();
-            Vec::from_iter(shifts.iter().map(|shift| gradients.get(shift).unwrap().clone()))
-        };
-        let _gradients = device.step(step).unwrap();
-        last_plan(&device).text.matches(", into kernel").count()
-    };
-    assert_eq!([fused_with(2), fused_with(3)], [1, 0]);
-}
-
-/// Too large for the oracle, so the CPU is the reference. No size fills a whole tile.
-fn check_two_fused_matmuls(shapes: [&[usize]; 4], forward: impl Fn([&Tensor; 4]) -> Tensor) {
-    let results = |device: &Device| {
-        device.set_random_state(RandomState::new(1, 0, 0));
-        let weights =
-            shapes.map(|shape| Parameter::new(&(Tensor::rand(shape, device) - 0.5)).unwrap());
-        let step = || {
-            let y = autocast(BF16, || forward(weights.each_ref().map(|it| it.tensor()).each_ref()));
-            let gradients = y.to(F32).square().sum().backward();
-            (y, weights.each_ref().map(|weight| gradients.get(weight).unwrap().clone()))
-        };
-        let (y, gradients) = device.step(step).unwrap();
-        let fused = last_plan(device).text.matches(", into kernel").count();
-        (Vec::from_iter([y].iter().chain(&gradients).map(Values::read)), fused)
-    };
-    let (_, planned) = results(&rushlight::testing::dry_run());
-    assert_eq!(planned, 2);
-    let is_gpu =
-        |device: &Device| device.info().backend() == "cuda" || device.info().id() == "nvrtc";
-    for device in devices().into_iter().filter(is_gpu) {
-        let ((actual, fused), (expected, _)) = (results(&device), results(&Device::cpu().unwrap()));
-        for (actual, expected) in actual.iter().zip(&expected) {
-            assert_eq!(actual.difference(expected, Tolerance::OfLargest(1.0 / 64.0)), None);
-        }
-        assert!(fused == 2 || !device.info().name().contains("H100"), "{fused} fused matmuls");
     }
 }
 

@@ -21,12 +21,15 @@ struct Arguments {
     // The keys that each query sees.
     const Range* ranges;
     float* log_sum_exp;
-    // These three lie in the workspace.
+    // These six lie in the workspace.
     Terms* terms;
     // The queries that see each key, or on Hopper the records of the blocks.
     Range* seers;
     // [dk or dv, entry, key head, part, key, element]
     float* part_sums;
+    // For dq in fixed point on Hopper: whether it is given up, and the `Peaks` and `Totals` of `terms.cuh`.
+    u32* sweeps_twice;
+    void *peaks, *totals;
     u32 batch, heads, kv_heads, queries, keys;
     // Into how many parts the query heads of a key head are cut.
     u32 parts;

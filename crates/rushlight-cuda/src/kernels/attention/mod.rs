@@ -24,6 +24,8 @@ pub(crate) struct Workspace {
     pub terms: usize,
     pub seers: usize,
     pub part_sums: usize,
+    /// Where dq may be summed in fixed point: a word that must start as 0, the peaks and the totals.
+    pub fixed_point: Option<[usize; 3]>,
     pub bytes: usize,
 }
 
@@ -38,7 +40,7 @@ impl Workspace {
         let part_sums = seers + seers_bytes.next_multiple_of(BUFFER_ALIGNMENT);
         let stored_parts = if parts > 1 { parts } else { 0 };
         let bytes = part_sums + 2 * stored_parts * key_elements(problem) * size_of::<f32>();
-        Workspace { parts, terms: 0, seers, part_sums, bytes }
+        Workspace { parts, terms: 0, seers, part_sums, fixed_point: None, bytes }
     }
 }
 

@@ -19,8 +19,8 @@
 //! needs it.
 
 mod held;
-mod largest;
 mod lines;
+mod writers;
 
 use self::held::Held;
 use self::lines::Lines;
@@ -29,13 +29,13 @@ use super::footprint::Footprint;
 use crate::plan::{Action, Fp8, Matmul, Matrix, Narrowing, Place, Region, Scaling, Step};
 use crate::{DType, Graph, Target};
 
-/// `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes.
+/// Returns the size of [`Region::Guesses`]. `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes.
 pub(super) fn narrow_factors(
     entries: &mut Vec<Entry>,
     temporaries: &mut Vec<usize>,
     recorded: &Graph,
     target: &dyn Target,
-) {
+) -> usize {
     let mut pass = Pass { entries: Vec::new(), temporaries, current: Vec::new(), held: Vec::new() };
     for (mut step, origins) in std::mem::take(entries) {
         if let Action::Matmul(matmul) = &step.action
@@ -56,10 +56,11 @@ pub(super) fn narrow_factors(
         pass.entries.push((step, origins));
     }
     *entries = pass.entries;
-    if entries.iter().any(|(step, _)| matches!(step.action, Action::Narrow(_))) {
-        held::drop_unread(entries, recorded);
-        largest::find_in_writers(entries, temporaries);
+    if !entries.iter().any(|(step, _)| matches!(step.action, Action::Narrow(_))) {
+        return 0;
     }
+    held::drop_unread(entries, recorded);
+    writers::move_into_writers(entries, temporaries)
 }
 
 /// Whether a product of these sizes gains from 8-bit factors.
@@ -147,7 +148,9 @@ impl Pass<'_> {
         let position = known.unwrap_or_else(|| {
             let scaling = match held {
                 Some(_) => None,
-                None => Some(Scaling { largest: None, scale: allocate(DType::F32.size()) }),
+                None => {
+                    Some(Scaling { largest: None, guess: None, scale: allocate(DType::F32.size()) })
+                }
             };
             let narrowing =
                 Narrowing { from, lines, length, pitch, format, scaling, copies: [None; 2] };

@@ -6,6 +6,7 @@
 mod activations;
 mod arranging;
 mod attention;
+mod attention_long;
 mod attention_ranges;
 mod decoding;
 mod delta;

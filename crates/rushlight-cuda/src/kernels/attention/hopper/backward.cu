@@ -2,14 +2,8 @@
 //     scores = own[0] swept[0]ᵀ, from q and k         d_weights = own[1] swept[1]ᵀ, from d_output and v
 //     by_slopes += d_scores swept[0]                  by_weights += weights swept[1]
 // The kernel by query runs first, and gives dq from the slopes. The one by key gives dk from the slopes and dv from the
-// weights. For large heads the registers hold only one of those, so it runs once for each.
-
-// Where a query's term lies among 64. A thread by key holds the columns 2t and 2t + 1 of every eight, so of each sixteen
-// queries its four are put side by side, and one load gets them.
-INLINE u32 place_of_term(u32 query) {
-    const u32 sixteen = query % 64 / 16, eighth = query / 8 % 2, thread = query % 8 / 2;
-    return 16 * sixteen + 4 * thread + 2 * eighth + query % 2;
-}
+// weights. For large heads the registers hold only one of those, so it runs once for each. On long rows the one by key
+// may run alone, and give dq as well (WITH_DQ).
 
 // A row past the end gets an infinite one, and so no weights.
 INLINE void load_log_sums(float (&log_sums)[2], const Arguments& args, Place place) {
@@ -49,6 +43,10 @@ INLINE void finish(const Vectors& sums, float factor, const Worker& worker, cons
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_constant__ Arguments args, const __grid_constant__ Maps maps) {
+    // Where both ways are launched, the one that `fixed_point.cu` has not chosen ends at once.
+    if (HAS_RIVAL && (*args.sweeps_twice != 0) == WITH_DQ) return;
+    // Of the slopes that are left for dq.
+    Ring<2> left;
     float scale, steepness, factor;
     // Loaded a block ahead, so that nobody waits for them.
     float log_sums[2];
@@ -74,16 +72,21 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
         }
 
         Vectors by_slopes = {}, by_weights = {};
+        Shares shares = {worker};
         worker.sweep([&](auto span) INLINED {
             constexpr int WIDTH = decltype(span)::WIDTH;
-            // Calls `use` with the index of each score and the term `which` of its query.
+            // A run of 64 queries has 256 bytes of each term, of which sixteen queries have 64 and the thread 16.
+            u32 words[WIDTH / 16][4];
+            const auto load_terms = [&](u32 which, u32 run) INLINED {
+                if (BY_KEY) EACH(i, 4) load_shared(words[4 * run + i], span.terms + (2 * run + which) * 256 + i * 64 + lane() % 4 * 16);
+            };
+            // Calls `use` with the index of each score and the term `which` of its query. Shared memory is slow while
+            // products read it, so the first run must have set out before the wait for those.
             const auto with_terms = [&](u32 which, auto use) INLINED {
-                EACH(sixteen, WIDTH / 16) {
-                    u32 words[4];
-                    // A run of 64 queries has 256 bytes of each term, of which sixteen queries have 64 and the thread
-                    // 16. Score `i` of eight is in the eighth `i / 4`, the row `i / 2 % 2` and the column `i % 2`.
-                    if (BY_KEY) load_shared(words, span.terms + (sixteen / 4 * 2 + which) * 256 + sixteen % 4 * 64 + lane() % 4 * 16);
-                    EACH(i, 8) use(8 * sixteen + i, BY_KEY ? __uint_as_float(words[i / 4 * 2 + i % 2]) : own_terms[which][i / 2 % 2]);
+                if (WIDTH > 64) load_terms(which, 1);
+                // Score `i` of eight is in the eighth `i / 4`, the row `i / 2 % 2` and the column `i % 2`.
+                EACH(sixteen, WIDTH / 16) EACH(i, 8) {
+                    use(8 * sixteen + i, BY_KEY ? __uint_as_float(words[sixteen][i / 4 * 2 + i % 2]) : own_terms[which][i / 2 % 2]);
                 }
             };
             float weights[WIDTH / 2], slopes[WIDTH / 2];
@@ -92,10 +95,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
             if (WITH_SLOPES) worker.pair_up(slopes, 1, span);
             const Kept<WIDTH> kept(worker, span);
             const auto center_slopes = [&]() INLINED {
+                load_terms(1, 0);
                 wait_for_products<0>();
                 settle(slopes);
                 with_terms(1, [&](int i, float mean) { slopes[i] = kept.of(i, slopes[i] * BOOST) - mean; });
             };
+            if (!CAPPED) load_terms(0, 0);
             worker.take_turn();
             // Only the scores are needed yet, so the second product runs on beside their exponentials.
             wait_for_products<WITH_SLOPES>();
@@ -106,6 +111,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
                 center_slopes();
                 EACH(i, WIDTH / 2) slopes[i] *= fmaf(-weights[i], weights[i], 1.0f);
             }
+            if (CAPPED) load_terms(0, 0);
             with_terms(0, [&](int i, float log_sum) { weights[i] = quick_exp2(fmaf(weights[i], factor, -log_sum)); });
             settle(weights);
             worker.pass_turn();
@@ -123,14 +129,36 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
                 if (WITH_SLOPES) settle(slope_pairs), settle(by_slopes);
                 if (WITH_WEIGHTS) settle(weight_pairs), settle(by_weights);
             };
+            if constexpr (WITH_DQ && WIDTH == 64) shares.await_slopes(left), shares.leave(slope_pairs, left);
             settle_all();
             begin_products();
+            // For a block's first span this multiplies what happens to lie there, and the result is dropped.
+            float dq[32];
+            if (WITH_DQ) shares.start(dq, left);
             if (WITH_SLOPES) add_weighted(by_slopes, slope_pairs, 0, span);
             if (WITH_WEIGHTS) add_weighted(by_weights, weight_pairs, 1, span);
             end_products();
+            if (WITH_DQ) {
+                const auto factors = shares.load_factors();
+                wait_for_products<1>();
+                worker.give_up(worker.memory.left(left.stage));
+                left.advance();
+                shares.add_to_totals(dq, factors);
+                shares.totals = &totals_of(args, worker.place.entry, span.query_head, span.first);
+            }
             wait_for_products<0>();
             settle_all();
         });
+        if (WITH_DQ) {
+            shares.await_slopes(left);
+            float dq[32];
+            begin_products();
+            shares.start(dq, left);
+            const auto factors = shares.load_factors();
+            wait_for_products<0>();
+            shares.add_to_totals(dq, factors);
+        }
+        worker.give_up(worker.memory.slot_emptied(worker.slots.stage));
         if (WITH_SLOPES) finish(by_slopes, scale, worker, BY_KEY ? args.dk : args.dq, 0);
         if (WITH_WEIGHTS) finish(by_weights, BOOST, worker, args.dv, 1);
     });

@@ -1,5 +1,7 @@
 //! The source of attention and its gradient on Hopper's own instructions. `sweep.cuh` has the method.
 
+mod fixed_point;
+
 use rushlight_ir::DType;
 use rushlight_ir::library::AttentionProblem;
 
@@ -17,6 +19,7 @@ const PART_COST: usize = 3;
 /// Two floats of a query, or the two bounds of a row.
 const PAIR_BYTES: usize = 8;
 const RECORD: &str = include_str!("record.cuh");
+const TERMS: &str = include_str!("terms.cuh");
 
 /// Whether these kernels can run what the `mma.sync` ones can. Smaller heads, or so few queries,
 /// would leave most of their tiles empty, and a larger head's sums would not fit a warpgroup.
@@ -33,6 +36,8 @@ enum Pass {
     DkAndDv,
     Dk,
     Dv,
+    /// All three, with dq in fixed point.
+    Whole,
 }
 
 impl Pass {
@@ -45,7 +50,7 @@ impl Pass {
         match self {
             Pass::Output => 1,
             Pass::Dq => 3,
-            Pass::DkAndDv | Pass::Dk | Pass::Dv => 2,
+            Pass::DkAndDv | Pass::Dk | Pass::Dv | Pass::Whole => 2,
         }
     }
 }
@@ -102,7 +107,12 @@ pub(crate) fn workspace(problem: &AttentionProblem, is_gradient: bool, gpu: &Gpu
         return Workspace::new(problem, 1, 0, records(queries));
     }
     let terms = batch * heads * (queries.next_multiple_of(BOX) + BOX) * PAIR_BYTES;
-    Workspace::new(problem, parts(problem, gpu), terms, records(queries) + records(keys))
+    let mut workspace =
+        Workspace::new(problem, parts(problem, gpu), terms, records(queries) + records(keys));
+    if fixed_point::may_pay(problem) {
+        fixed_point::add_to(&mut workspace, problem);
+    }
+    workspace
 }
 
 /// The kernels of either pass, in the order in which they run. Each takes the `Arguments` of
@@ -113,10 +123,15 @@ pub(crate) fn sources(problem: &AttentionProblem, is_gradient: bool, gpu: &Gpu) 
         ..=2 => &[Pass::Dq, Pass::DkAndDv],
         _ => &[Pass::Dq, Pass::Dk, Pass::Dv],
     };
-    let parts = workspace(problem, is_gradient, gpu).parts;
+    let Workspace { parts, fixed_point, .. } = workspace(problem, is_gradient, gpu);
     let mut sources = Vec::new();
     if problem.ranged {
         sources.push(schedule(problem, is_gradient));
+    }
+    if fixed_point.is_some() {
+        // The passes below end at once, unless these give up.
+        let [find_peaks, begin, end] = fixed_point::sources(problem);
+        sources.extend([find_peaks, begin, sweep(Pass::Whole, problem, parts, gpu), end]);
     }
     sources.extend(passes.iter().map(|&pass| sweep(pass, problem, parts, gpu)));
     if parts > 1 {
@@ -150,7 +165,9 @@ fn sweep(pass: Pass, problem: &AttentionProblem, parts: usize, gpu: &Gpu) -> Sou
     let line_bytes = boxes * BOX * problem.dtype.size();
     let slot_bytes = block_rows * pass.own_tiles() * line_bytes
         + if ranged { record_bytes(block_rows) } else { 0 };
-    let own_bytes = slots * slot_bytes + SPARE_BYTES;
+    let slopes_bytes =
+        usize::from(pass == Pass::Whole) * 2 * block_rows * BOX * problem.dtype.size();
+    let own_bytes = slots * slot_bytes + slopes_bytes + SPARE_BYTES;
     let stage_bytes = span * (2 * line_bytes + if pass.is_by_key() { PAIR_BYTES } else { 0 });
     let stages = ((gpu.max_shared_bytes - own_bytes) / stage_bytes).min(MOST_STAGES);
     let (own_heads, rows) =
@@ -160,7 +177,9 @@ fn sweep(pass: Pass, problem: &AttentionProblem, parts: usize, gpu: &Gpu) -> Sou
     let shape = constants(&[
         ("u32 BY_KEY", pass.is_by_key().into()),
         ("u32 WITH_SLOPES", (pass != Pass::Dv).into()),
-        ("u32 WITH_WEIGHTS", matches!(pass, Pass::DkAndDv | Pass::Dv).into()),
+        ("u32 WITH_WEIGHTS", matches!(pass, Pass::DkAndDv | Pass::Dv | Pass::Whole).into()),
+        ("u32 WITH_DQ", (pass == Pass::Whole).into()),
+        ("u32 HAS_RIVAL", fixed_point::may_pay(problem).into()),
         ("u32 OWN_TILES", pass.own_tiles()),
         ("u32 GROUPS", groups),
         ("u32 BLOCK_ROWS", block_rows),
@@ -178,13 +197,16 @@ fn sweep(pass: Pass, problem: &AttentionProblem, parts: usize, gpu: &Gpu) -> Sou
         Pass::DkAndDv => "hopper_attention_dk_dv",
         Pass::Dk => "hopper_attention_dk",
         Pass::Dv => "hopper_attention_dv",
+        Pass::Whole => "hopper_attention_dq_dk_dv",
     };
-    let entry =
-        if pass == Pass::Output { include_str!("forward.cu") } else { include_str!("backward.cu") };
+    let entry = match pass {
+        Pass::Output => include_str!("forward.cu"),
+        _ => concat!(include_str!("shares.cuh"), include_str!("backward.cu")),
+    };
     let factors = if problem.dtype == DType::F16 { "#define FACTORS \"f16.f16\"" } else { "" };
     let (settings, sweep) = (settings(problem), include_str!("sweep.cuh"));
     let threads = GROUP_THREADS * (groups + 1);
-    let body = [&shape, &settings, factors, HOPPER, SOFTMAX, RECORD, sweep, entry];
+    let body = [&shape, &settings, factors, HOPPER, SOFTMAX, RECORD, TERMS, sweep, entry];
     Source {
         name: name.into(),
         code: code(name, threads, problem, &body),

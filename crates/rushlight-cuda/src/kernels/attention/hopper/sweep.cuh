@@ -1,15 +1,15 @@
 // What the forward kernel and the gradient's kernels share on Hopper.
 //
 // A warpgroup owns 64 rows of one head, and sweeps over the columns that they see, SPAN at a time. The rows are queries
-// and the columns keys, or the other way round (BY_KEY). Each warpgroup alone sums what it writes, so every run gives
-// the same bits and no score reaches memory. A thread block has GROUPS of them, which share the swept tiles, and one
-// more that fetches. It stays on its multiprocessor and works through many blocks of rows.
+// and the columns keys, or the other way round (BY_KEY). Each warpgroup alone sums the floats that it writes, so every run
+// gives the same bits and no score reaches memory. A thread block has GROUPS of them, which share the swept tiles, and
+// one more that fetches. It stays on its multiprocessor and works through many blocks of rows.
 //
 // The copy engine cuts a head into boxes of 64 elements, and fills what lies past the head or the tensor with zeros.
 constexpr u32 BOXES = (HEAD_SIZE + 63) / 64, BOX_BYTES = 64 * LINE, TILE_BYTES = BOXES * BOX_BYTES;
 constexpr u32 SWEPT_BOX_BYTES = SPAN * LINE, SWEPT_BYTES = BOXES * SWEPT_BOX_BYTES;
 constexpr u32 SLOT_BYTES = GROUPS * OWN_TILES * TILE_BYTES, RECORD_BYTES = RANGED ? sizeof(Record) : 0;
-constexpr u32 TERMS_BYTES = BY_KEY ? SPAN * sizeof(Terms) : 0;
+constexpr u32 TERMS_BYTES = BY_KEY ? SPAN * sizeof(Terms) : 0, SLOPES_BYTES = WITH_DQ ? BLOCK_ROWS * LINE : 0;
 
 // A thread's share of a vector for each of its warpgroup's rows.
 typedef float Vectors[32 * BOXES];
@@ -31,14 +31,15 @@ INLINE u32 cols_of(const Arguments& args) { return BY_KEY ? args.queries : args.
 INLINE u32 own_heads(const Arguments& args) { return BY_KEY ? args.kv_heads * args.parts : args.heads; }
 INLINE u32 swept_heads(const Arguments& args) { return BY_KEY ? args.heads / own_heads(args) : 1; }
 
-// A ring of SLOTS for the own tiles with their record and place, and one of STAGES for two swept tiles and
-// their terms.
+// A ring of SLOTS for the own tiles with their record and place, one of STAGES for two swept tiles and their terms, and
+// one of two for the slopes of `shares.cuh`.
 struct Memory {
     // The swizzle repeats every 1024 bytes.
     u32 start = (shared_start() + 1023) & ~1023u;
     INLINE u32 own(u32 slot, u32 group, u32 tile) const { return start + slot * SLOT_BYTES + (group * OWN_TILES + tile) * TILE_BYTES; }
     INLINE u32 swept(u32 stage, u32 tile) const { return own(SLOTS, 0, 0) + (2 * stage + tile) * SWEPT_BYTES; }
-    INLINE u32 terms(u32 stage) const { return swept(STAGES, 0) + stage * TERMS_BYTES; }
+    INLINE u32 slopes(u32 stage) const { return swept(STAGES, 0) + stage * SLOPES_BYTES; }
+    INLINE u32 terms(u32 stage) const { return slopes(2) + stage * TERMS_BYTES; }
     INLINE u32 record(u32 slot) const { return terms(STAGES) + slot * RECORD_BYTES; }
     // The slot's own place, and then that of the next block.
     INLINE u32 place(u32 slot, bool is_next) const { return record(SLOTS) + (2 * slot + is_next) * sizeof(Place); }
@@ -46,6 +47,7 @@ struct Memory {
     INLINE u32 slot_filled(u32 slot) const { return filled(STAGES + slot); }
     INLINE u32 emptied(u32 stage) const { return slot_filled(SLOTS + stage); }
     INLINE u32 slot_emptied(u32 slot) const { return emptied(STAGES + slot); }
+    INLINE u32 left(u32 stage) const { return slot_emptied(SLOTS + stage); }
 };
 
 // The blocks of rows that a thread block works through. Only the fetching thread follows this: it runs ahead, so its
@@ -87,11 +89,23 @@ INLINE Range swept_by(Range first_row, Range last_row) {
     return first_row.start < last_row.end ? Range{first_row.start & ~63, last_row.end} : Range{0, 0};
 }
 
-// The gradient's first kernel leaves two terms of each query for the later ones: those of 64 queries lie together, their
-// log-sums and then their means. Each head has room for one more such run, which a wide span may fetch and not use.
-INLINE float* terms_at(const Arguments& args, u32 entry, u32 head, u32 query) {
-    const u32 runs = (args.queries + 63) / 64 + 1;
-    return global((float*)args.terms) + ((u64)(entry * args.heads + head) * runs + query / 64) * 128;
+// Calls `visit` with the query head and the first column of each span of a block.
+//
+// Totals of dq stay in the cache only if many thread blocks add to the same ones at about the same time. So there the
+// heads go innermost, and every other block is swept backwards. Causal sweeps that start together then start at the same
+// queries, and those that follow them catch up with each other.
+template <class Visit> INLINE void each_span(const Arguments& args, u32 head, Range cols, bool is_odd_block, Visit visit) {
+    const u32 first_head = head * swept_heads(args), end_head = first_head + swept_heads(args);
+    if (WITH_DQ) {
+        const i32 step = is_odd_block ? SPAN : -SPAN, first = is_odd_block ? cols.start : (cols.end - 1) & -SPAN;
+        _Pragma("unroll 1") for (i32 col = first; cols.start <= col && col < cols.end; col += step) {
+            _Pragma("unroll 1") for (u32 query_head = first_head; query_head < end_head; ++query_head) visit(query_head, col);
+        }
+    } else {
+        _Pragma("unroll 1") for (u32 query_head = first_head; query_head < end_head; ++query_head) {
+            _Pragma("unroll 1") for (i32 col = cols.start; col < cols.end; col += SPAN) visit(query_head, col);
+        }
+    }
 }
 
 INLINE void fetch_tile(u32 to, u32 box_bytes, const TensorMap& map, u32 position, u32 head, u32 entry, u32 barrier) {
@@ -132,20 +146,18 @@ INLINE void fetch(Memory memory, const Arguments& args, const Maps& maps) {
             }
             has_own = true;
         };
-        const u32 end_head = (head + 1) * swept_heads(args);
-        _Pragma("unroll 1") for (u32 query_head = head * swept_heads(args); query_head < end_head; ++query_head) {
-            _Pragma("unroll 1") for (i32 col = cols.start; col < cols.end; col += SPAN, ring.advance()) {
-                const u32 filled = memory.filled(ring.stage);
-                wait_for(memory.emptied(ring.stage), ring.parity ^ 1);
-                arrive_and_expect(filled, 2 * SWEPT_BYTES + TERMS_BYTES);
-                EACH(tile, 2) EACH(half, SPAN / 64) {
-                    const u32 to = memory.swept(ring.stage, tile) + half * BOX_BYTES;
-                    fetch_tile(to, SWEPT_BOX_BYTES, maps.swept(tile), col + 64 * half, BY_KEY ? query_head : kv_head, entry, filled);
-                }
-                if (BY_KEY) copy_bytes(memory.terms(ring.stage), terms_at(args, entry, query_head, col), TERMS_BYTES, filled);
-                if (!has_own) fetch_own();
+        each_span(args, head, cols, slots.parity, [&](u32 query_head, i32 col) INLINED {
+            const u32 filled = memory.filled(ring.stage);
+            wait_for(memory.emptied(ring.stage), ring.parity ^ 1);
+            arrive_and_expect(filled, 2 * SWEPT_BYTES + TERMS_BYTES);
+            EACH(tile, 2) EACH(half, SPAN / 64) {
+                const u32 to = memory.swept(ring.stage, tile) + half * BOX_BYTES;
+                fetch_tile(to, SWEPT_BOX_BYTES, maps.swept(tile), col + 64 * half, BY_KEY ? query_head : kv_head, entry, filled);
             }
-        }
+            if (BY_KEY) copy_bytes(memory.terms(ring.stage), terms_at(args, entry, query_head, col), TERMS_BYTES, filled);
+            if (!has_own) fetch_own();
+            ring.advance();
+        });
         if (!has_own) fetch_own();
     }
 }
@@ -216,27 +228,24 @@ struct Worker {
         return same_in_warp(swept_by(seen_by(block_top), seen_by(block_top + BLOCK_ROWS - 1)));
     }
 
-    // Calls `work` on each span that a row sees, which must take one turn. The block's own tiles are then given up.
+    // Calls `work` on each span that a row sees, which must take one turn. For dq, both warpgroups take every span.
     template <class Work> INLINE void sweep(Work work) {
         const Range cols = swept_cols();
-        const auto sees = [&](i32 col) { return col + 64 > by_some.start && col < by_some.end; };
-        const u32 end_head = (place.head + 1) * swept_heads(args);
-        _Pragma("unroll 1") for (u32 query_head = place.head * swept_heads(args); query_head < end_head; ++query_head) {
-            _Pragma("unroll 1") for (i32 col = cols.start; col < cols.end; col += SPAN, ring.advance()) {
-                const u32 tiles = memory.swept(ring.stage, 0), terms = memory.terms(ring.stage);
-                const bool sees_first = sees(col), sees_second = SPAN > 64 && sees(col + 64);
-                wait_for(memory.filled(ring.stage), ring.parity);
-                if (sees_first && sees_second) {
-                    work(Span<SPAN>{query_head, col, tiles, terms});
-                } else if (sees_first || sees_second) {
-                    work(Span<64>{query_head, col + sees_second * 64, tiles + sees_second * BOX_BYTES, terms + sees_second * TERMS_BYTES / 2});
-                } else {
-                    take_turn(), pass_turn();
-                }
-                give_up(memory.emptied(ring.stage));
+        const auto sees = [&](i32 col) { return WITH_DQ || (col + 64 > by_some.start && col < by_some.end); };
+        each_span(args, place.head, cols, slots.parity, [&](u32 query_head, i32 col) INLINED {
+            const u32 tiles = memory.swept(ring.stage, 0), terms = memory.terms(ring.stage);
+            const bool sees_first = sees(col), sees_second = SPAN > 64 && sees(col + 64);
+            wait_for(memory.filled(ring.stage), ring.parity);
+            if (sees_first && sees_second) {
+                work(Span<SPAN>{query_head, col, tiles, terms});
+            } else if (sees_first || sees_second) {
+                work(Span<64>{query_head, col + sees_second * 64, tiles + sees_second * BOX_BYTES, terms + sees_second * TERMS_BYTES / 2});
+            } else {
+                take_turn(), pass_turn();
             }
-        }
-        give_up(memory.slot_emptied(slots.stage));
+            give_up(memory.emptied(ring.stage));
+            ring.advance();
+        });
     }
 
     // Starts the dot product of each row of an own tile with each vector of the swept tile of that number.
@@ -319,16 +328,17 @@ template <class Begin, class Work> INLINE void run(const Arguments& args, const 
         // The slots' barriers lie behind the stages'. The fetching thread fills either, and each warp that multiplies
         // empties it.
         EACH(i, STAGES + SLOTS) start_barrier(memory.filled(i), 1), start_barrier(memory.emptied(i), 4 * GROUPS);
+        if (WITH_DQ) EACH(i, 2) start_barrier(memory.left(i), 4 * GROUPS);
         asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
     }
     __syncthreads();
     const u32 group = same_in_warp(threadIdx.x / GROUP);
     // A lone warpgroup has all the registers that a thread can name from the start.
     if (group == GROUPS) {
-        if (GROUPS > 1) take_registers<GROUPS == 2 ? 40 : 32>();
+        if (GROUPS > 1) take_registers<WITH_DQ ? 24 : GROUPS == 2 ? 40 : 32>();
         if (threadIdx.x % GROUP == 0) fetch(memory, args, maps);
     } else {
-        if (GROUPS > 1) take_registers<GROUPS == 2 ? 232 : 160>();
+        if (GROUPS > 1) take_registers<WITH_DQ ? 240 : GROUPS == 2 ? 232 : 160>();
         Worker worker = {memory, group, args};
         begin();
         // This gives the first turn to warpgroup 0.
