@@ -81,8 +81,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
                 if (BY_KEY) EACH(i, 4) load_shared(words[4 * run + i], span.terms + (2 * run + which) * 256 + i * 64 + lane() % 4 * 16);
             };
             // Calls `use` with the index of each score and the term `which` of its query. Shared memory is slow while
-            // products read it, so the first run must have set out before the wait for those.
+            // products read it, so the first run sets out before the wait for those, where that is faster.
+            constexpr bool AHEAD = !WITH_DQ && !CAPPED;
             const auto with_terms = [&](u32 which, auto use) INLINED {
+                if (!AHEAD) load_terms(which, 0);
                 if (WIDTH > 64) load_terms(which, 1);
                 // Score `i` of eight is in the eighth `i / 4`, the row `i / 2 % 2` and the column `i % 2`.
                 EACH(sixteen, WIDTH / 16) EACH(i, 8) {
@@ -95,12 +97,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
             if (WITH_SLOPES) worker.pair_up(slopes, 1, span);
             const Kept<WIDTH> kept(worker, span);
             const auto center_slopes = [&]() INLINED {
-                load_terms(1, 0);
+                if (AHEAD) load_terms(1, 0);
                 wait_for_products<0>();
                 settle(slopes);
                 with_terms(1, [&](int i, float mean) { slopes[i] = kept.of(i, slopes[i] * BOOST) - mean; });
             };
-            if (!CAPPED) load_terms(0, 0);
+            if (AHEAD) load_terms(0, 0);
             worker.take_turn();
             // Only the scores are needed yet, so the second product runs on beside their exponentials.
             wait_for_products<WITH_SLOPES>();
@@ -111,7 +113,6 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) $name(const __grid_cons
                 center_slopes();
                 EACH(i, WIDTH / 2) slopes[i] *= fmaf(-weights[i], weights[i], 1.0f);
             }
-            if (CAPPED) load_terms(0, 0);
             with_terms(0, [&](int i, float log_sum) { weights[i] = quick_exp2(fmaf(weights[i], factor, -log_sum)); });
             settle(weights);
             worker.pass_turn();
