@@ -166,8 +166,9 @@ pub fn mpi(launch: &Launch) -> Result<Box<dyn Transport>> {
     Err(Error::new(
         ErrorKind::Unavailable,
         format!(
-            "{} started {} ranks, but this build has no MPI. Build it with `--features mpi`, or on \
-             NVIDIA GPUs set MASTER_ADDR and MASTER_PORT",
+            "{} started {} ranks, but this build has no MPI. Build it with cargo and \
+             `--features mpi`, which the Python package lacks, or on NVIDIA GPUs set MASTER_ADDR and \
+             MASTER_PORT",
             launch.launcher(),
             launch.size()
         ),
