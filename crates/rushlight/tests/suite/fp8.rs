@@ -4,6 +4,8 @@ use rushlight::autocast_fp8;
 use rushlight::prelude::*;
 use rushlight::testing::{devices, dry_run_with_nvrtc, last_plan};
 
+use crate::support::relative_error;
+
 /// Rows, inputs and outputs: large enough to gain, and no multiples of a tile.
 const LARGE: [usize; 3] = [2064, 2000, 2096];
 
@@ -34,11 +36,7 @@ fn in_fp8(operands: &[Tensor; 4]) -> [Tensor; 3] {
 }
 
 fn relative_errors(actual: &[Tensor; 3], expected: &[Tensor; 3]) -> [f32; 3] {
-    let squared = |x: &Tensor| (x * x).sum();
-    [0, 1, 2].map(|i| {
-        let error = squared(&(&actual[i] - &expected[i])) / squared(&expected[i]);
-        error.item::<f32>().unwrap().sqrt()
-    })
+    [0, 1, 2].map(|i| relative_error(&actual[i], &expected[i]))
 }
 
 fn gpus_with_fp8() -> impl Iterator<Item = Device> {

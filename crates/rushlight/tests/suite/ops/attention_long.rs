@@ -7,6 +7,7 @@ use rushlight::testing::{devices, dry_run, dry_run_with_nvrtc, last_plan};
 
 use super::attention::Sizes;
 use super::attention_ranges::packed;
+use crate::support::relative_error;
 
 /// The GPU, and a device that only compiles its kernels.
 fn long_enough() -> Vec<Device> {
@@ -36,7 +37,7 @@ fn gradients(operands: &[Tensor; 4], dtype: DType, options: &AttentionOptions) -
 }
 
 /// Each vector must be right by itself, since a small one may hide behind the errors of large ones.
-fn assert_right(label: &str, operands: &[Tensor; 4], options: &AttentionOptions) -> [Tensor; 3] {
+fn assert_right(label: &str, operands: &[Tensor; 4], options: &AttentionOptions) {
     let device = operands[0].device();
     let state = device.random_state();
     let [found, again, exact] = [BF16, BF16, F32].map(|dtype| {
@@ -44,7 +45,7 @@ fn assert_right(label: &str, operands: &[Tensor; 4], options: &AttentionOptions)
         gradients(operands, dtype, options)
     });
     if device.info().backend() != "cuda" {
-        return found;
+        return;
     }
     for (name, which) in [("dq", 0), ("dk", 1), ("dv", 2)] {
         assert!(found[which].to_bytes().unwrap() == again[which].to_bytes().unwrap(), "{label}");
@@ -55,12 +56,9 @@ fn assert_right(label: &str, operands: &[Tensor; 4], options: &AttentionOptions)
         let floor = if which == 0 { length(&operands[3].to(F32)) / 8.0 } else { size.mean() };
         let worst = (error / (size + floor + 1e-30)).max().item::<f32>().unwrap();
         assert!(worst < 1.0 / 16.0, "{label}: a vector of {name} is off by {worst}");
-        let error =
-            (found[which].to(F32) - &exact[which]).square().sum() / exact[which].square().sum();
-        let error = error.sqrt().item::<f32>().unwrap();
+        let error = relative_error(&found[which], &exact[which]);
         assert!(error < 1.0 / 128.0, "{label}: {name} is off by {error}");
     }
-    found
 }
 
 #[test]
@@ -126,8 +124,7 @@ fn a_huge_value_costs_other_rows_no_digits_and_a_nan_is_not_hidden() {
         };
         let expected = long_row_of_dq(2, 0, 1.0);
         for which in [1, 2] {
-            let error = (long_row_of_dq(which, 8550, 1e6) - &expected).square().sum();
-            let error = (error / expected.square().sum()).sqrt().item::<f32>().unwrap();
+            let error = relative_error(&long_row_of_dq(which, 8550, 1e6), &expected);
             assert!(error < 1.0 / 512.0, "{error}");
             // That takes the two sweeps, which round a few numbers the other way.
             assert!(error > 0.0);
@@ -153,8 +150,7 @@ fn gradients_far_below_their_bound_keep_their_digits() {
             let short_row = |dq: &Tensor| dq.narrow(1, 1, 1).narrow(2, 8400, 200).to(F32);
             let [found, exact] =
                 [BF16, F32].map(|it| short_row(&gradients(operands, it, options)[0]));
-            let error = (found - &exact).square().sum() / exact.square().sum();
-            let error = error.sqrt().item::<f32>().unwrap();
+            let error = relative_error(&found, &exact);
             assert!(error < 1.0 / 128.0, "{error}");
         }
     }

@@ -89,3 +89,10 @@ pub fn file_names(folder: &Path) -> Vec<String> {
     names.sort();
     names
 }
+
+/// The length of the difference, as a share of that of `expected`.
+pub fn relative_error(actual: &Tensor, expected: &Tensor) -> f32 {
+    let (actual, expected) = (actual.to(DType::F32), expected.to(DType::F32));
+    let error = (actual - &expected).square().sum() / expected.square().sum();
+    error.item::<f32>().unwrap().sqrt()
+}
