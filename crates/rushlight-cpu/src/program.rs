@@ -44,7 +44,9 @@ impl CpuProgram {
             Action::Matmul(action) => matmul::prepare(action, workers),
             Action::Abreast(_) => unreachable!("the CPU takes one product at a time"),
             Action::Narrow(_) => unreachable!("the CPU takes no 8-bit factors"),
-            Action::FusedMatmul(_) => unreachable!("the CPU fuses nothing into a matmul"),
+            Action::FusedMatmul(_) | Action::FusedLoss(_) => {
+                unreachable!("the CPU fuses nothing into a matmul")
+            }
             Action::Library(call) => prepare_library(*call, workers),
             Action::Copy { from, to, bytes } => Ok(moves::copy(from, to, bytes)),
             Action::Fill { to, bytes, byte } => Ok(moves::fill(to, bytes, byte)),

@@ -7,7 +7,7 @@ use rushlight_ir::backend::{Buffer, DeviceInfo, Download, Limits, MemoryUse, Pro
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::kernel::Kernel;
 use rushlight_ir::library::{AttentionProblem, Library};
-use rushlight_ir::plan::{Action, FusedMatmul, Matmul};
+use rushlight_ir::plan::{Action, FusedLoss, FusedMatmul, Matmul};
 use rushlight_ir::streams::{Marker, Streams};
 use rushlight_ir::{Backend, DType, Error, Graph, Plan, Result, Target};
 
@@ -89,6 +89,10 @@ impl Target for Device {
 
     fn runs_abreast_in(&self, action: &Action) -> Option<DType> {
         kernels::FewRows::of(action, &self.shared.context.card.gpu).map(|product| product.dtype)
+    }
+
+    fn fuses_loss(&self, fused: &FusedLoss) -> bool {
+        kernels::suits_fused_loss(fused, &self.shared.context.card.gpu)
     }
 
     fn fuses_into_matmul(&self, fused: &FusedMatmul) -> bool {

@@ -128,6 +128,7 @@ pub(crate) fn generated(action: &Action, site: &dyn Site) -> Result<Vec<Source>>
         Action::Kernel { kernel, .. } => vec![kernels::fused(kernel, gpu)],
         Action::Twins { kernel, places } => vec![kernels::twins(kernel, places.len(), gpu)],
         Action::FusedMatmul(fused) => vec![kernels::fused_matmul(fused, gpu)],
+        Action::FusedLoss(fused) => kernels::fused_loss(fused, gpu),
         Action::Narrow(narrowing) => kernels::narrow(narrowing, gpu),
         Action::Library(call) => match provider_of(call, site)? {
             Provider::Own(own) => own.sources(call, gpu),
@@ -150,6 +151,7 @@ pub(crate) fn workspace_bytes(
     Ok(match action {
         _ if FewRows::of(action, &site.gpu()).is_some() => 0,
         Action::Matmul(matmul) if libraries.is_some() => matmul::workspace_bytes(matmul),
+        Action::FusedLoss(fused) => kernels::fused_loss_workspace_bytes(fused),
         Action::Narrow(narrowing) => kernels::narrow_workspace_bytes(narrowing),
         Action::Library(call) => match (provider_of(call, site)?, libraries) {
             (Provider::Own(own), _) => own.workspace_bytes(&site.gpu()),
@@ -219,8 +221,9 @@ impl Launch {
                 }
                 Action::Fill { to, bytes, byte } => return stream.fill(resolve(to), bytes, byte),
                 Action::FusedMatmul(ref fused) => {
-                    return matmul::queue_fused(&functions[0], fused, resolve, fault, stream);
+                    return matmul::queue_fused(&functions[0], fused, &run);
                 }
+                Action::FusedLoss(ref fused) => return matmul::queue_loss(functions, fused, &run),
                 Action::Twins { ref places, .. } => {
                     let table: Vec<Address> =
                         places.iter().flatten().copied().map(resolve).collect();

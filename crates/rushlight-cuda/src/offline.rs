@@ -7,7 +7,7 @@ use rushlight_ir::backend::Limits;
 use rushlight_ir::convolution::ConvolutionProblem;
 use rushlight_ir::kernel::Kernel;
 use rushlight_ir::library::{AttentionProblem, Library};
-use rushlight_ir::plan::{Action, FusedMatmul, Matmul};
+use rushlight_ir::plan::{Action, FusedLoss, FusedMatmul, Matmul};
 use rushlight_ir::{DType, Graph, Result, Target};
 
 use crate::kernels::{self, Gpu};
@@ -75,6 +75,10 @@ impl Target for Offline {
 
     fn runs_abreast_in(&self, action: &Action) -> Option<DType> {
         kernels::FewRows::of(action, &self.0).map(|product| product.dtype)
+    }
+
+    fn fuses_loss(&self, fused: &FusedLoss) -> bool {
+        kernels::suits_fused_loss(fused, &self.0)
     }
 
     fn fuses_into_matmul(&self, fused: &FusedMatmul) -> bool {

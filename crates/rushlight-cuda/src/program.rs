@@ -299,6 +299,7 @@ impl Program for CudaProgram {
                 Action::Kernel { .. } | Action::Twins { .. } | Action::FusedMatmul(_),
                 Launch::Kernels(functions),
             ) => Some(functions[0].to_string()),
+            (Action::FusedLoss(_), Launch::Kernels(functions)) => Some(functions[1].to_string()),
             (_, Launch::FewRows(function, _)) => Some(function.to_string()),
             (Action::Matmul(_), Launch::Kernels(_)) => Some("without cuBLASLt".into()),
             _ => None,

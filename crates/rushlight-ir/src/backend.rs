@@ -7,7 +7,7 @@ use std::task::Waker;
 use crate::convolution::ConvolutionProblem;
 use crate::kernel::Kernel;
 use crate::library::{AttentionProblem, Peers};
-use crate::plan::{Action, FusedMatmul, Matmul, SCALAR_SLOT_BYTES};
+use crate::plan::{Action, FusedLoss, FusedMatmul, Matmul, SCALAR_SLOT_BYTES};
 use crate::streams::{HostMarker, Marker, Span, Streams, host_nanos};
 use crate::{DType, Graph, Plan};
 
@@ -80,6 +80,12 @@ pub trait Target {
     /// Whether the device runs this as one step, faster than as two. Of its places, only the
     /// alignment is final.
     fn fuses_into_matmul(&self, _: &FusedMatmul) -> bool {
+        false
+    }
+
+    /// Whether the device runs this, faster than the product and a pass over its result. Of its
+    /// places, only the alignment is final.
+    fn fuses_loss(&self, _: &FusedLoss) -> bool {
         false
     }
 

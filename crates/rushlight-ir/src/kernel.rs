@@ -3,6 +3,7 @@
 use crate::layout::{Axes, Layout};
 use crate::narrowing::Fp8;
 use crate::ops::{BinaryOp, ReduceOp, UnaryOp};
+use crate::place::Place;
 use crate::{Class, DType, Literal};
 
 /// An instruction's position in [`Kernel::body`].
@@ -41,6 +42,13 @@ pub struct Operand {
     pub access: Access,
     /// A power of two, at most 16, that divides the operand's address.
     pub alignment: usize,
+}
+
+impl Operand {
+    pub(crate) fn at(place: Place, dtype: DType, access: Access) -> Operand {
+        // The lowest bit that is set is the largest power of two that divides the offset.
+        Operand { dtype, access, alignment: 1 << (place.offset | 16).trailing_zeros() }
+    }
 }
 
 /// The position `position(rows, row) + position(cols, column)`: see [`crate::layout::position`].
@@ -172,6 +180,11 @@ impl Instr {
 }
 
 impl Kernel {
+    /// The first value that is computed by `instr`.
+    pub fn find(&self, instr: &Instr) -> Option<Value> {
+        self.body.iter().position(|(_, it)| it == instr)
+    }
+
     /// For each value, whether it can differ between the columns of a row.
     pub fn varies_by_column(&self) -> Vec<bool> {
         let mut varies: Vec<bool> = Vec::with_capacity(self.body.len());
@@ -206,6 +219,25 @@ impl Kernel {
             _ => None,
         });
         self.operands.iter_mut().map(|operand| &mut operand.access).chain(of_indices)
+    }
+
+    /// Drops the instructions that no store needs.
+    pub(crate) fn remove_unused(&mut self) {
+        let mut is_used = vec![false; self.body.len()];
+        self.stores.iter().for_each(|store| is_used[store.value] = true);
+        for (value, (_, instr)) in self.body.iter().enumerate().rev() {
+            if is_used[value] {
+                instr.args().for_each(|arg| is_used[arg] = true);
+            }
+        }
+        let mut renamed = Vec::with_capacity(is_used.len());
+        for ((class, instr), is_used) in std::mem::take(&mut self.body).into_iter().zip(is_used) {
+            renamed.push(self.body.len());
+            if is_used {
+                self.body.push((class, instr.renamed(|arg| renamed[arg])));
+            }
+        }
+        self.stores.iter_mut().for_each(|store| store.value = renamed[store.value]);
     }
 
     /// Whether an [`Instr::Gather`] reads `operand`.

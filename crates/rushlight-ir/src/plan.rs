@@ -59,6 +59,7 @@ impl Plan {
         let matmuls = self.steps.iter().filter_map(|step| match &step.action {
             Action::Matmul(matmul) => Some(matmul),
             Action::FusedMatmul(fused) => Some(&fused.matmul),
+            Action::FusedLoss(fused) => Some(&fused.matmul),
             _ => None,
         });
         matmuls.clone().any(|it| it.fp8.is_some()) && matmuls.clone().all(|it| it.scales.is_none())
@@ -124,6 +125,7 @@ pub enum Action {
     /// Products of few rows, of which none depends on another, side by side in one launch.
     Abreast(Vec<Action>),
     FusedMatmul(Box<FusedMatmul>),
+    FusedLoss(Box<FusedLoss>),
     Narrow(Narrowing),
     Library(Box<Call>),
     /// Copies between ranges that do not overlap.
@@ -156,6 +158,10 @@ impl Action {
             Action::FusedMatmul(fused) => {
                 let operands = fused.epilogues.iter_mut().flat_map(|it| &mut it.places);
                 fused.matmul.places_mut().chain(operands).collect()
+            }
+            Action::FusedLoss(fused) => {
+                let FusedLoss { matmul, labels, losses, row_factors } = &mut **fused;
+                matmul.places_mut().chain([labels, losses, row_factors]).collect()
             }
             Action::Narrow(Narrowing { from, scaling, copies, .. }) => {
                 let scaling = scaling.iter_mut().flat_map(Scaling::places_mut);
@@ -252,6 +258,27 @@ impl FusedMatmul {
     pub const BLOCK_ROWS: usize = 128;
     /// The place of what is never in memory.
     pub const NOWHERE: Place = Place { region: Region::Scalars, offset: 0 };
+}
+
+/// The cross-entropy of each row of a product without a bias or an addend, which is rounded first.
+#[derive(Clone, Debug)]
+pub struct FusedLoss {
+    /// Its output is the *unscaled* gradient of the losses, or lies [`FusedMatmul::NOWHERE`].
+    pub matmul: Matmul,
+    /// An `i32` in `0..n` for each row.
+    pub labels: Place,
+    /// Gets an `f32` for each row.
+    pub losses: Place,
+    /// Gets the `f32` that each row of the output lacks. How the two share the gradient's magnitude
+    /// is up to the device.
+    pub row_factors: Place,
+}
+
+impl FusedLoss {
+    /// Whether the output is written.
+    pub fn keeps_gradient(&self) -> bool {
+        self.matmul.output.place != FusedMatmul::NOWHERE
+    }
 }
 
 /// A batch of matrices. Distances are in elements, and only the element size need divide the address.

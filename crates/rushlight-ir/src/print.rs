@@ -41,6 +41,10 @@ impl Display for Action {
                 }
                 Ok(())
             }
+            Action::FusedLoss(fused) => {
+                let gradient = if fused.keeps_gradient() { " and gradient" } else { "" };
+                write!(f, "{}, into loss{gradient}", fused.matmul)
+            }
             Action::Narrow(narrowing) if narrowing.scaling.is_none() => {
                 write!(f, "turn {}x{} bytes", narrowing.lines, narrowing.length)
             }

@@ -6,11 +6,11 @@ use rushlight_ir::plan::Epilogue;
 
 use super::addressing::{WIDEST_ACCESS, access_bytes, position};
 use super::constants;
+use super::factor_tiles::TILE_COLS;
 use super::fused::{indent, parameters};
 use super::scalar::class_type;
 use super::values::{Level, Values};
 
-pub(super) const TILE_COLS: usize = 256;
 pub(super) const LANES: usize = 8;
 /// What the warps that run the kernel get through in about the time of a tile's products. Both are for
 /// each element of the product.
@@ -73,8 +73,7 @@ pub(super) fn source(epilogue: &Epilogue, namespace: &str) -> String {
     }
     let mut results = Vec::new();
     for (number, &product) in products.iter().enumerate() {
-        let result = kernel.body.iter().position(|(_, instr)| *instr == Instr::Load(product));
-        let result = result.expect("the kernel loads its products");
+        let result = kernel.find(&Instr::Load(product)).expect("the kernel loads its products");
         let from = format!("memory.result(done + k, vector + {number} * RUN_VECTORS)");
         take_loads.push(format!("Pack<BF16> v{result}[BATCH];"));
         take_loads.push(format!("EACH(k, BATCH) load_shared(v{result}[k].word, {from});"));

@@ -2,52 +2,20 @@
 //
 // A block works through tiles of 128 x 256 with four warpgroups. Two multiply 64 rows each. Of the other eight warps, one
 // fetches the factors and seven run the kernels on the last tile's result, so that their arithmetic and traffic hide behind
-// the next tile's products. The two blocks of a cluster take tiles one above the other, and each fetches half of b for both.
-constexpr u32 STAGES = 3, DEPTH = LINE / 2;
-constexpr u32 A_BYTES = TILE_ROWS * LINE, B_PART_BYTES = 64 * LINE, STAGE_BYTES = A_BYTES + 4 * B_PART_BYTES;
+// the next tile's products.
 constexpr u32 RESULT_ROW_BYTES = 2 * TILE_COLS;
-constexpr u32 STEPS = (TERMS + DEPTH - 1) / DEPTH;
-constexpr u32 TILES_ACROSS = (COLS + TILE_COLS - 1) / TILE_COLS;
-constexpr u32 TILES = (ROWS + 2 * TILE_ROWS - 1) / (2 * TILE_ROWS) * TILES_ACROSS;
 // The warps of the kernels take turns at a tile's rows, WARP_ROWS at a time, and each loads for its next ones meanwhile.
 constexpr u32 FINISHERS = 7, WARP_ROWS = 2, ROUND = FINISHERS * WARP_ROWS;
 
-struct Memory {
-    u32 start;
-    INLINE u32 a(u32 stage) const { return start + stage * STAGE_BYTES; }
-    INLINE u32 b(u32 stage) const { return a(stage) + A_BYTES; }
+struct Memory : Stages {
     // Vector `v` of 16 bytes in row `r` lies at `v ^ r % 8`. The writer stores the same vector of eight rows at once,
     // which would otherwise all lie in the same four banks. The reader takes a whole row, whose order costs it nothing.
-    INLINE u32 result(u32 row, u32 vector) const { return a(STAGES) + row * RESULT_ROW_BYTES + (vector ^ row % 8) * 16; }
-    INLINE u32 filled(u32 stage) const { return result(TILE_ROWS, 0) + 8 * stage; }
-    INLINE u32 emptied(u32 stage) const { return filled(STAGES + stage); }
+    INLINE u32 result(u32 row, u32 vector) const { return results() + row * RESULT_ROW_BYTES + (vector ^ row % 8) * 16; }
     // The result has one buffer. It is `written` when both halves are in it, and `taken` when all its rows have been
     // read.
     INLINE u32 written() const { return filled(2 * STAGES); }
     INLINE u32 taken() const { return written() + 8; }
 };
-
-// The blocks of a cluster count the same tiles, even where the lower one lies past the last row: each needs the other's
-// half of b.
-#define EACH_TILE for (u32 tile = blockIdx.x / 2; tile < TILES; tile += gridDim.x / 2)
-INLINE u32 top_of(u32 tile) { return (tile / TILES_ACROSS * 2 + blockIdx.x % 2) * TILE_ROWS; }
-INLINE u32 left_of(u32 tile) { return tile % TILES_ACROSS * TILE_COLS; }
-
-INLINE void fetch_factors(Memory memory, const TensorMap& a, const TensorMap& b) {
-    Ring<STAGES> ring;
-    EACH_TILE for (u32 term = 0; term < TERMS; term += DEPTH, ring.advance()) {
-        const u32 filled = memory.filled(ring.stage);
-        wait_for(memory.emptied(ring.stage), ring.parity ^ 1);
-        // This counts the half of b that the other block sends. That may land first, but the phase cannot end before
-        // this arrival.
-        arrive_and_expect(filled, STAGE_BYTES);
-        copy_tile(memory.a(ring.stage), a, term, top_of(tile), filled);
-        EACH(i, 2) {
-            const u32 part = blockIdx.x % 2 * 2 + i, col = left_of(tile) + part * 64;
-            copy_tile_to_both(memory.b(ring.stage) + part * B_PART_BYTES, b, B_BY_ROW ? col : term, B_BY_ROW ? term : col, filled);
-        }
-    }
-}
 
 INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias) {
     // `row` is the one whose address this lane gives to `store_block`, not one whose sums it holds.
@@ -70,8 +38,7 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
             start_wide_batch<B_BY_ROW>(sums, a, b, step);
             wait_for_products<0>();
             settle(sums);
-            // Both blocks copy into this stage, so each warp tells both that it is done with it.
-            if (lane < 2) arrive_in_block(memory.emptied(ring.stage), lane);
+            memory.release(ring.stage);
         }
         // The first tile waits for parity 1, and so finds the buffer free.
         wait_for(memory.taken(), parity ^= 1);
@@ -79,11 +46,7 @@ INLINE void multiply_half(Memory memory, u32 half, const u32* __restrict__ bias)
             u32 pairs[4];
             EACH(i, 4) {
                 float low = sums[8 * block + 2 * i], high = sums[8 * block + 2 * i + 1];
-                if (HAS_BIAS) {
-                    // A bf16 is the upper half of a float.
-                    low += __uint_as_float(biases[2 * block + i / 2] << 16);
-                    high += __uint_as_float(biases[2 * block + i / 2] & 0xffff0000u);
-                }
+                if (HAS_BIAS) low += low_of(biases[2 * block + i / 2]), high += high_of(biases[2 * block + i / 2]);
                 pairs[i] = bf16_pair(low, high);
             }
             store_block(memory.result(row, 2 * block + lane / 16), pairs);
@@ -125,14 +88,11 @@ template <class Write> INLINE void finish_column_sums(const float (&sums)[LANES]
 $epilogues
 extern "C" __global__ void __cluster_dims__(2, 1, 1) __launch_bounds__(4 * GROUP, 1) $name(
     const __grid_constant__ TensorMap a, const __grid_constant__ TensorMap b, const u32* __restrict__ bias,$parameters) {
-    extern __shared__ u8 dynamic[];
-    const Memory memory = {((u32)__cvta_generic_to_shared(dynamic) + 1023) & ~1023u};
+    const Memory memory;
     if (threadIdx.x == 0) {
-        // A stage is emptied by the eight warps that multiply in each of two blocks. At the other two, every thread
-        // arrives.
-        EACH(stage, STAGES) start_barrier(memory.filled(stage), 1), start_barrier(memory.emptied(stage), 2 * 8);
+        // At these two, every thread arrives.
         start_barrier(memory.written(), 2 * GROUP), start_barrier(memory.taken(), FINISHERS * WARP);
-        asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+        memory.start_barriers();
     }
     // Neither block may copy to the other before that has made its barriers.
     meet_cluster();

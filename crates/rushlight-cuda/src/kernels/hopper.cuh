@@ -72,6 +72,19 @@ INLINE void copy_tile_to_both(u32 to, const TensorMap& map, u32 inner, u32 outer
                  ::"r"(to), "l"(&map), "r"(inner), "r"(outer), "r"(barrier), "h"((u16)3) : "memory");
 }
 
+// Starts to store a tile that the cache should drop first. What lies outside the matrix is left out.
+INLINE void stream_tile_out(const TensorMap& map, u32 inner, u32 outer, u32 from) {
+    asm volatile("{ .reg .b64 policy; createpolicy.fractional.L2::evict_first.b64 policy; "
+                 "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group.L2::cache_hint [%0, {%1, %2}], [%3], policy; "
+                 "cp.async.bulk.commit_group; }"
+                 ::"l"(&map), "r"(inner), "r"(outer), "r"(from) : "memory");
+}
+
+// Waits until all but the latest few of the thread's tiles have left shared memory.
+template <int PENDING> INLINE void wait_until_stores_have_read() {
+    asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(PENDING) : "memory");
+}
+
 INLINE void prefetch_tile(const TensorMap& map, u32 lane, u32 position, u32 head, u32 entry) {
     asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.tile [%0, {%1, %2, %3, %4}];"
                  ::"l"(&map), "r"(lane), "r"(position), "r"(head), "r"(entry));

@@ -35,6 +35,10 @@ template <class T> INLINE T* global(T* pointer) {
 // What one instruction moves.
 template <int BYTES> struct alignas(BYTES) Words { u32 word[BYTES / 4]; };
 
+// The halves of a pair of bf16, each of which is the upper half of a float.
+INLINE float low_of(u32 pair) { return __uint_as_float(pair << 16); }
+INLINE float high_of(u32 pair) { return __uint_as_float(pair & 0xffff0000u); }
+
 #if __CUDA_ARCH__ >= 800
 
 INLINE u32 bf16_pair(float low, float high) {

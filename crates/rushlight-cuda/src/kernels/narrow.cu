@@ -56,7 +56,7 @@ INLINE float factor_for(const Words<16>* __restrict__ by_block) {
 }
 
 INLINE u32 narrow_pair(u32 pair, float factor) {
-    return fp8_pair<IS_E5M2>(__uint_as_float(pair << 16) * factor, __uint_as_float(pair & 0xffff0000u) * factor);
+    return fp8_pair<IS_E5M2>(low_of(pair) * factor, high_of(pair) * factor);
 }
 
 // A thread turns its square in registers, and trades it for the one across the tile's diagonal.

@@ -24,22 +24,31 @@ INLINE u64 factor_at(u32 address, u64 box_bytes = 64 * LINE) {
                    "%21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define LATER_SUMS "%32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, %48, %49, %50, " \
                    "%51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define LAST_SUMS "%64, %65, %66, %67, %68, %69, %70, %71, %72, %73, %74, %75, %76, %77, %78, %79, %80, %81, " \
+                  "%82, %83, %84, %85, %86, %87, %88, %89, %90, %91, %92, %93, %94, %95, %96, %97, %98, %99, " \
+                  "%100, %101, %102, %103, %104, %105, %106, %107, %108, %109, %110, %111, %112, %113, " \
+                  "%114, %115, %116, %117, %118, %119, %120, %121, %122, %123, %124, %125, %126, %127"
 #define PRODUCT_64 "wgmma.mma_async.sync.aligned.m64n64k16.f32." FACTORS " {" FIRST_SUMS "}, "
 #define PRODUCT_128 "wgmma.mma_async.sync.aligned.m64n128k16.f32." FACTORS " {" FIRST_SUMS ", " LATER_SUMS "}, "
+#define PRODUCT_256 "wgmma.mma_async.sync.aligned.m64n256k16.f32." FACTORS " {" FIRST_SUMS ", " LATER_SUMS ", " LAST_SUMS "}, "
 
 // Puts the thread's earlier uses of the sums, and of a factor in registers, before the products that follow.
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
-// Lets the products see what the thread has stored in shared memory, once a barrier has passed.
+// Lets the products and the copy engine see what the thread has stored in shared memory, once a barrier has passed.
 INLINE void publish_to_products() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// Starts 64 x 16 by 16 x COLUMNS, which is 64 or 128. B_BY_ROW says that the lines of b run along its rows, and
+// Starts 64 x 16 by 16 x COLUMNS, which is 64, 128 or 256. B_BY_ROW says that the lines of b run along its rows, and
 // A_BY_COLUMN that those of a run along its columns.
 // After the factors, the instruction takes whether to add, the signs of a and b, and whether each is transposed.
 template <int COLUMNS, int B_BY_ROW, int A_BY_COLUMN = 0> INLINE void start_product(float* sums, u64 a, u64 b, bool adds) {
     if constexpr (COLUMNS == 64) {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %34, 0; " PRODUCT_64 "%32, %33, p, 1, 1, %36, %35; }"
                      : THIRTY_TWO(0) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW), "n"(A_BY_COLUMN));
+    } else if constexpr (COLUMNS == 256) {
+        asm volatile("{ .reg .pred p; setp.ne.b32 p, %130, 0; " PRODUCT_256 "%128, %129, p, 1, 1, %132, %131; }"
+                     : THIRTY_TWO(0), THIRTY_TWO(32), THIRTY_TWO(64), THIRTY_TWO(96)
+                     : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW), "n"(A_BY_COLUMN));
     } else {
         asm volatile("{ .reg .pred p; setp.ne.b32 p, %66, 0; " PRODUCT_128 "%64, %65, p, 1, 1, %68, %67; }"
                      : THIRTY_TWO(0), THIRTY_TWO(32) : "l"(a), "l"(b), "r"((u32)adds), "n"(B_BY_ROW), "n"(A_BY_COLUMN));
@@ -70,15 +79,14 @@ template <int PENDING> INLINE void wait_for_products() {
 template <int COUNT> INLINE void settle(float (&sums)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+f"(sums[i])::"memory"); }
 template <int COUNT> INLINE void settle(u32 (&pairs)[COUNT]) { EACH(i, COUNT) asm volatile("" : "+r"(pairs[i])::"memory"); }
 
-// Starts a batch of 64 x 64 by 64 x 256, where b lies in four boxes of 64 lines.
-template <int B_BY_ROW> INLINE void start_wide_batch(float (&sums)[128], u64 a, u64 b, u32 batches_before) {
+// Starts a batch of 64 x 64 by 64 x 256, where b lies in four boxes of 64 lines. An instruction takes COLUMNS of them, and
+// must fit the registers that a thread starts with.
+template <int B_BY_ROW, int COLUMNS = 128> INLINE void start_wide_batch(float (&sums)[128], u64 a, u64 b, u32 batches_before) {
     begin_products();
-    EACH(i, 4) {
+    EACH(i, 4) EACH(part, 256 / COLUMNS) {
         // Sixteen terms further on is sixteen lines down if b is by row, and otherwise 32 bytes along each line.
-        const u64 left = b + (B_BY_ROW ? LINE : 2) * i, right = left + 2 * 64 * LINE / 16;
-        // A wider instruction would not fit the registers that a thread starts with.
-        start_product<128, B_BY_ROW>(sums, a + 2 * i, left, batches_before + i > 0);
-        start_product<128, B_BY_ROW>(sums + 64, a + 2 * i, right, batches_before + i > 0);
+        const u64 own = b + (B_BY_ROW ? LINE : 2) * i + part * COLUMNS * LINE / 16;
+        start_product<COLUMNS, B_BY_ROW>(sums + part * COLUMNS / 2, a + 2 * i, own, batches_before + i > 0);
     }
     end_products();
 }

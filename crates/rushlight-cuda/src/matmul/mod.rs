@@ -16,7 +16,7 @@ use crate::run::Resolve;
 
 use cublas::Call;
 pub(crate) use cublas::{Cublas, CublasLibrary};
-pub(crate) use fused::queue_fused;
+pub(crate) use fused::{queue_fused, queue_loss};
 #[cfg(test)]
 pub(crate) use tune::sources as tuning_kernels;
 pub(crate) use tune::{Bench, Tuner};

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
+use super::emit::Entry;
 use crate::kernel::{Instr, Kernel};
 use crate::layout::reach;
 use crate::library::Use;
@@ -32,6 +33,19 @@ impl Plan {
     }
 }
 
+/// For each of so many temporaries, the position of a step for each time that the step names it.
+pub(super) fn users_of_temporaries(entries: &mut [Entry], count: usize) -> Vec<Vec<usize>> {
+    let mut users = vec![Vec::new(); count];
+    for (position, (step, _)) in entries.iter_mut().enumerate() {
+        for place in step.places_mut() {
+            if let Region::Arena(temporary) = place.region {
+                users[temporary].push(position);
+            }
+        }
+    }
+    users
+}
+
 impl Footprint {
     pub fn empty() -> Footprint {
         Footprint { touches: Vec::new(), is_collective: false }
@@ -50,6 +64,13 @@ impl Footprint {
             Action::FusedMatmul(fused) => {
                 own.matmul(&fused.matmul);
                 fused.epilogues.iter().for_each(|it| own.kernel(&it.kernel, &it.places));
+            }
+            Action::FusedLoss(fused) => {
+                own.matmul(&fused.matmul);
+                own.add(fused.labels, fused.matmul.m * DType::I32.size(), false);
+                for column in [fused.losses, fused.row_factors] {
+                    own.add(column, fused.matmul.m * DType::F32.size(), true);
+                }
             }
             Action::Narrow(narrowing @ Narrowing { lines, length, scaling, copies, .. }) => {
                 own = Footprint::read_by(narrowing);

@@ -22,6 +22,7 @@ mod fuse;
 mod hoist;
 mod inline;
 pub mod lanes;
+mod loss;
 mod lower;
 mod masks;
 mod offload;
@@ -73,6 +74,7 @@ pub fn compile(graph: &Graph, target: &dyn Target) -> Result<Plan> {
         kept_whole.clear();
     }
     let guess_bytes = fp8::narrow_factors(&mut entries, &mut temporaries, recorded, target);
+    loss::fuse(&mut entries, &mut temporaries, target);
     epilogue::attach(&mut entries, &mut temporaries, target);
     let on_host = (0..graph.inputs.len()).filter(|&input| graph.inputs[input].on_host);
     let mut entries = twins::gather(entries, &temporaries, &on_host.collect(), target);

@@ -52,7 +52,8 @@ fn smollm2_merges_its_projections_and_keeps_little() {
     // Rotary positions run inside the product of q, k and v.
     assert_eq!(plan.matmuls, 3 * (4 * 30 + 8) + 30);
     assert_eq!(plan.text.matches(", into kernel").count(), 3 * 30);
-    assert!(plan.kernels <= 321, "{} kernels", plan.kernels);
+    assert_eq!(plan.text.matches(", into loss and gradient").count(), 8);
+    assert!(plan.kernels <= 345, "{} kernels", plan.kernels);
     assert!(peak <= 16_500_000_000, "{peak} bytes");
 }
 
@@ -60,7 +61,7 @@ fn smollm2_merges_its_projections_and_keeps_little() {
 fn a_small_batch_of_gpt2_takes_few_launches() {
     let (plan, peak) = planned(&ModelConfig::preset("gpt2").unwrap().dropout(0.0), [4, 256]);
     assert_eq!(plan.matmuls, 3 * (4 * 12 + 1));
-    assert!(plan.kernels <= 123, "{} kernels", plan.kernels);
+    assert!(plan.kernels <= 126, "{} kernels", plan.kernels);
     assert!(peak <= 2_400_000_000, "{peak} bytes");
 }
 
@@ -212,16 +213,18 @@ fn the_later_families_fuse_at_their_real_widths() {
     let gemma4 = r#""model_type": "gemma4_text", "hidden_size": 1536, "intermediate_size": 6144,
         "num_key_value_heads": 1, "num_kv_shared_layers": 2, "final_logit_softcapping": 30,
         "layer_types": ["sliding_attention", "full_attention", "sliding_attention", "full_attention"]"#;
-    for (settings, attentions, kernels) in [
-        (r#""model_type": "gemma3_text", "sliding_window_pattern": 2"#, 4, 109),
-        (gemma4, 4, 123),
+    // The cap on Gemma 4's logits keeps its loss apart from their product.
+    for (settings, attentions, fused_losses, kernels) in [
+        (r#""model_type": "gemma3_text", "sliding_window_pattern": 2"#, 4, 8, 125),
+        (gemma4, 4, 0, 123),
         (
             r#""model_type": "phi3", "num_attention_heads": 24, "partial_rotary_factor": 0.75"#,
             4,
-            79,
+            1,
+            81,
         ),
-        (r#""model_type": "ministral3""#, 4, 74),
-        (r#""model_type": "lfm2", "full_attn_idxs": [2]"#, 1, 85),
+        (r#""model_type": "ministral3""#, 4, 4, 82),
+        (r#""model_type": "lfm2", "full_attn_idxs": [2]"#, 1, 2, 89),
     ] {
         let config = config_of(&format!(r#"{{{settings}, "num_hidden_layers": 4}}"#));
         let adapted = config.lora(Lora::new(16)).weights_dtype(DType::BF16);
@@ -229,6 +232,7 @@ fn the_later_families_fuse_at_their_real_widths() {
         let plan = planned_packed(&adapted, room, CausalLm::summed_loss);
         assert!(plan.fallbacks.is_empty() && plan.kept_whole.is_empty(), "{settings}");
         assert_eq!((plan.attentions, plan.attention_grads), (attentions, attentions), "{settings}");
+        assert_eq!(plan.text.matches(", into loss").count(), fused_losses, "{settings}");
         assert!(plan.kernels <= kernels, "{} kernels for {settings}", plan.kernels);
     }
 }

@@ -109,7 +109,9 @@ pub(crate) fn dispatches(step: &Step, device: &Capabilities) -> Result<Vec<Dispa
         Action::Twins { .. } => unreachable!("the device takes one list of operands at a time"),
         Action::Abreast(_) => unreachable!("the device takes one product at a time"),
         Action::Narrow(_) => unreachable!("the device takes no 8-bit factors"),
-        Action::FusedMatmul(_) => unreachable!("the device fuses nothing into a matmul"),
+        Action::FusedMatmul(_) | Action::FusedLoss(_) => {
+            unreachable!("the device fuses nothing into a matmul")
+        }
         Action::Library(call) => match &call.op {
             Library::Attention(problem) => vec![attention::forward(*problem, call, device)],
             Library::AttentionGrad(problem) => {

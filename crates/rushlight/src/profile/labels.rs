@@ -73,6 +73,7 @@ fn name(action: &Action, fused_ops: impl FnOnce() -> String) -> String {
         1 => kernel.cols.to_string(),
         rows => format!("{rows}x{}", kernel.cols),
     };
+    let factors = |&Matmul { m, n, k, input_dtype, .. }| format!("{input_dtype} {m}x{k} * {k}x{n}");
     match action {
         Action::Kernel { kernel, .. } => format!("{} [{}]", fused_ops(), grid(kernel)),
         Action::Twins { kernel, places } => {
@@ -88,10 +89,8 @@ fn name(action: &Action, fused_ops: impl FnOnce() -> String) -> String {
                 matmul.factor_type()
             )
         }
-        Action::FusedMatmul(fused) => {
-            let Matmul { m, n, k, input_dtype, .. } = fused.matmul;
-            format!("{} [{input_dtype} {m}x{k} * {k}x{n}]", fused_ops())
-        }
+        Action::FusedMatmul(fused) => format!("{} [{}]", fused_ops(), factors(&fused.matmul)),
+        Action::FusedLoss(fused) => format!("{} [{}]", fused_ops(), factors(&fused.matmul)),
         other => other.to_string(),
     }
 }

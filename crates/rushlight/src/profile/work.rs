@@ -26,6 +26,11 @@ pub(super) fn bytes(action: &Action) -> u64 {
             product(&[m + n, k, input_dtype.size()]) + operands.map(operand_bytes).sum::<u64>()
                 - product(&[m, n, output_dtype.size()])
         }
+        Action::FusedLoss(fused) => {
+            let Matmul { m, n, k, input_dtype, output_dtype, .. } = fused.matmul;
+            product(&[m + n, k, input_dtype.size()])
+                + product(&[m, n, output_dtype.size(), fused.keeps_gradient().into()])
+        }
         Action::Narrow(narrowing @ Narrowing { lines, length, scaling, copies, .. }) => {
             if scaling.is_some_and(|it| it.guess.is_some()) {
                 // After a right guess, the codes are at most turned.
@@ -54,6 +59,7 @@ pub(super) fn flops(action: &Action) -> u64 {
     match action {
         &Action::Matmul(Matmul { batch, m, n, k, .. }) => product(&[2, batch, m, n, k]),
         Action::FusedMatmul(fused) => flops(&Action::Matmul(fused.matmul.clone())),
+        Action::FusedLoss(fused) => flops(&Action::Matmul(fused.matmul.clone())),
         Action::Abreast(actions) => actions.iter().map(flops).sum(),
         Action::Library(call) => call.op.describe(|op| op.flops()),
         _ => 0,

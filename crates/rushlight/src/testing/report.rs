@@ -79,7 +79,10 @@ pub fn last_plan(device: &Device) -> PlanReport {
         report.steps += 1;
         *match &step.action {
             Action::Kernel { .. } | Action::Twins { .. } => &mut report.kernels,
-            Action::Matmul(_) | Action::Abreast(_) | Action::FusedMatmul(_) => &mut report.matmuls,
+            Action::Matmul(_)
+            | Action::Abreast(_)
+            | Action::FusedMatmul(_)
+            | Action::FusedLoss(_) => &mut report.matmuls,
             Action::Narrow(_) => &mut report.narrowings,
             Action::Library(call) => match call.op {
                 Library::Convolution(_) => &mut report.convolutions,

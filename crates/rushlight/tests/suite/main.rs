@@ -12,6 +12,7 @@ mod extending;
 mod failures;
 mod four_bit;
 mod fp8;
+mod fused_loss;
 mod host_values;
 mod kernels;
 mod known_values;

@@ -158,12 +158,15 @@ fn an_awkward_vocabulary_is_padded_and_its_logits_are_held_once() {
         expect![[r#"
             kernel 1x2048, 2 instructions -> i64
             kernel 1x131072, 2 instructions -> bf16
-            matmul 1 of bf16 2048x64 * 64x50257ᵀ -> bf16, pitches 64 64 50304
             kernel 1x2048, 8 instructions -> f32/row f32/row
-            kernel 2048x50257, 26 instructions -> bool/row f32/row bf16
+            kernel 1x2048, 7 instructions -> i32
+            matmul 1 of bf16 2048x64 * 64x50257ᵀ -> bf16, pitches 64 64 50304, into loss and gradient
+            kernel 1x2048, 9 instructions -> bool f32 f32
             kernel 1x2048, 7 instructions -> f32/row
-            matmul 1 of bf16 2048x50257 * 50257x64 -> bf16, pitches 50304 64 64
+            matmul 1 of bf16 2048x50257 * 50257x64 -> f32, pitches 50304 64 64
+            kernel 1x131072, 3 instructions -> bf16
             kernel 1x131072, 1 instructions -> f32
+            kernel 1x131072, 3 instructions -> bf16
             matmul 1 of bf16 50257x2048ᵀ * 2048x64 -> bf16, pitches 50304 64 64
             kernel 1x3216448, 1 instructions -> f32
             index-add 2048 rows to 50257x64

@@ -9,6 +9,11 @@ INLINE u32 lane() { return threadIdx.x % WARP; }
 
 INLINE float half_of(u32 pair, u32 high) { return IS_BF16 ? BF16::widen(pair >> 16 * high) : F16::widen(pair >> 16 * high); }
 
+// A query's number in [batch, heads, queries].
+INLINE u64 query_number(const Arguments& args, u32 entry, u32 head, u32 query) {
+    return (u64)(entry * args.heads + head) * args.queries + query;
+}
+
 INLINE u32 shared_start() {
     extern __shared__ __align__(128) u8 dynamic[];
     return (u32)__cvta_generic_to_shared(dynamic);

@@ -6,11 +6,6 @@ INLINE Range plainly_seen_by(u32 row, u32 cols) {
     return {0, (i32)cols};
 }
 
-// A query's number in [batch, heads, queries].
-INLINE u64 query_number(const Arguments& args, u32 entry, u32 head, u32 query) {
-    return (u64)(entry * args.heads + head) * args.queries + query;
-}
-
 // Whether dropout keeps a weight, by the same draw as on every other device. `head` is the query's.
 INLINE bool is_kept(const Arguments& args, u64 dropout_key, u32 entry, u32 head, u32 row, u32 col) {
     const ScoreCount query = query_number(args, entry, head, BY_KEY ? col : row);

@@ -4,15 +4,13 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::Class;
 use crate::kernel::{self, Access, Instr, Kernel, Operand, Store, StoreKind};
 use crate::layout::Layout;
 use crate::passes::flow::{Flow, Map, Read, Value, ValueId, Work};
 use crate::passes::fuse::{Domain, GroupId, Groups};
 use crate::passes::storage::Storage;
 use crate::plan::{Action, Place};
-use crate::{Class, DType};
-
-const WIDEST_ALIGNMENT: usize = 16;
 
 pub(super) fn action(flow: &Flow, groups: &Groups, group: GroupId, storage: &Storage) -> Action {
     let domain = groups.domains[group].expect("the group is a kernel");
@@ -52,7 +50,8 @@ pub(super) fn action(flow: &Flow, groups: &Groups, group: GroupId, storage: &Sto
         }
     }
     stored.into_iter().for_each(|(id, result)| writer.store(id, result));
-    remove_unused(&mut writer.kernel);
+    // A value that is only stored needs no rounding of its own.
+    writer.kernel.remove_unused();
     Action::Kernel { kernel: Arc::new(writer.kernel), places: writer.places }
 }
 
@@ -138,7 +137,7 @@ impl Writer<'_> {
 
     fn loaded(&mut self, read: &Read) -> usize {
         let (place, layout) = self.storage.locate(read);
-        let operand = operand(self.flow.values[read.value].dtype, self.access(&layout), place);
+        let operand = Operand::at(place, self.flow.values[read.value].dtype, self.access(&layout));
         let mut known = self.kernel.operands.iter().zip(&self.places);
         known
             .position(|known| known == (&operand, &place))
@@ -156,7 +155,7 @@ impl Writer<'_> {
             _ if value.len == self.domain.len => (StoreKind::Element, self.access(&layout)),
             _ => (StoreKind::Row, self.access(&layout)),
         };
-        let operand = self.bind(operand(value.dtype, access, place), place);
+        let operand = self.bind(Operand::at(place, value.dtype, access), place);
         self.kernel.stores.push(Store { kind, operand, value: result });
     }
 
@@ -176,28 +175,4 @@ impl Writer<'_> {
             self.kernel.body.len() - 1
         })
     }
-}
-
-fn operand(dtype: DType, access: Access, place: Place) -> Operand {
-    // The lowest bit that is set is the largest power of two that divides the offset.
-    Operand { dtype, access, alignment: 1 << (place.offset | WIDEST_ALIGNMENT).trailing_zeros() }
-}
-
-/// Drops the roundings of values that are only stored.
-fn remove_unused(kernel: &mut Kernel) {
-    let mut is_used = vec![false; kernel.body.len()];
-    kernel.stores.iter().for_each(|store| is_used[store.value] = true);
-    for (value, (_, instr)) in kernel.body.iter().enumerate().rev() {
-        if is_used[value] {
-            instr.args().for_each(|arg| is_used[arg] = true);
-        }
-    }
-    let mut renamed = Vec::with_capacity(is_used.len());
-    for ((class, instr), is_used) in std::mem::take(&mut kernel.body).into_iter().zip(is_used) {
-        renamed.push(kernel.body.len());
-        if is_used {
-            kernel.body.push((class, instr.renamed(|arg| renamed[arg])));
-        }
-    }
-    kernel.stores.iter_mut().for_each(|store| store.value = renamed[store.value]);
 }

@@ -42,7 +42,7 @@ pub(super) fn epilogue_of(
     let takes_its_runs = |(number, &operand): (usize, &usize)| {
         places[operand].offset == places[first].offset + number * run * size
             && kernel.operands[operand].access == access
-            && kernel.body.iter().any(|(_, instr)| *instr == Instr::Load(operand))
+            && kernel.find(&Instr::Load(operand)).is_some()
             && !kernel.gathers_from(operand)
     };
     if columns.end > matmul.n || !products.iter().enumerate().all(takes_its_runs) {
@@ -55,16 +55,16 @@ pub(super) fn epilogue_of(
 pub(super) fn idle_epilogue(matmul: &Matmul, columns: Range<usize>) -> Epilogue {
     let (dtype, cols) = (matmul.output_dtype, columns.len());
     let offset = matmul.output.place.offset + columns.start * dtype.size();
-    let alignment = 1 << (offset | 16).trailing_zeros();
+    let place = Place { offset, ..matmul.output.place };
     let kernel = Kernel {
         rows: matmul.m,
         cols,
         rows_per_block: None,
-        operands: vec![Operand { dtype, access: access_of(matmul, cols, 1, cols), alignment }],
+        operands: vec![Operand::at(place, dtype, access_of(matmul, cols, 1, cols))],
         body: vec![(Class::F32, Instr::Load(0))],
         stores: Vec::new(),
     };
-    let places = vec![Place { offset, ..matmul.output.place }];
+    let places = vec![place];
     Epilogue { kernel: Arc::new(kernel), places, columns, products: vec![0], run: cols }
 }
 
@@ -73,8 +73,7 @@ pub(super) fn keep_columns(epilogue: &mut Epilogue) {
     let Epilogue { kernel, places, products, .. } = epilogue;
     let kernel = Arc::make_mut(kernel);
     for &product in &*products {
-        let value = kernel.body.iter().position(|(_, instr)| *instr == Instr::Load(product));
-        let value = value.expect("an epilogue loads its products");
+        let value = kernel.find(&Instr::Load(product)).expect("an epilogue loads its products");
         kernel.stores.push(Store { kind: StoreKind::Element, operand: places.len(), value });
         kernel.operands.push(kernel.operands[product].clone());
         places.push(places[product]);

@@ -28,7 +28,7 @@ use std::sync::Arc;
 
 use self::columns::{epilogue_of, idle_epilogue, keep_columns, may_touch};
 use super::emit::Entry;
-use super::footprint::Footprint;
+use super::footprint::{Footprint, users_of_temporaries};
 use crate::Target;
 use crate::kernel::{Instr, Store, StoreKind};
 use crate::plan::{Action, Epilogue, FusedMatmul, Matmul, Place, Region, Step};
@@ -39,15 +39,7 @@ const DISTANCE: usize = 8;
 
 /// `Region::Arena(i)` stands for a temporary of `temporaries[i]` bytes.
 pub(super) fn attach(entries: &mut Vec<Entry>, temporaries: &mut [usize], target: &dyn Target) {
-    // For each temporary, the position of a step for each time that the step names it.
-    let mut users: Vec<Vec<usize>> = vec![Vec::new(); temporaries.len()];
-    for (position, (step, _)) in entries.iter_mut().enumerate() {
-        for place in step.places_mut() {
-            if let Region::Arena(temporary) = place.region {
-                users[temporary].push(position);
-            }
-        }
-    }
+    let users = users_of_temporaries(entries, temporaries.len());
     let mut is_absorbed = vec![false; entries.len()];
     for first in 0..entries.len() {
         let Some(Joined { kernels, mut fused, rest }) = joined(entries, first, &users) else {

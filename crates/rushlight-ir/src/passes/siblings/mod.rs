@@ -108,7 +108,8 @@ impl Merger {
             let Some(key) = key(self, id) else { continue };
             let node = &self.nodes[id];
             let types = (node.dtype, self.nodes[node.args[0]].dtype, node.source.fp8);
-            let key = (key, node.shape[0], types);
+            // A product that is recomputed would otherwise merge with its own first run.
+            let key = (key, node.shape[0], types, node.source.backward);
             match latest.get(&key) {
                 Some(&group) if id - groups[group][0] <= DISTANCE => groups[group].push(id),
                 _ => {

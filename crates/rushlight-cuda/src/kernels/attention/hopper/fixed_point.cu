@@ -99,7 +99,7 @@ extern "C" __global__ void __launch_bounds__(256) hopper_attention_begin_dq(cons
     if (lane() % 4 != 0) return;
     // A row past the end gets an infinite log-sum, and so no weights.
     float* const terms = terms_at(args, tile.entry, tile.head, tile.top) + place_of_term(line);
-    terms[0] = query < args.queries ? args.log_sum_exp[(u64)(tile.entry * args.heads + tile.head) * args.queries + query] * LOG2_E : INFINITE;
+    terms[0] = query < args.queries ? args.log_sum_exp[query_number(args, tile.entry, tile.head, query)] * LOG2_E : INFINITE;
     terms[64] = mean;
     // A bound that is not finite gives 0 or NaN, and either makes dq NaN.
     totals.query_factors[line] = TOP / maximum(fmaf(BOOST, reach, fabsf(mean)), LEAST_BOUND);
