@@ -5,6 +5,9 @@ use rushlight_ir::Result;
 
 use crate::driver::{Context, Raw, Stream, call, status};
 
+/// Work on another thread can spoil a capture, as any wait for the whole GPU does, so one is tried again.
+const ATTEMPTS: usize = 4;
+
 /// A graph that is ready to launch.
 pub(crate) struct Graph {
     raw: Raw<sys::CUgraphExec_st>,
@@ -13,6 +16,15 @@ pub(crate) struct Graph {
 
 impl Graph {
     pub fn capture(context: Context, launch: impl Fn(&Stream) -> Result<()>) -> Result<Graph> {
+        for _ in 1..ATTEMPTS {
+            if let Ok(graph) = Graph::capture_once(context, &launch) {
+                return Ok(graph);
+            }
+        }
+        Graph::capture_once(context, &launch)
+    }
+
+    fn capture_once(context: Context, launch: impl Fn(&Stream) -> Result<()>) -> Result<Graph> {
         // Not the device's stream, on which other threads may free buffers meanwhile.
         let stream = Stream::new(context)?;
         // SAFETY: the capture always ends, and its graph is destroyed once, after its only use.

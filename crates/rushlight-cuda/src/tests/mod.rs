@@ -28,7 +28,25 @@ fn or_skip<T>(need: &str, found: Result<T>) -> Option<T> {
     found.ok()
 }
 
+/// Shows a failed test's warnings, such as why a graph was not captured.
+struct Warnings;
+
+impl log::Log for Warnings {
+    fn enabled(&self, _: &log::Metadata) -> bool {
+        true
+    }
+
+    fn log(&self, record: &log::Record) {
+        eprintln!("{}", record.args());
+    }
+
+    fn flush(&self) {}
+}
+
 fn gpu() -> Option<Device> {
+    if log::set_logger(&Warnings).is_ok() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
     or_skip("cuda", Device::open(0))
 }
 

@@ -1,11 +1,14 @@
 //! Memory, transfers and replay.
 
+use std::cell::Cell;
+
 use rushlight_ir::DType::{F32, I64};
 use rushlight_ir::Error;
 use rushlight_ir::backend::IndexFault;
 
 use super::sample_kernels as sample;
 use super::*;
+use crate::graph::Graph;
 use crate::program::STAGED_BUFFER_BYTES;
 use crate::replay::KEPT_KEYS;
 
@@ -172,4 +175,21 @@ fn under_a_limit_a_large_buffer_goes_back_to_the_driver() {
     let _small = device.allocate(1 << 10).unwrap();
     assert_eq!(device.memory().live, live + (1 << 10));
     assert!(device.queue().unwrap().idle_bytes() <= 64 << 20);
+}
+
+#[test]
+fn a_capture_that_was_spoiled_is_tried_again_but_not_for_ever() {
+    let Some(device) = gpu() else { return };
+    let capture_spoiled = |times: usize| {
+        let attempts = Cell::new(0);
+        let graph = Graph::capture(device.shared.context, |stream| {
+            attempts.set(attempts.get() + 1);
+            if attempts.get() <= times {
+                stream.synchronize().expect_err("a stream cannot be waited for while it captures");
+            }
+            Ok(())
+        });
+        (graph.is_ok(), attempts.get())
+    };
+    assert_eq!([0, 2, usize::MAX].map(capture_spoiled), [(true, 1), (true, 3), (false, 4)]);
 }
