@@ -3,9 +3,9 @@
 use rushlight::DType::{BF16, F32};
 use rushlight::RandomState;
 use rushlight::prelude::*;
-use rushlight::testing::{devices, last_plan};
+use rushlight::testing::{dry_run, dry_run_with_nvrtc, last_plan};
 
-use crate::support::{Tolerance, Values};
+use crate::support::{Tolerance, Values, cuda_devices};
 
 #[test]
 fn a_gpu_runs_an_activation_and_its_gradient_inside_the_matmuls() {
@@ -30,7 +30,7 @@ fn a_gpu_runs_a_gate_inside_the_second_half_of_a_merged_product() {
 
 #[test]
 fn more_column_sums_than_shared_memory_holds_stay_behind_their_matmul() {
-    let device = rushlight::testing::dry_run();
+    let device = dry_run();
     let fused_with = |sums: usize| {
         let weight = |shape: &[usize]| Parameter::new(&Tensor::rand(shape, &device)).unwrap();
         let (down, shifts) =
@@ -109,20 +109,16 @@ fn check_fused_matmuls(
         let fused = last_plan(device).text.matches(", into kernel").count();
         (Vec::from_iter([y].iter().chain(&gradients).map(Values::read)), fused)
     };
-    let (_, planned) = results(&rushlight::testing::dry_run(), false);
+    let (_, planned) = results(&dry_run_with_nvrtc().unwrap_or_else(dry_run), false);
     assert_eq!(planned, count, "{shapes:?}");
-    let is_gpu =
-        |device: &Device| device.info().backend() == "cuda" || device.info().id() == "nvrtc";
-    for device in devices().into_iter().filter(is_gpu) {
+    for device in cuda_devices() {
         let (actual, fused) = results(&device, false);
         for (actual, expected) in actual.iter().zip(&results(&Device::cpu().unwrap(), false).0) {
             assert_eq!(actual.difference(expected, Tolerance::OfLargest(1.0 / 64.0)), None);
         }
         assert!(fused == count || !device.info().name().contains("H100"), "{fused} fused matmuls");
-        if device.info().backend() == "cuda" {
-            for (again, actual) in results(&device, true).0.iter().zip(&actual) {
-                assert_eq!(again.difference(actual, Tolerance::Absolute(0.0)), None, "recomputed");
-            }
+        for (again, actual) in results(&device, true).0.iter().zip(&actual) {
+            assert_eq!(again.difference(actual, Tolerance::Absolute(0.0)), None, "recomputed");
         }
     }
 }

@@ -2,10 +2,10 @@
 
 use rushlight::DType::{BF16, F32};
 use rushlight::prelude::*;
-use rushlight::testing::{devices, dry_run, last_plan};
+use rushlight::testing::{dry_run, dry_run_with_nvrtc, last_plan};
 use rushlight::{IGNORED_LABEL, RandomState};
 
-use crate::support::{Tolerance, Values};
+use crate::support::{Tolerance, Values, cuda_devices};
 
 /// A loss, made of the losses at the labels and of the states.
 type Total = fn(&Tensor, &Tensor) -> Tensor;
@@ -86,8 +86,9 @@ impl Head {
     /// Too large for the oracle, so the CPU is the reference.
     fn check(&self) {
         let again = Head { recomputes: true, ..*self };
-        assert_eq!([self, &again].map(|it| fused_in(&it.run(&dry_run()).plan)), [1, 2]);
-        for device in gpus() {
+        let planner = dry_run_with_nvrtc().unwrap_or_else(dry_run);
+        assert_eq!([self, &again].map(|it| fused_in(&it.run(&planner).plan)), [1, 2]);
+        for device in cuda_devices() {
             let (actual, expected) = (self.run(&device), self.run(&Device::cpu().unwrap()));
             assert!(fused_in(&actual.plan) == 1 || !device.info().name().contains("H100"));
             let [losses, expected_losses] = [&actual, &expected].map(|it| Values::read(&it.losses));
@@ -95,9 +96,7 @@ impl Head {
             for (actual, expected) in actual.gradients.iter().zip(&expected.gradients) {
                 assert_rows_agree(actual, expected);
             }
-            if device.info().backend() == "cuda" {
-                assert!(actual.bytes() == again.run(&device).bytes(), "recomputing changed a bit");
-            }
+            assert!(actual.bytes() == again.run(&device).bytes(), "recomputing changed a bit");
         }
     }
 }
@@ -106,10 +105,6 @@ impl Outcome {
     fn bytes(&self) -> Vec<Vec<u8>> {
         [&self.losses].into_iter().chain(&self.gradients).map(|it| it.to_bytes().unwrap()).collect()
     }
-}
-
-fn gpus() -> impl Iterator<Item = Device> {
-    devices().into_iter().filter(|it| it.info().backend() == "cuda" || it.info().id() == "nvrtc")
 }
 
 fn fused_in(plan: &str) -> usize {
@@ -155,7 +150,7 @@ fn rows_with_huge_losses_are_right_and_change_no_other_row() {
     for steepness in [16.0, 1024.0] {
         let steep = Head { steepness, ..WIDE };
         steep.check();
-        for device in gpus() {
+        for device in cuda_devices() {
             let [usual, steep] = [WIDE, steep].map(|head| head.run(&device));
             let largest = Values::read(&steep.losses).largest();
             assert!(largest > 4.0 * steepness, "{largest}");
@@ -170,7 +165,7 @@ fn rows_with_huge_losses_are_right_and_change_no_other_row() {
 #[test]
 fn a_state_that_is_not_finite_spoils_only_its_own_loss() {
     for (device, steepness) in
-        gpus().flat_map(|it| [f32::NAN, f32::INFINITY].map(|bad| (it.clone(), bad)))
+        cuda_devices().flat_map(|it| [f32::NAN, f32::INFINITY].map(|bad| (it.clone(), bad)))
     {
         let losses = Head { steepness, ..WIDE }.run(&device).losses.to_vec::<f32>().unwrap();
         let spoiled = Vec::from_iter((0..WIDE.rows).filter(|&row| !losses[row].is_finite()));
@@ -181,7 +176,7 @@ fn a_state_that_is_not_finite_spoils_only_its_own_loss() {
 
 #[test]
 fn a_label_out_of_range_is_still_reported() {
-    for device in gpus() {
+    for device in cuda_devices() {
         let (states, weight, labels) = WIDE.inputs(&device);
         let logits = autocast(BF16, || states.linear(&weight, None));
         let loss = logits.cross_entropy(&(labels.abs() + 1));

@@ -159,7 +159,7 @@ fn check_on_cuda<const N: usize>(
         };
         device.step(step).unwrap().map(|result| result.to_bytes().unwrap())
     };
-    for device in devices().into_iter().filter(|device| device.info().backend() == "cuda") {
+    for device in crate::support::cuda_devices() {
         let usual = if device.info().preferred_dtype() == BF16 { BF16 } else { F16 };
         for (sizes, dtype) in sizes.into_iter().zip([usual, F16].into_iter().cycle()) {
             let (actual, cpu) = (results(sizes, dtype, &device), Device::cpu().unwrap());

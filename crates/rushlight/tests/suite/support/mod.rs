@@ -96,3 +96,8 @@ pub fn relative_error(actual: &Tensor, expected: &Tensor) -> f32 {
     let error = (actual - &expected).square().sum() / expected.square().sum();
     error.item::<f32>().unwrap().sqrt()
 }
+
+/// The GPUs among the tests' devices, for work that only they do differently from the CPU.
+pub fn cuda_devices() -> impl Iterator<Item = rushlight::Device> {
+    rushlight::testing::devices().into_iter().filter(|device| device.info().backend() == "cuda")
+}
